@@ -1,0 +1,1 @@
+"""Run one model on one runtime. All version differences live here."""

@@ -1,0 +1,96 @@
+"""Device memory and streams through the CUDA driver API, which needs no CUDA toolkit."""
+
+from typing import Any
+
+import numpy as np
+
+from trt_bisect.backends.base import RuntimeFailure
+from trt_bisect.errors import BisectError
+from trt_bisect.tensors import Array, DType, Shape
+
+# All bits set is NaN in every float type, so elements that an engine never writes stand out.
+_POISON = 0xFF
+# A kernel that writes past its output lands here, not in a neighbour that would take the blame.
+_GUARD_BYTES = 64 * 1024
+
+
+class NoGpu(Exception):
+    """There is no driver or no device."""
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, function)(*arguments)
+    if int(status):
+        raise RuntimeFailure(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+def select_device(ordinal: int) -> str:
+    """Make the device current, for TensorRT too, and return its name."""
+    try:
+        _call("cuInit", 0)
+        count = _call("cuDeviceGetCount")
+    except ImportError:
+        raise NoGpu("cuda-bindings is not installed") from None
+    except RuntimeFailure as error:
+        raise NoGpu(f"no GPU was found ({error})") from None
+    except (RuntimeError, OSError):
+        raise NoGpu("no NVIDIA driver was found") from None
+    if ordinal >= count:
+        raise BisectError(f"There is no GPU {ordinal}. Choose a device below {count}.")
+    try:
+        device = _call("cuDeviceGet", ordinal)
+        _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", device))
+    except RuntimeFailure as error:
+        raise NoGpu(f"the GPU cannot be used ({error})") from None
+    return str(_call("cuDeviceGetName", 256, device).split(b"\0")[0].decode())
+
+
+class Stream:
+    """A stream and the buffers used on it, released together."""
+
+    def __init__(self) -> None:
+        self.handle = int(_call("cuStreamCreate", 0))
+        self._buffers: list[int] = []
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # After an error the context may be poisoned. The worker is replaced, which frees all.
+        if error_type is None:
+            for address in self._buffers:
+                _call("cuMemFree", address)
+            _call("cuStreamDestroy", self.handle)
+
+    def allocate(self, size: int) -> int:
+        total = size + 2 * _GUARD_BYTES
+        start = int(_call("cuMemAlloc", total))
+        self._buffers.append(start)
+        _call("cuMemsetD8Async", start, _POISON, total, self.handle)
+        self.synchronize()
+        return start + _GUARD_BYTES
+
+    def upload(self, array: Array) -> int:
+        address = self.allocate(array.nbytes)
+        if array.nbytes:
+            _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.handle)
+            self.synchronize()
+        return address
+
+    def download(self, address: int, shape: Shape, dtype: DType) -> Array:
+        array = np.empty(shape, dtype)
+        if array.nbytes:
+            _call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)
+        return array
+
+    def overrun(self, address: int, size: int) -> bool:
+        """Whether anything was written just outside a buffer."""
+        guards = (address - _GUARD_BYTES, address + size)
+        byte = np.dtype(np.uint8)
+        return any((self.download(at, (_GUARD_BYTES,), byte) != _POISON).any() for at in guards)
+
+    def synchronize(self) -> None:
+        _call("cuStreamSynchronize", self.handle)

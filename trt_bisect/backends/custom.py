@@ -1,0 +1,74 @@
+"""Any function as a target or reference."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, get_args
+
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Precision
+from trt_bisect.errors import BisectError
+from trt_bisect.graph.profiles import first_admitting
+from trt_bisect.loading.arrays import as_array
+from trt_bisect.tensors import Profile, Tensors
+
+RunFunction: TypeAlias = Callable[[ModelProto, Tensors, Profile | None], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Custom(Backend):
+    """A function `(model, inputs, profile) -> outputs by name`, with the precision it may use.
+
+    A bare function can be given wherever a backend can, and is allowed TF32 rounding.
+    """
+
+    function: RunFunction
+    precision: Precision = "tf32"
+
+    def __post_init__(self) -> None:
+        check_precision(self.precision)
+        remedy = "Give tb.TensorRT(), tb.OnnxRuntime() or a function (model, inputs, profile)."
+        if not callable(self.function) or inspect.isclass(self.function):
+            raise BisectError(f"{self.function!r} is not a backend. {remedy}")
+        try:
+            inspect.signature(self.function).bind(None, None, None)
+        except TypeError:
+            raise BisectError(f"{self._name} does not take three arguments. {remedy}") from None
+        except ValueError:
+            pass  # Compiled functions may have no signature.
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def _start(self) -> Capabilities:
+        return Capabilities(f"the function {self._name}", self.precision, builds_once=False)
+
+    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+        enter("run")
+        return [self._call(job, sample) for sample in job.samples]
+
+    def _call(self, job: Job, sample: Tensors) -> Tensors:
+        # Fresh copies for every call, since the function may change its arguments.
+        model = ModelProto.FromString(job.model)
+        names = [value.name for value in model.graph.output]
+        declarations = {value.name: value for value in model.graph.input}
+        active = first_admitting(job.profiles, declarations, sample)
+        profile = None if active is None else dict(job.profiles[active])
+        result = self.function(model, {name: x.copy() for name, x in sample.items()}, profile)
+        if not isinstance(result, Mapping):
+            got = f"a {type(result).__name__}"
+        elif missing := [name for name in names if name not in result]:
+            got = f"nothing for '{missing[0]}'"
+        else:
+            return {name: as_array(result[name], f"The output '{name}'") for name in names}
+        raise BisectError(
+            f"{self._name} returned {got}. "
+            "Return a dict with an array for every output of the model that it is given."
+        )
+
+
+def check_precision(precision: str) -> None:
+    if precision not in get_args(Precision):
+        raise BisectError(f"Unknown precision {precision!r}. Use one of {get_args(Precision)}.")

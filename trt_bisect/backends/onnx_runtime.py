@@ -1,0 +1,98 @@
+"""ONNX Runtime, as the reference or the target."""
+
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, RuntimeFailure
+from trt_bisect.errors import BisectError
+from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.tensors import Tensors
+
+_CUDA = "CUDAExecutionProvider"
+_ERRORS_ONLY = 3
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(Backend):
+    """ONNX Runtime on the CPU or, with `provider="cuda"`, on a GPU with TF32 off.
+
+    Graph optimisations are off unless `optimize` is set, so that each node runs as written.
+    """
+
+    provider: Literal["cpu", "cuda"] = "cpu"
+    _: KW_ONLY
+    optimize: bool = False
+    device: int = 0
+
+    def __post_init__(self) -> None:
+        if self.provider not in ("cpu", "cuda"):
+            raise BisectError(f"Unknown provider {self.provider!r}. Use 'cpu' or 'cuda'.")
+
+    def _start(self) -> Capabilities:
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise BisectError(
+                f"ONNX Runtime cannot be imported ({error}). "
+                "Install onnxruntime or onnxruntime-gpu, not both."
+            ) from None
+        if self.provider == "cuda":
+            self._require_cuda()
+        settings = self.provider.upper() + (", optimised" if self.optimize else "")
+        return Capabilities(f"ONNX Runtime {onnxruntime.__version__} ({settings})")
+
+    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+        enter("build")
+        try:
+            session = self._session(job.model)
+            enter("run")
+            results = [session.run(None, sample) for sample in job.samples]
+        except Exception as error:  # Its errors share no base class.
+            raise RuntimeFailure(str(error)) from None
+        names = [output.name for output in session.get_outputs()]
+        return [
+            {n: v for n, v in zip(names, values, strict=True) if isinstance(v, np.ndarray)}
+            for values in results
+        ]
+
+    def _session(self, model: bytes) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        # Spinning threads would slow the target, which runs next.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not self.optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        cuda = (_CUDA, {"device_id": self.device, "use_tf32": 0})
+        providers = [cuda if self.provider == "cuda" else "CPUExecutionProvider"]
+        try:
+            session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+        except Exception as error:
+            newest = re.search(r"max supported IR version: (\d+)", str(error))
+            if not newest:
+                raise
+            # Exporters stamp the newest IR version, whether or not the model needs it.
+            older = ModelProto.FromString(model)
+            older.ir_version = int(newest[1])
+            return self._session(older.SerializeToString())
+        if self.provider == "cuda" and _CUDA not in session.get_providers():
+            raise RuntimeFailure("the CUDA provider did not load")
+        return session
+
+    def _require_cuda(self) -> None:
+        import onnxruntime
+
+        remedy = "Install onnxruntime-gpu, with its CUDA and cuDNN, or use provider='cpu'."
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise BisectError(f"This ONNX Runtime has no CUDA provider. {remedy}")
+        if hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()  # Finds CUDA and cuDNN in NVIDIA's wheels.
+        try:
+            self._session(trivial_model().SerializeToString())
+        except Exception as error:
+            raise BisectError(f"ONNX Runtime cannot use the GPU: {error}. {remedy}") from None

@@ -1,0 +1,93 @@
+"""TensorRT 8.5 to 11 and TensorRT-RTX: the options that users give."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job
+from trt_bisect.errors import BisectError
+from trt_bisect.tensors import Tensors
+
+if TYPE_CHECKING:
+    from trt_bisect.backends.trt_library import Library
+
+# A worker serves one backend, and TensorRT keeps one logger for the life of the process.
+_library: "Library"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TensorRT(Backend):
+    """The installed TensorRT, with its own defaults for every option that is not given.
+
+    An option that the installed version lacks raises BisectError.
+
+    Args:
+        fp16, bf16, int8: Set the builder flag of that name.
+        tf32: False clears the TF32 flag.
+        strongly_typed: Take every type from the model.
+        workspace: The workspace limit in MiB, or text with a unit such as "20G".
+        optimization_level: The builder optimisation level, 0 to 5.
+        tactic_sources: Names such as "CUBLAS". With "+" or "-" they change the default set.
+        plugins: Paths of plugin libraries to load.
+        device: The GPU's number.
+        configure: Called as `configure(builder, network, config)` just before each build.
+        engine: The path of a built engine to check. It is compared, but cannot be bisected.
+        verbose: Keep TensorRT's verbose messages in the log too.
+    """
+
+    fp16: bool = False
+    bf16: bool = False
+    int8: bool = False
+    tf32: bool | None = None
+    strongly_typed: bool | None = None
+    workspace: float | str | None = None
+    optimization_level: int | None = None
+    tactic_sources: Sequence[str] | None = None
+    plugins: Sequence[str | os.PathLike[str]] = ()
+    device: int = 0
+    configure: Callable[[Any, Any, Any], object] | None = None
+    engine: str | os.PathLike[str] | None = None
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        from trt_bisect.backends.trt_options import workspace_bytes
+
+        if isinstance(self.tactic_sources, str):
+            object.__setattr__(self, "tactic_sources", self.tactic_sources.split(","))
+        if isinstance(self.plugins, str | os.PathLike):
+            object.__setattr__(self, "plugins", [self.plugins])
+        if self.workspace is not None:
+            workspace_bytes(self.workspace)
+        if self.optimization_level not in (None, *range(6)):
+            raise BisectError(f"optimization_level is {self.optimization_level!r}. Use 0 to 5.")
+        if not isinstance(self.device, int) or self.device < 0:
+            raise BisectError(f"device is {self.device!r}. Give a GPU's number, from 0.")
+        if self.configure is not None and not callable(self.configure):
+            raise BisectError("configure must be a function of (builder, network, config).")
+        if self.strongly_typed and (self.fp16 or self.bf16 or self.int8):
+            raise BisectError(
+                "A strongly typed network takes its types from the model. "
+                "Drop strongly_typed, or drop fp16, bf16 and int8."
+            )
+
+    def __repr__(self) -> str:
+        return f"TensorRT({', '.join(self._settings())})"
+
+    def _settings(self) -> list[str]:
+        given = {each.name: getattr(self, each.name) for each in fields(self)}
+        return [
+            f"{each.name}={'...' if callable(given[each.name]) else repr(given[each.name])}"
+            for each in fields(self)
+            if given[each.name] != each.default
+        ]
+
+    def _start(self) -> Capabilities:
+        from trt_bisect.backends.trt_library import Library
+
+        global _library
+        _library = Library(self)
+        return _library.capabilities()
+
+    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+        return _library.run(job, enter)

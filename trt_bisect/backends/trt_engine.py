@@ -1,0 +1,144 @@
+"""Run a built engine, with buffers of the engine's own types and shapes."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trt_bisect.backends.base import RuntimeFailure
+from trt_bisect.backends.cuda import Stream
+from trt_bisect.errors import BisectError
+from trt_bisect.tensors import BFLOAT16, Array, DType, Shape, Tensors, cast
+
+_DTYPES: dict[str, Any] = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": BFLOAT16,
+    "INT8": np.int8,
+    "UINT8": np.uint8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "BOOL": np.bool_,
+}
+
+
+class Engine:
+    def __init__(
+        self, trt: Any, logger: Any, plan: Any, failure: Callable[[str], RuntimeFailure]
+    ) -> None:
+        self._trt, self._failure = trt, failure
+        self._context: Any = None  # First, so that it is released before the engine and runtime.
+        self._engine: Any = None
+        self._runtime = trt.Runtime(logger)
+        self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            raise failure("the engine could not be loaded")
+        self._context = engine.create_execution_context()
+        if self._context is None:
+            raise failure("no execution context could be made")
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        for name in names:
+            if engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
+                raise BisectError(
+                    f"The engine's tensor '{name}' has a vectorised format. "
+                    "Build it with linear inputs and outputs."
+                )
+
+    def profile_for(self, sample: Tensors) -> int:
+        """The first of the engine's own profiles that admits the sample."""
+        for index in range(self._engine.num_optimization_profiles):
+            if all(self._admits(index, name, sample[name].shape) for name in self.inputs):
+                return index
+        raise BisectError("No profile of the engine admits these inputs. Give other shapes.")
+
+    def run(self, sample: Tensors, profile: int) -> Tensors:
+        context = self._context
+        with Stream() as stream:
+            if profile != context.active_optimization_profile:
+                context.set_optimization_profile_async(profile, stream.handle)
+            # Held until the run ends: TensorRT reads host tensors through their addresses.
+            bound = [self._bind_input(name, sample[name], stream) for name in self.inputs]
+            readers = {name: self._bind_output(name, stream) for name in self.outputs}
+            if not context.execute_async_v3(stream.handle):
+                raise self._failure("the engine could not be enqueued")
+            stream.synchronize()
+            del bound
+            return {name: read() for name, read in readers.items()}
+
+    def _bind_input(self, name: str, array: Array, stream: Stream) -> Array:
+        array = np.asarray(cast(array, self._dtype(name)), order="C")
+        dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
+        if dynamic and not self._context.set_input_shape(name, array.shape):
+            raise self._failure(f"the shape of '{name}' was refused")
+        address = array.ctypes.data if self._on_host(name) else stream.upload(array)
+        self._context.set_tensor_address(name, address)
+        return array
+
+    def _bind_output(self, name: str, stream: Stream) -> Callable[[], Array]:
+        """Give the output memory, and return the function that reads it after the run."""
+        dtype = self._dtype(name)
+        try:
+            shape = tuple(self._context.get_tensor_shape(name))
+        except ValueError:  # An invalid Dims has a negative length.
+            raise self._failure(f"the shape of '{name}' could not be computed") from None
+        if -1 in shape:
+            allocator = _make_allocator(self._trt, stream)
+            self._context.set_output_allocator(name, allocator)
+            return lambda: stream.download(allocator.address, allocator.shape, dtype)
+        if self._on_host(name):
+            array = np.zeros(shape, dtype)
+            self._context.set_tensor_address(name, array.ctypes.data)
+            return lambda: array
+        size = math.prod(shape) * dtype.itemsize
+        address = stream.allocate(size)
+        self._context.set_tensor_address(name, address)
+
+        def read() -> Array:
+            if stream.overrun(address, size):
+                print(f"[W] The engine wrote outside the buffer of '{name}'.", file=sys.stderr)
+            return stream.download(address, shape, dtype)
+
+        return read
+
+    def _admits(self, profile: int, name: str, shape: Shape) -> bool:
+        low = high = tuple(self._engine.get_tensor_shape(name))
+        if -1 in low:
+            low, _, high = map(tuple, self._engine.get_tensor_profile_shape(name, profile))
+        return len(low) == len(shape) and all(
+            least <= size <= most for least, size, most in zip(low, shape, high, strict=True)
+        )
+
+    def _on_host(self, name: str) -> bool:
+        return bool(self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST)
+
+    def _dtype(self, name: str) -> DType:
+        kind = self._engine.get_tensor_dtype(name).name
+        if kind not in _DTYPES:
+            raise BisectError(
+                f"The engine's tensor '{name}' is {kind}, which cannot be compared. "
+                "Keep that type inside the model, between Q and DQ nodes."
+            )
+        dtype: DType = np.dtype(_DTYPES[kind])
+        return dtype
+
+
+def _make_allocator(trt: Any, stream: Stream) -> Any:
+    """For an output whose shape depends on the data, and so is known only during the run."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        address = 0
+        shape: Shape = (0,)
+
+        # TensorRT 10 and later fall back to this from reallocate_output_async.
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            self.address = stream.allocate(size)
+            return self.address
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+    return Allocator()

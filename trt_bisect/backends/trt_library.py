@@ -1,0 +1,235 @@
+"""TensorRT as loaded in a worker: parse and build."""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnx import ModelProto
+
+from trt_bisect.backends import cuda, trt_options
+from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, RuntimeFailure
+from trt_bisect.backends.trt_engine import Engine
+from trt_bisect.errors import BisectError
+from trt_bisect.graph.profiles import first_admitting
+from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.loading.model import read_file
+from trt_bisect.tensors import Profile, Tensors
+
+if TYPE_CHECKING:
+    from trt_bisect.backends.trt import TensorRT
+
+_OLDEST = (8, 5)
+
+
+class Library:
+    def __init__(self, options: "TensorRT") -> None:
+        self._options = options
+        self._trt = trt = _import_tensorrt()
+        self._errors: list[str] = []
+        self._logger = _make_logger(trt, self._errors, options.verbose)
+        self._gpu: str | None = None
+        self._cannot_run: str | None = None
+        try:
+            self._gpu = cuda.select_device(options.device)
+        except cuda.NoGpu as reason:
+            if not trt_options.is_rtx(trt) or options.engine:
+                raise BisectError(
+                    f"{trt_options.product(trt)} needs a GPU for this, and {reason}. Use a "
+                    "machine that has one. Without one, tensorrt-rtx can still parse and build."
+                ) from None
+            self._cannot_run = str(reason)
+        self._load_plugins()
+        self._builder = trt.Builder(self._logger)
+        if self._gpu and trt_options.is_rtx(trt) and not options.engine:
+            self._cannot_run = self._why_gpu_is_refused()
+
+    def capabilities(self) -> Capabilities:
+        """Also checks the options, so that one that this version lacks is reported at once."""
+        trt, options = self._trt, self._options
+        trt_options.network_flags(trt, options)
+        trt_options.apply(trt, options, self._builder.create_builder_config())
+        # TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless.
+        precision: Precision = "bf16" if options.bf16 else "fp16" if options.fp16 else "tf32"
+        details = ", ".join([self._gpu or "no GPU", *options._settings()])
+        return Capabilities(
+            f"{trt_options.product(trt)} ({details})",
+            precision,
+            self._cannot_run,
+            takes_any_model=options.engine is None,
+            may_calibrate=options.int8,
+        )
+
+    def run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+        self._errors.clear()
+        if self._options.engine is not None:
+            enter("run")
+            return self._run_saved(job, Path(self._options.engine))
+        plan = self._build(job, enter)
+        if self._cannot_run:
+            return []
+        enter("run")
+        engine = self._load(plan)
+        declarations = {each.name: each for each in ModelProto.FromString(job.model).graph.input}
+        return [
+            engine.run(sample, first_admitting(job.profiles, declarations, sample) or 0)
+            for sample in job.samples
+        ]
+
+    def _build(self, job: Job, enter: EnterPhase) -> Any:
+        trt, options, builder = self._trt, self._options, self._builder
+        enter("parse")
+        network = builder.create_network(trt_options.network_flags(trt, options))
+        parser = trt.OnnxParser(network, self._logger)
+        if not parser.parse(job.model):
+            if not parser.num_errors:
+                raise self._failure("the parser gave no reason")
+            error = parser.get_error(0)
+            raise RuntimeFailure(error.desc().strip(), error.node() if error.node() >= 0 else None)
+        enter("build")
+        self._errors.clear()
+        config = builder.create_builder_config()
+        trt_options.apply(trt, options, config)
+        for profile in job.profiles or [{}]:
+            self._add_profile(network, config, profile, job.samples)
+        if options.configure:
+            self._call_hook(network, config)
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
+            raise self._failure("the builder gave no reason")
+        return plan
+
+    def _add_profile(
+        self, network: Any, config: Any, profile: Profile, samples: Sequence[Tensors]
+    ) -> None:
+        result = self._builder.create_optimization_profile()
+        needed = False
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            name = tensor.name
+            if tensor.is_shape_tensor:
+                given = [sample[name].ravel().tolist() for sample in samples]
+                sizes = list(zip(*given, strict=True))
+                spanning = (list(map(min, sizes)), given[0], list(map(max, sizes)))
+                result.set_shape_input(name, *map(list, profile.get(name, spanning)))
+            elif -1 in tuple(tensor.shape):
+                result.set_shape(name, *profile.get(name, [samples[0][name].shape] * 3))
+            else:
+                continue
+            needed = True
+        if needed:
+            config.add_optimization_profile(result)
+
+    def _call_hook(self, network: Any, config: Any) -> None:
+        assert self._options.configure
+        try:
+            self._options.configure(self._builder, network, config)
+        except Exception as error:
+            raise BisectError(
+                f"The configure hook raised {error!r}. "
+                "Mend it, bearing in mind that it is also called for parts of the model."
+            ) from None
+        for name in ("fp16", "bf16", "int8"):
+            flag = getattr(self._trt.BuilderFlag, name.upper(), None)
+            if flag is not None and config.get_flag(flag) and not getattr(self._options, name):
+                raise BisectError(
+                    f"The configure hook sets the {name.upper()} flag. "
+                    f"Pass {name}=True as well, so that its rounding is allowed for."
+                )
+
+    def _load(self, plan: Any) -> Engine:
+        return Engine(self._trt, self._logger, plan, self._failure)
+
+    def _run_saved(self, job: Job, path: Path) -> list[Tensors]:
+        try:
+            engine = self._load(read_file(path, "engine"))
+        except RuntimeFailure as error:
+            raise BisectError(
+                f"Cannot load {path}: {error}. Use the TensorRT and GPU that it was built for."
+            ) from None
+        graph = ModelProto.FromString(job.model).graph
+        theirs, ours = set(engine.inputs), {value.name for value in graph.input}
+        lacking = {value.name for value in graph.output} - set(engine.outputs)
+        if differing := (theirs - ours) | lacking:
+            raise BisectError(
+                f"{path} and the model differ in {sorted(differing)}. "
+                "Give the model that the engine was built from."
+            )
+        return [engine.run(sample, engine.profile_for(sample)) for sample in job.samples]
+
+    def _why_gpu_is_refused(self) -> str | None:
+        """TensorRT-RTX builds for any GPU but runs only on some. That is no fault of a model."""
+        network = self._builder.create_network(0)
+        parser = self._trt.OnnxParser(network, self._logger)
+        parser.parse(trivial_model().SerializeToString())
+        plan = self._builder.build_serialized_network(
+            network, self._builder.create_builder_config()
+        )
+        try:
+            if plan is not None:
+                self._load(plan)
+        except RuntimeFailure as error:
+            return f"it does not run engines on this GPU ({error})"
+        return None
+
+    def _load_plugins(self) -> None:
+        trt = self._trt
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(self._logger, "")
+        for path in map(str, self._options.plugins):
+            if Path(path).exists():
+                path = str(Path(path).resolve())
+            try:
+                # Most libraries register their plugins as they load. Newer ones wait to be asked.
+                library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                raise BisectError(
+                    f"Cannot load the plugin library {path}: {error}. "
+                    "Check the path, and that it was built for this TensorRT."
+                ) from None
+            registry = trt.get_plugin_registry()
+            if hasattr(library, "setLoggerFinder") and hasattr(registry, "load_library"):
+                registry.load_library(path)
+
+    def _failure(self, otherwise: str) -> RuntimeFailure:
+        # Later errors only report that the first one happened.
+        return RuntimeFailure(self._errors[0] if self._errors else otherwise)
+
+
+def _import_tensorrt() -> Any:
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            trt = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == name:
+                continue
+            raise BisectError(
+                f"{name} is installed but cannot be imported: {error}. "
+                "Reinstall it, or put its libraries on the library path."
+            ) from None
+        version = tuple(map(int, trt.__version__.split(".")[:2]))
+        if name == "tensorrt" and version < _OLDEST:
+            raise BisectError(
+                f"TensorRT {trt.__version__} is too old. Install 8.5 or later, "
+                "or check its outputs with tb.compare()."
+            )
+        return trt
+    raise BisectError(
+        "TensorRT is not installed. Run `pip install tensorrt` or `pip install tensorrt-rtx`."
+    )
+
+
+def _make_logger(trt: Any, errors: list[str], verbose: bool) -> Any:
+    levels = trt.ILogger.Severity
+    least = int(levels.VERBOSE if verbose else levels.INFO)
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(levels.ERROR):
+                errors.append(message.strip())
+            if int(severity) <= least:
+                # A worker's standard error is a file, so this survives a crash.
+                print(f"[{severity.name[0]}] {message}", file=sys.stderr, flush=True)
+
+    return Logger()

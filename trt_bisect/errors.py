@@ -1,0 +1,5 @@
+"""The error that users catch."""
+
+
+class BisectError(Exception):
+    """Something that the user can mend. The message names the cause and the remedy."""

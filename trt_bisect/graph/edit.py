@@ -1,0 +1,104 @@
+"""Whole-model edits. Each returns a new model."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from trt_bisect.graph import walk
+from trt_bisect.graph.cut import declare
+from trt_bisect.tensors import Array, Tensors
+
+NARROW_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+# The attributes through which ops choose an element type.
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type")
+
+
+def copy(model: ModelProto) -> ModelProto:
+    result = ModelProto()
+    result.CopyFrom(model)
+    return result
+
+
+def mark(model: ModelProto, tensors: Iterable[ValueInfoProto]) -> ModelProto:
+    """Add tensors to the outputs."""
+    result = copy(model)
+    present = {value.name for value in model.graph.output}
+    result.graph.output.extend(value for value in tensors if value.name not in present)
+    return result
+
+
+def pin(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
+    """Make nodes read the given values in place of the computed ones, through new inputs.
+
+    The tensors are still computed under their own names, so as outputs they show what each
+    node makes of pinned inputs.
+    """
+    result = copy(model)
+    read = {name for node in model.graph.node for name in walk.reads(node)}
+    prefix = unused_prefix(model, "pinned")
+    renames = {name: prefix + name for name in values if name in read}
+    for node in result.graph.node:
+        walk.rename_reads(node, renames)
+    feeds = {new: values[old] for old, new in renames.items()}
+    result.graph.input.extend(declare(name, array, array.shape) for name, array in feeds.items())
+    return result, feeds
+
+
+def override(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
+    """As `pin`, but the outputs show the given values too."""
+    result, feeds = pin(model, values)
+    prefix = unused_prefix(result, "given")
+    shown = {value.name for value in model.graph.output}.intersection(values)
+    for node in list(result.graph.node):
+        for slot, name in enumerate(node.output):
+            if name in shown:
+                node.output[slot] = f"{prefix}unused/{name}"
+                feeds[prefix + name] = array = values[name]
+                result.graph.input.append(declare(prefix + name, array, array.shape))
+                result.graph.node.append(helper.make_node("Identity", [prefix + name], [name]))
+    return result, feeds
+
+
+def widen(model: ModelProto) -> ModelProto:
+    """Turn FP16 and BF16 into FP32, so that a reference neither rounds nor overflows.
+
+    Shape annotations go too: the reference has no use for them, and rejects stale ones.
+    """
+    result = copy(model)
+    graphs = [result.graph, *(b for node in walk.every_node(result) for b in walk.bodies(node))]
+    for graph in graphs:
+        del graph.value_info[:]
+        for value in (*graph.input, *graph.output):
+            if value.type.tensor_type.elem_type in NARROW_FLOATS:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        for weight in graph.initializer:
+            _widen_tensor(weight)
+    for value in result.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    for function in result.functions:
+        del function.value_info[:]
+    for node in walk.every_node(result):
+        for each in node.attribute:
+            if each.name in _TYPE_ATTRIBUTES and each.i in NARROW_FLOATS:
+                each.i = TensorProto.FLOAT
+            elif each.HasField("t"):
+                _widen_tensor(each.t)
+    return result
+
+
+def unused_prefix(model: ModelProto, word: str) -> str:
+    """A prefix that no tensor name in the model has."""
+    names = [name for node in walk.every_node(model) for name in (*node.input, *node.output)]
+    names += [value.name for value in model.graph.input]
+    prefix = word + "/"
+    while any(name.startswith(prefix) for name in names):
+        prefix = "_" + prefix
+    return prefix
+
+
+def _widen_tensor(tensor: TensorProto) -> None:
+    if tensor.data_type in NARROW_FLOATS:
+        wide = numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))

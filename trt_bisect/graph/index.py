@@ -1,0 +1,77 @@
+"""An index of a sorted model, built once so that no cut has to walk or copy all of it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+
+from onnx import ModelProto, NodeProto, ValueInfoProto
+
+from trt_bisect.graph import walk
+
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Multinomial"}
+    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+SHAPE_OPS = frozenset({"Shape", "Size"})
+
+
+class Graph:
+    """Nodes are known by their position, which is also their running order."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
+        self.nodes: list[NodeProto] = list(model.graph.node)
+        self.reads = [walk.reads(node) for node in self.nodes]
+        self.writes = [walk.writes(node) for node in self.nodes]
+        self.weights = {weight.name: weight for weight in model.graph.initializer}
+        self.sparse_weights = {each.values.name: each for each in model.graph.sparse_initializer}
+        self.inputs: dict[str, ValueInfoProto] = {value.name: value for value in model.graph.input}
+        self.outputs: dict[str, ValueInfoProto] = {
+            value.name: value for value in model.graph.output
+        }
+        self.producer = {name: index for index, names in enumerate(self.writes) for name in names}
+        consumers = defaultdict(list)
+        for index, names in enumerate(self.reads):
+            for name in names:
+                consumers[name].append(index)
+        self.consumers: dict[str, list[int]] = dict(consumers)
+
+    def op(self, index: int) -> str:
+        return walk.op(self.nodes[index])
+
+    def producers(self, tensors: Iterable[str]) -> list[int]:
+        return [self.producer[name] for name in tensors if name in self.producer]
+
+    def parents(self, index: int) -> list[int]:
+        return self.producers(self.reads[index])
+
+    def children(self, index: int) -> list[int]:
+        return [child for name in self.writes[index] for child in self.consumers.get(name, ())]
+
+    def ancestors(self, nodes: Iterable[int]) -> set[int]:
+        """The nodes and all that they depend on."""
+        return reachable(nodes, self.parents)
+
+    def descendants(self, nodes: Iterable[int]) -> set[int]:
+        """The nodes and all that depend on them."""
+        return reachable(nodes, self.children)
+
+    def data_free(self, *, shapes: bool, also: Collection[str] = ()) -> set[str]:
+        """Tensors computed from weights alone or, with `shapes`, from weights and shapes."""
+        known = {*self.weights, *self.sparse_weights, *also}
+        for index, node in enumerate(self.nodes):
+            if any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node])):
+                continue
+            if known.issuperset(self.reads[index]) or (shapes and self.op(index) in SHAPE_OPS):
+                known.update(self.writes[index])
+        return known
+
+
+def reachable(start: Iterable[int], step: Callable[[int], Iterable[int]]) -> set[int]:
+    seen = set(start)
+    stack = list(seen)
+    while stack:
+        for index in step(stack.pop()):
+            if index not in seen:
+                seen.add(index)
+                stack.append(index)
+    return seen

@@ -1,0 +1,92 @@
+"""Element types and shapes, as declared or as ONNX infers them."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, shape_inference
+
+from trt_bisect.graph import walk
+from trt_bisect.graph.cut import declare
+from trt_bisect.tensors import Array, DType
+
+# Shape inference reads small weights, such as a Reshape's target. Larger ones need no copying.
+_LARGEST_WEIGHT_READ = 1024
+# The types that every runtime can pass to and from NumPy. FP8 and 4-bit types are not.
+PORTABLE_TYPES = frozenset(range(TensorProto.FLOAT, TensorProto.UINT64 + 1)) | {
+    TensorProto.BFLOAT16
+}
+
+
+@dataclass(frozen=True)
+class TensorType:
+    element: int
+    """A TensorProto data type; UNDEFINED for a sequence, map or optional."""
+    dims: tuple[int | None, ...] | None
+
+    @property
+    def dtype(self) -> DType:
+        return helper.tensor_dtype_to_np_dtype(self.element)
+
+    @property
+    def size(self) -> int | None:
+        if self.dims is None or None in self.dims:
+            return None
+        return math.prod(size or 0 for size in self.dims)
+
+
+def declared(value: ValueInfoProto) -> TensorType:
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return TensorType(tensor.elem_type, None)
+    dims = (
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
+        for dim in tensor.shape.dim
+    )
+    return TensorType(tensor.elem_type, tuple(dims))
+
+
+def infer(model: ModelProto, inputs: Mapping[str, Array]) -> dict[str, TensorType]:
+    """Types by tensor name, in bodies too, at the shapes of `inputs`. Omits unknown ones."""
+    light = ModelProto(ir_version=model.ir_version)
+    light.opset_import.extend(model.opset_import)
+    light.functions.extend(model.functions)
+    light.graph.node.extend(model.graph.node)
+    for value in model.graph.input:
+        array = inputs.get(value.name)
+        light.graph.input.append(
+            value if array is None else declare(value.name, array, array.shape)
+        )
+    for weight in model.graph.initializer:
+        if math.prod(weight.dims) <= _LARGEST_WEIGHT_READ:
+            light.graph.initializer.append(weight)
+        else:
+            stand_in = helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+            light.graph.input.append(stand_in)
+    # Declared shapes may be stale, but declared types carry inference past unknown ops.
+    for value in (*model.graph.value_info, *model.graph.output):
+        if element := value.type.tensor_type.elem_type:
+            light.graph.value_info.append(helper.make_tensor_value_info(value.name, element, None))
+    # If inference fails, what is declared is still of use.
+    with contextlib.suppress(shape_inference.InferenceError, ValueError, RuntimeError):
+        light = shape_inference.infer_shapes(light, data_prop=True)
+    return _collect(light)
+
+
+def _collect(model: ModelProto) -> dict[str, TensorType]:
+    types: dict[str, TensorType] = {}
+    ambiguous = set()  # Sibling bodies may reuse a name.
+    for graph in walk.nested_graphs(model.graph):
+        values = (*graph.value_info, *graph.output, *graph.input)
+        found = {
+            value.name: declared(value)
+            for value in values
+            if value.type.WhichOneof("value") not in (None, "tensor_type")
+            or value.type.tensor_type.elem_type
+        }
+        found |= {w.name: TensorType(w.data_type, tuple(w.dims)) for w in graph.initializer}
+        for name, kind in found.items():
+            if types.setdefault(name, kind).element != kind.element:
+                ambiguous.add(name)
+    return {name: kind for name, kind in types.items() if name not in ambiguous}

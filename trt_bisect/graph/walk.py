@@ -1,0 +1,105 @@
+"""Read a node's connections, including those made from inside If, Loop and Scan bodies."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def op(node: NodeProto) -> str:
+    """The op type, qualified outside the standard domain so that it matches no standard op."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(found, default)
+
+
+def bodies(node: NodeProto) -> Iterator[GraphProto]:
+    for each in node.attribute:
+        if each.type == AttributeProto.GRAPH:
+            yield each.g
+        yield from each.graphs
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from nested_nodes(body.node)
+
+
+def nested_graphs(graph: GraphProto) -> list[GraphProto]:
+    return [graph, *(body for node in nested_nodes(graph.node) for body in bodies(node))]
+
+
+def every_node(model: ModelProto) -> Iterator[NodeProto]:
+    yield from nested_nodes(model.graph.node)
+    for function in model.functions:
+        yield from nested_nodes(function.node)
+
+
+def given_names(graph: GraphProto) -> set[str]:
+    """The tensors that a graph has before any node runs."""
+    return {
+        *(value.name for value in graph.input),
+        *(weight.name for weight in graph.initializer),
+        *(weight.values.name for weight in graph.sparse_initializer),
+    }
+
+
+def writes(node: NodeProto) -> list[str]:
+    return [name for name in node.output if name]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs and the outer tensors that its bodies capture, each once."""
+    names = [name for name in node.input if name]
+    for body in bodies(node):
+        local = _local_names(body)
+        used = [name for inner in body.node for name in reads(inner)]
+        used += [value.name for value in body.output]
+        names += [name for name in used if name not in local]
+    return list(dict.fromkeys(names))
+
+
+def rename_reads(node: NodeProto, renames: Mapping[str, str]) -> None:
+    """Make `node`, in place, read other tensors."""
+    node.input[:] = [renames.get(name, name) for name in node.input]
+    for body in bodies(node):
+        local = _local_names(body)
+        outer = {old: new for old, new in renames.items() if old not in local}
+        for inner in body.node:
+            rename_reads(inner, outer)
+        for value in body.output:
+            value.name = outer.get(value.name, value.name)
+
+
+def topological_order(nodes: Sequence[NodeProto]) -> list[int]:
+    """Indices in running order, as near to the given order as possible. Omits cycles."""
+    producer = {name: index for index, node in enumerate(nodes) for name in writes(node)}
+    followers = defaultdict(list)
+    waiting = []
+    for index, node in enumerate(nodes):
+        parents = {producer[name] for name in reads(node) if name in producer}
+        waiting.append(len(parents))
+        for parent in parents:
+            followers[parent].append(index)
+    ready = [index for index, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for follower in followers[order[-1]]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    return order
+
+
+def _local_names(body: GraphProto) -> set[str]:
+    return given_names(body).union(*(node.output for node in body.node))

@@ -1,0 +1,1 @@
+"""Turn the user's files and objects into a checked case."""

@@ -1,0 +1,132 @@
+"""Make seeded inputs that are valid for the way the model uses them."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto
+
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import types, walk
+from trt_bisect.graph.index import Graph
+from trt_bisect.graph.profiles import ranged_by_value
+from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
+
+_REARRANGING = frozenset(
+    {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+    | {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
+_BY_AXIS = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
+_BY_TUPLE = frozenset({"GatherND", "ScatterND"})
+_POSITIVE_ONLY = frozenset({"Log", "Pow", "Reciprocal", "Sqrt"})
+_ARITHMETIC = frozenset({"Abs", "Add", "Div", "MatMul", "Max", "Min", "Mod", "Mul", "Neg", "Sub"})
+_LARGEST_INPUT = 2**31
+
+
+def generate(graph: Graph, profile: Profile) -> Tensors:
+    """Inputs at the profile's opt shapes. A dynamic dimension with no profile is 1."""
+    blank: Tensors = {}
+    fixed: Tensors = {}
+    for name, value in graph.inputs.items():
+        kind = types.declared(value)
+        if name in profile and ranged_by_value(value):
+            fixed[name] = np.array(profile[name][1], kind.dtype).reshape(_shape(graph, name, {}))
+        else:
+            blank[name] = np.broadcast_to(np.zeros((), kind.dtype), _shape(graph, name, profile))
+    known = types.infer(graph.model, blank | fixed)
+    rng = np.random.default_rng(0)
+    for name, array in blank.items():
+        uses = list(_uses(graph, name, known))
+        fixed[name] = np.asarray(_values(array, uses, known, rng)).astype(array.dtype)
+    return {name: fixed[name] for name in graph.inputs}
+
+
+def _shape(graph: Graph, name: str, profile: Profile) -> Shape:
+    dims = types.declared(graph.inputs[name]).dims
+    if name in profile:
+        shape = profile[name][1]
+    elif dims is None:
+        raise BisectError(f"The model gives no shape for '{name}'. Give inputs or a profile.")
+    else:
+        shape = tuple(1 if size is None else size for size in dims)
+    if math.prod(shape) > _LARGEST_INPUT:
+        raise BisectError(f"The input '{name}' would have over 2**31 elements. Check its shape.")
+    return shape
+
+
+def _uses(
+    graph: Graph, name: str, known: dict[str, types.TensorType]
+) -> Iterator[tuple[NodeProto, int]]:
+    """The nodes and input positions that the values reach unchanged."""
+    stack, seen = [name], {name}
+    while stack:
+        tensor = stack.pop()
+        for index in graph.consumers.get(tensor, ()):
+            for node in walk.nested_nodes([graph.nodes[index]]):
+                for slot in (i for i, each in enumerate(node.input) if each == tensor):
+                    result = known.get(node.output[0])
+                    recast = walk.op(node) == "Cast" and result and result.dtype.kind in "iu"
+                    moved = walk.op(node) in _REARRANGING and (not slot or node.op_type == "Concat")
+                    if recast or moved:
+                        stack += set(node.output) - seen
+                        seen.update(node.output)
+                    else:
+                        yield node, slot
+
+
+def _values(
+    blank: Array,
+    uses: list[tuple[NodeProto, int]],
+    known: dict[str, types.TensorType],
+    rng: np.random.Generator,
+) -> Array:
+    shape, dtype = blank.shape, blank.dtype
+    indexed = [node for node, slot in uses if slot == 1 and walk.op(node) in _BY_AXIS | _BY_TUPLE]
+    ops = {walk.op(node) for node, _ in uses}
+    if indexed:
+        return _indices(shape, indexed, known, rng)
+    if is_float(dtype):
+        return rng.uniform(0.1, 2, shape) if ops & _POSITIVE_ONLY else rng.standard_normal(shape)
+    if dtype.kind == "O":
+        return np.full(shape, "text", object)
+    if dtype.kind == "b":
+        # Mostly true, and always at the start of a row: an all-masked row makes Softmax NaN.
+        mask = np.asarray(rng.random(shape) < 0.8)
+        mask[(..., slice(1)) if shape else ...] = True
+        return mask
+    if dtype.itemsize == 1:
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+    if ops and ops <= _ARITHMETIC:
+        return rng.integers(1, 10, shape)
+    return np.ones(shape)  # Valid as a mask, a length, a count and a divisor.
+
+
+def _indices(
+    shape: Shape,
+    nodes: list[NodeProto],
+    known: dict[str, types.TensorType],
+    rng: np.random.Generator,
+) -> Array:
+    """Indices within every table that they address, with no repeats where they scatter."""
+    limits = [_limits(node, shape, known) for node in nodes]
+    scatter = next((node for node in nodes if node.op_type.startswith("Scatter")), None)
+    if scatter is not None and shape:
+        limit = limits[nodes.index(scatter)]
+        if scatter.op_type == "ScatterND":
+            flat = np.resize(rng.permutation(math.prod(limit)), math.prod(shape[:-1]))
+            return np.stack(np.unravel_index(flat, limit), -1).reshape(shape)
+        axis = walk.attribute(scatter, "axis", 0) % len(shape)
+        along = np.resize(rng.permutation(min(map(min, limits))), shape[axis])
+        return np.broadcast_to(along.reshape(-1, *[1] * (len(shape) - axis - 1)), shape)
+    high = limits[0] if len(limits) == 1 and len(limits[0]) > 1 else min(map(min, limits))
+    return rng.integers(0, high, shape)
+
+
+def _limits(node: NodeProto, shape: Shape, known: dict[str, types.TensorType]) -> Shape:
+    table = known.get(node.input[0])
+    dims = table.dims if table else None
+    if node.op_type in _BY_TUPLE:
+        first, count = walk.attribute(node, "batch_dims", 0), shape[-1] if shape else 1
+        sizes = (dims or ())[first : first + count]
+        return tuple(size or 1 for size in sizes) if len(sizes) == count else (1,) * count
+    return (dims[walk.attribute(node, "axis", 0)] or 1,) if dims else (1,)

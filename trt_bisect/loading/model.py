@@ -1,0 +1,136 @@
+"""Read a model into a private, sorted copy in which every node has its own name."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, external_data_helper
+
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import edit, walk
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+
+_PROTOBUF_LIMIT = 2**31 - 1
+# From this IR version on, a weight need not be listed as an input.
+_SEPARATE_WEIGHTS_IR = 4
+
+
+def load_model(source: ModelSource) -> ModelProto:
+    folder = None
+    if isinstance(source, ModelProto):
+        model = edit.copy(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model = _parse(bytes(source), "The data given as the model")
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        model, folder = _parse(read_file(path, "model"), str(path)), path.parent
+    else:
+        raise BisectError(
+            f"The model is a {type(source).__name__}. Give a path, bytes or an onnx.ModelProto."
+        )
+    if not model.graph.node or not model.graph.output:
+        raise BisectError("The model has no nodes or no outputs. Export it again.")
+    _load_weights(model, folder)
+    _separate_weights(model)
+    _name_nodes(model.graph)
+    _check_connections(model.graph)
+    _sort(model.graph)
+    return model
+
+
+def read_file(path: Path, role: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BisectError(
+            f"Cannot read the {role} {path}: {error.strerror}. Check the path."
+        ) from None
+
+
+def _parse(data: bytes, origin: str) -> ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise BisectError(f"{origin} is a Git LFS pointer. Fetch the model with `git lfs pull`.")
+    if not data:
+        raise BisectError(f"{origin} is empty. Export or copy the model again.")
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError:
+        raise BisectError(
+            f"{origin} is not an ONNX model, or is cut off. "
+            "Give the whole .onnx file, not an engine or a checkpoint."
+        ) from None
+
+
+def _load_weights(model: ModelProto, folder: Path | None) -> None:
+    tensors = [weight for graph in walk.nested_graphs(model.graph) for weight in graph.initializer]
+    tensors += [each.t for node in walk.every_node(model) for each in node.attribute]
+    external = [tensor for tensor in tensors if external_data_helper.uses_external_data(tensor)]
+    if not external:
+        return
+    if folder is None:
+        raise BisectError("The model's weights are in external files. Give the model as a path.")
+    size = model.ByteSize()
+    for tensor in external:
+        try:
+            # ONNX refuses locations outside the folder.
+            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            raise BisectError(
+                f"Cannot read the external weight '{tensor.name}': {error} "
+                "Keep the weight files in the model's folder."
+            ) from None
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+        size += len(tensor.raw_data)
+        if size > _PROTOBUF_LIMIT:
+            raise BisectError("Models over 2 GB are not supported. Export a part of the model.")
+
+
+def _separate_weights(model: ModelProto) -> None:
+    """TensorRT treats an input that has an initializer as a constant, so both sides must."""
+    weights = {weight.name for weight in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, _SEPARATE_WEIGHTS_IR)
+
+
+def _name_nodes(graph: GraphProto) -> None:
+    """Call an unnamed node `<op>_<position>`, and a repeated name `<name>_<position>`."""
+    taken = {node.name for node in graph.node}
+    seen = {""}
+    for position, node in enumerate(graph.node):
+        if node.name in seen:
+            name = f"{node.name or node.op_type}_{position}"
+            while name in taken:
+                name += "_"
+            node.name = name
+            taken.add(name)
+        seen.add(node.name)
+
+
+def _check_connections(graph: GraphProto) -> None:
+    sources = Counter(name for node in graph.node for name in walk.writes(node))
+    sources.update(walk.given_names(graph))
+    for name, count in sources.items():
+        if count > 1:
+            raise BisectError(f"The tensor '{name}' has {count} sources. Export the model again.")
+    used = [name for node in graph.node for name in walk.reads(node)]
+    for name in (*used, *(value.name for value in graph.output)):
+        if name not in sources:
+            raise BisectError(f"Nothing writes the tensor '{name}'. Export the model again.")
+
+
+def _sort(graph: GraphProto) -> None:
+    nodes = list(graph.node)
+    order = walk.topological_order(nodes)
+    if len(order) < len(nodes):
+        stuck = nodes[min(set(range(len(nodes))) - set(order))]
+        raise BisectError(f"The graph has a cycle at '{stuck.name}'. Export the model again.")
+    if order != sorted(order):
+        del graph.node[:]
+        graph.node.extend(nodes[index] for index in order)

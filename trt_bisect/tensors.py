@@ -1,0 +1,52 @@
+"""Types and small helpers for arrays, shared by every layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Tensors: TypeAlias = dict[str, Array]
+Shape: TypeAlias = tuple[int, ...]
+# Input name to min, opt and max shapes; for a shape-tensor input, to its values.
+Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return is_float(dtype) and dtype.itemsize == 2
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    """Convert as hardware would: overflow gives inf, without a warning."""
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def widened(tensors: Mapping[str, Array]) -> Tensors:
+    """The same values, with FP16 and BF16 as FP32."""
+    return {
+        name: cast(array, np.float32) if is_narrow_float(array.dtype) else array
+        for name, array in tensors.items()
+    }
+
+
+def identical(first: Mapping[str, Array], second: Mapping[str, Array]) -> bool:
+    """Whether two results hold the same values, with NaN equal to NaN."""
+    left, right = widened(first), widened(second)
+    return left.keys() == right.keys() and all(
+        np.array_equal(array, right[name], equal_nan=array.dtype.kind == "f")
+        for name, array in left.items()
+    )
+
+
+def format_shape(shape: Sequence[object]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

@@ -1,0 +1,27 @@
+"""What came of running one model."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from trt_bisect.backends.base import Phase
+from trt_bisect.tensors import Tensors
+
+Stage: TypeAlias = Literal["parse", "build", "run", "crash", "timeout"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: Stage
+    phase: Phase
+    """What the runtime was doing. Differs from `stage` only for a crash or a time-out."""
+    message: str
+    node: int | None = None
+    """The position of the node that the runtime itself names, if it does."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: list[Tensors] = field(default_factory=list)
+    """Outputs for each sample. Empty after a failure, or if the runtime can only build."""
+    failure: Failure | None = None
+    log: str = ""

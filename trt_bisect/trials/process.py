@@ -1,0 +1,113 @@
+"""The parent's handle on one worker process.
+
+This is a plain subprocess, not a pool. `multiprocessing` imports `__main__` again, which
+breaks scripts with no guard, and pools hide what a search needs: the signal that killed one
+job, its log up to that moment, and a way to end a hung job with all that it started.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+# Takes the pipes before any import can print to them, and the parent's path before any import.
+_BOOTSTRAP = """\
+import os, sys
+pipes = os.dup(0), os.dup(1)
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+os.dup2(2, 1)
+sys.path[:] = sys.argv[1:]
+del sys.argv[1:]
+from trt_bisect.trials.worker import serve
+serve(*pipes)
+"""
+_POLL_SECONDS = 0.1
+_LARGEST_LOG = 16 * 2**20
+
+
+class WorkerDied(Exception):
+    """The message says how."""
+
+
+class Process:
+    def __init__(self) -> None:
+        package_root = str(Path(__file__).resolve().parents[2])
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+        self._log_read = 0
+        self._child = subprocess.Popen(
+            [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, sys.path), package_root],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C is the parent's to handle.
+        )
+        self._replies: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        assert self._child.stdin
+        # If the worker is dead, receive() says how it died.
+        with contextlib.suppress(OSError):
+            pickle.dump(message, self._child.stdin, pickle.HIGHEST_PROTOCOL)
+            self._child.stdin.flush()
+
+    def receive(self, deadline: float | None = None) -> tuple[str, Any]:
+        """The next reply. Raises WorkerDied, or TimeoutError past a `time.monotonic` deadline."""
+        exited = False
+        while True:
+            try:
+                reply = self._replies.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                if deadline is not None and time.monotonic() > deadline:
+                    raise TimeoutError from None
+                # A forked child of the worker can hold the pipe open after the worker dies.
+                if not exited:
+                    exited = self._child.poll() is not None
+                    continue
+                reply = None
+            if reply is None:
+                raise WorkerDied(_describe_exit(self._child.wait()))
+            return reply
+
+    def new_log(self) -> str:
+        """What the worker has printed since the last call."""
+        end = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(self._log_read, end - _LARGEST_LOG))
+        text = self._log.read()
+        self._log_read = self._log.tell()
+        return text.decode(errors="replace")
+
+    def kill(self) -> None:
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.kill()
+        self._child.wait()
+        assert self._child.stdin
+        with contextlib.suppress(OSError):
+            self._child.stdin.close()
+        self._log.close()
+
+    def _read_replies(self) -> None:
+        assert self._child.stdout
+        try:
+            with self._child.stdout as pipe, contextlib.suppress(EOFError, pickle.PickleError):
+                while True:
+                    self._replies.put(pickle.load(pipe))
+        finally:
+            self._replies.put(None)
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"the process exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"{signal.strsignal(-status)} ({names.get(-status, 'signal')})"

@@ -1,0 +1,62 @@
+"""The worker process: start one backend, then serve jobs until the parent goes.
+
+Messages are pickles on standard input and output. The worker answers the backend with
+("ready", capabilities), and a job with any number of ("phase", name) and then one of
+("done", results), ("failed", (message, node)) or ("misuse", message).
+"""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from trt_bisect.backends.base import Backend, Job, RuntimeFailure
+from trt_bisect.errors import BisectError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(requests: int, replies: int) -> None:
+    _die_quietly_and_with_parent()
+    with os.fdopen(requests, "rb") as incoming, os.fdopen(replies, "wb") as outgoing:
+
+        def send(kind: str, content: Any) -> None:
+            pickle.dump((kind, content), outgoing, pickle.HIGHEST_PROTOCOL)
+            outgoing.flush()
+
+        try:
+            backend: Backend = pickle.loads(pickle.load(incoming))
+            send("ready", backend._start())
+        except BisectError as error:
+            send("misuse", str(error))
+            return
+        while incoming.peek(1):
+            _serve_job(backend, pickle.load(incoming), send)
+
+
+def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:
+    try:
+        send("done", backend._run(job, lambda phase: send("phase", phase)))
+    except BisectError as error:
+        send("misuse", str(error))
+    except RuntimeFailure as error:
+        send("failed", (str(error), error.node))
+    except Exception as error:
+        traceback.print_exc()
+        send("failed", (f"{type(error).__name__}: {error}", None))
+
+
+def _die_quietly_and_with_parent() -> None:
+    faulthandler.enable()
+    if sys.platform == "linux":
+        import resource
+
+        # A search crashes its worker many times, and each core dump can take gigabytes.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # A hung worker would not notice that its pipe has closed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

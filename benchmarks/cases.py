@@ -1,0 +1,78 @@
+"""Bisect every case in a folder on the installed TensorRT, and print a Markdown table.
+
+A case is a folder with model.onnx, inputs.npz and, for a dynamic model, a case.json whose
+"profile" maps each input to its min, opt and max shapes.
+"""
+
+import argparse
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import trt_bisect as tb
+
+
+def run_case(folder, target, timeout, save):
+    description = folder / "case.json"
+    profile = json.loads(description.read_text()).get("profile") if description.exists() else None
+    started = time.perf_counter()
+    try:
+        report = tb.bisect(
+            folder / "model.onnx",
+            folder / "inputs.npz",
+            profile=profile,
+            target=target,
+            timeout=timeout,
+        )
+    except tb.BisectError as error:
+        print(f"| `{folder.name}` | error: {error} | | | | |", flush=True)
+        return None
+    seconds = time.perf_counter() - started
+    verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
+    culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
+    sizes = ", ".join(str(size(f.reproducer.model)) for f in report.findings if f.reproducer)
+    row = (f"`{folder.name}`", verdict, culprits, sizes, report.builds, f"{seconds:.1f}")
+    print("|", " | ".join(map(str, row)), "|", flush=True)
+    if save:
+        (save / f"{folder.name}.json").write_text(report.to_json())
+        if report.reproducer:
+            report.reproducer.save(save / folder.name)
+    return json.loads(report.to_json())["target"]
+
+
+def size(model):
+    return sum(node.op_type != "Constant" for node in model.graph.node)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=["*"], help="glob patterns; default: all")
+    parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
+    parser.add_argument("--timeout", type=float)
+    parser.add_argument("--save", type=Path, help="a new folder for reports and reproducers")
+    parser.add_argument("--fp16", action="store_true")
+    parser.add_argument("--noTF32", action="store_true")
+    parser.add_argument("--tacticSources")
+    args = parser.parse_args()
+    target = tb.TensorRT(
+        fp16=args.fp16, tf32=False if args.noTF32 else None, tactic_sources=args.tacticSources
+    )
+    models = (path for name in args.names for path in args.folder.glob(f"{name}/model.onnx"))
+    folders = sorted({path.parent for path in models})
+    if not folders:
+        parser.error(f"no such case in {args.folder}")
+    if args.save:
+        args.save.mkdir(parents=True)
+    print("| Case | Verdict | Culprit | Reproducer nodes | Builds | Seconds |")
+    print("|---|---|---|---|---|---|")
+    with ThreadPoolExecutor(args.jobs) as pool:
+        targets = set(
+            pool.map(lambda each: run_case(each, target, args.timeout, args.save), folders)
+        )
+    print(f"\n{', '.join(targets - {None})}; {args.jobs} at once.")
+
+
+if __name__ == "__main__":
+    main()

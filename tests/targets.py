@@ -1,0 +1,140 @@
+"""Targets made of ONNX Runtime and a planted fault. They test the search, not TensorRT."""
+
+import ctypes
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+
+def healthy(model, inputs, profile):
+    """Holds every piece to what TensorRT asks: a valid model, and inputs within the profile."""
+    for value in model.graph.input:
+        dims, shape = value.type.tensor_type.shape.dim, inputs[value.name].shape
+        if not all(dim.HasField("dim_value") for dim in dims):
+            low, usual, high = map(np.array, profile[value.name])
+            assert all(low <= shape) and all(shape <= high), "outside the profile"
+            assert all(low <= usual) and all(usual <= high), "profile out of order"
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return dict(
+        zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True)
+    )
+
+
+def find(model, name):
+    return next((node for node in model.graph.node if node.name == name), None)
+
+
+def outputs(model):
+    return {value.name for value in model.graph.output}
+
+
+def is_dynamic(profile):
+    return any(low != high for low, _, high in (profile or {}).values())
+
+
+def is_fused(model, first, second):
+    """Whether both nodes are there, with no output between them."""
+    node = find(model, first)
+    return bool(node and find(model, second) and outputs(model).isdisjoint(node.output))
+
+
+def corrupt(model, name, scale=1.0, shift=0.75):
+    """Make a node's first output `result * scale + shift`."""
+    node = find(model, name)
+    result, node.output[0] = node.output[0], f"{name}/true"
+    for suffix, value in (("scale", scale), ("shift", shift)):
+        model.graph.initializer.append(
+            numpy_helper.from_array(np.float32(value), f"{name}/{suffix}")
+        )
+    model.graph.node.append(
+        helper.make_node("Mul", [f"{name}/true", f"{name}/scale"], [f"{name}/scaled"])
+    )
+    model.graph.node.append(helper.make_node("Add", [f"{name}/scaled", f"{name}/shift"], [result]))
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+def hang():
+    time.sleep(600)
+
+
+@dataclass
+class Planted:
+    """Goes wrong at `node`, or calls `effect` instead, whenever `when(model, profile)` holds."""
+
+    node: str
+    when: object = None
+    effect: object = None
+    scale: float = 1.0
+    shift: float = 0.75
+    base: object = healthy
+
+    def __call__(self, model, inputs, profile):
+        if find(model, self.node) and (self.when is None or self.when(model, profile)):
+            if self.effect:
+                self.effect()
+            corrupt(model, self.node, self.scale, self.shift)
+        return self.base(model, inputs, profile)
+
+
+def fused(first, second, **options):
+    return Planted(second, lambda model, _: is_fused(model, first, second), **options)
+
+
+def tf32(model, inputs, profile):
+    """Cuts the operands of each product to TF32's 10 bits, as tensor cores do."""
+    for name, value in (("two", 2), ("ten", 10), ("ln2", np.log(2)), ("tiny", 1e-30)):
+        model.graph.initializer.append(numpy_helper.from_array(np.float32(value), f"tf32/{name}"))
+    extra = []
+
+    def emit(op, *operands):
+        extra.append(helper.make_node(op, operands, [f"tf32/{len(extra)}"]))
+        return extra[-1].output[0]
+
+    for node in model.graph.node:
+        if node.op_type in ("Conv", "Gemm", "MatMul"):
+            for slot in (0, 1):
+                size = emit("Abs", node.input[slot])
+                power = emit(
+                    "Floor", emit("Div", emit("Log", emit("Max", size, "tf32/tiny")), "tf32/ln2")
+                )
+                step = emit("Pow", "tf32/two", emit("Sub", power, "tf32/ten"))
+                cut = emit("Mul", emit("Floor", emit("Div", size, step)), step)
+                node.input[slot] = emit("Mul", cut, emit("Sign", node.input[slot]))
+    model.graph.node.extend(extra)
+    return healthy(model, inputs, profile)
+
+
+def fp16(model, inputs, profile):
+    """Holds every FP32 tensor in FP16, as the FP16 builder flag may."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    floats = {each.name for each in graph.initializer if each.data_type == TensorProto.FLOAT}
+    values = (*graph.input, *graph.value_info, *graph.output)
+    floats |= {each.name for each in values if each.type.tensor_type.elem_type == TensorProto.FLOAT}
+    extra = []
+
+    def round_trip(source, result):
+        half = f"fp16/{len(extra)}"
+        extra.append(helper.make_node("Cast", [source], [half], to=TensorProto.FLOAT16))
+        extra.append(helper.make_node("Cast", [half], [result], to=TensorProto.FLOAT))
+        # As an output, ONNX Runtime cannot fold the pair away.
+        model.graph.output.append(helper.make_tensor_value_info(half, TensorProto.FLOAT16, None))
+
+    for node in model.graph.node:
+        for names, is_input in ((node.input, True), (node.output, False)):
+            for slot, name in enumerate(names):
+                if name in floats:
+                    names[slot] = f"fp16/{len(extra)}/wide"
+                    round_trip(*((name, names[slot]) if is_input else (names[slot], name)))
+    model.graph.node.extend(extra)
+    return healthy(model, inputs, profile)

@@ -1,0 +1,123 @@
+"""On seeded random graphs with a planted fault, the culprit is exact."""
+
+import os
+import random
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_bisect as tb
+from benchmarks.random_graphs import random_graph
+from tests import targets
+from tests.targets import Planted
+
+SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "6")))
+
+
+def graph_for(seed, dynamic=None):
+    return random_graph(seed, dynamic=seed % 2 if dynamic is None else dynamic, structures=True)
+
+
+def float_nodes(model):
+    not_float = ("Greater", "QuantizeLinear", "Shape")
+    shapes = {node.output[0] for node in model.graph.node if node.op_type == "Shape"}
+    return [
+        n for n in model.graph.node if n.op_type not in not_float and shapes.isdisjoint(n.input)
+    ]
+
+
+def names(report):
+    return [node.name for node in report.reproducer.model.graph.node]
+
+
+def run(target, model, inputs, profile):
+    return target(onnx.ModelProto.FromString(model.SerializeToString()), inputs, profile)
+
+
+def assert_reproduces(target, report):
+    reproducer = report.reproducer
+    onnx.checker.check_model(reproducer.model, full_check=True)
+    actual = run(target, reproducer.model, reproducer.inputs, reproducer.profile)
+    assert any(
+        not np.allclose(actual[name], x, atol=0.01) for name, x in reproducer.expected.items()
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_one_wrong_node(seed):
+    model, inputs, profile = graph_for(seed)
+    node = random.Random(seed).choice(float_nodes(model))
+    target = Planted(node.name)
+    report = tb.bisect(model, inputs, profile=profile, target=target)
+    assert (report.verdict, len(report.findings)) == ("wrong", 1), report
+    assert (report.culprit.name, report.culprit.op_type) == (node.name, node.op_type)
+    assert len(names(report)) <= 3  # A Reshape keeps its shape arithmetic, and a DQ its Q.
+    assert report.builds <= 16
+    assert_reproduces(target, report)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fused_pair_that_marking_hides(seed):
+    model, inputs, profile = graph_for(seed + 1000)
+    nodes = float_nodes(model)
+    pairs = [
+        (a.name, b.name)
+        for a in nodes
+        for b in nodes
+        if a.output[0] in b.input and len(a.output) == 1
+    ]
+    random.Random(seed).shuffle(pairs)
+    right = run(targets.healthy, model, inputs, profile)
+
+    def shows(pair):
+        actual = run(targets.fused(*pair), model, inputs, profile)
+        return any(not np.allclose(actual[name], x, atol=0.05) for name, x in right.items())
+
+    first, second = next(filter(shows, pairs))
+    target = targets.fused(first, second)
+    report = tb.bisect(model, inputs, profile=profile, target=target)
+    assert (report.verdict, len(report.findings)) == ("wrong", 1), report
+    assert report.culprit.name == second, report
+    assert first in [node.name for node in report.findings[0].needs]
+    assert "Not being marked" in str(report)
+    assert_reproduces(target, report)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fault_that_needs_a_dynamic_shape(seed):
+    model, inputs, profile = graph_for(seed + 2000, dynamic=True)
+    node = random.Random(seed).choice(float_nodes(model))
+    target = Planted(node.name, lambda _, profile: targets.is_dynamic(profile))
+    report = tb.bisect(model, inputs, profile=profile, target=target)
+    assert report.verdict == "wrong"
+    assert report.culprit.name == node.name, report
+    assert len(names(report)) <= 3
+    assert {tuple(s[0] for s in bounds) for bounds in report.reproducer.profile.values()} == {
+        (1, 2, 5)
+    }
+    assert "A dynamic shape" in str(report)
+    assert_reproduces(target, report)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_crash(seed):
+    model, inputs, profile = graph_for(seed + 3000)
+    node = random.Random(seed).choice(model.graph.node)
+    report = tb.bisect(
+        model, inputs, profile=profile, target=Planted(node.name, effect=targets.segfault)
+    )
+    assert (report.verdict, report.stage) == ("fails", "crash")
+    assert report.culprit.name == node.name, report
+    assert node.name in names(report)
+    assert len(names(report)) <= 3
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_rounding_raises_no_alarm(seed, precision):
+    model, inputs, profile = graph_for(seed + 4000)
+    target = tb.Custom(getattr(targets, precision), precision)
+    report = tb.bisect(model, inputs, profile=profile, target=target)
+    assert report.verdict == "match", report
+    assert report.findings == []

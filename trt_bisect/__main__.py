@@ -1,0 +1,3 @@
+from trt_bisect.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Say whether two sets of tensors differ by more than rounding, and why."""

@@ -1,0 +1,96 @@
+"""Measure how one tensor differs from another."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from trt_bisect.tensors import Array, Shape, cast, is_float
+
+
+@dataclass(frozen=True)
+class Element:
+    index: Shape
+    expected: float
+    actual: float
+    allowed: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    tensor: str
+    expected_shape: Shape
+    actual_shape: Shape
+    is_wrong: bool
+    wrong_elements: int = 0
+    """How many are beyond rounding."""
+    unequal_elements: int = 0
+    largest_error: float = 0.0
+    relative_error: float = 0.0
+    """The L2 norm of the error over that of the expected tensor, where both are finite."""
+    excess: float = 0.0
+    """The L2 norm of the error over that of the noise; comparable between models."""
+    worst: Element | None = None
+    """The element that is furthest beyond its allowance."""
+    is_discrete: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.expected_shape)
+
+
+def distance(expected: Array, actual: Array) -> Array:
+    """The absolute error of each element: 0 where both are NaN, inf where only one is finite."""
+    if "O" in (expected.dtype.kind, actual.dtype.kind) or actual.dtype.kind in "SU":
+        return np.asarray(np.where(expected == actual, 0.0, np.inf))
+    left, right = cast(expected, np.float64), cast(actual, np.float64)
+    with np.errstate(all="ignore"):
+        error = np.asarray(np.abs(left - right))
+    if not is_float(expected.dtype) and not is_float(actual.dtype):
+        return np.asarray(
+            np.maximum(error, expected != actual)
+        )  # FP64 cannot tell large INT64s apart.
+    if not np.isfinite(error).all():
+        error[np.isnan(error)] = np.inf
+        error[(left == right) | (np.isnan(left) & np.isnan(right))] = 0
+    return error
+
+
+def norm(array: Array) -> float:
+    """The L2 norm of the finite elements."""
+    if array.dtype.kind in "OSU":
+        return 0.0
+    values = cast(array, np.float64).ravel()
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.square(values[np.isfinite(values)]).sum()))
+
+
+def relative(error: Array, expected: Array) -> float:
+    size, scale = norm(error), norm(expected)
+    return size / scale if scale else size
+
+
+def describe(
+    tensor: str, expected: Array, actual: Array, error: Array, allowance: Array, noise: float
+) -> Difference:
+    beyond = error > allowance
+    worst = None
+    if beyond.any() and expected.dtype.kind not in "OSU":
+        with np.errstate(all="ignore"):
+            at = np.unravel_index(np.where(beyond, error - allowance, -1).argmax(), error.shape)
+        worst = Element(
+            tuple(map(int, at)), expected[at].item(), actual[at].item(), float(allowance[at])
+        )
+    return Difference(
+        tensor,
+        expected.shape,
+        actual.shape,
+        is_wrong=bool(beyond.any()),
+        wrong_elements=int(beyond.sum()),
+        unequal_elements=int(np.count_nonzero(error)),
+        largest_error=float(error.max(initial=0)),
+        relative_error=relative(error, expected),
+        excess=norm(error) / noise if noise else 0.0,
+        worst=worst,
+        is_discrete=not is_float(expected.dtype),
+    )

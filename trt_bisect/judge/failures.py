@@ -1,0 +1,33 @@
+"""Decide whether two failures are the same one."""
+
+import re
+from collections.abc import Iterable
+
+from trt_bisect.trials.outcome import Failure
+
+_PHASES = ("parse", "build", "run")
+_NUMBER = re.compile(r"0x[0-9a-fA-F]+|[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+# Lists of names or sizes grow and shrink with the cut.
+_LIST = re.compile(r"#(?:[\s,+x_.'\"()\[\]-]*#)+")
+_FUSED_LAYER = re.compile(r"\{ForeignNode\[.*?\]\}|\(Unnamed Layer\*[^)]*\) \[\w+\]\w*")
+
+
+def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
+    """The same stage and message, once the model's names, numbers and addresses are masked."""
+    if (first.stage, first.phase) != (second.stage, second.phase):
+        return False
+    present = {name for name in names if name and (name in first.message or name in second.message)}
+    return _masked(first.message, present) == _masked(second.message, present)
+
+
+def got_further(failure: Failure, than: Failure) -> bool:
+    """Whether `failure` came only after the phase of the other had passed."""
+    return _PHASES.index(failure.phase) > _PHASES.index(than.phase)
+
+
+def _masked(message: str, names: set[str]) -> str:
+    message = _FUSED_LAYER.sub("#", message)
+    if names:
+        longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        message = re.sub(rf"(?<![A-Za-z0-9])(?:{longest_first})(?![A-Za-z0-9])", "#", message)
+    return _LIST.sub("#", _NUMBER.sub("#", message))

@@ -1,0 +1,53 @@
+"""The user's own idea of close enough."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from trt_bisect.errors import BisectError
+from trt_bisect.judge.difference import distance
+from trt_bisect.tensors import Tensors, cast, widened
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    atol: float | None = None
+    rtol: float | None = None
+    accept: Callable[[Tensors, Tensors], object] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("atol", "rtol"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and float(value) >= 0):
+                raise BisectError(f"{name} is {value!r}. Give a number that is 0 or more.")
+        if self.accept is not None and not callable(self.accept):
+            raise BisectError("accept must be a function (expected, actual) -> bool.")
+
+    @property
+    def is_given(self) -> bool:
+        return self != Tolerance()
+
+    def breach(self, expected: Tensors, actual: Tensors) -> str | None:
+        """How the outputs fall short of the tolerance, if they do."""
+        actual = widened({name: actual[name] for name in expected if name in actual})
+        if self.atol is not None or self.rtol is not None:
+            for name, array in actual.items():
+                if array.shape != expected[name].shape:
+                    return f"'{name}' has another shape"
+                if array.dtype.kind in "OSU":
+                    continue
+                size = np.nan_to_num(np.abs(cast(expected[name], np.float64)), posinf=0.0)
+                beyond = (
+                    distance(expected[name], array) > (self.atol or 0) + (self.rtol or 0) * size
+                )
+                if beyond.any():
+                    return (
+                        f"{beyond.sum()} of {beyond.size} elements of '{name}' are beyond "
+                        f"atol={self.atol or 0:g}, rtol={self.rtol or 0:g}"
+                    )
+        copies = ({name: x.copy() for name, x in side.items()} for side in (expected, actual))
+        if self.accept and not self.accept(*copies):
+            return "your accept function rejects the outputs"
+        return None

@@ -1,0 +1,70 @@
+"""The reference's value for every tensor of a model, and what-if runs on them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from onnx import ModelProto, numpy_helper
+
+from trt_bisect.graph import edit, types
+from trt_bisect.graph.index import Graph
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A reason for a difference that is no defect of the target."""
+
+    verdict: Literal["overflow", "undefined"]
+    node: str
+    reason: str
+
+
+class ModelValues(Mapping[str, Array]):
+    """Widened values by tensor name, weights included."""
+
+    def __init__(
+        self, reference: Reference, graph: Graph, inputs: Tensors, computed: Tensors | None = None
+    ) -> None:
+        self.reference, self.graph, self.inputs = reference, graph, inputs
+        self.types = types.infer(graph.model, inputs)
+        self._computed = (
+            reference.every_value(graph.model, inputs) if computed is None else computed
+        )
+        self._names = dict.fromkeys([*self._computed, *graph.weights])
+
+    def __getitem__(self, name: str) -> Array:
+        if name in self._computed:
+            return self._computed[name]
+        return widened({name: numpy_helper.to_array(self.graph.weights[name])})[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def typed(self, name: str, array: Array | None = None) -> Array:
+        """The tensor's value, or `array` in its place, in the type that the model gives it."""
+        value = self[name]
+        narrow = name in self.types and is_float(value.dtype)
+        return cast(
+            value if array is None else array, self.types[name].dtype if narrow else value.dtype
+        )
+
+    def with_values(self, replaced: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
+        """The model and inputs in which some tensors have other values."""
+        typed = {name: self.typed(name, array) for name, array in replaced.items()}
+        model, feeds = edit.override(self.graph.model, typed)
+        return model, self.inputs | feeds
+
+    def run_with(self, replaced: Mapping[str, Array]) -> Tensors | None:
+        """The outputs if some tensors had other values. None if the model cannot run so."""
+        try:
+            return self.reference.run(*self.with_values(replaced))
+        except ReferenceFailed:
+            return None

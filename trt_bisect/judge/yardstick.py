@@ -1,0 +1,212 @@
+"""What a model should give, and how far rounding can take each element from that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Precision
+from trt_bisect.graph import cut, types
+from trt_bisect.judge import noise, rounding
+from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
+
+# The noise is about four times real rounding, so that a few draws find the ties that can flip.
+_STRENGTH = 2.5
+_MARGIN = 2.0
+# The allowance only grows with more draws, so a tensor that passes early has passed. Each round
+# is (draws, lead): an error that many times the largest allowance is wrong without more draws.
+_ROUNDS = ((2, 20.0), (8, 4.0), (32, 1.0))
+_BATCH = 8
+_FP16_MAX = 65504.0
+_FP32_TINY = float(np.finfo(np.float32).tiny)
+
+
+@dataclass
+class _Spread:
+    """What the draws so far did to one tensor."""
+
+    largest: Array
+    draws: int = 0
+    squares: float = 0.0
+    shape_moves: bool = False
+
+
+class Yardstick:
+    """Raises ReferenceFailed when the reference cannot run the model, or its noisy copy."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        model: ModelProto,
+        inputs: Tensors,
+        precision: Precision,
+        *,
+        forgive_overflow: bool = False,
+    ) -> None:
+        self.reference, self.model, self.inputs = reference, model, inputs
+        self.precision = precision
+        self._forgive_overflow = forgive_overflow
+        self._elements = {value.name: types.declared(value).element for value in model.graph.output}
+        self._spreads: dict[str, _Spread] = {}
+        self.expected = reference.run(model, inputs)
+
+    def measure(self, actual: Mapping[str, Array]) -> dict[str, Difference]:
+        """Judge each output that both sides have."""
+        actual = widened({name: actual[name] for name in self.expected if name in actual})
+        found = {name: self._difference(name, array) for name, array in actual.items()}
+        pending = [name for name, difference in found.items() if difference.is_wrong]
+        for draws, lead in _ROUNDS:
+            if not pending or self._noisy.is_exact:
+                break
+            self._draw(pending, draws)
+            found |= {name: self._difference(name, actual[name]) for name in pending}
+            pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
+        return found
+
+    def agrees(self, actual: Mapping[str, Array]) -> bool:
+        return not any(each.is_wrong for each in self.measure(actual).values())
+
+    def close_to(self, other: Tensors, actual: Tensors, names: Sequence[str]) -> bool:
+        """Whether `actual` would pass if `other` were the expected result."""
+        for name in names:
+            if other[name].shape != actual[name].shape:
+                return False
+            allowed = self._floor(name, other[name])
+            if other[name].shape == self.expected[name].shape:
+                allowed = allowed + self.allowance(name)
+            if (distance(other[name], actual[name]) > allowed).any():
+                return False
+        return True
+
+    def wrong_mask(self, name: str, actual: Array) -> Array:
+        """Call after `measure`."""
+        return np.asarray(self._error(name, actual) > self._allowance(name))
+
+    def allowance(self, name: str) -> Array:
+        """How far each element of an output may be off."""
+        if not self._noisy.is_exact:
+            self._draw([name], _ROUNDS[-1][0])
+        return self._allowance(name)
+
+    def typical_error(self) -> dict[str, tuple[float, float]]:
+        """Each output's likely relative error, if kernels round and if they truncate."""
+        if self._noisy.is_exact:
+            return dict.fromkeys(self.expected, (0.0, 0.0))
+        settings = (0.0, -noise.REALISTIC_TRUNCATION)
+        controls = [self._noisy.controls(0, noise.REALISTIC, each) for each in settings]
+        runs = self._run_noisy(list(self.expected), controls)
+        return {
+            name: (min(errors), max(errors))
+            for name, value in self.expected.items()
+            if all(run[name].shape == value.shape for run in runs)
+            if (errors := [relative(distance(value, run[name]), value) for run in runs])
+        }
+
+    @cached_property
+    def _noisy(self) -> noise.NoisyModel:
+        return noise.NoisyModel(self.model, self.inputs, self.precision)
+
+    def _difference(self, name: str, actual: Array) -> Difference:
+        expected, spread = self.expected[name], self._spreads.get(name)
+        if actual.shape != expected.shape:
+            excused = spread is not None and spread.shape_moves
+            return Difference(name, expected.shape, actual.shape, is_wrong=not excused)
+        if np.array_equal(expected, actual):
+            return Difference(name, expected.shape, actual.shape, is_wrong=False)
+        usual = (spread.squares / spread.draws) ** 0.5 if spread and spread.draws else 0.0
+        error = self._error(name, actual)
+        return describe(name, expected, actual, error, self._allowance(name), usual)
+
+    def _error(self, name: str, actual: Array) -> Array:
+        expected = self.expected[name]
+        error = distance(expected, actual)
+        slack = self._storage_slack(name)
+        if self._forgive_overflow and slack and slack.subnormal:
+            with np.errstate(all="ignore"):
+                # Sums of a clamped mask and a score land a little short of the limit.
+                pegged = cast(actual, np.float32) * np.sign(expected) > _FP16_MAX / 2
+            error[pegged & (np.abs(expected) > _FP16_MAX)] = 0
+        return error
+
+    def _storage_slack(self, name: str) -> rounding.Slack | None:
+        return rounding.storage_slack(self._elements[name], self.precision)
+
+    def _allowance(self, name: str) -> Array:
+        expected, spread = self.expected[name], self._spreads.get(name)
+        if spread and spread.shape_moves:
+            return np.full(expected.shape, np.inf)
+        if not is_float(expected.dtype):
+            # Indices have no scale: one that rounding can change at all may be anything.
+            moves = spread.largest > 0 if spread else np.zeros(expected.shape, bool)
+            return np.asarray(np.where(moves, np.inf, 0.0))
+        allowance = self._floor(name, expected)
+        if spread:
+            # The second term covers elements that the draws happened to move very little.
+            allowance = allowance + _MARGIN * (spread.largest + _modest(spread.largest))
+        return np.asarray(allowance)
+
+    def _floor(self, name: str, expected: Array) -> Array:
+        """What storing the result alone may cost."""
+        slack = self._storage_slack(name)
+        if slack is None:
+            return np.zeros(expected.shape)
+        size = np.nan_to_num(np.abs(cast(expected, np.float64)), nan=0.0, posinf=0.0)
+        return np.asarray(slack.relative * size + slack.subnormal + _FP32_TINY)
+
+    def _gross(self, difference: Difference, lead: float) -> bool:
+        if not self._noisy.is_smooth:
+            return False
+        limit = self._allowance(difference.tensor).max(initial=0)
+        return bool(
+            np.isfinite(difference.largest_error) and difference.largest_error > lead * limit
+        )
+
+    def _draw(self, names: Sequence[str], total: int) -> None:
+        for name in names:
+            self._spreads.setdefault(name, _Spread(np.zeros(self.expected[name].shape)))
+        while behind := [name for name in names if self._spreads[name].draws < total]:
+            first = min(self._spreads[name].draws for name in behind)
+            draws = range(first, min(first + _BATCH, total))
+            try:
+                gain, runs = 1.0, self._run_draws(behind, draws, 1.0)
+            except ReferenceFailed:
+                # The noise may have pushed an index or a size out of range. Use less, and scale.
+                gain, runs = 8.0, self._run_draws(behind, draws, 1 / 8)
+            for name in behind:
+                for run in runs:
+                    self._record(name, run[name], gain)
+
+    def _run_draws(self, names: Sequence[str], draws: range, scale: float) -> list[Tensors]:
+        return self._run_noisy(
+            names,
+            [self._noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws],
+        )
+
+    def _run_noisy(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Tensors]:
+        model = cut.prune(self._noisy.graph, names)
+        return self.reference.run_wide(model, [self.inputs | each for each in controls])
+
+    def _record(self, name: str, drawn: Array, gain: float) -> None:
+        expected, spread = self.expected[name], self._spreads[name]
+        spread.draws += 1
+        if drawn.shape != expected.shape:
+            spread.shape_moves = True
+            return
+        moved = distance(expected, drawn) * gain
+        spread.largest = np.maximum(spread.largest, moved)
+        spread.squares += norm(moved) ** 2
+
+
+def _modest(moves: Array) -> float:
+    """A typical small move. Not the mean, which a mask of -1e38 or one flipped tie would set."""
+    sample = moves.ravel()[:: moves.size // 65536 | 1]
+    moved = sample[np.isfinite(sample) & (sample > 0)]
+    return (
+        float(np.quantile(moved, 0.25, method="lower") * moved.size / sample.size)
+        if moved.size
+        else 0.0
+    )

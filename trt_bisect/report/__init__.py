@@ -1,0 +1,1 @@
+"""Show a result: text, HTML, JSON and the saved folder."""

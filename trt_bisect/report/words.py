@@ -1,0 +1,172 @@
+"""Put a search's facts in plain words."""
+
+from collections.abc import Iterator, Sequence
+
+from onnx import NodeProto
+
+from trt_bisect.judge.difference import Difference
+from trt_bisect.search.result import Agreement, Diagnosis, Repeats
+from trt_bisect.tensors import Tensors, format_shape
+from trt_bisect.trials.outcome import Failure
+
+_MOST_LISTED = 8
+_LONGEST_MESSAGE = 1000
+_GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
+_REACH = {
+    "explains": "Its wrong values, put into the reference, give the whole model's wrong outputs.",
+    "unseen": "On these inputs it barely shows in the model's outputs. Others may expose it.",
+}
+
+
+def node_name(node: NodeProto) -> str:
+    return f"'{node.name}' ({node.op_type})"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Sequence[str]) -> str:
+    extra = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {extra} more" if extra > 0 else "")
+
+
+def shapes(sample: Tensors) -> str:
+    return listed([f"{name} {format_shape(array.shape)}" for name, array in sample.items()])
+
+
+def headline(found: Diagnosis, nodes: Sequence[NodeProto]) -> str:
+    at = "" if found.culprit is None else f" at {node_name(nodes[found.culprit])}"
+    failure = found.trial.failure if found.trial else None
+    if failure:
+        return f"{_what_failed(failure)}{at}."
+    if found.verdict == "overflow":
+        return f"A value leaves the range of its type{at}. Keep that part in a wider type."
+    if found.verdict == "undefined":
+        return f"ONNX defines no result{at}, so this is no defect. Mend the model or its inputs."
+    if found.verdict == "inconclusive":
+        return "The two sides differ, but it is not clear that the target is the one at fault."
+    if found.piece is None:
+        return "The outputs differ from the reference's by more than rounding."
+    return f"The target computes wrong values{at}."
+
+
+def details(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, str]]:
+    """Labelled paragraphs."""
+    trial = found.trial
+    if found.doubt:
+        yield "No culprit", found.doubt
+    if found.reason:
+        yield "Why", found.reason
+    if trial and trial.failure:
+        yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
+    if trial and trial.wrong:
+        shown = trial.wrong[: 1 if found.piece else _MOST_LISTED]
+        yield "How far off", " ".join(map(_how_far, shown))
+    if found.piece:
+        if needs := " ".join(_needs(found, nodes)):
+            yield "Also needs" if found.culprit is not None else "Narrowed to", needs
+        yield "Confirmed", " ".join(_proof(found))
+
+
+def agreement(found: Agreement, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, str]]:
+    largest = sorted(found.differences, key=lambda each: -each.relative_error)
+    for each in largest[:_MOST_LISTED]:
+        yield "Difference", _how_close(each, found.typical.get(each.tensor))
+    for tie in found.ties:
+        yield (
+            "Near tie",
+            f"{tie.flipped} of {tie.total} results of {node_name(tie.node)} flipped. The widest "
+            f"margin was {tie.margin:.2g}, and rounding can move it by {tie.allowed:.2g}.",
+        )
+    if found.contributors:
+        shares = [f"{node_name(nodes[index])} {error:.2g}" for index, error in found.contributors]
+        yield "Mostly from", f"{', '.join(shares)}: the relative output error from each alone."
+    if found.tensors_checked:
+        yield "Node by node", f"{count(found.tensors_checked, 'tensor')} marked and checked."
+
+
+def _what_failed(failure: Failure) -> str:
+    doing = _GERUNDS[failure.phase]
+    if failure.stage == "crash":
+        return f"The target crashes while {doing} the model"
+    if failure.stage == "timeout":
+        return f"The target times out while {doing} the model"
+    return f"The target cannot {failure.stage} the model"
+
+
+def _how_far(found: Difference) -> str:
+    name = f"'{found.tensor}'"
+    if found.actual_shape != found.expected_shape:
+        actual, expected = map(format_shape, (found.actual_shape, found.expected_shape))
+        return f"{name} has the shape {actual}, not {expected}."
+    text = f"{found.wrong_elements} of {found.size} elements of {name} are beyond rounding"
+    if found.relative_error:
+        text += f" (relative error {found.relative_error:.2g})"
+    if worst := found.worst:
+        text += (
+            f". At {list(worst.index)} it is {worst.actual:.7g}, not {worst.expected:.7g}; "
+            f"rounding allows {worst.allowed:.2g}"
+        )
+    return text + "."
+
+
+def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
+    name = f"'{found.tensor}'"
+    if found.actual_shape != found.expected_shape:
+        return (
+            f"{name} has another shape, which a near tie can change. Its values were not compared."
+        )
+    if not found.unequal_elements:
+        text = f"{name} is identical"
+    elif found.is_discrete:
+        return (
+            f"{name} differs in {found.unequal_elements} of {found.size} elements, each a near tie."
+        )
+    else:
+        text = f"{name} has a relative error of {found.relative_error:.2g}"
+        text += f" (at most {found.largest_error:.2g} in one element)"
+    if typical and typical[1] and not found.is_discrete:
+        span = " to ".join(dict.fromkeys(f"{error:.2g}" for error in typical))
+        text += f"; rounding alone can give about {span}"
+    return text + "."
+
+
+def _needs(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[str]:
+    if found.others:
+        names = listed([node_name(nodes[index]) for index in found.others])
+        if found.culprit is None:
+            yield f"{names}."
+        elif found.all_needed:
+            yield f"{names}: it did not show with any of them cut out."
+        else:
+            yield f"Some of {names}."
+    if found.needs_dynamic_shape:
+        yield "A dynamic shape: with fixed shapes it is gone."
+    if found.hidden_by_marking:
+        yield "Not being marked: with the inner tensors as outputs it is gone."
+
+
+def _proof(found: Diagnosis) -> Iterator[str]:
+    size = count(len(found.others) + (found.culprit is not None), "node")
+    yield f"A reproducer of {size}, fed the real values, {_how_often(found.repeats)}"
+    if found.passes_without_culprit:
+        yield "Without the culprit it passes."
+    if found.evaluator_agrees:
+        yield "ONNX's own evaluator agrees with the reference."
+    elif found.evaluator_agrees is False and found.verdict == "wrong":
+        yield "ONNX's own evaluator gives a third result, so check the expected values too."
+    if found.reach:
+        yield _REACH[found.reach]
+
+
+def _how_often(repeats: Repeats | None) -> str:
+    if repeats is None:
+        return "was run and failed."
+    text = f"failed in {repeats.failed} of {repeats.total} builds"
+    text += ", so the fault is flaky." if repeats.is_flaky else "."
+    if repeats.runs_differ:
+        return f"{text} Its results change between runs of one build."
+    if repeats.builds_differ:
+        return f"{text} Its results change between builds."
+    return text

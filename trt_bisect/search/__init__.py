@@ -1,0 +1,1 @@
+"""Choose what to run next. Knows nothing of TensorRT, files or HTML."""

@@ -1,0 +1,59 @@
+"""For a model with no fault: how close it is, and where the difference comes from."""
+
+import contextlib
+from collections.abc import Mapping
+
+from trt_bisect.graph import edit
+from trt_bisect.judge.difference import Difference, distance, relative
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge.ties import flipped_ties
+from trt_bisect.judge.values import ModelValues
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.search.result import Agreement
+from trt_bisect.search.scan import Scan
+from trt_bisect.tensors import Tensors, is_float
+
+_CANDIDATES = 16
+_CONTRIBUTORS = 5
+
+
+def measure_agreement(
+    yardstick: Yardstick,
+    differences: Mapping[str, Difference],
+    values: ModelValues,
+    observed: Tensors,
+) -> Agreement:
+    agreement = Agreement(list(differences.values()), {})
+    with contextlib.suppress(ReferenceFailed):
+        agreement.typical = yardstick.typical_error()
+        agreement.ties = flipped_ties(values, observed, yardstick.precision)
+    return agreement
+
+
+def contributors(yardstick: Yardstick, values: ModelValues, scan: Scan) -> list[tuple[int, float]]:
+    """The nodes whose own rounding, added to the reference alone, moves the outputs most."""
+    graph = values.graph
+    seen = {
+        name: values.typed(name, array)
+        for name, array in scan.seen.items()
+        if name in scan.own and name in graph.producer and array.shape == values[name].shape
+    }
+    rounded = [n for n in seen if is_float(seen[n].dtype) and scan.own[n].relative_error]
+    rounded.sort(key=lambda name: -scan.own[name].relative_error)
+    model, feeds = edit.pin(graph.model, seen)
+    try:
+        exact = values.reference.every_value(model, values.inputs | feeds)
+    except ReferenceFailed:
+        return []
+    effects: dict[int, float] = {}
+    for name in rounded[:_CANDIDATES]:
+        own_error = seen[name].astype(exact[name].dtype) - exact[name]
+        outputs = values.run_with({name: values[name] + own_error}) or {}
+        errors = [
+            relative(distance(expected, outputs[output]), expected)
+            for output, expected in yardstick.expected.items()
+            if output in outputs and outputs[output].shape == expected.shape
+        ]
+        effects[graph.producer[name]] = max(errors, default=0.0)
+    ranked = sorted(effects.items(), key=lambda pair: -pair[1])
+    return ranked[:_CONTRIBUTORS]

@@ -1,0 +1,84 @@
+"""Before blaming the target for wrong values, look for an innocent reason."""
+
+from trt_bisect.graph import edit
+from trt_bisect.graph.index import Graph
+from trt_bisect.judge import overflow
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.undefined import explain_undefined
+from trt_bisect.judge.values import Cause, ModelValues
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.search.problem import Answer, Problem
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.subject import Selection
+from trt_bisect.tensors import Tensors
+
+
+def explain(yardstick: Yardstick, actual: Tensors) -> Cause | None:
+    """An innocent reason for wrong values, if there is one."""
+    try:
+        values = ModelValues(yardstick.reference, Graph(yardstick.model), yardstick.inputs)
+        cause = overflow.explain_overflow(yardstick, actual, values)
+        return cause or explain_undefined(yardstick, actual, values)
+    except ReferenceFailed:
+        return None
+
+
+def classify(problem: Problem, found: Diagnosis, evaluator: Reference | None) -> None:
+    """Change the verdict if it is overflow, undefined, or the reference that is wrong."""
+    assert found.piece and found.trial
+    yardstick, actual = problem.yardstick(found.piece), found.trial.actual
+    if cause := explain(yardstick, actual):
+        _accept_cause(problem, found, cause)
+        return
+    if problem.target.capabilities.may_calibrate and not any(
+        problem.graph.op(i).endswith("QuantizeLinear") for i in range(len(problem.graph.nodes))
+    ):
+        found.verdict = "inconclusive"
+        found.reason = "INT8 without Q/DQ nodes rounds by scales that are not in the model."
+    elif evaluator:
+        _ask_evaluator(evaluator, yardstick, actual, found)
+    if found.verdict == "inconclusive":
+        found.others = problem.subject.real_nodes(found.trial.selection.nodes)
+        found.culprit = None
+
+
+def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
+    assert found.trial
+    graph, subject, trial = problem.graph, problem.subject, found.trial
+    position = {node.name: index for index, node in enumerate(graph.nodes)}
+    if cause.verdict == "overflow":
+        # A value may have been too large already when it entered the reproducer.
+        precision = problem.target.capabilities.precision
+        large = [x for x in overflow.losses(subject.values, precision) if not x.is_underflow]
+        path = graph.ancestors([position[cause.node]]) & {loss.node for loss in large}
+        chain = {position[cause.node]}
+        while more := {p for i in chain for p in graph.parents(i) if p in path} - chain:
+            chain |= more
+        if not chain <= trial.selection.nodes:
+            wider = Selection(subject.close(trial.selection.nodes | chain))
+            answer, longer = problem.check(wider, None)
+            if answer is Answer.SAME:
+                origin = next(loss for loss in large if loss.node == min(chain))
+                trial, cause = longer, overflow.cause_of(origin, subject.values)
+                found.all_needed = False
+    found.passes_without_culprit &= found.culprit == position[cause.node]
+    found.verdict, found.reason, found.doubt = cause.verdict, cause.reason, None
+    found.culprit = position[cause.node]
+    found.attach(subject, trial)
+
+
+def _ask_evaluator(
+    evaluator: Reference, yardstick: Yardstick, actual: Tensors, found: Diagnosis
+) -> None:
+    assert found.trial
+    try:
+        second = evaluator.run_wide(edit.widen(yardstick.model), [yardstick.inputs])[0]
+        wrong = [each.tensor for each in found.trial.wrong]
+        found.evaluator_agrees = yardstick.agrees({name: second[name] for name in wrong})
+        if not found.evaluator_agrees and yardstick.close_to(second, actual, wrong):
+            found.verdict = "inconclusive"
+            found.reason = (
+                "ONNX's own evaluator gives the target's result, so the reference is the suspect."
+            )
+    except (ReferenceFailed, KeyError):
+        return

@@ -1,0 +1,179 @@
+"""From a failing piece to a culprit, with the experiments that back it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.search.classify import classify
+from trt_bisect.search.narrow import Narrowing
+from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.result import Diagnosis, Repeats
+from trt_bisect.search.scan import scan
+from trt_bisect.search.subject import Piece, Selection
+from trt_bisect.tensors import identical
+
+_REPEATS = 4
+_REPEATS_IF_FLAKY = 12
+_CHANCE_OF_FALSE_PASS = 1e-3
+_MOST_TRIES = 25
+# A time-out that needs more nodes than this is more likely a slow build than a hang.
+_LARGEST_HANG = 4
+
+
+def diagnose(problem: Problem, start: Trial, evaluator: Reference | None) -> Diagnosis:
+    problem.tries = 1
+    search = Narrowing(problem, start)
+    search.run()
+    repeats = _repeat(search)
+    if repeats.is_flaky and repeats.failed > 1:
+        # A piece may have passed by luck, and left an innocent node in. Ask more of a pass.
+        misses = 1 - (repeats.failed - 1) / repeats.total
+        problem.tries = min(_MOST_TRIES, math.ceil(math.log(_CHANCE_OF_FALSE_PASS, misses)))
+    first = search.best
+    if problem.tries > 1:
+        search.run()
+    found = Diagnosis("fails" if start.failure else "wrong")
+    _name_culprit(search, found)
+    if search.best.selection.nodes != first.selection.nodes:
+        search.run()
+        _name_culprit(search, found)
+        repeats = _repeat(search)
+    if not start.failure:
+        _look_inside(search, found)
+    _vary_shapes(search, found)
+    found.repeats, found.all_needed = repeats, search.finished
+    _rule_out_blind_blame(search, found)
+    found.attach(problem.subject, search.best)
+    if not start.failure:
+        classify(problem, found, evaluator)
+    problem.tries, problem.best = 1, None
+    return found
+
+
+def _repeat(search: Narrowing) -> Repeats:
+    """Build the piece again, in a fresh worker so that no earlier trial has a hand in it."""
+    problem, trials = search.problem, [search.best]
+    problem.target.stop()
+
+    def failed() -> int:
+        return sum(problem.answer(each, search.fault) is Answer.SAME for each in trials)
+
+    hangs = search.fault is not None and search.fault.stage == "timeout"
+    wanted = 2 if hangs else _REPEATS
+    while len(trials) < (wanted if failed() == len(trials) else _REPEATS_IF_FLAKY):
+        trials.append(problem.run(search.best.selection, judge=search.fault is None))
+    runs_differ = any(each.runs_differ for each in trials)
+    builds_differ = search.fault is None and any(
+        not identical(each.actual, search.best.actual) for each in trials
+    )
+    return Repeats(failed(), len(trials), runs_differ, builds_differ)
+
+
+def _name_culprit(search: Narrowing, found: Diagnosis) -> None:
+    """The writer of the first wrong tensor, or the last node of a failure, if the rest passes."""
+    problem, subject = search.problem, search.subject
+    trial, nodes = search.best, search.nodes
+    found.culprit, found.passes_without_culprit = search.named_node(), False
+    if found.culprit is not None:
+        return
+    while True:
+        real = subject.real_nodes(nodes) or sorted(nodes)
+        writers = problem.graph.producers(each.tensor for each in trial.wrong)
+        if trial.wrong and not writers:
+            found.doubt = "The wrong output is an input or a weight, so no node writes it."
+            return
+        suspect = writers[0] if writers else real[-1]
+        # What follows the suspect cannot be fed, if the tensor between them cannot be cut.
+        gone = {suspect}
+        if suspect in subject.close(set(real) - gone, keep_pairs=False):
+            gone = problem.graph.descendants(gone)
+        rest = subject.close(set(real) - gone, keep_pairs=False)
+        if not rest:
+            found.culprit = suspect
+            return
+        answer = Answer.UNKNOWN
+        if suspect not in rest:
+            # Twice, since one pass by luck would put the blame on the wrong node.
+            answer, without = problem.check(Selection(rest), search.fault, tries=2)
+        if answer is Answer.CLEAR:
+            found.culprit, found.passes_without_culprit = suspect, True
+            return
+        if answer is Answer.UNKNOWN:
+            found.doubt = "These nodes could not be tested apart, so any of them may be at fault."
+            return
+        trial, nodes = without, rest
+        if subject.close(rest) == rest:
+            search.adopt(trial)
+
+
+def _look_inside(search: Narrowing, found: Diagnosis) -> None:
+    """Mark the reproducer: its wrong output may only pass on what an inner node got wrong."""
+    problem, best = search.problem, search.best
+    output = best.wrong[0].tensor
+    if not search.subject.markable(search.nodes) or output not in problem.graph.producer:
+        return
+    inside = scan(problem, best.selection)
+    writer = problem.graph.producer[output]
+    if not inside.suspects:
+        found.hidden_by_marking = bool(inside.own) and not inside.unseen and problem.tries == 1
+    elif writer in inside.suspects:
+        if inside.suspects[0] == writer and found.culprit is None:
+            found.culprit, found.doubt = writer, None
+    elif (inner := inside.suspects[0]) in problem.graph.ancestors([writer]):
+        marks = [
+            n for n in problem.graph.writes[inner] if n in inside.own and inside.own[n].is_wrong
+        ]
+        _, shown = problem.check(replace(best.selection, marks=tuple(marks)), None)
+        # Marking can cause a fault of its own. It is ours only if the output is still wrong.
+        wrong = [each.tensor for each in shown.wrong]
+        if output in wrong and wrong[0] in marks:
+            search.adopt(shown)
+            found.culprit, found.doubt, found.passes_without_culprit = inner, None, False
+
+
+def _vary_shapes(search: Narrowing, found: Diagnosis) -> None:
+    problem = search.problem
+    profiles = search.subject.piece(search.best.selection).profiles
+    selection = replace(search.best.selection, untouched=False)
+    if len(profiles) > 1:
+        answer, trial = problem.check(replace(selection, one_profile=True), search.fault)
+        if answer is Answer.SAME:
+            search.adopt(trial)
+    if profiles:
+        answer, _ = problem.check(replace(selection, static=True), search.fault)
+        found.needs_dynamic_shape = answer is Answer.CLEAR
+
+
+def _rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
+    assert found.repeats
+    size = len(search.subject.main_nodes(search.nodes))
+    if found.repeats.failed == 1 < found.repeats.total:
+        found.doubt = "It failed once and never again, which is too seldom to trace to a node."
+    elif search.fault and search.fault.stage == "timeout" and size > _LARGEST_HANG:
+        found.doubt = "No small part of it is slow. The time-out may just be too short."
+    elif search.fault and not search.finished and search.named_node() is None:
+        found.doubt = "The failure needs more nodes than could be tested one by one."
+    elif size == 1 and search.named_node() is None and _fails_on_anything(search):
+        found.doubt = "The target does the same on a trivial model. Check how it is set up."
+    if found.doubt:
+        found.culprit = None
+
+
+def _fails_on_anything(search: Narrowing) -> bool:
+    """A broken set-up fails on every piece, and the search then ends at the first node."""
+    problem = search.problem
+    used = {problem.graph.op(index) for index in search.nodes}
+    model = trivial_model("Abs" if "Neg" in used else "Neg")
+    values = np.linspace(-2, 1, math.prod(TRIVIAL_SHAPE), dtype=np.float32)
+    piece = Piece(model, {model.graph.input[0].name: values.reshape(TRIVIAL_SHAPE)}, ())
+    outcome = problem.target.run(model, [piece.inputs])
+    if search.fault or not outcome.results:
+        control = Trial(search.best.selection, outcome.failure)
+        return problem.answer(control, search.fault) is Answer.SAME
+    try:
+        return not problem.yardstick(piece).agrees(outcome.results[0])
+    except ReferenceFailed:
+        return False

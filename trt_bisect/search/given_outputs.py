@@ -1,0 +1,103 @@
+"""Judge outputs that were computed elsewhere. There is no target to run, so no search."""
+
+from collections.abc import Mapping, Sequence
+
+from trt_bisect.backends.base import Precision
+from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.hints import Hints
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge.values import ModelValues
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.loading.case import Case
+from trt_bisect.loading.outputs import Given
+from trt_bisect.search.agreement import measure_agreement
+from trt_bisect.search.classify import explain
+from trt_bisect.search.problem import Trial
+from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.subject import Selection
+from trt_bisect.search.unrunnable import explain_reference_failure
+from trt_bisect.tensors import Tensors
+
+# FP16 is only a guess when no precision was declared, so the error must also be of its size.
+_TIMES_TYPICAL = 5.0
+_ENOUGH_ELEMENTS = 16
+_MILDEST_FIRST = ("match", "unchecked", "inconclusive", "rounding")
+
+
+def check_outputs(
+    case: Case,
+    reference: Reference,
+    outputs: Sequence[Mapping[str, Given]],
+    tolerance: Tolerance,
+    precision: Precision | None,
+) -> Result:
+    """The result for the first sample with a fault, or else for the least good one."""
+    results = []
+    for index, (sample, given) in enumerate(zip(case.samples, outputs, strict=True)):
+        try:
+            result = _check(case, reference, sample, given, tolerance, precision)
+        except ReferenceFailed as error:
+            result = explain_reference_failure(reference, case.graph, sample, str(error))
+        result.sample = index
+        if result.diagnoses:
+            return result
+        results.append(result)
+    return max(results, key=lambda each: _MILDEST_FIRST.index(each.verdict))
+
+
+def _check(
+    case: Case,
+    reference: Reference,
+    sample: Tensors,
+    given: Mapping[str, Given],
+    tolerance: Tolerance,
+    declared: Precision | None,
+) -> Result:
+    result, graph = Result(), case.graph
+    strict = yardstick = Yardstick(reference, graph.model, sample, declared or "tf32")
+    hints = Hints(strict, given)
+    actual = hints.plain()
+    differences = strict.measure(actual)
+    if _any_wrong(differences):
+        result.hints = hints.find(strict.precision)
+    if _any_wrong(differences) and not result.hints and declared is None:
+        yardstick = Yardstick(reference, graph.model, sample, "fp16")
+        looser = yardstick.measure(actual)
+        if _any_wrong(looser):
+            differences, result.hints = looser, hints.find("fp16")
+        elif _is_typical(yardstick, looser):
+            differences = looser
+            result.notes.append(
+                "The difference is what FP16 explains, and more than FP32 or TF32 does. "
+                "If the engine was built without FP16, bisect the model."
+            )
+    if wrong := [each for each in differences.values() if each.is_wrong]:
+        trial = Trial(Selection(frozenset()), None, differences, wrong, actual)
+        found = Diagnosis("wrong", trial)
+        if not result.hints and (cause := explain(yardstick, actual)):
+            found.verdict, found.reason = cause.verdict, cause.reason
+            found.culprit = [node.name for node in graph.nodes].index(cause.node)
+        result.add(found)
+        return result
+    values = ModelValues(reference, graph, sample)
+    result.agreement = measure_agreement(yardstick, differences, values, actual)
+    result.agreement.breach = tolerance.breach(yardstick.expected, actual)
+    result.verdict = "rounding" if result.agreement.breach else "match"
+    lacking = [name for name in graph.outputs if name not in differences]
+    if lacking and result.verdict == "match":
+        result.verdict = "unchecked"
+        result.reason = f"The outputs that were given agree, but {lacking} were not compared."
+    return result
+
+
+def _any_wrong(differences: Mapping[str, Difference]) -> bool:
+    return any(each.is_wrong for each in differences.values())
+
+
+def _is_typical(yardstick: Yardstick, differences: Mapping[str, Difference]) -> bool:
+    return all(
+        differences[name].relative_error <= _TIMES_TYPICAL * most
+        for name, (_, most) in yardstick.typical_error().items()
+        if name in differences and most and yardstick.expected[name].size >= _ENOUGH_ELEMENTS
+    )

@@ -1,0 +1,196 @@
+"""The whole search, from the first run of the untouched model to a result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trt_bisect.judge.overflow import overflow_is_harmless
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.loading.case import Case
+from trt_bisect.loading.outputs import Given
+from trt_bisect.search.agreement import contributors, measure_agreement
+from trt_bisect.search.diagnose import diagnose
+from trt_bisect.search.given_outputs import check_outputs
+from trt_bisect.search.problem import Problem, Trial
+from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.subject import Subject
+from trt_bisect.search.unrunnable import explain_reference_failure
+from trt_bisect.search.wrong_values import WrongValues
+from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.runner import Runner
+
+
+class Investigation:
+    def __init__(
+        self,
+        case: Case,
+        target: Runner,
+        reference: Reference,
+        evaluator: Reference | None,
+        tolerance: Tolerance,
+    ) -> None:
+        self._case, self._target, self._reference = case, target, reference
+        self._evaluator, self._tolerance = evaluator, tolerance
+        self._result = Result()
+        self._problem = self._problem_for(0)
+        self._whole: Trial | None = None
+        self._search: WrongValues | None = None
+
+    def run(self) -> Result:
+        try:
+            self._run()
+        except KeyboardInterrupt:
+            self._keep_best_so_far()
+        return self._result
+
+    def _run(self) -> None:
+        case, result, runs = self._case, self._result, self._problem.runs_per_build
+        _ = self._reference.runner.capabilities  # A bad set-up should not wait for a long build.
+        samples = [sample for sample in case.samples for _ in range(runs)]
+        outcome = self._target.run(case.graph.model, samples, case.profiles)
+        result.log = outcome.log
+        if outcome.failure:
+            self._trace_failure(outcome)
+        elif not outcome.results:
+            result.verdict = "unchecked"
+            result.reason = (
+                "The model parses and builds, but no values were compared, because "
+                f"{self._target.capabilities.cannot_run}."
+            )
+        elif not self._target.capabilities.takes_any_model:
+            given = [{n: Given(x) for n, x in run.items()} for run in outcome.results[::runs]]
+            precision = self._target.capabilities.precision
+            declared = None if precision == "tf32" else precision
+            self._result = check_outputs(case, self._reference, given, self._tolerance, declared)
+            self._result.hints = []  # The buffers were ours.
+            self._result.log = outcome.log
+            self._result.notes.append(
+                "A built engine cannot be cut. To find a node, leave out `engine` and give "
+                "the options that it was built with."
+            )
+        else:
+            starts = range(0, len(samples), runs)
+            self._judge([replace(outcome, results=outcome.results[i : i + runs]) for i in starts])
+
+    def _problem_for(self, sample: int) -> Problem:
+        case = self._case
+        subject = Subject(case.graph, case.samples[sample], case.profiles, self._reference)
+        return Problem(subject, self._target)
+
+    def _choose(self, sample: int) -> Problem:
+        self._result.sample, self._problem = sample, self._problem_for(sample)
+        return self._problem
+
+    def _trace_failure(self, outcome: Outcome) -> None:
+        assert outcome.failure
+        problem = self._problem
+        self._whole = Trial(problem.subject.whole, outcome.failure, log=outcome.log)
+        if outcome.failure.phase == "run" and len(self._case.samples) > 1:
+            for sample in range(len(self._case.samples)):
+                problem = self._choose(sample)
+                if (trial := problem.run(problem.subject.whole, judge=False)).failure:
+                    self._whole = trial
+                    break
+            else:
+                doubt = "Each sample runs alone, so the failure comes and goes or needs several."
+                self._result.add(Diagnosis("fails", self._whole, doubt=doubt))
+                return
+        if not self._target.capabilities.takes_any_model:
+            self._result.add(Diagnosis("fails", self._whole, doubt="A built engine cannot be cut."))
+        elif all(gap.lacks_op for gap in problem.subject.gaps):
+            self._result.add(diagnose(problem, self._whole, None))
+        else:
+            self._explain_reference_failure("")
+            self._result.notes.append(f"The target fails too: {outcome.failure.message}")
+
+    def _judge(self, outcomes: Sequence[Outcome]) -> None:
+        """Choose the sample to go on with: the first wrong one, or else the furthest off."""
+        best: tuple[tuple[bool, bool, float], int, Trial, Yardstick] | None = None
+        unjudged: tuple[int, str] | None = None
+        for sample, outcome in enumerate(outcomes):
+            problem = self._choose(sample)
+            whole = problem.subject.whole
+            try:
+                yardstick = problem.yardstick(problem.subject.piece(whole))
+                trial = problem.judged(whole, outcome, yardstick)
+            except ReferenceFailed as error:
+                unjudged = unjudged or (sample, str(error))
+                continue
+            breached = self._tolerance.breach(yardstick.expected, trial.actual) is not None
+            errors = (each.relative_error for each in (trial.differences or {}).values())
+            rank = (bool(trial.wrong), breached, max(errors, default=0.0))
+            if best is None or rank > best[0]:
+                best = (rank, sample, trial, yardstick)
+            if trial.wrong:
+                break
+        if unjudged and not (best and best[2].wrong):
+            self._choose(unjudged[0])
+            self._explain_reference_failure(unjudged[1])
+        elif best:
+            self._choose(best[1])
+            self._trace_values(best[2], best[3])
+
+    def _trace_values(self, whole: Trial, yardstick: Yardstick) -> None:
+        problem, result = self._problem, self._result
+        self._whole = whole
+        values = problem.subject.values
+        problem.forgive_overflow = not whole.wrong or overflow_is_harmless(yardstick, values)
+        self._search = search = WrongValues(problem, whole, yardstick, self._evaluator)
+        search.run()
+        for found in search.found:
+            result.add(found)
+        result.notes += _side_notes(search)
+        breach = self._tolerance.breach(yardstick.expected, whole.actual)
+        if search.found:
+            if self._tolerance.is_given and not breach:
+                result.notes.append("The outputs are within your tolerance all the same.")
+            return
+        if lacking := [
+            name for name in problem.graph.outputs if name not in (whole.differences or {})
+        ]:
+            result.verdict = "unchecked"
+            result.reason = f"No fault was found, but the outputs {lacking} could not be compared."
+            return
+        observed = search.scan.seen | whole.actual
+        agreement = measure_agreement(yardstick, whole.differences or {}, values, observed)
+        agreement.tensors_checked, agreement.breach = len(search.scan.own), breach
+        if breach:
+            agreement.contributors = contributors(yardstick, values, search.scan)
+        result.verdict, result.agreement = "rounding" if breach else "match", agreement
+
+    def _explain_reference_failure(self, message: str) -> None:
+        subject = self._problem.subject
+        explained = explain_reference_failure(
+            self._reference, subject.graph, subject.sample, message
+        )
+        self._result = replace(explained, sample=self._result.sample, log=self._result.log)
+
+    def _keep_best_so_far(self) -> None:
+        result, problem, whole = self._result, self._problem, self._whole
+        for found in self._search.found if self._search and not result.diagnoses else ():
+            result.add(found)
+        result.notes.append("The search was interrupted. This is the best result so far.")
+        if result.diagnoses:
+            return
+        if whole and (whole.failure or whole.wrong):
+            found = Diagnosis("fails" if whole.failure else "wrong")
+            found.doubt = "The search was interrupted before it came to one node."
+            found.attach(problem.subject, problem.best or whole)
+            result.add(found)
+        else:
+            result.verdict, result.reason = "inconclusive", "The search was interrupted."
+
+
+def _side_notes(search: WrongValues) -> list[str]:
+    notes = []
+    if not search.found and (search.unconfirmed or search.set_aside):
+        notes.append(
+            "Marking or cutting the model brought out differences that the untouched model "
+            "does not show. They do not count against it."
+        )
+    if search.scan.unseen:
+        notes.append(f"{search.scan.unseen} inner tensors could not be marked and checked.")
+    if not search.is_complete:
+        notes.append("Not every suspect was followed up, so there may be more faults.")
+    return notes

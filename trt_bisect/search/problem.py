@@ -1,0 +1,126 @@
+"""Try pieces on the target. Owns the trials, so that none is run twice without reason."""
+
+import enum
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from trt_bisect.judge import failures
+from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.search.subject import Piece, Selection, Subject
+from trt_bisect.tensors import Tensors, identical
+from trt_bisect.trials.outcome import Failure, Outcome
+from trt_bisect.trials.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+# Running a built engine again is cheap, and shows faults that come and go.
+_RUNS_PER_BUILD = 3
+
+
+class Answer(enum.Enum):
+    SAME = "the same fault"
+    CLEAR = "no fault"
+    UNKNOWN = "could not tell"
+
+
+@dataclass(frozen=True)
+class Trial:
+    selection: Selection
+    failure: Failure | None = None
+    differences: dict[str, Difference] | None = None
+    """None if the values were not judged."""
+    wrong: Sequence[Difference] = ()
+    """Those beyond rounding, in running order."""
+    actual: Tensors = field(default_factory=dict)
+    runs_differ: bool = False
+    log: str = ""
+    expected: Tensors = field(default_factory=dict)
+
+
+class Problem:
+    def __init__(self, subject: Subject, target: Runner) -> None:
+        self.subject, self.target, self.graph = subject, target, subject.graph
+        self.forgive_overflow = False
+        self.tries = 1
+        """How many builds must pass before a piece counts as clear."""
+        self.best: Trial | None = None
+        """The smallest piece so far that shows the fault being followed."""
+        self._history: dict[tuple[Selection, bool], list[Trial]] = {}
+        self._names = [*self.graph.producer, *self.graph.consumers]
+        self._names += [node.name for node in self.graph.nodes]
+
+    @property
+    def runs_per_build(self) -> int:
+        return _RUNS_PER_BUILD if self.target.capabilities.builds_once else 1
+
+    def yardstick(self, piece: Piece) -> Yardstick:
+        return Yardstick(
+            self.subject.reference,
+            piece.model,
+            piece.inputs,
+            self.target.capabilities.precision,
+            forgive_overflow=self.forgive_overflow,
+        )
+
+    def check(
+        self, selection: Selection, fault: Failure | None, tries: int = 1
+    ) -> tuple[Answer, Trial]:
+        """Does the piece show the fault? `fault` is None for wrong values."""
+        history = self._history.setdefault((selection, fault is None), [])
+        for attempt in range(max(tries, self.tries, len(history))):
+            if attempt == len(history):
+                trial = self.run(selection, judge=fault is None)
+                history.append(trial if trial.wrong else replace(trial, actual={}, expected={}))
+            answer = self.answer(history[attempt], fault)
+            if answer is not Answer.CLEAR:
+                break
+        logger.info("%d nodes: %s", len(selection.nodes), answer.value)
+        return answer, history[attempt]
+
+    def answer(self, trial: Trial, fault: Failure | None) -> Answer:
+        if fault is None:
+            if trial.differences is None:
+                return Answer.UNKNOWN
+            return Answer.SAME if trial.wrong else Answer.CLEAR
+        if trial.failure is None or failures.got_further(trial.failure, fault):
+            return Answer.CLEAR
+        same = failures.same_failure(trial.failure, fault, self._names)
+        return Answer.SAME if same else Answer.UNKNOWN
+
+    def run(self, selection: Selection, *, judge: bool) -> Trial:
+        """Build and run the piece anew."""
+        piece = self.subject.piece(selection)
+        runs = 1 if len(selection.marks) > 1 else self.runs_per_build
+        outcome = self.target.run(piece.model, [piece.inputs] * runs, piece.profiles)
+        if judge and outcome.results:
+            try:
+                return self.judged(selection, outcome, self.yardstick(piece))
+            except ReferenceFailed as error:
+                logger.info("The reference cannot judge this piece: %s", error)
+        actual = outcome.results[0] if outcome.results else {}
+        return Trial(selection, outcome.failure, actual=actual, log=outcome.log)
+
+    def judged(self, selection: Selection, outcome: Outcome, yardstick: Yardstick) -> Trial:
+        """The trial for several runs on one sample. It is wrong if any run is."""
+        first, *others = outcome.results
+        distinct = [first, *(run for run in others if not identical(first, run))]
+        for actual in distinct:
+            differences = yardstick.measure(actual)
+            wrong = [each for each in differences.values() if each.is_wrong]
+            if wrong:
+                break
+        wrong.sort(key=lambda each: self.graph.producer.get(each.tensor, len(self.graph.nodes)))
+        runs_differ = len(distinct) > 1
+        return Trial(
+            selection,
+            None,
+            differences,
+            wrong,
+            actual,
+            runs_differ,
+            outcome.log,
+            yardstick.expected,
+        )

@@ -1,0 +1,132 @@
+"""Derive each inner tensor's min, opt and max by running the reference at the profile's corners."""
+
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+from onnx import ValueInfoProto, helper
+
+from trt_bisect.graph import cut, edit, types
+from trt_bisect.graph.profiles import extent, first_admitting, ranged_by_value
+from trt_bisect.judge.values import ModelValues
+from trt_bisect.tensors import Profile, Shape, Tensors, is_float
+
+_MOST_SOLO_PROBES = 8
+
+
+class Ranges:
+    """Each probe is one run at one set of input shapes; the first is at the user's inputs.
+
+    Dimensions that agree in every probe get one name, so that they stay equal in a cut.
+    """
+
+    def __init__(
+        self, values: ModelValues, profiles: Sequence[Profile], watched: Collection[str]
+    ) -> None:
+        """`watched` are the shape tensors, for which `varies` is answered."""
+        self._values, self._profiles = values, profiles
+        graph = values.graph
+        self.active = first_admitting(profiles, graph.inputs, values.inputs) or 0
+        actual = {n: extent(graph.inputs[n], x) for n, x in values.inputs.items()}
+        corners = [
+            {name: bounds[corner] for name, bounds in profile.items()}
+            for profile in profiles
+            for corner in range(3)
+        ]
+        probes = [actual, *corners, *self._solo_probes(actual)]
+        self._shapes: list[dict[str, Shape]] = []
+        self._varying: set[str] = set()
+        self._probe(probes, watched)
+        self._symbols: dict[Shape, str] = {}
+        for name, value in graph.inputs.items():
+            for dim, sizes in zip(
+                value.type.tensor_type.shape.dim, self._sizes(name), strict=False
+            ):
+                if dim.dim_param:
+                    self._symbols.setdefault(sizes, dim.dim_param)
+
+    def varies(self, shape_tensor: str) -> bool:
+        return shape_tensor in self._varying
+
+    def dims(self, name: str) -> list[int | str]:
+        return [
+            self._symbol(sizes) if len(set(sizes)) > 1 else sizes[0] for sizes in self._sizes(name)
+        ]
+
+    def bounds(self, name: str, profile: int) -> tuple[Shape, Shape, Shape]:
+        actual = self._values[name].shape
+        corners = [self._shape(name, 1 + 3 * profile + corner) for corner in range(3)]
+        seen = [shape for shape in corners if shape is not None]
+        if profile == self.active or not seen:
+            seen.append(actual)
+        sizes = list(zip(*seen, strict=True))
+        return tuple(map(min, sizes)), corners[1] or seen[-1], tuple(map(max, sizes))
+
+    def _shape(self, name: str, probe: int) -> Shape | None:
+        shape = self._shapes[probe].get(name)
+        return shape if shape is not None and len(shape) == self._values[name].ndim else None
+
+    def _sizes(self, name: str) -> list[Shape]:
+        """For each dimension, its size in every probe that ran."""
+        shapes = (self._shape(name, probe) for probe in range(len(self._shapes)))
+        seen = [shape for shape in shapes if shape is not None]
+        return list(zip(self._values[name].shape, *seen, strict=True))
+
+    def _symbol(self, sizes: Shape) -> str:
+        if sizes not in self._symbols:
+            self._symbols[sizes] = f"cut_dim_{len(self._symbols)}"
+        return self._symbols[sizes]
+
+    def _solo_probes(self, actual: dict[str, Shape]) -> list[dict[str, Shape]]:
+        """Move each dynamic dimension alone, to tell apart those that share a range."""
+        places: dict[Hashable, list[tuple[str, int]]] = {}
+        profile = self._profiles[self.active]
+        for name in profile:
+            value = self._values.graph.inputs[name]
+            declared = value.type.tensor_type.shape.dim
+            dims = types.declared(value).dims
+            for axis in range(len(actual[name])):
+                if ranged_by_value(value) or dims is None:
+                    places[name, axis] = [(name, axis)]
+                elif dims[axis] is None:
+                    key = declared[axis].dim_param or (name, axis)
+                    places.setdefault(key, []).append((name, axis))
+        probes = []
+        for group in list(places.values())[:_MOST_SOLO_PROBES]:
+            name, axis = group[0]
+            now = actual[name][axis]
+            # A dimension that the profile holds fixed is still dynamic to the parser.
+            other = next((s[axis] for s in profile[name] if s[axis] not in (now, 0, 1)), now * 2)
+            probe = dict(actual)
+            for name, axis in group:
+                probe[name] = (*probe[name][:axis], other, *probe[name][axis + 1 :])
+            probes.append(probe)
+        return probes
+
+    def _probe(self, probes: Sequence[dict[str, Shape]], watched: Collection[str]) -> None:
+        values, graph = self._values, self._values.graph
+        measured = [name for name in values if name not in graph.weights]
+        model = edit.widen(cut.prune(graph, measured))
+        prefix = edit.unused_prefix(model, "shape")
+        model.graph.node.extend(helper.make_node("Shape", [n], [prefix + n]) for n in measured)
+        del model.graph.output[:]
+        outputs = [*(prefix + name for name in measured), *watched]
+        model.graph.output.extend(ValueInfoProto(name=name) for name in outputs)
+        for result in values.reference.run_each(
+            model, [self._inputs_at(probe) for probe in probes]
+        ):
+            shapes = {n: tuple(result[prefix + n].tolist()) for n in measured} if result else {}
+            self._shapes.append(shapes)
+            if result:
+                self._varying.update(n for n in watched if not np.array_equal(result[n], values[n]))
+
+    def _inputs_at(self, probe: dict[str, Shape]) -> Tensors:
+        inputs = dict(self._values.inputs)
+        for name, numbers in probe.items():
+            array = inputs[name]
+            if ranged_by_value(self._values.graph.inputs[name]):
+                inputs[name] = np.array(numbers, array.dtype).reshape(array.shape)
+            elif numbers != array.shape:
+                # Real indices may be out of range at another size; 0 is valid at any.
+                filler = array if is_float(array.dtype) or array.dtype == bool else array * 0
+                inputs[name] = np.resize(filler, numbers)
+        return inputs

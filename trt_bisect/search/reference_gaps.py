@@ -1,0 +1,60 @@
+"""Find the nodes that the reference cannot run, and get values for the rest."""
+
+import bisect
+import re
+from dataclasses import dataclass
+
+from trt_bisect.graph import cut
+from trt_bisect.graph.index import Graph
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.values import ModelValues
+from trt_bisect.tensors import Tensors, widened
+
+_NOT_IMPLEMENTED = re.compile(
+    r"not a registered function|No Op registered|NOT_IMPLEMENTED|NotImplemented|"
+    r"RuntimeImplementationError|No implementation"
+)
+_MOST_GAPS = 4
+
+
+@dataclass(frozen=True)
+class ReferenceGap:
+    node: int
+    message: str
+
+    @property
+    def lacks_op(self) -> bool:
+        """As opposed to finding fault with the model or its inputs."""
+        return bool(_NOT_IMPLEMENTED.search(self.message))
+
+
+def values_around_gaps(
+    reference: Reference, graph: Graph, sample: Tensors
+) -> tuple[ModelValues, list[ReferenceGap]]:
+    computed = widened(sample)
+    messages: dict[int, str] = {}
+
+    def fails(nodes: list[int]) -> bool:
+        if not nodes:
+            return False
+        try:
+            model = cut.prune(graph, cut.leaving(graph, nodes))
+            computed.update(reference.every_value(model, sample))
+        except ReferenceFailed as error:
+            messages[nodes[-1]] = str(error)
+            return True
+        return False
+
+    nodes = list(range(len(graph.nodes)))
+    gaps: list[ReferenceGap] = []
+    while len(gaps) < _MOST_GAPS and fails(nodes):
+        first = nodes[
+            bisect.bisect_left(range(len(nodes) - 1), True, key=lambda n: fails(nodes[: n + 1]))
+        ]
+        gaps.append(ReferenceGap(first, messages[first]))
+        alike = [
+            i for i in nodes if gaps[-1].lacks_op and i > first and graph.op(i) == graph.op(first)
+        ]
+        lost = graph.descendants([first, *alike])
+        nodes = [index for index in nodes if index not in lost]
+    return ModelValues(reference, graph, sample, computed), gaps

@@ -1,0 +1,68 @@
+"""Mark inner tensors and judge each node by its own error. The result is a guess, never proof."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from trt_bisect.graph import edit
+from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.search.problem import Problem
+from trt_bisect.search.subject import Piece, Selection
+from trt_bisect.tensors import Tensors, is_float
+
+logger = logging.getLogger(__name__)
+
+_MOST_BUILDS = 9
+
+
+@dataclass
+class Scan:
+    own: dict[str, Difference] = field(default_factory=dict)
+    """Each seen tensor against what the reference makes of the target's own operands."""
+    seen: Tensors = field(default_factory=dict)
+    suspects: list[int] = field(default_factory=list)
+    """The nodes whose own error is beyond rounding, in order."""
+    unseen: int = 0
+    """How many tensors could not be marked or judged."""
+
+
+def scan(problem: Problem, selection: Selection) -> Scan:
+    """If the marked piece will not build, mark each half of the tensors in turn, and so on."""
+    result = Scan()
+    tensors = problem.subject.markable(selection.nodes)
+    batches = deque([tensors])
+    for _ in range(_MOST_BUILDS):
+        if not batches:
+            break
+        batch = batches.popleft()
+        marked = replace(selection, marks=tuple(batch))
+        trial = problem.run(marked, judge=False)
+        if trial.actual:
+            result.seen |= trial.actual
+            result.own |= _own_errors(problem, problem.subject.piece(marked), trial.actual)
+        elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
+            batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
+    wrong = (name for name, each in result.own.items() if each.is_wrong)
+    result.suspects = sorted(set(problem.graph.producers(wrong)))
+    result.unseen = sum(name not in result.own for name in tensors)
+    logger.info("Marked run: %s", [problem.graph.nodes[i].name for i in result.suspects])
+    return result
+
+
+def _own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Difference]:
+    values = problem.subject.values
+    every = {
+        name: values.typed(name, array)
+        for name, array in actual.items()
+        if name in values and name in problem.graph.producer
+    }
+    # A wrong shape or a wild index would stop the reference at the next node.
+    safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
+    for pinned in (every, safe):
+        model, feeds = edit.pin(piece.model, pinned)
+        try:
+            return problem.yardstick(Piece(model, piece.inputs | feeds, ())).measure(actual)
+        except ReferenceFailed as error:
+            logger.info("The reference cannot run on the target's values: %s", error)
+    return {}

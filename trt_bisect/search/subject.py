@@ -1,0 +1,203 @@
+"""The model under investigation, at one sample, and the pieces that can be cut from it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+
+from trt_bisect.graph import cut, edit, types
+from trt_bisect.graph.index import Graph, reachable
+from trt_bisect.graph.profiles import ranged_by_value
+from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.values import ModelValues
+from trt_bisect.search.ranges import Ranges
+from trt_bisect.search.reference_gaps import ReferenceGap, values_around_gaps
+from trt_bisect.tensors import Array, Profile, Tensors, is_float
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A recipe for a piece."""
+
+    nodes: frozenset[int]
+    marks: tuple[str, ...] = ()
+    """Inner tensors to add to the outputs."""
+    untouched: bool = False
+    """The user's own model, with its annotations and unused inputs."""
+    static: bool = False
+    one_profile: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    model: ModelProto
+    inputs: Tensors
+    profiles: Sequence[Profile]
+
+
+class Subject:
+    def __init__(
+        self, graph: Graph, sample: Tensors, profiles: Sequence[Profile], reference: Reference
+    ) -> None:
+        self.graph, self.sample, self.profiles = graph, sample, profiles
+        self.reference = reference
+        self.whole = Selection(frozenset(range(len(graph.nodes))), untouched=True)
+        self._constant = graph.data_free(shapes=False)
+        ranged = {n for profile in profiles for n in profile if ranged_by_value(graph.inputs[n])}
+        self._data_free = graph.data_free(shapes=True, also=ranged)
+        self._values: ModelValues | None = None
+        self._gaps: list[ReferenceGap] = []
+
+    @property
+    def values(self) -> ModelValues:
+        if self._values is None:
+            self._values, self._gaps = values_around_gaps(self.reference, self.graph, self.sample)
+        return self._values
+
+    @property
+    def values_so_far(self) -> Mapping[str, Array]:
+        """Empty if the reference has not run yet."""
+        return self._values or {}
+
+    @property
+    def gaps(self) -> list[ReferenceGap]:
+        """The nodes that the reference cannot run. What follows them has no values."""
+        _ = self.values
+        return self._gaps
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        watched = [name for name in self.graph.producer if self._is_shape_tensor(name)]
+        return Ranges(self.values, self.profiles, watched)
+
+    def main_nodes(self, nodes: Iterable[int]) -> list[int]:
+        """In order, without those that only prepare weights or shapes for other nodes."""
+        return [index for index in sorted(nodes) if not self._is_support(index)]
+
+    def real_nodes(self, nodes: Iterable[int]) -> list[int]:
+        """In order, without Constant nodes, which are weights by another name."""
+        return [index for index in sorted(nodes) if self.graph.op(index) != "Constant"]
+
+    def with_support(self, nodes: Iterable[int]) -> set[int]:
+        """The nodes, and those that prepare their weights and shapes."""
+        graph = self.graph
+        return reachable(
+            nodes, lambda i: graph.producers(self._data_free.intersection(graph.reads[i]))
+        )
+
+    def close(self, nodes: Iterable[int], *, keep_pairs: bool = True) -> frozenset[int]:
+        """The nodes, and those that cannot be cut away from them."""
+        graph = self.graph
+        chosen = set(nodes)
+        while True:
+            chosen = reachable(
+                chosen, lambda i: graph.producers(filter(self._cannot_enter, graph.reads[i]))
+            )
+            loose = [n for n in cut.leaving(graph, chosen) if n not in graph.outputs]
+            stuck = [
+                n for n in loose if self._is_opaque(n) or (keep_pairs and self._is_quantised(n))
+            ]
+            readers = {reader for name in stuck for reader in graph.consumers.get(name, ())}
+            if readers <= chosen:
+                return frozenset(chosen)
+            chosen |= readers
+
+    def markable(self, nodes: frozenset[int]) -> list[str]:
+        """The inner tensors of a piece that a target can be asked for, in order."""
+        outputs = set(cut.leaving(self.graph, nodes))
+        return [
+            name
+            for index in sorted(nodes)
+            for name in self.graph.writes[index]
+            if name in self.graph.consumers and name in self.values
+            if name not in outputs and name not in self._data_free
+            if is_float(dtype := self.values[name].dtype) or dtype in (np.int32, np.int64, np.bool_)
+        ]
+
+    def piece(self, selection: Selection) -> Piece:
+        graph = self.graph
+        marks = [self._declare_output(name) for name in selection.marks]
+        if selection.untouched:
+            model = edit.mark(graph.model, marks) if marks else graph.model
+            return Piece(model, self.sample, self.profiles)
+        inputs: Tensors = {}
+        constants: Tensors = {}
+        for name in cut.entering(graph, selection.nodes):
+            # An integer that sets a shape must stay known to the parser.
+            known = name in self._constant or self._is_shape_tensor(name)
+            (constants if known else inputs)[name] = self.values.typed(name)
+        declarations = [self._declare_input(name, selection.static) for name in inputs]
+        outputs = [self._declare_output(name) for name in cut.leaving(graph, selection.nodes)]
+        model = cut.extract(graph, selection.nodes, declarations, outputs + marks, constants)
+        return Piece(model, inputs, self._profiles_for(declarations, selection))
+
+    def _is_support(self, index: int) -> bool:
+        written = self.graph.writes[index]
+        return (
+            self._data_free.issuperset(written)
+            and bool(self.graph.children(index))
+            and not any(name in self.graph.outputs for name in written)
+        )
+
+    def _is_shape_tensor(self, name: str) -> bool:
+        """Whether it is a vector or scalar that nodes compute from shapes."""
+        return (
+            name in self._data_free
+            and name not in self._constant
+            and name not in self.graph.inputs
+            and name in self.values
+            and self.values[name].ndim <= 1
+        )
+
+    def _is_opaque(self, name: str) -> bool:
+        kind = self.values.types.get(name)
+        return kind is not None and kind.element not in types.PORTABLE_TYPES
+
+    def _is_quantised(self, name: str) -> bool:
+        sources = map(self.graph.op, self.graph.producers([name]))
+        return any(op.endswith("QuantizeLinear") for op in sources)
+
+    def _cannot_enter(self, name: str) -> bool:
+        """Whether a piece that reads the tensor must hold the node that writes it."""
+        if name not in self.graph.producer:
+            return False
+        if name not in self.values or self._is_quantised(name):
+            return True
+        if self.graph.op(self.graph.producer[name]) == "Constant":
+            return True
+        return bool(self.profiles) and self._is_shape_tensor(name) and self._ranges.varies(name)
+
+    def _declare_input(self, name: str, static: bool) -> ValueInfoProto:
+        if name in self.graph.inputs and not static:
+            return self.graph.inputs[name]
+        array = self.values.typed(name)
+        dynamic = self.profiles and not static
+        return cut.declare(name, array, self._ranges.dims(name) if dynamic else array.shape)
+
+    def _declare_output(self, name: str) -> ValueInfoProto:
+        """Only the rank is given. Sizes may depend on the data, or on a profile that is gone."""
+        if name in self.values:
+            return cut.declare(name, self.values.typed(name), [None] * self.values[name].ndim)
+        if name in self.graph.outputs:
+            return self.graph.outputs[name]
+        kind = self.values.types.get(name) or types.TensorType(TensorProto.FLOAT, None)
+        return helper.make_tensor_value_info(name, kind.element, kind.dims)
+
+    def _profiles_for(
+        self, declarations: Sequence[ValueInfoProto], selection: Selection
+    ) -> list[Profile]:
+        if selection.static or not self.profiles:
+            return []
+        kept = [self._ranges.active] if selection.one_profile else range(len(self.profiles))
+        profiles = []
+        for index in kept:
+            given, profile = self.profiles[index], {}
+            for value in declarations:
+                if value.name in given:
+                    profile[value.name] = given[value.name]
+                elif types.declared(value).size is None:
+                    profile[value.name] = self._ranges.bounds(value.name, index)
+            profiles.append(profile)
+        return profiles if any(profiles) else []

@@ -1,0 +1,207 @@
+"""Find each independent fault in a model that runs."""
+
+from collections.abc import Iterable
+
+from trt_bisect.judge.difference import distance, norm
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.search.diagnose import diagnose
+from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.scan import Scan, scan
+from trt_bisect.search.subject import Piece, Selection
+from trt_bisect.tensors import Tensors
+
+_MOST_FINDINGS = 10
+_MOST_UNCONFIRMED = 4
+_RADII = (0, 1, 3)
+_LARGEST_NEIGHBOURHOOD = 32
+# One error is clearly larger than another if it is this many times it.
+_CLEARLY = 3.0
+# Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
+_NOTABLE_EXCESS = 0.05
+
+
+class WrongValues:
+    """Each fault found is cut out of the model, and what is left is searched again."""
+
+    def __init__(
+        self, problem: Problem, whole: Trial, yardstick: Yardstick, evaluator: Reference | None
+    ) -> None:
+        self._problem, self._subject, self._graph = problem, problem.subject, problem.graph
+        self._whole, self._yardstick, self._evaluator = whole, yardstick, evaluator
+        self._left = self._graph.ancestors(self._graph.producers(self._graph.outputs))
+        self.found: list[Diagnosis] = []
+        self.set_aside: list[Diagnosis] = []
+        """Faults of cut pieces that the untouched model does not have."""
+        self.scan = Scan()
+        self.unconfirmed = 0
+        self.is_complete = True
+
+    def run(self) -> None:
+        self.scan = scan(self._problem, self._subject.whole)
+        self._confirm_suspects()
+        if self._whole.wrong:
+            self._bisect_what_is_left()
+        elif not self.found and self._marking_made_it_better():
+            self._follow_the_excess()
+
+    def _confirm_suspects(self) -> None:
+        for suspect in self.scan.suspects:
+            if suspect not in self._left:
+                continue
+            if len(self.found) >= _MOST_FINDINGS or self.unconfirmed >= _MOST_UNCONFIRMED:
+                self.is_complete = False
+                return
+            trials = (self._check(self._around(suspect, radius)) for radius in _RADII)
+            if trial := next((each for each in trials if each and each.wrong), None):
+                self._follow(trial)
+            else:
+                self.unconfirmed += 1
+
+    def _bisect_what_is_left(self) -> None:
+        for _ in range(_MOST_FINDINGS):
+            if self._explains(self.found):
+                break
+            untouched = not self.found and not self.set_aside
+            trial = self._whole if untouched else self._check(self._left)
+            if trial is None or not trial.wrong:
+                break
+            self._follow(trial)
+        else:
+            self.is_complete = False
+        if not self.found:
+            # The outputs are wrong, so something is, even if no piece behaves quite as they do.
+            self.found.append(diagnose(self._problem, self._whole, self._evaluator))
+        for each in self.found:
+            if self._explains([each]):
+                each.reach = "explains"
+                # If it accounts for everything, a fault that should have shown too is not there.
+                absent = [
+                    other
+                    for other in self.found
+                    if other is not each and self._adds_to(each, other)
+                ]
+                self.set_aside += absent
+                self.found = [kept for kept in self.found if not any(kept is x for x in absent)]
+                break
+
+    def _follow(self, trial: Trial) -> None:
+        found = diagnose(self._problem, trial, self._evaluator)
+        assert found.trial
+        self._left -= set(self._subject.main_nodes(found.trial.selection.nodes))
+        (self.found if self._is_in_the_model(found) else self.set_aside).append(found)
+
+    def _check(self, nodes: Iterable[int]) -> Trial | None:
+        subject = self._subject
+        chosen = subject.close(subject.with_support(subject.main_nodes(nodes)))
+        if not chosen:
+            return None
+        answer, trial = self._problem.check(Selection(chosen), None)
+        return None if answer is Answer.UNKNOWN else trial
+
+    def _around(self, centre: int, radius: int) -> set[int]:
+        graph, nodes = self._graph, {centre}
+        for _ in range(radius):
+            near = {n for index in nodes for n in (*graph.parents(index), *graph.children(index))}
+            wider = nodes.union(self._subject.main_nodes(near & self._left))
+            nodes = set(sorted(wider, key=lambda n: abs(n - centre))[:_LARGEST_NEIGHBOURHOOD])
+        return nodes
+
+    def _wrong_tensors(self, faults: Iterable[Diagnosis]) -> Tensors:
+        trials = [each.trial for each in faults if each.trial]
+        return {
+            each.tensor: trial.actual[each.tensor]
+            for trial in trials
+            for each in trial.wrong
+            if each.tensor in self._subject.values
+        }
+
+    def _explains(self, faults: list[Diagnosis]) -> bool:
+        """Whether the reference, given these faults' wrong values, gives the target's outputs."""
+        if not faults:
+            return False
+        model, inputs = self._subject.values.with_values(self._wrong_tensors(faults))
+        try:
+            return self._problem.yardstick(Piece(model, inputs, ())).agrees(self._whole.actual)
+        except ReferenceFailed:
+            return False
+
+    def _adds_to(self, first: Diagnosis, second: Diagnosis) -> bool:
+        """Whether the second fault, alone, would give wrong outputs other than those seen."""
+        if second.repeats and second.repeats.is_flaky:
+            return False
+        outputs = self._subject.values.run_with(self._wrong_tensors([second]))
+        if outputs is None or self._yardstick.agrees(outputs) or self._explains([second]):
+            return False
+        return not self._explains([first, second]) or not self._independent(first, second)
+
+    def _independent(self, first: Diagnosis, second: Diagnosis) -> bool:
+        """False if the second comes before the first, whose values then hide its effect."""
+        graph = self._graph
+        later = graph.ancestors(graph.producers(self._wrong_tensors([first])))
+        return later.isdisjoint(graph.producers(self._wrong_tensors([second])))
+
+    def _is_in_the_model(self, found: Diagnosis) -> bool:
+        """Cutting, like marking, can cause a fault that the user's engine does not have.
+
+        Put the wrong values into the reference. If the outputs then move clearly further than
+        the untouched engine's did, that engine did not compute those values.
+        """
+        assert found.trial
+        expected, actual = self._yardstick.expected, self._whole.actual
+        wrong = {each.tensor for each in self._whole.wrong}
+        if found.trial.selection.untouched or (found.repeats and found.repeats.is_flaky):
+            return True
+        predicted = self._subject.values.run_with(self._wrong_tensors([found]))
+        if predicted is None:
+            return bool(wrong)
+        moved = {name: _gap(expected, predicted, name) for name in expected if name in actual}
+        if any(moved[name] for name in wrong):
+            return True
+        if any(gap > _CLEARLY * _gap(expected, actual, name) for name, gap in moved.items()):
+            return False
+        found.reach = "unseen"
+        # Overflow or an undefined value that changes no output is nothing to mend.
+        return found.verdict == "wrong"
+
+    def _marking_made_it_better(self) -> bool:
+        """The marked run's nodes all passed, so its output error is a sample of mere rounding."""
+        expected, differences = self._yardstick.expected, self._whole.differences or {}
+        return any(
+            each.excess
+            and name in self.scan.seen
+            and _gap(expected, self._whole.actual, name)
+            > _CLEARLY * _gap(expected, self.scan.seen, name)
+            for name, each in differences.items()
+        )
+
+    def _follow_the_excess(self) -> None:
+        """Look for a fault that marking hides and that the model's own noise drowns.
+
+        Shorter pieces have less noise, so step into the half whose error is largest for its size.
+        """
+        nodes = self._subject.main_nodes(self._left)
+        while len(nodes) > 2:
+            length = (len(nodes) + 1) // 2
+            length = max(2, length)
+            starts = dict.fromkeys((0, (len(nodes) - length) // 2, len(nodes) - length))
+            scores = {}
+            for start in starts:
+                trial = self._check(nodes[start : start + length])
+                if trial and trial.wrong:
+                    self._follow(trial)
+                    return
+                differences = (trial and trial.differences) or {}
+                scores[start] = max((each.excess for each in differences.values()), default=0.0)
+            best = max(scores, key=scores.__getitem__)
+            if scores[best] < _NOTABLE_EXCESS:
+                return
+            nodes = nodes[best : best + length]
+
+
+def _gap(expected: Tensors, other: Tensors, name: str) -> float:
+    if expected[name].shape != other[name].shape:
+        return float("inf")
+    error = distance(expected[name], other[name])
+    return norm(error) if error.max(initial=0) < float("inf") else float("inf")

@@ -11,6 +11,9 @@ Phase: TypeAlias = Literal["parse", "build", "run"]
 Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
 EnterPhase: TypeAlias = Callable[[Phase], None]
 
+# Starts a line of the log that the report should repeat.
+NOTICE = "[trt_bisect] "
+
 
 @dataclass(frozen=True)
 class Job:

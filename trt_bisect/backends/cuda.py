@@ -48,6 +48,11 @@ def select_device(ordinal: int) -> str:
     return str(_call("cuDeviceGetName", 256, device).split(b"\0")[0].decode())
 
 
+def unwritten(array: Array) -> int:
+    """How many elements still hold what `Stream.allocate` put there."""
+    return int((array.ravel().view(f"i{array.itemsize}") == -1).sum())
+
+
 class Stream:
     """A stream and the buffers used on it, released together."""
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trt_bisect.backends.base import RuntimeFailure
-from trt_bisect.backends.cuda import Stream
+from trt_bisect.backends.base import NOTICE, RuntimeFailure
+from trt_bisect.backends.cuda import Stream, unwritten
 from trt_bisect.errors import BisectError
-from trt_bisect.tensors import BFLOAT16, Array, DType, Shape, Tensors, cast
+from trt_bisect.tensors import BFLOAT16, Array, DType, Shape, Tensors, cast, is_float
 
 _DTYPES: dict[str, Any] = {
     "FLOAT": np.float32,
@@ -98,9 +98,12 @@ class Engine:
         self._context.set_tensor_address(name, address)
 
         def read() -> Array:
+            array = stream.download(address, shape, dtype)
             if stream.overrun(address, size):
-                print(f"[W] The engine wrote outside the buffer of '{name}'.", file=sys.stderr)
-            return stream.download(address, shape, dtype)
+                _notice(f"The engine wrote outside the buffer of '{name}'.")
+            if is_float(dtype) and (count := unwritten(array)):
+                _notice(f"{count} NaN in '{name}' come from memory that the engine never wrote.")
+            return array
 
         return read
 
@@ -124,6 +127,10 @@ class Engine:
             )
         dtype: DType = np.dtype(_DTYPES[kind])
         return dtype
+
+
+def _notice(message: str) -> None:
+    print(NOTICE + message, file=sys.stderr)
 
 
 def _make_allocator(trt: Any, stream: Stream) -> Any:

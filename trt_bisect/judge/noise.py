@@ -38,7 +38,7 @@ class NoisyModel:
         self._count = 0
         self._shaping = _shaping_tensors(Graph(model), self._known)
         self._constants: dict[float, str] = {}
-        self.is_smooth = rounding.DISCONTINUOUS.isdisjoint(map(walk.op, walk.every_node(model)))
+        self.is_smooth = not any(rounding.can_jump(n, self._known) for n in walk.every_node(model))
         noisy = edit.widen(model)
         self._rewrite(noisy.graph)
         self.is_exact = not self._count

@@ -49,7 +49,7 @@ _ABSOLUTE = _ops(
 # Ops whose later inputs are settings: a power, a scale, a bound.
 _FIRST_OPERAND_ONLY = _ops("Clip Dropout OneHot Pow QuantizeLinear Resize Upsample CastLike")
 # Ops whose result can jump when an operand moves by a rounding error.
-DISCONTINUOUS = _ops(
+_DISCONTINUOUS = _ops(
     """ArgMax ArgMin Cast CastLike Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual
     GridSample Hardmax Less LessOrEqual MaxPool Mod NonMaxSuppression NonZero QuantizeLinear
     RoiAlign Round Shrink Sign ThresholdedRelu TopK Unique"""
@@ -100,6 +100,16 @@ def result_slack(
         return None
     base = _slack(lowered, 1.0 if op in _PRODUCTS else _growth(node, known))
     return Slack(base.relative, _UNIT[lowered] if op in _ABSOLUTE else 0.0, base.subnormal)
+
+
+def can_jump(node: NodeProto, known: Mapping[str, TensorType]) -> bool:
+    """Whether a rounding error in an operand can change the result by far more."""
+    op = walk.op(node)
+    if op not in _DISCONTINUOUS or (op == "MaxPool" and len(node.output) == 1):
+        return False
+    if op in ("Cast", "CastLike") and _format(node.output[0], known):
+        return False
+    return node.input[0] not in known or _format(node.input[0], known) is not None
 
 
 def storage_slack(element: int, precision: Precision) -> Slack | None:

@@ -191,6 +191,8 @@ def _sections(result: Result, nodes: Sequence[NodeProto]) -> Iterator[tuple[str,
 def _circumstances(result: Result, case: Case, target: str, reference: str) -> _Paragraphs:
     paragraphs = [("Hint", hint) for hint in result.hints]
     paragraphs += [("Note", note) for note in (*result.notes, *case.notes)]
+    if not result.diagnoses:
+        paragraphs += [("Also seen", notice) for notice in words.notices(result.log)]
     inputs = words.shapes(case.samples[result.sample]) or "none"
     if len(case.samples) > 1:
         inputs = f"{len(case.samples)} samples. This is about inputs[{result.sample}]: {inputs}"

@@ -1,9 +1,11 @@
 """Put a search's facts in plain words."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from onnx import NodeProto
 
+from trt_bisect.backends.base import NOTICE
 from trt_bisect.judge.difference import Difference
 from trt_bisect.search.result import Agreement, Diagnosis, Repeats
 from trt_bisect.tensors import Tensors, format_shape
@@ -35,11 +37,16 @@ def shapes(sample: Tensors) -> str:
     return listed([f"{name} {format_shape(array.shape)}" for name, array in sample.items()])
 
 
+def notices(log: str) -> list[str]:
+    lines = (line.removeprefix(NOTICE) for line in log.splitlines() if line.startswith(NOTICE))
+    return list(dict.fromkeys(lines))
+
+
 def headline(found: Diagnosis, nodes: Sequence[NodeProto]) -> str:
     at = "" if found.culprit is None else f" at {node_name(nodes[found.culprit])}"
     failure = found.trial.failure if found.trial else None
     if failure:
-        return f"{_what_failed(failure)}{at}."
+        return f"{_what_failed(failure)}{at and ',' + at}."
     if found.verdict == "overflow":
         return f"A value leaves the range of its type{at}. Keep that part in a wider type."
     if found.verdict == "undefined":
@@ -63,6 +70,8 @@ def details(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[tuple[str,
     if trial and trial.wrong:
         shown = trial.wrong[: 1 if found.piece else _MOST_LISTED]
         yield "How far off", " ".join(map(_how_far, shown))
+    if trial and (seen := notices(trial.log)):
+        yield "Also seen", " ".join(seen[:_MOST_LISTED])
     if found.piece:
         if needs := " ".join(_needs(found, nodes)):
             yield "Also needs" if found.culprit is not None else "Narrowed to", needs
@@ -101,7 +110,7 @@ def _how_far(found: Difference) -> str:
         actual, expected = map(format_shape, (found.actual_shape, found.expected_shape))
         return f"{name} has the shape {actual}, not {expected}."
     text = f"{found.wrong_elements} of {found.size} elements of {name} are beyond rounding"
-    if found.relative_error:
+    if found.relative_error and math.isfinite(found.largest_error):
         text += f" (relative error {found.relative_error:.2g})"
     if worst := found.worst:
         text += (
@@ -133,14 +142,14 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
 
 
 def _needs(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[str]:
-    if found.others:
-        names = listed([node_name(nodes[index]) for index in found.others])
-        if found.culprit is None:
-            yield f"{names}."
-        elif found.all_needed:
-            yield f"{names}: it did not show with any of them cut out."
-        else:
-            yield f"Some of {names}."
+    needed = () if found.culprit is None else found.needed
+    rest = [index for index in found.others if index not in needed]
+    if needed:
+        which = "it" if len(needed) == 1 else "any one of them"
+        yield f"{listed([node_name(nodes[i]) for i in needed])}: with {which} cut out it is gone."
+    if rest:
+        names = listed([node_name(nodes[index]) for index in rest])
+        yield f"{names}." if found.culprit is None else f"Perhaps {names}: not tested one by one."
     if found.needs_dynamic_shape:
         yield "A dynamic shape: with fixed shapes it is gone."
     if found.hidden_by_marking:

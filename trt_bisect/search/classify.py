@@ -60,11 +60,11 @@ def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
             if answer is Answer.SAME:
                 origin = next(loss for loss in large if loss.node == min(chain))
                 trial, cause = longer, overflow.cause_of(origin, subject.values)
-                found.all_needed = False
     found.passes_without_culprit &= found.culprit == position[cause.node]
     found.verdict, found.reason, found.doubt = cause.verdict, cause.reason, None
     found.culprit = position[cause.node]
     found.attach(subject, trial)
+    found.needed = [index for index in found.needed if index in found.others]
 
 
 def _ask_evaluator(

@@ -44,9 +44,10 @@ def diagnose(problem: Problem, start: Trial, evaluator: Reference | None) -> Dia
     if not start.failure:
         _look_inside(search, found)
     _vary_shapes(search, found)
-    found.repeats, found.all_needed = repeats, search.finished
+    found.repeats = repeats
     _rule_out_blind_blame(search, found)
     found.attach(problem.subject, search.best)
+    found.needed = search.needed(found.others)
     if not start.failure:
         classify(problem, found, evaluator)
     problem.tries, problem.best = 1, None

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.subject import Selection
 
-# Thinning costs about two builds for each node that has to stay, so a fault that needs a large
-# part of the model would take all day.
-_THINNING_BUILDS = 120
-_THINNING_BUILDS_AFTER_TIMEOUT = 16
+# Thinning costs about two builds for each node that has to stay. So it gives up after this many
+# pieces in a row have passed, which is enough to finish on a piece of ten nodes or so.
+_PATIENCE = 20
+_SHORT_PATIENCE = 8
 
 
 class Narrowing:
@@ -23,7 +23,6 @@ class Narrowing:
         self.fault = start.failure
         self.finished = False
         """Whether no single node can be cut out of the best piece."""
-        self._last_build = 0
 
     @property
     def nodes(self) -> frozenset[int]:
@@ -34,14 +33,15 @@ class Narrowing:
         self._follow_hints()
         self._bisect_both_ends()
         slow = self.fault is not None and self.fault.stage == "timeout"
-        allowed = _THINNING_BUILDS_AFTER_TIMEOUT if slow else _THINNING_BUILDS
-        self._last_build = self.problem.target.builds + allowed * self.problem.tries
-        self._thin(subject.main_nodes, self._offer_with_support)
+        done = self._thin(
+            subject.main_nodes, self._offer_with_support, _SHORT_PATIENCE if slow else _PATIENCE
+        )
         # The fault may need none of the weight and shape arithmetic, or lie wholly in it.
         main = subject.main_nodes(self.nodes)
         if not self.offer(main):
             self.offer(subject.real_nodes(self.nodes.difference(main)))
-        self.finished = self._thin(subject.real_nodes, self.offer)
+        patience = _PATIENCE if done and not slow else _SHORT_PATIENCE
+        self.finished = self._thin(subject.real_nodes, self.offer, patience)
 
     def offer(self, nodes: Iterable[int]) -> bool:
         """Whether these nodes show the fault. If so, and they are fewer, they become the best."""
@@ -57,6 +57,15 @@ class Narrowing:
 
     def adopt(self, trial: Trial) -> None:
         self.best = self.problem.best = trial
+
+    def needed(self, nodes: Iterable[int]) -> list[int]:
+        """Those without which the best piece is known to pass."""
+        real = set(self.subject.real_nodes(self.nodes))
+        return [
+            index
+            for index in nodes
+            if self.problem.has_passed(Selection(self.subject.close(real - {index})), self.fault)
+        ]
 
     def named_node(self) -> int | None:
         """The node that the target's own error points to."""
@@ -89,20 +98,23 @@ class Narrowing:
         self,
         removable: Callable[[Iterable[int]], Sequence[int]],
         offer: Callable[[Iterable[int]], bool],
+        patience: int,
     ) -> bool:
-        """Cut out ever shorter runs of nodes, until none can go. False if the builds ran out."""
-        length = len(removable(self.nodes))
+        """Cut out ever shorter runs of nodes, until none can go. False if it gave up."""
+        target, allowed = self.problem.target, patience * self.problem.tries
+        length, last_gain = len(removable(self.nodes)), target.builds
         while True:
             length = max(1, length // 2)
             before = self.nodes
             order = removable(before)[::-1]
             for start in range(0, len(order), length):
-                if self.problem.target.builds >= self._last_build:
+                if target.builds - last_gain >= allowed:
                     return False
                 run, current = order[start : start + length], self.nodes
                 if not current.isdisjoint(run):
                     offer(removable(current.difference(run)))
                 if self.nodes != current:
                     self._follow_hints()
+                    last_gain = target.builds
             if length == 1 and self.nodes == before:
                 return True

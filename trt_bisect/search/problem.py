@@ -80,6 +80,11 @@ class Problem:
         logger.info("%d nodes: %s", len(selection.nodes), answer.value)
         return answer, history[attempt]
 
+    def has_passed(self, selection: Selection, fault: Failure | None) -> bool:
+        """Whether the piece was tried, and was always clear."""
+        trials = self._history.get((selection, fault is None), [])
+        return {self.answer(trial, fault) for trial in trials} == {Answer.CLEAR}
+
     def answer(self, trial: Trial, fault: Failure | None) -> Answer:
         if fault is None:
             if trial.differences is None:

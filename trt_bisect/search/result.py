@@ -38,12 +38,13 @@ class Diagnosis:
     expected: Tensors = field(default_factory=dict)
     culprit: int | None = None
     others: Sequence[int] = ()
-    """The rest of the reproducer's nodes, Constants aside."""
+    """The rest of the reproducer's nodes, Constants aside, shape and weight arithmetic last."""
+    needed: Sequence[int] = ()
+    """Those of the others that were each cut out, upon which the fault did not show."""
     reason: str | None = None
     """What overflows or is undefined, or why the reference is the suspect."""
     doubt: str | None = None
     """Why no node is named."""
-    all_needed: bool = False
     needs_dynamic_shape: bool = False
     hidden_by_marking: bool = False
     passes_without_culprit: bool = False
@@ -56,7 +57,8 @@ class Diagnosis:
     def attach(self, subject: Subject, trial: Trial) -> None:
         """Take a failed trial as the reproducer. Runs nothing, so it is safe after Ctrl-C."""
         self.trial, self.piece = trial, subject.piece(trial.selection)
-        self.others = [i for i in subject.real_nodes(trial.selection.nodes) if i != self.culprit]
+        nodes = trial.selection.nodes - {self.culprit}
+        self.others = list(dict.fromkeys(subject.main_nodes(nodes) + subject.real_nodes(nodes)))
         names = [value.name for value in self.piece.model.graph.output]
         known = subject.values_so_far
         self.expected = trial.expected or {name: known[name] for name in names if name in known}

@@ -1,0 +1,102 @@
+"""Export well-known architectures, with seeded random weights, as cases for cases.py.
+
+Needs PyTorch, torchvision and transformers. Each model is written in FP32 and as FP16.
+"""
+
+import argparse
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+VISION = (
+    "resnet18",
+    "resnet50",
+    "mobilenet_v3_large",
+    "efficientnet_b0",
+    "squeezenet1_1",
+    "convnext_tiny",
+    "vit_b_16",
+    "swin_t",
+)
+TEXT = {"bert_base": "Bert", "gpt2": "GPT2", "distilbert": "DistilBert"}
+TOKENS = 32
+
+
+def vision_model(name):
+    import torch
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None
+        # Some layers start at or near zero, which would hide all that comes before them.
+        if isinstance(module, torch.nn.Linear) and not module.weight.any():
+            module.reset_parameters()
+        if hasattr(module, "layer_scale"):
+            torch.nn.init.constant_(module.layer_scale, 0.1)
+    # Without running statistics, activations vanish or explode as they never do when trained.
+    with torch.no_grad():
+        model.train()(torch.randn(2, 3, 224, 224))
+    return model.eval(), {"image": torch.randn(1, 3, 224, 224)}
+
+
+def text_model(name):
+    import torch
+    import transformers
+
+    config = getattr(transformers, f"{TEXT[name]}Config")(use_cache=False)
+    inner = transformers.AutoModel.from_config(config, attn_implementation="eager")
+
+    class Hidden(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, ids, mask):
+            return self.inner(input_ids=ids, attention_mask=mask).last_hidden_state
+
+    mask = (torch.arange(TOKENS) < TOKENS - 5).long()[None]
+    return Hidden().eval(), {"ids": torch.randint(config.vocab_size, (1, TOKENS)), "mask": mask}
+
+
+def export(folder, name):
+    import torch
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    torch.backends.mha.set_fastpath_enabled(False)
+    model, inputs = text_model(name) if name in TEXT else vision_model(name)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for suffix, dtype in (("fp32", torch.float32), ("fp16", torch.float16)):
+        case = folder / f"{name}_{suffix}"
+        case.mkdir(parents=True)
+        typed = {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs.items()}
+        np.savez(case / "inputs.npz", **{key: x.numpy() for key, x in typed.items()})
+        torch.onnx.export(
+            model.to(device, dtype),
+            tuple(x.to(device) for x in typed.values()),
+            case / "model.onnx",
+            input_names=list(typed),
+            output_names=["output"],
+            opset_version=17,
+            dynamo=False,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=[*TEXT, *VISION])
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_args()
+    with ProcessPoolExecutor(args.jobs) as pool:
+        list(pool.map(partial(export, args.folder), args.names))
+
+
+if __name__ == "__main__":
+    main()

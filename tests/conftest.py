@@ -1,0 +1,38 @@
+import functools
+import importlib.util
+import json
+
+import pytest
+
+import trt_bisect as tb
+from tests.models import chain
+
+
+@functools.cache
+def tensorrt_found():
+    """The installed TensorRT's description, and whether it can run engines here."""
+    if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
+        return "TensorRT is not installed", False
+    try:
+        report = tb.bisect(chain(1))
+    except tb.BisectError as error:
+        return str(error), False
+    return json.loads(report.to_json())["target"], report.verdict != "unchecked"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not tensorrt_found()[1]:
+        pytest.skip(f"needs a GPU on which TensorRT runs engines: {tensorrt_found()[0]}")
+
+
+@pytest.fixture
+def tensorrt():
+    """The description of the installed TensorRT, such as "TensorRT-RTX 1.4.0.76 (...)"."""
+    return tensorrt_found()[0]
+
+
+@pytest.fixture
+def rtx(tensorrt):
+    if not tensorrt.startswith("TensorRT-RTX"):
+        pytest.skip(f"needs TensorRT-RTX: {tensorrt}")
+    return tensorrt

@@ -1,0 +1,37 @@
+"""Small models, written in ONNX's text syntax."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+CASES = Path(__file__).parent / "cases"
+
+
+def parse(text, opset=17, functions="", **weights):
+    """Each node is named after its first output, in upper case."""
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]>'
+    model = onnx.parser.parse_model(f"{header} graph {text} {functions}")
+    if "local." not in text:
+        del model.opset_import[1]
+    for node in model.graph.node:
+        node.name = node.output[0].upper()
+    for name, value in weights.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def chain(length=4, dims="2, 8"):
+    """T0 to T<length - 1>, from x, none of which hides an earlier error."""
+    ops = ("Neg", "Softplus", "Asinh")
+    lines = [f"t{i} = {ops[i % 3]}({f't{i - 1}' if i else 'x'})" for i in range(length)]
+    return parse(f"(float[{dims}] x) => (float[{dims}] t{length - 1}) {{ {' '.join(lines)} }}")
+
+
+def node_names(report):
+    return [node.name for node in report.reproducer.model.graph.node]

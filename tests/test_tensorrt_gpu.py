@@ -1,0 +1,151 @@
+"""Engines on real TensorRT: buffers of every kind, and options that take effect."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests.models import chain, normal, parse
+from trt_bisect.trials.runner import Runner
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def options(tensorrt):
+    # cuDNN is often absent, and TensorRT 8 asks for it by default.
+    return {"tactic_sources": ["-CUDNN"]} if tensorrt.startswith("TensorRT 8") else {}
+
+
+@pytest.fixture
+def run(options):
+    with Runner(tb.TensorRT(**options)) as runner:
+
+        def run(model, *samples, profiles=()):
+            outcome = runner.run(model, samples, profiles)
+            assert outcome.failure is None, outcome.log
+            return outcome.results if len(samples) > 1 else outcome.results[0]
+
+        yield run
+
+
+def test_scalars_bools_and_int64(run):
+    model = parse(
+        """(float s, bool[3] keep, int64[3] n) => (float t, int64[3] m, bool[3] flipped)
+        { t = Neg(s) d = Add(n, n) m = Where(keep, d, n) flipped = Not(keep) }"""
+    )
+    keep = np.array([True, False, True])
+    got = run(model, {"s": np.array(2, np.float32), "keep": keep, "n": np.array([1, -2, 3])})
+    assert got["t"].shape == ()
+    assert got["t"] == -2
+    assert got["m"].tolist() == [2, -2, 6]
+    assert got["flipped"].tolist() == [False, True, False]
+
+
+def test_empty_tensor_and_several_profiles(run):
+    profiles = [{"x": ((0, 8), (2, 8), (4, 8))}, {"x": ((5, 8), (6, 8), (9, 8))}]
+    samples = [{"x": normal(rows, 8)} for rows in (0, 7, 3)]
+    results = run(chain(1, "n, 8"), *samples, profiles=profiles)
+    for sample, got in zip(samples, results, strict=True):
+        np.testing.assert_array_equal(got["t0"], -sample["x"], strict=True)
+
+
+def test_shape_tensor_input_and_output(run):
+    model = parse(
+        """(float[12] x, int64[2] dims) => (float[a, b] y, int64[2] seen)
+        { r = Reshape(x, dims) y = Neg(r) seen = Shape(y) }"""
+    )
+    x = normal(12)
+    got = run(model, {"x": x, "dims": np.array([3, 4])})
+    np.testing.assert_array_equal(got["y"], -x.reshape(3, 4))
+    assert got["seen"].tolist() == [3, 4]
+
+
+def test_shape_tensor_profile(options):
+    model = parse(
+        "(float[1, 1] x, int64[2] dims) => (float[a, b] y) { e = Expand(x, dims) y = Neg(e) }"
+    )
+    inputs = {"x": normal(1, 1), "dims": np.array([3, 5])}
+    profile = {"dims": ((1, 1), (2, 2), (8, 8))}
+    assert (
+        tb.bisect(model, inputs, profile=profile, target=tb.TensorRT(**options)).verdict == "match"
+    )
+
+
+def test_data_dependent_output_shape(options):
+    model = parse("(float[6] x) => (int64[1, n] y) { y = NonZero(x) }")
+    samples = [{"x": np.array(x, np.float32)} for x in ([0, 1, 0, 2, 3, 0], [0] * 6)]
+    with Runner(tb.TensorRT(**options)) as runner:
+        outcome = runner.run(model, samples)
+    if outcome.failure and outcome.failure.stage in ("parse", "build"):
+        pytest.skip(f"this TensorRT has no NonZero: {outcome.failure.message}")
+    assert outcome.failure is None, outcome.log
+    assert outcome.results[0]["y"].tolist() == [[1, 3, 4]]
+    assert outcome.results[1]["y"].shape == (1, 0)
+
+
+def test_bfloat16(rtx):
+    model = parse("(bfloat16[4, 8] x) => (bfloat16[4, 8] y) { s = Mul(x, x) y = Add(s, x) }")
+    report = tb.bisect(model, {"x": normal(4, 8, dtype=ml_dtypes.bfloat16)})
+    assert report.verdict == "match", report
+
+
+def test_fp16_flag_overflow(tensorrt, options):
+    if not tensorrt.startswith(("TensorRT 8", "TensorRT 10")):
+        pytest.skip(f"needs the FP16 flag: {tensorrt}")
+
+    def force_fp16(builder, network, config):
+        import tensorrt as trt
+
+        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+        for layer in network:
+            if layer.type != trt.LayerType.CONSTANT:
+                layer.precision = trt.float16
+                layer.set_output_type(0, trt.float16)
+
+    model = parse(
+        "(float[64, 64] x) => (float[64, 64] y) { a = Abs(x) big = MatMul(a, w) y = MatMul(big, v) }",
+        w=np.abs(normal(64, 64)) * 3000,
+        v=normal(64, 64) / 1000,
+    )
+    target = tb.TensorRT(fp16=True, configure=force_fp16, **options)
+    report = tb.bisect(model, {"x": normal(64, 64)}, target=target)
+    assert (report.verdict, report.culprit.name) == ("overflow", "BIG"), report
+
+
+def test_saved_engine(tmp_path, options):
+    path = tmp_path / "model.engine"
+
+    def save(builder, network, config):
+        path.write_bytes(bytes(builder.build_serialized_network(network, config)))
+
+    inputs, profile = {"x": normal(3, 8)}, {"x": ((1, 8), (2, 8), (4, 8))}
+    with Runner(tb.TensorRT(configure=save, **options)) as runner:
+        assert runner.run(chain(3, "n, 8"), [inputs], [profile]).failure is None
+    target = tb.TensorRT(engine=path)
+    assert tb.bisect(chain(3, "n, 8"), inputs, target=target).verdict == "match"
+    other = chain(3, "n, 8")
+    other.graph.node[0].op_type = "Abs"
+    report = tb.bisect(other, inputs, target=target)
+    assert (report.verdict, report.culprit, report.reproducer) == ("wrong", None, None)
+    with pytest.raises(tb.BisectError, match="No profile of the engine"):
+        tb.bisect(chain(3, "n, 8"), {"x": normal(9, 8)}, target=target)
+
+
+def test_real_wrong_values(options):
+    """TensorRT 8.5 and TensorRT-RTX 1.4 compute ReduceLogSumExp without subtracting the maximum."""
+    model = parse(
+        """(float[3, 8] x) => (float[3] y)
+        { high = Add(x, shift) lse = ReduceLogSumExp<axes=[1], keepdims=0>(high) y = Neg(lse) }""",
+        shift=np.float32(240),
+    )
+    report = tb.bisect(model, target=tb.TensorRT(**options))
+    if report.verdict == "match":
+        pytest.skip("this TensorRT does not have the fault")
+    assert (report.verdict, report.culprit.name) == ("wrong", "LSE"), report
+    assert len(report.reproducer.model.graph.node) == 1
+
+
+def test_missing_device():
+    with pytest.raises(tb.BisectError, match="There is no GPU 99"):
+        tb.bisect(chain(), target=tb.TensorRT(device=99))

@@ -24,7 +24,8 @@ def run_seed(seed, save):
             (each["relative_error"], each["largest_error"]) for each in finding["differences"]
         ]
         print(
-            f"seed {seed}: {finding['summary']} With {[each['op_type'] for each in finding['needs']]}.",
+            f"seed {seed}: {finding['summary']}",
+            f"With {[each['op_type'] for each in finding['needs']]}.",
             f"Relative and largest error {errors[0]}." if errors else "",
             f"Both references agree: {finding['evaluator_agrees']}." if errors else "",
             flush=True,

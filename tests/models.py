@@ -1,19 +1,22 @@
 """Small models, written in ONNX's text syntax."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+import trt_bisect as tb
+
 CASES = Path(__file__).parent / "cases"
 
 
-def parse(text, opset=17, functions="", **weights):
+def parse(graph, opset=17, functions="", **weights):
     """Each node is named after its first output, in upper case."""
     header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]>'
-    model = onnx.parser.parse_model(f"{header} graph {text} {functions}")
-    if "local." not in text:
+    model = onnx.parser.parse_model(f"{header} graph {graph} {functions}")
+    if "local." not in graph:
         del model.opset_import[1]
     for node in model.graph.node:
         node.name = node.output[0].upper()
@@ -33,5 +36,16 @@ def chain(length=4, dims="2, 8"):
     return parse(f"(float[{dims}] x) => (float[{dims}] t{length - 1}) {{ {' '.join(lines)} }}")
 
 
+def text(report):
+    """The report on one line, however it was wrapped."""
+    return " ".join(str(report).split())
+
+
 def node_names(report):
     return [node.name for node in report.reproducer.model.graph.node]
+
+
+def bisect_case(name, **options):
+    folder = CASES / name
+    profile = json.loads((folder / "case.json").read_text())["profile"]
+    return tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)

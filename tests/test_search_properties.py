@@ -10,6 +10,7 @@ import pytest
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from tests import targets
+from tests.models import text
 from tests.targets import Planted
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "6")))
@@ -80,7 +81,7 @@ def test_fused_pair_that_marking_hides(seed):
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert report.culprit.name == second, report
     assert first in [node.name for node in report.findings[0].needs]
-    assert "Not being marked" in str(report)
+    assert "Not being marked" in text(report)
     assert_reproduces(target, report)
 
 
@@ -96,7 +97,7 @@ def test_fault_that_needs_a_dynamic_shape(seed):
     assert {tuple(s[0] for s in bounds) for bounds in report.reproducer.profile.values()} == {
         (1, 2, 5)
     }
-    assert "A dynamic shape" in str(report)
+    assert "A dynamic shape" in text(report)
     assert_reproduces(target, report)
 
 

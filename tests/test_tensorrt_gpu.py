@@ -104,7 +104,8 @@ def test_fp16_flag_overflow(tensorrt, options):
                 layer.set_output_type(0, trt.float16)
 
     model = parse(
-        "(float[64, 64] x) => (float[64, 64] y) { a = Abs(x) big = MatMul(a, w) y = MatMul(big, v) }",
+        """(float[64, 64] x) => (float[64, 64] y)
+        { a = Abs(x) big = MatMul(a, w) y = MatMul(big, v) }""",
         w=np.abs(normal(64, 64)) * 3000,
         v=normal(64, 64) / 1000,
     )

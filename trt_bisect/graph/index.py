@@ -38,6 +38,9 @@ class Graph:
     def op(self, index: int) -> str:
         return walk.op(self.nodes[index])
 
+    def position(self, name: str) -> int:
+        return [node.name for node in self.nodes].index(name)
+
     def producers(self, tensors: Iterable[str]) -> list[int]:
         return [self.producer[name] for name in tensors if name in self.producer]
 

@@ -22,8 +22,9 @@ from trt_bisect.tensors import Array, Tensors
 REALISTIC = 0.6
 # The mean loss from truncation, as a part of Slack.truncation.
 REALISTIC_TRUNCATION = 0.72
-# Floats that reach these as settings decide shapes, which must not move.
-_SHAPING = {"Ceil": 0, "Floor": 0, "OneHot": 0, "Range": 0, "Resize": 1, "Upsample": 1}
+# From this operand on, a float decides a shape, an index or a mask. If it comes from shapes and
+# constants alone it is meant to be exact, and noise on it would break the model.
+_SHAPING = {"Ceil": 0, "Equal": 0, "Floor": 0, "OneHot": 0, "Range": 0, "Resize": 1, "Upsample": 1}
 
 
 class NoisyModel:
@@ -36,7 +37,7 @@ class NoisyModel:
         self._precision = precision
         self._prefix = edit.unused_prefix(model, "noise")
         self._count = 0
-        self._shaping = _shaping_tensors(Graph(model), self._known)
+        self._steady = _steady_tensors(Graph(model), self._known)
         self._constants: dict[float, str] = {}
         self.is_smooth = not any(rounding.can_jump(n, self._known) for n in walk.every_node(model))
         noisy = edit.widen(model)
@@ -63,7 +64,7 @@ class NoisyModel:
         for node in graph.node:
             for body in walk.bodies(node):
                 self._rewrite(body)
-            if not self._shaping.isdisjoint(node.output):
+            if not self._steady.isdisjoint(node.output):
                 nodes.append(node)
                 continue
             operands = [
@@ -111,9 +112,11 @@ class NoisyModel:
         noise = emit("Sin", emit("Mul", angle, self._prefix + "phase"))
         spread, centre = scaled(slack.relative), self._constant(1)
         if slack.subnormal and not double:
-            step = scaled(slack.subnormal)
-            size = emit("Add", emit("Abs", source), scaled(slack.subnormal * 1.1))
-            spread = emit("Add", spread, emit("Div", step, size))
+            # Near step / |x|, but below 1, and falling away where x would become 0: that is a
+            # loss of range, to be reported, and not rounding.
+            step, size = scaled(slack.subnormal), emit("Abs", source)
+            damped = emit("Add", size, emit("Div", self._constant(2 * slack.subnormal**2), size))
+            spread = emit("Add", spread, emit("Div", step, damped))
         if slack.truncation:
             centre = emit("Add", centre, scaled(slack.truncation, "truncation"))
         moved = emit("Mul", source, typed(emit("Add", emit("Mul", noise, spread), centre)))
@@ -134,14 +137,14 @@ def _covers(carried: Slack | None, wanted: Slack) -> bool:
     return carried is not None and carried.relative >= wanted.relative and not wanted.truncation
 
 
-def _shaping_tensors(graph: Graph, known: Mapping[str, types.TensorType]) -> set[str]:
-    """Tensors in arithmetic on shapes and constants that ends in a size or an index."""
+def _steady_tensors(graph: Graph, known: Mapping[str, types.TensorType]) -> set[str]:
+    """Tensors in arithmetic on shapes and constants that ends in a size, index or mask."""
     free = graph.data_free(shapes=True)
     ends = []
     for index, node in enumerate(graph.nodes):
         first = _SHAPING.get(graph.op(index))
         result = known.get(node.output[0]) if node.output else None
-        if graph.op(index) == "Cast" and result and result.dtype.kind in "iu":
+        if graph.op(index) == "Cast" and result and result.dtype.kind in "iub":
             first = 0
         if first is not None:
             ends += [name for name in (*node.input[first:], *node.output) if name in free]

@@ -78,7 +78,7 @@ def operand_slack(
     if op == "NonMaxSuppression" and slot != 0 and precision in ("fp32", "tf32"):
         return None  # Scores are only compared; overlaps are computed.
     lowered = _lowered(stored, precision)
-    if op in _EXACT or op in ("Cast", "CastLike"):
+    if _is_exact(node) or op in ("Cast", "CastLike"):
         return None if lowered == stored else _slack(lowered)
     growth = _growth(node, known)
     if op in _PRODUCTS and stored == "fp32" and precision != "fp32":
@@ -93,7 +93,7 @@ def result_slack(
 ) -> Slack | None:
     op = walk.op(node)
     stored = _format(name, known)
-    if stored is None or op in _PASSIVE or op in _EXACT:
+    if stored is None or op in _PASSIVE or _is_exact(node):
         return None
     lowered = _lowered(stored, precision)
     if op in ("Cast", "CastLike") and lowered == "fp32":
@@ -116,6 +116,12 @@ def storage_slack(element: int, precision: Precision) -> Slack | None:
     """What merely holding a tensor of this type may cost. None if it is not a float."""
     stored = _FORMAT_OF_TYPE.get(element)
     return stored and _slack(_lowered(stored, precision))
+
+
+def _is_exact(node: NodeProto) -> bool:
+    if walk.op(node).startswith("Scatter"):
+        return bool(walk.attribute(node, "reduction", b"none") not in (b"add", b"mul"))
+    return walk.op(node) in _EXACT
 
 
 def _format(name: str, known: Mapping[str, TensorType]) -> Precision | None:

@@ -1,13 +1,13 @@
 """Recognise differences that lie where ONNX defines no result."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.index import RANDOM_OPS
+from trt_bisect.graph.index import RANDOM_OPS, Graph
 from trt_bisect.judge.difference import distance
 from trt_bisect.judge.values import Cause, ModelValues
 from trt_bisect.judge.yardstick import Yardstick
@@ -20,6 +20,7 @@ _ORDERING = frozenset(
     ThresholdedRelu TopK""".split()  # noqa: SIM905
 )
 _BY_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
+_RANDOM = "It draws random numbers, which differ between runtimes."
 _STAND_INS = (-1e4, -1, 1, 2, 1e4)
 
 
@@ -64,10 +65,22 @@ def explain_undefined(yardstick: Yardstick, actual: Tensors, values: ModelValues
     return Cause("undefined", graph.nodes[index].name, gap.reason)
 
 
+def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
+    """The first node that makes these outputs random. Noise cannot tell that from rounding."""
+    for index in sorted(graph.ancestors(graph.producers(outputs))):
+        if _is_random(graph.nodes[index]):
+            return Cause("undefined", graph.nodes[index].name, _RANDOM)
+    return None
+
+
+def _is_random(node: NodeProto) -> bool:
+    return any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node]))
+
+
 def gaps(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:
     op = walk.op(node)
-    if any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node])):
-        yield Gap("It draws random numbers, which differ between runtimes.")
+    if _is_random(node):
+        yield Gap(_RANDOM)
     if op == "TopK" and not walk.attribute(node, "sorted", 1):
         yield Gap("With sorted=0, ONNX leaves the order of its results open.")
     if not all(name in values for name in node.input if name):

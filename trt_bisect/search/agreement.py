@@ -7,9 +7,10 @@ from trt_bisect.graph import edit
 from trt_bisect.judge.difference import Difference, distance, relative
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.ties import flipped_ties
+from trt_bisect.judge.undefined import random_source
 from trt_bisect.judge.values import ModelValues
 from trt_bisect.judge.yardstick import Yardstick
-from trt_bisect.search.result import Agreement
+from trt_bisect.search.result import Agreement, Diagnosis, Result
 from trt_bisect.search.scan import Scan
 from trt_bisect.tensors import Tensors, is_float
 
@@ -17,17 +18,30 @@ _CANDIDATES = 16
 _CONTRIBUTORS = 5
 
 
-def measure_agreement(
+def conclude_without_fault(
+    result: Result,
     yardstick: Yardstick,
     differences: Mapping[str, Difference],
     values: ModelValues,
     observed: Tensors,
-) -> Agreement:
-    agreement = Agreement(list(differences.values()), {})
+    breach: str | None,
+) -> None:
+    """Set the verdict. `breach` says how the user's own tolerance is exceeded, if it is."""
+    graph = values.graph
+    unequal = [name for name, each in differences.items() if each.unequal_elements]
+    if cause := random_source(graph, unequal):
+        result.add(
+            Diagnosis(cause.verdict, culprit=graph.position(cause.node), reason=cause.reason)
+        )
+        return
+    result.agreement = agreement = Agreement(list(differences.values()), {}, breach=breach)
     with contextlib.suppress(ReferenceFailed):
         agreement.typical = yardstick.typical_error()
         agreement.ties = flipped_ties(values, observed, yardstick.precision)
-    return agreement
+    result.verdict = "rounding" if breach else "match"
+    if not breach and (lacking := [name for name in graph.outputs if name not in differences]):
+        result.verdict = "unchecked"
+        result.reason = f"No fault was found, but the outputs {lacking} were not compared."
 
 
 def contributors(yardstick: Yardstick, values: ModelValues, scan: Scan) -> list[tuple[int, float]]:

@@ -45,13 +45,12 @@ def classify(problem: Problem, found: Diagnosis, evaluator: Reference | None) ->
 def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
     assert found.trial
     graph, subject, trial = problem.graph, problem.subject, found.trial
-    position = {node.name: index for index, node in enumerate(graph.nodes)}
     if cause.verdict == "overflow":
         # A value may have been too large already when it entered the reproducer.
         precision = problem.target.capabilities.precision
         large = [x for x in overflow.losses(subject.values, precision) if not x.is_underflow]
-        path = graph.ancestors([position[cause.node]]) & {loss.node for loss in large}
-        chain = {position[cause.node]}
+        path = graph.ancestors([graph.position(cause.node)]) & {loss.node for loss in large}
+        chain = {graph.position(cause.node)}
         while more := {p for i in chain for p in graph.parents(i) if p in path} - chain:
             chain |= more
         if not chain <= trial.selection.nodes:
@@ -60,9 +59,9 @@ def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
             if answer is Answer.SAME:
                 origin = next(loss for loss in large if loss.node == min(chain))
                 trial, cause = longer, overflow.cause_of(origin, subject.values)
-    found.passes_without_culprit &= found.culprit == position[cause.node]
+    found.passes_without_culprit &= found.culprit == graph.position(cause.node)
     found.verdict, found.reason, found.doubt = cause.verdict, cause.reason, None
-    found.culprit = position[cause.node]
+    found.culprit = graph.position(cause.node)
     found.attach(subject, trial)
     found.needed = [index for index in found.needed if index in found.others]
 

@@ -11,7 +11,7 @@ from trt_bisect.judge.values import ModelValues
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
-from trt_bisect.search.agreement import measure_agreement
+from trt_bisect.search.agreement import conclude_without_fault
 from trt_bisect.search.classify import explain
 from trt_bisect.search.problem import Trial
 from trt_bisect.search.result import Diagnosis, Result
@@ -60,35 +60,37 @@ def _check(
     actual = hints.plain()
     differences = strict.measure(actual)
     if _any_wrong(differences):
-        result.hints = hints.find(strict.precision)
-    if _any_wrong(differences) and not result.hints and declared is None:
-        yardstick = Yardstick(reference, graph.model, sample, "fp16")
+        if declared is None:
+            yardstick = Yardstick(reference, graph.model, sample, "fp16")
         looser = yardstick.measure(actual)
+        if cause := explain(yardstick, actual):
+            culprit = graph.position(cause.node)
+            found = Diagnosis(cause.verdict, _trial(looser), culprit=culprit, reason=cause.reason)
+            result.add(found)
+            return result
+        # A mistake that explains the outputs closely beats the guess that they are FP16's.
+        result.hints = hints.find(strict.precision)
         if _any_wrong(looser):
-            differences, result.hints = looser, hints.find("fp16")
-        elif _is_typical(yardstick, looser):
             differences = looser
-            result.notes.append(
-                "The difference is what FP16 explains, and more than FP32 or TF32 does. "
-                "If the engine was built without FP16, bisect the model."
-            )
-    if wrong := [each for each in differences.values() if each.is_wrong]:
-        trial = Trial(Selection(frozenset()), None, differences, wrong, actual)
-        found = Diagnosis("wrong", trial)
-        if not result.hints and (cause := explain(yardstick, actual)):
-            found.verdict, found.reason = cause.verdict, cause.reason
-            found.culprit = [node.name for node in graph.nodes].index(cause.node)
-        result.add(found)
-        return result
+            if declared is None:
+                result.hints = result.hints or hints.find("fp16")
+        if result.hints or _any_wrong(looser) or not _is_typical(yardstick, looser):
+            result.add(Diagnosis("wrong", _trial(differences)))
+            return result
+        differences = looser
+        result.notes.append(
+            "The difference is what FP16 explains, and more than FP32 or TF32 does. "
+            "If the engine was built without FP16, bisect the model."
+        )
     values = ModelValues(reference, graph, sample)
-    result.agreement = measure_agreement(yardstick, differences, values, actual)
-    result.agreement.breach = tolerance.breach(yardstick.expected, actual)
-    result.verdict = "rounding" if result.agreement.breach else "match"
-    lacking = [name for name in graph.outputs if name not in differences]
-    if lacking and result.verdict == "match":
-        result.verdict = "unchecked"
-        result.reason = f"The outputs that were given agree, but {lacking} were not compared."
+    breach = tolerance.breach(yardstick.expected, actual)
+    conclude_without_fault(result, yardstick, differences, values, actual, breach)
     return result
+
+
+def _trial(differences: dict[str, Difference]) -> Trial:
+    wrong = [each for each in differences.values() if each.is_wrong]
+    return Trial(Selection(frozenset()), None, differences, wrong)
 
 
 def _any_wrong(differences: Mapping[str, Difference]) -> bool:

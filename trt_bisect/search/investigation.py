@@ -9,7 +9,7 @@ from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
-from trt_bisect.search.agreement import contributors, measure_agreement
+from trt_bisect.search.agreement import conclude_without_fault, contributors
 from trt_bisect.search.diagnose import diagnose
 from trt_bisect.search.given_outputs import check_outputs
 from trt_bisect.search.problem import Problem, Trial
@@ -146,18 +146,12 @@ class Investigation:
             if self._tolerance.is_given and not breach:
                 result.notes.append("The outputs are within your tolerance all the same.")
             return
-        if lacking := [
-            name for name in problem.graph.outputs if name not in (whole.differences or {})
-        ]:
-            result.verdict = "unchecked"
-            result.reason = f"No fault was found, but the outputs {lacking} could not be compared."
-            return
         observed = search.scan.seen | whole.actual
-        agreement = measure_agreement(yardstick, whole.differences or {}, values, observed)
-        agreement.tensors_checked, agreement.breach = len(search.scan.own), breach
-        if breach:
-            agreement.contributors = contributors(yardstick, values, search.scan)
-        result.verdict, result.agreement = "rounding" if breach else "match", agreement
+        conclude_without_fault(result, yardstick, whole.differences or {}, values, observed, breach)
+        if result.agreement:
+            result.agreement.tensors_checked = len(search.scan.own)
+            if breach:
+                result.agreement.contributors = contributors(yardstick, values, search.scan)
 
     def _explain_reference_failure(self, message: str) -> None:
         subject = self._problem.subject

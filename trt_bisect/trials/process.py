@@ -24,8 +24,8 @@ import os, sys
 pipes = os.dup(0), os.dup(1)
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)
-sys.path[:] = sys.argv[1:]
-del sys.argv[1:]
+end = sys.argv.index("--")
+sys.path[:], sys.argv[:] = sys.argv[1:end], sys.argv[end + 1 :]
 from trt_bisect.trials.worker import serve
 serve(*pipes)
 """
@@ -40,10 +40,11 @@ class WorkerDied(Exception):
 class Process:
     def __init__(self) -> None:
         package_root = str(Path(__file__).resolve().parents[2])
+        inherited = [*sys.path, package_root, "--", *sys.argv]
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
         self._log_read = 0
         self._child = subprocess.Popen(
-            [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, sys.path), package_root],
+            [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, inherited)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

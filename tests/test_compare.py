@@ -1,0 +1,156 @@
+"""Each mistake in the user's own code gets its hint, and right outputs get none."""
+
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import normal, parse, text
+
+MEAN, STD = (np.float32(x).reshape(3, 1, 1) for x in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+PIXELS = np.random.default_rng(0).random((1, 3, 8, 6), np.float32)
+IMAGE = (PIXELS - MEAN) / STD
+MODEL = parse(
+    """(float[1, 3, 8, 6] image)
+    => (float[1, 4, 8, 6] maps, float[1, 4, 8, 6] gated, int32[1, 8, 6] label)
+    { maps = Conv(image, w) gated = Tanh(maps)
+      best = ArgMax<axis=1, keepdims=0>(maps) label = Cast<to=6>(best) }""",
+    w=normal(4, 3, 1, 1),
+)
+
+
+def engine(image, target=targets.healthy):
+    model = type(MODEL).FromString(MODEL.SerializeToString())
+    outputs = target(model, {"image": np.ascontiguousarray(image, np.float32)}, None)
+    return {name: outputs[name] for name in ("maps", "gated", "label")}
+
+
+RIGHT = engine(IMAGE)
+
+
+def check(outputs, **options):
+    return tb.compare(MODEL, {"image": IMAGE}, outputs=outputs, **options)
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        RIGHT,
+        list(RIGHT.values()),
+        {n: x.tobytes() for n, x in RIGHT.items()},
+        engine(IMAGE, targets.tf32),
+    ],
+    ids=["by name", "in order", "raw", "tf32"],
+)
+def test_right_outputs_get_no_hint(outputs):
+    report = check(outputs)
+    assert (report.verdict, report.hints, report.builds) == ("match", [], 0)
+
+
+def test_fp16_rounding_is_a_match_unless_ruled_out():
+    model = parse("(float[64] x) => (float[64] y) { y = Exp(x) }")
+    x = normal(64)
+    half = np.exp(x.astype(np.float16)).astype(np.float32)
+    report = tb.compare(model, x, outputs=half)
+    assert (report.verdict, report.hints) == ("match", [])
+    assert "FP16 explains" in text(report)
+    assert tb.compare(model, x, outputs=half, precision="fp32").verdict == "wrong"
+    assert tb.compare(model, x, outputs=half, rtol=1e-5).verdict == "rounding"
+
+
+def padded(array):
+    return np.concatenate([array.ravel(), np.zeros(50, array.dtype)])
+
+
+def nhwc_memory(array):
+    return array.transpose(0, 2, 3, 1).reshape(array.shape)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "hints"),
+    [
+        (
+            RIGHT | {"label": RIGHT["label"].view(np.float32)},
+            ["holds int32 values but was read as float32"],
+        ),
+        (RIGHT | {"maps": RIGHT["maps"].ravel()}, ["is flat"]),
+        (RIGHT | {"maps": padded(RIGHT["maps"])}, ["padded"]),
+        (RIGHT | {"maps": padded(RIGHT["maps"]).tobytes()}, ["padded"]),
+        (
+            RIGHT | {"maps": RIGHT["gated"], "gated": RIGHT["maps"]},
+            ["'gated' and 'maps' are swapped"],
+        ),
+        (RIGHT | {"maps": nhwc_memory(RIGHT["maps"])}, ["'maps' is laid out as NHWC"]),
+        (RIGHT | {"maps": np.zeros_like(RIGHT["maps"])}, ["untouched"]),
+        (engine(nhwc_memory(IMAGE)), ["as NHWC, where the model has NCHW"]),
+        (engine(IMAGE.ravel("F").reshape(IMAGE.shape)), ["non-contiguous"]),
+        (engine(IMAGE[:, ::-1]), ["RGB against BGR"]),
+        (engine((PIXELS[:, ::-1] - MEAN) / STD), ["RGB against BGR"]),
+        (engine(IMAGE * 255), ["255 times too large"]),
+        (engine(IMAGE / 255), ["divided by 255 once too often"]),
+        (engine(PIXELS), ["not normalised with ImageNet's mean and std"]),
+        (engine(PIXELS[:, ::-1] * 255), ["BGR", "255", "not normalised"]),
+        (engine(IMAGE[:, ::-1], targets.fp16), ["BGR"]),
+        ({n: x.ravel() for n, x in engine(IMAGE * 255).items()}, ["255", "flat", "flat", "flat"]),
+        (RIGHT | {"maps": RIGHT["maps"] + 0.3}, []),
+    ],
+)
+def test_only_hints_that_make_the_numbers_agree(outputs, hints):
+    report = check(outputs)
+    assert (report.verdict, report.culprit) == ("wrong", None)
+    assert len(report.hints) == len(hints), report.hints
+    for words, hint in zip(hints, report.hints, strict=True):
+        assert words in hint
+
+
+def test_swapped_inputs_and_input_dtype():
+    model = parse("(float[8] a, float[8] b) => (float[8] y) { y = Sub(a, b) }")
+    a, b = normal(8), normal(8, seed=1)
+    (hint,) = tb.compare(model, {"a": a, "b": b}, outputs=b - a).hints
+    assert "'a' and 'b' are swapped" in hint
+    model = parse("(int64[8] ids) => (float[8] y) { y = Gather(table, ids) }", table=a)
+    ids = np.arange(8)
+    (hint,) = tb.compare(model, ids, outputs=a[ids.view(np.int32)[:8]]).hints
+    assert "copied as int64 into a buffer that the engine reads as int32" in hint
+
+
+def trtexec_json(outputs):
+    entries = (
+        f'{{ "name" : "{name}"\n  , "dimensions" : "{"x".join(map(str, x.shape))}"\n'
+        f'  , "values" : [ {", ".join(f"{value:g}" for value in x.ravel())} ]\n  }}\n'
+        for name, x in outputs.items()
+    )
+    return f"[\n  {', '.join(entries)}]\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_trtexec_json(tmp_path, encoding):
+    model = parse("(float[2, 40] x) => (float[2, 40] inf_out) { inf_out = Neg(x) }")
+    x = normal(2, 40)
+    x[0, :3] = np.nan, np.inf, -np.inf
+    path = tmp_path / "out.json"
+    path.write_text(
+        trtexec_json({"inf_out": -x}).replace("[ nan", "[ -nan"), encoding, newline="\r\n"
+    )
+    assert tb.compare(model, x, outputs=path, precision="fp32").verdict == "match"
+    path.write_text(trtexec_json({"inf_out": x})[:-20], encoding)
+    with pytest.raises(tb.BisectError, match="not a whole trtexec output"):
+        tb.compare(model, x, outputs=path)
+
+
+def test_some_outputs_only_is_unchecked():
+    assert check({"maps": RIGHT["maps"]}).verdict == "unchecked"
+    with pytest.raises(tb.BisectError, match="Did you mean 'maps'"):
+        check({"map": RIGHT["maps"]})
+
+
+def test_several_samples():
+    samples = [{"image": IMAGE}, {"image": -IMAGE}]
+    assert tb.compare(MODEL, samples, outputs=[RIGHT, engine(-IMAGE)]).verdict == "match"
+    assert "inputs[1]" in str(tb.compare(MODEL, samples, outputs=[RIGHT, RIGHT]))
+
+
+def test_overflow_in_the_users_engine():
+    model = parse("(float[2] x) => (float[2] y) { square = Mul(x, x) y = Sqrt(square) }")
+    report = tb.compare(model, np.float32([3, 400]), outputs=np.float32([3, np.inf]))
+    assert (report.verdict, report.culprit.name) == ("overflow", "SQUARE")

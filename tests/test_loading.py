@@ -1,0 +1,99 @@
+"""Bad input gets a quick, named error; good input is never changed."""
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import chain, normal, parse
+from trt_bisect.loading.case import load_case
+
+DYNAMIC = chain(2, "n, 8")
+X = {"x": normal(2, 8)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": "missing.onnx"}, "Cannot read the model"),
+        ({"model": b""}, "is empty"),
+        ({"model": DYNAMIC.SerializeToString()[:-9]}, "cut off"),
+        ({"model": b"version https://git-lfs.github.com/spec/v1"}, "Git LFS"),
+        ({"model": 3}, "Give a path"),
+        ({"model": parse("(float[1] x) => (float[1] y) { y = Neg(z) }")}, "Nothing writes"),
+        ({"model": parse("(float[1] x) => (float[1] y) { y = Neg(z) z = Neg(y) }")}, "cycle"),
+        ({"inputs": {"xx": X["x"]}}, "Did you mean 'x'"),
+        ({"inputs": {}}, "No value was given"),
+        ({"inputs": []}, "empty"),
+        ({"inputs": normal(2, 7)}, "shape 2x7, but the model takes"),
+        ({"inputs": np.full((2, 8), 1e300)}, "cannot hold"),
+        ({"inputs": X, "profile": {"x": ((3, 8), (4, 8), (5, 8))}}, "outside the profile"),
+        ({"profile": {"x": ((3, 8), (2, 8), (1, 8))}}, "out of order"),
+        ({"profile": {"x": ((1, 4), (2, 8), (3, 8))}}, "does not fit"),
+        ({"profile": {"x": (1, 8)}}, "not three shapes"),
+        ({"timeout": 0}, "positive number"),
+        ({"atol": -1}, "0 or more"),
+    ],
+)
+def test_bad_input(arguments, message):
+    with pytest.raises(tb.BisectError, match=message):
+        tb.bisect(**{"model": DYNAMIC, "target": targets.healthy} | arguments)
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    np.savez(tmp_path / "inputs.npz", x=np.array([{}], object))
+    with pytest.raises(tb.BisectError, match="plain arrays"):
+        load_case(DYNAMIC, tmp_path / "inputs.npz")
+
+
+def test_external_weights(tmp_path):
+    model = parse("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=normal(4))
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    assert load_case(tmp_path / "m.onnx").graph.weights["w"].raw_data == normal(4).tobytes()
+    with pytest.raises(tb.BisectError, match="Give the model as a path"):
+        load_case((tmp_path / "m.onnx").read_bytes())
+    model.graph.initializer[0].external_data[0].value = "../w"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(tb.BisectError, match="external weight 'w'"):
+        load_case(tmp_path / "inner/m.onnx")
+
+
+def test_the_users_model_and_arrays_are_left_alone():
+    model, x = chain(), normal(8, 2).T
+    model.graph.node[0].name = ""
+    before = model.SerializeToString(), x.copy()
+    report = tb.bisect(model, x, target=targets.Planted("Neg_0"), cache=None)
+    report.reproducer.inputs["x"][:] = 0
+    assert model.SerializeToString() == before[0]
+    np.testing.assert_array_equal(x, before[1])
+
+
+def test_a_conversion_that_changes_values_is_reported():
+    assert "rounded from float64" in load_case(chain(), np.full((2, 8), 0.1)).notes[0]
+    assert load_case(chain(), np.full((2, 8), 0.5)).notes == []
+
+
+def test_generated_inputs_are_valid_for_their_use():
+    model = parse(
+        """(int64[2, 50] ids, int64[2, 50] mask, int64[6, 2] places,
+        float[6] positive, bool[9, 2] keep)
+        => (float[a, b] words, float[2, 50] weights, float[3, 2] grid, bool[9, 2] dropped) {
+            narrow = Cast<to=6>(ids) flat = Flatten<axis=0>(narrow) words = Gather(table, flat)
+            weights = Cast<to=1>(mask)
+            logs = Log(positive) grid = ScatterND(blank, places, logs)
+            dropped = Not(keep) }""",
+        table=normal(7),
+        blank=normal(3, 2),
+    )
+    (sample,) = load_case(model).samples
+    assert set(sample["ids"].ravel()) == set(range(7))
+    assert set(sample["mask"].ravel()) == {1}
+    assert len({tuple(place) for place in sample["places"]}) == 6
+    assert (sample["positive"] > 0).all()
+    assert sample["keep"].any(axis=1).all()
+    np.testing.assert_array_equal(load_case(model).samples[0]["ids"], sample["ids"])
+    assert tb.bisect(model, target=targets.healthy).verdict == "match"

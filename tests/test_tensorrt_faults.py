@@ -1,0 +1,55 @@
+"""Real faults of real TensorRT releases. Each is checked only where it is known to be."""
+
+import pytest
+
+import trt_bisect as tb
+from tests.models import bisect_case, node_names, text
+
+RTX_1_4, TRT_8_5 = "TensorRT-RTX 1.4", "TensorRT 8.5"
+
+
+@pytest.mark.parametrize(
+    ("case", "stage", "culprit", "nodes", "message"),
+    [
+        ("if_transpose_resize", "build", "resize", ["branch", "swap", "resize"], "insert_point"),
+        ("axes_need_folding", "parse", "reduce", ["axes", "reduce"], "Axis input"),
+        ("resize_antialias", "parse", "resize", ["resize"], "Antialiasing"),
+        ("topk_4000", "build", "topk", ["topk"], "3840"),
+    ],
+)
+def test_parser_and_builder_failures(rtx, case, stage, culprit, nodes, message):
+    if not rtx.startswith((RTX_1_4, "TensorRT-RTX 1.7")):
+        pytest.skip(f"not known to fail on {rtx}")
+    report = bisect_case(case)
+    assert (report.verdict, report.stage, report.culprit.name) == ("fails", stage, culprit)
+    assert node_names(report) == nodes
+    assert message in text(report)
+    assert message in report.log
+    assert message in report.reproducer.log
+    assert ("A dynamic shape" in text(report)) == (case == "if_transpose_resize")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("release", "case", "verdict", "culprits"),
+    [
+        (RTX_1_4, "if_transpose_resize_linear", "wrong", {"swap"}),
+        (RTX_1_4, "generated_1349", "wrong", {"softmax3", "reducemin6"}),
+        (RTX_1_4, "generated_1323", "wrong", {"softmax11", "reducemax12"}),
+        (RTX_1_4, "generated_487", "wrong", {"slice11"}),
+        (RTX_1_4, "generated_980", "wrong", {"softmax5", "reducemin6"}),
+        (RTX_1_4, "fp16_layernorm_overflow", "overflow", {"square"}),
+        (RTX_1_4, "topk_ties", "match", None),
+        (TRT_8_5, "dynamic_hw_attention", "wrong", {"image"}),
+        (TRT_8_5, "gather_heads_dot", "wrong", {"product", "dot"}),
+        (TRT_8_5, "gridsample_5d", "fails", {"sample"}),
+    ],
+)
+def test_engines(tensorrt, release, case, verdict, culprits):
+    if not tensorrt.startswith(release):
+        pytest.skip(f"needs {release}")
+    options = {"tf32": False, "tactic_sources": ["CUBLAS", "CUBLAS_LT"]}
+    report = bisect_case(case, target=tb.TensorRT(**(options if release == TRT_8_5 else {})))
+    assert report.verdict == verdict, report
+    if culprits:
+        assert report.culprit.name in culprits.intersection(node_names(report))

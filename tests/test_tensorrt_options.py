@@ -1,0 +1,108 @@
+"""Options reach the real builder, or are refused by name. None of this needs a GPU."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import trt_bisect as tb
+from tests.conftest import tensorrt_found
+from tests.models import chain, text
+from trt_bisect.backends.trt_options import workspace_bytes
+
+
+def test_a_model_that_only_builds_is_unchecked(rtx):
+    if tensorrt_found()[1]:
+        pytest.skip("needs a machine with no usable GPU")
+    report = tb.bisect(chain())
+    assert (report.verdict, report.builds, report.reproducer) == ("unchecked", 1, None)
+    assert "no values were compared" in text(report)
+
+
+def test_options_reach_the_builder(rtx, tmp_path):
+    def record(builder, network, config):
+        import tensorrt_rtx as trt
+
+        seen = {
+            "tf32": config.get_flag(trt.BuilderFlag.TF32),
+            "workspace": config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE),
+            "level": config.builder_optimization_level,
+            "tactics": config.get_tactic_sources() == 1 << int(trt.TacticSource.JIT_CONVOLUTIONS),
+            "profiles": config.num_optimization_profiles,
+        }
+        (tmp_path / "seen").write_text(json.dumps(seen))
+
+    target = tb.TensorRT(
+        tf32=False,
+        workspace="1G",
+        optimization_level=2,
+        tactic_sources=["jit_convolutions"],
+        configure=record,
+    )
+    profiles = [{"x": ((n, 8), (n, 8), (2 * n, 8))} for n in (1, 3)]
+    tb.bisect(chain(2, "n, 8"), profile=profiles, target=target)
+    expected = {"tf32": False, "workspace": 2**30, "level": 2, "tactics": True, "profiles": 2}
+    assert json.loads((tmp_path / "seen").read_text()) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fp16": True}, "FP16 flag. Convert the model"),
+        ({"bf16": True}, "BF16 flag. Convert the model"),
+        ({"int8": True}, "INT8 flag. Quantise"),
+        ({"strongly_typed": False}, "weak typing"),
+        ({"tactic_sources": ["NOPE"]}, "Choose from"),
+        ({"plugins": ["no_such_plugin.so"]}, "Cannot load the plugin library"),
+        ({"configure": lambda builder, network, config: config.nope}, "configure hook raised"),
+    ],
+)
+def test_an_option_is_never_dropped(rtx, options, message):
+    with pytest.raises(tb.BisectError, match=message):
+        tb.bisect(chain(), target=tb.TensorRT(**options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"workspace": "lots"},
+        {"optimization_level": 9},
+        {"device": -1},
+        {"fp16": True, "strongly_typed": True},
+    ],
+)
+def test_bad_options_fail_at_once(options):
+    with pytest.raises(tb.BisectError):
+        tb.TensorRT(**options)
+
+
+def test_workspace_units():
+    assert [workspace_bytes(x) for x in (4096, "20G", "1.5GiB", "64k", "100B")] == [
+        2**32,
+        20 * 2**30,
+        3 * 2**29,
+        2**16,
+        100,
+    ]
+
+
+def test_import_loads_no_runtime():
+    runtimes = {"tensorrt", "tensorrt_rtx", "cuda", "onnxruntime"}
+    code = f"import sys, trt_bisect; print({runtimes} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_onnxruntime_as_the_target():
+    model = chain()
+    model.ir_version = 99
+    assert tb.bisect(model, target=tb.OnnxRuntime(optimize=True)).verdict == "match"
+
+
+def test_cuda_provider_never_falls_back():
+    import onnxruntime
+
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        pytest.skip("needs an ONNX Runtime without CUDA")
+    with pytest.raises(tb.BisectError, match="no CUDA provider"):
+        tb.bisect(chain(), target=tb.OnnxRuntime(), reference=tb.OnnxRuntime("cuda"))

@@ -8,6 +8,7 @@ import argparse
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import trt_bisect as tb
@@ -26,19 +27,17 @@ def run_case(folder, target, timeout, save):
             timeout=timeout,
         )
     except tb.BisectError as error:
-        print(f"| `{folder.name}` | error: {error} | | | | |", flush=True)
-        return None
+        return (f"`{folder.name}`", f"error: {error}", "", "", "", ""), None
     seconds = time.perf_counter() - started
     verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
     culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
     sizes = ", ".join(str(size(f.reproducer.model)) for f in report.findings if f.reproducer)
     row = (f"`{folder.name}`", verdict, culprits, sizes, report.builds, f"{seconds:.1f}")
-    print("|", " | ".join(map(str, row)), "|", flush=True)
     if save:
         (save / f"{folder.name}.json").write_text(report.to_json())
         if report.reproducer:
             report.reproducer.save(save / folder.name)
-    return json.loads(report.to_json())["target"]
+    return row, json.loads(report.to_json())["target"]
 
 
 def size(model):
@@ -67,10 +66,12 @@ def main():
         args.save.mkdir(parents=True)
     print("| Case | Verdict | Culprit | Reproducer nodes | Builds | Seconds |")
     print("|---|---|---|---|---|---|")
+    targets = set()
+    run = partial(run_case, target=target, timeout=args.timeout, save=args.save)
     with ThreadPoolExecutor(args.jobs) as pool:
-        targets = set(
-            pool.map(lambda each: run_case(each, target, args.timeout, args.save), folders)
-        )
+        for row, description in pool.map(run, folders):
+            print("|", " | ".join(map(str, row)), "|", flush=True)
+            targets.add(description)
     print(f"\n{', '.join(targets - {None})}; {args.jobs} at once.")
 
 

@@ -23,7 +23,7 @@ def run(options):
 
         def run(model, *samples, profiles=()):
             outcome = runner.run(model, samples, profiles)
-            assert outcome.failure is None, outcome.log
+            assert outcome.failure is None, (outcome.failure, outcome.log)
             return outcome.results if len(samples) > 1 else outcome.results[0]
 
         yield run
@@ -61,27 +61,22 @@ def test_shape_tensor_input_and_output(run):
     assert got["seen"].tolist() == [3, 4]
 
 
-def test_shape_tensor_profile(options):
+def test_shape_tensor_profile(run):
     model = parse(
         "(float[1, 1] x, int64[2] dims) => (float[a, b] y) { e = Expand(x, dims) y = Neg(e) }"
     )
-    inputs = {"x": normal(1, 1), "dims": np.array([3, 5])}
-    profile = {"dims": ((1, 1), (2, 2), (8, 8))}
-    assert (
-        tb.bisect(model, inputs, profile=profile, target=tb.TensorRT(**options)).verdict == "match"
-    )
+    inputs = {"x": np.float32([[2]]), "dims": np.array([3, 5])}
+    got = run(model, inputs, profiles=[{"dims": ((1, 1), (2, 2), (8, 8))}])
+    np.testing.assert_array_equal(got["y"], np.full((3, 5), -2, np.float32), strict=True)
 
 
-def test_data_dependent_output_shape(options):
+def test_data_dependent_output_shape(tensorrt, run):
+    if tensorrt.startswith("TensorRT-RTX"):
+        pytest.skip("TensorRT-RTX has no NonZero")
     model = parse("(float[6] x) => (int64[1, n] y) { y = NonZero(x) }")
-    samples = [{"x": np.array(x, np.float32)} for x in ([0, 1, 0, 2, 3, 0], [0] * 6)]
-    with Runner(tb.TensorRT(**options)) as runner:
-        outcome = runner.run(model, samples)
-    if outcome.failure and outcome.failure.stage in ("parse", "build"):
-        pytest.skip(f"this TensorRT has no NonZero: {outcome.failure.message}")
-    assert outcome.failure is None, outcome.log
-    assert outcome.results[0]["y"].tolist() == [[1, 3, 4]]
-    assert outcome.results[1]["y"].shape == (1, 0)
+    some, none = run(model, {"x": np.float32([0, 1, 0, 2, 3, 0])}, {"x": np.zeros(6, np.float32)})
+    assert some["y"].tolist() == [[1, 3, 4]]
+    assert none["y"].shape == (1, 0)
 
 
 def test_bfloat16(rtx):

@@ -1,5 +1,6 @@
 """Device memory and streams through the CUDA driver API, which needs no CUDA toolkit."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ class Stream:
     def __init__(self) -> None:
         self.handle = int(_call("cuStreamCreate", 0))
         self._buffers: list[int] = []
+        self._shared: list[int] = []
 
     def __enter__(self) -> "Stream":
         return self
@@ -68,6 +70,8 @@ class Stream:
         if error_type is None:
             for address in self._buffers:
                 _call("cuMemFree", address)
+            for address in self._shared:
+                _call("cuMemFreeHost", address)
             _call("cuStreamDestroy", self.handle)
 
     def allocate(self, size: int) -> int:
@@ -77,6 +81,15 @@ class Stream:
         _call("cuMemsetD8Async", start, _POISON, total, self.handle)
         self.synchronize()
         return start + _GUARD_BYTES
+
+    def share(self, array: Array) -> Array:
+        """A copy in pinned memory, which host and device both reach. It ends with the stream."""
+        size = max(array.nbytes, 1)
+        self._shared.append(int(_call("cuMemAllocHost", size)))
+        memory = (ctypes.c_char * size).from_address(self._shared[-1])
+        shared = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        shared[...] = array
+        return shared
 
     def upload(self, array: Array) -> int:
         address = self.allocate(array.nbytes)

@@ -60,23 +60,21 @@ class Engine:
         with Stream() as stream:
             if profile != context.active_optimization_profile:
                 context.set_optimization_profile_async(profile, stream.handle)
-            # Held until the run ends: TensorRT reads host tensors through their addresses.
-            bound = [self._bind_input(name, sample[name], stream) for name in self.inputs]
+            for name in self.inputs:
+                self._bind_input(name, sample[name], stream)
             readers = {name: self._bind_output(name, stream) for name in self.outputs}
             if not context.execute_async_v3(stream.handle):
                 raise self._failure("the engine could not be enqueued")
             stream.synchronize()
-            del bound
             return {name: read() for name, read in readers.items()}
 
-    def _bind_input(self, name: str, array: Array, stream: Stream) -> Array:
+    def _bind_input(self, name: str, array: Array, stream: Stream) -> None:
         array = np.asarray(cast(array, self._dtype(name)), order="C")
         dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
         if dynamic and not self._context.set_input_shape(name, array.shape):
             raise self._failure(f"the shape of '{name}' was refused")
-        address = array.ctypes.data if self._on_host(name) else stream.upload(array)
+        address = stream.share(array).ctypes.data if self._on_host(name) else stream.upload(array)
         self._context.set_tensor_address(name, address)
-        return array
 
     def _bind_output(self, name: str, stream: Stream) -> Callable[[], Array]:
         """Give the output memory, and return the function that reads it after the run."""
@@ -90,9 +88,9 @@ class Engine:
             self._context.set_output_allocator(name, allocator)
             return lambda: stream.download(allocator.address, allocator.shape, dtype)
         if self._on_host(name):
-            array = np.zeros(shape, dtype)
+            array = stream.share(np.zeros(shape, dtype))
             self._context.set_tensor_address(name, array.ctypes.data)
-            return lambda: array
+            return array.copy
         size = math.prod(shape) * dtype.itemsize
         address = stream.allocate(size)
         self._context.set_tensor_address(name, address)
@@ -116,7 +114,9 @@ class Engine:
         )
 
     def _on_host(self, name: str) -> bool:
-        return bool(self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST)
+        """A shape tensor is read on the host, even if kernels read it on the device too."""
+        on_host = self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST
+        return bool(on_host or self._engine.is_shape_inference_io(name))
 
     def _dtype(self, name: str) -> DType:
         kind = self._engine.get_tensor_dtype(name).name

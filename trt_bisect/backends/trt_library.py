@@ -118,7 +118,8 @@ class Library:
             else:
                 continue
             needed = True
-        if needed:
+        # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
+        if needed or (trt_options.is_legacy(self._trt) and _has_runtime_shapes(network)):
             config.add_optimization_profile(result)
 
     def _call_hook(self, network: Any, config: Any) -> None:
@@ -195,6 +196,11 @@ class Library:
     def _failure(self, otherwise: str) -> RuntimeFailure:
         # Later errors only report that the first one happened.
         return RuntimeFailure(self._errors[0] if self._errors else otherwise)
+
+
+def _has_runtime_shapes(network: Any) -> bool:
+    tensors = (layer.get_output(slot) for layer in network for slot in range(layer.num_outputs))
+    return any("-1" in str(tensor.shape) for tensor in tensors if tensor is not None)
 
 
 def _import_tensorrt() -> Any:

@@ -28,18 +28,21 @@ def is_rtx(trt: Any) -> bool:
     return "rtx" in trt.__name__
 
 
+def is_legacy(trt: Any) -> bool:
+    return not is_rtx(trt) and _major(trt) < 10
+
+
 def product(trt: Any) -> str:
     return f"{'TensorRT-RTX' if is_rtx(trt) else 'TensorRT'} {trt.__version__}"
 
 
 def network_flags(trt: Any, options: "TensorRT") -> int:
     flags = trt.NetworkDefinitionCreationFlag
-    major = int(trt.__version__.split(".")[0])
-    always_typed = is_rtx(trt) or major >= 11
+    always_typed = is_rtx(trt) or _major(trt) >= 11
     if options.strongly_typed is False and always_typed:
         raise _lacks(trt, "weak typing", "Drop strongly_typed=False, or use TensorRT 10.")
     result = 0
-    if not is_rtx(trt) and major < 10:
+    if is_legacy(trt):
         result |= 1 << int(flags.EXPLICIT_BATCH)
     if options.strongly_typed and not always_typed:
         if not hasattr(flags, "STRONGLY_TYPED"):
@@ -83,6 +86,10 @@ def _tactic_mask(trt: Any, names: Sequence[str], default: int) -> int:
         bit = 1 << int(known[plain])
         mask = mask & ~bit if name.startswith("-") else mask | bit
     return mask
+
+
+def _major(trt: Any) -> int:
+    return int(trt.__version__.split(".")[0])
 
 
 def _lacks(trt: Any, feature: str, alternative: str) -> BisectError:

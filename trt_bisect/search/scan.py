@@ -46,7 +46,9 @@ def scan(problem: Problem, selection: Selection) -> Scan:
     wrong = (name for name, each in result.own.items() if each.is_wrong)
     result.suspects = sorted(set(problem.graph.producers(wrong)))
     result.unseen = sum(name not in result.own for name in tensors)
-    logger.info("Marked run: %s", [problem.graph.nodes[i].name for i in result.suspects])
+    for each in result.own.values():
+        if each.is_wrong:
+            logger.info("Own error when marked: %s", each)
     return result
 
 

@@ -120,6 +120,37 @@ def test_a_target_that_gets_everything_wrong_blames_no_node(target, verdict):
     assert "trivial model" in text(report)
 
 
+@pytest.mark.parametrize(
+    ("when", "culprit"),
+    [
+        (lambda model, _: model.opset_import[0].version == 17, None),
+        (lambda _, profile: profile, None),
+        (lambda model, _: len(model.graph.node) >= 4, None),
+        (lambda model, _: targets.find(model, "T2") and "t2" not in targets.outputs(model), "T2"),
+    ],
+    ids=["any opset 17", "any dynamic", "any four nodes", "any reader"],
+)
+def test_a_failure_that_other_nodes_would_cause_too(when, culprit):
+    def target(model, inputs, profile):
+        if when(model, profile):
+            raise RuntimeError("not supported")
+        return targets.healthy(model, inputs, profile)
+
+    report = tb.bisect(chain(6, "n, 8"), profile={"x": ((1, 8), (2, 8), (3, 8))}, target=target)
+    assert (report.verdict, report.culprit and report.culprit.name) == ("fails", culprit), report
+
+
+def test_a_failing_constant_is_not_put_on_its_reader():
+    model = parse("(float[2] x) => (float[2] y) { c = Constant<value_float=2.0>() y = Mul(x, c) }")
+    assert tb.bisect(model, target=Planted("C", effect=raising("no"))).culprit.name == "C"
+
+
+def test_every_independent_failure_is_found():
+    target = Planted("T1", effect=raising("one"), base=Planted("T5", effect=raising("another")))
+    report = tb.bisect(chain(8), target=target)
+    assert [finding.culprit.name for finding in report.findings] == ["T1", "T5"]
+
+
 def test_every_independent_fault_is_found_and_nothing_downstream():
     target = Planted("T1", base=Planted("T8", base=targets.fused("T4", "T5")))
     report = tb.bisect(chain(11), target=target)

@@ -77,6 +77,13 @@ def test_a_conversion_that_changes_values_is_reported():
     assert load_case(chain(), np.full((2, 8), 0.5)).notes == []
 
 
+def test_a_named_dimension_shares_its_range():
+    model = parse("(float[n, 8] x, float[n] z) => (float[n, 8] y) { y = Neg(x) }")
+    case = load_case(model, profile={"x": ((1, 8), (4, 8), (6, 8))})
+    assert case.profiles[0]["z"] == ((1,), (4,), (6,))
+    assert case.samples[0]["z"].shape == (4,)
+
+
 def test_generated_inputs_are_valid_for_their_use():
     model = parse(
         """(int64[2, 50] ids, int64[2, 50] mask, int64[6, 2] places,

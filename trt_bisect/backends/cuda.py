@@ -87,7 +87,7 @@ class Stream:
         size = max(array.nbytes, 1)
         self._shared.append(int(_call("cuMemAllocHost", size)))
         memory = (ctypes.c_char * size).from_address(self._shared[-1])
-        shared = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        shared = np.frombuffer(memoryview(memory), array.dtype, array.size).reshape(array.shape)
         shared[...] = array
         return shared
 

@@ -52,14 +52,15 @@ class Custom(Backend):
     def _call(self, job: Job, sample: Tensors) -> Tensors:
         # Fresh copies for every call, since the function may change its arguments.
         model = ModelProto.FromString(job.model)
-        names = [value.name for value in model.graph.output]
+        kinds = {value.name: value.type.WhichOneof("value") for value in model.graph.output}
+        names = [name for name, kind in kinds.items() if kind in (None, "tensor_type")]
         declarations = {value.name: value for value in model.graph.input}
         active = first_admitting(job.profiles, declarations, sample)
         profile = None if active is None else dict(job.profiles[active])
         result = self.function(model, {name: x.copy() for name, x in sample.items()}, profile)
         if not isinstance(result, Mapping):
             got = f"a {type(result).__name__}"
-        elif missing := [name for name in names if name not in result]:
+        elif missing := [name for name in names if result.get(name) is None]:
             got = f"nothing for '{missing[0]}'"
         else:
             return {name: as_array(result[name], f"The output '{name}'") for name in names}

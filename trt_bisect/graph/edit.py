@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.cut import declare
@@ -58,6 +58,35 @@ def override(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto
                 result.graph.input.append(declare(prefix + name, array, array.shape))
                 result.graph.node.append(helper.make_node("Identity", [prefix + name], [name]))
     return result, feeds
+
+
+def pad(model: ModelProto) -> ModelProto:
+    """Put an Identity node after each input and before each output."""
+    result, prefix = copy(model), unused_prefix(model, "padding")
+    graph = result.graph
+    renames = {value.name: prefix + value.name for value in graph.input}
+    nodes = [helper.make_node("Identity", [old], [new], new) for old, new in renames.items()]
+    for node in graph.node:
+        walk.rename_reads(node, renames)
+        nodes.append(node)
+    for value in graph.output:
+        source, value.name = value.name, f"{prefix}out/{value.name}"
+        nodes.append(helper.make_node("Identity", [source], [value.name], value.name))
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return result
+
+
+def inline_functions(model: ModelProto) -> ModelProto:
+    """ONNX's inliner drops a function's default attributes, so write them into each call first."""
+    result = copy(model)
+    defaults = {(each.domain, each.name): each.attribute_proto for each in model.functions}
+    for node in walk.every_node(result):
+        given = {each.name for each in node.attribute}
+        node.attribute.extend(
+            each for each in defaults.get((node.domain, node.op_type), ()) if each.name not in given
+        )
+    return inliner.inline_local_functions(result)
 
 
 def widen(model: ModelProto) -> ModelProto:

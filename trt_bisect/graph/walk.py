@@ -15,6 +15,13 @@ def op(node: NodeProto) -> str:
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
+def opset(model: ModelProto) -> int:
+    """The standard domain's version; a common one if the model uses none."""
+    return next(
+        (each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), 13
+    )
+
+
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
     return next(found, default)

@@ -33,6 +33,8 @@ class Difference:
     worst: Element | None = None
     """The element that is furthest beyond its allowance."""
     is_discrete: bool = False
+    is_compared: bool = True
+    """False if a near tie decides the shape, so that elements cannot be paired."""
 
     @property
     def size(self) -> int:

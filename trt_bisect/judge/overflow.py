@@ -13,6 +13,8 @@ from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.tensors import Array, Tensors, cast, is_float
 
 _FP16_MAX = 65504.0
+# A computed value this near the limit may round to either side of it.
+_NEAR = 0.02
 _MOST_TRIED = 6
 
 
@@ -26,28 +28,42 @@ class Loss:
     value: float
     limit: str
     outcomes: tuple[Array, ...]
-    """What the target may hold in its place: converted, then clamped."""
+    """What the target may hold in its place: converted, clamped, then any borderline cases."""
     is_underflow: bool = False
 
 
 def explain_overflow(yardstick: Yardstick, actual: Tensors, values: ModelValues) -> Cause | None:
     """The first loss of range that, played through the reference, gives the target's result."""
-    wrong = {n: actual[n] for n, each in yardstick.measure(actual).items() if each.is_wrong}
+    differences = yardstick.measure(actual)
+    wrong = {name: actual[name] for name, each in differences.items() if each.is_wrong}
+    if not all(array.size for array in wrong.values()):
+        return None
     graph = values.graph
     relevant = graph.ancestors(graph.producers(wrong))
     found = [each for each in losses(values, yardstick.precision) if each.node in relevant]
     found.sort(key=lambda loss: loss.is_underflow)  # Far less often the cause.
     groups = [[loss] for loss in found[:_MOST_TRIED]] + ([found] if len(found) > 1 else [])
-    for group in groups:
-        for which in range(max(len(loss.outcomes) for loss in group)):
-            replaced = {loss.tensor: loss.outcomes[which % len(loss.outcomes)] for loss in group}
-            try:
-                model, inputs = values.with_values(replaced)
-                if Yardstick(values.reference, model, inputs, yardstick.precision).agrees(wrong):
-                    return cause_of(group[0], values)
-            except ReferenceFailed:
-                continue
-    return None
+    explaining = (group for group in groups if _plays_out(group, wrong, yardstick, values))
+    return next((cause_of(group[0], values) for group in explaining), None)
+
+
+def _plays_out(
+    group: list[Loss], wrong: Tensors, yardstick: Yardstick, values: ModelValues
+) -> bool:
+    """Whether each wrong element is right under one of the outcomes."""
+    left = {name: yardstick.wrong_mask(name, array) for name, array in wrong.items()}
+    for which in range(max(len(loss.outcomes) for loss in group)):
+        replaced = {loss.tensor: loss.outcomes[which % len(loss.outcomes)] for loss in group}
+        try:
+            played = Yardstick(values.reference, *values.with_values(replaced), yardstick.precision)
+            played.measure(wrong)
+            for name, array in wrong.items():
+                left[name] &= played.wrong_mask(name, array)
+        except ReferenceFailed:
+            continue
+        if not any(mask.any() for mask in left.values()):
+            return True
+    return False
 
 
 def overflow_is_harmless(yardstick: Yardstick, values: ModelValues) -> bool:
@@ -72,7 +88,7 @@ def cause_of(loss: Loss, values: ModelValues) -> Cause:
 def losses(values: ModelValues, precision: Precision) -> Iterator[Loss]:
     """In running order."""
     graph = values.graph
-    seen = set()
+    seen, exact = set(), {*graph.data_free(shapes=True), *graph.inputs}
     for index in range(len(graph.nodes)):
         for name in (*graph.reads[index], *graph.writes[index]):
             if name in seen or name not in values:
@@ -82,24 +98,30 @@ def losses(values: ModelValues, precision: Precision) -> Iterator[Loss]:
             if graph.op(index) == "Constant":  # A weight by another name.
                 holder = graph.consumers.get(name, [index])[0]
             is_fp16 = name in values.types and values.types[name].element == TensorProto.FLOAT16
-            if loss := _loss(name, holder, values[name], is_fp16 or precision == "fp16"):
+            near = 0.0 if name in exact else _NEAR
+            if loss := _loss(name, holder, values[name], is_fp16 or precision == "fp16", near):
                 yield loss
 
 
-def _loss(name: str, node: int, value: Array, may_be_fp16: bool) -> Loss | None:
+def _loss(name: str, node: int, value: Array, may_be_fp16: bool, near: float) -> Loss | None:
     if value.dtype == np.int64:
         limits = np.iinfo(np.int32)
         clamped = np.asarray(np.clip(value, limits.min, limits.max))
         lost = value[clamped != value]
         # Exporters write "to the end" as the largest INT64, and clamping that changes nothing.
         if lost.size and np.abs(cast(lost, np.float64)).min() < 2.0**62:
-            outcomes = (value.astype(np.int32).astype(np.int64), clamped)
+            outcomes: tuple[Array, ...] = (value.astype(np.int32).astype(np.int64), clamped)
             limit = f"INT32, to which TensorRT 8 narrows INT64, ends at {limits.max}"
             return Loss(name, node, float(lost.flat[0]), limit, outcomes)
     elif may_be_fp16 and is_float(value.dtype):
         narrow = cast(value, np.float16)
-        if (lost := value[np.isinf(narrow) & np.isfinite(value)]).size:
-            outcomes = (narrow, np.asarray(np.clip(value, -_FP16_MAX, _FP16_MAX)))
+        edges = [
+            cast(np.asarray(cast(value, np.float64) * (1 + x)), np.float16) for x in (near, -near)
+        ]
+        if (lost := value[np.isinf(edges[0]) & np.isfinite(value)]).size:
+            clamped = np.asarray(np.clip(value, -_FP16_MAX, _FP16_MAX))
+            borderline = (np.where(np.isinf(edge), edge, clamped) for edge in edges if near)
+            outcomes = (narrow, clamped, *borderline)
             largest = float(lost[np.abs(lost).argmax()])
             return Loss(name, node, largest, f"FP16 ends at {_FP16_MAX:g}", outcomes)
         if (lost := value[(narrow == 0) & (value != 0)]).size:

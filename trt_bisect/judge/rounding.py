@@ -1,7 +1,7 @@
 """How much each op may round its operands and results, at a given precision."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from onnx import NodeProto, TensorProto
@@ -54,6 +54,8 @@ _DISCONTINUOUS = _ops(
     GridSample Hardmax Less LessOrEqual MaxPool Mod NonMaxSuppression NonZero QuantizeLinear
     RoiAlign Round Shrink Sign ThresholdedRelu TopK Unique"""
 )
+# And the operand in which each has one.
+_POLES = {"Atanh": 0, "Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "ReduceLogSum": 0, "Tan": 0}
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,9 @@ def operand_slack(
     if op == "NonMaxSuppression" and slot != 0 and precision in ("fp32", "tf32"):
         return None  # Scores are only compared; overlaps are computed.
     lowered = _lowered(stored, precision)
-    if _is_exact(node) or op in ("Cast", "CastLike"):
+    if is_exact(node) or op in ("Cast", "CastLike"):
         return None if lowered == stored else _slack(lowered)
-    growth = _growth(node, known)
+    growth = _growth(node, known, lowered)
     if op in _PRODUCTS and stored == "fp32" and precision != "fp32":
         # TF32 accumulates in FP32; FP16 kernels may accumulate in FP16.
         base = _slack("tf32") if precision == "tf32" else _slack(lowered, growth)
@@ -93,12 +95,12 @@ def result_slack(
 ) -> Slack | None:
     op = walk.op(node)
     stored = _format(name, known)
-    if stored is None or op in _PASSIVE or _is_exact(node):
+    if stored is None or op in _PASSIVE or is_exact(node):
         return None
     lowered = _lowered(stored, precision)
     if op in ("Cast", "CastLike") and lowered == "fp32":
         return None
-    base = _slack(lowered, 1.0 if op in _PRODUCTS else _growth(node, known))
+    base = _slack(lowered, 1.0 if op in _PRODUCTS else _growth(node, known, lowered))
     return Slack(base.relative, _UNIT[lowered] if op in _ABSOLUTE else 0.0, base.subnormal)
 
 
@@ -112,13 +114,19 @@ def can_jump(node: NodeProto, known: Mapping[str, TensorType]) -> bool:
     return node.input[0] not in known or _format(node.input[0], known) is not None
 
 
+def has_pole(node: NodeProto, fixed: Container[str]) -> bool:
+    """Whether its result can grow without bound as an operand that is not `fixed` nears a point."""
+    slot = _POLES.get(walk.op(node))
+    return slot is not None and node.input[slot] not in fixed
+
+
 def storage_slack(element: int, precision: Precision) -> Slack | None:
     """What merely holding a tensor of this type may cost. None if it is not a float."""
     stored = _FORMAT_OF_TYPE.get(element)
     return stored and _slack(_lowered(stored, precision))
 
 
-def _is_exact(node: NodeProto) -> bool:
+def is_exact(node: NodeProto) -> bool:
     if walk.op(node).startswith("Scatter"):
         return bool(walk.attribute(node, "reduction", b"none") not in (b"add", b"mul"))
     return walk.op(node) in _EXACT
@@ -139,8 +147,12 @@ def _slack(form: Precision, growth: float = 1.0) -> Slack:
     return Slack(_UNIT[form] * growth, subnormal=_FP16_SUBNORMAL_UNIT if form == "fp16" else 0.0)
 
 
-def _growth(node: NodeProto, known: Mapping[str, TensorType]) -> float:
-    return math.sqrt(max(1.0, _terms(node, known) / _SHORT_SUM))
+def _growth(node: NodeProto, known: Mapping[str, TensorType], form: Precision) -> float:
+    """BF16 sums are kept in FP32. FP16 ones may not be, but reductions add them up as a tree."""
+    growth = math.sqrt(max(1.0, _terms(node, known) / _SHORT_SUM))
+    if form == "fp32" or (form == "fp16" and walk.op(node) in _PRODUCTS):
+        return growth
+    return min(growth, 2.0) if form == "fp16" else 1.0
 
 
 def _terms(node: NodeProto, known: Mapping[str, TensorType]) -> float:

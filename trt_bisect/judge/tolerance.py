@@ -48,6 +48,10 @@ class Tolerance:
                         f"atol={self.atol or 0:g}, rtol={self.rtol or 0:g}"
                     )
         copies = ({name: x.copy() for name, x in side.items()} for side in (expected, actual))
-        if self.accept and not self.accept(*copies):
-            return "your accept function rejects the outputs"
-        return None
+        try:
+            accepted = self.accept is None or np.all(np.asarray(self.accept(*copies)))
+        except Exception as error:
+            raise BisectError(
+                f"accept raised {error!r}. It is given two dicts of outputs, expected and actual."
+            ) from error
+        return None if accepted else "your accept function rejects the outputs"

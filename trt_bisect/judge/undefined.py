@@ -1,6 +1,7 @@
 """Recognise differences that lie where ONNX defines no result."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,38 +30,39 @@ class Gap:
     """A use of an op that ONNX leaves open."""
 
     reason: str
-    tensor: str | None = None
-    elements: Array | None = None
-    """Which elements of the operand `tensor` are affected. None: the whole result is."""
+    variants: Sequence[Tensors] = ()
+    """Other values for some tensors. What moves with them is undefined; with none, all is."""
 
 
 def explain_undefined(yardstick: Yardstick, actual: Tensors, values: ModelValues) -> Cause | None:
     """The first undefined use, if such uses account for every wrong element."""
     wrong = [name for name, each in yardstick.measure(actual).items() if each.is_wrong]
     graph = values.graph
-    relevant = sorted(graph.ancestors(graph.producers(wrong)))
-    found = [(index, gap) for index in relevant for gap in gaps(graph.nodes[index], values)]
+    found = [
+        (index, gap)
+        for index in sorted(graph.ancestors(graph.producers(wrong)))
+        if not _beyond_reordering(graph.nodes[index], yardstick, actual)
+        for gap in gaps(graph.nodes[index], values)
+    ]
     if not found:
         return None
-    void = graph.descendants(index for index, gap in found if gap.tensor is None)
+    void = graph.descendants(index for index, gap in found if not gap.variants)
     wrong = [name for name in wrong if graph.producer.get(name) not in void]
-    marked = [(gap.tensor, gap.elements) for _, gap in found if gap.tensor]
-    if wrong:
-        # Whatever moves when the offending elements change depends on them.
-        runs = [
-            values.run_with({n: np.where(at, x, values[n]) for n, at in marked if at is not None})
-            for x in _STAND_INS
-        ]
-        for name in wrong:
-            expected = yardstick.expected[name]
-            results = [run[name] for run in runs if run]
-            if any(result.shape != expected.shape for result in results):
-                continue
-            if actual[name].shape != expected.shape:
-                return None
-            moved = np.any([distance(expected, result) > 0 for result in results], axis=0)
-            if (yardstick.wrong_mask(name, actual[name]) & ~moved).any():
-                return None
+    varied = [gap.variants for _, gap in found if gap.variants]
+    runs = [
+        values.run_with({n: x for each in varied for n, x in each[turn % len(each)].items()})
+        for turn in range(len(_STAND_INS) if wrong else 0)
+    ]
+    for name in wrong:
+        expected = yardstick.expected[name]
+        results = [run[name] for run in runs if run]
+        if any(result.shape != expected.shape for result in results):
+            continue
+        if actual[name].shape != expected.shape:
+            return None
+        moved = np.any([distance(expected, result) > 0 for result in results], axis=0)
+        if (yardstick.wrong_mask(name, actual[name]) & ~moved).any():
+            return None
     index, gap = found[0]
     return Cause("undefined", graph.nodes[index].name, gap.reason)
 
@@ -73,6 +75,30 @@ def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
     return None
 
 
+def _is_unsorted(node: NodeProto) -> bool:
+    return walk.op(node) == "TopK" and not walk.attribute(node, "sorted", 1)
+
+
+def _beyond_reordering(node: NodeProto, yardstick: Yardstick, actual: Tensors) -> bool:
+    """Whether an unsorted TopK's results are wrong in any order."""
+    if not _is_unsorted(node):
+        return False
+    axis = walk.attribute(node, "axis", -1)
+    for name in set(node.output).intersection(actual):
+        expected = yardstick.expected[name]
+        if actual[name].shape != expected.shape:
+            return True
+        ranks = expected.argsort(axis).argsort(axis)
+        ordered = np.sort(cast(actual[name], expected.dtype), axis)
+        if not yardstick.agrees({name: np.take_along_axis(ordered, ranks, axis)}):
+            return True
+    return False
+
+
+def _varying(reason: str, name: str, value: Array, elements: Array) -> Gap:
+    return Gap(reason, [{name: np.where(elements, other, value)} for other in _STAND_INS])
+
+
 def _is_random(node: NodeProto) -> bool:
     return any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node]))
 
@@ -81,14 +107,17 @@ def gaps(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:
     op = walk.op(node)
     if _is_random(node):
         yield Gap(_RANDOM)
-    if op == "TopK" and not walk.attribute(node, "sorted", 1):
-        yield Gap("With sorted=0, ONNX leaves the order of its results open.")
+    if _is_unsorted(node) and all(name in values for name in node.output):
+        axis = walk.attribute(node, "axis", -1)
+        rolled = [{n: np.roll(values[n], by, axis) for n in node.output} for by in (1, -1, 2)]
+        yield Gap("With sorted=0, ONNX leaves the order of its results open.", rolled)
     if not all(name in values for name in node.input if name):
         return
     if op in _ORDERING:
         for name in filter(None, node.input):
             if is_float(values[name].dtype) and (nan := np.isnan(values[name])).any():
-                yield Gap(f"Its operand '{name}' holds NaN, of which ONNX says nothing.", name, nan)
+                reason = f"Its operand '{name}' holds NaN, of which ONNX says nothing."
+                yield _varying(reason, name, values[name], nan)
     if op == "Dropout" and len(node.input) > 2 and node.input[2] and values[node.input[2]].any():
         yield Gap("In training mode it draws random numbers, which differ between runtimes.")
     elif op == "Cast":
@@ -96,9 +125,11 @@ def gaps(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:
     elif op in ("Div", "Mod"):
         divisor = values[node.input[1]]
         if not is_float(divisor.dtype) and not divisor.all():
-            yield Gap("It divides an integer by zero.", node.input[1], divisor == 0)
+            yield _varying("It divides an integer by zero.", node.input[1], divisor, divisor == 0)
     elif op in (*_BY_AXIS, "GatherND", "ScatterND"):
-        yield from _bad_indices(node, values[node.input[0]], values[node.input[1]])
+        # A malformed node is an invalid model, which is another matter.
+        with contextlib.suppress(IndexError, ValueError):
+            yield from _bad_indices(node, values)
 
 
 def _bad_casts(node: NodeProto, operand: Array) -> Iterator[Gap]:
@@ -108,10 +139,11 @@ def _bad_casts(node: NodeProto, operand: Array) -> Iterator[Gap]:
         bad = np.asarray(~((whole >= limits.min) & (whole < float(limits.max + 1))))
         if bad.any():
             reason = f"It casts {operand[bad].flat[0]:g} to {dtype}, which cannot hold it."
-            yield Gap(reason, node.input[0], bad)
+            yield _varying(reason, node.input[0], operand, bad)
 
 
-def _bad_indices(node: NodeProto, data: Array, indices: Array) -> Iterator[Gap]:
+def _bad_indices(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:
+    data, indices = values[node.input[0]], values[node.input[1]]
     axis = walk.attribute(node, "axis", 0)
     if node.op_type in _BY_AXIS:
         sizes = np.array(data.shape[axis])
@@ -138,4 +170,5 @@ def _bad_indices(node: NodeProto, data: Array, indices: Array) -> Iterator[Gap]:
         if repeated.any():
             trailing = data.ndim - len(shape)
             reason = "Its indices repeat, and ONNX does not say which update wins."
-            yield Gap(reason, node.input[2], repeated.reshape(flat.shape + (1,) * trailing))
+            repeated = repeated.reshape(flat.shape + (1,) * trailing)
+            yield _varying(reason, node.input[2], values[node.input[2]], repeated)

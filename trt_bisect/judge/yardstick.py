@@ -21,6 +21,8 @@ _MARGIN = 2.0
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
 _ROUNDS = ((2, 20.0), (8, 4.0), (32, 1.0))
 _BATCH = 8
+# An element is near a pole if it moves this much, for its tensor and for its own value.
+_POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 _FP16_MAX = 65504.0
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 
@@ -32,7 +34,8 @@ class _Spread:
     largest: Array
     draws: int = 0
     squares: float = 0.0
-    shape_moves: bool = False
+    shape_moves: Array | None = None
+    """How far each dimension moved, if a near tie decides the shape."""
 
 
 class Yardstick:
@@ -83,7 +86,9 @@ class Yardstick:
         return True
 
     def wrong_mask(self, name: str, actual: Array) -> Array:
-        """Call after `measure`."""
+        """Call after `measure`. With the wrong shape, every element is wrong."""
+        if actual.shape != self.expected[name].shape:
+            return np.ones(actual.shape, bool)
         return np.asarray(self._error(name, actual) > self._allowance(name))
 
     def allowance(self, name: str) -> Array:
@@ -112,14 +117,24 @@ class Yardstick:
 
     def _difference(self, name: str, actual: Array) -> Difference:
         expected, spread = self.expected[name], self._spreads.get(name)
+        moves = spread.shape_moves if spread else None
+        shapes = (name, expected.shape, actual.shape)
         if actual.shape != expected.shape:
-            excused = spread is not None and spread.shape_moves
-            return Difference(name, expected.shape, actual.shape, is_wrong=not excused)
+            excused = (
+                moves is not None
+                and actual.ndim == expected.ndim
+                and (np.abs(np.subtract(actual.shape, expected.shape)) <= _MARGIN * moves).all()
+            )
+            return Difference(*shapes, is_wrong=not excused, is_compared=not excused)
         if np.array_equal(expected, actual):
-            return Difference(name, expected.shape, actual.shape, is_wrong=False)
+            return Difference(*shapes, is_wrong=False)
         usual = (spread.squares / spread.draws) ** 0.5 if spread and spread.draws else 0.0
         error = self._error(name, actual)
-        return describe(name, expected, actual, error, self._allowance(name), usual)
+        found = describe(name, expected, actual, error, self._allowance(name), usual)
+        if found.is_wrong and moves is not None:
+            # One element in and another out would shift all between them.
+            return Difference(*shapes, is_wrong=False, is_compared=False)
+        return found
 
     def _error(self, name: str, actual: Array) -> Array:
         expected = self.expected[name]
@@ -137,16 +152,19 @@ class Yardstick:
 
     def _allowance(self, name: str) -> Array:
         expected, spread = self.expected[name], self._spreads.get(name)
-        if spread and spread.shape_moves:
-            return np.full(expected.shape, np.inf)
-        if not is_float(expected.dtype):
-            # Indices have no scale: one that rounding can change at all may be anything.
-            moves = spread.largest > 0 if spread else np.zeros(expected.shape, bool)
-            return np.asarray(np.where(moves, np.inf, 0.0))
         allowance = self._floor(name, expected)
-        if spread:
-            # The second term covers elements that the draws happened to move very little.
-            allowance = allowance + _MARGIN * (spread.largest + _modest(spread.largest))
+        if not spread:
+            return allowance
+        if not is_float(expected.dtype):
+            return np.asarray(_MARGIN * spread.largest)
+        # The modest move covers elements that the draws happened to move very little.
+        modest = _modest(spread.largest)
+        allowance = allowance + _MARGIN * (spread.largest + modest)
+        if self._noisy.has_poles:
+            # No number of draws bounds an element that is near a pole.
+            stands_out = spread.largest > _POLE_OVER_MODEST * modest * (expected.size > _FEW)
+            near = stands_out & (spread.largest > _POLE_OF_VALUE * np.abs(expected))
+            allowance = np.where(near, np.inf, allowance)
         return np.asarray(allowance)
 
     def _floor(self, name: str, expected: Array) -> Array:
@@ -161,6 +179,8 @@ class Yardstick:
         if not self._noisy.is_smooth:
             return False
         limit = self._allowance(difference.tensor).max(initial=0)
+        if self._noisy.has_poles and 2 * difference.wrong_elements < difference.size:
+            return False
         return bool(
             np.isfinite(difference.largest_error) and difference.largest_error > lead * limit
         )
@@ -194,7 +214,10 @@ class Yardstick:
         expected, spread = self.expected[name], self._spreads[name]
         spread.draws += 1
         if drawn.shape != expected.shape:
-            spread.shape_moves = True
+            if drawn.ndim == expected.ndim:
+                moves = np.abs(np.subtract(drawn.shape, expected.shape)) * gain
+                so_far = 0 if spread.shape_moves is None else spread.shape_moves
+                spread.shape_moves = np.maximum(so_far, moves)
             return
         moved = distance(expected, drawn) * gain
         spread.largest = np.maximum(spread.largest, moved)

@@ -10,6 +10,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import types, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import ranged_by_value
+from trt_bisect.loading.profile import share_named_dims
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
 
 _REARRANGING = frozenset(
@@ -25,6 +26,7 @@ _LARGEST_INPUT = 2**31
 
 def generate(graph: Graph, profile: Profile) -> Tensors:
     """Inputs at the profile's opt shapes. A dynamic dimension with no profile is 1."""
+    profile = share_named_dims(graph, profile)
     blank: Tensors = {}
     fixed: Tensors = {}
     for name, value in graph.inputs.items():
@@ -85,8 +87,10 @@ def _values(
     ops = {walk.op(node) for node, _ in uses}
     if indexed:
         return _indices(shape, indexed, known, rng)
-    if is_float(dtype):
+    if is_float(dtype) and dtype.itemsize > 1:
         return rng.uniform(0.1, 2, shape) if ops & _POSITIVE_ONLY else rng.standard_normal(shape)
+    if dtype.kind in "Vf":  # FP8 and 4-bit types all hold 0 and 1.
+        return rng.integers(0, 2, shape).astype(np.float32)
     if dtype.kind == "O":
         return np.full(shape, "text", object)
     if dtype.kind == "b":
@@ -129,4 +133,4 @@ def _limits(node: NodeProto, shape: Shape, known: dict[str, types.TensorType]) -
         first, count = walk.attribute(node, "batch_dims", 0), shape[-1] if shape else 1
         sizes = (dims or ())[first : first + count]
         return tuple(size or 1 for size in sizes) if len(sizes) == count else (1,) * count
-    return (dims[walk.attribute(node, "axis", 0)] or 1,) if dims else (1,)
+    return (dims[walk.attribute(node, "axis", 0) % len(dims)] or 1,) if dims else (1,)

@@ -1,5 +1,6 @@
 """Read a model into a private, sorted copy in which every node has its own name."""
 
+import math
 import os
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,7 @@ from onnx import GraphProto, ModelProto, external_data_helper
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, walk
+from trt_bisect.graph.types import PORTABLE_TYPES
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
@@ -35,6 +37,7 @@ def load_model(source: ModelSource) -> ModelProto:
     if not model.graph.node or not model.graph.output:
         raise BisectError("The model has no nodes or no outputs. Export it again.")
     _load_weights(model, folder)
+    _check_weights(model.graph)
     _separate_weights(model)
     _name_nodes(model.graph)
     _check_connections(model.graph)
@@ -88,6 +91,16 @@ def _load_weights(model: ModelProto, folder: Path | None) -> None:
         size += len(tensor.raw_data)
         if size > _PROTOBUF_LIMIT:
             raise BisectError("Models over 2 GB are not supported. Export a part of the model.")
+
+
+def _check_weights(graph: GraphProto) -> None:
+    for weight in graph.initializer:
+        if weight.HasField("raw_data") and weight.data_type in PORTABLE_TYPES:
+            width = onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize
+            if len(weight.raw_data) != math.prod(weight.dims) * width:
+                raise BisectError(
+                    f"The weight '{weight.name}' does not fill its shape. Export the model again."
+                )
 
 
 def _separate_weights(model: ModelProto) -> None:

@@ -34,11 +34,36 @@ def load_profiles(graph: Graph, source: Any) -> list[Profile]:
     return [profile for profile in profiles if profile]
 
 
+def share_named_dims(graph: Graph, profile: Profile) -> Profile:
+    """Add entries for inputs whose dynamic dimensions are all named as ones in the profile."""
+    named = {
+        dim.dim_param: sizes
+        for name, bounds in profile.items()
+        for dim, sizes in zip(
+            graph.inputs[name].type.tensor_type.shape.dim, zip(*bounds, strict=True), strict=False
+        )
+        if dim.dim_param
+    }
+    shared = dict(profile)
+    for name, value in graph.inputs.items():
+        kind = declared(value)
+        if name in profile or kind.size is not None or kind.dims is None:
+            continue
+        sizes = [
+            named.get(dim.dim_param) if size is None else (size,) * 3
+            for dim, size in zip(value.type.tensor_type.shape.dim, kind.dims, strict=True)
+        ]
+        if all(sizes):
+            low, usual, high = zip(*filter(None, sizes), strict=True)
+            shared[name] = (low, usual, high)
+    return shared
+
+
 def complete(
     graph: Graph, given: Sequence[Profile], samples: Sequence[Tensors], notes: list[str]
 ) -> list[Profile]:
     """Profiles with an entry for every dynamic input, which between them admit every sample."""
-    profiles = [dict(profile) for profile in given] or [{}]
+    profiles = [share_named_dims(graph, profile) for profile in given] or [{}]
     for name, value in graph.inputs.items():
         lacking = [profile for profile in profiles if name not in profile]
         if lacking and declared(value).size is None:

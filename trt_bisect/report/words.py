@@ -122,10 +122,8 @@ def _how_far(found: Difference) -> str:
 
 def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     name = f"'{found.tensor}'"
-    if found.actual_shape != found.expected_shape:
-        return (
-            f"{name} has another shape, which a near tie can change. Its values were not compared."
-        )
+    if not found.is_compared:
+        return f"A near tie can change the shape of {name}, so its elements cannot be paired."
     if not found.unequal_elements:
         text = f"{name} is identical"
     elif found.is_discrete:
@@ -159,6 +157,8 @@ def _needs(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[str]:
 def _proof(found: Diagnosis) -> Iterator[str]:
     size = count(len(found.others) + (found.culprit is not None), "node")
     yield f"A reproducer of {size}, fed the real values, {_how_often(found.repeats)}"
+    if found.behind_another:
+        yield "It showed only once the failure above was cut out."
     if found.passes_without_culprit:
         yield "Without the culprit it passes."
     if found.evaluator_agrees:

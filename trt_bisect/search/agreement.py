@@ -1,7 +1,7 @@
 """For a model with no fault: how close it is, and where the difference comes from."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from trt_bisect.graph import edit
 from trt_bisect.judge.difference import Difference, distance, relative
@@ -25,8 +25,12 @@ def conclude_without_fault(
     values: ModelValues,
     observed: Tensors,
     breach: str | None,
+    vouched: Container[str] = (),
 ) -> None:
-    """Set the verdict. `breach` says how the user's own tolerance is exceeded, if it is."""
+    """Set the verdict. `breach` says how the user's own tolerance is exceeded, if it is.
+
+    `vouched` are outputs that were checked node by node, and so need no comparing of their own.
+    """
     graph = values.graph
     unequal = [name for name, each in differences.items() if each.unequal_elements]
     if cause := random_source(graph, unequal):
@@ -39,7 +43,8 @@ def conclude_without_fault(
         agreement.typical = yardstick.typical_error()
         agreement.ties = flipped_ties(values, observed, yardstick.precision)
     result.verdict = "rounding" if breach else "match"
-    if not breach and (lacking := [name for name in graph.outputs if name not in differences]):
+    compared = {name for name, each in differences.items() if each.is_compared or name in vouched}
+    if not breach and (lacking := [name for name in graph.outputs if name not in compared]):
         result.verdict = "unchecked"
         result.reason = f"No fault was found, but the outputs {lacking} were not compared."
 

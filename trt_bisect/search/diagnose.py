@@ -3,24 +3,22 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
-from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.reference import Reference
 from trt_bisect.search.classify import classify
+from trt_bisect.search.controls import rule_out_blind_blame
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.result import Diagnosis, Repeats
 from trt_bisect.search.scan import scan
-from trt_bisect.search.subject import Piece, Selection
+from trt_bisect.search.subject import Selection
 from trt_bisect.tensors import identical
 
 _REPEATS = 4
 _REPEATS_IF_FLAKY = 12
 _CHANCE_OF_FALSE_PASS = 1e-3
 _MOST_TRIES = 25
-# A time-out that needs more nodes than this is more likely a slow build than a hang.
-_LARGEST_HANG = 4
+# One pass by luck would put the blame on the wrong node.
+_PASSES_WITHOUT_CULPRIT = 5
 
 
 def diagnose(problem: Problem, start: Trial, evaluator: Reference | None) -> Diagnosis:
@@ -45,7 +43,7 @@ def diagnose(problem: Problem, start: Trial, evaluator: Reference | None) -> Dia
         _look_inside(search, found)
     _vary_shapes(search, found)
     found.repeats = repeats
-    _rule_out_blind_blame(search, found)
+    rule_out_blind_blame(search, found)
     found.attach(problem.subject, search.best)
     found.needed = search.needed(found.others)
     if not start.failure:
@@ -97,8 +95,7 @@ def _name_culprit(search: Narrowing, found: Diagnosis) -> None:
             return
         answer = Answer.UNKNOWN
         if suspect not in rest:
-            # Twice, since one pass by luck would put the blame on the wrong node.
-            answer, without = problem.check(Selection(rest), search.fault, tries=2)
+            answer, without = problem.check(Selection(rest), search.fault, _PASSES_WITHOUT_CULPRIT)
         if answer is Answer.CLEAR:
             found.culprit, found.passes_without_culprit = suspect, True
             return
@@ -146,35 +143,3 @@ def _vary_shapes(search: Narrowing, found: Diagnosis) -> None:
     if profiles:
         answer, _ = problem.check(replace(selection, static=True), search.fault)
         found.needs_dynamic_shape = answer is Answer.CLEAR
-
-
-def _rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
-    assert found.repeats
-    size = len(search.subject.main_nodes(search.nodes))
-    if found.repeats.failed == 1 < found.repeats.total:
-        found.doubt = "It failed once and never again, which is too seldom to trace to a node."
-    elif search.fault and search.fault.stage == "timeout" and size > _LARGEST_HANG:
-        found.doubt = "No small part of it is slow. The time-out may just be too short."
-    elif search.fault and not search.finished and search.named_node() is None:
-        found.doubt = "The failure needs more nodes than could be tested one by one."
-    elif size == 1 and search.named_node() is None and _fails_on_anything(search):
-        found.doubt = "The target does the same on a trivial model. Check how it is set up."
-    if found.doubt:
-        found.culprit = None
-
-
-def _fails_on_anything(search: Narrowing) -> bool:
-    """A broken set-up fails on every piece, and the search then ends at the first node."""
-    problem = search.problem
-    used = {problem.graph.op(index) for index in search.nodes}
-    model = trivial_model("Abs" if "Neg" in used else "Neg")
-    values = np.linspace(-2, 1, math.prod(TRIVIAL_SHAPE), dtype=np.float32)
-    piece = Piece(model, {model.graph.input[0].name: values.reshape(TRIVIAL_SHAPE)}, ())
-    outcome = problem.target.run(model, [piece.inputs])
-    if search.fault or not outcome.results:
-        control = Trial(search.best.selection, outcome.failure)
-        return problem.answer(control, search.fault) is Answer.SAME
-    try:
-        return not problem.yardstick(piece).agrees(outcome.results[0])
-    except ReferenceFailed:
-        return False

@@ -20,7 +20,7 @@ from trt_bisect.search.unrunnable import explain_reference_failure
 from trt_bisect.tensors import Tensors
 
 # FP16 is only a guess when no precision was declared, so the error must also be of its size.
-_TIMES_TYPICAL = 5.0
+_TIMES_TYPICAL = 8.0
 _ENOUGH_ELEMENTS = 16
 _MILDEST_FIRST = ("match", "unchecked", "inconclusive", "rounding")
 

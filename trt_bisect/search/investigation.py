@@ -10,7 +10,7 @@ from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.agreement import conclude_without_fault, contributors
-from trt_bisect.search.diagnose import diagnose
+from trt_bisect.search.failures import trace_failures
 from trt_bisect.search.given_outputs import check_outputs
 from trt_bisect.search.problem import Problem, Trial
 from trt_bisect.search.result import Diagnosis, Result
@@ -99,7 +99,7 @@ class Investigation:
         if not self._target.capabilities.takes_any_model:
             self._result.add(Diagnosis("fails", self._whole, doubt="A built engine cannot be cut."))
         elif all(gap.lacks_op for gap in problem.subject.gaps):
-            self._result.add(diagnose(problem, self._whole, None))
+            trace_failures(problem, self._whole, self._result)
         else:
             self._explain_reference_failure("")
             self._result.notes.append(f"The target fails too: {outcome.failure.message}")
@@ -147,7 +147,10 @@ class Investigation:
                 result.notes.append("The outputs are within your tolerance all the same.")
             return
         observed = search.scan.seen | whole.actual
-        conclude_without_fault(result, yardstick, whole.differences or {}, values, observed, breach)
+        vouched = search.scan.vouches_for(whole.actual)
+        conclude_without_fault(
+            result, yardstick, whole.differences or {}, values, observed, breach, vouched
+        )
         if result.agreement:
             result.agreement.tensors_checked = len(search.scan.own)
             if breach:

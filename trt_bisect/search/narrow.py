@@ -42,6 +42,9 @@ class Narrowing:
             self.offer(subject.real_nodes(self.nodes.difference(main)))
         patience = _PATIENCE if done and not slow else _SHORT_PATIENCE
         self.finished = self._thin(subject.real_nodes, self.offer, patience)
+        constants = self.nodes.difference(subject.real_nodes(self.nodes))
+        if self.fault and self.offer(constants):  # A Constant has attributes to trip over too.
+            self._thin(sorted, self.offer, _PATIENCE)
 
     def offer(self, nodes: Iterable[int]) -> bool:
         """Whether these nodes show the fault. If so, and they are fewer, they become the best."""

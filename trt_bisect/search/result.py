@@ -47,6 +47,8 @@ class Diagnosis:
     """Why no node is named."""
     needs_dynamic_shape: bool = False
     hidden_by_marking: bool = False
+    behind_another: bool = False
+    """Whether it showed only once an earlier failure was cut out."""
     passes_without_culprit: bool = False
     evaluator_agrees: bool | None = None
     """Whether ONNX's evaluator agrees with the reference. None if it could not say."""

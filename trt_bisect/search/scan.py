@@ -9,7 +9,7 @@ from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.search.problem import Problem
 from trt_bisect.search.subject import Piece, Selection
-from trt_bisect.tensors import Tensors, is_float
+from trt_bisect.tensors import Tensors, identical, is_float
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,16 @@ class Scan:
     """The nodes whose own error is beyond rounding, in order."""
     unseen: int = 0
     """How many tensors could not be marked or judged."""
+
+    def vouches_for(self, outputs: Tensors) -> list[str]:
+        """The outputs that the marked run gave too, if every node of that run passed."""
+        if self.suspects or self.unseen or not all(x.is_compared for x in self.own.values()):
+            return []
+        return [
+            name
+            for name, array in outputs.items()
+            if name in self.own and identical({name: array}, {name: self.seen[name]})
+        ]
 
 
 def scan(problem: Problem, selection: Selection) -> Scan:

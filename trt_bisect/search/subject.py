@@ -28,6 +28,8 @@ class Selection:
     """The user's own model, with its annotations and unused inputs."""
     static: bool = False
     one_profile: bool = False
+    padded: bool = False
+    """With Identity nodes standing in for the neighbours that were cut away."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ class Subject:
         declarations = [self._declare_input(name, selection.static) for name in inputs]
         outputs = [self._declare_output(name) for name in cut.leaving(graph, selection.nodes)]
         model = cut.extract(graph, selection.nodes, declarations, outputs + marks, constants)
+        if selection.padded:
+            model = edit.pad(model)
         return Piece(model, inputs, self._profiles_for(declarations, selection))
 
     def _is_support(self, index: int) -> bool:

@@ -1,0 +1,112 @@
+"""The allowance holds where noise alone would mislead: poles, equalities, integers, shapes."""
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import targets
+from tests.models import normal, parse
+from trt_bisect import OnnxRuntime
+from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.search.classify import explain
+from trt_bisect.trials.runner import Runner
+
+
+@pytest.fixture(scope="module")
+def judge():
+    """The yardstick for a model, and what a target that only rounds so gives for it."""
+    with Runner(OnnxRuntime()) as runner:
+
+        def judge(model, x, precision):
+            copy = onnx.ModelProto.FromString(model.SerializeToString())
+            rounded = getattr(targets, precision, targets.healthy)(
+                copy, {"x": x}, {"x": [x.shape] * 3}
+            )
+            return Yardstick(Reference(runner), model, {"x": x}, precision), rounded
+
+        yield judge
+
+
+@pytest.mark.parametrize("opset", [6, 7, 9, 11, 13, 18, 21, 22, 23])
+def test_every_opset(judge, opset):
+    model = parse(
+        "(float[16, 64] x) => (float[16, 64] y) { s = MatMul(x, w) y = Tanh(s) }",
+        opset,
+        w=normal(64, 64) / 8,
+    )
+    yardstick, _ = judge(model, normal(16, 64, seed=1), "fp32")
+    exact = yardstick.expected["y"]
+    assert yardstick.agrees({"y": exact * (1 + 5e-6)})
+    assert not yardstick.agrees({"y": exact * 1.001})
+
+
+@pytest.mark.parametrize(
+    ("result", "nodes", "precision", "shift"),
+    [
+        ("float", "s = MatMul(x, w) y = Div(x, s)", "tf32", 0),
+        ("float", "s = MatMul(x, w) d = Sub(x, s) a = Abs(d) y = Log(a)", "fp16", 0),
+        ("float", "t = Tanh(x) y = LayerNormalization(t, ones)", "fp16", -6),
+        ("bool", "s = MatMul(x, w) top = ReduceMax<axes=[1]>(s) y = Equal(s, top)", "fp16", 0),
+        ("float", "s = MatMul(x, w) i = Cast<to=6>(s) y = Cast<to=1>(i)", "fp16", 0),
+    ],
+)
+def test_no_alarm(judge, result, nodes, precision, shift):
+    weights = {"w": normal(64, 64), "ones": np.ones(64, np.float32)}
+    model = parse(f"(float[n, 64] x) => ({result}[n, 64] y) {{ {nodes} }}", **weights)
+    yardstick, rounded = judge(model, normal(2048, 64, seed=1) + shift, precision)
+    assert yardstick.agrees(rounded)
+    assert shift or not yardstick.agrees({"y": np.roll(rounded["y"], 1)})
+
+
+@pytest.mark.parametrize(
+    ("result", "nodes", "garbage"),
+    [
+        ("int32[4, 64]", "y = Cast<to=6>(x)", -7),
+        ("int64[4]", "y = ArgMax<axis=1, keepdims=0>(x)", 12345),
+        ("bool[4, 64]", "top = ReduceMax<axes=[1]>(x) y = Equal(x, top)", False),
+    ],
+)
+def test_a_near_tie_does_not_excuse_garbage(judge, result, nodes, garbage):
+    model = parse(f"(float[4, 64] x) => ({result} y) {{ {nodes} }}")
+    yardstick, rounded = judge(model, np.round(normal(4, 64) * 3) + 1000, "fp16")
+    assert not yardstick.agrees({"y": np.full_like(rounded["y"], garbage)})
+
+
+def test_a_shape_that_ties_decide_may_move_only_a_little(judge):
+    model = parse(
+        """(float[512, 64] x) => (int64[2, n] y)
+        { s = MatMul(x, w) above = Greater(s, zero) y = NonZero(above) }""",
+        w=normal(64, 64),
+        zero=np.float32(0),
+    )
+    yardstick, rounded = judge(model, normal(512, 64, seed=1), "tf32")
+    (difference,) = yardstick.measure(rounded).values()
+    assert (difference.is_wrong, difference.is_compared) == (False, False)
+    assert not yardstick.agrees({"y": rounded["y"][:, :1000]})
+
+
+def test_default_attributes_of_functions_are_kept(judge):
+    function = """<domain: "local", opset_import: ["" : 17]>
+        Leak <slope: float = 0.9> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }"""
+    model = parse("(float[64] x) => (float[64] y) { y = local.Leak(x) }", functions=function)
+    x = normal(64)
+    yardstick, _ = judge(model, x, "fp32")
+    assert not yardstick.agrees({"y": np.where(x > 0, x, x * 0.01)})
+
+
+def test_overflow_with_values_on_the_edge(judge):
+    model = parse(
+        "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=normal(64, 64) * 5e3
+    )
+    yardstick, rounded = judge(model, normal(1024, 64, seed=1), "fp16")
+    assert explain(yardstick, rounded).verdict == "overflow"
+    rounded["y"][0] = 5
+    assert explain(yardstick, rounded) is None
+
+
+def test_an_unsorted_topk_may_only_reorder(judge):
+    model = parse("(float[32] x) => (float[5] y) { y, at = TopK<sorted=0>(x, k) }", k=[5])
+    yardstick, rounded = judge(model, normal(32), "fp32")
+    assert explain(yardstick, {"y": rounded["y"][::-1]}).verdict == "undefined"
+    assert explain(yardstick, {"y": rounded["y"] + 1}) is None

@@ -1,0 +1,97 @@
+"""Write the ONNX nodes that perturb one tensor."""
+
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from trt_bisect.graph.cut import declare
+from trt_bisect.judge.rounding import Slack
+from trt_bisect.tensors import Tensors
+
+# ONNX Runtime has no RandomUniformLike from this opset on.
+_FIRST_OPSET_WITHOUT_RANDOM = 22
+_LARGEST_ANGLE = 1e3
+_PRIME = 2**31 - 1
+
+
+class Perturber:
+    """Appends to `nodes`. Uses only ops that every opset from 7 on has in some form."""
+
+    def __init__(self, prefix: str, opset: int) -> None:
+        self.nodes: list[NodeProto] = []
+        self.count = 0
+        self._prefix, self._opset = prefix, opset
+        self._constants: dict[tuple[float, str], str] = {}
+
+    def controls(self, draw: int, strength: float, truncation: float) -> Tensors:
+        """The extra inputs for one run. Each draw gives other noise, even in a new session."""
+        values = {"phase": 1 + draw * 0.618, "strength": strength, "truncation": truncation}
+        return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
+
+    def finish(self, graph: GraphProto) -> None:
+        """Give the outermost graph the constants and inputs that the new nodes read."""
+        for (value, dtype), name in self._constants.items():
+            graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
+        graph.input.extend(declare(name, x, ()) for name, x in self.controls(0, 0, 0).items())
+
+    def perturb(self, source: str, slack: Slack, element: int) -> str:
+        """`source * (1 + relative * noise) + absolute * other noise`, written by the last node."""
+        emit, double = self.emit, element == TensorProto.DOUBLE
+
+        def typed(name: str) -> str:
+            return emit("Cast", name, to=TensorProto.DOUBLE) if double else name
+
+        angle = emit("Mul", self._angles(source), self._prefix + "phase")
+        spread, centre = self._scaled(slack.relative), self._constant(1)
+        if slack.subnormal and not double:
+            # Near step / |x|, but below 1, and falling away where x would become 0: that is a
+            # loss of range, to be reported, and not rounding.
+            step, size = self._scaled(slack.subnormal), emit("Abs", source)
+            damped = emit("Add", size, emit("Div", self._constant(2 * slack.subnormal**2), size))
+            spread = emit("Add", spread, emit("Div", step, damped))
+        if slack.truncation:
+            centre = emit("Add", centre, self._scaled(slack.truncation, "truncation"))
+        factor = emit("Add", emit("Mul", emit("Sin", angle), spread), centre)
+        moved = emit("Mul", source, typed(factor))
+        if not slack.absolute:
+            return moved
+        other = emit("Sin", emit("Add", angle, angle))  # The same noise would cancel at -1.
+        return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
+
+    def nearly_equal(self, left: str, right: str, slack: Slack, element: int) -> str:
+        """Rounding makes close values equal, which noise alone never would."""
+        emit = self.emit
+        reach = emit("Abs", emit("Sub", self.perturb(left, slack, element), left))
+        return emit("Less", emit("Abs", emit("Sub", left, right)), emit("Add", reach, reach))
+
+    def emit(self, op_type: str, *operands: str, **attributes: Any) -> str:
+        name = self.fresh()
+        self.nodes.append(helper.make_node(op_type, operands, [name], name, **attributes))
+        return name
+
+    def fresh(self) -> str:
+        self.count += 1
+        return f"{self._prefix}{self.count}"
+
+    def _angles(self, like: str) -> str:
+        """A repeatable random number for each element."""
+        emit = self.emit
+        if self._opset < _FIRST_OPSET_WITHOUT_RANDOM:
+            seed, dtype = float(self.count), TensorProto.FLOAT
+            return emit("RandomUniformLike", like, high=_LARGEST_ANGLE, seed=seed, dtype=dtype)
+        zero, one, step, start, prime = (
+            self._constant(value, "int64")
+            for value in (0, 1, 1103515245, self.count * 2654435761 % _PRIME, _PRIME)
+        )
+        places = emit("Range", zero, emit("Size", like), one)
+        mixed = emit("Mod", emit("Add", emit("Mul", places, step), start), prime)
+        hashed = emit("Cast", emit("Mod", emit("Mul", mixed, mixed), prime), to=TensorProto.FLOAT)
+        angles = emit("Mul", hashed, self._constant(_LARGEST_ANGLE / _PRIME))
+        return emit("Reshape", angles, emit("Shape", like), allowzero=1)
+
+    def _scaled(self, value: float, control: str = "strength") -> str:
+        return self.emit("Mul", self._constant(value), self._prefix + control)
+
+    def _constant(self, value: float, dtype: str = "float32") -> str:
+        return self._constants.setdefault((value, dtype), f"{self._prefix}{dtype}/{value!r}")

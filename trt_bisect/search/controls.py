@@ -1,0 +1,91 @@
+"""Control experiments: would other nodes have done as well as the one about to be blamed?"""
+
+import math
+import re
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from trt_bisect.graph import walk
+from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.search.narrow import Narrowing
+from trt_bisect.search.problem import Answer, Trial
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.subject import Piece, Selection
+from trt_bisect.tensors import Profile
+
+# A time-out that needs more nodes than this is more likely a slow build than a hang.
+_LARGEST_HANG = 4
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc|SIGKILL", re.IGNORECASE)
+
+
+def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
+    """Withdraw or move the blame if the fault is not about that node."""
+    assert found.repeats
+    fault, size = search.fault, len(search.subject.main_nodes(search.nodes))
+    if found.repeats.failed == 1 < found.repeats.total:
+        found.doubt = "It failed once and never again, which is too seldom to trace to a node."
+    elif search.named_node() is not None:
+        return
+    elif fault and fault.stage == "timeout" and size > _LARGEST_HANG:
+        found.doubt = "No small part of it is slow. The time-out may just be too short."
+    elif fault and size > 1 and _OUT_OF_MEMORY.search(fault.message):
+        found.doubt = "It runs out of memory, which no one node does alone."
+    elif fault and not search.finished:
+        found.doubt = "The failure needs more nodes than could be tested one by one."
+    elif size <= 1 and any(_fails_on_anything(search) for _ in range(search.problem.tries)):
+        found.doubt = (
+            "The target does the same on a trivial model of this opset, type and kind of shape. "
+            "Check how it is set up."
+        )
+    elif fault and size > 1 and found.culprit is not None:
+        _try_stand_ins(search, found)
+    if found.doubt:
+        found.culprit = None
+
+
+def _try_stand_ins(search: Narrowing, found: Diagnosis) -> None:
+    """If an Identity can take the last node's place, the failure lies in an earlier one."""
+    subject = search.subject
+    real = subject.real_nodes(search.nodes)
+    for node in sorted(real, key=lambda index: (index != found.culprit, -index)):
+        rest = subject.close(set(real) - {node})
+        answer = Answer.UNKNOWN
+        if node not in rest:
+            answer, _ = search.problem.check(Selection(rest, padded=True), search.fault)
+        if answer is not Answer.SAME and node == found.culprit:
+            return
+        if answer is Answer.CLEAR:
+            found.culprit = node
+            return
+    found.doubt = "Other nodes in their place fail too, so it is not about any one of them."
+
+
+def _fails_on_anything(search: Narrowing) -> bool:
+    """A broken set-up fails on every piece, and the search then ends at the first node."""
+    problem = search.problem
+    piece = _trivial_like(search.subject.piece(search.best.selection))
+    outcome = problem.target.run(piece.model, [piece.inputs], piece.profiles)
+    if search.fault or not outcome.results:
+        control = Trial(search.best.selection, outcome.failure)
+        return problem.answer(control, search.fault) is Answer.SAME
+    try:
+        return not problem.yardstick(piece).agrees(outcome.results[0])
+    except ReferenceFailed:
+        return False
+
+
+def _trivial_like(piece: Piece) -> Piece:
+    used = {node.op_type for node in piece.model.graph.node}
+    half = any(array.dtype == np.float16 for array in piece.inputs.values())
+    element = TensorProto.FLOAT16 if half else TensorProto.FLOAT
+    op_type = "Abs" if "Neg" in used else "Neg"
+    model = trivial_model(op_type, walk.opset(piece.model), element, bool(piece.profiles))
+    model.ir_version = piece.model.ir_version
+    name, (rows, width) = model.graph.input[0].name, TRIVIAL_SHAPE
+    values = np.linspace(-2, 1, math.prod(TRIVIAL_SHAPE)).reshape(TRIVIAL_SHAPE)
+    profiles: list[Profile] = (
+        [{name: ((1, width), (rows, width), (2 * rows, width))}] if piece.profiles else []
+    )
+    return Piece(model, {name: values.astype(helper.tensor_dtype_to_np_dtype(element))}, profiles)

@@ -140,6 +140,12 @@ def test_a_failure_that_other_nodes_would_cause_too(when, culprit):
     assert (report.verdict, report.culprit and report.culprit.name) == ("fails", culprit), report
 
 
+def test_a_target_that_takes_only_the_whole_model():
+    report = tb.bisect(chain(), target=lambda *_: {"t3": np.zeros((2, 8), np.float32)})
+    assert (report.verdict, report.culprit) == ("wrong", None)
+    assert "Some pieces could not be tried" in text(report)
+
+
 def test_a_failing_constant_is_not_put_on_its_reader():
     model = parse("(float[2] x) => (float[2] y) { c = Constant<value_float=2.0>() y = Mul(x, c) }")
     assert tb.bisect(model, target=Planted("C", effect=raising("no"))).culprit.name == "C"

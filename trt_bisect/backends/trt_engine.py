@@ -31,6 +31,7 @@ class Engine:
         self._trt, self._failure = trt, failure
         self._context: Any = None  # First, so that it is released before the engine and runtime.
         self._engine: Any = None
+        self._data_dependent: set[str] = set()
         self._runtime = trt.Runtime(logger)
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
@@ -83,7 +84,9 @@ class Engine:
             shape = tuple(self._context.get_tensor_shape(name))
         except ValueError:  # An invalid Dims has a negative length.
             raise self._failure(f"the shape of '{name}' could not be computed") from None
-        if -1 in shape:
+        # After one run, TensorRT 8 answers with that run's shape in place of -1.
+        if -1 in shape or name in self._data_dependent:
+            self._data_dependent.add(name)
             allocator = _make_allocator(self._trt, stream)
             self._context.set_output_allocator(name, allocator)
             return lambda: stream.download(allocator.address, allocator.shape, dtype)

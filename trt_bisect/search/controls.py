@@ -36,7 +36,7 @@ def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
         found.doubt = "The failure needs more nodes than could be tested one by one."
     elif size <= 1 and any(_fails_on_anything(search) for _ in range(search.problem.tries)):
         found.doubt = (
-            "The target does the same on a trivial model of this opset, type and kind of shape. "
+            "The target also goes wrong on a trivial model of this opset, type and kind of shape. "
             "Check how it is set up."
         )
     elif fault and size > 1 and found.culprit is not None:
@@ -66,7 +66,9 @@ def _fails_on_anything(search: Narrowing) -> bool:
     """A broken set-up fails on every piece, and the search then ends at the first node."""
     problem = search.problem
     piece = _trivial_like(search.subject.piece(search.best.selection))
-    outcome = problem.target.run(piece.model, [piece.inputs], piece.profiles)
+    outcome = problem.attempt(piece)
+    if outcome is None:
+        return True
     if search.fault or not outcome.results:
         control = Trial(search.best.selection, outcome.failure)
         return problem.answer(control, search.fault) is Answer.SAME

@@ -42,6 +42,8 @@ class Investigation:
             self._run()
         except KeyboardInterrupt:
             self._keep_best_so_far()
+        if self._problem.refusal:
+            self._result.notes.append(f"Some pieces could not be tried. {self._problem.refusal}")
         return self._result
 
     def _run(self) -> None:

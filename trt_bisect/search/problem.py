@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from trt_bisect.errors import BisectError
 from trt_bisect.judge import failures
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.reference import ReferenceFailed
@@ -38,6 +39,7 @@ class Trial:
     runs_differ: bool = False
     log: str = ""
     expected: Tensors = field(default_factory=dict)
+    was_refused: bool = False
 
 
 class Problem:
@@ -48,6 +50,7 @@ class Problem:
         """How many builds must pass before a piece counts as clear."""
         self.best: Trial | None = None
         """The smallest piece so far that shows the fault being followed."""
+        self.refusal: str | None = None
         self._history: dict[tuple[Selection, bool], list[Trial]] = {}
         self._names = [*self.graph.producer, *self.graph.consumers]
         self._names += [node.name for node in self.graph.nodes]
@@ -86,6 +89,8 @@ class Problem:
         return {self.answer(trial, fault) for trial in trials} == {Answer.CLEAR}
 
     def answer(self, trial: Trial, fault: Failure | None) -> Answer:
+        if trial.was_refused:
+            return Answer.UNKNOWN
         if fault is None:
             if trial.differences is None:
                 return Answer.UNKNOWN
@@ -99,7 +104,9 @@ class Problem:
         """Build and run the piece anew."""
         piece = self.subject.piece(selection)
         runs = 1 if len(selection.marks) > 1 else self.runs_per_build
-        outcome = self.target.run(piece.model, [piece.inputs] * runs, piece.profiles)
+        outcome = self.attempt(piece, runs)
+        if outcome is None:
+            return Trial(selection, was_refused=True)
         if judge and outcome.results:
             try:
                 return self.judged(selection, outcome, self.yardstick(piece))
@@ -107,6 +114,15 @@ class Problem:
                 logger.info("The reference cannot judge this piece: %s", error)
         actual = outcome.results[0] if outcome.results else {}
         return Trial(selection, outcome.failure, actual=actual, log=outcome.log)
+
+    def attempt(self, piece: Piece, runs: int = 1) -> Outcome | None:
+        """None if the user's function or hook cannot handle the piece, though it did the model."""
+        try:
+            return self.target.run(piece.model, [piece.inputs] * runs, piece.profiles)
+        except BisectError as error:
+            logger.info("This piece cannot be tried: %s", error)
+            self.refusal = str(error)
+            return None
 
     def judged(self, selection: Selection, outcome: Outcome, yardstick: Yardstick) -> Trial:
         """The trial for several runs on one sample. It is wrong if any run is."""

@@ -14,25 +14,28 @@ from pathlib import Path
 import trt_bisect as tb
 
 
-def run_case(folder, target, timeout, save):
+def run_case(folder, save, **options):
     description = folder / "case.json"
     profile = json.loads(description.read_text()).get("profile") if description.exists() else None
     started = time.perf_counter()
     try:
-        report = tb.bisect(
-            folder / "model.onnx",
-            folder / "inputs.npz",
-            profile=profile,
-            target=target,
-            timeout=timeout,
-        )
+        report = tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)
     except tb.BisectError as error:
-        return (f"`{folder.name}`", f"error: {error}", "", "", "", ""), None
+        return (f"`{folder.name}`", f"error: {error}", "", "", "", "", ""), None
     seconds = time.perf_counter() - started
     verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
     culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
-    sizes = ", ".join(str(size(f.reproducer.model)) for f in report.findings if f.reproducer)
-    row = (f"`{folder.name}`", verdict, culprits, sizes, report.builds, f"{seconds:.1f}")
+    sizes = ", ".join(size(f) for f in report.findings if f.reproducer)
+    workaround = report.workaround.description.split(". ")[0] if report.workaround else ""
+    row = (
+        f"`{folder.name}`",
+        verdict,
+        culprits,
+        sizes,
+        workaround,
+        report.builds,
+        f"{seconds:.1f}",
+    )
     if save:
         (save / f"{folder.name}.json").write_text(report.to_json())
         if report.reproducer:
@@ -40,8 +43,9 @@ def run_case(folder, target, timeout, save):
     return row, json.loads(report.to_json())["target"]
 
 
-def size(model):
-    return sum(node.op_type != "Constant" for node in model.graph.node)
+def size(finding):
+    count = sum(node.op_type != "Constant" for node in finding.reproducer.model.graph.node)
+    return f"{count}{'' if finding.is_minimal else '*'}"
 
 
 def main():
@@ -50,6 +54,8 @@ def main():
     parser.add_argument("names", nargs="*", default=["*"], help="glob patterns; default: all")
     parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
     parser.add_argument("--timeout", type=float)
+    parser.add_argument("--max-seconds", type=float, help="for each case")
+    parser.add_argument("--only-locate", action="store_true", help="no shrinking, no workaround")
     parser.add_argument("--save", type=Path, help="a new folder for reports and reproducers")
     parser.add_argument("--fp16", action="store_true")
     parser.add_argument("--noTF32", action="store_true")
@@ -58,21 +64,23 @@ def main():
     target = tb.TensorRT(
         fp16=args.fp16, tf32=False if args.noTF32 else None, tactic_sources=args.tacticSources
     )
-    models = (path for name in args.names for path in args.folder.glob(f"{name}/model.onnx"))
-    folders = sorted({path.parent for path in models})
+    found = (sorted(args.folder.glob(f"{name}/model.onnx")) for name in args.names)
+    folders = list(dict.fromkeys(path.parent for paths in found for path in paths))
     if not folders:
         parser.error(f"no such case in {args.folder}")
     if args.save:
         args.save.mkdir(parents=True)
-    print("| Case | Verdict | Culprit | Reproducer nodes | Builds | Seconds |")
-    print("|---|---|---|---|---|---|")
+    print("| Case | Verdict | Culprit | Reproducer nodes | Workaround | Builds | Seconds |")
+    print("|---|---|---|---|---|---|---|")
     targets = set()
-    run = partial(run_case, target=target, timeout=args.timeout, save=args.save)
+    steps = dict.fromkeys(("shrink_nodes", "shrink_tensors", "workaround"), not args.only_locate)
+    limits = {"timeout": args.timeout, "max_seconds": args.max_seconds}
+    run = partial(run_case, save=args.save, target=target, **limits, **steps)
     with ThreadPoolExecutor(args.jobs) as pool:
         for row, description in pool.map(run, folders):
             print("|", " | ".join(map(str, row)), "|", flush=True)
             targets.add(description)
-    print(f"\n{', '.join(targets - {None})}; {args.jobs} at once.")
+    print(f"\n{', '.join(targets - {None})}; {args.jobs} at once. *: not known to be minimal.")
 
 
 if __name__ == "__main__":

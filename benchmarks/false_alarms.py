@@ -13,11 +13,12 @@ from pathlib import Path
 
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
+from tests.models import ONLY_LOCATE
 
 
 def run_seed(seed, save):
     model, inputs, profile = random_graph(seed, dynamic=seed % 4 == 3)
-    report = tb.bisect(model, inputs, profile=profile, timeout=60)
+    report = tb.bisect(model, inputs, profile=profile, timeout=60, **ONLY_LOCATE)
     data = json.loads(report.to_json())
     for finding in data["findings"]:
         errors = [

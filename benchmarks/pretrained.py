@@ -13,6 +13,7 @@ import onnx
 
 import trt_bisect as tb
 from tests import targets
+from tests.models import ONLY_LOCATE
 
 
 def minilm(_):
@@ -47,7 +48,7 @@ def main():
         for node in (None, *(names[len(names) // 2] for names in groups)):
             target = targets.Planted(node, scale=1.01, shift=0, base=targets.tf32)
             started = time.perf_counter()
-            report = tb.bisect(model, inputs, target=target)
+            report = tb.bisect(model, inputs, target=target, **ONLY_LOCATE)
             seconds = f"{time.perf_counter() - started:.0f}"
             found = [each.culprit and each.culprit.name for each in report.findings]
             failures += (report.verdict, found) != (("wrong", [node]) if node else ("match", []))

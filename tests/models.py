@@ -10,6 +10,7 @@ from onnx import numpy_helper
 import trt_bisect as tb
 
 CASES = Path(__file__).parent / "cases"
+ONLY_LOCATE = {"shrink_nodes": False, "shrink_tensors": False, "workaround": False}
 
 
 def parse(graph, opset=17, functions="", **weights):
@@ -43,6 +44,11 @@ def text(report):
 
 def node_names(report):
     return [node.name for node in report.reproducer.model.graph.node]
+
+
+def locate(*arguments, **options):
+    """Find the fault, and leave the reproducer as it was cut."""
+    return tb.bisect(*arguments, **ONLY_LOCATE, **options)
 
 
 def bisect_case(name, **options):

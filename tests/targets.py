@@ -9,6 +9,8 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from trt_bisect.graph.index import Graph
+
 
 def healthy(model, inputs, profile):
     """Holds every piece to what TensorRT asks: a valid model, and inputs within the profile."""
@@ -138,3 +140,29 @@ def fp16(model, inputs, profile):
                     round_trip(*((name, names[slot]) if is_input else (names[slot], name)))
     model.graph.node.extend(extra)
     return healthy(model, inputs, profile)
+
+
+def strict_fp16(model, inputs, profile):
+    """Holds each tensor in its own type, where ONNX Runtime would keep FP16 in FP32."""
+    from onnx.reference import ReferenceEvaluator  # Slow to import, in every worker.
+
+    evaluator = ReferenceEvaluator(model)
+    with np.errstate(all="ignore"):
+        return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
+
+
+def feeds(model, first, second):
+    """Whether the second node depends on the first, by any path."""
+    source, sink = find(model, first), find(model, second)
+    if not source or not sink:
+        return False
+    graph = Graph(model)
+    return graph.position(first) in graph.ancestors([graph.position(second)])
+
+
+def downstream(first, second, **options):
+    return Planted(second, lambda model, _: feeds(model, first, second), **options)
+
+
+def refuse():
+    raise RuntimeError("internal error")

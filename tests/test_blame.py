@@ -7,7 +7,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, node_names, normal, parse, text
+from tests.models import chain, locate, node_names, normal, parse, text
 from tests.targets import Planted
 
 
@@ -229,7 +229,7 @@ def test_the_failing_sample_is_the_one_bisected():
 
     samples = [{"x": normal(rows, 8)} for rows in (2, 6, 3)]
     profiles = [{"x": ((1, 8), (2, 8), (4, 8))}, {"x": ((5, 8), (6, 8), (7, 8))}]
-    report = tb.bisect(chain(4, "n, 8"), samples, profile=profiles, target=target)
+    report = locate(chain(4, "n, 8"), samples, profile=profiles, target=target)
     assert report.culprit.name == "T1"
     assert report.reproducer.profile == {"t0": ((5, 8), (6, 8), (7, 8))}
     assert json.loads(report.to_json())["sample"] == 1

@@ -34,7 +34,7 @@ def test_a_built_wheel_runs_the_example_outside_the_checkout(rtx, tmp_path):
 
     output = run(sys.executable, ROOT / "examples/first_bisection.py", **options)
     assert "cannot build the model, at 'resize'" in output
-    assert len(tb.Reproducer.load(tmp_path / "reproducer").model.graph.node) == 3
+    assert len(tb.Reproducer.load(tmp_path / "reproducer").model.graph.node) == 2
 
 
 def test_the_notebook_runs(rtx, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from tests import targets
-from tests.models import text
+from tests.models import locate, text
 from tests.targets import Planted
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "6")))
@@ -90,7 +90,7 @@ def test_fault_that_needs_a_dynamic_shape(seed):
     model, inputs, profile = graph_for(seed + 2000, dynamic=True)
     node = random.Random(seed).choice(float_nodes(model))
     target = Planted(node.name, lambda _, profile: targets.is_dynamic(profile))
-    report = tb.bisect(model, inputs, profile=profile, target=target)
+    report = locate(model, inputs, profile=profile, target=target)
     assert report.verdict == "wrong"
     assert report.culprit.name == node.name, report
     assert len(names(report)) <= 3

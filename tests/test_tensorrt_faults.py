@@ -11,7 +11,7 @@ RTX_1_4, TRT_8_5 = "TensorRT-RTX 1.4", "TensorRT 8.5"
 @pytest.mark.parametrize(
     ("case", "stage", "culprit", "nodes", "message"),
     [
-        ("if_transpose_resize", "build", "resize", ["branch", "swap", "resize"], "insert_point"),
+        ("if_transpose_resize", "build", "resize", ["branch", "resize"], "insert_point"),
         ("axes_need_folding", "parse", "reduce", ["axes", "reduce"], "Axis input"),
         ("resize_antialias", "parse", "resize", ["resize"], "Antialiasing"),
         ("topk_4000", "build", "topk", ["topk"], "3840"),
@@ -53,3 +53,6 @@ def test_engines(tensorrt, release, case, verdict, culprits):
     assert report.verdict == verdict, report
     if culprits:
         assert report.culprit.name in culprits.intersection(node_names(report))
+        assert report.findings[0].is_minimal
+    if case in ("generated_487", "fp16_layernorm_overflow", "gather_heads_dot"):
+        assert report.workaround, report

@@ -1,11 +1,14 @@
 """Engines on real TensorRT: buffers of every kind, and options that take effect."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import trt_bisect as tb
-from tests.models import chain, normal, parse
+from tests.models import chain, locate, normal, parse
 from trt_bisect.trials.runner import Runner
 
 pytestmark = pytest.mark.gpu
@@ -105,8 +108,38 @@ def test_fp16_flag_overflow(tensorrt, options):
         v=normal(64, 64) / 1000,
     )
     target = tb.TensorRT(fp16=True, configure=force_fp16, **options)
-    report = tb.bisect(model, {"x": normal(64, 64)}, target=target)
+    report = locate(model, {"x": normal(64, 64)}, target=target)
     assert (report.verdict, report.culprit.name) == ("overflow", "BIG"), report
+
+
+def test_nodes_can_be_kept_in_fp32(tensorrt, options):
+    if not tensorrt.startswith(("TensorRT 8", "TensorRT 10")):
+        pytest.skip(f"needs layer precision: {tensorrt}")
+
+    def force_the_rest_to_fp16(builder, network, config):
+        import tensorrt as trt
+
+        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+        for layer in network:
+            if layer.type == trt.LayerType.ELEMENTWISE and not layer.precision_is_set:
+                layer.precision = trt.float16
+                layer.set_output_type(0, trt.float16)
+
+    model = parse("(float[64] x) => (float[64] y) { big = Mul(x, x) y = Div(big, x) }")
+    target = tb.TensorRT(fp16=True, configure=force_the_rest_to_fp16, **options)
+    x = np.linspace(1e3, 2e3, 64, dtype=np.float32)
+    report = tb.bisect(model, x, target=target, shrink_nodes=False, shrink_tensors=False)
+    if report.verdict == "match":
+        pytest.skip("this TensorRT keeps the product in FP32 within one kernel")
+    assert (report.verdict, report.culprit.name) == ("overflow", "BIG"), report
+    assert report.workaround.target.fp32_nodes == ("BIG", "Y"), report
+
+
+def test_sweep(options):
+    profile = {"x": ((1, 8), (2, 8), (9, 8))}
+    result = tb.sweep(chain(3, "n, 8"), profile, target=tb.TensorRT(**options))
+    assert (result.verdict, result.builds, len(result.points)) == ("match", 1, 9)
+    assert all(point.target_ms > 0 for point in result.points)
 
 
 def test_saved_engine(tmp_path, options):
@@ -128,7 +161,7 @@ def test_saved_engine(tmp_path, options):
         tb.bisect(chain(3, "n, 8"), {"x": normal(9, 8)}, target=target)
 
 
-def test_real_wrong_values(options):
+def test_real_wrong_values(options, tmp_path):
     """TensorRT 8.5 and TensorRT-RTX 1.4 compute ReduceLogSumExp without subtracting the maximum."""
     model = parse(
         """(float[3, 8] x) => (float[3] y)
@@ -140,6 +173,9 @@ def test_real_wrong_values(options):
         pytest.skip("this TensorRT does not have the fault")
     assert (report.verdict, report.culprit.name) == ("wrong", "LSE"), report
     assert len(report.reproducer.model.graph.node) == 1
+    folder = report.reproducer.save(tmp_path)
+    done = subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True, text=True)
+    assert (done.returncode, "FAULT: 'lse' has" in done.stdout) == (1, True), done
 
 
 def test_missing_device():

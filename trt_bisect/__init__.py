@@ -1,12 +1,13 @@
 """Find the node at which TensorRT gets an ONNX model wrong, and get a small reproducer."""
 
-from trt_bisect.api import bisect, compare
+from trt_bisect.api import bisect, compare, rerun, sweep
 from trt_bisect.backends.custom import Custom
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.errors import BisectError
 from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
+from trt_bisect.report.sweep import Sweep
 
 __all__ = [
     "BisectError",
@@ -14,7 +15,10 @@ __all__ = [
     "OnnxRuntime",
     "Report",
     "Reproducer",
+    "Sweep",
     "TensorRT",
     "bisect",
     "compare",
+    "rerun",
+    "sweep",
 ]

@@ -1,27 +1,30 @@
 """The functions that users call."""
 
-import contextlib
 import importlib.util
 import os
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
-from trt_bisect.backends.base import Backend, Precision
+from trt_bisect.backends.base import Backend, Capabilities, Precision
 from trt_bisect.backends.custom import Custom, RunFunction, check_precision
 from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
-from trt_bisect.backends.trt import TensorRT
+from trt_bisect.backends.trt import TensorRT, from_settings
 from trt_bisect.errors import BisectError
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.loading.case import Case, load_case
+from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
-from trt_bisect.report.report import Report
+from trt_bisect.report.report import Report, Sides
+from trt_bisect.report.reproducer import Reproducer
+from trt_bisect.report.sweep import Sweep
+from trt_bisect.search.follow_up import Steps
 from trt_bisect.search.given_outputs import check_outputs
 from trt_bisect.search.investigation import Investigation
+from trt_bisect.search.sweep import sweep_shapes
 from trt_bisect.tensors import Tensors
+from trt_bisect.trials.budget import Budget, check_seconds
 from trt_bisect.trials.runner import Runner
 
 # ONNX's evaluator runs some ops in Python loops. A second opinion is not worth a long wait.
@@ -40,6 +43,12 @@ def bisect(
     atol: float | None = None,
     rtol: float | None = None,
     accept: Callable[[Tensors, Tensors], object] | None = None,
+    shrink_nodes: bool = True,
+    shrink_tensors: bool = True,
+    workaround: bool = True,
+    neutral: bool = False,
+    max_seconds: float | None = None,
+    max_builds: int | None = None,
 ) -> Report:
     """Run a model on the target and the reference, and trace any fault to a node.
 
@@ -48,7 +57,7 @@ def bisect(
     Args:
         model: A path, bytes or an `onnx.ModelProto`. It is never changed.
         inputs: Arrays by input name, a lone array, an .npz or .npy path, or a list of such
-            samples. Seeded data is made when absent.
+            samples. When absent, seeded data is made, at shapes all over the profile.
         profile: `{input: (min, opt, max)}`, or a list of such profiles.
         target: A backend, or a function `(model, inputs, profile) -> outputs by name`.
             Default: `TensorRT()`.
@@ -57,28 +66,92 @@ def bisect(
         cache: Reserved for a folder of trial results. Nothing is cached on disk.
         atol, rtol: Your own tolerance. Rounding beyond it gives the verdict "rounding".
         accept: The same, as a function `(expected, actual) -> bool` of outputs by name.
+        shrink_nodes: Remove nodes from each reproducer until none can go.
+        shrink_tensors: Make its dimensions, weights and profile smaller.
+        workaround: Look for a change with which the whole model agrees.
+        neutral: Replace each reproducer's names and values, for a model that is private.
+        max_seconds, max_builds: Stop there, and return the best result so far.
 
     Raises:
         BisectError: The model, inputs or set-up need mending.
     """
-    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
-        raise BisectError(f"timeout is {timeout!r}. Give a positive number of seconds, or None.")
+    check_seconds("timeout", timeout)
+    budget = Budget(max_seconds, max_builds)
     tolerance = Tolerance(atol, rtol, accept)
+    steps = Steps(shrink_nodes, shrink_tensors, workaround, neutral)
     case = load_case(model, inputs, profile)
-    trusted = _reference_backend(reference, case)
-    with contextlib.ExitStack() as stack:
-        tested = stack.enter_context(
-            Runner(TensorRT() if target is None else _backend(target), timeout)
-        )
-        first = stack.enter_context(Runner(trusted))
-        second = stack.enter_context(Runner(Evaluator(), _SECOND_OPINION_SECONDS))
+    backend, trusted = _target_backend(target), _reference_backend(reference, case)
+    with (
+        Runner(backend, timeout, budget) as tested,
+        Runner(trusted, None, budget.time_only()) as first,
+        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only()) as second,
+    ):
         tested.start()
         first.start()
         evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
-        result = Investigation(case, tested, Reference(first), evaluator, tolerance).run()
-    return Report(
-        result, case, target=tested.description, reference=first.description, builds=tested.builds
+        result = Investigation(case, tested, Reference(first), evaluator, tolerance, steps).run()
+    sides = Sides(tested.as_started, first.as_started, tested.builds, backend, timeout)
+    return Report(result, case, sides)
+
+
+def rerun(
+    folder: str | os.PathLike[str],
+    *,
+    target: Backend | RunFunction | None = None,
+    reference: Backend | RunFunction | None = None,
+    timeout: float | None = None,
+    neutral: bool = False,
+) -> Report:
+    """Run a saved reproducer again, as it is, to see whether its fault is still there.
+
+    Args:
+        target: Default: the installed TensorRT, with the settings that were saved.
+        timeout: Default: the saved limit, if the fault is a time-out.
+
+    The other arguments are those of `bisect`.
+    """
+    saved = Reproducer.load(folder)
+    return bisect(
+        saved.model,
+        saved.inputs,
+        profile=saved.profile,
+        target=from_settings(saved._record.settings) if target is None else target,
+        reference=reference,
+        timeout=saved._record.timeout if timeout is None else timeout,
+        shrink_nodes=False,
+        shrink_tensors=False,
+        workaround=False,
+        neutral=neutral,
     )
+
+
+def sweep(
+    model: ModelSource,
+    profile: Any = None,
+    *,
+    shapes: Any = None,
+    target: Backend | RunFunction | None = None,
+    reference: Backend | RunFunction | None = None,
+    timeout: float | None = None,
+) -> Sweep:
+    """Build one engine, and judge and time it at shapes all over the profile.
+
+    Args:
+        shapes: A list of `{input: shape}` to try. Default: up to 49 for each profile, from its
+            opt, its corners and points between.
+
+    The other arguments are those of `bisect`.
+    """
+    check_seconds("timeout", timeout)
+    case = load_sweep(model, profile, shapes)
+    with (
+        Runner(_target_backend(target), timeout) as tested,
+        Runner(_reference_backend(reference, case)) as trusted,
+    ):
+        trusted.start()
+        capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
+        points = sweep_shapes(case, tested, Reference(trusted))
+    return Sweep(points, capabilities, trusted.as_started, tested.builds)
 
 
 def compare(
@@ -111,11 +184,15 @@ def compare(
     given = load_outputs(case.graph, outputs, len(case.samples))
     with Runner(_reference_backend(reference, case)) as runner:
         result = check_outputs(case, Reference(runner), given, tolerance, precision)
-    return Report(result, case, target="the outputs given", reference=runner.description, builds=0)
+    return Report(result, case, Sides(Capabilities("the outputs given"), runner.as_started))
 
 
 def _backend(given: Backend | RunFunction) -> Backend:
     return given if isinstance(given, Backend) else Custom(given)
+
+
+def _target_backend(given: Backend | RunFunction | None) -> Backend:
+    return TensorRT() if given is None else _backend(given)
 
 
 def _reference_backend(given: Backend | RunFunction | None, case: Case) -> Backend:

@@ -1,18 +1,25 @@
 """What every runtime offers. Backends are pickled, then started and run in a worker process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
+from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.tensors import Profile, Tensors
 
 Phase: TypeAlias = Literal["parse", "build", "run"]
 Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
 EnterPhase: TypeAlias = Callable[[Phase], None]
+# Runs one sample on a built model. It calls the part that is worth timing through the stopwatch.
+Run: TypeAlias = Callable[[Tensors, Stopwatch], Tensors]
+# Other values for some of a backend's fields.
+Options: TypeAlias = Mapping[str, Any]
 
 # Starts a line of the log that the report should repeat.
 NOTICE = "[trt_bisect] "
+# Starts a line of the log that is only detail.
+VERBOSE = "[V] "
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,8 @@ class Job:
     model: bytes
     samples: Sequence[Tensors]
     profiles: Sequence[Profile]
+    options: Options = field(default_factory=dict)
+    timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,21 @@ class Capabilities:
     """False for a ready-made engine, which cannot be marked or cut."""
     may_calibrate: bool = False
     """Whether it may quantise a model that has no Q/DQ nodes, by scales that we do not know."""
+    survives_errors: bool = False
+    """Whether the worker is sure to be sound after a run has failed."""
+    timing: str = "one call"
+    """What a latency includes."""
+    verbose: Options = field(default_factory=dict)
+    """The options that give the fullest log."""
+    alternatives: Sequence[Options] = ()
+    """Other settings that may avoid a fault, the least costly to the user first."""
+    has_layer_precision: bool = False
+    """Whether the option `fp32_nodes` has an effect."""
+    fp32_nodes: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Versions, for a bug report."""
+    settings: Mapping[str, Any] | None = None
+    """For TensorRT, what another program needs to build the same engine, as JSON types."""
 
 
 class RuntimeFailure(Exception):
@@ -53,5 +77,5 @@ class Backend(ABC):
         """Load the runtime and check the options. Raises BisectError if it cannot serve."""
 
     @abstractmethod
-    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
-        """Outputs for each sample, or an empty list if the runtime can only build."""
+    def _build(self, job: Job, enter: EnterPhase) -> Run | None:
+        """None if the runtime can only build."""

@@ -1,6 +1,8 @@
 """Device memory and streams through the CUDA driver API, which needs no CUDA toolkit."""
 
+import contextlib
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,20 @@ def select_device(ordinal: int) -> str:
     except RuntimeFailure as error:
         raise NoGpu(f"the GPU cannot be used ({error})") from None
     return str(_call("cuDeviceGetName", 256, device).split(b"\0")[0].decode())
+
+
+def versions() -> dict[str, str]:
+    """The driver's version, and the newest CUDA that it supports."""
+    major, minor = divmod(int(_call("cuDriverGetVersion")), 1000)
+    found = {"cuda": f"{major}.{minor // 10} (the driver's)"}
+    with contextlib.suppress(OSError, AttributeError):
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        text = ctypes.create_string_buffer(80)
+        if not nvml.nvmlInit_v2():
+            if not nvml.nvmlSystemGetDriverVersion(text, len(text)):
+                found["driver"] = text.value.decode()
+            nvml.nvmlShutdown()
+    return found
 
 
 def unwritten(array: Array) -> int:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, get_args
 
 from onnx import ModelProto
 
-from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Precision
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Precision, Run
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.profiles import first_admitting
 from trt_bisect.loading.arrays import as_array
@@ -43,11 +43,15 @@ class Custom(Backend):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     def _start(self) -> Capabilities:
-        return Capabilities(f"the function {self._name}", self.precision, builds_once=False)
+        return Capabilities(
+            f"the function {self._name}",
+            self.precision,
+            builds_once=False,
+            timing="one call, with any build that it makes",
+        )
 
-    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
-        enter("run")
-        return [self._call(job, sample) for sample in job.samples]
+    def _build(self, job: Job, enter: EnterPhase) -> Run:
+        return lambda sample, timed: timed(lambda: self._call(job, sample))
 
     def _call(self, job: Job, sample: Tensors) -> Tensors:
         # Fresh copies for every call, since the function may change its arguments.

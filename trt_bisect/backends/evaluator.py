@@ -3,27 +3,30 @@
 import numpy as np
 import onnx
 
-from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
+from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.tensors import Tensors
 
 
 class Evaluator(Backend):
     def _start(self) -> Capabilities:
-        return Capabilities(f"the reference evaluator of ONNX {onnx.__version__}")
+        return Capabilities(
+            f"the reference evaluator of ONNX {onnx.__version__}", survives_errors=True
+        )
 
-    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+    def _build(self, job: Job, enter: EnterPhase) -> Run:
         from onnx.reference import ReferenceEvaluator
 
         enter("build")
         evaluator = ReferenceEvaluator(onnx.ModelProto.FromString(job.model))
-        enter("run")
-        with np.errstate(all="ignore"):
-            results = [evaluator.run(None, sample) for sample in job.samples]
-        return [
-            {
+
+        def run(sample: Tensors, timed: Stopwatch) -> Tensors:
+            with np.errstate(all="ignore"):
+                values = timed(lambda: evaluator.run(None, sample))
+            return {
                 name: np.asarray(value)
                 for name, value in zip(evaluator.output_names, values, strict=True)
                 if not isinstance(value, list)
             }
-            for values in results
-        ]
+
+        return run

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from onnx import ModelProto
 
-from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, RuntimeFailure
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run, RuntimeFailure
+from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.tensors import Tensors
@@ -43,21 +44,30 @@ class OnnxRuntime(Backend):
         if self.provider == "cuda":
             self._require_cuda()
         settings = self.provider.upper() + (", optimised" if self.optimize else "")
-        return Capabilities(f"ONNX Runtime {onnxruntime.__version__} ({settings})")
+        return Capabilities(
+            f"ONNX Runtime {onnxruntime.__version__} ({settings})",
+            survives_errors=self.provider == "cpu",
+            timing="one run from and to host memory, graph optimisations "
+            + ("on" if self.optimize else "off"),
+            alternatives=[{"optimize": False}] if self.optimize else [],
+        )
 
-    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+    def _build(self, job: Job, enter: EnterPhase) -> Run:
         enter("build")
         try:
             session = self._session(job.model)
-            enter("run")
-            results = [session.run(None, sample) for sample in job.samples]
         except Exception as error:  # Its errors share no base class.
             raise RuntimeFailure(str(error)) from None
         names = [output.name for output in session.get_outputs()]
-        return [
-            {n: v for n, v in zip(names, values, strict=True) if isinstance(v, np.ndarray)}
-            for values in results
-        ]
+
+        def run(sample: Tensors, timed: Stopwatch) -> Tensors:
+            try:
+                values = timed(lambda: session.run(None, sample))
+            except Exception as error:
+                raise RuntimeFailure(str(error)) from None
+            return {n: v for n, v in zip(names, values, strict=True) if isinstance(v, np.ndarray)}
+
+        return run
 
     def _session(self, model: bytes) -> Any:
         import onnxruntime

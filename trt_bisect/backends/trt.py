@@ -1,13 +1,12 @@
 """TensorRT 8.5 to 11 and TensorRT-RTX: the options that users give."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.errors import BisectError
-from trt_bisect.tensors import Tensors
 
 if TYPE_CHECKING:
     from trt_bisect.backends.trt_library import Library
@@ -24,6 +23,7 @@ class TensorRT(Backend):
 
     Args:
         fp16, bf16, int8: Set the builder flag of that name.
+        fp32_nodes: Names of nodes to keep in FP32 in spite of those flags.
         tf32: False clears the TF32 flag.
         strongly_typed: Take every type from the model.
         workspace: The workspace limit in MiB, or text with a unit such as "20G".
@@ -39,6 +39,7 @@ class TensorRT(Backend):
     fp16: bool = False
     bf16: bool = False
     int8: bool = False
+    fp32_nodes: Sequence[str] = ()
     tf32: bool | None = None
     strongly_typed: bool | None = None
     workspace: float | str | None = None
@@ -55,6 +56,10 @@ class TensorRT(Backend):
 
         if isinstance(self.tactic_sources, str):
             object.__setattr__(self, "tactic_sources", self.tactic_sources.split(","))
+        names = [self.fp32_nodes] if isinstance(self.fp32_nodes, str) else self.fp32_nodes
+        object.__setattr__(self, "fp32_nodes", tuple(names))
+        if self.fp32_nodes and not (self.fp16 or self.bf16 or self.int8):
+            raise BisectError("fp32_nodes has no effect without fp16, bf16 or int8. Drop it.")
         if isinstance(self.plugins, str | os.PathLike):
             object.__setattr__(self, "plugins", [self.plugins])
         if self.workspace is not None:
@@ -89,5 +94,28 @@ class TensorRT(Backend):
         _library = Library(self)
         return _library.capabilities()
 
-    def _run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
-        return _library.run(job, enter)
+    def _build(self, job: Job, enter: EnterPhase) -> Run | None:
+        return _library.build(self, job, enter)
+
+
+def from_settings(settings: Mapping[str, Any]) -> TensorRT:
+    """The target of a saved reproducer. A folder may come from anyone, so it loads no code."""
+    try:
+        if settings["plugins"] or settings["has_hook"]:
+            raise BisectError(
+                "This reproducer was built with plugins or a configure hook, which are not saved. "
+                "Give the target yourself."
+            )
+        sources, workspace = settings["tactic_sources"], settings["workspace"]
+        return TensorRT(
+            **{name: settings[name] for name in ("fp16", "bf16", "int8", "fp32_nodes")},
+            tf32=None if settings["tf32"] else False,
+            strongly_typed=settings["strongly_typed"] or None,
+            workspace=None if workspace is None else f"{workspace}B",
+            optimization_level=settings["optimization_level"],
+            tactic_sources=None
+            if sources is None
+            else [n for n, is_on in sources.items() if is_on],
+        )
+    except (KeyError, TypeError, AttributeError):
+        raise BisectError("The saved settings are damaged. Give the target yourself.") from None

@@ -9,6 +9,7 @@ import numpy as np
 
 from trt_bisect.backends.base import NOTICE, RuntimeFailure
 from trt_bisect.backends.cuda import Stream, unwritten
+from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import BFLOAT16, Array, DType, Shape, Tensors, cast, is_float
 
@@ -56,7 +57,7 @@ class Engine:
                 return index
         raise BisectError("No profile of the engine admits these inputs. Give other shapes.")
 
-    def run(self, sample: Tensors, profile: int) -> Tensors:
+    def run(self, sample: Tensors, profile: int, timed: Stopwatch) -> Tensors:
         context = self._context
         with Stream() as stream:
             if profile != context.active_optimization_profile:
@@ -64,10 +65,13 @@ class Engine:
             for name in self.inputs:
                 self._bind_input(name, sample[name], stream)
             readers = {name: self._bind_output(name, stream) for name in self.outputs}
-            if not context.execute_async_v3(stream.handle):
-                raise self._failure("the engine could not be enqueued")
-            stream.synchronize()
+            timed(lambda: self._execute(stream))
             return {name: read() for name, read in readers.items()}
+
+    def _execute(self, stream: Stream) -> None:
+        if not self._context.execute_async_v3(stream.handle):
+            raise self._failure("the engine could not be enqueued")
+        stream.synchronize()
 
     def _bind_input(self, name: str, array: Array, stream: Stream) -> None:
         array = np.asarray(cast(array, self._dtype(name)), order="C")

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from trt_bisect.backends import cuda, trt_options
-from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, RuntimeFailure
+from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.profiles import first_admitting
@@ -29,7 +29,7 @@ class Library:
         self._options = options
         self._trt = trt = _import_tensorrt()
         self._errors: list[str] = []
-        self._logger = _make_logger(trt, self._errors, options.verbose)
+        self._logger = _make_logger(trt, self._errors)
         self._gpu: str | None = None
         self._cannot_run: str | None = None
         try:
@@ -50,7 +50,8 @@ class Library:
         """Also checks the options, so that one that this version lacks is reported at once."""
         trt, options = self._trt, self._options
         trt_options.network_flags(trt, options)
-        trt_options.apply(trt, options, self._builder.create_builder_config())
+        config = self._builder.create_builder_config()
+        trt_options.apply(trt, options, config)
         # TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless.
         precision: Precision = "bf16" if options.bf16 else "fp16" if options.fp16 else "tf32"
         details = ", ".join([self._gpu or "no GPU", *options._settings()])
@@ -60,25 +61,39 @@ class Library:
             self._cannot_run,
             takes_any_model=options.engine is None,
             may_calibrate=options.int8,
+            timing="one enqueue and synchronise, with the buffers already on the GPU",
+            verbose={"verbose": True},
+            alternatives=trt_options.alternatives(trt, options, config),
+            has_layer_precision=options.fp16 or options.bf16,
+            fp32_nodes=options.fp32_nodes,
+            environment={
+                "tensorrt": trt_options.product(trt),
+                "gpu": self._gpu or "none",
+                **(cuda.versions() if self._gpu else {}),
+            },
+            settings=trt_options.as_data(trt, options, config),
         )
 
-    def run(self, job: Job, enter: EnterPhase) -> list[Tensors]:
+    def build(self, options: "TensorRT", job: Job, enter: EnterPhase) -> Run | None:
+        """`options` may differ from the first ones, but not in the device or the plugins."""
+        self._options = options
+        self._logger.verbose = options.verbose
         self._errors.clear()
-        if self._options.engine is not None:
+        graph = ModelProto.FromString(job.model).graph
+        if options.engine is not None:
             enter("run")
-            return self._run_saved(job, Path(self._options.engine))
-        plan = self._build(job, enter)
+            return self._load_saved(graph, Path(options.engine))
+        plan = self._make_plan(job, graph, enter)
         if self._cannot_run:
-            return []
+            return None
         enter("run")
         engine = self._load(plan)
-        declarations = {each.name: each for each in ModelProto.FromString(job.model).graph.input}
-        return [
-            engine.run(sample, first_admitting(job.profiles, declarations, sample) or 0)
-            for sample in job.samples
-        ]
+        declarations = {each.name: each for each in graph.input}
+        return lambda sample, timed: engine.run(
+            sample, first_admitting(job.profiles, declarations, sample) or 0, timed
+        )
 
-    def _build(self, job: Job, enter: EnterPhase) -> Any:
+    def _make_plan(self, job: Job, graph: GraphProto, enter: EnterPhase) -> Any:
         trt, options, builder = self._trt, self._options, self._builder
         enter("parse")
         network = builder.create_network(trt_options.network_flags(trt, options))
@@ -94,6 +109,8 @@ class Library:
         trt_options.apply(trt, options, config)
         for profile in job.profiles or [{}]:
             self._add_profile(network, config, profile, job.samples)
+        if options.fp32_nodes:
+            trt_options.keep_in_fp32(trt, graph, options.fp32_nodes, network, config)
         if options.configure:
             self._call_hook(network, config)
         plan = builder.build_serialized_network(network, config)
@@ -142,14 +159,13 @@ class Library:
     def _load(self, plan: Any) -> Engine:
         return Engine(self._trt, self._logger, plan, self._failure)
 
-    def _run_saved(self, job: Job, path: Path) -> list[Tensors]:
+    def _load_saved(self, graph: GraphProto, path: Path) -> Run:
         try:
             engine = self._load(read_file(path, "engine"))
         except RuntimeFailure as error:
             raise BisectError(
                 f"Cannot load {path}: {error}. Use the TensorRT and GPU that it was built for."
             ) from None
-        graph = ModelProto.FromString(job.model).graph
         theirs, ours = set(engine.inputs), {value.name for value in graph.input}
         lacking = {value.name for value in graph.output} - set(engine.outputs)
         if differing := (theirs - ours) | lacking:
@@ -157,7 +173,7 @@ class Library:
                 f"{path} and the model differ in {sorted(differing)}. "
                 "Give the model that the engine was built from."
             )
-        return [engine.run(sample, engine.profile_for(sample)) for sample in job.samples]
+        return lambda sample, timed: engine.run(sample, engine.profile_for(sample), timed)
 
     def _why_gpu_is_refused(self) -> str | None:
         """TensorRT-RTX builds for any GPU but runs only on some. That is no fault of a model."""
@@ -226,15 +242,16 @@ def _import_tensorrt() -> Any:
     )
 
 
-def _make_logger(trt: Any, errors: list[str], verbose: bool) -> Any:
+def _make_logger(trt: Any, errors: list[str]) -> Any:
     levels = trt.ILogger.Severity
-    least = int(levels.VERBOSE if verbose else levels.INFO)
 
     class Logger(trt.ILogger):  # type: ignore[misc]
+        verbose = False
+
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(levels.ERROR):
                 errors.append(message.strip())
-            if int(severity) <= least:
+            if self.verbose or int(severity) <= int(levels.INFO):
                 # A worker's standard error is a file, so this survives a crash.
                 print(f"[{severity.name[0]}] {message}", file=sys.stderr, flush=True)
 

@@ -2,8 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnx import GraphProto
+
+from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
 
 if TYPE_CHECKING:
@@ -73,6 +77,62 @@ def apply(trt: Any, options: "TensorRT", config: Any) -> None:
         config.set_tactic_sources(mask)
         if config.get_tactic_sources() != mask:
             raise _lacks(trt, f"the tactic sources {options.tactic_sources}", "Drop the option.")
+
+
+def keep_in_fp32(
+    trt: Any, graph: GraphProto, names: Sequence[str], network: Any, config: Any
+) -> None:
+    """The parser names a node's last layer after it. Helper layers before that get other names."""
+    nodes = [node for node in graph.node if node.name in names]
+    written = {name for node in nodes for name in node.output}
+    operands = {name for node in nodes for name in node.input}
+    inside: set[str] = set()
+    for layer in reversed(list(network)):
+        results = [layer.get_output(slot) for slot in range(layer.num_outputs)]
+        if layer.name not in names and not any(x.name in written | inside for x in results):
+            continue
+        sources = (layer.get_input(slot) for slot in range(layer.num_inputs))
+        inside |= {x.name for x in sources if x is not None} - operands
+        floats = [i for i, x in enumerate(results) if x.dtype in (trt.float32, trt.float16)]
+        if len(floats) == len(results) or (floats and layer.type == trt.LayerType.TOPK):
+            layer.precision = trt.float32
+            for slot in floats:
+                layer.set_output_type(slot, trt.float32)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+
+
+def as_data(trt: Any, options: "TensorRT", config: Any) -> dict[str, Any]:
+    """What the options came to, once applied to `config`. Holds no path."""
+    mask, sources = config.get_tactic_sources(), trt.TacticSource.__members__
+    return {
+        "product": "tensorrt_rtx" if is_rtx(trt) else "tensorrt",
+        "narrows_int64": is_legacy(trt),
+        **{name: bool(getattr(options, name)) for name in _PRECISION_ALTERNATIVES},
+        "fp32_nodes": list(options.fp32_nodes),
+        "tf32": options.tf32 is not False,
+        "strongly_typed": bool(options.strongly_typed),
+        "workspace": None if options.workspace is None else workspace_bytes(options.workspace),
+        "optimization_level": options.optimization_level,
+        "tactic_sources": None
+        if options.tactic_sources is None
+        else {name: bool(mask >> int(bit) & 1) for name, bit in sources.items()},
+        "plugins": [Path(path).name for path in options.plugins],
+        "has_hook": options.configure is not None,
+    }
+
+
+def alternatives(trt: Any, options: "TensorRT", config: Any) -> list[Options]:
+    others: list[Options] = []
+    if hasattr(config, "builder_optimization_level"):
+        now = config.builder_optimization_level
+        others += [{"optimization_level": level} for level in (2, 0) if level != now]
+    if config.get_tactic_sources():
+        others.append({"tactic_sources": ()})
+    if options.tf32 is not False:
+        others.append({"tf32": False})
+    if options.fp16 or options.bf16:
+        others.append({"fp16": False, "bf16": False, "fp32_nodes": ()})
+    return others
 
 
 def _tactic_mask(trt: Any, names: Sequence[str], default: int) -> int:

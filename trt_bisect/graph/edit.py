@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.cut import declare
@@ -109,18 +109,23 @@ def widen(model: ModelProto) -> ModelProto:
     for function in result.functions:
         del function.value_info[:]
     for node in walk.every_node(result):
-        for each in node.attribute:
-            if each.name in _TYPE_ATTRIBUTES and each.i in NARROW_FLOATS:
-                each.i = TensorProto.FLOAT
-            elif each.HasField("t"):
-                _widen_tensor(each.t)
+        widen_attributes(node)
     return result
+
+
+def widen_attributes(node: NodeProto) -> None:
+    """In place."""
+    for each in node.attribute:
+        if each.name in _TYPE_ATTRIBUTES and each.i in NARROW_FLOATS:
+            each.i = TensorProto.FLOAT
+        elif each.HasField("t"):
+            _widen_tensor(each.t)
 
 
 def unused_prefix(model: ModelProto, word: str) -> str:
     """A prefix that no tensor name in the model has."""
     names = [name for node in walk.every_node(model) for name in (*node.input, *node.output)]
-    names += [value.name for value in model.graph.input]
+    names += walk.given_names(model.graph)
     prefix = word + "/"
     while any(name.startswith(prefix) for name in names):
         prefix = "_" + prefix

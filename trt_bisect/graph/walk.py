@@ -60,6 +60,10 @@ def given_names(graph: GraphProto) -> set[str]:
     }
 
 
+def local_names(graph: GraphProto) -> set[str]:
+    return given_names(graph).union(*(node.output for node in graph.node))
+
+
 def writes(node: NodeProto) -> list[str]:
     return [name for name in node.output if name]
 
@@ -68,7 +72,7 @@ def reads(node: NodeProto) -> list[str]:
     """A node's inputs and the outer tensors that its bodies capture, each once."""
     names = [name for name in node.input if name]
     for body in bodies(node):
-        local = _local_names(body)
+        local = local_names(body)
         used = [name for inner in body.node for name in reads(inner)]
         used += [value.name for value in body.output]
         names += [name for name in used if name not in local]
@@ -79,7 +83,7 @@ def rename_reads(node: NodeProto, renames: Mapping[str, str]) -> None:
     """Make `node`, in place, read other tensors."""
     node.input[:] = [renames.get(name, name) for name in node.input]
     for body in bodies(node):
-        local = _local_names(body)
+        local = local_names(body)
         outer = {old: new for old, new in renames.items() if old not in local}
         for inner in body.node:
             rename_reads(inner, outer)
@@ -106,7 +110,3 @@ def topological_order(nodes: Sequence[NodeProto]) -> list[int]:
             if not waiting[follower]:
                 heapq.heappush(ready, follower)
     return order
-
-
-def _local_names(body: GraphProto) -> set[str]:
-    return given_names(body).union(*(node.output for node in body.node))

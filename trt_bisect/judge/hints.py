@@ -72,7 +72,8 @@ class Hints:
             self._near[count] = []
             wide, candidates = edit.widen(self._model), self._misfed(count)
             while batch := list(itertools.islice(candidates, _BATCH)):
-                results = self._reference.run_each(wide, [inputs for _, inputs in batch])
+                outcomes = self._reference.run_each(wide, [inputs for _, inputs in batch])
+                results = [outcome.first for outcome in outcomes]
                 self._near[count] += [
                     candidate
                     for candidate, outputs in zip(batch, results, strict=True)

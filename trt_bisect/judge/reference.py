@@ -1,11 +1,13 @@
 """Ask the reference for values. It always gets a widened model."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import ModelProto, ValueInfoProto
 
 from trt_bisect.graph import edit, types, walk
 from trt_bisect.tensors import Array, Profile, Tensors, widened
+from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
 
 
@@ -22,22 +24,26 @@ class Reference:
 
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
-        feeds = [widened({v.name: each[v.name] for v in model.graph.input}) for each in samples]
-        outcome = self.runner.run(model, feeds, _exact_profiles(model, feeds))
+        outcome = self.runner.run(model, *_feeds_and_profiles(model, samples))
         if outcome.failure:
             raise ReferenceFailed(outcome.failure.message)
         if not outcome.results:
             raise ReferenceFailed(self.runner.capabilities.cannot_run)
         return outcome.results
 
-    def run_each(self, model: ModelProto, samples: Sequence[Tensors]) -> Sequence[Tensors | None]:
-        """As `run_wide`, with None for each sample that the model cannot take."""
+    def run_each(
+        self, model: ModelProto, samples: Sequence[Tensors], *, timed: bool = False
+    ) -> list[Outcome]:
+        """As `run_wide`, going on past the samples that the model cannot take."""
+        return self.runner.run_each(model, *_feeds_and_profiles(model, samples), timed=timed)
+
+    @contextlib.contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        before, self.runner.timeout = self.runner.timeout, seconds
         try:
-            return self.run_wide(model, samples)
-        except ReferenceFailed:
-            if len(samples) == 1:
-                return [None]
-            return [result for sample in samples for result in self.run_each(model, [sample])]
+            yield
+        finally:
+            self.runner.timeout = before
 
     def every_value(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         """The inputs and every tensor that a node writes, if NumPy can hold it."""
@@ -51,11 +57,14 @@ class Reference:
         return widened(inputs) | self.run(edit.mark(model, wanted), inputs)
 
 
-def _exact_profiles(model: ModelProto, feeds: Sequence[Tensors]) -> list[Profile]:
+def _feeds_and_profiles(
+    model: ModelProto, samples: Sequence[Mapping[str, Array]]
+) -> tuple[list[Tensors], list[Profile]]:
     """A reference gets no ranges, since a fault may depend on them."""
+    feeds = [widened({v.name: each[v.name] for v in model.graph.input}) for each in samples]
     dynamic = [value.name for value in model.graph.input if types.declared(value).size is None]
     distinct = dict.fromkeys(tuple(each[name].shape for name in dynamic) for each in feeds)
-    return [
+    return feeds, [
         {name: (shape, shape, shape) for name, shape in zip(dynamic, shapes, strict=True)}
         for shapes in distinct
         if dynamic

@@ -49,13 +49,15 @@ class Yardstick:
         precision: Precision,
         *,
         forgive_overflow: bool = False,
+        expected: Tensors | None = None,
     ) -> None:
+        """`expected` saves a run, if the reference's outputs are at hand."""
         self.reference, self.model, self.inputs = reference, model, inputs
         self.precision = precision
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, _Spread] = {}
-        self.expected = reference.run(model, inputs)
+        self.expected = expected or reference.run(model, inputs)
 
     def measure(self, actual: Mapping[str, Array]) -> dict[str, Difference]:
         """Judge each output that both sides have."""
@@ -96,6 +98,12 @@ class Yardstick:
         if not self._noisy.is_exact:
             self._draw([name], _ROUNDS[-1][0])
         return self._allowance(name)
+
+    def allowances(self, *, in_full: bool) -> Tensors:
+        """For every output. Unless `in_full`, by the draws made so far, so that nothing is run."""
+        if in_full and not self._noisy.is_exact:
+            self._draw(list(self.expected), _ROUNDS[-1][0])
+        return {name: cast(self._allowance(name), np.float32) for name in self.expected}
 
     def typical_error(self) -> dict[str, tuple[float, float]]:
         """Each output's likely relative error, if kernels round and if they truncate."""

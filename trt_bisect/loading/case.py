@@ -1,5 +1,6 @@
 """A model with inputs and profiles that are known to fit it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,11 @@ from trt_bisect.graph.types import declared
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.inputs import load_samples
 from trt_bisect.loading.model import ModelSource, load_model
-from trt_bisect.loading.profile import complete, load_profiles
+from trt_bisect.loading.profile import complete, load_profiles, share_named_dims
+from trt_bisect.loading.shape_grid import grid
 from trt_bisect.tensors import Profile, Tensors
+
+_SHAPES_SWEPT = 49
 
 
 @dataclass(frozen=True)
@@ -21,17 +25,13 @@ class Case:
     """Empty for a static model."""
     notes: list[str]
     """What was assumed or converted, for the report."""
+    is_generated: bool = False
 
 
 def load_case(
     model: ModelSource, inputs: Any = None, profile: Any = None, *, needs_profile: bool = True
 ) -> Case:
-    graph = Graph(load_model(model))
-    for name, value in graph.inputs.items():
-        if not declared(value).element:
-            raise BisectError(
-                f"The input '{name}' is not a tensor. Export the model with tensor inputs."
-            )
+    graph = _load_graph(model)
     notes: list[str] = []
     given = load_profiles(graph, profile)
     if inputs is None:
@@ -40,4 +40,38 @@ def load_case(
     else:
         samples = load_samples(graph, inputs, notes)
     profiles = complete(graph, given, samples, notes) if needs_profile else []
-    return Case(graph, samples, profiles, notes)
+    return Case(graph, samples, profiles, notes, is_generated=inputs is None)
+
+
+def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
+    """A generated sample for each shape."""
+    graph = _load_graph(model)
+    given = load_profiles(graph, profile)
+    dynamic = [name for name, value in graph.inputs.items() if declared(value).size is None]
+    if shapes is not None:
+        if (
+            not shapes
+            or not isinstance(shapes, list | tuple)
+            or not all(isinstance(x, Mapping) for x in shapes)
+        ):
+            raise BisectError("shapes is not a list of dicts. Give [{'input': (1, 3, 8, 8)}, ...].")
+        exact = ({name: (shape,) * 3 for name, shape in each.items()} for each in shapes)
+        points = [next(iter(load_profiles(graph, each)), {}) for each in exact]
+    elif dynamic and not given:
+        raise BisectError(f"The input '{dynamic[0]}' is dynamic. Give a profile to sweep over.")
+    else:
+        shared = (share_named_dims(graph, each) for each in given)
+        points = [point for each in shared for point in grid(graph, each, _SHAPES_SWEPT)] or [{}]
+    samples = [generate(graph, point) for point in points]
+    notes: list[str] = []
+    return Case(graph, samples, complete(graph, given, samples, notes), notes, is_generated=True)
+
+
+def _load_graph(model: ModelSource) -> Graph:
+    graph = Graph(load_model(model))
+    for name, value in graph.inputs.items():
+        if not declared(value).element:
+            raise BisectError(
+                f"The input '{name}' is not a tensor. Export the model with tensor inputs."
+            )
+    return graph

@@ -1,27 +1,24 @@
 """What `bisect` and `compare` return."""
 
-import html
 import json
-import math
-import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from onnx import NodeProto
 
-from trt_bisect.graph import edit
+from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.graph import edit, profiles
+from trt_bisect.graph.index import Graph
 from trt_bisect.loading.case import Case
-from trt_bisect.report import words
-from trt_bisect.report.reproducer import Reproducer, as_given, profiles_as_data
+from trt_bisect.report import data, layout, words, workaround
+from trt_bisect.report.layout import Section
+from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
+from trt_bisect.report.reproducer import Reproducer, as_given
 from trt_bisect.search.result import Diagnosis, Result, Verdict
 from trt_bisect.trials.outcome import Stage
 
 FORMAT_VERSION = 1
-_WIDTH = 100
-_LABEL_WIDTH = 16
-
-_Paragraphs = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,19 @@ class Finding:
     needs: tuple[Node, ...] = field(repr=False)
     """The reproducer's other nodes."""
     summary: str = field(repr=False)
+    is_minimal: bool = field(repr=False)
+    """Whether no single node can be removed from the reproducer."""
+
+
+@dataclass(frozen=True)
+class Sides:
+    """What a result was made with."""
+
+    target: Capabilities
+    reference: Capabilities
+    builds: int = 0
+    backend: Backend | None = None
+    timeout: float | None = None
 
 
 class Report:
@@ -53,164 +63,182 @@ class Report:
         culprit: The node at fault, or None if there is none or it is not certain.
         reproducer: A small model that was run and failed, or None.
         findings: Every independent fault, in graph order. The first sets the four above.
+        workaround: A change with which the whole model agreed, or None.
         hints: Mistakes in the calling code that would explain the outputs given to `compare`.
         builds: How many times the target built a model.
         log: What the target printed for the untouched model.
     """
 
-    def __init__(
-        self, result: Result, case: Case, *, target: str, reference: str, builds: int
-    ) -> None:
-        nodes = case.graph.nodes
+    def __init__(self, result: Result, case: Case, sides: Sides) -> None:
+        for found in result.diagnoses:
+            found.nodes = found.nodes or case.graph.nodes
+        self._sections = _sections(result, case, sides)
+        self._data = _as_data(result, case, sides, self._sections)
         self.verdict: Verdict = result.verdict
-        self.findings = [_finding(each, nodes) for each in result.diagnoses]
+        self.findings = [_finding(each, sides, self._data) for each in result.diagnoses]
         first = self.findings[0] if self.findings else None
         self.stage: Stage | None = first.stage if first else None
         self.culprit: Node | None = first.culprit if first else None
         self.reproducer: Reproducer | None = first.reproducer if first else None
+        self.workaround: workaround.Workaround | None = None
+        if result.fix and sides.backend:
+            self.workaround = workaround.workaround_for(result.fix, case.graph.model, sides.backend)
         self.hints = list(result.hints)
-        self.builds = builds
+        self.builds = sides.builds
         self.log = result.log
-        self._sections = list(_sections(result, nodes))
-        self._sections[-1][2].extend(_circumstances(result, case, target, reference))
-        self._extra = {
-            "target": target,
-            "reference": reference,
-            "sample": result.sample,
-            "notes": [*result.notes, *case.notes],
-            "findings": list(map(_finding_as_data, self.findings, result.diagnoses)),
-            "differences": [asdict(d) for d in result.agreement.differences]
-            if result.agreement
-            else [],
-        }
 
     def __str__(self) -> str:
-        lines = []
-        for verdict, headline, paragraphs in self._sections:
-            if verdict:
-                lines.append(textwrap.fill(f"{verdict}: {_printable(headline)}", _WIDTH))
-            for label, text in paragraphs:
-                lines.append(
-                    textwrap.fill(
-                        _printable(text),
-                        _WIDTH,
-                        initial_indent=f"  {label}:".ljust(_LABEL_WIDTH),
-                        subsequent_indent=" " * _LABEL_WIDTH,
-                        break_on_hyphens=False,
-                    )
-                )
-        return "\n".join(lines)
+        return str(self._data["text"])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        parts = []
-        for verdict, headline, paragraphs in self._sections:
-            if verdict:
-                parts.append(f"<p><strong>{verdict}:</strong> {html.escape(headline)}</p>")
-            cell = 'style="text-align: left; vertical-align: top"'
-            rows = "".join(
-                f"<tr><th {cell}>{label}</th><td {cell}>{html.escape(text)}</td></tr>"
-                for label, text in paragraphs
-            )
-            parts.append(f"<table>{rows}</table>")
-        # The classes stop notebooks from reading a name with dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return layout.page(section.as_html() for section in self._sections)
 
     def to_json(self) -> str:
-        data = {
-            "format_version": FORMAT_VERSION,
-            "verdict": self.verdict,
-            "stage": self.stage,
-            "culprit": self.culprit and asdict(self.culprit),
-            "summary": self._sections[0][1],
-            "hints": self.hints,
-            "builds": self.builds,
-            **self._extra,
-            "text": str(self),
-        }
-        return json.dumps(_json_safe(data), indent=2, allow_nan=False)
+        return json.dumps(self._data, indent=2, allow_nan=False)
 
 
 def _node(node: NodeProto) -> Node:
     return Node(node.name, node.op_type)
 
 
-def _finding(found: Diagnosis, nodes: Sequence[NodeProto]) -> Finding:
-    trial, piece = found.trial, found.piece
+def _finding(found: Diagnosis, sides: Sides, report: dict[str, Any]) -> Finding:
     reproducer = None
-    if trial and piece:
-        profile = as_given(list(piece.profiles))
-        model = edit.copy(piece.model)
-        reproducer = Reproducer(
-            model, piece.inputs, profile, found.expected, trial.actual, trial.log
-        )
+    if found.neutral:
+        reproducer = _neutral_reproducer(found.neutral.diagnosis, list(found.neutral.kept), sides)
+    elif found.piece and not found.is_withheld:
+        reproducer = _reproducer(found, sides, report)
     return Finding(
         found.verdict,
-        trial.failure.stage if trial and trial.failure else None,
-        None if found.culprit is None else _node(nodes[found.culprit]),
+        found.trial.failure.stage if found.trial and found.trial.failure else None,
+        None if found.culprit is None else _node(found.nodes[found.culprit]),
         reproducer,
-        tuple(_node(nodes[index]) for index in found.others),
-        words.headline(found, nodes),
+        tuple(_node(found.nodes[index]) for index in found.others),
+        words.headline(found),
+        found.is_minimal,
     )
 
 
-def _finding_as_data(finding: Finding, found: Diagnosis) -> dict[str, Any]:
-    trial, reproducer = found.trial, finding.reproducer
-    return {
-        "verdict": finding.verdict,
-        "stage": finding.stage,
-        "culprit": finding.culprit and asdict(finding.culprit),
-        "summary": finding.summary,
-        "message": trial.failure.message if trial and trial.failure else found.reason,
-        "differences": [asdict(each) for each in trial.wrong] if trial else [],
-        "needs": [asdict(node) for node in finding.needs],
-        "needs_dynamic_shape": found.needs_dynamic_shape,
-        "hidden_by_marking": found.hidden_by_marking,
-        "evaluator_agrees": found.evaluator_agrees,
-        "repeats": found.repeats and asdict(found.repeats),
-        "reproducer": reproducer
-        and {
-            "nodes": len(reproducer.model.graph.node),
-            "profiles": profiles_as_data(reproducer.profile),
-        },
-    }
+def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Reproducer:
+    """Its report is about the neutral model alone, so it cannot hold a name from the other."""
+    assert found.piece
+    piece = found.piece
+    case = Case(Graph(piece.model), [piece.inputs], list(piece.profiles), [])
+    result = Result(found.verdict, [found])
+    # The target's description would give away the names of plugins, nodes and functions.
+    unnamed = replace(
+        sides.target, description=sides.target.environment.get("tensorrt", "the target")
+    )
+    sides = replace(sides, target=unnamed)
+    return _reproducer(
+        found, sides, _as_data(result, case, sides, _sections(result, case, sides)), kept
+    )
 
 
-def _sections(result: Result, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, str, _Paragraphs]]:
-    for found in result.diagnoses:
-        yield found.verdict, words.headline(found, nodes), list(words.details(found, nodes))
-    if not result.diagnoses:
+def _reproducer(
+    found: Diagnosis, sides: Sides, report: dict[str, Any], kept: list[str] | None = None
+) -> Reproducer:
+    assert found.piece and found.trial
+    piece, trial, failure = found.piece, found.trial, found.trial.failure
+    declarations = {value.name: value for value in piece.model.graph.input}
+    active = profiles.first_admitting(piece.profiles, declarations, piece.inputs) or 0
+    ranged = piece.profiles[active] if piece.profiles else {}
+    settings = dict(sides.target.settings or DEFAULT_SETTINGS)
+    present = {node.name for node in piece.model.graph.node}
+    settings["fp32_nodes"] = [name for name in settings["fp32_nodes"] if name in present]
+    record = Record(
+        found.verdict,
+        words.headline(found),
+        list(words.details(found, of_reproducer=True)),
+        data.culprit_as_data(found),
+        failure.phase if failure else None,
+        sides.timeout if failure and failure.stage == "timeout" else None,
+        sides.target.description,
+        sides.reference.description,
+        {**sides.target.environment, **this_system()},
+        settings,
+        active,
+        {name: profiles.extent(declarations[name], piece.inputs[name]) for name in ranged},
+        kept,
+    )
+    return Reproducer(
+        edit.copy(piece.model),
+        piece.inputs,
+        as_given(list(piece.profiles)),
+        found.expected,
+        trial.actual,
+        found.allowance,
+        trial.log,
+        _record=record,
+        _report=report,
+    )
+
+
+def _as_data(result: Result, case: Case, sides: Sides, sections: list[Section]) -> dict[str, Any]:
+    findings = [data.finding_as_data(each) for each in result.diagnoses]
+    fix = result.fix
+    content: dict[str, Any] = data.json_safe(
+        {
+            "format_version": FORMAT_VERSION,
+            "verdict": result.verdict,
+            "stage": findings[0]["stage"] if findings else None,
+            "culprit": findings[0]["culprit"] if findings else None,
+            "summary": sections[0].headline,
+            "hints": result.hints,
+            "builds": sides.builds,
+            "target": sides.target.description,
+            "reference": sides.reference.description,
+            "sample": result.sample,
+            "notes": [*result.notes, *case.notes],
+            "findings": findings,
+            "differences": list(map(asdict, result.agreement.differences))
+            if result.agreement
+            else [],
+            "workaround": fix
+            and {
+                "description": workaround.describe(fix),
+                "patches_model": fix.model is not None,
+                "options": dict(fix.options),
+                "profiles": data.profiles_as_data(fix.profiles),
+            },
+            "text": "\n".join(section.as_text() for section in sections),
+        }
+    )
+    return content
+
+
+def _sections(result: Result, case: Case, sides: Sides) -> list[Section]:
+    sections = [
+        Section(x.verdict, words.headline(x), list(words.details(x))) for x in result.diagnoses
+    ]
+    if not sections:
         agreement = result.agreement
         headline = result.reason or "The differences are what the target's precision explains."
         if agreement and agreement.breach:
             headline = f"The differences are only rounding, but {agreement.breach}."
-        yield result.verdict, headline, list(words.agreement(agreement, nodes)) if agreement else []
+        paragraphs = list(words.agreement(agreement, case.graph.nodes)) if agreement else []
+        sections.append(Section(result.verdict, headline, paragraphs))
+    sections[-1].paragraphs.extend(_circumstances(result, case, sides))
+    return sections
 
 
-def _circumstances(result: Result, case: Case, target: str, reference: str) -> _Paragraphs:
-    paragraphs = [("Hint", hint) for hint in result.hints]
-    paragraphs += [("Note", note) for note in (*result.notes, *case.notes)]
+def _circumstances(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]]:
+    if result.fix:
+        yield "Workaround", workaround.describe(result.fix)
+    elif result.fixes_tried:
+        yield "Workaround", workaround.describe_tried(result.fixes_tried)
+    yield from (("Hint", hint) for hint in result.hints)
+    yield from (("Note", note) for note in (*result.notes, *case.notes))
     if not result.diagnoses:
-        paragraphs += [("Also seen", notice) for notice in words.notices(result.log)]
+        yield from (("Also seen", notice) for notice in words.notices(result.log))
     inputs = words.shapes(case.samples[result.sample]) or "none"
     if len(case.samples) > 1:
-        inputs = f"{len(case.samples)} samples. This is about inputs[{result.sample}]: {inputs}"
+        which = "" if case.is_generated else f" inputs[{result.sample}]:"
+        inputs = f"{len(case.samples)} samples. This is about{which} {inputs}"
         if not result.diagnoses:
             tried = dict.fromkeys(f"({words.shapes(sample)})" for sample in case.samples)
             inputs += f". Shapes tried: {words.listed(list(tried))}"
-    return [*paragraphs, ("Inputs", inputs), ("Target", target), ("Reference", reference)]
-
-
-def _printable(text: str) -> str:
-    """Names come from the model, and must not drive the terminal."""
-    return "".join(c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in text)
-
-
-def _json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
-    if isinstance(value, dict):
-        return {key: _json_safe(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_safe(each) for each in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    yield "Inputs", inputs
+    yield "Target", sides.target.description
+    yield "Reference", sides.reference.description

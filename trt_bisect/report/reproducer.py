@@ -2,33 +2,43 @@
 
 import json
 import os
-import shutil
-import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, fields
+from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
+from trt_bisect.graph import labels
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.arrays import read_arrays, write_arrays
 from trt_bisect.loading.model import load_model, read_file
+from trt_bisect.report import commands
+from trt_bisect.report.bug_report import bug_report
+from trt_bisect.report.data import profiles_as_data
+from trt_bisect.report.files import new_folder, write_json
+from trt_bisect.report.privacy import Scrubber
+from trt_bisect.report.record import Record
 from trt_bisect.tensors import Profile, Tensors, cast
 
 FORMAT_VERSION = 1
 _MANIFEST = "reproducer.json"
+_ARRAYS = ("inputs", "expected", "actual", "allowance")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reproducer:
-    """Attributes:
+    """Get one from a report, or from `load`.
 
-    model: The nodes that show the fault, under their own names.
-    inputs: What it was fed.
-    profile: Its profile, in the form that `bisect` takes. None if it is static.
-    expected: The reference's outputs, with FP16 and BF16 as FP32.
-    actual: The target's outputs. Empty if the target failed.
-    log: What the target printed.
+    Attributes:
+        model: The nodes that show the fault.
+        inputs: What it was fed.
+        profile: Its profile, in the form that `bisect` takes. None if it is static.
+        expected: The reference's outputs, with FP16 and BF16 as FP32.
+        actual: The target's outputs. Empty if the target failed.
+        allowance: How far rounding may take each element from `expected`.
+        log: What the target printed.
     """
 
     model: ModelProto
@@ -36,30 +46,24 @@ class Reproducer:
     profile: Profile | list[Profile] | None
     expected: Tensors
     actual: Tensors
+    allowance: Tensors
     log: str
+    _record: Record = field(kw_only=True)
+    _report: dict[str, Any] = field(kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Reproducer of {len(self.model.graph.node)} nodes>"
 
+    @property
+    def kept(self) -> list[str] | None:
+        """What a neutral reproducer still holds of the original. None if it is not neutral."""
+        return None if self._record.kept is None else list(self._record.kept)
+
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a new folder, whole or not at all. It must be absent or empty."""
-        target = require_free(folder)
-        draft = target.resolve().with_name(f".trt-bisect-{uuid.uuid4().hex}")
-        try:
-            draft.mkdir(parents=True)
+        with new_folder(folder, last=_MANIFEST) as draft:
             self._write(draft)
-            if target.is_dir():  # Kept, since it may be a mount point or a shell's directory.
-                for file in sorted(draft.iterdir(), key=lambda each: each.name == _MANIFEST):
-                    shutil.move(file, target / file.name)
-            else:
-                draft.rename(target)
-        except OSError as error:
-            raise BisectError(
-                f"Cannot write {target}: {error.strerror}. Choose another folder, or free space."
-            ) from None
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        return target
+        return Path(folder)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Reproducer":
@@ -73,44 +77,51 @@ class Reproducer:
                 {n: (tuple(b["min"]), tuple(b["opt"]), tuple(b["max"])) for n, b in each.items()}
                 for each in manifest["profiles"]
             ]
+            record = Record(**{each.name: manifest[each.name] for each in fields(Record)})
+            report = json.loads(read_file(source / "report.json", "report"))
+            model = load_model(source / "model.onnx")
+            inputs, expected, actual, allowance = (
+                dict(read_arrays(source / f"{role}.npz", role)) for role in _ARRAYS
+            )
+            for value in model.graph.input:  # BF16 and strings are stored in other types.
+                inputs[value.name] = cast(inputs[value.name], declared(value).dtype)
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise BisectError(f"{source / _MANIFEST} is damaged. Save the folder again.") from None
-        model = load_model(source / "model.onnx")
-        inputs, expected, actual = (
-            dict(read_arrays(source / f"{role}.npz", role))
-            for role in ("inputs", "expected", "actual")
+            raise BisectError(f"{source} is damaged. Save or copy the folder again.") from None
+        log = read_file(source / "target.log", "log").decode(errors="replace")
+        profile = as_given(profiles)
+        return cls(
+            model, inputs, profile, expected, actual, allowance, log, _record=record, _report=report
         )
-        for value in model.graph.input:  # BF16 and strings are stored in other types.
-            inputs[value.name] = cast(inputs[value.name], declared(value).dtype)
-        log = read_file(source / "target.log", "log").decode()
-        return cls(model, inputs, as_given(profiles), expected, actual, log)
 
     def _write(self, folder: Path) -> None:
-        (folder / "model.onnx").write_bytes(self.model.SerializeToString())
-        for role in ("inputs", "expected", "actual"):
+        model, profiles = labels.without_metadata(self.model), as_list(self.profile)
+        scrubber = Scrubber(labels.neutral_names(model))
+        told = ("summary", "details", "target", "reference")
+        record = Record(
+            **asdict(self._record)
+            | {key: scrubber.data(getattr(self._record, key)) for key in told}
+        )
+        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        for role in _ARRAYS:
             write_arrays(folder / f"{role}.npz", getattr(self, role))
-        (folder / "target.log").write_bytes(self.log.encode())
-        manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(self.profile)}
-        (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-
-
-def require_free(folder: str | os.PathLike[str]) -> Path:
-    path = Path(folder)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise BisectError(f"{path} is in use and will not be overwritten. Choose a new folder.")
-    return path
+        (folder / "target.log").write_bytes(scrubber.text(self.log).encode())
+        write_json(folder / "report.json", scrubber.data(self._report))
+        script = resources.files(__package__).joinpath("standalone.py").read_bytes()
+        (folder / "reproduce.py").write_bytes(script)
+        tolerance = commands.Tolerance(self.expected, self.actual, self.allowance)
+        checked = {name: self.expected[name] for name in self.allowance}
+        commands.write_polygraphy(folder, record, profiles, self.inputs, checked, tolerance)
+        commands.write_trtexec(folder, record, profiles, self.inputs)
+        command = (folder / "polygraphy.sh").read_bytes().decode()
+        text = bug_report(record, model, self.inputs, self.expected, command)
+        (folder / "bug_report.md").write_bytes(text.encode())
+        manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
+        write_json(folder / _MANIFEST, manifest | asdict(record))
 
 
 def as_given(profiles: list[Profile]) -> Profile | list[Profile] | None:
     return profiles[0] if len(profiles) == 1 else profiles or None
 
 
-def profiles_as_data(profile: Profile | list[Profile] | None) -> list[dict[str, object]]:
-    profiles = [profile] if isinstance(profile, dict) else profile or []
-    return [
-        {
-            name: dict(zip(("min", "opt", "max"), bounds, strict=True))
-            for name, bounds in each.items()
-        }
-        for each in profiles
-    ]
+def as_list(profile: Profile | list[Profile] | None) -> list[Profile]:
+    return [profile] if isinstance(profile, dict) else profile or []

@@ -15,13 +15,18 @@ _MOST_LISTED = 8
 _LONGEST_MESSAGE = 1000
 _GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _REACH = {
-    "explains": "Its wrong values, put into the reference, give the whole model's wrong outputs.",
+    "explains": "Fed the real values, the fault accounts for the whole model's wrong outputs.",
     "unseen": "On these inputs it barely shows in the model's outputs. Others may expose it.",
 }
 
 
 def node_name(node: NodeProto) -> str:
     return f"'{node.name}' ({node.op_type})"
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in " \n\t" else ascii(c)[1:-1] for c in text)
 
 
 def count(number: int, noun: str) -> str:
@@ -42,8 +47,9 @@ def notices(log: str) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def headline(found: Diagnosis, nodes: Sequence[NodeProto]) -> str:
-    at = "" if found.culprit is None else f" at {node_name(nodes[found.culprit])}"
+def headline(found: Diagnosis) -> str:
+    at = "" if found.culprit is None else f" at {node_name(found.nodes[found.culprit])}"
+    at += f", inside {node_name(found.inside)}" if found.inside else ""
     failure = found.trial.failure if found.trial else None
     if failure:
         return f"{_what_failed(failure)}{at and ',' + at}."
@@ -58,24 +64,30 @@ def headline(found: Diagnosis, nodes: Sequence[NodeProto]) -> str:
     return f"The target computes wrong values{at}."
 
 
-def details(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, str]]:
-    """Labelled paragraphs."""
+def details(found: Diagnosis, *, of_reproducer: bool = False) -> Iterator[tuple[str, str]]:
+    """Labelled paragraphs. The figures are for the user's own values, unless `of_reproducer`."""
     trial = found.trial
+    measured = found if of_reproducer else found.before_shrinking or found
     if found.doubt:
         yield "No culprit", found.doubt
-    if found.reason:
-        yield "Why", found.reason
+    if measured.reason:
+        yield "Why", measured.reason
     if trial and trial.failure:
         yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
-    if trial and trial.wrong:
-        shown = trial.wrong[: 1 if found.piece else _MOST_LISTED]
+    if measured.trial and measured.trial.wrong:
+        shown = measured.trial.wrong[: 1 if found.piece else _MOST_LISTED]
         yield "How far off", " ".join(map(_how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
     if found.piece:
-        if needs := " ".join(_needs(found, nodes)):
+        if needs := " ".join(_needs(found)):
             yield "Also needs" if found.culprit is not None else "Narrowed to", needs
         yield "Confirmed", " ".join(_proof(found))
+    if found.neutral:
+        kept = "; ".join(found.neutral.kept)
+        yield "Neutral", f"The reproducer has neutral names and values. Still original: {kept}."
+    elif found.is_withheld and found.piece:
+        yield "Neutral", "No neutral reproducer could be confirmed, so none is offered."
 
 
 def agreement(found: Agreement, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, str]]:
@@ -139,12 +151,13 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     return text + "."
 
 
-def _needs(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[str]:
+def _needs(found: Diagnosis) -> Iterator[str]:
+    nodes = found.nodes
     needed = () if found.culprit is None else found.needed
     rest = [index for index in found.others if index not in needed]
     if needed:
-        which = "it" if len(needed) == 1 else "any one of them"
-        yield f"{listed([node_name(nodes[i]) for i in needed])}: with {which} cut out it is gone."
+        which = "that node" if len(needed) == 1 else "any one of these"
+        yield f"{listed([node_name(nodes[i]) for i in needed])}: without {which} it is gone."
     if rest:
         names = listed([node_name(nodes[index]) for index in rest])
         yield f"{names}." if found.culprit is None else f"Perhaps {names}: not tested one by one."
@@ -156,7 +169,10 @@ def _needs(found: Diagnosis, nodes: Sequence[NodeProto]) -> Iterator[str]:
 
 def _proof(found: Diagnosis) -> Iterator[str]:
     size = count(len(found.others) + (found.culprit is not None), "node")
-    yield f"A reproducer of {size}, fed the real values, {_how_often(found.repeats)}"
+    if found.before_shrinking and found.piece and not found.neutral and found.piece.inputs:
+        size += f" ({shapes(found.piece.inputs)})"
+    yield f"A reproducer of {size} {_how_often(found.repeats)}"
+    yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.behind_another:
         yield "It showed only once the failure above was cut out."
     if found.passes_without_culprit:

@@ -1,5 +1,6 @@
 """Before blaming the target for wrong values, look for an innocent reason."""
 
+from trt_bisect.backends.base import Capabilities
 from trt_bisect.graph import edit
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge import overflow
@@ -11,6 +12,13 @@ from trt_bisect.search.problem import Answer, Problem
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.subject import Selection
 from trt_bisect.tensors import Tensors
+
+UNKNOWN_SCALES = "INT8 without Q/DQ nodes rounds by scales that are not in the model."
+
+
+def may_be_calibrated(target: Capabilities, graph: Graph) -> bool:
+    ops = (node.op_type.lower() for node in graph.nodes)
+    return target.may_calibrate and not any(op.endswith("quantizelinear") for op in ops)
 
 
 def explain(yardstick: Yardstick, actual: Tensors) -> Cause | None:
@@ -30,11 +38,8 @@ def classify(problem: Problem, found: Diagnosis, evaluator: Reference | None) ->
     if cause := explain(yardstick, actual):
         _accept_cause(problem, found, cause)
         return
-    if problem.target.capabilities.may_calibrate and not any(
-        problem.graph.op(i).endswith("QuantizeLinear") for i in range(len(problem.graph.nodes))
-    ):
-        found.verdict = "inconclusive"
-        found.reason = "INT8 without Q/DQ nodes rounds by scales that are not in the model."
+    if may_be_calibrated(problem.target.capabilities, problem.graph):
+        found.verdict, found.reason = "inconclusive", UNKNOWN_SCALES
     elif evaluator:
         _ask_evaluator(evaluator, yardstick, actual, found)
     if found.verdict == "inconclusive":

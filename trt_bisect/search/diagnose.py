@@ -25,30 +25,39 @@ def diagnose(problem: Problem, start: Trial, evaluator: Reference | None) -> Dia
     problem.tries = 1
     search = Narrowing(problem, start)
     search.run()
+    return conclude(search, evaluator)
+
+
+def conclude(
+    search: Narrowing, evaluator: Reference | None, *, is_known: bool = False
+) -> Diagnosis:
+    """`is_known` says that a larger piece has been through this, with the same culprit."""
+    problem = search.problem
+    problem.is_verbose = True  # Any of these trials may become the reproducer.
     repeats = _repeat(search)
     if repeats.is_flaky and repeats.failed > 1:
         # A piece may have passed by luck, and left an innocent node in. Ask more of a pass.
         misses = 1 - (repeats.failed - 1) / repeats.total
         problem.tries = min(_MOST_TRIES, math.ceil(math.log(_CHANCE_OF_FALSE_PASS, misses)))
-    first = search.best
+    first, passes = search.best, 1 if is_known else _PASSES_WITHOUT_CULPRIT
     if problem.tries > 1:
         search.run()
-    found = Diagnosis("fails" if start.failure else "wrong")
-    _name_culprit(search, found)
+    found = Diagnosis("fails" if search.fault else "wrong")
+    _name_culprit(search, found, passes)
     if search.best.selection.nodes != first.selection.nodes:
         search.run()
-        _name_culprit(search, found)
+        _name_culprit(search, found, _PASSES_WITHOUT_CULPRIT)
         repeats = _repeat(search)
-    if not start.failure:
+    if not search.fault:
         _look_inside(search, found)
     _vary_shapes(search, found)
-    found.repeats = repeats
+    found.repeats, found.tries = repeats, problem.tries
     rule_out_blind_blame(search, found)
     found.attach(problem.subject, search.best)
     found.needed = search.needed(found.others)
-    if not start.failure:
+    if not search.fault:
         classify(problem, found, evaluator)
-    problem.tries, problem.best = 1, None
+    problem.tries, problem.best, problem.is_verbose = 1, None, False
     return found
 
 
@@ -68,10 +77,12 @@ def _repeat(search: Narrowing) -> Repeats:
     builds_differ = search.fault is None and any(
         not identical(each.actual, search.best.actual) for each in trials
     )
+    last = [each for each in trials if problem.answer(each, search.fault) is Answer.SAME][-1]
+    search.adopt(replace(search.best, log=last.log))
     return Repeats(failed(), len(trials), runs_differ, builds_differ)
 
 
-def _name_culprit(search: Narrowing, found: Diagnosis) -> None:
+def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
     """The writer of the first wrong tensor, or the last node of a failure, if the rest passes."""
     problem, subject = search.problem, search.subject
     trial, nodes = search.best, search.nodes
@@ -95,7 +106,7 @@ def _name_culprit(search: Narrowing, found: Diagnosis) -> None:
             return
         answer = Answer.UNKNOWN
         if suspect not in rest:
-            answer, without = problem.check(Selection(rest), search.fault, _PASSES_WITHOUT_CULPRIT)
+            answer, without = problem.check(Selection(rest), search.fault, passes)
         if answer is Answer.CLEAR:
             found.culprit, found.passes_without_culprit = suspect, True
             return

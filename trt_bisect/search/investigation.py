@@ -11,12 +11,16 @@ from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.agreement import conclude_without_fault, contributors
 from trt_bisect.search.failures import trace_failures
+from trt_bisect.search.follow_up import FollowUp, Steps
 from trt_bisect.search.given_outputs import check_outputs
 from trt_bisect.search.problem import Problem, Trial
 from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.shape_samples import shape_samples
 from trt_bisect.search.subject import Subject
 from trt_bisect.search.unrunnable import explain_reference_failure
 from trt_bisect.search.wrong_values import WrongValues
+from trt_bisect.tensors import identical
+from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
 
@@ -29,9 +33,10 @@ class Investigation:
         reference: Reference,
         evaluator: Reference | None,
         tolerance: Tolerance,
+        steps: Steps,
     ) -> None:
         self._case, self._target, self._reference = case, target, reference
-        self._evaluator, self._tolerance = evaluator, tolerance
+        self._evaluator, self._tolerance, self._steps = evaluator, tolerance, steps
         self._result = Result()
         self._problem = self._problem_for(0)
         self._whole: Trial | None = None
@@ -40,8 +45,15 @@ class Investigation:
     def run(self) -> Result:
         try:
             self._run()
+            if self._whole:
+                follow_up = FollowUp(self._problem, self._evaluator, self._result, self._steps)
+                follow_up.run(self._case, self._whole)
         except KeyboardInterrupt:
-            self._keep_best_so_far()
+            self._keep_best_so_far("was interrupted")
+        except BudgetSpent as limit:
+            self._keep_best_so_far(f"reached {limit}")
+        for found in self._result.diagnoses:
+            found.is_withheld = self._steps.neutral and not found.neutral
         if self._problem.refusal:
             self._result.notes.append(f"Some pieces could not be tried. {self._problem.refusal}")
         return self._result
@@ -49,6 +61,8 @@ class Investigation:
     def _run(self) -> None:
         case, result, runs = self._case, self._result, self._problem.runs_per_build
         _ = self._reference.runner.capabilities  # A bad set-up should not wait for a long build.
+        if case.is_generated and case.profiles and not self._target.capabilities.cannot_run:
+            self._add_shapes()
         samples = [sample for sample in case.samples for _ in range(runs)]
         outcome = self._target.run(case.graph.model, samples, case.profiles)
         result.log = outcome.log
@@ -75,6 +89,12 @@ class Investigation:
             starts = range(0, len(samples), runs)
             self._judge([replace(outcome, results=outcome.results[i : i + runs]) for i in starts])
 
+    def _add_shapes(self) -> None:
+        case = self._case
+        for sample in shape_samples(case.graph, case.profiles, self._reference):
+            if not any(identical(sample, each) for each in case.samples):
+                case.samples.append(sample)
+
     def _problem_for(self, sample: int) -> Problem:
         case = self._case
         subject = Subject(case.graph, case.samples[sample], case.profiles, self._reference)
@@ -89,7 +109,8 @@ class Investigation:
         problem = self._problem
         self._whole = Trial(problem.subject.whole, outcome.failure, log=outcome.log)
         if outcome.failure.phase == "run" and len(self._case.samples) > 1:
-            for sample in range(len(self._case.samples)):
+            failed = len(outcome.before_failure) // problem.runs_per_build
+            for sample in dict.fromkeys([failed, *range(len(self._case.samples))]):
                 problem = self._choose(sample)
                 if (trial := problem.run(problem.subject.whole, judge=False)).failure:
                     self._whole = trial
@@ -121,7 +142,9 @@ class Investigation:
                 continue
             breached = self._tolerance.breach(yardstick.expected, trial.actual) is not None
             errors = (each.relative_error for each in (trial.differences or {}).values())
-            rank = (bool(trial.wrong), breached, max(errors, default=0.0))
+            # Of generated shapes opt comes first. At max, the inner tensors may not fit in memory.
+            furthest = 0.0 if self._case.is_generated else max(errors, default=0.0)
+            rank = (bool(trial.wrong), breached, furthest)
             if best is None or rank > best[0]:
                 best = (rank, sample, trial, yardstick)
             if trial.wrong:
@@ -165,20 +188,22 @@ class Investigation:
         )
         self._result = replace(explained, sample=self._result.sample, log=self._result.log)
 
-    def _keep_best_so_far(self) -> None:
+    def _keep_best_so_far(self, stopped: str) -> None:
         result, problem, whole = self._result, self._problem, self._whole
         for found in self._search.found if self._search and not result.diagnoses else ():
             result.add(found)
-        result.notes.append("The search was interrupted. This is the best result so far.")
+        result.notes.append(f"The search {stopped}. This is the best result so far.")
         if result.diagnoses:
             return
         if whole and (whole.failure or whole.wrong):
             found = Diagnosis("fails" if whole.failure else "wrong")
-            found.doubt = "The search was interrupted before it came to one node."
+            found.doubt = f"The search {stopped} before it came to one node."
+            if whole.wrong:
+                found.doubt += " Overflow and undefined results are not ruled out."
             found.attach(problem.subject, problem.best or whole)
             result.add(found)
         else:
-            result.verdict, result.reason = "inconclusive", "The search was interrupted."
+            result.verdict, result.reason = "inconclusive", f"The search {stopped}."
 
 
 def _side_notes(search: WrongValues) -> list[str]:

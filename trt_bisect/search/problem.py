@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
 from trt_bisect.judge import failures
 from trt_bisect.judge.difference import Difference
@@ -39,6 +40,8 @@ class Trial:
     runs_differ: bool = False
     log: str = ""
     expected: Tensors = field(default_factory=dict)
+    allowance: Tensors = field(default_factory=dict)
+    """For a wrong trial, by as many draws as it took to judge."""
     was_refused: bool = False
 
 
@@ -46,14 +49,16 @@ class Problem:
     def __init__(self, subject: Subject, target: Runner) -> None:
         self.subject, self.target, self.graph = subject, target, subject.graph
         self.forgive_overflow = False
+        self.is_verbose = False
         self.tries = 1
         """How many builds must pass before a piece counts as clear."""
         self.best: Trial | None = None
         """The smallest piece so far that shows the fault being followed."""
         self.refusal: str | None = None
         self._history: dict[tuple[Selection, bool], list[Trial]] = {}
-        self._names = [*self.graph.producer, *self.graph.consumers]
-        self._names += [node.name for node in self.graph.nodes]
+        self.names = [*self.graph.producer, *self.graph.consumers]
+        self.names += [node.name for node in self.graph.nodes]
+        """What to mask in a failure's message."""
 
     @property
     def runs_per_build(self) -> int:
@@ -97,14 +102,15 @@ class Problem:
             return Answer.SAME if trial.wrong else Answer.CLEAR
         if trial.failure is None or failures.got_further(trial.failure, fault):
             return Answer.CLEAR
-        same = failures.same_failure(trial.failure, fault, self._names)
+        same = failures.same_failure(trial.failure, fault, self.names)
         return Answer.SAME if same else Answer.UNKNOWN
 
     def run(self, selection: Selection, *, judge: bool) -> Trial:
         """Build and run the piece anew."""
         piece = self.subject.piece(selection)
         runs = 1 if len(selection.marks) > 1 else self.runs_per_build
-        outcome = self.attempt(piece, runs)
+        options = self.target.capabilities.verbose if self.is_verbose else {}
+        outcome = self.attempt(piece, runs, options)
         if outcome is None:
             return Trial(selection, was_refused=True)
         if judge and outcome.results:
@@ -115,10 +121,12 @@ class Problem:
         actual = outcome.results[0] if outcome.results else {}
         return Trial(selection, outcome.failure, actual=actual, log=outcome.log)
 
-    def attempt(self, piece: Piece, runs: int = 1) -> Outcome | None:
+    def attempt(
+        self, piece: Piece, runs: int = 1, options: Options | None = None
+    ) -> Outcome | None:
         """None if the user's function or hook cannot handle the piece, though it did the model."""
         try:
-            return self.target.run(piece.model, [piece.inputs] * runs, piece.profiles)
+            return self.target.run(piece.model, [piece.inputs] * runs, piece.profiles, options)
         except BisectError as error:
             logger.info("This piece cannot be tried: %s", error)
             self.refusal = str(error)
@@ -144,4 +152,5 @@ class Problem:
             runs_differ,
             outcome.log,
             yardstick.expected,
+            yardstick.allowances(in_full=False) if wrong else {},
         )

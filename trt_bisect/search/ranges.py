@@ -1,14 +1,20 @@
 """Derive each inner tensor's min, opt and max by running the reference at the profile's corners."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from trt_bisect.graph import cut, edit, types
-from trt_bisect.graph.profiles import extent, first_admitting, ranged_by_value
+from trt_bisect.graph import cut, edit
+from trt_bisect.graph.profiles import (
+    dynamic_groups,
+    extent,
+    first_admitting,
+    ranged_by_value,
+    with_size,
+)
 from trt_bisect.judge.values import ModelValues
-from trt_bisect.tensors import Profile, Shape, Tensors, is_float
+from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
 
 _MOST_SOLO_PROBES = 8
 
@@ -22,7 +28,7 @@ class Ranges:
     def __init__(
         self, values: ModelValues, profiles: Sequence[Profile], watched: Collection[str]
     ) -> None:
-        """`watched` are the shape tensors, for which `varies` is answered."""
+        """`watched` are the shape tensors, whose values are kept."""
         self._values, self._profiles = values, profiles
         graph = values.graph
         self.active = first_admitting(profiles, graph.inputs, values.inputs) or 0
@@ -34,22 +40,30 @@ class Ranges:
         ]
         probes = [actual, *corners, *self._solo_probes(actual)]
         self._shapes: list[dict[str, Shape]] = []
-        self._varying: set[str] = set()
+        self._contents: dict[str, list[Array]] = {name: [] for name in watched}
         self._probe(probes, watched)
         self._symbols: dict[Shape, str] = {}
         for name, value in graph.inputs.items():
-            for dim, sizes in zip(
-                value.type.tensor_type.shape.dim, self._sizes(name), strict=False
-            ):
+            for dim, sizes in zip(value.type.tensor_type.shape.dim, self.sizes(name), strict=False):
                 if dim.dim_param:
                     self._symbols.setdefault(sizes, dim.dim_param)
 
     def varies(self, shape_tensor: str) -> bool:
-        return shape_tensor in self._varying
+        first, *others = self.contents(shape_tensor)
+        return not all(np.array_equal(first, each) for each in others)
+
+    def contents(self, shape_tensor: str) -> list[Array]:
+        """Its value in every probe that ran, in the order of `sizes`."""
+        return [self._values[shape_tensor], *self._contents[shape_tensor]]
+
+    @property
+    def corners_run(self) -> bool:
+        """Whether the model is valid at min, opt and max of each profile."""
+        return all(self._shapes[1 : 1 + 3 * len(self._profiles)])
 
     def dims(self, name: str) -> list[int | str]:
         return [
-            self._symbol(sizes) if len(set(sizes)) > 1 else sizes[0] for sizes in self._sizes(name)
+            self._symbol(sizes) if len(set(sizes)) > 1 else sizes[0] for sizes in self.sizes(name)
         ]
 
     def bounds(self, name: str, profile: int) -> tuple[Shape, Shape, Shape]:
@@ -61,15 +75,15 @@ class Ranges:
         sizes = list(zip(*seen, strict=True))
         return tuple(map(min, sizes)), corners[1] or seen[-1], tuple(map(max, sizes))
 
-    def _shape(self, name: str, probe: int) -> Shape | None:
-        shape = self._shapes[probe].get(name)
-        return shape if shape is not None and len(shape) == self._values[name].ndim else None
-
-    def _sizes(self, name: str) -> list[Shape]:
+    def sizes(self, name: str) -> list[Shape]:
         """For each dimension, its size in every probe that ran."""
         shapes = (self._shape(name, probe) for probe in range(len(self._shapes)))
         seen = [shape for shape in shapes if shape is not None]
         return list(zip(self._values[name].shape, *seen, strict=True))
+
+    def _shape(self, name: str, probe: int) -> Shape | None:
+        shape = self._shapes[probe].get(name)
+        return shape if shape is not None and len(shape) == self._values[name].ndim else None
 
     def _symbol(self, sizes: Shape) -> str:
         if sizes not in self._symbols:
@@ -78,27 +92,16 @@ class Ranges:
 
     def _solo_probes(self, actual: dict[str, Shape]) -> list[dict[str, Shape]]:
         """Move each dynamic dimension alone, to tell apart those that share a range."""
-        places: dict[Hashable, list[tuple[str, int]]] = {}
         profile = self._profiles[self.active]
-        for name in profile:
-            value = self._values.graph.inputs[name]
-            declared = value.type.tensor_type.shape.dim
-            dims = types.declared(value).dims
-            for axis in range(len(actual[name])):
-                if ranged_by_value(value) or dims is None:
-                    places[name, axis] = [(name, axis)]
-                elif dims[axis] is None:
-                    key = declared[axis].dim_param or (name, axis)
-                    places.setdefault(key, []).append((name, axis))
         probes = []
-        for group in list(places.values())[:_MOST_SOLO_PROBES]:
+        for group in dynamic_groups(profile, self._values.graph.inputs)[:_MOST_SOLO_PROBES]:
             name, axis = group[0]
             now = actual[name][axis]
             # A dimension that the profile holds fixed is still dynamic to the parser.
             other = next((s[axis] for s in profile[name] if s[axis] not in (now, 0, 1)), now * 2)
             probe = dict(actual)
             for name, axis in group:
-                probe[name] = (*probe[name][:axis], other, *probe[name][axis + 1 :])
+                probe[name] = with_size(probe[name], axis, other)
             probes.append(probe)
         return probes
 
@@ -111,13 +114,13 @@ class Ranges:
         del model.graph.output[:]
         outputs = [*(prefix + name for name in measured), *watched]
         model.graph.output.extend(ValueInfoProto(name=name) for name in outputs)
-        for result in values.reference.run_each(
-            model, [self._inputs_at(probe) for probe in probes]
-        ):
+        samples = [self._inputs_at(probe) for probe in probes]
+        for result in (outcome.first for outcome in values.reference.run_each(model, samples)):
             shapes = {n: tuple(result[prefix + n].tolist()) for n in measured} if result else {}
             self._shapes.append(shapes)
             if result:
-                self._varying.update(n for n in watched if not np.array_equal(result[n], values[n]))
+                for name in watched:
+                    self._contents[name].append(result[name])
 
     def _inputs_at(self, probe: dict[str, Shape]) -> Tensors:
         inputs = dict(self._values.inputs)

@@ -25,7 +25,11 @@ class ReferenceGap:
     @property
     def lacks_op(self) -> bool:
         """As opposed to finding fault with the model or its inputs."""
-        return bool(_NOT_IMPLEMENTED.search(self.message))
+        return lacks_op(self.message)
+
+
+def lacks_op(message: str) -> bool:
+    return bool(_NOT_IMPLEMENTED.search(message))
 
 
 def values_around_gaps(

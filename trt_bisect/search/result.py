@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from onnx import ModelProto, NodeProto
+
+from trt_bisect.backends.base import Options
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.ties import Tie
 from trt_bisect.search.problem import Trial
 from trt_bisect.search.subject import Piece, Subject
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Profile, Tensors
 
 Verdict: TypeAlias = Literal[
     "match", "rounding", "overflow", "undefined", "wrong", "fails", "unchecked", "inconclusive"
@@ -36,6 +39,9 @@ class Diagnosis:
     """The failed run of the reproducer or, with no `piece`, of the whole model."""
     piece: Piece | None = None
     expected: Tensors = field(default_factory=dict)
+    allowance: Tensors = field(default_factory=dict)
+    nodes: Sequence[NodeProto] = ()
+    """The graph that the positions below refer to. With no `piece`, that is the user's."""
     culprit: int | None = None
     others: Sequence[int] = ()
     """The rest of the reproducer's nodes, Constants aside, shape and weight arithmetic last."""
@@ -55,15 +61,80 @@ class Diagnosis:
     repeats: Repeats | None = None
     reach: Literal["explains", "unseen"] | None = None
     """What the reproducer's wrong values, put into the whole model, do to its outputs."""
+    tries: int = 1
+    """How many builds must pass before this fault counts as gone."""
+    is_minimal: bool = False
+    """Whether every way to remove one more node has been tried."""
+    inside: NodeProto | None = None
+    """The If or Loop of the user's graph whose body holds the culprit."""
+    before_shrinking: "Diagnosis | None" = None
+    """The fault as it showed with the user's own values and shapes."""
+    neutral: "Neutral | None" = None
+    is_withheld: bool = False
+    """Whether a neutral reproducer was asked for and could not be made."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for node in self.nodes for name in (node.name, *node.input, *node.output)]
 
     def attach(self, subject: Subject, trial: Trial) -> None:
         """Take a failed trial as the reproducer. Runs nothing, so it is safe after Ctrl-C."""
         self.trial, self.piece = trial, subject.piece(trial.selection)
+        self.nodes, self.allowance = subject.graph.nodes, trial.allowance
         nodes = trial.selection.nodes - {self.culprit}
         self.others = list(dict.fromkeys(subject.main_nodes(nodes) + subject.real_nodes(nodes)))
         names = [value.name for value in self.piece.model.graph.output]
         known = subject.values_so_far
         self.expected = trial.expected or {name: known[name] for name in names if name in known}
+
+
+@dataclass(frozen=True)
+class Neutral:
+    """The same fault, in a model that was stripped of the user's names and values."""
+
+    diagnosis: Diagnosis
+    kept: Sequence[str]
+    """What is original all the same."""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Changes that may avoid a fault."""
+
+    folded: frozenset[str] = frozenset()
+    marks: frozenset[str] = frozenset()
+    widened: frozenset[str] = frozenset()
+    """The nodes to keep in FP32."""
+    options: Options = field(default_factory=dict)
+    split: tuple[Profile, ...] = ()
+    is_static: bool = False
+
+    def __or__(self, other: "Remedy") -> "Remedy":
+        return Remedy(
+            self.folded | other.folded,
+            self.marks | other.marks,
+            self.widened | other.widened,
+            {**self.options, **other.options},
+            self.split or other.split,
+            self.is_static or other.is_static,
+        )
+
+    @property
+    def changes_profile(self) -> bool:
+        return bool(self.split) or self.is_static
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change with which the whole model was built again, and agreed."""
+
+    remedy: Remedy
+    model: ModelProto | None
+    """None if the user's model is unchanged."""
+    profiles: Sequence[Profile]
+    options: Options
+    samples: Sequence[Tensors]
+    """What it agreed on. Empty if the target could only build it."""
 
 
 @dataclass
@@ -91,6 +162,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
     log: str = ""
+    fix: Fix | None = None
+    fixes_tried: list[Remedy] = field(default_factory=list)
 
     def add(self, diagnosis: Diagnosis) -> None:
         """Keep the faults in graph order, and let the first set the verdict."""

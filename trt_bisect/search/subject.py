@@ -46,17 +46,27 @@ class Subject:
         self.graph, self.sample, self.profiles = graph, sample, profiles
         self.reference = reference
         self.whole = Selection(frozenset(range(len(graph.nodes))), untouched=True)
-        self._constant = graph.data_free(shapes=False)
+        self.constant = graph.data_free(shapes=False)
+        """The tensors that are computed from weights alone."""
         ranged = {n for profile in profiles for n in profile if ranged_by_value(graph.inputs[n])}
-        self._data_free = graph.data_free(shapes=True, also=ranged)
+        self.data_free = graph.data_free(shapes=True, also=ranged)
+        """And those that are computed from weights and shapes."""
         self._values: ModelValues | None = None
         self._gaps: list[ReferenceGap] = []
+
+    @classmethod
+    def of(cls, piece: Piece, reference: Reference) -> "Subject":
+        return cls(Graph(piece.model), piece.inputs, piece.profiles, reference)
 
     @property
     def values(self) -> ModelValues:
         if self._values is None:
             self._values, self._gaps = values_around_gaps(self.reference, self.graph, self.sample)
         return self._values
+
+    def require_every_value(self) -> None:
+        """Raises ReferenceFailed, in place of looking for the gaps."""
+        self._values = ModelValues(self.reference, self.graph, self.sample)
 
     @property
     def values_so_far(self) -> Mapping[str, Array]:
@@ -70,8 +80,8 @@ class Subject:
         return self._gaps
 
     @cached_property
-    def _ranges(self) -> Ranges:
-        watched = [name for name in self.graph.producer if self._is_shape_tensor(name)]
+    def ranges(self) -> Ranges:
+        watched = [name for name in self.graph.producer if self.is_shape_tensor(name)]
         return Ranges(self.values, self.profiles, watched)
 
     def main_nodes(self, nodes: Iterable[int]) -> list[int]:
@@ -86,7 +96,7 @@ class Subject:
         """The nodes, and those that prepare their weights and shapes."""
         graph = self.graph
         return reachable(
-            nodes, lambda i: graph.producers(self._data_free.intersection(graph.reads[i]))
+            nodes, lambda i: graph.producers(self.data_free.intersection(graph.reads[i]))
         )
 
     def close(self, nodes: Iterable[int], *, keep_pairs: bool = True) -> frozenset[int]:
@@ -114,13 +124,13 @@ class Subject:
             for index in sorted(nodes)
             for name in self.graph.writes[index]
             if name in self.graph.consumers and name in self.values
-            if name not in outputs and name not in self._data_free
+            if name not in outputs and name not in self.data_free
             if is_float(dtype := self.values[name].dtype) or dtype in (np.int32, np.int64, np.bool_)
         ]
 
     def piece(self, selection: Selection) -> Piece:
         graph = self.graph
-        marks = [self._declare_output(name) for name in selection.marks]
+        marks = [self.declare_output(name) for name in selection.marks]
         if selection.untouched:
             model = edit.mark(graph.model, marks) if marks else graph.model
             return Piece(model, self.sample, self.profiles)
@@ -128,10 +138,10 @@ class Subject:
         constants: Tensors = {}
         for name in cut.entering(graph, selection.nodes):
             # An integer that sets a shape must stay known to the parser.
-            known = name in self._constant or self._is_shape_tensor(name)
+            known = name in self.constant or self.is_shape_tensor(name)
             (constants if known else inputs)[name] = self.values.typed(name)
         declarations = [self._declare_input(name, selection.static) for name in inputs]
-        outputs = [self._declare_output(name) for name in cut.leaving(graph, selection.nodes)]
+        outputs = [self.declare_output(name) for name in cut.leaving(graph, selection.nodes)]
         model = cut.extract(graph, selection.nodes, declarations, outputs + marks, constants)
         if selection.padded:
             model = edit.pad(model)
@@ -140,16 +150,16 @@ class Subject:
     def _is_support(self, index: int) -> bool:
         written = self.graph.writes[index]
         return (
-            self._data_free.issuperset(written)
+            self.data_free.issuperset(written)
             and bool(self.graph.children(index))
             and not any(name in self.graph.outputs for name in written)
         )
 
-    def _is_shape_tensor(self, name: str) -> bool:
+    def is_shape_tensor(self, name: str) -> bool:
         """Whether it is a vector or scalar that nodes compute from shapes."""
         return (
-            name in self._data_free
-            and name not in self._constant
+            name in self.data_free
+            and name not in self.constant
             and name not in self.graph.inputs
             and name in self.values
             and self.values[name].ndim <= 1
@@ -171,16 +181,16 @@ class Subject:
             return True
         if self.graph.op(self.graph.producer[name]) == "Constant":
             return True
-        return bool(self.profiles) and self._is_shape_tensor(name) and self._ranges.varies(name)
+        return bool(self.profiles) and self.is_shape_tensor(name) and self.ranges.varies(name)
 
     def _declare_input(self, name: str, static: bool) -> ValueInfoProto:
         if name in self.graph.inputs and not static:
             return self.graph.inputs[name]
         array = self.values.typed(name)
         dynamic = self.profiles and not static
-        return cut.declare(name, array, self._ranges.dims(name) if dynamic else array.shape)
+        return cut.declare(name, array, self.ranges.dims(name) if dynamic else array.shape)
 
-    def _declare_output(self, name: str) -> ValueInfoProto:
+    def declare_output(self, name: str) -> ValueInfoProto:
         """Only the rank is given. Sizes may depend on the data, or on a profile that is gone."""
         if name in self.values:
             return cut.declare(name, self.values.typed(name), [None] * self.values[name].ndim)
@@ -194,7 +204,7 @@ class Subject:
     ) -> list[Profile]:
         if selection.static or not self.profiles:
             return []
-        kept = [self._ranges.active] if selection.one_profile else range(len(self.profiles))
+        kept = [self.ranges.active] if selection.one_profile else range(len(self.profiles))
         profiles = []
         for index in kept:
             given, profile = self.profiles[index], {}
@@ -202,6 +212,6 @@ class Subject:
                 if value.name in given:
                     profile[value.name] = given[value.name]
                 elif types.declared(value).size is None:
-                    profile[value.name] = self._ranges.bounds(value.name, index)
+                    profile[value.name] = self.ranges.bounds(value.name, index)
             profiles.append(profile)
         return profiles if any(profiles) else []

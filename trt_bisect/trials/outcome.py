@@ -25,3 +25,11 @@ class Outcome:
     """Outputs for each sample. Empty after a failure, or if the runtime can only build."""
     failure: Failure | None = None
     log: str = ""
+    latencies: list[float | None] = field(default_factory=list)
+    """Seconds for each sample, if the run was timed."""
+    before_failure: list[Tensors] = field(default_factory=list)
+    """Outputs for the samples that ran before the one that failed."""
+
+    @property
+    def first(self) -> Tensors | None:
+        return self.results[0] if self.results else None

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import cloudpickle
 from onnx import ModelProto
 
-from trt_bisect.backends.base import Backend, Capabilities, Job, Phase
+from trt_bisect.backends.base import VERBOSE, Backend, Capabilities, Job, Options, Phase
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.trials.budget import Budget
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.process import Process, WorkerDied
 
@@ -17,7 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, backend: Backend, timeout: float | None = None) -> None:
+    def __init__(
+        self, backend: Backend, timeout: float | None = None, budget: Budget | None = None
+    ) -> None:
         try:
             self._backend: bytes = cloudpickle.dumps(backend)
         except Exception as error:
@@ -25,7 +28,7 @@ class Runner:
                 f"The backend cannot be sent to a worker process ({error}). "
                 "Create sessions, locks and open files inside the function, not outside it."
             ) from None
-        self._timeout = timeout
+        self.timeout, self._budget = timeout, budget or Budget()
         self._process: Process | None = None
         self._ready = False
         self._capabilities: Capabilities | None = None
@@ -45,8 +48,9 @@ class Runner:
         return self._capabilities
 
     @property
-    def description(self) -> str:
-        return self._capabilities.description if self._capabilities else "not started"
+    def as_started(self) -> Capabilities:
+        """As `capabilities`, but never waits for a worker."""
+        return self._capabilities or Capabilities("not started")
 
     def start(self) -> Process:
         """Start the worker, without waiting for it."""
@@ -62,17 +66,32 @@ class Runner:
         self._process, self._ready = None, False
 
     def run(
-        self, model: ModelProto, samples: Sequence[Tensors], profiles: Sequence[Profile] = ()
+        self,
+        model: ModelProto,
+        samples: Sequence[Tensors],
+        profiles: Sequence[Profile] = (),
+        options: Options | None = None,
+        *,
+        timed: bool = False,
     ) -> Outcome:
-        """Build the model and run every sample. Whatever goes wrong is in the outcome."""
-        process = self._wait_until_ready()
+        """Build the model and run every sample. Whatever goes wrong is in the outcome.
+
+        Raises BudgetSpent in place of a build that the budget does not cover.
+        """
         builds = 1 if self.capabilities.builds_once else len(samples)
+        self._budget.check(self.builds + builds)
+        process = self._wait_until_ready()
         self.builds += builds
-        process.send(Job(model.SerializeToString(), samples, profiles))
         started = time.monotonic()
-        deadline = None if self._timeout is None else started + self._timeout * builds
-        results, failure = self._await_result(process, deadline)
-        outcome = Outcome(results, failure, process.new_log())
+        try:
+            process.send(Job(model.SerializeToString(), samples, profiles, options or {}, timed))
+            outcome = self._await_outcome(process, self.timeout and started + self.timeout * builds)
+        except BisectError:
+            raise
+        except BaseException:
+            self.stop()  # It is still busy with this job.
+            raise
+        failure = outcome.failure
         logger.debug(
             "%s: %d nodes, %.2f s, %s",
             self.capabilities.description,
@@ -80,29 +99,63 @@ class Runner:
             time.monotonic() - started,
             failure or "ran",
         )
-        # A CUDA error poisons the context, and would fail the innocent models that follow.
-        if failure and (failure.stage not in ("parse", "build") or "cuda" in outcome.log.lower()):
+        if failure and not self._is_sound(failure, outcome.log):
             self.stop()
         return outcome
 
-    def _await_result(
-        self, process: Process, deadline: float | None
-    ) -> tuple[list[Tensors], Failure | None]:
+    def run_each(
+        self,
+        model: ModelProto,
+        samples: Sequence[Tensors],
+        profiles: Sequence[Profile] = (),
+        *,
+        timed: bool = False,
+    ) -> list[Outcome]:
+        """An outcome for each sample. Builds again only to go on past a sample that fails."""
+        outcomes: list[Outcome] = []
+        while left := samples[len(outcomes) :]:
+            batch = left if self.capabilities.builds_once else left[:1]
+            outcome = self.run(model, batch, profiles, timed=timed)
+            ran = zip(outcome.results or outcome.before_failure, outcome.latencies, strict=True)
+            outcomes += (Outcome([result], latencies=[seconds]) for result, seconds in ran)
+            if not outcome.results:
+                only_this_one = outcome.failure and outcome.failure.phase == "run"
+                count = 1 if only_this_one else len(left)
+                outcomes += [Outcome(failure=outcome.failure, log=outcome.log)] * count
+        return outcomes
+
+    def _is_sound(self, failure: Failure, log: str) -> bool:
+        """A CUDA error poisons the context, and would fail the innocent models that follow."""
+        if failure.stage == "run":
+            return self.capabilities.survives_errors
+        lines = (line for line in log.splitlines() if not line.startswith(VERBOSE))
+        return failure.stage in ("parse", "build") and not any("cuda" in x.lower() for x in lines)
+
+    def _await_outcome(self, process: Process, deadline: float | None) -> Outcome:
         phase: Phase = "parse"
+        results, latencies, failure = [], [], None
+        deadline = min(filter(None, (deadline, self._budget.deadline)), default=None)
         try:
-            kind, content = process.receive(deadline)
-            while kind == "phase":
-                phase = content
-                kind, content = process.receive(deadline)
+            while (reply := process.receive(deadline))[0] != "done":
+                kind, content = reply
+                if kind == "misuse":
+                    raise BisectError(content)
+                if kind == "failed":
+                    failure = Failure(phase, phase, *content)
+                    break
+                if kind == "phase":
+                    phase = content
+                else:
+                    results.append(content[0])
+                    latencies.append(content[1])
         except TimeoutError:
-            return [], Failure("timeout", phase, f"no result within {self._timeout:g} s")
+            self._budget.check()
+            failure = Failure("timeout", phase, f"no result within {self.timeout:g} s")
         except WorkerDied as death:
-            return [], Failure("crash", phase, str(death))
-        if kind == "misuse":
-            raise BisectError(content)
-        if kind == "failed":
-            return [], Failure(phase, phase, *content)
-        return content, None
+            failure = Failure("crash", phase, str(death))
+        if failure:
+            return Outcome([], failure, process.new_log(), latencies, before_failure=results)
+        return Outcome(results, None, process.new_log(), latencies)
 
     def _wait_until_ready(self) -> Process:
         process = self.start()

@@ -1,8 +1,9 @@
 """The worker process: start one backend, then serve jobs until the parent goes.
 
 Messages are pickles on standard input and output. The worker answers the backend with
-("ready", capabilities), and a job with any number of ("phase", name) and then one of
-("done", results), ("failed", (message, node)) or ("misuse", message).
+("ready", capabilities), and a job with any number of ("phase", name) and
+("result", (outputs, seconds)), and then one of ("done", None), ("failed", (message, node))
+or ("misuse", message).
 """
 
 import ctypes
@@ -13,9 +14,11 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from trt_bisect.backends.base import Backend, Job, RuntimeFailure
+from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
 
 _PR_SET_PDEATHSIG = 1
@@ -41,7 +44,15 @@ def serve(requests: int, replies: int) -> None:
 
 def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:
     try:
-        send("done", backend._run(job, lambda phase: send("phase", phase)))
+        if job.options:
+            backend = replace(backend, **job.options)  # type: ignore[type-var]
+        if run := backend._build(job, lambda phase: send("phase", phase)):
+            send("phase", "run")
+            for sample in job.samples:
+                stopwatch = Stopwatch(job.timed)
+                outputs = run(sample, stopwatch)
+                send("result", (outputs, stopwatch.seconds))
+        send("done", None)
     except BisectError as error:
         send("misuse", str(error))
     except RuntimeFailure as error:

@@ -1,0 +1,231 @@
+#!/usr/bin/env python3
+"""Build and run model.onnx from this folder on TensorRT, and compare with the expected outputs.
+
+Needs only TensorRT (or TensorRT-RTX), cuda-python and NumPy. Give plugin libraries as arguments.
+Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import importlib
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+RUNS = 5  # Some faults come and go.
+DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
+DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
+
+
+def cuda(function: str, *arguments: Any) -> Any:
+    status, *results = getattr(importlib.import_module("cuda.bindings.driver"), function)(
+        *arguments
+    )
+    if int(status):
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+def has_gpu() -> bool:
+    try:
+        cuda("cuInit", 0)
+        cuda("cuCtxSetCurrent", cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", 0)))
+    except (ImportError, OSError, RuntimeError) as error:
+        print(f"No GPU can be used: {error}")
+        return False
+    return True
+
+
+def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
+    for name in ("fp16", "bf16", "int8"):
+        if settings[name] and hasattr(trt.BuilderFlag, name.upper()):
+            config.set_flag(getattr(trt.BuilderFlag, name.upper()))
+        elif settings[name]:
+            print(f"This TensorRT has no {name.upper()} flag, so the fault may not show.")
+    if not settings["tf32"]:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if settings["workspace"] is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace"])
+    if settings["optimization_level"] is not None:
+        config.builder_optimization_level = settings["optimization_level"]
+    if (wanted := settings["tactic_sources"]) is not None:
+        sources = trt.TacticSource.__members__.items()
+        config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
+    for layer in network:
+        if layer.name in settings["fp32_nodes"] and hasattr(layer, "set_output_type"):
+            layer.precision = trt.float32
+            layer.set_output_type(0, trt.float32)
+            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if settings["has_hook"]:
+        print("The original build also had settings made by code. Add them to configure().")
+
+
+def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -> Any:
+    flags, wanted = trt.NetworkDefinitionCreationFlag.__members__, []
+    if trt.__name__ == "tensorrt" and int(trt.__version__.split(".")[0]) < 10:
+        wanted.append("EXPLICIT_BATCH")
+    elif case["settings"]["strongly_typed"] and "STRONGLY_TYPED" in flags:
+        wanted.append("STRONGLY_TYPED")
+    builder = trt.Builder(logger)
+    network = builder.create_network(sum(1 << int(flags[name]) for name in wanted))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse((HERE / "model.onnx").read_bytes()):
+        sys.exit(f"FAULT: parsing fails: {parser.get_error(0) if parser.num_errors else ''}")
+    config = builder.create_builder_config()
+    configure(trt, network, config, case["settings"])
+    for ranges in case["profiles"] or [{}]:
+        profile = builder.create_optimization_profile()
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            bounds = [
+                ranges[tensor.name][k] for k in ("min", "opt", "max") if tensor.name in ranges
+            ]
+            if tensor.is_shape_tensor:
+                values = inputs[tensor.name].ravel().tolist()
+                profile.set_shape_input(tensor.name, *(bounds or [values] * 3))
+            elif bounds:
+                profile.set_shape(tensor.name, *bounds)
+        if case["profiles"] or needs_profile(network):
+            config.add_optimization_profile(profile)
+    return builder.build_serialized_network(network, config) or sys.exit("FAULT: building fails.")
+
+
+def needs_profile(network: Any) -> bool:
+    results = [layer.get_output(slot) for layer in network for slot in range(layer.num_outputs)]
+    return any(network.get_input(n).is_shape_tensor for n in range(network.num_inputs)) or any(
+        "-1" in str(tensor.shape) for tensor in results if tensor is not None
+    )
+
+
+def allocate(size: int) -> int:
+    address = int(cuda("cuMemAlloc", size + 2**16))
+    cuda("cuMemsetD8", address, 0xFF, size + 2**16)  # NaN, to show what is never written.
+    return address
+
+
+def run(trt: Any, engine: Any, profile: int, inputs: dict[str, Any]) -> dict[str, Any]:
+    addresses: dict[str, int] = {}
+    shapes: dict[str, Any] = {}
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            addresses[name] = allocate(size)
+            return addresses[name]
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            shapes[name] = tuple(shape)
+
+    context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
+    if context is None:
+        sys.exit("FAULT: no execution context can be made.")
+    if profile:
+        context.set_optimization_profile_async(profile, stream)
+    names = [engine.get_tensor_name(n) for n in range(engine.num_io_tensors)]
+    kinds = {name: engine.get_tensor_dtype(name).name for name in names}
+    allocator = Allocator()
+
+    on_host = {
+        name
+        for name in names
+        if engine.is_shape_inference_io(name)
+        or engine.get_tensor_location(name) == trt.TensorLocation.HOST
+    }
+
+    def bind(name: str, size: int) -> None:
+        addresses[name] = (
+            int(cuda("cuMemAllocHost", size + 1)) if name in on_host else allocate(size)
+        )
+        context.set_tensor_address(name, addresses[name])
+
+    def copy(name: str, direction: str, target: int, source: int, size: int) -> None:
+        if name in on_host:
+            ctypes.memmove(target, source, size)
+        elif size:
+            cuda(f"cuMemcpy{direction}", target, source, size)
+
+    for name in sorted(names, key=lambda each: each not in inputs):
+        if name in inputs:
+            array = inputs[name].view("u4") >> 16 if kinds[name] == "BF16" else inputs[name]
+            array = np.array(array, DTYPES[kinds[name]], order="C")
+            if -1 in tuple(engine.get_tensor_shape(name)):
+                context.set_input_shape(name, array.shape)
+            bind(name, array.nbytes)
+            copy(name, "HtoD", addresses[name], array.ctypes.data, array.nbytes)
+        elif -1 in (shape := tuple(context.get_tensor_shape(name))):
+            context.set_output_allocator(name, allocator)
+        else:
+            shapes[name] = shape
+            bind(name, np.empty(shape, DTYPES[kinds[name]]).nbytes)
+    cuda("cuCtxSynchronize")
+    if not context.execute_async_v3(stream):
+        sys.exit("FAULT: running fails.")
+    cuda("cuStreamSynchronize", stream)
+    outputs = {}
+    for name, shape in shapes.items():
+        array = np.empty(shape, DTYPES[kinds[name]])
+        copy(name, "DtoH", array.ctypes.data, addresses[name], array.nbytes)
+        outputs[name] = (array.astype("u4") << 16).view("f4") if kinds[name] == "BF16" else array
+    return outputs
+
+
+def mismatch(expected: Any, actual: Any, allowed: Any) -> str | None:
+    if actual.shape != expected.shape:
+        return f"has the shape {actual.shape}, not {expected.shape}"
+    want, got = expected.astype("f8"), actual.astype("f8")
+    with np.errstate(invalid="ignore"):
+        error = np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)
+    error = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, error)
+    if not (wrong := error > allowed).any():
+        return None
+    at = tuple(map(int, np.unravel_index(np.where(wrong, error, -1).argmax(), error.shape)))
+    return (
+        f"has {wrong.sum()} of {wrong.size} elements wrong; at {at} it is {got[at]}, not {want[at]}"
+    )
+
+
+def main() -> int:
+    case = json.loads((HERE / "reproducer.json").read_text(encoding="utf-8"))
+    inputs, expected, allowance = (
+        dict(np.load(HERE / f"{role}.npz")) for role in ("inputs", "expected", "allowance")
+    )
+    installed = filter(
+        importlib.util.find_spec, (case["settings"]["product"], "tensorrt", "tensorrt_rtx")
+    )
+    if not (product := next(installed, None)):
+        print("Install tensorrt or tensorrt-rtx.")
+        return 3
+    trt, gpu = importlib.import_module(product), has_gpu()
+    if not gpu and (product == "tensorrt" or case["phase"] not in ("parse", "build")):
+        return 3
+    print(product, trt.__version__)
+    logger = trt.Logger(trt.Logger.WARNING)
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(logger, "")
+    for path in sys.argv[1:]:
+        ctypes.CDLL(str(Path(path).resolve()), ctypes.RTLD_GLOBAL)
+    if case["timeout"]:
+        faulthandler.dump_traceback_later(case["timeout"], exit=True)
+    plan = build(trt, logger, case, inputs)
+    if not gpu:
+        print("It parses and builds.")
+        return 0
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(plan) or sys.exit("FAULT: the engine does not load.")
+    for _ in range(RUNS):
+        outputs = run(trt, engine, case["active_profile"], inputs)
+        for name in allowance:
+            if found := mismatch(expected[name], outputs[name], allowance[name]):
+                print(f"FAULT: {name!a} {found}")
+                return 1
+    print(f"It runs, and {len(allowance)} of {len(outputs)} outputs were checked and agree.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

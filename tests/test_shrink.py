@@ -1,0 +1,226 @@
+"""Reproducers shrink until nothing more can go, and keep their fault."""
+
+import os
+import random
+import time
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_bisect as tb
+from benchmarks.random_graphs import random_graph
+from tests import targets
+from tests.models import chain, node_names, normal, parse, text
+from tests.targets import Planted
+from tests.test_search_properties import assert_reproduces, float_nodes
+from trt_bisect.graph import walk
+from trt_bisect.search.shrink.shrinker import in_runs
+
+SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "4")))
+
+
+def shrink(*arguments, **options):
+    return tb.bisect(*arguments, workaround=False, **options)
+
+
+def shapes(report):
+    weights = {each.name: tuple(each.dims) for each in report.reproducer.model.graph.initializer}
+    return weights | {name: array.shape for name, array in report.reproducer.inputs.items()}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nodes_between_the_two_that_matter_are_bypassed(seed):
+    model, inputs, profile = random_graph(seed + 5000, dynamic=seed % 2, structures=True)
+    names = [node.name for node in float_nodes(model)]
+    pairs = [(a, b) for a in names for b in names if a != b and targets.feeds(model, a, b)]
+    first, second = random.Random(seed).choice(pairs)
+    target = targets.downstream(first, second, effect=targets.refuse if seed % 3 == 2 else None)
+    before = model.SerializeToString()
+    report = shrink(model, inputs, profile=profile, target=target)
+    assert model.SerializeToString() == before
+    assert report.culprit.name == second, report
+    assert report.findings[0].is_minimal
+    assert {first, second} <= set(node_names(report)) <= {node.name for node in model.graph.node}
+    assert len(node_names(report)) <= 4, report  # A change of rank or type may have to stay.
+    onnx.checker.check_model(report.reproducer.model, full_check=True)
+    if report.verdict == "wrong":
+        assert_reproduces(target, report)
+
+
+def test_a_long_chain_shrinks_in_few_builds():
+    report = shrink(chain(120), target=targets.downstream("T1", "T118"))
+    assert node_names(report) == ["T1", "T118"]
+    assert set(shapes(report).values()) == {(1, 1)}
+    assert report.builds <= 90
+    assert "No single node can be removed" in text(report)
+
+
+def test_exported_shape_arithmetic_goes_and_the_shape_stays_dynamic():
+    model = parse(
+        """(float[1, 4, h, w] x) => (float[1, h, w, 4] y) {
+        s = Shape(x) h = Gather(s, two) w = Gather(s, three) area = Mul(h, w)
+        flat_size = Concat<axis=0>(lead, area) flat = Reshape(x, flat_size)
+        tokens = Transpose<perm=[0, 2, 1]>(flat) mixed = MatMul(tokens, m) soft = Softmax(mixed)
+        s2 = Shape(x) h2 = Gather(s2, two) w2 = Gather(s2, three)
+        size = Concat<axis=0>(one, h2, w2, four) y = Reshape(soft, size) }""",
+        lead=[1, 4], one=[1], two=[2], three=[3], four=[4], m=normal(4, 4),
+    )  # fmt: skip
+
+    def when(model, profile):
+        return targets.feeds(model, "FLAT", "Y") and len(profile or ()) and _both_vary(profile)
+
+    def _both_vary(profile):
+        return any(
+            len(low) == 4 and low[2] < high[2] and low[3] < high[3]
+            for low, _, high in profile.values()
+        )
+
+    profile = {"x": ((1, 4, 16, 16), (1, 4, 32, 32), (1, 4, 32, 32))}
+    report = shrink(model, normal(1, 4, 32, 16), profile=profile, target=Planted("Y", when))
+    assert report.culprit.name == "Y"
+    assert len(node_names(report)) <= 4, report
+    assert max(report.reproducer.profile["x"][2][2:]) == 2
+    assert report.reproducer.inputs["x"].size <= 8
+
+
+def test_tied_dimensions_shrink_together_to_the_size_that_the_fault_needs():
+    model = parse(
+        """(float[4, 32, 20, 20] x) => (float[4, 32, 20, 20] y)
+        { c = Conv<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x, w, b) y = Neg(c) }""",
+        w=normal(32, 32, 3, 3),
+        b=normal(32),
+    )
+    wide = Planted("C", lambda model, _: model.graph.initializer[0].dims[1] >= 5)
+    report = shrink(model, target=wide)
+    assert shapes(report) == {"x": (1, 5, 1, 1), "w": (1, 5, 3, 3), "b": (1,)}
+    assert "of 51200 elements" in text(report)  # The figures are still those of the real model.
+    assert shapes(shrink(model, target=wide, shrink_tensors=False))["w"] == (32, 32, 3, 3)
+
+
+def test_tables_and_reshape_targets_shrink():
+    model = parse(
+        "(int64[6] ids) => (float[6, 4, 16] y) { e = Gather(table, ids) y = Reshape(e, size) }",
+        table=normal(1000, 64),
+        size=[6, 4, 16],
+    )
+    report = shrink(model, target=targets.fused("E", "Y"))
+    assert shapes(report) == {"ids": (1,), "table": (1, 1), "size": (3,)}
+
+
+def test_the_values_that_bring_out_the_fault_are_kept():
+    def target(model, inputs, profile):
+        results = targets.healthy(model, inputs, profile)
+        return {name: np.where(np.abs(y) > 50, 0, y) for name, y in results.items()}
+
+    x = normal(40, 30)
+    x[27, 11] = 99
+    report = shrink(chain(1, "40, 30"), x, target=target)
+    assert report.reproducer.inputs["x"].tolist() == [[99]]
+
+
+BODIES = {
+    "If": """(float[4] x, bool c) => (float[4] y) { a = Neg(x) r = If(c) <
+        then_branch = t () => (float[4] t3) { t1 = Abs(a) [BAD] t2 = Sin(t1) t3 = Neg(t2) },
+        else_branch = e () => (float[4] e2) { e1 = Cos(a) e2 = Neg(e1) } > y = Neg(r) }""",
+    "Loop": """(float[4] x, bool c) => (float[4] y) <int64 n = {3}> { a = Neg(x) r = Loop(n, c, a) <
+        body = b (int64 i, bool go, float[4] v) => (bool on, float[4] t3)
+        { on = Identity(go) t1 = Abs(v) [BAD] t2 = Sin(t1) t3 = Neg(t2) } > y = Neg(r) }""",
+}
+
+
+def wrong_sine(only_nested):
+    def target(model, inputs, profile):
+        for node in walk.every_node(model):
+            if node.name == "BAD" and not (only_nested and targets.find(model, "BAD")):
+                node.op_type = "Exp"
+        return targets.healthy(model, inputs, profile)
+
+    return target
+
+
+@pytest.mark.parametrize("op", BODIES)
+def test_a_fault_in_a_body_is_traced_into_it(op):
+    inputs = {"x": normal(4), "c": np.array(True)}
+    report = shrink(parse(BODIES[op]), inputs, target=wrong_sine(only_nested=False))
+    assert node_names(report) == [report.culprit.name] == ["BAD"]
+    assert f"at 'BAD' (Sin), inside 'R' ({op})" in text(report)
+
+
+@pytest.mark.parametrize("op", BODIES)
+def test_a_body_that_the_fault_needs_is_thinned(op):
+    inputs = {"x": normal(4), "c": np.array(True)}
+    report = shrink(parse(BODIES[op]), inputs, target=wrong_sine(only_nested=True))
+    assert report.culprit.name == "R"
+    ops = [node.op_type for node in walk.every_node(report.reproducer.model)]
+    assert sorted(ops) == sorted([op, "Identity", "Sin"])
+    onnx.checker.check_model(report.reproducer.model, full_check=True)
+
+
+def test_an_edit_that_makes_a_loop_endless_is_refused():
+    model = parse(
+        """(float x) => (float y) <bool yes = {1}, float one = {1}, float limit = {4.5}>
+        { y = Loop("", yes, x) < body = b (int64 i, bool go, float v) => (bool on, float next)
+        { next = Add(v, one) on = Less(next, limit) } > }"""
+    )
+    report = shrink(model, np.float32(0), target=Planted("Y"), shrink_tensors=False)
+    assert (report.verdict, report.culprit.name) == ("wrong", "Y")
+    assert_reproduces(Planted("Y"), report)
+
+
+def test_shrinking_does_not_drift_to_another_fault():
+    """With the Abs bypassed the fault is gone, and a NaN brings out an undefined result."""
+    model = parse("(float[8] x) => (float[8] y) { n = Neg(x) a = Abs(n) r = Sqrt(a) y = Relu(r) }")
+
+    def target(model, inputs, profile):
+        needs = all(targets.feeds(model, name, "Y") for name in "NAR")
+        results = (Planted("Y") if needs else targets.healthy)(model, inputs, profile)
+        return {name: np.where(np.isnan(y), 7, y) for name, y in results.items()}
+
+    report = shrink(model, np.abs(normal(8)), target=target)
+    assert (report.verdict, node_names(report)) == ("wrong", ["N", "A", "R", "Y"])
+
+
+def test_a_failure_too_wide_to_cut_gets_its_culprit_by_shrinking():
+    report = shrink(chain(16), target=targets.downstream("T1", "T14", effect=targets.refuse))
+    assert (report.culprit.name, node_names(report)) == ("T14", ["T1", "T14"])
+
+
+@pytest.mark.parametrize("builds", [1, 4, 45])
+def test_a_limit_on_builds_keeps_the_best_so_far(builds):
+    target = targets.downstream("T1", "T58")
+    report = shrink(chain(60), target=target, max_builds=builds)
+    assert report.builds == builds
+    assert report.verdict == "wrong"
+    assert report.culprit is None or report.culprit.name == "T58"
+    assert not report.findings[0].is_minimal
+    assert f"reached max_builds={builds}" in text(report)
+    assert_reproduces(target, report)
+
+
+def test_a_limit_on_seconds_ends_a_build_that_hangs():
+    started = time.monotonic()
+    report = tb.bisect(chain(), target=Planted("T1", effect=targets.hang), max_seconds=2)
+    assert (report.verdict, report.culprit) == ("inconclusive", None)
+    assert time.monotonic() - started < 300  # It would hang for 600.
+
+
+@pytest.mark.parametrize("limit", [{"max_builds": 0}, {"max_builds": 1.5}, {"max_seconds": -1}])
+def test_bad_limits(limit):
+    with pytest.raises(tb.BisectError, match=f"{next(iter(limit))} is .* Give a positive"):
+        tb.bisect(chain(), target=targets.healthy, **limit)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_runs_take_every_item_that_can_go(seed):
+    rng = random.Random(seed)
+    items = range(rng.randrange(200))
+    stuck, taken, calls = {each for each in items if rng.random() < seed / 20}, [], []
+
+    def attempt(run):
+        calls.append(run)
+        return stuck.isdisjoint(run) and not taken.extend(run)
+
+    in_runs(items, attempt, rng.choice([1, len(items)]))
+    assert taken == [each for each in items if each not in stuck]
+    assert len(calls) <= 16 + min(2 * len(items), 16 * len(stuck))

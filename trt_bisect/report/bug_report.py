@@ -1,0 +1,92 @@
+"""A Markdown bug report that answers the questions of NVIDIA's issue template."""
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+from onnx import ModelProto
+
+from trt_bisect.graph import walk
+from trt_bisect.report import words
+from trt_bisect.report.record import Record
+from trt_bisect.tensors import Tensors
+
+_ENVIRONMENT = {
+    "tensorrt": "TensorRT Version",
+    "gpu": "NVIDIA GPU",
+    "driver": "NVIDIA Driver Version",
+    "cuda": "CUDA Version",
+    "os": "Operating System",
+    "python": "Python Version",
+}
+_KINDS = {"parse": "Parse", "build": "Build", "run": "Runtime", None: "Accuracy"}
+_MOST_NODES = 40
+_TO_FILL_IN = "_to be filled in_"
+
+
+def bug_report(
+    record: Record, model: ModelProto, inputs: Tensors, expected: Tensors, command: str
+) -> str:
+    """All that comes from the model or a log is in code blocks, where it stays text."""
+    about = record.environment
+    op = (
+        re.sub(r"[^A-Za-z0-9]", "", record.culprit["op_type"])
+        if record.culprit
+        else "a small model"
+    )
+    gpu = about.get("gpu", "none")
+    product = about.get("tensorrt") or _plain(record.target)
+    title = f"{_KINDS[record.phase]} failure of {product} when running {op}"
+    facts = [f"{record.verdict}: {record.summary}", *(f"{a}: {b}" for a, b in record.details)]
+    nodes = [
+        f"{', '.join(node.output)} = {node.op_type}({', '.join(walk.reads(node))})  # {node.name}"
+        for node in model.graph.node[:_MOST_NODES]
+    ]
+    if extra := len(model.graph.node[_MOST_NODES:]):
+        nodes.append(f"and {extra} more")
+    ran = f"Yes: {_plain(record.reference)} gave `expected.npz`." if expected else "Not checked."
+    parts = [
+        f"# {title}{'' if gpu == 'none' else f' on GPU {gpu}'}",
+        "## Description",
+        _block(textwrap.fill(words.printable(line), 100, subsequent_indent="  ") for line in facts),
+        f"The model, at opset {walk.opset(model)}:",
+        _block(
+            words.printable(" ".join(x.splitlines()))
+            for x in [f"# Inputs: {words.shapes(inputs)}", *nodes]
+        ),
+        "**Expected**: "
+        + (
+            "It parses, builds and runs."
+            if record.phase
+            else "The outputs in `expected.npz`, up to rounding."
+        ),
+        "**Actual**: "
+        + ("The failure above." if record.phase else "The outputs in `actual.npz`.")
+        + " The verbose log is `target.log`.",
+        "## Environment",
+        *(
+            f"**{label}**: {_plain(about.get(key, 'none found'))}"
+            for key, label in _ENVIRONMENT.items()
+        ),
+        f"**Baremetal or Container**: {_TO_FILL_IN}",
+        "## Relevant Files",
+        "**Model link**: `model.onnx`, in the attached folder with its inputs.",
+        "## Steps To Reproduce",
+        "**Commands or scripts**: `python3 reproduce.py` needs only TensorRT, cuda-python and "
+        "NumPy, and exits with an error while the fault exists. `trtexec.sh` builds the same "
+        "engine, and `polygraphy.sh` is:",
+        _block([command.rstrip()], "sh"),
+        f"**Have you tried the latest release?**: {_TO_FILL_IN}",
+        f"**Can this model run on other frameworks?** {ran}",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _block(lines: Iterable[str], language: str = "text") -> str:
+    text = "\n".join(lines)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*<>\[\]]", r"\\\g<0>", " ".join(words.printable(text).split()))

@@ -1,0 +1,70 @@
+"""A search's facts as JSON data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from onnx import NodeProto
+
+from trt_bisect.report import words
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.tensors import Profile
+
+
+def node_as_data(node: NodeProto) -> dict[str, str]:
+    return {"name": node.name, "op_type": node.op_type}
+
+
+def culprit_as_data(found: Diagnosis) -> dict[str, str] | None:
+    return None if found.culprit is None else node_as_data(found.nodes[found.culprit])
+
+
+def finding_as_data(found: Diagnosis) -> dict[str, Any]:
+    trial, piece = found.trial, found.piece
+    failure = trial and trial.failure
+    measured = found.before_shrinking or found
+    return {
+        "verdict": found.verdict,
+        "stage": failure and failure.stage,
+        "culprit": culprit_as_data(found),
+        "inside": found.inside and node_as_data(found.inside),
+        "summary": words.headline(found),
+        "message": failure.message if failure else measured.reason,
+        "differences": _differences(measured),
+        "needs": [node_as_data(found.nodes[index]) for index in found.others],
+        "needs_dynamic_shape": found.needs_dynamic_shape,
+        "hidden_by_marking": found.hidden_by_marking,
+        "evaluator_agrees": found.evaluator_agrees,
+        "repeats": found.repeats and asdict(found.repeats),
+        "reproducer": piece
+        and {
+            "nodes": len(piece.model.graph.node),
+            "differences": _differences(found),
+            "is_minimal": found.is_minimal,
+            "profiles": profiles_as_data(piece.profiles),
+        },
+    }
+
+
+def _differences(found: Diagnosis) -> list[dict[str, Any]]:
+    return [asdict(each) for each in found.trial.wrong] if found.trial else []
+
+
+def profiles_as_data(profiles: Sequence[Profile]) -> list[dict[str, object]]:
+    return [
+        {
+            name: dict(zip(("min", "opt", "max"), bounds, strict=True))
+            for name, bounds in each.items()
+        }
+        for each in profiles
+    ]
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: json_safe(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,88 @@
+"""What `sweep` returns."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from trt_bisect.backends.base import Capabilities
+from trt_bisect.report import layout, words
+from trt_bisect.report.data import json_safe
+from trt_bisect.search.result import Verdict
+from trt_bisect.search.sweep import Point
+from trt_bisect.tensors import format_shape
+
+FORMAT_VERSION = 1
+_WORST_FIRST: tuple[Verdict, ...] = (
+    "fails",
+    "wrong",
+    "overflow",
+    "undefined",
+    "unchecked",
+    "match",
+    "inconclusive",
+)
+_LONGEST_MESSAGE = 300
+
+
+class Sweep:
+    """Print it, show it in a notebook, or read its attributes.
+
+    Attributes:
+        points: One for each shape, with `shapes`, `verdict`, `relative_error`, `target_ms`,
+            `reference_ms` and `message`.
+        verdict: The worst of theirs. A shape that the model itself cannot take does not count.
+        builds: How many times the target built the model.
+    """
+
+    def __init__(
+        self, points: Sequence[Point], target: Capabilities, reference: Capabilities, builds: int
+    ) -> None:
+        self.points = list(points)
+        self.verdict: Verdict = min((point.verdict for point in points), key=_WORST_FIRST.index)
+        self.builds = builds
+        self._target = f"{target.description}. Latency: {target.timing}."
+        self._reference = (
+            f"{reference.description}, with FP16 and BF16 as FP32. Latency: {reference.timing}."
+        )
+
+    def __str__(self) -> str:
+        return f"{self._section().as_text()}\n\n{layout.text_table(self._rows())}"
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return layout.page([self._section().as_html(), layout.html_table(self._rows())])
+
+    def to_json(self) -> str:
+        data = {
+            "format_version": FORMAT_VERSION,
+            "verdict": self.verdict,
+            "builds": self.builds,
+            "target": self._target,
+            "reference": self._reference,
+            "points": [asdict(point) for point in self.points],
+        }
+        return json.dumps(json_safe(data), indent=2, allow_nan=False)
+
+    def _section(self) -> layout.Section:
+        counts = Counter(point.verdict for point in self.points)
+        shares = ", ".join(f"{counts[each]} {each}" for each in _WORST_FIRST if counts[each])
+        first = {point.verdict: point.message for point in reversed(self.points) if point.message}
+        paragraphs = [(verdict.title(), text[:_LONGEST_MESSAGE]) for verdict, text in first.items()]
+        paragraphs += [("Target", self._target), ("Reference", self._reference)]
+        paragraphs.append(("Note", "The inputs were generated. Latencies are warmed-up medians."))
+        headline = f"Of {words.count(len(self.points), 'shape')}: {shares}."
+        return layout.Section(self.verdict, headline, paragraphs)
+
+    def _rows(self) -> list[list[str]]:
+        names = list(self.points[0].shapes)
+        varied = [n for n in names if len({point.shapes[n] for point in self.points}) > 1] or names
+        rows = [[*varied, "Verdict", "Relative error", "Target ms", "Reference ms"]]
+        for point in sorted(self.points, key=lambda each: list(each.shapes.values())):
+            figures = (point.relative_error, point.target_ms, point.reference_ms)
+            shapes = (format_shape(point.shapes[name]) for name in varied)
+            rows.append(
+                [*shapes, point.verdict, *("" if x is None else f"{x:.3g}" for x in figures)]
+            )
+        return rows

@@ -1,0 +1,98 @@
+"""A change with which the whole model agrees."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Backend
+from trt_bisect.graph import edit
+from trt_bisect.report import words
+from trt_bisect.report.files import write_new_file
+from trt_bisect.report.reproducer import as_given
+from trt_bisect.search.result import Fix, Remedy
+from trt_bisect.tensors import Profile, format_shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Workaround:
+    """`bisect(w.model, inputs, profile=w.profile, target=w.target)` builds it again.
+
+    Attributes:
+        description: What to change, and how that was verified.
+        model: The whole model, patched if the workaround needs it.
+        profile: The profile to build it with.
+        target: The target, with the settings to use.
+    """
+
+    description: str
+    model: ModelProto
+    profile: Profile | list[Profile] | None
+    target: Backend
+
+    def __repr__(self) -> str:
+        return f"<Workaround: {words.printable(self.description)}>"
+
+    def save(self, file: str | os.PathLike[str]) -> Path:
+        """Write the model to a new ONNX file."""
+        return write_new_file(file, self.model.SerializeToString())
+
+
+def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
+    changed = replace(target, **fix.options) if fix.options else target  # type: ignore[type-var]
+    return Workaround(
+        describe(fix), edit.copy(fix.model or model), as_given(list(fix.profiles)), changed
+    )
+
+
+def describe(fix: Fix) -> str:
+    change = "; ".join(_changes(fix.remedy))
+    if "fp32_nodes" in fix.options and fix.remedy.widened:
+        change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
+    if fix.remedy.changes_profile:
+        change += f": {words.listed([_profile(each) for each in fix.profiles])}"
+    if fix.samples:
+        shapes = list(dict.fromkeys(f"({words.shapes(sample)})" for sample in fix.samples))
+        proof = f"With that the whole model agrees, at {words.listed(shapes)}."
+    else:
+        proof = "With that the whole model builds. Its values could not be checked here."
+    patched = (
+        " The patched model is `report.workaround.model`, or use --save-workaround."
+        if fix.model
+        else ""
+    )
+    return f"{change[0].upper()}{change[1:]}. {proof}{patched}"
+
+
+def describe_tried(tried: Sequence[Remedy]) -> str:
+    return (
+        f"None found. Tried: {'; '.join(dict.fromkeys(' and '.join(_changes(x)) for x in tried))}."
+    )
+
+
+def _changes(remedy: Remedy) -> Iterator[str]:
+    def names(some: frozenset[str]) -> str:
+        return words.listed([f"'{name}'" for name in sorted(some)])
+
+    if remedy.folded:
+        yield f"fold {names(remedy.folded)} into initializers"
+    if remedy.marks:
+        yield f"mark {names(remedy.marks)} as an output"
+    if remedy.widened:
+        yield f"keep {names(remedy.widened)} in FP32"
+    if remedy.options:
+        yield f"build with {', '.join(f'{key}={value!r}' for key, value in remedy.options.items())}"
+    if remedy.is_static:
+        yield "use a static profile for each shape"
+    elif remedy.split:
+        yield "split the profile"
+
+
+def _profile(profile: Profile) -> str:
+    entries = (
+        f"{name} {'/'.join(map(format_shape, bounds if len(set(bounds)) > 1 else bounds[:1]))}"
+        for name, bounds in profile.items()
+    )
+    return f"({', '.join(entries)})"

@@ -1,0 +1,157 @@
+"""Replace a reproducer's names and values with neutral ones, as far as the fault survives.
+
+The result is diagnosed anew, so its log and its report are made from the neutral model alone.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from trt_bisect.graph import edit, labels, walk
+from trt_bisect.search.result import Neutral
+from trt_bisect.search.same_fault import SameFault, Shown
+from trt_bisect.search.shrink.shrinker import in_runs
+from trt_bisect.search.subject import Piece
+from trt_bisect.tensors import Array, cast, is_float
+
+# A short INT64 weight is a shape, axes or bounds: part of the graph's structure.
+_LONGEST_SETTING = 8
+
+
+def neutralise(fault: SameFault, *, is_minimal: bool) -> Neutral | None:
+    """None if the fault could not be confirmed on any neutral model."""
+    start = fault.start
+    model = _with_tensor_constants(labels.without_metadata(start.piece.model))
+    bare = Piece(model, start.piece.inputs, start.piece.profiles)
+    shown = fault.shown_by(bare, start.suspects)
+    if shown is None:
+        return None
+    state = _State(fault, shown)
+    names = labels.neutral_names(shown.piece.model)
+    in_runs(list(names.items()), state.rename, len(names))
+    named = state.best
+    originals = _values(named.piece)
+    for scaled in (False, True):
+        left = [
+            n
+            for n in originals
+            if n not in state.replaced and not _is_setting(named.piece, n, originals[n])
+        ]
+        in_runs(left, state.replace_scaled if scaled else state.replace, len(left))
+    for candidate in dict.fromkeys((state.best, named)):
+        if found := fault.confirm(candidate, is_minimal=is_minimal):
+            found.is_minimal = is_minimal
+            assert found.piece
+            return Neutral(found, list(_kept(found.piece, names, originals, state.replaced)))
+    return None
+
+
+class _State:
+    def __init__(self, fault: SameFault, start: Shown) -> None:
+        self._fault, self.best = fault, start
+        self.replaced: dict[str, bool] = {}
+        """For each value that was replaced, whether its size was copied."""
+
+    def rename(self, pairs: Sequence[tuple[str, str]]) -> bool:
+        names, piece = dict(pairs), self.best.piece
+        inputs = {names.get(name, name): array for name, array in piece.inputs.items()}
+        profiles = [{names.get(n, n): b for n, b in each.items()} for each in piece.profiles]
+        suspects = [names.get(name, name) for name in self.best.suspects]
+        return self._offer(Piece(labels.renamed(piece.model, names), inputs, profiles), suspects)
+
+    def replace(self, names: Sequence[str], scaled: bool = False) -> bool:
+        piece = self.best.piece
+        model, inputs = edit.copy(piece.model), dict(piece.inputs)
+        rng = np.random.default_rng(len(self.replaced))
+        for name, tensor in _tensors(model):
+            if name in names:
+                array = _random_like(numpy_helper.to_array(tensor), rng, scaled)
+                tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+        inputs |= {n: _random_like(x, rng, scaled) for n, x in inputs.items() if n in names}
+        if accepted := self._offer(Piece(model, inputs, piece.profiles), list(self.best.suspects)):
+            self.replaced |= dict.fromkeys(names, scaled)
+        return accepted
+
+    def replace_scaled(self, names: Sequence[str]) -> bool:
+        return self.replace(names, scaled=True)
+
+    def _offer(self, piece: Piece, suspects: Sequence[str]) -> bool:
+        shown = self._fault.shown_by(piece, suspects)
+        self.best = shown or self.best
+        return shown is not None
+
+
+def _with_tensor_constants(model: ModelProto) -> ModelProto:
+    """Constant has several forms. As tensors, their values are replaced like any weight."""
+    forms = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    for node in walk.every_node(model):
+        for each in node.attribute if walk.op(node) == "Constant" else ():
+            if (dtype := forms.get(each.name.removesuffix("s"))) and not each.ref_attr_name:
+                array = np.array(helper.get_attribute_value(each), dtype)
+                each.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
+    return model
+
+
+def _tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """Every stored value. One in an attribute goes by the name of its node's result."""
+    graphs = [model.graph, *(body for node in walk.every_node(model) for body in walk.bodies(node))]
+    for graph in graphs:
+        yield from ((weight.name, weight) for weight in graph.initializer)
+        yield from ((each.values.name, each.values) for each in graph.sparse_initializer)
+    for node in walk.every_node(model):
+        for each in node.attribute:
+            held = [*each.tensors, each.t, each.sparse_tensor.values]
+            yield from ((node.output[0], tensor) for tensor in held if tensor.data_type)
+
+
+def _values(piece: Piece) -> dict[str, Array]:
+    stored = {name: numpy_helper.to_array(tensor) for name, tensor in _tensors(piece.model)}
+    return {name: array for name, array in (stored | piece.inputs).items() if array.size}
+
+
+def _is_setting(piece: Piece, name: str, array: Array) -> bool:
+    return (
+        name not in piece.inputs
+        and array.dtype == np.int64
+        and array.ndim <= 1
+        and array.size <= _LONGEST_SETTING
+    )
+
+
+def _random_like(array: Array, rng: np.random.Generator, scaled: bool) -> Array:
+    """With `scaled`, up to the next power of two above its values, and with their signs' range."""
+    if array.dtype.kind in "OSU":
+        return np.full(array.shape, "text", object)
+    low, high = (-1.0, 1.0) if is_float(array.dtype) else (0.0, 2.0)
+    if scaled:
+        values = np.nan_to_num(cast(array, np.float64), posinf=0.0, neginf=0.0)
+        size = 2.0 ** math.ceil(math.log2(np.abs(values).max(initial=0) or 1))
+        low = -size if values.min(initial=0) < 0 else size / 2 if values.all() else 0.0
+        high = size if values.max(initial=0) > 0 or low == 0 else -size / 2
+    drawn = np.asarray(rng.uniform(low, high, array.shape))
+    return cast(drawn if is_float(array.dtype) else np.asarray(np.floor(drawn)), array.dtype)
+
+
+def _kept(
+    piece: Piece,
+    names: Mapping[str, str],
+    originals: Mapping[str, Array],
+    scaled: Mapping[str, bool],
+) -> Iterator[str]:
+    yield "the graph's structure: its ops, their attributes, types and shapes"
+    yield from (f"the name '{name}'" for name in labels.neutral_names(piece.model) if name in names)
+    for name, array in _values(piece).items():
+        before = originals.get(name)
+        if before is None or before.tobytes() == array.tobytes() or name not in scaled:
+            yield f"the values of '{name}'"
+        elif scaled[name]:
+            yield f"the sign and rough size of the values of '{name}'"
+    local = {(each.domain, each.name) for each in piece.model.functions}
+    custom = {
+        walk.op(node)
+        for node in walk.every_node(piece.model)
+        if node.domain not in walk.STANDARD_DOMAINS and (node.domain, node.op_type) not in local
+    }
+    yield from (f"the custom op '{op}', with its attributes" for op in sorted(custom))

@@ -1,0 +1,141 @@
+"""The cheap changes that may avoid a fault, in the order in which a user would want them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trt_bisect.graph import edit, patch, profiles, walk
+from trt_bisect.graph.index import reachable
+from trt_bisect.judge import overflow
+from trt_bisect.search.problem import Problem
+from trt_bisect.search.result import Diagnosis, Remedy
+from trt_bisect.search.subject import Piece, Subject
+from trt_bisect.tensors import Profile, Tensors
+
+_MOST_MARKS, _MOST_SPLITS = 8, 2
+
+
+def remedies(problem: Problem, found: Diagnosis) -> Iterator[Remedy]:
+    assert found.trial
+    subject, nodes = problem.subject, found.trial.selection.nodes
+    if found.verdict == "fails":
+        yield from _folds(subject, nodes)
+    # If the fault is still there with every tensor marked, one mark will not remove it.
+    if found.verdict == "fails" or found.hidden_by_marking or found.tries > 1:
+        yield from (
+            Remedy(marks=frozenset([n])) for n in subject.markable(nodes)[::-1][:_MOST_MARKS]
+        )
+    for wider in _node_sets(problem, found):
+        if problem.target.capabilities.has_layer_precision or _has_narrow_types(subject, wider):
+            yield Remedy(widened=wider)
+    for options in problem.target.capabilities.alternatives:
+        if found.verdict != "overflow" or "fp16" in options:
+            yield Remedy(options=dict(options))
+    if found.needs_dynamic_shape:
+        yield from (Remedy(split=halves) for halves in _splits(subject))
+        yield Remedy(is_static=True)
+
+
+def apply(remedy: Remedy, problem: Problem, piece: Piece) -> tuple[Piece, dict[str, Any]]:
+    """The changed piece, and the target's changed options."""
+    subject, model, options = problem.subject, piece.model, dict(remedy.options)
+    capabilities = problem.target.capabilities
+    written = {name for node in model.graph.node for name in node.output}
+    if folded := sorted(remedy.folded & written):
+        model = patch.fold(model, {name: subject.values.typed(name) for name in folded})
+    if remedy.widened and _has_narrow_types(subject, remedy.widened):
+        model = patch.in_fp32(model, remedy.widened, subject.values.types)
+    if remedy.widened and capabilities.has_layer_precision:
+        options.setdefault("fp32_nodes", (*capabilities.fp32_nodes, *sorted(remedy.widened)))
+    if marks := [name for node in model.graph.node for name in node.output if name in remedy.marks]:
+        model = edit.mark(model, map(subject.declare_output, marks))
+    return Piece(model, piece.inputs, remedy.split or piece.profiles), options
+
+
+def static_profiles(subject: Subject, samples: Sequence[Tensors]) -> list[Profile]:
+    each = (profiles.exact(subject.graph.inputs, subject.profiles[0], sample) for sample in samples)
+    return list({repr(profile): profile for profile in each}.values())
+
+
+def _folds(subject: Subject, nodes: frozenset[int]) -> Iterator[Remedy]:
+    """The computed constants that the failing nodes read, then those of the whole model."""
+    graph = subject.graph
+    known = subject.constant if subject.profiles else subject.data_free
+    # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
+    quantising = [
+        i for i in range(len(graph.nodes)) if graph.op(i).lower().endswith("quantizelinear")
+    ]
+    skipped = graph.descendants(quantising)
+    computed = {
+        name
+        for name, index in graph.producer.items()
+        if name in known
+        and name in subject.values
+        and name not in graph.outputs
+        and index not in skipped
+    }
+    choices = (
+        frozenset(
+            name
+            for index in readers
+            if not computed.issuperset(graph.writes[index])
+            for name in computed.intersection(graph.reads[index])
+        )
+        for readers in (nodes, subject.whole.nodes)
+    )
+    yield from (Remedy(folded=names) for names in dict.fromkeys(choices) if names)
+
+
+def _node_sets(problem: Problem, found: Diagnosis) -> Iterator[frozenset[str]]:
+    """The fewest nodes that FP32 could help, then those and their neighbours."""
+    assert found.trial
+    subject, graph = problem.subject, problem.graph
+    if found.culprit is None:
+        return
+    core = {found.culprit}
+    if found.verdict == "overflow":
+        losses = overflow.losses(subject.values, problem.target.capabilities.precision)
+        lost = {loss.tensor for loss in losses if not loss.is_underflow}
+        lost = (
+            lost.union(graph.writes[found.culprit])
+            if lost.isdisjoint(graph.reads[found.culprit])
+            else lost
+        )
+        core = reachable(
+            core,
+            lambda i: (
+                other
+                for name in lost.intersection((*graph.reads[i], *graph.writes[i]))
+                for other in (*graph.producers([name]), *graph.consumers.get(name, ()))
+            ),
+        )
+    near = {other for index in core for other in (*graph.parents(index), *graph.children(index))}
+    wider = core.union(subject.main_nodes(near | found.trial.selection.nodes))
+    yield from dict.fromkeys(
+        frozenset(graph.nodes[i].name for i in nodes if not any(walk.bodies(graph.nodes[i])))
+        for nodes in (core, wider)
+    )
+
+
+def _has_narrow_types(subject: Subject, names: frozenset[str]) -> bool:
+    known = subject.values.types
+    return any(
+        name in known and known[name].element in edit.NARROW_FLOATS
+        for node in subject.graph.nodes
+        if node.name in names
+        for name in (*node.input, *node.output)
+    )
+
+
+def _splits(subject: Subject) -> Iterator[tuple[Profile, ...]]:
+    """The profile in use, cut in two along one dimension."""
+    active = subject.ranges.active
+    profile = subject.profiles[active]
+    groups = profiles.dynamic_groups(profile, subject.graph.inputs)
+    wide = [g for g in groups if len(set(profiles.bounds_at(profile, g[0]))) > 1]
+    for group in wide[:_MOST_SPLITS]:
+        low, usual, high = profiles.bounds_at(profile, group[0])
+        middle, halves = (low + high) // 2, (dict(profile), dict(profile))
+        for half, (least, most) in zip(halves, ((low, middle), (middle + 1, high)), strict=True):
+            for place in group:
+                profiles.set_bounds(half, place, (least, min(max(usual, least), most), most))
+        yield (*subject.profiles[:active], *halves, *subject.profiles[active + 1 :])

@@ -1,0 +1,176 @@
+"""Tell whether an edited reproducer still shows the fault that was found, and no other.
+
+An edit changes values and shapes, so it can make a model invalid, or bring out an overflow or
+another defect. A search that accepted any error would drift to those, and blame the wrong node.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import ModelProto
+
+from trt_bisect.graph import types
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.search.classify import explain
+from trt_bisect.search.diagnose import conclude
+from trt_bisect.search.narrow import Narrowing
+from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.subject import Piece, Selection, Subject
+
+# An error this many times its allowance is beyond doubt. A smaller one may fade by half at most.
+_CLEAR_MARGIN = 10.0
+# Edited shape arithmetic can ask for any amount of memory, and an edited Loop may never end.
+_MOST_GROWTH, _ALWAYS_SMALL = 4, 2**16
+_REFERENCE_SECONDS, _SECONDS_PER_BYTE = 3.0, 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Shown:
+    """A model that has been run and has shown the fault."""
+
+    problem: Problem
+    trial: Trial
+    piece: Piece
+    suspects: frozenset[str]
+    """The culprit is one of these nodes. Empty if it may be any."""
+
+
+class SameFault:
+    def __init__(self, problem: Problem, found: Diagnosis, evaluator: Reference | None) -> None:
+        assert found.piece and found.trial
+        self._origin, self._found, self._evaluator = problem, found, evaluator
+        self._reference = problem.subject.reference
+        self.failure = found.trial.failure
+        self._margin = min(_margin(found.trial) / 2, _CLEAR_MARGIN)
+        subject = Subject.of(found.piece, self._reference)
+        culprits = () if found.culprit is None else (found.nodes[found.culprit].name,)
+        self.start = Shown(self._problem(subject), found.trial, found.piece, frozenset(culprits))
+        # An edit is held to whatever the original met.
+        self._checks = _passes_checker(found.piece.model)
+        self._runs = not subject.gaps
+        self._is_finite = _is_finite(subject)
+        self._corners_run = not subject.profiles or subject.ranges.corners_run
+        arrays = list(subject.values.values())
+        self._largest = max([_ALWAYS_SMALL, *(_MOST_GROWTH * array.size for array in arrays)])
+        self._seconds = _REFERENCE_SECONDS + _SECONDS_PER_BYTE * sum(x.nbytes for x in arrays)
+
+    def valid(self, piece: Piece) -> Subject | None:
+        """The piece as a subject, if it is as sound a model as the original. Builds nothing."""
+        known = types.infer(piece.model, piece.inputs)
+        if not piece.model.graph.node or any((x.size or 0) > self._largest for x in known.values()):
+            return None
+        subject = Subject.of(piece, self._reference)
+        with self._reference.time_limit(self._seconds):
+            try:
+                if self._runs:
+                    subject.require_every_value()
+                if not all(gap.lacks_op for gap in subject.gaps):
+                    return None
+                if self._is_finite and not _is_finite(subject):
+                    return None
+                if self._corners_run and piece.profiles and not subject.ranges.corners_run:
+                    return None
+            except ReferenceFailed:
+                return None
+        if self._checks and not _passes_checker(subject.piece(_all_of(subject)).model):
+            return None
+        return subject
+
+    def shown_by(self, piece: Piece, suspects: Collection[str]) -> Shown | None:
+        names = {node.name for node in piece.model.graph.node}
+        if suspects and names.isdisjoint(suspects):
+            return None
+        subject = self.valid(piece)
+        if subject is None:
+            return None
+        problem = self._problem(subject)
+        answer, trial = problem.check(_all_of(subject), self.failure)
+        if answer is not Answer.SAME:
+            return None
+        shown = Shown(problem, trial, subject.piece(trial.selection), frozenset(suspects))
+        return shown if self._has_same_cause(shown) else None
+
+    def confirm(self, shown: Shown, *, is_minimal: bool) -> Diagnosis | None:
+        """Put it through the controls that the original passed."""
+        search = Narrowing(shown.problem, shown.trial)
+        search.finished = is_minimal
+        found = conclude(search, self._evaluator, is_known=len(shown.suspects) == 1)
+        name = None if found.culprit is None else found.nodes[found.culprit].name
+        was_steady = self._found.repeats and not self._found.repeats.is_flaky
+        if is_minimal and found.culprit is not None:
+            found.needed = found.others
+        if (
+            found.verdict != self._found.verdict
+            or (shown.suspects and name not in shown.suspects)
+            or (was_steady and found.repeats and found.repeats.is_flaky)
+        ):
+            return None
+        return self._inherit(found)
+
+    def unconfirmed(self, shown: Shown) -> Diagnosis | None:
+        """What can be said of it with no further run. None if that would lose the culprit."""
+        if len(shown.suspects) != 1 and self._found.culprit is not None:
+            return None
+        found = Diagnosis(self._found.verdict, doubt=self._found.doubt, reason=self._found.reason)
+        if len(shown.suspects) == 1:
+            found.culprit = shown.problem.graph.position(*shown.suspects)
+        found.attach(shown.problem.subject, shown.trial)
+        return self._inherit(found)
+
+    def _inherit(self, found: Diagnosis) -> Diagnosis:
+        found.behind_another, found.reach = self._found.behind_another, self._found.reach
+        return found
+
+    def _problem(self, subject: Subject) -> Problem:
+        problem = Problem(subject, self._origin.target)
+        problem.forgive_overflow, problem.tries = self._origin.forgive_overflow, self._found.tries
+        # The message to match still holds the names of nodes that are gone.
+        problem.names += [*self._origin.names, *self._found.names]
+        return problem
+
+    def _has_same_cause(self, shown: Shown) -> bool:
+        graph, trial = shown.problem.graph, shown.trial
+        if trial.failure:
+            position = trial.failure.node
+            is_named = position is not None and position < len(graph.nodes)
+            blamed = graph.nodes[position or 0].name if is_named else None
+        elif cause := explain(shown.problem.yardstick(shown.piece), trial.actual):
+            if cause.verdict != self._found.verdict:
+                return False
+            blamed = cause.node
+        else:
+            writers = graph.producers([trial.wrong[0].tensor])
+            if self._found.verdict != "wrong" or not writers or _margin(trial) < self._margin:
+                return False
+            blamed = graph.nodes[writers[0]].name
+        return not shown.suspects or blamed is None or blamed in shown.suspects
+
+
+def _all_of(subject: Subject) -> Selection:
+    return Selection(subject.whole.nodes)
+
+
+def _margin(trial: Trial) -> float:
+    """The worst element's error over its allowance."""
+    worst = trial.wrong[0].worst if trial.wrong else None
+    if worst is None or not worst.allowed:
+        return math.inf
+    ratio = abs(worst.actual - worst.expected) / worst.allowed
+    return math.inf if math.isnan(ratio) else ratio
+
+
+def _is_finite(subject: Subject) -> bool:
+    computed = (subject.values[n] for n in subject.graph.producer if n in subject.values)
+    return all(np.isfinite(array).all() for array in computed if array.dtype.kind == "f")
+
+
+def _passes_checker(model: ModelProto) -> bool:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True

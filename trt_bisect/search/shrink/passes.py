@@ -1,0 +1,79 @@
+"""Run the passes until none gains anything, then confirm the result."""
+
+from collections.abc import Callable
+
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.same_fault import SameFault, Shown
+from trt_bisect.search.shrink import nodes, shape_arithmetic, tensors
+from trt_bisect.search.shrink.shrinker import Shrinker, size
+
+# Those that gain most for a build come first.
+_NODE_PASSES: tuple[Callable[[Shrinker], None], ...] = (
+    shape_arithmetic.fold_constants,
+    shape_arithmetic.fix_reshapes,
+    shape_arithmetic.merge_equal,
+    shape_arithmetic.read_from_inputs,
+    nodes.drop_outputs,
+    nodes.inline_bodies,
+    nodes.bypass_alike,
+    nodes.skip_blocks,
+    nodes.bypass,
+    nodes.cut_out,
+    nodes.turn_into_inputs,
+    nodes.turn_into_weights,
+    nodes.thin_bodies,
+)
+
+
+class Shrinking:
+    def __init__(self, fault: SameFault, found: Diagnosis, *, nodes: bool, tensors: bool) -> None:
+        self._fault, self._found, self._nodes, self._tensors = fault, found, nodes, tensors
+        self._shrinker = Shrinker(fault, [found.nodes[index].name for index in found.needed])
+        self._stages: list[Shown] = []
+
+    def run(self) -> Diagnosis:
+        shrinker = self._shrinker
+        if self._tensors and not self._found.needs_dynamic_shape:
+            tensors.make_static(shrinker)
+        if self._tensors:
+            # Now, since later cuts make inputs whose ranges depend on each other.
+            tensors.narrow_profile(shrinker)
+        self._remove_nodes()
+        while self._tensors:
+            count = size(shrinker.best.piece)[0]
+            tensors.narrow_profile(shrinker)
+            tensors.shrink_dimensions(shrinker)
+            self._remove_nodes()
+            if size(shrinker.best.piece)[0] == count:
+                break
+        # A step can pass by luck, as when an engine reads memory that it never wrote.
+        while self._stages:
+            shown = self._stages[-1]
+            if shown is self._fault.start:
+                if self._nodes:
+                    self._found.is_minimal, self._found.needed = True, self._found.others
+                break
+            if found := self._fault.confirm(shown, is_minimal=self._nodes):
+                # The controls may have cut it further, and then nothing is known of the rest.
+                found.is_minimal = (
+                    self._nodes and size(found.piece or shown.piece)[0] == size(shown.piece)[0]
+                )
+                return found
+            self._stages.pop()
+            shrinker.best = self._stages[-1] if self._stages else self._fault.start
+        return self._found
+
+    def best_so_far(self) -> Diagnosis:
+        """Runs nothing, so it is safe after Ctrl-C."""
+        best = self._shrinker.best
+        return (best is not self._fault.start and self._fault.unconfirmed(best)) or self._found
+
+    def _remove_nodes(self) -> None:
+        """When this ends, every pass has been refused on the best piece itself."""
+        shrinker, before = self._shrinker, None
+        while self._nodes and shrinker.best is not before:
+            before = shrinker.best
+            for each in _NODE_PASSES:
+                each(shrinker)
+        if not self._stages or self._stages[-1] is not shrinker.best:
+            self._stages.append(shrinker.best)

@@ -1,0 +1,123 @@
+"""Hold the smallest model that shows the fault, and decide which candidates replace it.
+
+Smaller means, in this order: fewer nodes (those in bodies too, Constants aside), fewer that do
+more than Identity, fewer Constants, fewer outputs, fewer dynamic dimensions, fewer elements in
+inputs and weights, a narrower profile. Each step kept is smaller, so shrinking ends.
+"""
+
+import hashlib
+import logging
+import math
+import pickle
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from trt_bisect.graph import resize, rewire, types, walk
+from trt_bisect.graph.index import Graph
+from trt_bisect.search.same_fault import SameFault
+from trt_bisect.search.subject import Piece, Selection, Subject
+
+logger = logging.getLogger(__name__)
+
+_Item = TypeVar("_Item")
+
+
+class Shrinker:
+    def __init__(self, fault: SameFault, needed: Collection[str]) -> None:
+        """`needed` are the nodes that the start is known to lose the fault without."""
+        self.fault, self.best = fault, fault.start
+        self._refused: set[bytes] = set()
+        for name in needed:
+            self._refused.add(_digest(self.without({name})))
+
+    @property
+    def subject(self) -> Subject:
+        return self.best.problem.subject
+
+    def offer(self, piece: Piece, suspects: Collection[str] | None = None) -> bool:
+        """Whether the piece is smaller and shows the fault. If so, it becomes the best."""
+        if size(piece) >= size(self.best.piece) or (digest := _digest(piece)) in self._refused:
+            return False
+        shown = self.fault.shown_by(piece, self.best.suspects if suspects is None else suspects)
+        if shown is None or size(shown.piece) >= size(self.best.piece):
+            self._refused.add(digest)
+            return False
+        self.best = shown
+        logger.info("Shrunk to %d nodes and %d elements", size(piece)[0], _elements(piece))
+        return True
+
+    def offer_edits(self, edits: Sequence[rewire.Edit]) -> bool:
+        return self.offer(self.edited(edits))
+
+    def edited(self, edits: Sequence[rewire.Edit], like: Piece | None = None) -> Piece:
+        """The best piece with the edits made. `like` has values and ranges for new inputs."""
+        source = self.best.piece
+        model = rewire.applied(source.model, edits)
+        inputs = source.inputs | (like.inputs if like else {})
+        names = [value.name for value in model.graph.input]
+        profiles = [
+            {name: bounds for name, bounds in (more | profile).items() if name in names}
+            for profile, more in zip(
+                source.profiles,
+                (like and like.profiles) or [{}] * len(source.profiles),
+                strict=True,
+            )
+        ]
+        return Piece(model, {n: inputs[n] for n in names}, profiles if any(profiles) else [])
+
+    def without(self, names: Collection[str]) -> Piece:
+        """The best piece with these nodes cut out. What they wrote becomes an input."""
+        subject = self.subject
+        real = subject.real_nodes(subject.whole.nodes)
+        kept = [index for index in real if subject.graph.nodes[index].name not in names]
+        return subject.piece(Selection(subject.close(kept)))
+
+
+def in_runs(
+    items: Sequence[_Item], attempt: Callable[[Sequence[_Item]], bool], run: int = 1
+) -> None:
+    """Attempt every item, in runs that double after a success and halve after a failure.
+
+    Starting with runs of one, it costs one attempt an item when all fail, and log2 when all work.
+    """
+    position = 0
+    while position < len(items):
+        run = min(run, len(items) - position)
+        if attempt(items[position : position + run]):
+            position, run = position + run, run * 2
+        elif run > 1:
+            run //= 2
+        else:
+            position += 1
+
+
+def size(piece: Piece) -> tuple[int, ...]:
+    graph = piece.model.graph
+    ops = [walk.op(node) for node in walk.nested_nodes(graph.node)]
+    real = len(ops) - ops.count("Constant")
+    dynamic = sum((types.declared(value).dims or ()).count(None) for value in graph.input)
+    bounds = [each for profile in piece.profiles for each in profile.values()]
+    return (
+        real,
+        real - ops.count("Identity"),
+        len(ops),
+        len({value.name for value in graph.output}),
+        dynamic,
+        _elements(piece),
+        sum(sum(high) for _, _, high in bounds),
+        sum(sum(high) - sum(low) for low, _, high in bounds),
+    )
+
+
+def _elements(piece: Piece) -> int:
+    """Also counts the sizes that small integer weights hold, as a Resize's or a TopK's do."""
+    weights = piece.model.graph.initializer
+    asked = sum(each.size for each in resize.slots(Graph(piece.model)) if each.is_entry)
+    return (
+        asked + sum(math.prod(w.dims) for w in weights) + sum(x.size for x in piece.inputs.values())
+    )
+
+
+def _digest(piece: Piece) -> bytes:
+    content = (piece.model.SerializeToString(), piece.inputs, piece.profiles)
+    return hashlib.blake2b(pickle.dumps(content)).digest()

@@ -1,0 +1,114 @@
+"""Find a change with which the whole model agrees.
+
+A remedy is first tried on its fault's own piece, which is quick. Only one that works there is
+worth a build of the whole model, and only the whole model can prove it.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trt_bisect.errors import BisectError
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.loading.case import Case
+from trt_bisect.search.problem import Problem
+from trt_bisect.search.remedies import apply, remedies, static_profiles
+from trt_bisect.search.result import Diagnosis, Fix, Remedy, Result
+from trt_bisect.search.shape_samples import shape_samples
+from trt_bisect.search.subject import Piece
+from trt_bisect.tensors import Tensors
+
+_MOST_ROUNDS = 12
+_MOST_THINNED = 6
+# A piece with this much of the model is no quicker to build.
+_NEARLY_WHOLE = 0.8
+
+
+class Workarounds:
+    def __init__(
+        self, problem: Problem, case: Case, faults: Sequence[Diagnosis], result: Result
+    ) -> None:
+        """`faults` are as they were found in the user's graph, before any shrinking."""
+        self._problem, self._case, self._result = problem, case, result
+        self._faults = [each for each in faults if each.reach != "unseen"]
+        self._tries = max(each.tries for each in faults)
+        self._yardsticks: dict[int, tuple[Tensors, Yardstick]] = {}
+
+    def run(self) -> None:
+        """Each round takes, for every fault, the next remedy that works on its piece."""
+        streams = [self._promising(each) for each in self._faults]
+        chosen: dict[int, Remedy] = {}
+        for _ in range(_MOST_ROUNDS):
+            fresh = {
+                n: remedy for n, stream in enumerate(streams) if (remedy := next(stream, None))
+            }
+            chosen |= fresh
+            if not fresh or len(chosen) < len(streams):
+                return
+            remedy = functools.reduce(operator.or_, chosen.values())
+            if self._prove(remedy):
+                self._use_fewer_nodes(remedy)
+                return
+            self._result.fixes_tried.append(remedy)
+
+    def _promising(self, found: Diagnosis) -> Iterator[Remedy]:
+        assert found.piece
+        whole = self._problem.graph.nodes
+        is_small = len(found.piece.model.graph.node) < _NEARLY_WHOLE * len(whole)
+        for remedy in remedies(self._problem, found):
+            # The output of an overflowing piece is itself too large, whatever computes it.
+            skips = not is_small or found.verdict == "overflow" or remedy.changes_profile
+            if skips or self._agrees(found.piece, remedy, [found.piece.inputs]):
+                yield remedy
+            else:
+                self._result.fixes_tried.append(remedy)
+
+    def _prove(self, remedy: Remedy) -> bool:
+        subject, case = self._problem.subject, self._case
+        whole, samples = subject.piece(subject.whole), case.samples
+        if remedy.is_static:
+            samples = [subject.sample] if case.is_generated else samples
+            whole = replace(whole, profiles=static_profiles(subject, samples))
+        elif remedy.split:  # It claims a whole range, which the user's few shapes cannot show.
+            samples = [*samples, *shape_samples(case.graph, remedy.split, subject.reference)]
+        if not self._agrees(whole, remedy, samples):
+            return False
+        changed, options = apply(remedy, self._problem, whole)
+        model = None if changed.model is whole.model else changed.model
+        can_run = not self._problem.target.capabilities.cannot_run
+        self._result.fix = Fix(remedy, model, changed.profiles, options, samples if can_run else [])
+        return True
+
+    def _use_fewer_nodes(self, remedy: Remedy) -> None:
+        culprits = {
+            each.nodes[each.culprit].name for each in self._faults if each.culprit is not None
+        }
+        for name in sorted(remedy.widened - culprits)[:_MOST_THINNED]:
+            fewer = replace(remedy, widened=remedy.widened - {name})
+            if self._prove(fewer):
+                remedy = fewer
+
+    def _agrees(self, piece: Piece, remedy: Remedy, samples: Sequence[Tensors]) -> bool:
+        """The outputs are held to the piece as it was, since that is what the user wants."""
+        problem = self._problem
+        changed, options = apply(remedy, problem, piece)
+        runs = [sample for sample in samples for _ in range(problem.runs_per_build)]
+        for _ in range(self._tries):
+            try:
+                outcome = problem.target.run(changed.model, runs, changed.profiles, options)
+                if outcome.failure or not all(
+                    self._yardstick(piece, sample).agrees(actual)
+                    for sample, actual in zip(runs, outcome.results, strict=False)
+                ):
+                    return False
+            except (BisectError, ReferenceFailed):
+                return False
+        return True
+
+    def _yardstick(self, piece: Piece, sample: Tensors) -> Yardstick:
+        if id(sample) not in self._yardsticks:  # The sample is kept, so its id stays its own.
+            yardstick = self._problem.yardstick(Piece(piece.model, sample, ()))
+            self._yardsticks[id(sample)] = sample, yardstick
+        return self._yardsticks[id(sample)][1]

@@ -1,0 +1,39 @@
+"""The user's limit on the effort of one call."""
+
+import time
+from numbers import Integral, Real
+
+from trt_bisect.errors import BisectError
+
+
+class BudgetSpent(Exception):
+    """The message names the limit."""
+
+
+class Budget:
+    """The clock starts when it is made."""
+
+    def __init__(self, seconds: float | None = None, builds: int | None = None) -> None:
+        check_seconds("max_seconds", seconds)
+        if builds is not None and not (isinstance(builds, Integral) and int(builds) > 0):
+            raise BisectError(f"max_builds is {builds!r}. Give a positive whole number, or None.")
+        self._seconds, self._builds = seconds, builds
+        self.deadline = None if seconds is None else time.monotonic() + seconds
+
+    def check(self, builds: int = 0) -> None:
+        """Raise if the time is up, or if this many builds in all would be too many."""
+        if self._builds is not None and builds > self._builds:
+            raise BudgetSpent(f"max_builds={self._builds}")
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            raise BudgetSpent(f"max_seconds={self._seconds:g}")
+
+    def time_only(self) -> "Budget":
+        """For the reference, whose builds are not counted."""
+        budget = Budget(self._seconds)
+        budget.deadline = self.deadline
+        return budget
+
+
+def check_seconds(name: str, value: float | None) -> None:
+    if value is not None and not (isinstance(value, Real) and float(value) > 0):
+        raise BisectError(f"{name} is {value!r}. Give a positive number of seconds, or None.")

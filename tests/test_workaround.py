@@ -56,7 +56,7 @@ def test_the_fewest_nodes_go_to_fp32():
         original.graph.input,
         original.graph.output,
     )
-    assert "Keep 'add_eps', 'square', 'std', 'var' in FP32" in text(report)
+    assert "Keep 'eps', 'square', 'std', 'var' in FP32" in text(report)
     inputs = dict(np.load(CASES / "fp16_layernorm_overflow/inputs.npz"))
     assert_works(report, inputs)
 

@@ -55,7 +55,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--max-seconds", type=float, help="for each case")
-    parser.add_argument("--only-locate", action="store_true", help="no shrinking, no workaround")
+    parser.add_argument("--no-shrink", action="store_true")
+    parser.add_argument("--no-workaround", action="store_true")
     parser.add_argument("--save", type=Path, help="a new folder for reports and reproducers")
     parser.add_argument("--fp16", action="store_true")
     parser.add_argument("--noTF32", action="store_true")
@@ -73,7 +74,8 @@ def main():
     print("| Case | Verdict | Culprit | Reproducer nodes | Workaround | Builds | Seconds |")
     print("|---|---|---|---|---|---|---|")
     targets = set()
-    steps = dict.fromkeys(("shrink_nodes", "shrink_tensors", "workaround"), not args.only_locate)
+    steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
+    steps["workaround"] = not args.no_workaround
     limits = {"timeout": args.timeout, "max_seconds": args.max_seconds}
     run = partial(run_case, save=args.save, target=target, **limits, **steps)
     with ThreadPoolExecutor(args.jobs) as pool:

@@ -36,3 +36,11 @@ def rtx(tensorrt):
     if not tensorrt.startswith("TensorRT-RTX"):
         pytest.skip(f"needs TensorRT-RTX: {tensorrt}")
     return tensorrt
+
+
+@pytest.fixture(autouse=True)
+def no_step_stops_early(caplog):
+    """The later steps turn their own errors into notes, which would hide a bug from the tests."""
+    yield
+    records = caplog.get_records("call")
+    assert not [each.exc_info for each in records if each.exc_info and "trt_bisect" in each.name]

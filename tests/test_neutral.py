@@ -124,3 +124,23 @@ def test_an_original_is_never_offered_in_its_place(builds):
     report = tb.bisect(chain(), target=targets.Planted("T1"), neutral=True, max_builds=builds)
     assert (report.verdict, report.reproducer) == ("wrong", None)
     assert "none is offered" in text(report)
+
+
+def test_function_defaults_and_unused_domains(tmp_path):
+    model = parse(
+        "(float[2] x) => (float[2] y) { y = local.f(x) }",
+        functions="""<domain: "local", opset_import: ["" : 17]>
+        f <gain: tensor = float[2] {1.234567, 7.654321}> (a) => (b)
+        { k = Constant<value: tensor = @gain>() b = Mul(a, k) }""",
+    )
+    model.opset_import.add(domain="com.secret", version=1)
+
+    def target(model, inputs, profile):
+        results = targets.healthy(model, inputs, profile)
+        return {name: y + bool(model.functions) for name, y in results.items()}
+
+    report = tb.bisect(model, target=target, neutral=True)
+    data = contents(report.reproducer.save(tmp_path))
+    assert b"secret" not in data
+    assert np.float32(1.234567).tobytes() not in data
+    assert "the attribute name 'gain'" in report.reproducer.kept

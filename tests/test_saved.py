@@ -144,7 +144,7 @@ def test_a_real_failure_replays_by_script_and_by_polygraphy(rtx, tmp_path):
     next(a for a in mended.graph.node[0].attribute if a.name == "antialias").i = 0
     onnx.save(mended, folder / "model.onnx")
     done = replay(folder)  # With a GPU it goes on to the values, which that edit may change.
-    assert "parsing fails" not in done.stderr
+    assert "parse step fails" not in done.stdout
     assert done.returncode == 0 or "no GPU" not in rtx
 
 
@@ -192,8 +192,11 @@ def test_a_full_disk_leaves_nothing_behind(report, tmp_path, monkeypatch):
 
 
 def test_awkward_names_and_types_survive(report, tmp_path):
-    model = parse('(bfloat16[2] file, float "a/b:0") => (bfloat16[2] y) { y = Neg(file) }')
+    model = parse(
+        '(bfloat16[2] file, float "a/b:0", string s) => (bfloat16[2] y) { y = Neg(file) }'
+    )
     inputs = {"file": np.array([1, 2.5], ml_dtypes.bfloat16), "a/b:0": np.array(3, np.float32)}
+    inputs["s"] = np.array("text", object)
     replace(report.reproducer, model=model, inputs=inputs, profile=None).save(tmp_path / "r")
     loaded = tb.Reproducer.load(tmp_path / "r")
     for name, array in inputs.items():

@@ -224,3 +224,50 @@ def test_runs_take_every_item_that_can_go(seed):
     in_runs(items, attempt, rng.choice([1, len(items)]))
     assert taken == [each for each in items if each not in stuck]
     assert len(calls) <= 16 + min(2 * len(items), 16 * len(stuck))
+
+
+def test_a_branch_that_never_ran_is_not_blamed():
+    model = parse(
+        """(float[4] x, bool c) => (float[4] y) { y = If(c) <
+        then_branch = t () => (float[4] a) { [NEVER] a = Sin(x) },
+        else_branch = e () => (float[4] b) { [BAD] b = Sin(x) } > }"""
+    )
+
+    def target(model, inputs, profile):
+        for node in walk.every_node(model):
+            node.op_type = node.op_type.replace("Sin", "Exp")
+        return targets.healthy(model, inputs, profile)
+
+    assert (
+        shrink(model, {"x": normal(4), "c": np.array(False)}, target=target).culprit.name == "BAD"
+    )
+
+
+def test_a_fault_that_needs_one_size_in_range_becomes_static():
+    def when(model, profile):
+        dims = model.graph.input[0].type.tensor_type.shape.dim
+        return (
+            any(low[0] == 1 for low, _, _ in profile.values())
+            if profile
+            else dims[0].dim_value == 1
+        )
+
+    profile = {"x": ((1, 8), (2, 8), (4, 8))}
+    report = shrink(chain(1, "n, 8"), normal(3, 8), profile=profile, target=Planted("T0", when))
+    assert (report.reproducer.profile, shapes(report)) == (None, {"x": (1, 1)})
+
+
+def test_a_shape_tensor_keeps_its_length():
+    model = parse("(float[1, 1] x, int64[2] s) => (float[a, b] y) { y = Expand(x, s) }")
+    inputs, profile = {"x": normal(1, 1), "s": np.array([3, 5])}, {"s": ((1, 1), (2, 2), (8, 8))}
+    target = Planted("Y", lambda _, profile: targets.is_dynamic(profile))
+    assert shrink(model, inputs, profile=profile, target=target).reproducer.profile == profile
+
+
+def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
+    monkeypatch.setattr("trt_bisect.search.shrink.tensors.shrink_dimensions", lambda _: 1 / 0)
+    report = tb.bisect(chain(6), target=targets.fused("T1", "T2"))
+    assert (report.culprit.name, node_names(report)) == ("T2", ["T1", "T2"])
+    assert "Shrinking stopped early, on ZeroDivisionError" in text(report)
+    assert report.workaround
+    caplog.clear()

@@ -82,13 +82,15 @@ def apply(trt: Any, options: "TensorRT", config: Any) -> None:
 def keep_in_fp32(
     trt: Any, graph: GraphProto, names: Sequence[str], network: Any, config: Any
 ) -> None:
-    """The parser names a node's last layer after it. Helper layers before that get other names."""
+    """The parser may make several layers of a node, and names only one of them after it."""
     nodes = [node for node in graph.node if node.name in names]
     written = {name for node in nodes for name in node.output}
     operands = {name for node in nodes for name in node.input}
     inside: set[str] = set()
     for layer in reversed(list(network)):
         results = [layer.get_output(slot) for slot in range(layer.num_outputs)]
+        if layer.type == trt.LayerType.CONSTANT or any(x is None for x in results):
+            continue
         if layer.name not in names and not any(x.name in written | inside for x in results):
             continue
         sources = (layer.get_input(slot) for slot in range(layer.num_inputs))
@@ -98,7 +100,7 @@ def keep_in_fp32(
             layer.precision = trt.float32
             for slot in floats:
                 layer.set_output_type(slot, trt.float32)
-    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
 def as_data(trt: Any, options: "TensorRT", config: Any) -> dict[str, Any]:

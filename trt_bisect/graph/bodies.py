@@ -6,6 +6,18 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from trt_bisect.graph import edit, rewire, walk
+from trt_bisect.tensors import Array
+
+
+def body_run(node: NodeProto, values: Mapping[str, Array]) -> str | None:
+    """The attribute that an If or Loop runs. None if it runs none, or that is not known."""
+    controls = [name for name in node.input[:2] if name]
+    if walk.op(node) not in ("If", "Loop") or not all(name in values for name in controls):
+        return None
+    goes = all((values[name] > 0).all() for name in controls)
+    if walk.op(node) == "If":
+        return "then_branch" if goes else "else_branch"
+    return "body" if goes else None
 
 
 def inline_branch(name: str, branch: str, model: ModelProto) -> None:

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from trt_bisect.graph import bodies, edit, types, walk
 from trt_bisect.graph.index import Graph
-from trt_bisect.graph.profiles import set_bounds
+from trt_bisect.graph.profiles import ranged_by_value, set_bounds
 from trt_bisect.tensors import Array, Profile, Tensors
 
 # The operand in which each op takes sizes.
@@ -26,9 +26,11 @@ class Slot:
     is_entry: bool = False
 
 
-def slots(graph: Graph) -> Iterator[Slot]:
+def slots(graph: Graph, profiles: Collection[Profile] = ()) -> Iterator[Slot]:
     """Those above 1."""
     for name, value in graph.inputs.items():
+        if ranged_by_value(value) and any(name in profile for profile in profiles):
+            continue  # Its length is the rank of a shape.
         dims = types.declared(value).dims or ()
         yield from (Slot(name, axis, size) for axis, size in enumerate(dims) if size and size > 1)
     for name, weight in graph.weights.items():

@@ -27,7 +27,7 @@ def write_polygraphy(
     from polygraphy.comparator import RunResults
     from polygraphy.json import to_json
 
-    (folder / "polygraphy_inputs.json").write_text(to_json([widened(inputs)]), encoding="utf-8")
+    (folder / "polygraphy_inputs.json").write_text(to_json([_plain(inputs)]), encoding="utf-8")
     settings, notes = record.settings, list(_shared_notes(record))
     lines = [["polygraphy", "run", "model.onnx", "--trt"], *_polygraphy_flags(settings)]
     for profile in profiles:
@@ -39,7 +39,7 @@ def write_polygraphy(
     lines.append(["--load-inputs", "polygraphy_inputs.json"])
     if expected:
         results = RunResults()
-        results.add([expected], runner_name="expected")
+        results.add([_plain(expected)], runner_name="expected")
         (folder / "polygraphy_outputs.json").write_text(results.to_json(), encoding="utf-8")
         lines.append(["--load-outputs", "polygraphy_outputs.json", "--infinities-compare-equal"])
         lines.append(["--atol", f"{tolerance.atol:g}", "--rtol", f"{tolerance.rtol:g}"])
@@ -64,6 +64,8 @@ def write_trtexec(
     settings = record.settings
     files = {name: f"input_{number}.bin" for number, name in enumerate(inputs)}
     for name, array in inputs.items():
+        if array.dtype == object:  # Its bytes are addresses.
+            array = array.astype(str)
         narrow = settings["narrows_int64"] and array.dtype == np.int64
         (folder / files[name]).write_bytes((cast(array, np.int32) if narrow else array).tobytes())
     flags = list(_trtexec_flags(settings))
@@ -173,8 +175,15 @@ def _trtexec_flags(settings: Mapping[str, Any]) -> Iterator[str]:
 def _shared_notes(record: Record) -> Iterator[str]:
     if record.settings["has_hook"]:
         yield "The original build also had settings made by code, which are not here."
+    if record.settings["fp32_nodes"]:
+        yield "Only layers named as the FP32 nodes are pinned, not their helper layers."
     if record.settings["plugins"]:
         yield "Copy the plugin libraries into this folder first."
+
+
+def _plain(tensors: Tensors) -> Tensors:
+    """In types that NumPy's format has."""
+    return {n: x.astype(str) if x.dtype == object else x for n, x in widened(tensors).items()}
 
 
 def _dims(shape: Shape) -> str:

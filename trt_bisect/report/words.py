@@ -153,14 +153,15 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
 
 def _needs(found: Diagnosis) -> Iterator[str]:
     nodes = found.nodes
-    needed = () if found.culprit is None else found.needed
+    needed = () if found.culprit is None or found.is_minimal else found.needed
     rest = [index for index in found.others if index not in needed]
     if needed:
         which = "that node" if len(needed) == 1 else "any one of these"
         yield f"{listed([node_name(nodes[i]) for i in needed])}: without {which} it is gone."
     if rest:
         names = listed([node_name(nodes[index]) for index in rest])
-        yield f"{names}." if found.culprit is None else f"Perhaps {names}: not tested one by one."
+        is_plain = found.culprit is None or found.is_minimal
+        yield f"{names}." if is_plain else f"Perhaps {names}: not tested one by one."
     if found.needs_dynamic_shape:
         yield "A dynamic shape: with fixed shapes it is gone."
     if found.hidden_by_marking:
@@ -173,6 +174,8 @@ def _proof(found: Diagnosis) -> Iterator[str]:
         size += f" ({shapes(found.piece.inputs)})"
     yield f"A reproducer of {size} {_how_often(found.repeats)}"
     yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
+    if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.nodes):
+        yield "Q/DQ pairs are kept whole."
     if found.behind_another:
         yield "It showed only once the failure above was cut out."
     if found.passes_without_culprit:

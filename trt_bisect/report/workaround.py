@@ -85,7 +85,7 @@ def _changes(remedy: Remedy) -> Iterator[str]:
     if remedy.options:
         yield f"build with {', '.join(f'{key}={value!r}' for key, value in remedy.options.items())}"
     if remedy.is_static:
-        yield "use a static profile for each shape"
+        yield "use a static profile, which admits no other shape"
     elif remedy.split:
         yield "split the profile"
 

@@ -1,6 +1,8 @@
 """What comes after the faults are found: shrink each, make it neutral, look for a workaround."""
 
 import contextlib
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trt_bisect.graph import walk
@@ -12,6 +14,9 @@ from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.same_fault import SameFault
 from trt_bisect.search.shrink.passes import Shrinking
 from trt_bisect.search.workaround import Workarounds
+from trt_bisect.trials.budget import BudgetSpent
+
+logger = logging.getLogger(__name__)
 
 _AVOIDABLE = ("wrong", "fails", "overflow")
 
@@ -44,18 +49,34 @@ class FollowUp:
             if found.piece is None:
                 continue
             if (steps.shrink_nodes or steps.shrink_tensors) and _is_worth_shrinking(found):
-                self._shrink(number)
-            found = result.diagnoses[number]
-            self._set_allowance(found)
-            if steps.neutral:
-                fault = SameFault(self._problem, found, self._evaluator)
-                found.neutral = neutralise(fault, is_minimal=found.is_minimal)
-                if found.neutral:
-                    self._set_allowance(found.neutral.diagnosis)
+                with self._step("Shrinking"):
+                    self._shrink(number)
+            with self._step("Finishing the reproducer"):
+                self._finish(result.diagnoses[number])
         avoidable = located and all(each.piece and each.verdict in _AVOIDABLE for each in located)
         # If the whole model agrees as it is, no change can be shown to have helped.
         if steps.workaround and avoidable and (whole.failure or whole.wrong):
-            Workarounds(self._problem, case, located, result).run()
+            with self._step("The search for a workaround"):
+                Workarounds(self._problem, case, located, result).run()
+
+    @contextlib.contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        """A fault that took an hour to confirm must not be lost to an error in an extra step."""
+        try:
+            yield
+        except BudgetSpent:
+            raise
+        except Exception as error:
+            logger.warning("%s stopped early.", name, exc_info=True)
+            self._result.notes.append(f"{name} stopped early, on {error!r}.")
+
+    def _finish(self, found: Diagnosis) -> None:
+        self._set_allowance(found)
+        if self._steps.neutral:
+            fault = SameFault(self._problem, found, self._evaluator)
+            found.neutral = neutralise(fault, is_minimal=found.is_minimal)
+            if found.neutral:
+                self._set_allowance(found.neutral.diagnosis)
 
     def _shrink(self, number: int) -> None:
         found, steps = self._result.diagnoses[number], self._steps
@@ -81,7 +102,7 @@ class FollowUp:
                 )
                 if not outer:  # A node that shrinking made, which the user does not have.
                     return
-                shrunk.inside = outer[0]
+                shrunk.inside, shrunk.reach = outer[0], None  # That was shown of the outer node.
         if shrunk is not found:
             shrunk.before_shrinking = found
             self._result.diagnoses[number] = shrunk

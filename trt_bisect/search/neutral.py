@@ -18,12 +18,18 @@ from trt_bisect.tensors import Array, cast, is_float
 
 # A short INT64 weight is a shape, axes or bounds: part of the graph's structure.
 _LONGEST_SETTING = 8
+_LARGEST_POWER = 1022
 
 
 def neutralise(fault: SameFault, *, is_minimal: bool) -> Neutral | None:
     """None if the fault could not be confirmed on any neutral model."""
     start = fault.start
     model = _with_tensor_constants(labels.without_metadata(start.piece.model))
+    used = {*walk.STANDARD_DOMAINS, *(node.domain for node in walk.every_node(model))}
+    for owner in (model, *model.functions):
+        imports = [each for each in owner.opset_import if each.domain in used]
+        del owner.opset_import[:]
+        owner.opset_import.extend(imports)
     bare = Piece(model, start.piece.inputs, start.piece.profiles)
     shown = fault.shown_by(bare, start.suspects)
     if shown is None:
@@ -44,7 +50,10 @@ def neutralise(fault: SameFault, *, is_minimal: bool) -> Neutral | None:
         if found := fault.confirm(candidate, is_minimal=is_minimal):
             found.is_minimal = is_minimal
             assert found.piece
-            return Neutral(found, list(_kept(found.piece, names, originals, state.replaced)))
+            kept = list(_kept(found.piece, names, originals, state.replaced))
+            settings = candidate.problem.target.capabilities.settings or {}
+            kept += (f"the plugin's file name '{each}'" for each in settings.get("plugins", ()))
+            return Neutral(found, kept)
     return None
 
 
@@ -95,15 +104,17 @@ def _with_tensor_constants(model: ModelProto) -> ModelProto:
 
 
 def _tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """Every stored value. One in an attribute goes by the name of its node's result."""
+    """Every stored value. One in an attribute goes by its node's result or its function."""
     graphs = [model.graph, *(body for node in walk.every_node(model) for body in walk.bodies(node))]
     for graph in graphs:
         yield from ((weight.name, weight) for weight in graph.initializer)
         yield from ((each.values.name, each.values) for each in graph.sparse_initializer)
-    for node in walk.every_node(model):
-        for each in node.attribute:
+    owners = [(node.output[0], node.attribute) for node in walk.every_node(model)]
+    owners += [(function.name, function.attribute_proto) for function in model.functions]
+    for name, attributes in owners:
+        for each in attributes:
             held = [*each.tensors, each.t, each.sparse_tensor.values]
-            yield from ((node.output[0], tensor) for tensor in held if tensor.data_type)
+            yield from ((name, tensor) for tensor in held if tensor.data_type)
 
 
 def _values(piece: Piece) -> dict[str, Array]:
@@ -127,7 +138,7 @@ def _random_like(array: Array, rng: np.random.Generator, scaled: bool) -> Array:
     low, high = (-1.0, 1.0) if is_float(array.dtype) else (0.0, 2.0)
     if scaled:
         values = np.nan_to_num(cast(array, np.float64), posinf=0.0, neginf=0.0)
-        size = 2.0 ** math.ceil(math.log2(np.abs(values).max(initial=0) or 1))
+        size = 2.0 ** min(math.ceil(math.log2(np.abs(values).max(initial=0) or 1)), _LARGEST_POWER)
         low = -size if values.min(initial=0) < 0 else size / 2 if values.all() else 0.0
         high = size if values.max(initial=0) > 0 or low == 0 else -size / 2
     drawn = np.asarray(rng.uniform(low, high, array.shape))
@@ -148,6 +159,9 @@ def _kept(
             yield f"the values of '{name}'"
         elif scaled[name]:
             yield f"the sign and rough size of the values of '{name}'"
+    for function in piece.model.functions:
+        given = (*function.attribute, *(each.name for each in function.attribute_proto))
+        yield from (f"the attribute name '{name}'" for name in given)
     local = {(each.domain, each.name) for each in piece.model.functions}
     custom = {
         walk.op(node)

@@ -101,8 +101,6 @@ class SameFault:
         found = conclude(search, self._evaluator, is_known=len(shown.suspects) == 1)
         name = None if found.culprit is None else found.nodes[found.culprit].name
         was_steady = self._found.repeats and not self._found.repeats.is_flaky
-        if is_minimal and found.culprit is not None:
-            found.needed = found.others
         if (
             found.verdict != self._found.verdict
             or (shown.suspects and name not in shown.suspects)

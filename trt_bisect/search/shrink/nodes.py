@@ -7,6 +7,8 @@ from trt_bisect.graph import bodies, rewire, walk
 from trt_bisect.search.shrink.shrinker import Shrinker, in_runs
 from trt_bisect.search.subject import Selection, Subject
 
+_BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
+
 
 def drop_outputs(shrinker: Shrinker) -> None:
     names = list(shrinker.subject.graph.outputs)[::-1]
@@ -80,16 +82,17 @@ def bypass(shrinker: Shrinker) -> None:
 
 def inline_bodies(shrinker: Shrinker) -> None:
     """If the fault survives without the If or Loop that was blamed, it lies in the body."""
+    failure = shrinker.fault.failure
+    is_compiled_only = failure is not None and failure.phase != "run"
     for node in reversed(shrinker.subject.graph.nodes):
-        edits: list[rewire.Edit] = []
-        if walk.op(node) == "If":
-            edits = [
-                partial(bodies.inline_branch, node.name, b) for b in ("then_branch", "else_branch")
-            ]
-        elif walk.op(node) == "Loop":
-            edits = [partial(bodies.inline_first_turn, node.name)]
-        for each in edits:
-            piece, suspects = shrinker.edited([each]), shrinker.best.suspects
+        for body in _BODIES.get(walk.op(node), ()):
+            # A body that never ran may have a fault of its own, but not the user's.
+            if body != shrinker.bodies_run[node.name] and not is_compiled_only:
+                continue
+            inline: rewire.Edit = partial(bodies.inline_branch, node.name, body)
+            if body == "body":
+                inline = partial(bodies.inline_first_turn, node.name)
+            piece, suspects = shrinker.edited([inline]), shrinker.best.suspects
             if node.name in suspects:
                 old = {outer.name for outer in shrinker.subject.graph.nodes}
                 suspects |= {inner.name for inner in piece.model.graph.node} - old

@@ -50,8 +50,7 @@ class Shrinking:
         while self._stages:
             shown = self._stages[-1]
             if shown is self._fault.start:
-                if self._nodes:
-                    self._found.is_minimal, self._found.needed = True, self._found.others
+                self._found.is_minimal = self._nodes
                 break
             if found := self._fault.confirm(shown, is_minimal=self._nodes):
                 # The controls may have cut it further, and then nothing is known of the rest.

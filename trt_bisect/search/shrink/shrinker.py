@@ -12,7 +12,7 @@ import pickle
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from trt_bisect.graph import resize, rewire, types, walk
+from trt_bisect.graph import bodies, resize, rewire, types, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.search.same_fault import SameFault
 from trt_bisect.search.subject import Piece, Selection, Subject
@@ -27,6 +27,9 @@ class Shrinker:
         """`needed` are the nodes that the start is known to lose the fault without."""
         self.fault, self.best = fault, fault.start
         self._refused: set[bytes] = set()
+        self.bodies_run: dict[str, str | None] = {}
+        """For each If and Loop, the body that it ran before any edit could change that."""
+        self._note_bodies()
         for name in needed:
             self._refused.add(_digest(self.without({name})))
 
@@ -43,6 +46,7 @@ class Shrinker:
             self._refused.add(digest)
             return False
         self.best = shown
+        self._note_bodies()
         logger.info("Shrunk to %d nodes and %d elements", size(piece)[0], _elements(piece))
         return True
 
@@ -71,6 +75,10 @@ class Shrinker:
         real = subject.real_nodes(subject.whole.nodes)
         kept = [index for index in real if subject.graph.nodes[index].name not in names]
         return subject.piece(Selection(subject.close(kept)))
+
+    def _note_bodies(self) -> None:
+        for node in self.subject.graph.nodes:
+            self.bodies_run.setdefault(node.name, bodies.body_run(node, self.subject.values))
 
 
 def in_runs(

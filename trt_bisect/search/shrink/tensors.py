@@ -38,7 +38,7 @@ def shrink_dimensions(shrinker: Shrinker) -> None:
     if shrinker.offer(_smallest_valid(shrinker)):
         return
     done: set[int] = set()
-    while left := {slot.size for slot in resize.slots(shrinker.subject.graph)} - done:
+    while left := {slot.size for slot in _slots(shrinker.best.piece)} - done:
         size = max(left)
         while any(
             _shrink_group(shrinker, g, size) for g in _groups(shrinker, shrinker.best.piece, size)
@@ -49,7 +49,7 @@ def shrink_dimensions(shrinker: Shrinker) -> None:
 
 def _narrower(piece: Piece, group: Sequence[Place]) -> Iterator[Piece]:
     """One dynamic dimension with other values for its min, opt, max and actual size."""
-    (name, axis), profile = group[0], piece.profiles[0]
+    (name, axis), profile = group[0], piece.profiles[0] if piece.profiles else {}
     if name not in profile:
         return
     now = low, usual, high, actual = (
@@ -85,7 +85,7 @@ def _with_range(piece: Piece, group: Sequence[Place], sizes: Shape) -> Piece:
 def _smallest_valid(shrinker: Shrinker) -> Piece:
     piece = shrinker.best.piece
     done: set[int] = set()
-    while left := {slot.size for slot in resize.slots(Graph(piece.model))} - done:
+    while left := {slot.size for slot in _slots(piece)} - done:
         size = max(left)
         candidates = (
             _resized(piece, group, size, smaller, 0)
@@ -101,7 +101,7 @@ def _smallest_valid(shrinker: Shrinker) -> Piece:
 
 def _groups(shrinker: Shrinker, piece: Piece, size: int) -> Iterator[Sequence[Slot]]:
     """Sets of slots that can shrink together: all of this size, then the smallest sets."""
-    every = list(resize.slots(Graph(piece.model)))
+    every = _slots(piece)
     equal = [slot for slot in every if slot.size == size]
     # A Reshape may split the dimension into factors, or merge it with others.
     related = [
@@ -126,6 +126,10 @@ def _groups(shrinker: Shrinker, piece: Piece, size: int) -> Iterator[Sequence[Sl
         if smaller and is_new and shrinker.fault.valid(_resized(piece, group, size, smaller[0], 0)):
             found.append(set(group))
             yield group
+
+
+def _slots(piece: Piece) -> list[Slot]:
+    return list(resize.slots(Graph(piece.model), piece.profiles))
 
 
 def _possible_sizes(group: Sequence[Slot], size: int) -> list[int]:

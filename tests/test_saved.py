@@ -116,6 +116,7 @@ def test_a_name_that_a_tool_would_misread_is_not_passed_to_it(report, tmp_path, 
 
 def test_polygraphy_reads_the_files_and_the_tolerance(folder, tmp_path):
     """With ONNX Runtime in TensorRT's place, the right model passes and a wrong one fails."""
+    pytest.importorskip("polygraphy")
     loaded = tb.Reproducer.load(folder)
     copy = loaded.save(tmp_path / "copy")
     script = copy / "polygraphy.sh"

@@ -35,14 +35,28 @@ def test_every_fault_needs_its_remedy():
 
 def test_a_remedy_that_works_only_on_the_piece_is_not_offered():
     def when(model, _):
-        return targets.is_fused(model, "T4", "T5") or "t4" in targets.outputs(model) == {
-            "t4",
-            "t11",
-        }
+        return targets.is_fused(model, "T4", "T5") or len(model.graph.node) == 12
 
-    report = tb.bisect(chain(12), target=Planted("T5", when), **QUICK)
-    assert report.workaround is None
+    def target(model, inputs, profile):  # With any mark at all, the whole model fails.
+        if len(model.graph.node) == 12 and len(model.graph.output) > 1:
+            targets.refuse()
+        return Planted("T5", when)(model, inputs, profile)
+
+    report = tb.bisect(chain(12), target=target, **QUICK)
+    assert (report.culprit.name, report.workaround) == ("T5", None)
     assert "None found. Tried: mark 't4' as an output" in text(report)
+
+
+def test_a_fusion_that_forms_again_around_one_mark():
+    def when(model, _):
+        marked = targets.outputs(model)
+        return targets.is_fused(model, "T8", "T9") or (
+            "t8" in marked and len(model.graph.node) == 16 and "t6" not in marked
+        )
+
+    report = tb.bisect(chain(16), normal(2, 8), target=Planted("T9", when), **QUICK)
+    assert "Mark 't6', 't8' as outputs" in text(report)
+    assert_works(report, normal(2, 8))
 
 
 def test_the_fewest_nodes_go_to_fp32():

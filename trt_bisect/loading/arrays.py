@@ -40,13 +40,16 @@ def read_arrays(path: Path, role: str) -> Tensors | Array:
         ) from None
 
 
+def storable(array: Array) -> Array:
+    """NumPy's format has no BF16, and holds objects only through pickle."""
+    if array.dtype == BFLOAT16:
+        return array.astype(np.float32)
+    return array.astype(str) if array.dtype == object else array
+
+
 def write_arrays(path: Path, tensors: Mapping[str, Array]) -> None:
     """Write an .npz file. `numpy.savez` would take a tensor named "file" for its own argument."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in tensors.items():
-            if array.dtype == BFLOAT16:  # NumPy's format has no BF16.
-                array = array.astype(np.float32)
-            elif array.dtype == object:
-                array = array.astype(str)
             with archive.open(name + ".npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, array, allow_pickle=False)
+                np.lib.format.write_array(file, storable(array), allow_pickle=False)

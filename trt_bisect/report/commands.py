@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from trt_bisect.judge.difference import distance
+from trt_bisect.report import polygraphy_files
 from trt_bisect.report.record import Record
-from trt_bisect.tensors import Profile, Shape, Tensors, cast, widened
+from trt_bisect.tensors import Profile, Shape, Tensors, cast
 
 _RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _PRECISIONS = ("fp16", "bf16", "int8")
@@ -24,10 +25,7 @@ def write_polygraphy(
     expected: Tensors,
     tolerance: "Tolerance",
 ) -> None:
-    from polygraphy.comparator import RunResults
-    from polygraphy.json import to_json
-
-    (folder / "polygraphy_inputs.json").write_text(to_json([_plain(inputs)]), encoding="utf-8")
+    polygraphy_files.write_inputs(folder / "polygraphy_inputs.json", inputs)
     settings, notes = record.settings, list(_shared_notes(record))
     lines = [["polygraphy", "run", "model.onnx", "--trt"], *_polygraphy_flags(settings)]
     for profile in profiles:
@@ -38,9 +36,7 @@ def write_polygraphy(
         lines.append(["--optimization-profile", str(record.active_profile)])
     lines.append(["--load-inputs", "polygraphy_inputs.json"])
     if expected:
-        results = RunResults()
-        results.add([_plain(expected)], runner_name="expected")
-        (folder / "polygraphy_outputs.json").write_text(results.to_json(), encoding="utf-8")
+        polygraphy_files.write_outputs(folder / "polygraphy_outputs.json", expected)
         lines.append(["--load-outputs", "polygraphy_outputs.json", "--infinities-compare-equal"])
         lines.append(["--atol", f"{tolerance.atol:g}", "--rtol", f"{tolerance.rtol:g}"])
         notes += tolerance.caveats
@@ -179,11 +175,6 @@ def _shared_notes(record: Record) -> Iterator[str]:
         yield "Only layers named as the FP32 nodes are pinned, not their helper layers."
     if record.settings["plugins"]:
         yield "Copy the plugin libraries into this folder first."
-
-
-def _plain(tensors: Tensors) -> Tensors:
-    """In types that NumPy's format has."""
-    return {n: x.astype(str) if x.dtype == object else x for n, x in widened(tensors).items()}
 
 
 def _dims(shape: Shape) -> str:

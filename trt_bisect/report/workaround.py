@@ -79,7 +79,8 @@ def _changes(remedy: Remedy) -> Iterator[str]:
     if remedy.folded:
         yield f"fold {names(remedy.folded)} into initializers"
     if remedy.marks:
-        yield f"mark {names(remedy.marks)} as an output"
+        role = "an output" if len(remedy.marks) == 1 else "outputs"
+        yield f"mark {names(remedy.marks)} as {role}"
     if remedy.widened:
         yield f"keep {names(remedy.widened)} in FP32"
     if remedy.options:

@@ -12,6 +12,7 @@ from trt_bisect.search.subject import Piece, Subject
 from trt_bisect.tensors import Profile, Tensors
 
 _MOST_MARKS, _MOST_SPLITS = 8, 2
+_MARK_RADII = (1, 3)
 
 
 def remedies(problem: Problem, found: Diagnosis) -> Iterator[Remedy]:
@@ -19,11 +20,12 @@ def remedies(problem: Problem, found: Diagnosis) -> Iterator[Remedy]:
     subject, nodes = problem.subject, found.trial.selection.nodes
     if found.verdict == "fails":
         yield from _folds(subject, nodes)
-    # If the fault is still there with every tensor marked, one mark will not remove it.
+    # If the fault is still there with every tensor marked, fewer marks will not remove it.
     if found.verdict == "fails" or found.hidden_by_marking or found.tries > 1:
-        yield from (
-            Remedy(marks=frozenset([n])) for n in subject.markable(nodes)[::-1][:_MOST_MARKS]
-        )
+        inner = subject.markable(nodes)[::-1]
+        yield from (Remedy(marks=frozenset([name])) for name in inner[:_MOST_MARKS])
+    if found.hidden_by_marking:
+        yield from (Remedy(marks=marks) for marks in _marks_around(subject, nodes))
     for wider in _node_sets(problem, found):
         if problem.target.capabilities.has_layer_precision or _has_narrow_types(subject, wider):
             yield Remedy(widened=wider)
@@ -83,6 +85,21 @@ def _folds(subject: Subject, nodes: frozenset[int]) -> Iterator[Remedy]:
         for readers in (nodes, subject.whole.nodes)
     )
     yield from (Remedy(folded=names) for names in dict.fromkeys(choices) if names)
+
+
+def _marks_around(subject: Subject, nodes: frozenset[int]) -> Iterator[frozenset[str]]:
+    """In the whole model a fusion can reach past the piece, or form again around one mark."""
+    graph, every = subject.graph, frozenset(subject.markable(subject.whole.nodes))
+    near, choices = set(nodes), []
+    for radius in range(1, _MARK_RADII[-1] + 1):
+        near |= {
+            other for index in near for other in (*graph.parents(index), *graph.children(index))
+        }
+        if radius in _MARK_RADII:
+            choices.append(
+                every.intersection(name for index in near for name in graph.writes[index])
+            )
+    yield from (marks for marks in dict.fromkeys([*choices, every]) if len(marks) > 1)
 
 
 def _node_sets(problem: Problem, found: Diagnosis) -> Iterator[frozenset[str]]:

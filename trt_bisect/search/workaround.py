@@ -5,6 +5,7 @@ worth a build of the whole model, and only the whole model can prove it.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,11 +18,12 @@ from trt_bisect.search.problem import Problem
 from trt_bisect.search.remedies import apply, remedies, static_profiles
 from trt_bisect.search.result import Diagnosis, Fix, Remedy, Result
 from trt_bisect.search.shape_samples import shape_samples
+from trt_bisect.search.shrink.shrinker import in_runs
 from trt_bisect.search.subject import Piece
 from trt_bisect.tensors import Tensors
 
-_MOST_ROUNDS = 12
-_MOST_THINNED = 6
+_MOST_ROUNDS = 20
+_MOST_THINNED = 16
 # A piece with this much of the model is no quicker to build.
 _NEARLY_WHOLE = 0.8
 
@@ -49,7 +51,7 @@ class Workarounds:
                 return
             remedy = functools.reduce(operator.or_, chosen.values())
             if self._prove(remedy):
-                self._use_fewer_nodes(remedy)
+                self._thin(remedy)
                 return
             self._result.fixes_tried.append(remedy)
 
@@ -81,14 +83,28 @@ class Workarounds:
         self._result.fix = Fix(remedy, model, changed.profiles, options, samples if can_run else [])
         return True
 
-    def _use_fewer_nodes(self, remedy: Remedy) -> None:
+    def _thin(self, remedy: Remedy) -> None:
+        """Drop the marks and the FP32 nodes that the whole model can do without."""
         culprits = {
             each.nodes[each.culprit].name for each in self._faults if each.culprit is not None
         }
-        for name in sorted(remedy.widened - culprits)[:_MOST_THINNED]:
-            fewer = replace(remedy, widened=remedy.widened - {name})
-            if self._prove(fewer):
+        spare = [Remedy(widened=frozenset([name])) for name in sorted(remedy.widened - culprits)]
+        if len(remedy.marks) > len(self._faults):
+            in_order = (name for name in self._problem.graph.producer if name in remedy.marks)
+            spare += (Remedy(marks=frozenset([name])) for name in in_order)
+        attempts = itertools.count()
+
+        def drop(run: Sequence[Remedy]) -> bool:
+            nonlocal remedy
+            gone = functools.reduce(operator.or_, run)
+            fewer = replace(
+                remedy, marks=remedy.marks - gone.marks, widened=remedy.widened - gone.widened
+            )
+            if works := fewer != Remedy() and next(attempts) < _MOST_THINNED and self._prove(fewer):
                 remedy = fewer
+            return works
+
+        in_runs(spare, drop, max(1, len(spare) // 2))
 
     def _agrees(self, piece: Piece, remedy: Remedy, samples: Sequence[Tensors]) -> bool:
         """The outputs are held to the piece as it was, since that is what the user wants."""

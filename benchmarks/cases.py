@@ -76,7 +76,7 @@ def main():
     targets = set()
     steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
     steps["workaround"] = not args.no_workaround
-    limits = {"timeout": args.timeout, "max_seconds": args.max_seconds}
+    limits = {"timeout": args.timeout, "max_seconds": args.max_seconds, "cache": None}
     run = partial(run_case, save=args.save, target=target, **limits, **steps)
     with ThreadPoolExecutor(args.jobs) as pool:
         for row, description in pool.map(run, folders):

@@ -18,7 +18,7 @@ from tests.models import ONLY_LOCATE
 
 def run_seed(seed, save):
     model, inputs, profile = random_graph(seed, dynamic=seed % 4 == 3)
-    report = tb.bisect(model, inputs, profile=profile, timeout=60, **ONLY_LOCATE)
+    report = tb.bisect(model, inputs, profile=profile, timeout=60, cache=None, **ONLY_LOCATE)
     data = json.loads(report.to_json())
     for finding in data["findings"]:
         errors = [

@@ -14,7 +14,7 @@ def tensorrt_found():
     if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
         return "TensorRT is not installed", False
     try:
-        report = tb.bisect(chain(1))
+        report = tb.bisect(chain(1), cache=None)
     except tb.BisectError as error:
         return str(error), False
     return json.loads(report.to_json())["target"], report.verdict != "unchecked"
@@ -44,3 +44,10 @@ def no_step_stops_early(caplog):
     yield
     records = caplog.get_records("call")
     assert not [each.exc_info for each in records if each.exc_info and "trt_bisect" in each.name]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder / "trt_bisect"

@@ -25,6 +25,7 @@ from trt_bisect.search.investigation import Investigation
 from trt_bisect.search.sweep import sweep_shapes
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, check_seconds
+from trt_bisect.trials.cache import Cache, CacheChoice
 from trt_bisect.trials.runner import Runner
 
 # ONNX's evaluator runs some ops in Python loops. A second opinion is not worth a long wait.
@@ -39,7 +40,7 @@ def bisect(
     target: Backend | RunFunction | None = None,
     reference: Backend | RunFunction | None = None,
     timeout: float | None = None,
-    cache: str | os.PathLike[str] | None = None,
+    cache: CacheChoice = True,
     atol: float | None = None,
     rtol: float | None = None,
     accept: Callable[[Tensors, Tensors], object] | None = None,
@@ -63,7 +64,8 @@ def bisect(
             Default: `TensorRT()`.
         reference: The same. Default: `OnnxRuntime()`.
         timeout: Seconds for one build and run on the target. Default: no limit.
-        cache: Reserved for a folder of trial results. Nothing is cached on disk.
+        cache: A folder for the results of builds, so that no later call repeats them. Default:
+            your cache folder, unless the target calls a function of yours. None: no cache.
         atol, rtol: Your own tolerance. Rounding beyond it gives the verdict "rounding".
         accept: The same, as a function `(expected, actual) -> bool` of outputs by name.
         shrink_nodes: Remove nodes from each reproducer until none can go.
@@ -82,7 +84,7 @@ def bisect(
     case = load_case(model, inputs, profile)
     backend, trusted = _target_backend(target), _reference_backend(reference, case)
     with (
-        Runner(backend, timeout, budget) as tested,
+        Runner(backend, timeout, budget, Cache.open(cache)) as tested,
         Runner(trusted, None, budget.time_only()) as first,
         Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only()) as second,
     ):
@@ -118,6 +120,7 @@ def rerun(
         target=from_settings(saved._record.settings) if target is None else target,
         reference=reference,
         timeout=saved._record.timeout if timeout is None else timeout,
+        cache=None,
         shrink_nodes=False,
         shrink_tensors=False,
         workaround=False,

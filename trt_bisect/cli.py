@@ -50,7 +50,7 @@ def _run(args: argparse.Namespace) -> str:
         args.inputs,
         profile=cli_flags.profile(args),
         target=cli_flags.target(args),
-        **_options(args, f"timeout atol rtol {steps}"),
+        **_options(args, f"timeout cache atol rtol {steps}"),
     )
     _show(report, args)
     _save(report, args.output)

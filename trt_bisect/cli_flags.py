@@ -21,6 +21,8 @@ def run_parser() -> argparse.ArgumentParser:
     add("--save-workaround", metavar="FILE", help="save the patched whole model in this new file")
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
+    add("--cache", default=True, metavar="FOLDER", help="where to keep the results of builds")
+    add("--no-cache", dest="cache", action="store_const", const=None, help="build everything anew")
     for step in ("shrink-nodes", "shrink-tensors", "workaround"):
         add(
             f"--no-{step}", dest=step.replace("-", "_"), action="store_false", help="skip that step"

@@ -45,6 +45,8 @@ class Capabilities:
     """False for a ready-made engine, which cannot be marked or cut."""
     may_calibrate: bool = False
     """Whether it may quantise a model that has no Q/DQ nodes, by scales that we do not know."""
+    identity: str | None = None
+    """All that decides its results, the user's functions aside. None if that is not known."""
     survives_errors: bool = False
     """Whether the worker is sure to be sound after a run has failed."""
     timing: str = "one call"
@@ -72,6 +74,10 @@ class RuntimeFailure(Exception):
 
 
 class Backend(ABC):
+    def _functions(self) -> Sequence[object]:
+        """The user's own code that it calls."""
+        return ()
+
     @abstractmethod
     def _start(self) -> Capabilities:
         """Load the runtime and check the options. Raises BisectError if it cannot serve."""

@@ -42,11 +42,15 @@ class Custom(Backend):
     def _name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
+    def _functions(self) -> list[object]:
+        return [self.function]
+
     def _start(self) -> Capabilities:
         return Capabilities(
             f"the function {self._name}",
             self.precision,
             builds_once=False,
+            identity="a function",
             timing="one call, with any build that it makes",
         )
 

@@ -46,6 +46,7 @@ class OnnxRuntime(Backend):
         settings = self.provider.upper() + (", optimised" if self.optimize else "")
         return Capabilities(
             f"ONNX Runtime {onnxruntime.__version__} ({settings})",
+            identity=f"{self!r} {onnxruntime.__version__}" if self.provider == "cpu" else None,
             survives_errors=self.provider == "cpu",
             timing="one run from and to host memory, graph optimisations "
             + ("on" if self.optimize else "off"),

@@ -87,6 +87,9 @@ class TensorRT(Backend):
             if given[each.name] != each.default
         ]
 
+    def _functions(self) -> list[object]:
+        return [self.configure] if self.configure else []
+
     def _start(self) -> Capabilities:
         from trt_bisect.backends.trt_library import Library
 

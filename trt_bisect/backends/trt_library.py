@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import GraphProto, ModelProto
 
-from trt_bisect.backends import cuda, trt_options
+from trt_bisect.backends import cuda, identity, trt_options
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.errors import BisectError
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from trt_bisect.backends.trt import TensorRT
 
 _OLDEST = (8, 5)
+# Environment variables that change what TensorRT builds.
+_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
 
 
 class Library:
@@ -55,6 +58,12 @@ class Library:
         # TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless.
         precision: Precision = "bf16" if options.bf16 else "fp16" if options.fp16 else "tf32"
         details = ", ".join([self._gpu or "no GPU", *options._settings()])
+        environment = {"tensorrt": trt_options.product(trt), "gpu": self._gpu or "none"}
+        environment |= cuda.versions() if self._gpu else {}
+        settings = trt_options.as_data(trt, options, config)
+        plugins = [identity.of_file(str(path)) for path in options.plugins]
+        switches = sorted(x for x in os.environ.items() if x[0].startswith(_VARIABLES))
+        facts = (environment, settings, plugins, switches, options.verbose, self._cannot_run)
         return Capabilities(
             f"{trt_options.product(trt)} ({details})",
             precision,
@@ -66,12 +75,9 @@ class Library:
             alternatives=trt_options.alternatives(trt, options, config),
             has_layer_precision=options.fp16 or options.bf16,
             fp32_nodes=options.fp32_nodes,
-            environment={
-                "tensorrt": trt_options.product(trt),
-                "gpu": self._gpu or "none",
-                **(cuda.versions() if self._gpu else {}),
-            },
-            settings=trt_options.as_data(trt, options, config),
+            environment=environment,
+            settings=settings,
+            identity=repr(facts) if all(plugins) and not options.engine else None,
         )
 
     def build(self, options: "TensorRT", job: Job, enter: EnterPhase) -> Run | None:

@@ -1,7 +1,6 @@
 """Control experiments: would other nodes have done as well as the one about to be blamed?"""
 
 import math
-import re
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -17,7 +16,6 @@ from trt_bisect.tensors import Profile
 
 # A time-out that needs more nodes than this is more likely a slow build than a hang.
 _LARGEST_HANG = 4
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc|SIGKILL", re.IGNORECASE)
 
 
 def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
@@ -30,7 +28,7 @@ def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
         return
     elif fault and fault.stage == "timeout" and size > _LARGEST_HANG:
         found.doubt = "No small part of it is slow. The time-out may just be too short."
-    elif fault and size > 1 and _OUT_OF_MEMORY.search(fault.message):
+    elif fault and size > 1 and fault.is_out_of_memory:
         found.doubt = "It runs out of memory, which no one node does alone."
     elif fault and not search.finished:
         found.doubt = "The failure needs more nodes than could be tested one by one."

@@ -54,6 +54,11 @@ class Investigation:
             self._keep_best_so_far(f"reached {limit}")
         for found in self._result.diagnoses:
             found.is_withheld = self._steps.neutral and not found.neutral
+        if recalled := self._target.recalled:
+            self._result.notes.append(
+                f"{recalled} of the builds were not made again, but read from the cache. "
+                "For new ones, pass cache=None or --no-cache."
+            )
         if self._problem.refusal:
             self._result.notes.append(f"Some pieces could not be tried. {self._problem.refusal}")
         return self._result

@@ -105,19 +105,19 @@ class Narrowing:
     ) -> bool:
         """Cut out ever shorter runs of nodes, until none can go. False if it gave up."""
         target, allowed = self.problem.target, patience * self.problem.tries
-        length, last_gain = len(removable(self.nodes)), target.builds
+        length, last_gain = len(removable(self.nodes)), target.trials
         while True:
             length = max(1, length // 2)
             before = self.nodes
             order = removable(before)[::-1]
             for start in range(0, len(order), length):
-                if target.builds - last_gain >= allowed:
+                if target.trials - last_gain >= allowed:
                     return False
                 run, current = order[start : start + length], self.nodes
                 if not current.isdisjoint(run):
                     offer(removable(current.difference(run)))
                 if self.nodes != current:
                     self._follow_hints()
-                    last_gain = target.builds
+                    last_gain = target.trials
             if length == 1 and self.nodes == before:
                 return True

@@ -1,5 +1,6 @@
 """What came of running one model."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -7,6 +8,8 @@ from trt_bisect.backends.base import Phase
 from trt_bisect.tensors import Tensors
 
 Stage: TypeAlias = Literal["parse", "build", "run", "crash", "timeout"]
+
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc|SIGKILL", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,10 @@ class Failure:
     message: str
     node: int | None = None
     """The position of the node that the runtime itself names, if it does."""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(_OUT_OF_MEMORY.search(self.message))
 
 
 @dataclass(frozen=True)

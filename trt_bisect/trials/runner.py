@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import cloudpickle
 from onnx import ModelProto
 
+from trt_bisect.backends import identity
 from trt_bisect.backends.base import VERBOSE, Backend, Capabilities, Job, Options, Phase
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.budget import Budget
+from trt_bisect.trials.cache import Cache
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.process import Process, WorkerDied
 
@@ -19,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 class Runner:
     def __init__(
-        self, backend: Backend, timeout: float | None = None, budget: Budget | None = None
+        self,
+        backend: Backend,
+        timeout: float | None = None,
+        budget: Budget | None = None,
+        cache: Cache | None = None,
     ) -> None:
         try:
             self._backend: bytes = cloudpickle.dumps(backend)
@@ -32,7 +38,14 @@ class Runner:
         self._process: Process | None = None
         self._ready = False
         self._capabilities: Capabilities | None = None
+        self._code = [identity.of_function(each) for each in backend._functions()] if cache else []
+        # A function can change through what it imports or reads, so the user must opt in.
+        self._cache = (
+            cache if cache and all(self._code) and (cache.is_chosen or not self._code) else None
+        )
         self.builds = 0
+        self.recalled = 0
+        """How many builds the cache saved."""
 
     def __enter__(self) -> "Runner":
         return self
@@ -51,6 +64,11 @@ class Runner:
     def as_started(self) -> Capabilities:
         """As `capabilities`, but never waits for a worker."""
         return self._capabilities or Capabilities("not started")
+
+    @property
+    def trials(self) -> int:
+        """What a search must count, so that it takes the same path with the cache as without."""
+        return self.builds + self.recalled
 
     def start(self) -> Process:
         """Start the worker, without waiting for it."""
@@ -79,28 +97,17 @@ class Runner:
         Raises BudgetSpent in place of a build that the budget does not cover.
         """
         builds = 1 if self.capabilities.builds_once else len(samples)
-        self._budget.check(self.builds + builds)
-        process = self._wait_until_ready()
-        self.builds += builds
-        started = time.monotonic()
-        try:
-            process.send(Job(model.SerializeToString(), samples, profiles, options or {}, timed))
-            outcome = self._await_outcome(process, self.timeout and started + self.timeout * builds)
-        except BisectError:
-            raise
-        except BaseException:
-            self.stop()  # It is still busy with this job.
-            raise
-        failure = outcome.failure
-        logger.debug(
-            "%s: %d nodes, %.2f s, %s",
-            self.capabilities.description,
-            len(model.graph.node),
-            time.monotonic() - started,
-            failure or "ran",
-        )
-        if failure and not self._is_sound(failure, outcome.log):
-            self.stop()
+        job = Job(model.SerializeToString(), samples, profiles, options or {}, timed)
+        if not self._cache or not self.capabilities.identity or timed:
+            return self._build(job, builds, len(model.graph.node))
+        key = self._cache.key(repr((self.capabilities.identity, self._code, self.timeout)), job)
+        if outcome := self._cache.get(key):
+            self.recalled += builds
+            return outcome
+        outcome = self._build(job, builds, len(model.graph.node))
+        # How much memory is free depends on what else is running.
+        if not (outcome.failure and outcome.failure.is_out_of_memory):
+            self._cache.put(key, outcome)
         return outcome
 
     def run_each(
@@ -123,6 +130,31 @@ class Runner:
                 count = 1 if only_this_one else len(left)
                 outcomes += [Outcome(failure=outcome.failure, log=outcome.log)] * count
         return outcomes
+
+    def _build(self, job: Job, builds: int, nodes: int) -> Outcome:
+        self._budget.check(self.builds + builds)
+        process = self._wait_until_ready()
+        self.builds += builds
+        started = time.monotonic()
+        try:
+            process.send(job)
+            outcome = self._await_outcome(process, self.timeout and started + self.timeout * builds)
+        except BisectError:
+            raise
+        except BaseException:
+            self.stop()  # It is still busy with this job.
+            raise
+        failure = outcome.failure
+        logger.debug(
+            "%s: %d nodes, %.2f s, %s",
+            self.capabilities.description,
+            nodes,
+            time.monotonic() - started,
+            failure or "ran",
+        )
+        if failure and not self._is_sound(failure, outcome.log):
+            self.stop()
+        return outcome
 
     def _is_sound(self, failure: Failure, log: str) -> bool:
         """A CUDA error poisons the context, and would fail the innocent models that follow."""

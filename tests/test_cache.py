@@ -1,0 +1,168 @@
+"""No call repeats an earlier one's builds, and no change goes unnoticed."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import bisect_case, chain, locate, normal, text
+from trt_bisect.backends import identity
+from trt_bisect.backends.base import Job
+from trt_bisect.trials import cache as cache_module
+from trt_bisect.trials.cache import Cache
+from trt_bisect.trials.outcome import Failure, Outcome
+
+SCRIPT = """
+import logging, os, signal, sys
+import trt_bisect as tb
+from benchmarks.random_graphs import random_graph
+from tests import targets
+from tests.test_search_properties import float_nodes
+
+class Killer(logging.Handler):
+    left = int(sys.argv[2])
+    def emit(self, record):
+        self.left -= 1
+        if not self.left:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+log = logging.getLogger("trt_bisect.search.problem")
+log.setLevel(logging.INFO)
+log.addHandler(Killer())
+model, inputs, profile = random_graph(7, dynamic=True, structures=True)
+target = targets.Planted(float_nodes(model)[3].name)
+report = tb.bisect(model, inputs, profile=profile, target=target, cache=sys.argv[1], neutral=True)
+print(report.verdict, report.builds)
+"""
+
+
+def start(folder, killed_after=0, hash_seed=0):
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT, folder, str(killed_after)],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTHONHASHSEED": str(hash_seed)},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def builds(process):
+    verdict, count = process.communicate()[0].split()
+    assert verdict == "wrong"
+    return int(count)
+
+
+def test_real_tensorrt_is_cached_by_default_and_by_its_options(rtx, own_cache):
+    first, second = (bisect_case("axes_need_folding") for _ in range(2))
+    assert (first.builds > 0, second.builds) == (True, 0)
+    assert second.reproducer.model == first.reproducer.model
+    assert (second.log, second.workaround.description) == (first.log, first.workaround.description)
+    assert f"{first.builds} of the builds were not made again" in text(second)
+    assert any(own_cache.iterdir())
+    for change in ({"target": tb.TensorRT(workspace=64)}, {"cache": None}):
+        assert bisect_case("axes_need_folding", max_builds=1, **change).builds == 1
+
+
+def test_a_killed_search_goes_on_and_two_can_share_a_folder(tmp_path):
+    both = [start(tmp_path / "shared"), start(tmp_path / "shared")]
+    most = max(map(builds, both))
+    assert builds(start(tmp_path / "shared", hash_seed=1)) == 0
+    killed = start(tmp_path / "killed", killed_after=3)
+    assert (killed.communicate()[0], killed.returncode) == ("", -signal.SIGKILL)
+    done = len(list((tmp_path / "killed").iterdir()))
+    assert 3 <= done < most
+    assert builds(start(tmp_path / "killed")) + done == len(list((tmp_path / "shared").iterdir()))
+
+
+def test_a_function_is_cached_only_in_a_folder_that_was_named(tmp_path, own_cache):
+    target = targets.Planted("T1")
+    assert (
+        locate(chain(), target=target).builds
+        == locate(chain(), target=target, cache=tmp_path).builds
+    )
+    assert list(own_cache.iterdir()) == []
+    assert locate(chain(), target=target, cache=tmp_path).builds == 0
+    assert locate(chain(), target=targets.Planted("T2"), cache=tmp_path).culprit.name == "T2"
+
+
+def test_a_function_is_known_by_its_source_file(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text("def run(model, inputs, profile): return 1")
+    function = __import__("mine").run
+    before = identity.of_function(function)
+    (tmp_path / "mine.py").write_text("def run(model, inputs, profile): return 2")
+    assert identity.of_function(function) not in (before, None)
+    assert identity.of_function(max) is None
+
+
+def test_every_part_of_a_job_is_in_its_key(tmp_path):
+    x = normal(2, 2)
+    jobs = [
+        Job(b"a", [{"x": x}], []),
+        Job(b"b", [{"x": x}], []),
+        Job(b"a", [{"x": x.T}], []),
+        Job(b"a", [{"x": x.reshape(4)}], []),
+        Job(b"a", [{"x": x.view(np.int32)}], []),
+        Job(b"a", [{"x": x}] * 2, []),
+        Job(b"a", [{"x": x}], [{"x": ((1, 2), (2, 2), (3, 2))}]),
+        Job(b"a", [{"x": x}], [], {"tf32": False}),
+    ]
+    keys = [Cache.open(tmp_path).key(gpu, job) for job in jobs for gpu in "ab"]
+    assert len(set(keys)) == len(keys)
+    cache = Cache.open(tmp_path)
+    assert cache.key("a", jobs[0]) == keys[0] != cache.key("a", jobs[0])
+
+
+def test_outcomes_come_back_whole(tmp_path):
+    cache = Cache.open(tmp_path)
+    run = {
+        "a/b": normal(2, 3, dtype=ml_dtypes.bfloat16),
+        "s": np.array(True),
+        "e": np.zeros((0, 2)),
+    }
+    cache.put("0" * 32, Outcome([], Failure("crash", "run", "é", 3), "log", [None], [run]))
+    found = cache.get("0" * 32)
+    assert (found.results, found.failure, found.log) == ([], Failure("crash", "run", "é", 3), "log")
+    for name, array in run.items():
+        np.testing.assert_array_equal(found.before_failure[0][name], array, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_damaged_entry_is_a_miss_or_unharmed(tmp_path, seed):
+    cache, rng = Cache.open(tmp_path), np.random.default_rng(seed)
+    cache.put("0" * 32, Outcome([{"y": normal(99)}]))
+    (entry,) = tmp_path.iterdir()
+    data = bytearray(entry.read_bytes())
+    data[rng.integers(len(data))] ^= 0xFF
+    entry.write_bytes(data[: rng.integers(len(data))] if seed % 3 == 0 else data)
+    found = cache.get("0" * 32)
+    assert found is None or np.array_equal(found.results[0]["y"], normal(99))
+
+
+def test_it_is_bounded_and_removes_only_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_module, "_LARGEST", 50_000)
+    (tmp_path / "mine.npz").write_bytes(b"x" * 99_999)
+    cache = Cache.open(tmp_path)
+    for number in range(40):
+        cache.put(f"{number:032}", Outcome([{"y": normal(1000)}]))
+        os.utime(tmp_path / f"trial-{number:032}.npz", (number, number))
+        assert cache.get(f"{0:032}")  # In use, so it stays.
+    assert sum(file.stat().st_size for file in tmp_path.glob("trial-*")) <= 50_000
+    assert cache.get(f"{39:032}")
+    assert not cache.get(f"{1:032}")
+    assert (tmp_path / "mine.npz").exists()
+
+
+def test_a_folder_that_cannot_be_used(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(tb.BisectError, match=r"Cannot use .* as the cache"):
+        tb.bisect(chain(), target=targets.healthy, cache=tmp_path / "file")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert tb.bisect(chain(), target=tb.OnnxRuntime()).verdict == "match"

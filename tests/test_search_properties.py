@@ -1,5 +1,6 @@
 """On seeded random graphs with a planted fault, the culprit is exact."""
 
+import logging
 import os
 import random
 
@@ -9,6 +10,7 @@ import pytest
 
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
+from benchmarks.scaling import residual_model
 from tests import targets
 from tests.models import locate, text
 from tests.targets import Planted
@@ -122,3 +124,13 @@ def test_rounding_raises_no_alarm(seed, precision):
     report = tb.bisect(model, inputs, profile=profile, target=target)
     assert report.verdict == "match", report
     assert report.findings == []
+
+
+@pytest.mark.parametrize("block", [0, 37, 66, 99])
+def test_a_hidden_fault_in_a_large_model_costs_few_nodes_built(block, caplog):
+    caplog.set_level(logging.DEBUG, "trt_bisect.trials.runner")
+    report = tb.bisect(residual_model(400), target=targets.fused(f"mul{block}", f"add{block}"))
+    assert (report.culprit.name, len(names(report))) == (f"add{block}", 2)
+    builds = [each.args for each in caplog.records if "the function" in each.getMessage()]
+    assert len(builds) == report.builds
+    assert sum(nodes for _, nodes, *_ in builds) <= 8 * 400

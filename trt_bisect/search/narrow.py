@@ -14,6 +14,7 @@ from trt_bisect.search.subject import Selection
 # pieces in a row have passed, which is enough to finish on a piece of ten nodes or so.
 _PATIENCE = 20
 _SHORT_PATIENCE = 8
+_LARGE = 64
 
 
 class Narrowing:
@@ -31,6 +32,7 @@ class Narrowing:
     def run(self) -> None:
         subject = self.subject
         self._follow_hints()
+        self._step_into_windows()
         self._bisect_both_ends()
         slow = self.fault is not None and self.fault.stage == "timeout"
         done = self._thin(
@@ -85,6 +87,20 @@ class Narrowing:
             self._offer_with_support([named])
         elif self.best.wrong:
             self.offer(graph.ancestors(graph.producers([self.best.wrong[0].tensor])))
+
+    def _step_into_windows(self) -> None:
+        """Keep whichever of two overlapping windows fails, while the piece is large.
+
+        Finding one end at a time builds most of the piece log2(n) times. These builds add up to
+        at most 3.3 times the piece, and they find any fault that spans under a quarter of it.
+        """
+        while len(order := self.subject.main_nodes(self.nodes)) > _LARGE:
+            before, length = self.nodes, len(order) * 5 // 8
+            if not self._offer_with_support(order[:length]):
+                self._offer_with_support(order[-length:])
+            if self.nodes == before:
+                return
+            self._follow_hints()
 
     def _bisect_both_ends(self) -> None:
         """Find the shortest failing start of the piece, then the shortest failing end of that."""

@@ -1,0 +1,84 @@
+"""How a whole default call grows with the model: nodes built, and our own time and memory.
+
+Runs on the CPU, with the test targets of tests/targets.py. These are not TensorRT's results.
+"""
+
+import argparse
+import logging
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+import trt_bisect as tb
+from tests import targets
+
+WIDTH = 16
+
+
+def residual_model(nodes):
+    """Blocks of MatMul, Tanh, Mul and Add, in which an error neither fades nor grows."""
+    rng, graph, last = np.random.default_rng(0), [], "x"
+    weights = [numpy_helper.from_array(np.float32(0.01), "step")]
+    for block in range(nodes // 4):
+        matrix = rng.standard_normal((WIDTH, WIDTH), np.float32) / 4
+        weights.append(numpy_helper.from_array(matrix, f"w{block}"))
+        product, gate, change, result = (f"{op}{block}" for op in ("matmul", "tanh", "mul", "add"))
+        graph += [
+            helper.make_node("MatMul", [last, f"w{block}"], [product], product),
+            helper.make_node("Tanh", [product], [gate], gate),
+            helper.make_node("Mul", [gate, "step"], [change], change),
+            helper.make_node("Add", [last, change], [result], result),
+        ]
+        last = result
+    ends = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, [2, WIDTH])] for n in ("x", last))
+    return helper.make_model(
+        helper.make_graph(graph, "residual", *ends, weights),
+        ir_version=8,
+        opset_imports=[helper.make_opsetid("", 17)],
+    )
+
+
+class NodesBuilt(logging.Handler):
+    total = 0
+
+    def emit(self, record):
+        description, nodes, *_ = record.args
+        self.total += nodes if description.startswith("the function") else 0
+
+
+def measure(nodes, is_hidden, place):
+    counter, log = NodesBuilt(), logging.getLogger("trt_bisect.trials.runner")
+    log.addHandler(counter)
+    log.setLevel(logging.DEBUG)
+    model, block = residual_model(nodes), int(nodes // 4 * place)
+    culprit = f"add{block}"
+    target = targets.fused(f"mul{block}", culprit) if is_hidden else targets.Planted(culprit)
+    wall, own = time.perf_counter(), time.process_time()
+    report = tb.bisect(model, target=target, cache=None)
+    wall, own = time.perf_counter() - wall, time.process_time() - own
+    assert report.culprit.name == culprit, report
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    return (
+        f"| {nodes} | {'hidden' if is_hidden else 'shown'} | {report.builds} "
+        f"| {counter.total / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} |"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", type=int, default=[2000, 20000])
+    parser.add_argument("--place", type=float, default=2 / 3, help="where the fault lies, 0 to 1")
+    args = parser.parse_args()
+    print("| Nodes | By marking | Builds | Nodes built / model | Own CPU s | Own MiB | Wall s |")
+    print("|---|---|---|---|---|---|---|")
+    for nodes in args.sizes:
+        for is_hidden in (False, True):
+            with ProcessPoolExecutor(1) as fresh:  # So that the peak is this run's alone.
+                print(fresh.submit(measure, nodes, is_hidden, args.place).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

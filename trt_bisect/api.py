@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from trt_bisect.backends.base import Backend, Capabilities, Precision
@@ -114,7 +115,7 @@ def rerun(
     """
     saved = Reproducer.load(folder)
     return bisect(
-        saved.model,
+        Path(folder, "model.onnx"),
         saved.inputs,
         profile=saved.profile,
         target=from_settings(saved._record.settings) if target is None else target,

@@ -29,6 +29,8 @@ class Job:
     profiles: Sequence[Profile]
     options: Options = field(default_factory=dict)
     timed: bool = False
+    folder: str | None = None
+    """Where external weights lie. It is the working directory while the job runs."""
 
 
 @dataclass(frozen=True)

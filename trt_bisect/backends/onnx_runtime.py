@@ -15,6 +15,7 @@ from trt_bisect.tensors import Tensors
 
 _CUDA = "CUDAExecutionProvider"
 _ERRORS_ONLY = 3
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class OnnxRuntime(Backend):
     def _build(self, job: Job, enter: EnterPhase) -> Run:
         enter("build")
         try:
-            session = self._session(job.model)
+            session = self._session(job.model, job.folder)
         except Exception as error:  # Its errors share no base class.
             raise RuntimeFailure(str(error)) from None
         names = [output.name for output in session.get_outputs()]
@@ -70,13 +71,18 @@ class OnnxRuntime(Backend):
 
         return run
 
-    def _session(self, model: bytes) -> Any:
+    def _session(self, model: bytes, folder: str | None = None) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
         # Spinning threads would slow the target, which runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if folder:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+            # These would keep a second copy of every weight.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if not self.optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         cuda = (_CUDA, {"device_id": self.device, "use_tf32": 0})
@@ -90,7 +96,7 @@ class OnnxRuntime(Backend):
             # Exporters stamp the newest IR version, whether or not the model needs it.
             older = ModelProto.FromString(model)
             older.ir_version = int(newest[1])
-            return self._session(older.SerializeToString())
+            return self._session(older.SerializeToString(), folder)
         if self.provider == "cuda" and _CUDA not in session.get_providers():
             raise RuntimeFailure("the CUDA provider did not load")
         return session

@@ -104,7 +104,9 @@ class Library:
         enter("parse")
         network = builder.create_network(trt_options.network_flags(trt, options))
         parser = trt.OnnxParser(network, self._logger)
-        if not parser.parse(job.model):
+        # The parser looks for external weights beside the model's path.
+        where = [str(Path(job.folder, "model.onnx"))] if job.folder else []
+        if not parser.parse(job.model, *where):
             if not parser.num_errors:
                 raise self._failure("the parser gave no reason")
             error = parser.get_error(0)

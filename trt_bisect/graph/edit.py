@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper
 
-from trt_bisect.graph import walk
+from trt_bisect.graph import external, walk
 from trt_bisect.graph.cut import declare
 from trt_bisect.tensors import Array, Tensors
 
@@ -102,7 +102,8 @@ def widen(model: ModelProto) -> ModelProto:
             if value.type.tensor_type.elem_type in NARROW_FLOATS:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
         for weight in graph.initializer:
-            _widen_tensor(weight)
+            if not external.is_external(weight):
+                _widen_tensor(weight)
     for value in result.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
@@ -110,6 +111,7 @@ def widen(model: ModelProto) -> ModelProto:
         del function.value_info[:]
     for node in walk.every_node(result):
         widen_attributes(node)
+    _cast_external_weights(result)
     return result
 
 
@@ -130,6 +132,21 @@ def unused_prefix(model: ModelProto, word: str) -> str:
     while any(name.startswith(prefix) for name in names):
         prefix = "_" + prefix
     return prefix
+
+
+def _cast_external_weights(model: ModelProto) -> None:
+    """Their files are the user's, so they are widened as the model runs."""
+    narrow = [each for each in external.weights(model) if each.data_type in NARROW_FLOATS]
+    if narrow:
+        prefix, nodes = unused_prefix(model, "narrow"), []
+        for weight in narrow:
+            name, weight.name = weight.name, prefix + weight.name
+            nodes.append(
+                helper.make_node("Cast", [weight.name], [name], weight.name, to=TensorProto.FLOAT)
+            )
+        nodes += model.graph.node
+        del model.graph.node[:]
+        model.graph.node.extend(nodes)
 
 
 def _widen_tensor(tensor: TensorProto) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from trt_bisect.graph import bodies, edit, types, walk
+from trt_bisect.graph import bodies, edit, external, types, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import ranged_by_value, set_bounds
 from trt_bisect.tensors import Array, Profile, Tensors
@@ -58,14 +58,15 @@ def resized(
 
     def current(name: str) -> Array:
         if name not in arrays:
-            source = inputs[name] if name in inputs else numpy_helper.to_array(graph.weights[name])
-            arrays[name] = source.copy()
+            source = inputs[name] if name in inputs else external.to_array(graph.weights[name])
+            arrays[name] = source
         return arrays[name]
 
     for slot, size in sizes.items():
         array = current(slot.tensor)
         if slot.is_entry:
-            array.flat[slot.index] = size
+            arrays[slot.tensor] = array.copy()
+            arrays[slot.tensor].flat[slot.index] = size
             continue
         start = max(0, min(keep, slot.size - 1) - size + 1)
         arrays[slot.tensor] = array.take(range(start, start + size), slot.index)

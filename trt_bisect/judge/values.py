@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto
 
-from trt_bisect.graph import edit, types
+from trt_bisect.graph import edit, external, types
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
@@ -37,7 +37,7 @@ class ModelValues(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         if name in self._computed:
             return self._computed[name]
-        return widened({name: numpy_helper.to_array(self.graph.weights[name])})[name]
+        return widened({name: external.to_array(self.graph.weights[name])})[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

@@ -1,6 +1,5 @@
 """Read a model into a private, sorted copy in which every node has its own name."""
 
-import math
 import os
 from collections import Counter
 from pathlib import Path
@@ -8,15 +7,14 @@ from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, external_data_helper
+from onnx import GraphProto, ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, walk
-from trt_bisect.graph.types import PORTABLE_TYPES
+from trt_bisect.loading.weights import load_weights
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
-_PROTOBUF_LIMIT = 2**31 - 1
 # From this IR version on, a weight need not be listed as an input.
 _SEPARATE_WEIGHTS_IR = 4
 
@@ -36,8 +34,7 @@ def load_model(source: ModelSource) -> ModelProto:
         )
     if not model.graph.node or not model.graph.output:
         raise BisectError("The model has no nodes or no outputs. Export it again.")
-    _load_weights(model, folder)
-    _check_weights(model.graph)
+    load_weights(model, folder)
     _separate_weights(model)
     _name_nodes(model.graph)
     _check_connections(model.graph)
@@ -66,41 +63,6 @@ def _parse(data: bytes, origin: str) -> ModelProto:
             f"{origin} is not an ONNX model, or is cut off. "
             "Give the whole .onnx file, not an engine or a checkpoint."
         ) from None
-
-
-def _load_weights(model: ModelProto, folder: Path | None) -> None:
-    tensors = [weight for graph in walk.nested_graphs(model.graph) for weight in graph.initializer]
-    tensors += [each.t for node in walk.every_node(model) for each in node.attribute]
-    external = [tensor for tensor in tensors if external_data_helper.uses_external_data(tensor)]
-    if not external:
-        return
-    if folder is None:
-        raise BisectError("The model's weights are in external files. Give the model as a path.")
-    size = model.ByteSize()
-    for tensor in external:
-        try:
-            # ONNX refuses locations outside the folder.
-            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise BisectError(
-                f"Cannot read the external weight '{tensor.name}': {error} "
-                "Keep the weight files in the model's folder."
-            ) from None
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
-        size += len(tensor.raw_data)
-        if size > _PROTOBUF_LIMIT:
-            raise BisectError("Models over 2 GB are not supported. Export a part of the model.")
-
-
-def _check_weights(graph: GraphProto) -> None:
-    for weight in graph.initializer:
-        if weight.HasField("raw_data") and weight.data_type in PORTABLE_TYPES:
-            width = onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize
-            if len(weight.raw_data) != math.prod(weight.dims) * width:
-                raise BisectError(
-                    f"The weight '{weight.name}' does not fill its shape. Export the model again."
-                )
 
 
 def _separate_weights(model: ModelProto) -> None:

@@ -32,12 +32,16 @@ def new_folder(folder: str | os.PathLike[str], last: str) -> Iterator[Path]:
             file.rename(require_free(target / file.name, may_be_folder=False))
 
 
-def write_new_file(file: str | os.PathLike[str], data: bytes) -> Path:
+@contextlib.contextmanager
+def new_file(file: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a draft to write. Any files that are put beside it are moved too, before it."""
     target = require_free(file, may_be_folder=False)
     with _draft(target.resolve().parent, target) as draft:
-        (draft / "file").write_bytes(data)
-        (draft / "file").rename(require_free(target, may_be_folder=False))
-    return target
+        yield draft / target.name
+        files = sorted(draft.iterdir(), key=lambda each: each.name == target.name)
+        places = [require_free(target.with_name(each.name), may_be_folder=False) for each in files]
+        for each, place in zip(files, places, strict=True):
+            each.rename(place)
 
 
 def write_json(path: Path, data: object) -> None:

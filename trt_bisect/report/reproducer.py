@@ -18,6 +18,7 @@ from trt_bisect.report import commands
 from trt_bisect.report.bug_report import bug_report
 from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_json
+from trt_bisect.report.model_file import write_model
 from trt_bisect.report.privacy import Scrubber
 from trt_bisect.report.record import Record
 from trt_bisect.tensors import Profile, Tensors, cast
@@ -101,7 +102,7 @@ class Reproducer:
             **asdict(self._record)
             | {key: scrubber.data(getattr(self._record, key)) for key in told}
         )
-        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        write_model(model, folder / "model.onnx")
         for role in _ARRAYS:
             write_arrays(folder / f"{role}.npz", getattr(self, role))
         (folder / "target.log").write_bytes(scrubber.text(self.log).encode())

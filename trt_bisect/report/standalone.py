@@ -88,7 +88,7 @@ def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -
     builder = trt.Builder(logger)
     network = builder.create_network(sum(1 << int(flags[name]) for name in wanted))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse((HERE / "model.onnx").read_bytes()):
+    if not parser.parse((HERE / "model.onnx").read_bytes(), str(HERE / "model.onnx")):
         fail(case, "parse", parser.get_error(0) if parser.num_errors else "see the log")
     config = builder.create_builder_config()
     configure(trt, network, config, case["settings"])

@@ -10,7 +10,8 @@ from onnx import ModelProto
 from trt_bisect.backends.base import Backend
 from trt_bisect.graph import edit
 from trt_bisect.report import words
-from trt_bisect.report.files import write_new_file
+from trt_bisect.report.files import new_file
+from trt_bisect.report.model_file import write_model
 from trt_bisect.report.reproducer import as_given
 from trt_bisect.search.result import Fix, Remedy
 from trt_bisect.tensors import Profile, format_shape
@@ -37,7 +38,9 @@ class Workaround:
 
     def save(self, file: str | os.PathLike[str]) -> Path:
         """Write the model to a new ONNX file."""
-        return write_new_file(file, self.model.SerializeToString())
+        with new_file(file) as draft:
+            write_model(self.model, draft)
+        return Path(file)
 
 
 def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from trt_bisect.graph import edit, labels, walk
+from trt_bisect.graph import edit, external, labels, walk
 from trt_bisect.search.result import Neutral
 from trt_bisect.search.same_fault import SameFault, Shown
 from trt_bisect.search.shrink.shrinker import in_runs
@@ -76,7 +76,7 @@ class _State:
         rng = np.random.default_rng(len(self.replaced))
         for name, tensor in _tensors(model):
             if name in names:
-                array = _random_like(numpy_helper.to_array(tensor), rng, scaled)
+                array = _random_like(external.to_array(tensor), rng, scaled)
                 tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
         inputs |= {n: _random_like(x, rng, scaled) for n, x in inputs.items() if n in names}
         if accepted := self._offer(Piece(model, inputs, piece.profiles), list(self.best.suspects)):
@@ -118,7 +118,7 @@ def _tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
 
 
 def _values(piece: Piece) -> dict[str, Array]:
-    stored = {name: numpy_helper.to_array(tensor) for name, tensor in _tensors(piece.model)}
+    stored = {name: external.to_array(tensor) for name, tensor in _tensors(piece.model)}
     return {name: array for name, array in (stored | piece.inputs).items() if array.size}
 
 

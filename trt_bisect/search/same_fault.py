@@ -25,7 +25,7 @@ from trt_bisect.search.subject import Piece, Selection, Subject
 _CLEAR_MARGIN = 10.0
 # Edited shape arithmetic can ask for any amount of memory, and an edited Loop may never end.
 _MOST_GROWTH, _ALWAYS_SMALL = 4, 2**16
-_REFERENCE_SECONDS, _SECONDS_PER_BYTE = 3.0, 1e-6
+_REFERENCE_SECONDS, _SECONDS_PER_ELEMENT = 3.0, 4e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +54,10 @@ class SameFault:
         self._runs = not subject.gaps
         self._is_finite = _is_finite(subject)
         self._corners_run = not subject.profiles or subject.ranges.corners_run
-        arrays = list(subject.values.values())
-        self._largest = max([_ALWAYS_SMALL, *(_MOST_GROWTH * array.size for array in arrays)])
-        self._seconds = _REFERENCE_SECONDS + _SECONDS_PER_BYTE * sum(x.nbytes for x in arrays)
+        sizes = [math.prod(weight.dims) for weight in subject.graph.weights.values()]
+        sizes += (subject.values[n].size for n in subject.values if n not in subject.graph.weights)
+        self._largest = max([_ALWAYS_SMALL, *(_MOST_GROWTH * size for size in sizes)])
+        self._seconds = _REFERENCE_SECONDS + _SECONDS_PER_ELEMENT * sum(sizes)
 
     def valid(self, piece: Piece) -> Subject | None:
         """The piece as a subject, if it is as sound a model as the original. Builds nothing."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from trt_bisect.graph import cut, edit, types
+from trt_bisect.graph import cut, edit, external, types
 from trt_bisect.graph.index import Graph, reachable
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.judge.reference import Reference
@@ -15,6 +15,9 @@ from trt_bisect.judge.values import ModelValues
 from trt_bisect.search.ranges import Ranges
 from trt_bisect.search.reference_gaps import ReferenceGap, values_around_gaps
 from trt_bisect.tensors import Array, Profile, Tensors, is_float
+
+# A piece of a large model holds its own weights if they are this small.
+_LARGEST_TAKEN_IN = 2**27
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,7 @@ class Subject:
         declarations = [self._declare_input(name, selection.static) for name in inputs]
         outputs = [self.declare_output(name) for name in cut.leaving(graph, selection.nodes)]
         model = cut.extract(graph, selection.nodes, declarations, outputs + marks, constants)
+        external.take_in(model, _LARGEST_TAKEN_IN)
         if selection.padded:
             model = edit.pad(model)
         return Piece(model, inputs, self._profiles_for(declarations, selection))

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import VERBOSE, Backend, Capabilities, Job, Options, Phase
 from trt_bisect.errors import BisectError
+from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.budget import Budget
 from trt_bisect.trials.cache import Cache
@@ -97,10 +98,12 @@ class Runner:
         Raises BudgetSpent in place of a build that the budget does not cover.
         """
         builds = 1 if self.capabilities.builds_once else len(samples)
-        job = Job(model.SerializeToString(), samples, profiles, options or {}, timed)
+        plain, folder = external.detached(model)
+        job = Job(plain.SerializeToString(), samples, profiles, options or {}, timed, folder)
         if not self._cache or not self.capabilities.identity or timed:
             return self._build(job, builds, len(model.graph.node))
-        key = self._cache.key(repr((self.capabilities.identity, self._code, self.timeout)), job)
+        facts = (self.capabilities.identity, self._code, self.timeout, external.fingerprint(model))
+        key = self._cache.key(repr(facts), job)
         if outcome := self._cache.get(key):
             self.recalled += builds
             return outcome

@@ -15,6 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trt_bisect.backends.base import Backend, Job, RuntimeFailure
@@ -43,7 +44,11 @@ def serve(requests: int, replies: int) -> None:
 
 
 def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:
+    start = Path.cwd() if job.folder else None
     try:
+        if job.folder:
+            sys.path[:] = [str(Path(entry).absolute()) for entry in sys.path]
+            os.chdir(job.folder)
         if job.options:
             backend = replace(backend, **job.options)  # type: ignore[type-var]
         if run := backend._build(job, lambda phase: send("phase", phase)):
@@ -60,6 +65,9 @@ def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> 
     except Exception as error:
         traceback.print_exc()
         send("failed", (f"{type(error).__name__}: {error}", None))
+    finally:
+        if start:
+            os.chdir(start)
 
 
 def _die_quietly_and_with_parent() -> None:

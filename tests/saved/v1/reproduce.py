@@ -14,7 +14,7 @@ import importlib.util
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,6 +22,13 @@ HERE = Path(__file__).resolve().parent
 RUNS = 5  # Some faults come and go.
 DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
 DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
+
+
+def fail(case: dict[str, Any], phase: str, message: object) -> NoReturn:
+    """A failure at another stage says nothing of the saved fault."""
+    is_same = phase == case["phase"]
+    print(f"{'FAULT' if is_same else 'Cannot tell'}: the {phase} step fails: {message}")
+    sys.exit(1 if is_same else 3)
 
 
 def cuda(function: str, *arguments: Any) -> Any:
@@ -53,13 +60,17 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
         config.clear_flag(trt.BuilderFlag.TF32)
     if settings["workspace"] is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace"])
-    if settings["optimization_level"] is not None:
+    if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
         config.builder_optimization_level = settings["optimization_level"]
     if (wanted := settings["tactic_sources"]) is not None:
         sources = trt.TacticSource.__members__.items()
         config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
     for layer in network:
-        if layer.name in settings["fp32_nodes"] and hasattr(layer, "set_output_type"):
+        if (
+            layer.name in settings["fp32_nodes"]
+            and hasattr(layer, "set_output_type")
+            and layer.get_output(0).dtype in (trt.float32, trt.float16)
+        ):
             layer.precision = trt.float32
             layer.set_output_type(0, trt.float32)
             config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
@@ -69,19 +80,20 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
 
 def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -> Any:
     flags, wanted = trt.NetworkDefinitionCreationFlag.__members__, []
-    if trt.__name__ == "tensorrt" and int(trt.__version__.split(".")[0]) < 10:
+    is_legacy = trt.__name__ == "tensorrt" and int(trt.__version__.split(".")[0]) < 10
+    if is_legacy:
         wanted.append("EXPLICIT_BATCH")
     elif case["settings"]["strongly_typed"] and "STRONGLY_TYPED" in flags:
         wanted.append("STRONGLY_TYPED")
     builder = trt.Builder(logger)
     network = builder.create_network(sum(1 << int(flags[name]) for name in wanted))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse((HERE / "model.onnx").read_bytes()):
-        sys.exit(f"FAULT: parsing fails: {parser.get_error(0) if parser.num_errors else ''}")
+    if not parser.parse((HERE / "model.onnx").read_bytes(), str(HERE / "model.onnx")):
+        fail(case, "parse", parser.get_error(0) if parser.num_errors else "see the log")
     config = builder.create_builder_config()
     configure(trt, network, config, case["settings"])
     for ranges in case["profiles"] or [{}]:
-        profile = builder.create_optimization_profile()
+        profile, is_needed = builder.create_optimization_profile(), False
         for tensor in map(network.get_input, range(network.num_inputs)):
             bounds = [
                 ranges[tensor.name][k] for k in ("min", "opt", "max") if tensor.name in ranges
@@ -89,18 +101,14 @@ def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -
             if tensor.is_shape_tensor:
                 values = inputs[tensor.name].ravel().tolist()
                 profile.set_shape_input(tensor.name, *(bounds or [values] * 3))
-            elif bounds:
+            elif -1 in tuple(tensor.shape):
                 profile.set_shape(tensor.name, *bounds)
-        if case["profiles"] or needs_profile(network):
+            is_needed |= tensor.is_shape_tensor or -1 in tuple(tensor.shape)
+        results = [layer.get_output(n) for layer in network for n in range(layer.num_outputs)]
+        # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
+        if is_needed or (is_legacy and any(x and "-1" in str(x.shape) for x in results)):
             config.add_optimization_profile(profile)
-    return builder.build_serialized_network(network, config) or sys.exit("FAULT: building fails.")
-
-
-def needs_profile(network: Any) -> bool:
-    results = [layer.get_output(slot) for layer in network for slot in range(layer.num_outputs)]
-    return any(network.get_input(n).is_shape_tensor for n in range(network.num_inputs)) or any(
-        "-1" in str(tensor.shape) for tensor in results if tensor is not None
-    )
+    return builder.build_serialized_network(network, config) or fail(case, "build", "see the log")
 
 
 def allocate(size: int) -> int:
@@ -109,7 +117,7 @@ def allocate(size: int) -> int:
     return address
 
 
-def run(trt: Any, engine: Any, profile: int, inputs: dict[str, Any]) -> dict[str, Any]:
+def run(trt: Any, engine: Any, case: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
     addresses: dict[str, int] = {}
     shapes: dict[str, Any] = {}
 
@@ -123,9 +131,9 @@ def run(trt: Any, engine: Any, profile: int, inputs: dict[str, Any]) -> dict[str
 
     context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
     if context is None:
-        sys.exit("FAULT: no execution context can be made.")
-    if profile:
-        context.set_optimization_profile_async(profile, stream)
+        fail(case, "run", "no execution context can be made")
+    if case["active_profile"]:
+        context.set_optimization_profile_async(case["active_profile"], stream)
     names = [engine.get_tensor_name(n) for n in range(engine.num_io_tensors)]
     kinds = {name: engine.get_tensor_dtype(name).name for name in names}
     allocator = Allocator()
@@ -164,7 +172,7 @@ def run(trt: Any, engine: Any, profile: int, inputs: dict[str, Any]) -> dict[str
             bind(name, np.empty(shape, DTYPES[kinds[name]]).nbytes)
     cuda("cuCtxSynchronize")
     if not context.execute_async_v3(stream):
-        sys.exit("FAULT: running fails.")
+        fail(case, "run", "see the log")
     cuda("cuStreamSynchronize", stream)
     outputs = {}
     for name, shape in shapes.items():
@@ -208,7 +216,11 @@ def main() -> int:
     if hasattr(trt, "init_libnvinfer_plugins"):
         trt.init_libnvinfer_plugins(logger, "")
     for path in sys.argv[1:]:
-        ctypes.CDLL(str(Path(path).resolve()), ctypes.RTLD_GLOBAL)
+        if hasattr(ctypes.CDLL(str(Path(path).resolve()), ctypes.RTLD_GLOBAL), "setLoggerFinder"):
+            trt.get_plugin_registry().load_library(path)
+    if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
+        print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")
+        return 3
     if case["timeout"]:
         faulthandler.dump_traceback_later(case["timeout"], exit=True)
     plan = build(trt, logger, case, inputs)
@@ -216,9 +228,9 @@ def main() -> int:
         print("It parses and builds.")
         return 0
     runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(plan) or sys.exit("FAULT: the engine does not load.")
+    engine = runtime.deserialize_cuda_engine(plan) or fail(case, "run", "the engine does not load")
     for _ in range(RUNS):
-        outputs = run(trt, engine, case["active_profile"], inputs)
+        outputs = run(trt, engine, case, inputs)
         for name in allowance:
             if found := mismatch(expected[name], outputs[name], allowance[name]):
                 print(f"FAULT: {name!a} {found}")

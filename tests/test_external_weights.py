@@ -41,7 +41,7 @@ def test_a_function_finds_the_weights_in_its_working_directory(path):
     def target(model, inputs, profile):
         weight, results = model.graph.initializer[0], targets.healthy(model, inputs, profile)
         assert [each.key for each in weight.external_data] == ["location", "offset", "length"]
-        assert onnx.numpy_helper.to_array(weight).shape == (128, 128)
+        assert onnx.numpy_helper.to_array(weight, ".").shape == (128, 128)
         return results
 
     report = locate(path, target=target, max_builds=2)

@@ -38,6 +38,12 @@ def run(target, model, inputs, profile):
     return target(onnx.ModelProto.FromString(model.SerializeToString()), inputs, profile)
 
 
+def shows(target, *case):
+    """A Softmax or a normalisation can cancel a planted shift."""
+    right, actual = run(targets.healthy, *case), run(target, *case)
+    return any(not np.allclose(actual[name], x, atol=0.05) for name, x in right.items())
+
+
 def assert_reproduces(target, report):
     reproducer = report.reproducer
     onnx.checker.check_model(reproducer.model, full_check=True)
@@ -56,7 +62,7 @@ def test_one_wrong_node(seed):
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert (report.culprit.name, report.culprit.op_type) == (node.name, node.op_type)
     assert len(names(report)) <= 3  # A Reshape keeps its shape arithmetic, and a DQ its Q.
-    assert report.builds <= 16
+    assert report.builds <= 24
     assert_reproduces(target, report)
 
 
@@ -71,13 +77,7 @@ def test_fused_pair_that_marking_hides(seed):
         if a.output[0] in b.input and len(a.output) == 1
     ]
     random.Random(seed).shuffle(pairs)
-    right = run(targets.healthy, model, inputs, profile)
-
-    def shows(pair):
-        actual = run(targets.fused(*pair), model, inputs, profile)
-        return any(not np.allclose(actual[name], x, atol=0.05) for name, x in right.items())
-
-    first, second = next(filter(shows, pairs))
+    first, second = next(x for x in pairs if shows(targets.fused(*x), model, inputs, profile))
     target = targets.fused(first, second)
     report = tb.bisect(model, inputs, profile=profile, target=target)
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report

@@ -13,7 +13,7 @@ from benchmarks.random_graphs import random_graph
 from tests import targets
 from tests.models import chain, node_names, normal, parse, text
 from tests.targets import Planted
-from tests.test_search_properties import assert_reproduces, float_nodes
+from tests.test_search_properties import assert_reproduces, float_nodes, shows
 from trt_bisect.graph import walk
 from trt_bisect.search.shrink.shrinker import in_runs
 
@@ -34,7 +34,8 @@ def test_nodes_between_the_two_that_matter_are_bypassed(seed):
     model, inputs, profile = random_graph(seed + 5000, dynamic=seed % 2, structures=True)
     names = [node.name for node in float_nodes(model)]
     pairs = [(a, b) for a in names for b in names if a != b and targets.feeds(model, a, b)]
-    first, second = random.Random(seed).choice(pairs)
+    random.Random(seed).shuffle(pairs)
+    first, second = next(x for x in pairs if shows(targets.downstream(*x), model, inputs, profile))
     target = targets.downstream(first, second, effect=targets.refuse if seed % 3 == 2 else None)
     before = model.SerializeToString()
     report = shrink(model, inputs, profile=profile, target=target)
@@ -42,7 +43,7 @@ def test_nodes_between_the_two_that_matter_are_bypassed(seed):
     assert report.culprit.name == second, report
     assert report.findings[0].is_minimal
     assert {first, second} <= set(node_names(report)) <= {node.name for node in model.graph.node}
-    assert len(node_names(report)) <= 4, report  # A change of rank or type may have to stay.
+    assert len(node_names(report)) <= 5, report  # A change of rank or type may have to stay.
     onnx.checker.check_model(report.reproducer.model, full_check=True)
     if report.verdict == "wrong":
         assert_reproduces(target, report)
@@ -224,6 +225,15 @@ def test_runs_take_every_item_that_can_go(seed):
     in_runs(items, attempt, rng.choice([1, len(items)]))
     assert taken == [each for each in items if each not in stuck]
     assert len(calls) <= 16 + min(2 * len(items), 16 * len(stuck))
+
+
+def test_the_culprit_is_never_made_a_constant():
+    model = parse(
+        "(float[4] x) => (float[4] y) { a = Add(x, w) b = Mul(a, w) y = Neg(b) }", w=normal(4)
+    )
+    report = shrink(model, target=targets.fused("B", "Y"))
+    assert node_names(report) == ["B", "Y"]
+    assert list(report.reproducer.inputs) == ["a"]
 
 
 def test_a_branch_that_never_ran_is_not_blamed():

@@ -175,7 +175,7 @@ def _proof(found: Diagnosis) -> Iterator[str]:
     yield f"A reproducer of {size} {_how_often(found.repeats)}"
     yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.nodes):
-        yield "Q/DQ pairs are kept whole."
+        yield "Q/DQ pairs were not cut apart."
     if found.behind_another:
         yield "It showed only once the failure above was cut out."
     if found.passes_without_culprit:

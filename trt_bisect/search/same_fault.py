@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from trt_bisect.graph import types
+from trt_bisect.graph import types, walk
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.search.classify import explain
 from trt_bisect.search.diagnose import conclude
@@ -51,6 +51,7 @@ class SameFault:
         self.start = Shown(self._problem(subject), found.trial, found.piece, frozenset(culprits))
         # An edit is held to whatever the original met.
         self._checks = _passes_checker(found.piece.model)
+        self._reads_inputs = _reads_inputs(subject, culprits)
         self._runs = not subject.gaps
         self._is_finite = _is_finite(subject)
         self._corners_run = not subject.profiles or subject.ranges.corners_run
@@ -86,7 +87,7 @@ class SameFault:
         if suspects and names.isdisjoint(suspects):
             return None
         subject = self.valid(piece)
-        if subject is None:
+        if subject is None or (self._reads_inputs and not _reads_inputs(subject, suspects)):
             return None
         problem = self._problem(subject)
         answer, trial = problem.check(_all_of(subject), self.failure)
@@ -160,6 +161,12 @@ def _margin(trial: Trial) -> float:
         return math.inf
     ratio = abs(worst.actual - worst.expected) / worst.allowed
     return math.inf if math.isnan(ratio) else ratio
+
+
+def _reads_inputs(subject: Subject, suspects: Collection[str]) -> bool:
+    """A node that reads only weights is folded by the builder, and never runs as a kernel."""
+    nodes = (node for node in subject.graph.nodes if not suspects or node.name in suspects)
+    return any(not subject.constant.issuperset(walk.writes(node)) for node in nodes)
 
 
 def _is_finite(subject: Subject) -> bool:

@@ -38,10 +38,7 @@ def turn_into_weights(shrinker: Shrinker) -> None:
     for name in _removable_results(shrinker):
         values = shrinker.subject.values
         if name in values:
-            piece = shrinker.edited([partial(rewire.freeze, name, values.typed(name))])
-            # With no input left, the builder would fold the model, and not compile it.
-            if piece.inputs:
-                shrinker.offer(piece)
+            shrinker.offer_edits([partial(rewire.freeze, name, values.typed(name))])
 
 
 def skip_blocks(shrinker: Shrinker) -> None:

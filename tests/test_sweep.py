@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,6 +43,13 @@ def test_one_engine_serves_and_both_sides_are_timed():
     assert all(point.target_ms > 0 and point.reference_ms > 0 for point in result.points)
     assert "graph optimisations on" in text(result)
     assert "graph optimisations off" in text(result)
+
+
+def test_json_keeps_every_key_of_version_1():
+    old = json.loads((Path(__file__).parent / "saved/sweep-v1.json").read_text())
+    new = json.loads(tb.sweep(chain(1), target=targets.healthy).to_json())
+    assert old.keys() <= new.keys()
+    assert old["points"][0].keys() <= new["points"][0].keys()
 
 
 def test_a_profile_alone_is_enough_to_find_the_fault():

@@ -57,11 +57,8 @@ def bypass_inner(result: str, operand: str, model: ModelProto) -> None:
             # Each output of a body must be written by a node of that body.
             node.CopyFrom(helper.make_node("Identity", [operand], [result], f"{result}/Identity"))
         else:
-            for reader in body.node:
-                walk.rename_reads(reader, {result: operand})
-            for value in body.output:
-                value.name = operand if value.name == result else value.name
-        _prune(body)
+            rewire.replace_uses(body, result, operand)
+        rewire.drop_unused(body)
         forget_sizes(model)
         return
 
@@ -78,18 +75,6 @@ def forget_sizes(model: ModelProto) -> None:
 
 def _find(model: ModelProto, name: str) -> NodeProto | None:
     return next((node for node in model.graph.node if node.name == name), None)
-
-
-def _prune(body: GraphProto) -> None:
-    needed, nodes = {value.name for value in body.output}, []
-    for node in reversed(body.node):
-        if needed.intersection(node.output):
-            needed.update(walk.reads(node))
-            nodes.append(node)
-    weights = [weight for weight in body.initializer if weight.name in needed]
-    del body.node[:], body.initializer[:]
-    body.node.extend(reversed(nodes))
-    body.initializer.extend(weights)
 
 
 def _splice(

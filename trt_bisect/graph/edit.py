@@ -95,8 +95,7 @@ def widen(model: ModelProto) -> ModelProto:
     Shape annotations go too: the reference has no use for them, and rejects stale ones.
     """
     result = copy(model)
-    graphs = [result.graph, *(b for node in walk.every_node(result) for b in walk.bodies(node))]
-    for graph in graphs:
+    for graph in walk.every_graph(result):
         del graph.value_info[:]
         for value in (*graph.input, *graph.output):
             if value.type.tensor_type.elem_type in NARROW_FLOATS:

@@ -50,6 +50,9 @@ class Graph:
     def children(self, index: int) -> list[int]:
         return [child for name in self.writes[index] for child in self.consumers.get(name, ())]
 
+    def neighbours(self, nodes: Iterable[int]) -> set[int]:
+        return {other for i in nodes for other in (*self.parents(i), *self.children(i))}
+
     def ancestors(self, nodes: Iterable[int]) -> set[int]:
         """The nodes and all that they depend on."""
         return reachable(nodes, self.parents)

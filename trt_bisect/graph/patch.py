@@ -15,15 +15,7 @@ def fold(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     result = edit.copy(model)
     for name, value in values.items():
         rewire.freeze(name, value, result)
-    graph = Graph(result)
-    live = sorted(graph.ancestors(graph.producers(graph.outputs)))
-    used = {*graph.outputs, *(name for index in live for name in graph.reads[index])}
-    weights = [weight for name, weight in graph.weights.items() if name in used]
-    annotations = [value for value in result.graph.value_info if value.name in used]
-    del result.graph.node[:], result.graph.initializer[:], result.graph.value_info[:]
-    result.graph.node.extend(graph.nodes[index] for index in live)
-    result.graph.initializer.extend(weights)
-    result.graph.value_info.extend(annotations)
+    _keep_annotations(result, rewire.drop_unused(result.graph))
     return result
 
 
@@ -60,9 +52,13 @@ def in_fp32(
             readers = (graph.nodes[index].name for index in graph.consumers.get(name, ()))
             if name in graph.outputs or not all(reader in names for reader in readers):
                 nodes.append(cast(prefix + name, name, known[name].element))
-    written = {name for node in nodes for name in node.output}
-    annotations = [value for value in result.graph.value_info if value.name in written]
-    del result.graph.node[:], result.graph.value_info[:]
+    del result.graph.node[:]
     result.graph.node.extend(nodes)
-    result.graph.value_info.extend(annotations)
+    _keep_annotations(result, {name for node in nodes for name in node.output})
     return result
+
+
+def _keep_annotations(model: ModelProto, tensors: Collection[str]) -> None:
+    kept = [value for value in model.graph.value_info if value.name in tensors]
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(kept)

@@ -58,8 +58,9 @@ def resized(
 
     def current(name: str) -> Array:
         if name not in arrays:
-            source = inputs[name] if name in inputs else external.to_array(graph.weights[name])
-            arrays[name] = source
+            arrays[name] = (
+                inputs[name] if name in inputs else external.to_array(graph.weights[name])
+            )
         return arrays[name]
 
     for slot, size in sizes.items():

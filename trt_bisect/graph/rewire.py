@@ -33,11 +33,27 @@ def tidy(model: ModelProto) -> ModelProto:
     return cut.extract(graph, nodes, inputs, outputs)
 
 
+def drop_unused(graph: GraphProto) -> set[str]:
+    """Remove, in place, the nodes and weights that no output needs. Returns the tensors in use."""
+    needed, nodes = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(walk.reads(node))
+            nodes.append(node)
+    weights = [weight for weight in graph.initializer if weight.name in needed]
+    del graph.node[:], graph.initializer[:]
+    graph.node.extend(reversed(nodes))
+    graph.initializer.extend(weights)
+    return needed
+
+
 def redirect(old: str, new: str, model: ModelProto) -> None:
     """Let every reader of `old` read `new`, which must come before it."""
-    graph = model.graph
-    if new not in walk.local_names(graph):
-        return
+    if new in walk.local_names(model.graph):
+        replace_uses(model.graph, old, new)
+
+
+def replace_uses(graph: GraphProto, old: str, new: str) -> None:
     for node in graph.node:
         walk.rename_reads(node, {old: new})
     for value in graph.output:

@@ -51,6 +51,11 @@ def every_node(model: ModelProto) -> Iterator[NodeProto]:
         yield from nested_nodes(function.node)
 
 
+def every_graph(model: ModelProto) -> list[GraphProto]:
+    """As `nested_graphs`, with the bodies in functions too."""
+    return [model.graph, *(body for node in every_node(model) for body in bodies(node))]
+
+
 def given_names(graph: GraphProto) -> set[str]:
     """The tensors that a graph has before any node runs."""
     return {

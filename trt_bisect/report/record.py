@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from trt_bisect.tensors import Shape
@@ -23,21 +23,21 @@ class Record:
 
     verdict: str
     summary: str
-    details: Sequence[Sequence[str]] = ()
+    details: Sequence[Sequence[str]]
     """Labels and paragraphs."""
-    culprit: Mapping[str, str] | None = None
-    phase: str | None = None
+    culprit: Mapping[str, str] | None
+    phase: str | None
     """For a failure, whether it comes while parsing, building or running."""
-    timeout: float | None = None
+    timeout: float | None
     """For a time-out, the limit in seconds."""
-    target: str = ""
-    reference: str = ""
-    environment: Mapping[str, str] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=lambda: dict(DEFAULT_SETTINGS))
-    active_profile: int = 0
-    extents: Mapping[str, Shape] = field(default_factory=dict)
+    target: str
+    reference: str
+    environment: Mapping[str, str]
+    settings: Mapping[str, Any]
+    active_profile: int
+    extents: Mapping[str, Shape]
     """For each input in the profile, the shape or the values that it has."""
-    kept: Sequence[str] | None = None
+    kept: Sequence[str] | None
     """For a neutral reproducer, what is still original."""
 
 

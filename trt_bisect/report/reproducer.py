@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -98,9 +98,8 @@ class Reproducer:
         model, profiles = labels.without_metadata(self.model), as_list(self.profile)
         scrubber = Scrubber(labels.neutral_names(model))
         told = ("summary", "details", "target", "reference")
-        record = Record(
-            **asdict(self._record)
-            | {key: scrubber.data(getattr(self._record, key)) for key in told}
+        record = replace(
+            self._record, **{key: scrubber.data(getattr(self._record, key)) for key in told}
         )
         write_model(model, folder / "model.onnx")
         for role in _ARRAYS:

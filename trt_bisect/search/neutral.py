@@ -5,6 +5,7 @@ The result is diagnosed anew, so its log and its report are made from the neutra
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
@@ -45,7 +46,7 @@ def neutralise(fault: SameFault, *, is_minimal: bool) -> Neutral | None:
             for n in originals
             if n not in state.replaced and not _is_setting(named.piece, n, originals[n])
         ]
-        in_runs(left, state.replace_scaled if scaled else state.replace, len(left))
+        in_runs(left, partial(state.replace, scaled=scaled), len(left))
     for candidate in dict.fromkeys((state.best, named)):
         if found := fault.confirm(candidate, is_minimal=is_minimal):
             found.is_minimal = is_minimal
@@ -70,7 +71,7 @@ class _State:
         suspects = [names.get(name, name) for name in self.best.suspects]
         return self._offer(Piece(labels.renamed(piece.model, names), inputs, profiles), suspects)
 
-    def replace(self, names: Sequence[str], scaled: bool = False) -> bool:
+    def replace(self, names: Sequence[str], scaled: bool) -> bool:
         piece = self.best.piece
         model, inputs = edit.copy(piece.model), dict(piece.inputs)
         rng = np.random.default_rng(len(self.replaced))
@@ -82,9 +83,6 @@ class _State:
         if accepted := self._offer(Piece(model, inputs, piece.profiles), list(self.best.suspects)):
             self.replaced |= dict.fromkeys(names, scaled)
         return accepted
-
-    def replace_scaled(self, names: Sequence[str]) -> bool:
-        return self.replace(names, scaled=True)
 
     def _offer(self, piece: Piece, suspects: Sequence[str]) -> bool:
         shown = self._fault.shown_by(piece, suspects)
@@ -105,8 +103,7 @@ def _with_tensor_constants(model: ModelProto) -> ModelProto:
 
 def _tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
     """Every stored value. One in an attribute goes by its node's result or its function."""
-    graphs = [model.graph, *(body for node in walk.every_node(model) for body in walk.bodies(node))]
-    for graph in graphs:
+    for graph in walk.every_graph(model):
         yield from ((weight.name, weight) for weight in graph.initializer)
         yield from ((each.values.name, each.values) for each in graph.sparse_initializer)
     owners = [(node.output[0], node.attribute) for node in walk.every_node(model)]

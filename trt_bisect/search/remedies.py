@@ -92,9 +92,7 @@ def _marks_around(subject: Subject, nodes: frozenset[int]) -> Iterator[frozenset
     graph, every = subject.graph, frozenset(subject.markable(subject.whole.nodes))
     near, choices = set(nodes), []
     for radius in range(1, _MARK_RADII[-1] + 1):
-        near |= {
-            other for index in near for other in (*graph.parents(index), *graph.children(index))
-        }
+        near |= graph.neighbours(near)
         if radius in _MARK_RADII:
             choices.append(
                 every.intersection(name for index in near for name in graph.writes[index])
@@ -125,8 +123,7 @@ def _node_sets(problem: Problem, found: Diagnosis) -> Iterator[frozenset[str]]:
                 for other in (*graph.producers([name]), *graph.consumers.get(name, ()))
             ),
         )
-    near = {other for index in core for other in (*graph.parents(index), *graph.children(index))}
-    wider = core.union(subject.main_nodes(near | found.trial.selection.nodes))
+    wider = core.union(subject.main_nodes(graph.neighbours(core) | found.trial.selection.nodes))
     yield from dict.fromkeys(
         frozenset(graph.nodes[i].name for i in nodes if not any(walk.bodies(graph.nodes[i])))
         for nodes in (core, wider)

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
@@ -62,7 +63,9 @@ class Workarounds:
         for remedy in remedies(self._problem, found):
             # The output of an overflowing piece is itself too large, whatever computes it.
             skips = not is_small or found.verdict == "overflow" or remedy.changes_profile
-            if skips or self._agrees(found.piece, remedy, [found.piece.inputs]):
+            if skips or self._agrees(
+                found.piece, *apply(remedy, self._problem, found.piece), [found.piece.inputs]
+            ):
                 yield remedy
             else:
                 self._result.fixes_tried.append(remedy)
@@ -75,9 +78,9 @@ class Workarounds:
             whole = replace(whole, profiles=static_profiles(subject, samples))
         elif remedy.split:  # It claims a whole range, which the user's few shapes cannot show.
             samples = [*samples, *shape_samples(case.graph, remedy.split, subject.reference)]
-        if not self._agrees(whole, remedy, samples):
-            return False
         changed, options = apply(remedy, self._problem, whole)
+        if not self._agrees(whole, changed, options, samples):
+            return False
         model = None if changed.model is whole.model else changed.model
         can_run = not self._problem.target.capabilities.cannot_run
         self._result.fix = Fix(remedy, model, changed.profiles, options, samples if can_run else [])
@@ -106,10 +109,11 @@ class Workarounds:
 
         in_runs(spare, drop, max(1, len(spare) // 2))
 
-    def _agrees(self, piece: Piece, remedy: Remedy, samples: Sequence[Tensors]) -> bool:
+    def _agrees(
+        self, piece: Piece, changed: Piece, options: Options, samples: Sequence[Tensors]
+    ) -> bool:
         """The outputs are held to the piece as it was, since that is what the user wants."""
         problem = self._problem
-        changed, options = apply(remedy, problem, piece)
         runs = [sample for sample in samples for _ in range(problem.runs_per_build)]
         for _ in range(self._tries):
             try:

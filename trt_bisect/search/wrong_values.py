@@ -103,8 +103,7 @@ class WrongValues:
     def _around(self, centre: int, radius: int) -> set[int]:
         graph, nodes = self._graph, {centre}
         for _ in range(radius):
-            near = {n for index in nodes for n in (*graph.parents(index), *graph.children(index))}
-            wider = nodes.union(self._subject.main_nodes(near & self._left))
+            wider = nodes.union(self._subject.main_nodes(graph.neighbours(nodes) & self._left))
             nodes = set(sorted(wider, key=lambda n: abs(n - centre))[:_LARGEST_NEIGHBOURHOOD])
         return nodes
 

@@ -61,7 +61,7 @@ class Cache:
 
     def key(self, identity: str, job: Job) -> str:
         """The nth request for one job gets its own key: a repeat must be another build."""
-        samples = [[(n, x.dtype.name, x.shape) for n, x in each.items()] for each in job.samples]
+        samples = [_layout(each) for each in job.samples]
         digest = hashlib.sha256(
             repr((_VERSION, identity, samples, job.profiles, job.options)).encode()
         )

@@ -39,11 +39,11 @@ class Runner:
         self._process: Process | None = None
         self._ready = False
         self._capabilities: Capabilities | None = None
-        self._code = [identity.of_function(each) for each in backend._functions()] if cache else []
+        functions = backend._functions()
         # A function can change through what it imports or reads, so the user must opt in.
-        self._cache = (
-            cache if cache and all(self._code) and (cache.is_chosen or not self._code) else None
-        )
+        may_cache = cache is not None and (cache.is_chosen or not functions)
+        self._code = [identity.of_function(each) for each in functions] if may_cache else []
+        self._cache = cache if may_cache and all(self._code) else None
         self.builds = 0
         self.recalled = 0
         """How many builds the cache saved."""

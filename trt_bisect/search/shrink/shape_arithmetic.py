@@ -38,14 +38,12 @@ def fix_reshapes(shrinker: Shrinker) -> None:
             continue
         before, after = (subject.ranges.sizes(name) for name in (node.input[0], node.output[0]))
         copies = not walk.attribute(node, "allowzero", 0)
-        target = [
-            sizes[0]
-            if len(set(sizes)) == 1
-            else 0
-            if copies and [sizes] == before[axis : axis + 1]
-            else -1
-            for axis, sizes in enumerate(after)
-        ]
+        target = []
+        for axis, sizes in enumerate(after):
+            if len(set(sizes)) == 1:
+                target.append(sizes[0])
+            else:
+                target.append(0 if copies and [sizes] == before[axis : axis + 1] else -1)
         if target.count(-1) <= 1:
             edits.append(partial(rewire.fix_operand, node.output[0], 1, np.array(target, np.int64)))
     _offer_all(shrinker, edits)

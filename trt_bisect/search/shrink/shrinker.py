@@ -39,10 +39,11 @@ class Shrinker:
 
     def offer(self, piece: Piece, suspects: Collection[str] | None = None) -> bool:
         """Whether the piece is smaller and shows the fault. If so, it becomes the best."""
-        if size(piece) >= size(self.best.piece) or (digest := _digest(piece)) in self._refused:
+        to_beat = size(self.best.piece)
+        if size(piece) >= to_beat or (digest := _digest(piece)) in self._refused:
             return False
         shown = self.fault.shown_by(piece, self.best.suspects if suspects is None else suspects)
-        if shown is None or size(shown.piece) >= size(self.best.piece):
+        if shown is None or size(shown.piece) >= to_beat:
             self._refused.add(digest)
             return False
         self.best = shown

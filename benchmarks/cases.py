@@ -53,6 +53,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=["*"], help="glob patterns; default: all")
     parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
+    parser.add_argument("--workers", type=int, help="builds at once, for each case")
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--max-seconds", type=float, help="for each case")
     parser.add_argument("--no-shrink", action="store_true")
@@ -77,6 +78,7 @@ def main():
     steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
     steps["workaround"] = not args.no_workaround
     limits = {"timeout": args.timeout, "max_seconds": args.max_seconds, "cache": None}
+    limits["workers"] = args.workers
     run = partial(run_case, save=args.save, target=target, **limits, **steps)
     with ThreadPoolExecutor(args.jobs) as pool:
         for row, description in pool.map(run, folders):

@@ -22,7 +22,6 @@ VISION = (
     "swin_t",
 )
 TEXT = {"bert_base": "Bert", "gpt2": "GPT2", "distilbert": "DistilBert"}
-TOKENS = 32
 
 
 def vision_model(name):
@@ -44,7 +43,7 @@ def vision_model(name):
     return model.eval(), {"image": torch.randn(1, 3, 224, 224)}
 
 
-def text_model(name):
+def text_model(name, tokens):
     import torch
     import transformers
 
@@ -59,18 +58,18 @@ def text_model(name):
         def forward(self, ids, mask):
             return self.inner(input_ids=ids, attention_mask=mask).last_hidden_state
 
-    mask = (torch.arange(TOKENS) < TOKENS - 5).long()[None]
-    return Hidden().eval(), {"ids": torch.randint(config.vocab_size, (1, TOKENS)), "mask": mask}
+    mask = (torch.arange(tokens) < tokens - 5).long()[None]
+    return Hidden().eval(), {"ids": torch.randint(config.vocab_size, (1, tokens)), "mask": mask}
 
 
-def export(folder, name):
+def export(folder, tokens, name):
     import torch
 
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(2)
     torch.backends.mha.set_fastpath_enabled(False)
-    model, inputs = text_model(name) if name in TEXT else vision_model(name)
+    model, inputs = text_model(name, tokens) if name in TEXT else vision_model(name)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for suffix, dtype in (("fp32", torch.float32), ("fp16", torch.float16)):
         case = folder / f"{name}_{suffix}"
@@ -93,9 +92,10 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=[*TEXT, *VISION])
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=32)
     args = parser.parse_args()
     with ProcessPoolExecutor(args.jobs) as pool:
-        list(pool.map(partial(export, args.folder), args.names))
+        list(pool.map(partial(export, args.folder, args.tokens), args.names))
 
 
 if __name__ == "__main__":

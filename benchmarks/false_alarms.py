@@ -16,9 +16,11 @@ from benchmarks.random_graphs import random_graph
 from tests.models import ONLY_LOCATE
 
 
-def run_seed(seed, save):
+def run_seed(seed, save, workers):
     model, inputs, profile = random_graph(seed, dynamic=seed % 4 == 3)
-    report = tb.bisect(model, inputs, profile=profile, timeout=60, cache=None, **ONLY_LOCATE)
+    report = tb.bisect(
+        model, inputs, profile=profile, timeout=60, cache=None, workers=workers, **ONLY_LOCATE
+    )
     data = json.loads(report.to_json())
     for finding in data["findings"]:
         errors = [
@@ -41,11 +43,12 @@ def main():
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="graphs to run at once")
+    parser.add_argument("--workers", type=int, help="builds at once, for each graph")
     parser.add_argument("--save", type=Path, help="a new folder for the reproducers")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.count)
     with ThreadPoolExecutor(args.jobs) as pool:
-        reports = list(pool.map(lambda seed: run_seed(seed, args.save), seeds))
+        reports = list(pool.map(lambda seed: run_seed(seed, args.save, args.workers), seeds))
     wrong = [f for report in reports for f in report["findings"] if f["verdict"] == "wrong"]
     print(reports[0]["target"], dict(Counter(report["verdict"] for report in reports)))
     print(

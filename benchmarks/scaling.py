@@ -1,18 +1,21 @@
 """How a whole default call grows with the model: nodes built, and our own time and memory.
 
 Runs on the CPU, with the test targets of tests/targets.py. These are not TensorRT's results.
+It also checks that a second call builds nothing.
 """
 
 import argparse
-import logging
 import resource
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import trt_bisect as tb
+from benchmarks.watch import watching
 from tests import targets
 
 WIDTH = 16
@@ -41,29 +44,22 @@ def residual_model(nodes):
     )
 
 
-class NodesBuilt(logging.Handler):
-    total = 0
-
-    def emit(self, record):
-        description, nodes, *_ = record.args
-        self.total += nodes if description.startswith("the function") else 0
-
-
-def measure(nodes, is_hidden, place):
-    counter, log = NodesBuilt(), logging.getLogger("trt_bisect.trials.runner")
-    log.addHandler(counter)
-    log.setLevel(logging.DEBUG)
+def measure(nodes, is_hidden, place, workers):
     model, block = residual_model(nodes), int(nodes // 4 * place)
     culprit = f"add{block}"
     target = targets.fused(f"mul{block}", culprit) if is_hidden else targets.Planted(culprit)
     wall, own = time.perf_counter(), time.process_time()
-    report = tb.bisect(model, target=target, cache=None)
-    wall, own = time.perf_counter() - wall, time.process_time() - own
+    with tempfile.TemporaryDirectory() as cache:
+        call = partial(tb.bisect, model, target=target, cache=cache, workers=workers)
+        with watching() as seen:
+            report = call()
+        wall, own = time.perf_counter() - wall, time.process_time() - own
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        assert call().builds == 0
     assert report.culprit.name == culprit, report
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     return (
         f"| {nodes} | {'hidden' if is_hidden else 'shown'} | {report.builds} "
-        f"| {counter.total / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} |"
+        f"| {seen.nodes / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} |"
     )
 
 
@@ -71,13 +67,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[2000, 20000])
     parser.add_argument("--place", type=float, default=2 / 3, help="where the fault lies, 0 to 1")
+    parser.add_argument("--workers", type=int)
     args = parser.parse_args()
     print("| Nodes | By marking | Builds | Nodes built / model | Own CPU s | Own MiB | Wall s |")
     print("|---|---|---|---|---|---|---|")
     for nodes in args.sizes:
         for is_hidden in (False, True):
             with ProcessPoolExecutor(1) as fresh:  # So that the peak is this run's alone.
-                print(fresh.submit(measure, nodes, is_hidden, args.place).result(), flush=True)
+                print(
+                    fresh.submit(measure, nodes, is_hidden, args.place, args.workers).result(),
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """On seeded random graphs with a planted fault, the culprit is exact."""
 
-import logging
 import os
 import random
 
@@ -11,6 +10,7 @@ import pytest
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from benchmarks.scaling import residual_model
+from benchmarks.watch import watching
 from tests import targets
 from tests.models import locate, text
 from tests.targets import Planted
@@ -127,10 +127,9 @@ def test_rounding_raises_no_alarm(seed, precision):
 
 
 @pytest.mark.parametrize("block", [0, 37, 66, 99])
-def test_a_hidden_fault_in_a_large_model_costs_few_nodes_built(block, caplog):
-    caplog.set_level(logging.DEBUG, "trt_bisect.trials.runner")
-    report = tb.bisect(residual_model(400), target=targets.fused(f"mul{block}", f"add{block}"))
+def test_a_hidden_fault_in_a_large_model_costs_few_nodes_built(block):
+    with watching() as seen:
+        report = tb.bisect(residual_model(400), target=targets.fused(f"mul{block}", f"add{block}"))
     assert (report.culprit.name, len(names(report))) == (f"add{block}", 2)
-    builds = [each.args for each in caplog.records if "the function" in each.getMessage()]
-    assert len(builds) == report.builds
-    assert sum(nodes for _, nodes, *_ in builds) <= 8 * 400
+    assert len(seen.sizes) == report.builds
+    assert seen.nodes <= 8 * 400

@@ -1,8 +1,10 @@
 """The functions that users call."""
 
+import contextlib
 import importlib.util
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,15 @@ from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.trt import TensorRT, from_settings
 from trt_bisect.errors import BisectError
+from trt_bisect.graph import external
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.room import Room
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
+from trt_bisect.loading.spill import spilled
 from trt_bisect.report.report import Report, Sides
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.sweep import Sweep
@@ -27,7 +33,9 @@ from trt_bisect.search.sweep import sweep_shapes
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
+from trt_bisect.trials.remote import Executor
 from trt_bisect.trials.runner import Runner
+from trt_bisect.trials.workers import Workers
 
 # ONNX's evaluator runs some ops in Python loops. A second opinion is not worth a long wait.
 _SECOND_OPINION_SECONDS = 30
@@ -51,6 +59,9 @@ def bisect(
     neutral: bool = False,
     max_seconds: float | None = None,
     max_builds: int | None = None,
+    max_marked_bytes: float | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
 ) -> Report:
     """Run a model on the target and the reference, and trace any fault to a node.
 
@@ -74,6 +85,11 @@ def bisect(
         workaround: Look for a change with which the whole model agrees.
         neutral: Replace each reproducer's names and values, for a model that is private.
         max_seconds, max_builds: Stop there, and return the best result so far.
+        max_marked_bytes: Inner tensors beyond this size are marked in batches and kept on disk.
+            Default: a 32nd of the machine's memory.
+        workers: How many builds may run at once. Default: what suits the machine and the
+            target; one if the target calls a function of yours.
+        executor: A Dask client or a `concurrent.futures` executor to run the target's builds.
 
     Raises:
         BisectError: The model, inputs or set-up need mending.
@@ -82,19 +98,26 @@ def bisect(
     budget = Budget(max_seconds, max_builds)
     tolerance = Tolerance(atol, rtol, accept)
     steps = Steps(shrink_nodes, shrink_tensors, workaround, neutral)
-    case = load_case(model, inputs, profile)
-    backend, trusted = _target_backend(target), _reference_backend(reference, case)
+    room, crew = Room(max_marked_bytes), Workers(workers, executor)
+    backend, trusted = _target_backend(target), _reference_backend(reference)
     with (
-        Runner(backend, timeout, budget, Cache.open(cache)) as tested,
-        Runner(trusted, None, budget.time_only()) as first,
+        contextlib.ExitStack() as files,
+        Runner(backend, timeout, budget, Cache.open(cache), crew) as tested,
+        Runner(trusted, None, budget.time_only(), None, crew.for_reference()) as first,
         Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only()) as second,
     ):
         tested.start()
         first.start()
+        case = load_case(model, inputs, profile)
+        _note_reference(trusted, case)
+        tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
+        if executor is None:  # Another machine could not read the file.
+            case = replace(case, graph=Graph(files.enter_context(spilled(case.graph.model))))
         evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
-        result = Investigation(case, tested, Reference(first), evaluator, tolerance, steps).run()
-    sides = Sides(tested.as_started, first.as_started, tested.builds, backend, timeout)
-    return Report(result, case, sides)
+        search = Investigation(case, tested, Reference(first, room), evaluator, tolerance, steps)
+        result = search.run()
+        sides = Sides(tested.as_started, first.as_started, tested.builds, backend, timeout)
+        return Report(result, case, sides)
 
 
 def rerun(
@@ -150,7 +173,7 @@ def sweep(
     case = load_sweep(model, profile, shapes)
     with (
         Runner(_target_backend(target), timeout) as tested,
-        Runner(_reference_backend(reference, case)) as trusted,
+        Runner(_reference_backend(reference)) as trusted,
     ):
         trusted.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
@@ -186,7 +209,9 @@ def compare(
     tolerance = Tolerance(atol, rtol, accept)
     case = load_case(model, inputs, needs_profile=False)
     given = load_outputs(case.graph, outputs, len(case.samples))
-    with Runner(_reference_backend(reference, case)) as runner:
+    trusted = _reference_backend(reference)
+    _note_reference(trusted, case)
+    with Runner(trusted) as runner:
         result = check_outputs(case, Reference(runner), given, tolerance, precision)
     return Report(result, case, Sides(Capabilities("the outputs given"), runner.as_started))
 
@@ -199,13 +224,15 @@ def _target_backend(given: Backend | RunFunction | None) -> Backend:
     return TensorRT() if given is None else _backend(given)
 
 
-def _reference_backend(given: Backend | RunFunction | None, case: Case) -> Backend:
+def _reference_backend(given: Backend | RunFunction | None) -> Backend:
     if given is not None:
         return _backend(given)
-    if importlib.util.find_spec("onnxruntime"):
-        return OnnxRuntime()
-    case.notes.append(
-        "ONNX Runtime is not installed, so ONNX's own evaluator is the reference. It is slow: "
-        "install onnxruntime or onnxruntime-gpu."
-    )
-    return Evaluator()
+    return OnnxRuntime() if importlib.util.find_spec("onnxruntime") else Evaluator()
+
+
+def _note_reference(reference: Backend, case: Case) -> None:
+    if isinstance(reference, Evaluator):
+        case.notes.append(
+            "ONNX Runtime is not installed, so ONNX's own evaluator is the reference. It is slow: "
+            "install onnxruntime or onnxruntime-gpu."
+        )

@@ -44,13 +44,13 @@ def _run(args: argparse.Namespace) -> str:
         require_free(args.output)
     if args.save_workaround:
         require_free(args.save_workaround, may_be_folder=False)
-    steps = "shrink_nodes shrink_tensors workaround neutral max_seconds max_builds"
+    steps = "shrink_nodes shrink_tensors workaround neutral max_seconds max_builds workers"
     report = api.bisect(
         args.model or args.onnx,
         args.inputs,
         profile=cli_flags.profile(args),
         target=cli_flags.target(args),
-        **_options(args, f"timeout cache atol rtol {steps}"),
+        **_options(args, f"timeout cache max_marked_bytes atol rtol {steps}"),
     )
     _show(report, args)
     _save(report, args.output)

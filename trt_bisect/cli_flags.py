@@ -21,6 +21,8 @@ def run_parser() -> argparse.ArgumentParser:
     add("--save-workaround", metavar="FILE", help="save the patched whole model in this new file")
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
+    add("--max-marked-bytes", type=float, metavar="N", help="mark inner tensors in such batches")
+    add("--workers", type=int, metavar="N", help="how many builds may run at once")
     add("--cache", default=True, metavar="FOLDER", help="where to keep the results of builds")
     add("--no-cache", dest="cache", action="store_const", const=None, help="build everything anew")
     for step in ("shrink-nodes", "shrink-tensors", "workaround"):
@@ -138,7 +140,7 @@ def _add_building(parser: argparse.ArgumentParser) -> None:
     add("--builderOptimizationLevel", type=int, metavar="N")
     add("--tacticSources", metavar="+CUBLAS,-CUDNN")
     add("--plugins", "--staticPlugins", action="append", default=[], metavar="LIBRARY")
-    add("--device", type=int, default=0, metavar="N")
+    add("--device", type=_devices, default=0, metavar="N", help="or several, as 0,1, or all")
     add("--loadEngine", metavar="FILE", help="check this built engine; it cannot be bisected")
 
 
@@ -151,3 +153,9 @@ def _shapes(text: str) -> dict[str, Shape]:
             raise argparse.ArgumentTypeError(f"write {entry!r} as NAME:1x3x224x224")
         shapes[name.strip("'\"")] = tuple(map(int, sizes))
     return shapes
+
+
+def _devices(text: str) -> int | list[int] | str:
+    if text == "all":
+        return text
+    return [int(each) for each in text.split(",")] if "," in text else int(text)

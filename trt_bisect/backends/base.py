@@ -31,6 +31,8 @@ class Job:
     timed: bool = False
     folder: str | None = None
     """Where external weights lie. It is the working directory while the job runs."""
+    quick: bool = False
+    """Whether the build may draw on earlier ones. A proof must not, since the user's will not."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,16 @@ class Capabilities:
     """Versions, for a bug report."""
     settings: Mapping[str, Any] | None = None
     """For TensorRT, what another program needs to build the same engine, as JSON types."""
+    most_workers: int = 1
+    """How many builds at once pay off, and are known to be safe."""
+    free_device_bytes: int | None = None
+
+    def builds_for(self, job: Job) -> int:
+        return 1 if self.builds_once else len(job.samples)
+
+    def is_like(self, other: "Capabilities") -> bool:
+        """Whether one search may mix the results of both."""
+        return (self.description, self.identity) == (other.description, other.identity)
 
 
 class RuntimeFailure(Exception):
@@ -76,13 +88,15 @@ class RuntimeFailure(Exception):
 
 
 class Backend(ABC):
+    _reads_spilled_weights = False
+
     def _functions(self) -> Sequence[object]:
         """The user's own code that it calls."""
         return ()
 
     @abstractmethod
-    def _start(self) -> Capabilities:
-        """Load the runtime and check the options. Raises BisectError if it cannot serve."""
+    def _start(self, worker: int) -> Capabilities:
+        """Load the runtime in the worker of this number. Raises BisectError if it cannot serve."""
 
     @abstractmethod
     def _build(self, job: Job, enter: EnterPhase) -> Run | None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,8 @@ def _call(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def select_device(ordinal: int) -> str:
-    """Make the device current, for TensorRT too, and return its name."""
+def choose_devices(wanted: int | Sequence[int] | str) -> list[int]:
+    """A fault may need one kind of GPU, so "all" means all that are like the first."""
     try:
         _call("cuInit", 0)
         count = _call("cuDeviceGetCount")
@@ -41,14 +42,36 @@ def select_device(ordinal: int) -> str:
         raise NoGpu(f"no GPU was found ({error})") from None
     except (RuntimeError, OSError):
         raise NoGpu("no NVIDIA driver was found") from None
-    if ordinal >= count:
-        raise BisectError(f"There is no GPU {ordinal}. Choose a device below {count}.")
+    return devices_among([_name(ordinal) for ordinal in range(count)], wanted)
+
+
+def devices_among(names: Sequence[str], wanted: int | Sequence[int] | str) -> list[int]:
+    if isinstance(wanted, str):
+        return [ordinal for ordinal, name in enumerate(names) if name == names[0]]
+    chosen = [wanted] if isinstance(wanted, int) else list(wanted)
+    if max(chosen) >= len(names):
+        raise BisectError(f"There is no GPU {max(chosen)}. Choose a device below {len(names)}.")
+    if len(kinds := sorted({names[ordinal] for ordinal in chosen})) > 1:
+        raise BisectError(f"The GPUs {chosen} are of several kinds, {kinds}. Choose one kind.")
+    return chosen
+
+
+def select_device(ordinal: int) -> str:
+    """Make the device current, for TensorRT too, and return its name."""
     try:
-        device = _call("cuDeviceGet", ordinal)
-        _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", device))
+        _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", ordinal)))
     except RuntimeFailure as error:
         raise NoGpu(f"the GPU cannot be used ({error})") from None
-    return str(_call("cuDeviceGetName", 256, device).split(b"\0")[0].decode())
+    return _name(ordinal)
+
+
+def free_bytes() -> int:
+    return int(_call("cuMemGetInfo"))
+
+
+def _name(ordinal: int) -> str:
+    name = _call("cuDeviceGetName", 256, _call("cuDeviceGet", ordinal))
+    return str(name.split(b"\0")[0].decode())
 
 
 def versions() -> dict[str, str]:

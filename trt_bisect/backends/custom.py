@@ -45,7 +45,7 @@ class Custom(Backend):
     def _functions(self) -> list[object]:
         return [self.function]
 
-    def _start(self) -> Capabilities:
+    def _start(self, worker: int) -> Capabilities:
         return Capabilities(
             f"the function {self._name}",
             self.precision,

@@ -9,7 +9,7 @@ from trt_bisect.tensors import Tensors
 
 
 class Evaluator(Backend):
-    def _start(self) -> Capabilities:
+    def _start(self, worker: int) -> Capabilities:
         return Capabilities(
             f"the reference evaluator of ONNX {onnx.__version__}", survives_errors=True
         )

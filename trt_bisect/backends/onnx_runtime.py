@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from onnx import ModelProto
 
+from trt_bisect import machine
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run, RuntimeFailure
 from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
@@ -15,6 +16,7 @@ from trt_bisect.tensors import Tensors
 
 _CUDA = "CUDAExecutionProvider"
 _ERRORS_ONLY = 3
+_MOST_WORKERS = 8
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -30,11 +32,13 @@ class OnnxRuntime(Backend):
     optimize: bool = False
     device: int = 0
 
+    _reads_spilled_weights = True
+
     def __post_init__(self) -> None:
         if self.provider not in ("cpu", "cuda"):
             raise BisectError(f"Unknown provider {self.provider!r}. Use 'cpu' or 'cuda'.")
 
-    def _start(self) -> Capabilities:
+    def _start(self, worker: int) -> Capabilities:
         try:
             import onnxruntime
         except ImportError as error:
@@ -52,6 +56,7 @@ class OnnxRuntime(Backend):
             timing="one run from and to host memory, graph optimisations "
             + ("on" if self.optimize else "off"),
             alternatives=[{"optimize": False}] if self.optimize else [],
+            most_workers=min(_MOST_WORKERS, machine.cores() // 2) if self.provider == "cpu" else 1,
         )
 
     def _build(self, job: Job, enter: EnterPhase) -> Run:

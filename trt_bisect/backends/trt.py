@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.errors import BisectError
@@ -30,7 +30,7 @@ class TensorRT(Backend):
         optimization_level: The builder optimisation level, 0 to 5.
         tactic_sources: Names such as "CUBLAS". With "+" or "-" they change the default set.
         plugins: Paths of plugin libraries to load.
-        device: The GPU's number.
+        device: The GPU's number. With a list of them, or "all", builds are spread over them.
         configure: Called as `configure(builder, network, config)` just before each build.
         engine: The path of a built engine to check. It is compared, but cannot be bisected.
         verbose: Keep TensorRT's verbose messages in the log too.
@@ -46,7 +46,7 @@ class TensorRT(Backend):
     optimization_level: int | None = None
     tactic_sources: Sequence[str] | None = None
     plugins: Sequence[str | os.PathLike[str]] = ()
-    device: int = 0
+    device: int | Sequence[int] | Literal["all"] = 0
     configure: Callable[[Any, Any, Any], object] | None = None
     engine: str | os.PathLike[str] | None = None
     verbose: bool = False
@@ -66,8 +66,13 @@ class TensorRT(Backend):
             workspace_bytes(self.workspace)
         if self.optimization_level not in (None, *range(6)):
             raise BisectError(f"optimization_level is {self.optimization_level!r}. Use 0 to 5.")
-        if not isinstance(self.device, int) or self.device < 0:
-            raise BisectError(f"device is {self.device!r}. Give a GPU's number, from 0.")
+        numbers = self.device if isinstance(self.device, list | tuple | range) else [self.device]
+        if self.device != "all" and not (
+            numbers and all(isinstance(each, int) and each >= 0 for each in numbers)
+        ):
+            raise BisectError(
+                f"device is {self.device!r}. Give a GPU's number, from 0, a list of them, or 'all'."
+            )
         if self.configure is not None and not callable(self.configure):
             raise BisectError("configure must be a function of (builder, network, config).")
         if self.strongly_typed and (self.fp16 or self.bf16 or self.int8):
@@ -90,11 +95,11 @@ class TensorRT(Backend):
     def _functions(self) -> list[object]:
         return [self.configure] if self.configure else []
 
-    def _start(self) -> Capabilities:
+    def _start(self, worker: int) -> Capabilities:
         from trt_bisect.backends.trt_library import Library
 
         global _library
-        _library = Library(self)
+        _library = Library(self, worker)
         return _library.capabilities()
 
     def _build(self, job: Job, enter: EnterPhase) -> Run | None:

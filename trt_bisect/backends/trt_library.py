@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import GraphProto, ModelProto
 
+from trt_bisect import machine
 from trt_bisect.backends import cuda, identity, trt_options
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
@@ -23,20 +24,24 @@ if TYPE_CHECKING:
     from trt_bisect.backends.trt import TensorRT
 
 _OLDEST = (8, 5)
+_MOST_PER_GPU = 12
 # Environment variables that change what TensorRT builds.
 _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
 
 
 class Library:
-    def __init__(self, options: "TensorRT") -> None:
+    def __init__(self, options: "TensorRT", worker: int) -> None:
         self._options = options
         self._trt = trt = _import_tensorrt()
         self._errors: list[str] = []
         self._logger = _make_logger(trt, self._errors)
         self._gpu: str | None = None
         self._cannot_run: str | None = None
+        self._devices = [0]
+        self._timings: Any = None
         try:
-            self._gpu = cuda.select_device(options.device)
+            self._devices = cuda.choose_devices(options.device)
+            self._gpu = cuda.select_device(self._devices[worker % len(self._devices)])
         except cuda.NoGpu as reason:
             if not trt_options.is_rtx(trt) or options.engine:
                 raise BisectError(
@@ -78,7 +83,16 @@ class Library:
             environment=environment,
             settings=settings,
             identity=repr(facts) if all(plugins) and not options.engine else None,
+            most_workers=self._most_workers(),
+            free_device_bytes=cuda.free_bytes() * len(self._devices) if self._gpu else None,
         )
+
+    def _most_workers(self) -> int:
+        if self._options.configure or self._options.engine:
+            return 1  # A hook may not expect to run twice at once.
+        if not trt_options.is_rtx(self._trt):
+            return len(self._devices)  # It times kernels on the GPU, so builds disturb each other.
+        return min(_MOST_PER_GPU * len(self._devices), machine.cores() * 3 // 4)
 
     def build(self, options: "TensorRT", job: Job, enter: EnterPhase) -> Run | None:
         """`options` may differ from the first ones, but not in the device or the plugins."""
@@ -121,10 +135,18 @@ class Library:
             trt_options.keep_in_fp32(trt, graph, options.fp32_nodes, network, config)
         if options.configure:
             self._call_hook(network, config)
+        elif job.quick and not trt_options.is_rtx(trt):
+            self._share_timings(config)
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise self._failure("the builder gave no reason")
         return plan
+
+    def _share_timings(self, config: Any) -> None:
+        """Besides saving time, a piece then gets the kernels that the whole model got."""
+        if self._timings is None:
+            self._timings = config.create_timing_cache(b"")
+        config.set_timing_cache(self._timings, ignore_mismatch=False)
 
     def _add_profile(
         self, network: Any, config: Any, profile: Profile, samples: Sequence[Tensors]

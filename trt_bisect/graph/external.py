@@ -1,4 +1,4 @@
-"""Weights that stay in the user's files, for models past protobuf's 2 GB limit.
+"""Weights that lie in files: the user's own past protobuf's 2 GB limit, else a spilled one.
 
 In our copies each such weight carries its folder, under ONNX's key "basepath". Runtimes do not
 know that key, so `detached` takes it out of whatever leaves this process.
@@ -14,10 +14,16 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from trt_bisect.tensors import Array
 
 _FOLDER = "basepath"
+# Ends the name of a temporary file, whose weights the user gave inside the model.
+SPILLED = ".trt_bisect_spill"
 
 
 def is_external(weight: TensorProto) -> bool:
     return weight.data_location == TensorProto.EXTERNAL
+
+
+def is_spilled(weight: TensorProto) -> bool:
+    return entry(weight, "location").endswith(SPILLED)
 
 
 def weights(model: ModelProto) -> Iterator[TensorProto]:
@@ -26,6 +32,11 @@ def weights(model: ModelProto) -> Iterator[TensorProto]:
 
 def byte_size(weight: TensorProto) -> int:
     return math.prod(weight.dims) * helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize
+
+
+def weight_bytes(model: ModelProto) -> int:
+    """Wherever they lie."""
+    return sum(byte_size(each) for each in model.graph.initializer if each.data_type)
 
 
 def entry(weight: TensorProto, key: str, default: str = "") -> str:
@@ -47,6 +58,15 @@ def set_folder(weight: TensorProto, folder: Path | None) -> None:
         weight.external_data.add(key=_FOLDER, value=str(folder))
 
 
+def point_at(weight: TensorProto, path: Path, offset: int) -> None:
+    """Replace a weight's data with its place in a file."""
+    weight.ClearField("raw_data")
+    weight.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", path.name), ("offset", offset), ("length", byte_size(weight))):
+        weight.external_data.add(key=key, value=str(value))
+    set_folder(weight, path.parent)
+
+
 def to_array(weight: TensorProto) -> Array:
     """An external weight is mapped read-only, not read."""
     if not is_external(weight):
@@ -55,11 +75,23 @@ def to_array(weight: TensorProto) -> Array:
     return np.asarray(np.memmap(path, dtype, "r", offset, tuple(weight.dims)))
 
 
-def take_in(model: ModelProto, most: int) -> None:
+def take_in(model: ModelProto, most: float) -> None:
     """Read the external weights into the model, in place, if they come to `most` bytes or less."""
     if sum(map(byte_size, weights(model))) <= most:
         for weight in list(weights(model)):
-            weight.CopyFrom(numpy_helper.from_array(to_array(weight), weight.name))
+            weight.raw_data = to_array(weight).tobytes()
+            weight.ClearField("data_location")
+            del weight.external_data[:]
+
+
+def without_spill(model: ModelProto) -> ModelProto:
+    """The model, or a copy that needs no temporary file."""
+    if not any(map(is_spilled, weights(model))):
+        return model
+    result = ModelProto()
+    result.CopyFrom(model)
+    take_in(result, math.inf)
+    return result
 
 
 def detached(model: ModelProto) -> tuple[ModelProto, str | None]:
@@ -76,5 +108,5 @@ def detached(model: ModelProto) -> tuple[ModelProto, str | None]:
 
 def fingerprint(model: ModelProto) -> list[tuple[str, int, int]]:
     """Sizes and times stand for the files' content, which would take seconds to hash."""
-    files = sorted({place(weight)[0] for weight in weights(model)})
+    files = sorted({place(weight)[0] for weight in weights(model) if not is_spilled(weight)})
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]

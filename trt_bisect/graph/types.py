@@ -35,6 +35,11 @@ class TensorType:
             return None
         return math.prod(size or 0 for size in self.dims)
 
+    @property
+    def wide_bytes(self) -> int | None:
+        """What it takes in the reference, which has no float narrower than FP32."""
+        return self.size and self.size * max(4, self.dtype.itemsize)
+
 
 def declared(value: ValueInfoProto) -> TensorType:
     tensor = value.type.tensor_type

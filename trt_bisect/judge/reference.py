@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import ModelProto, ValueInfoProto
 
-from trt_bisect.graph import edit, types, walk
+from trt_bisect.graph import cut, edit, types, walk
+from trt_bisect.graph.index import Graph
+from trt_bisect.judge.room import Room, on_disk
 from trt_bisect.tensors import Array, Profile, Tensors, widened
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.runner import Runner
+from trt_bisect.trials.runner import Build, Runner
 
 
 class ReferenceFailed(Exception):
@@ -16,15 +18,22 @@ class ReferenceFailed(Exception):
 
 
 class Reference:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, room: Room | None = None) -> None:
+        self.runner, self.room = runner, room or Room()
 
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         return self.run_wide(edit.widen(model), [inputs])[0]
 
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
-        outcome = self.runner.run(model, *_feeds_and_profiles(model, samples))
+        return self.results(self.announce(model, samples))
+
+    def announce(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> Build:
+        """The first half of `run_wide`. It starts at once if there are workers to spare."""
+        return self.runner.announce(model, *_feeds_and_profiles(model, samples))
+
+    def results(self, build: Build) -> list[Tensors]:
+        outcome = self.runner.outcome(build)
         if outcome.failure:
             raise ReferenceFailed(outcome.failure.message)
         if not outcome.results:
@@ -49,12 +58,21 @@ class Reference:
         """The inputs and every tensor that a node writes, if NumPy can hold it."""
         known = types.infer(model, inputs)
         wanted = [
-            ValueInfoProto(name=name)
+            name
             for node in model.graph.node
             for name in walk.writes(node)
             if name not in known or known[name].element in types.PORTABLE_TYPES
         ]
-        return widened(inputs) | self.run(edit.mark(model, wanted), inputs)
+        sizes = {name: known[name].wide_bytes for name in wanted if name in known}
+        guess = max(filter(None, sizes.values()), default=0)
+        batches = self.room.batches({name: sizes.get(name) or guess for name in wanted})
+        if len(batches) <= 1:
+            marks = (ValueInfoProto(name=name) for name in wanted)
+            return widened(inputs) | self.run(edit.mark(model, marks), inputs)
+        graph, values = Graph(model), widened(inputs)
+        for batch in batches:
+            values |= on_disk(self.run(cut.prune(graph, batch), inputs))
+        return values
 
 
 def _feeds_and_profiles(

@@ -1,18 +1,25 @@
 """What a model should give, and how far rounding can take each element from that."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Precision
-from trt_bisect.graph import cut, types
+from trt_bisect.graph import cut, edit, external, types
 from trt_bisect.judge import noise, rounding
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
+from trt_bisect.trials.runner import Build
+
+_Result = TypeVar("_Result")
 
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
 _STRENGTH = 2.5
@@ -21,6 +28,8 @@ _MARGIN = 2.0
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
 _ROUNDS = ((2, 20.0), (8, 4.0), (32, 1.0))
 _BATCH = 8
+# Bytes of weights and inputs from which a draw costs more than a session of its own.
+_WORTH_SHARING = 2**20
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 _FP16_MAX = 65504.0
@@ -39,7 +48,7 @@ class _Spread:
 
 
 class Yardstick:
-    """Raises ReferenceFailed when the reference cannot run the model, or its noisy copy."""
+    """Any use raises ReferenceFailed if the reference cannot run the model or its noisy copy."""
 
     def __init__(
         self,
@@ -51,24 +60,44 @@ class Yardstick:
         forgive_overflow: bool = False,
         expected: Tensors | None = None,
     ) -> None:
-        """`expected` saves a run, if the reference's outputs are at hand."""
+        """Waits for nothing. `expected` saves a run, if the reference's outputs are at hand."""
         self.reference, self.model, self.inputs = reference, model, inputs
         self.precision = precision
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, _Spread] = {}
-        self.expected = expected or reference.run(model, inputs)
+        self._expected = expected or reference.announce(edit.widen(model), [inputs])
+        self._first_draws: list[Build] = []
+        self._typical_runs: list[Build] = []
+        size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
+        self._width = reference.runner.width if size >= _WORTH_SHARING else 1
+
+    @property
+    def expected(self) -> Tensors:
+        if isinstance(self._expected, Build):
+            self._expected = self.reference.results(self._expected)[0]
+        return self._expected
+
+    def look_ahead(self, *, typical: bool = False) -> None:
+        """Let idle workers make the first draws, and the runs for `typical_error`."""
+        if self._width > 1 and not self._spreads and not self._noisy.is_exact:
+            names, controls = list(self._elements), self._controls(range(_ROUNDS[0][0]), 1.0)
+            self._first_draws = self._first_draws or self._announce(names, controls)
+            if typical:
+                self._typical_runs = self._announce(names, self._typical_controls())
 
     def measure(self, actual: Mapping[str, Array]) -> dict[str, Difference]:
         """Judge each output that both sides have."""
+        self.look_ahead()
+        self._hurry(self._first_draws)
         actual = widened({name: actual[name] for name in self.expected if name in actual})
-        found = {name: self._difference(name, array) for name, array in actual.items()}
+        found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
         for draws, lead in _ROUNDS:
             if not pending or self._noisy.is_exact:
                 break
             self._draw(pending, draws)
-            found |= {name: self._difference(name, actual[name]) for name in pending}
+            found |= self._differences(actual, pending)
             pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
         return found
 
@@ -109,9 +138,8 @@ class Yardstick:
         """Each output's likely relative error, if kernels round and if they truncate."""
         if self._noisy.is_exact:
             return dict.fromkeys(self.expected, (0.0, 0.0))
-        settings = (0.0, -noise.REALISTIC_TRUNCATION)
-        controls = [self._noisy.controls(0, noise.REALISTIC, each) for each in settings]
-        runs = self._run_noisy(list(self.expected), controls)
+        builds = self._typical_runs or self._announce(list(self.expected), self._typical_controls())
+        runs, self._typical_runs = self._collect(builds), []
         return {
             name: (min(errors), max(errors))
             for name, value in self.expected.items()
@@ -122,6 +150,16 @@ class Yardstick:
     @cached_property
     def _noisy(self) -> noise.NoisyModel:
         return noise.NoisyModel(self.model, self.inputs, self.precision)
+
+    def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
+        found = self._for_each(lambda name: self._difference(name, actual[name]), names)
+        return dict(zip(names, found, strict=True))
+
+    def _for_each(self, work: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
+        if self._width == 1 or len(names) == 1:
+            return list(map(work, names))
+        with ThreadPoolExecutor(self._width) as threads:  # NumPy lets go of Python's lock.
+            return list(threads.map(work, names))
 
     def _difference(self, name: str, actual: Array) -> Difference:
         expected, spread = self.expected[name], self._spreads.get(name)
@@ -204,22 +242,41 @@ class Yardstick:
             except ReferenceFailed:
                 # The noise may have pushed an index or a size out of range. Use less, and scale.
                 gain, runs = 8.0, self._run_draws(behind, draws, 1 / 8)
-            for name in behind:
-                for run in runs:
-                    self._record(name, run[name], gain)
+            for run in runs:
+                self._for_each(partial(self._record, run, gain), behind)
 
     def _run_draws(self, names: Sequence[str], draws: range, scale: float) -> list[Tensors]:
-        return self._run_noisy(
-            names,
-            [self._noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws],
-        )
+        if self._first_draws and (draws, scale) == (range(_ROUNDS[0][0]), 1.0):
+            builds, self._first_draws = self._first_draws, []
+            with contextlib.suppress(ReferenceFailed):  # It ran all outputs, not only these.
+                return self._collect(builds)
+        return self._collect(self._announce(names, self._controls(draws, scale)))
 
-    def _run_noisy(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Tensors]:
+    def _controls(self, draws: range, scale: float) -> list[Tensors]:
+        return [self._noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws]
+
+    def _typical_controls(self) -> list[Tensors]:
+        settings = (0.0, -noise.REALISTIC_TRUNCATION)
+        return [self._noisy.controls(0, noise.REALISTIC, each) for each in settings]
+
+    def _announce(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
         model = cut.prune(self._noisy.graph, names)
-        return self.reference.run_wide(model, [self.inputs | each for each in controls])
+        samples = [self.inputs | each for each in controls]
+        share = math.ceil(len(samples) / self._width)
+        starts = range(0, len(samples), share)
+        return [self.reference.announce(model, samples[at : at + share]) for at in starts]
 
-    def _record(self, name: str, drawn: Array, gain: float) -> None:
-        expected, spread = self.expected[name], self._spreads[name]
+    def _hurry(self, builds: Sequence[Build]) -> None:
+        """Put them before the work that was only foreseen."""
+        for build in builds:
+            self.reference.runner.ask_for(build)
+
+    def _collect(self, builds: Sequence[Build]) -> list[Tensors]:
+        self._hurry(builds)
+        return [run for build in builds for run in self.reference.results(build)]
+
+    def _record(self, run: Tensors, gain: float, name: str) -> None:
+        drawn, expected, spread = run[name], self.expected[name], self._spreads[name]
         spread.draws += 1
         if drawn.shape != expected.shape:
             if drawn.ndim == expected.ndim:

@@ -23,7 +23,9 @@ def load_weights(model: ModelProto, folder: Path | None) -> None:
     plain = [tensor for tensor in tensors if tensor.data_type in PORTABLE_TYPES]
     is_large = sum(map(_widened_size, plain)) > _LARGEST_IN_MEMORY
     stay = {
-        id(each) for each in tensors[: len(model.graph.initializer)] if is_large and _can_stay(each)
+        id(each)
+        for each in tensors[: len(model.graph.initializer)]
+        if is_large and can_be_external(each)
     }
     for tensor in filter(external.is_external, tensors):
         if folder is None:
@@ -49,7 +51,7 @@ def _widened_size(tensor: TensorProto) -> int:
     return external.byte_size(tensor) * (2 if tensor.data_type in edit.NARROW_FLOATS else 1)
 
 
-def _can_stay(tensor: TensorProto) -> bool:
+def can_be_external(tensor: TensorProto) -> bool:
     return tensor.data_type in PORTABLE_TYPES and external.byte_size(tensor) >= _SMALLEST_EXTERNAL
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Backend
-from trt_bisect.graph import edit
+from trt_bisect.graph import edit, external
 from trt_bisect.report import words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
@@ -46,7 +46,10 @@ class Workaround:
 def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
     changed = replace(target, **fix.options) if fix.options else target  # type: ignore[type-var]
     return Workaround(
-        describe(fix), edit.copy(fix.model or model), as_given(list(fix.profiles)), changed
+        describe(fix),
+        edit.copy(external.without_spill(fix.model or model)),
+        as_given(list(fix.profiles)),
+        changed,
     )
 
 

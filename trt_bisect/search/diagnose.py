@@ -1,15 +1,16 @@
 """From a failing piece to a culprit, with the experiments that back it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trt_bisect.judge.reference import Reference
 from trt_bisect.search.classify import classify
 from trt_bisect.search.controls import rule_out_blind_blame
 from trt_bisect.search.narrow import Narrowing
-from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.problem import Answer, Order, Problem, Trial
 from trt_bisect.search.result import Diagnosis, Repeats
-from trt_bisect.search.scan import scan
+from trt_bisect.search.scan import first_order, scan
 from trt_bisect.search.subject import Selection
 from trt_bisect.tensors import identical
 
@@ -22,24 +23,35 @@ _PASSES_WITHOUT_CULPRIT = 5
 
 
 def diagnose(problem: Problem, start: Trial, evaluator: Reference | None) -> Diagnosis:
+    return conclude(narrowed(problem, start), evaluator)
+
+
+def narrowed(problem: Problem, start: Trial) -> Narrowing:
     problem.tries = 1
     search = Narrowing(problem, start)
     search.run()
-    return conclude(search, evaluator)
+    return search
 
 
 def conclude(
     search: Narrowing, evaluator: Reference | None, *, is_known: bool = False
 ) -> Diagnosis:
     """`is_known` says that a larger piece has been through this, with the same culprit."""
+    if evaluator and not search.fault:
+        evaluator.runner.start()
+    with search.problem.confirming():
+        return _conclude(search, evaluator, 1 if is_known else _PASSES_WITHOUT_CULPRIT)
+
+
+def _conclude(search: Narrowing, evaluator: Reference | None, passes: int) -> Diagnosis:
     problem = search.problem
-    problem.is_verbose = True  # Any of these trials may become the reproducer.
+    problem.foresee(_likely_orders(search, passes))
     repeats = _repeat(search)
     if repeats.is_flaky and repeats.failed > 1:
         # A piece may have passed by luck, and left an innocent node in. Ask more of a pass.
         misses = 1 - (repeats.failed - 1) / repeats.total
         problem.tries = min(_MOST_TRIES, math.ceil(math.log(_CHANCE_OF_FALSE_PASS, misses)))
-    first, passes = search.best, 1 if is_known else _PASSES_WITHOUT_CULPRIT
+    first = search.best
     if problem.tries > 1:
         search.run()
     found = Diagnosis("fails" if search.fault else "wrong")
@@ -57,20 +69,41 @@ def conclude(
     found.needed = search.needed(found.others)
     if not search.fault:
         classify(problem, found, evaluator)
-    problem.tries, problem.best, problem.is_verbose = 1, None, False
+    problem.tries, problem.best = 1, None
     return found
 
 
+def _likely_orders(search: Narrowing, passes: int) -> Iterator[Order]:
+    """What a steady fault needs from here on. None of it depends on the rest."""
+    problem, subject, best = search.problem, search.subject, search.best.selection
+    if _hangs(search):
+        return
+    judge = search.fault is None
+    yield Order(best, judge, fresh=True)
+    yield from [Order(best, judge)] * (_REPEATS - 2)
+    suspect, rest = _suspect_and_rest(search, search.best, search.nodes)
+    if rest and suspect not in rest and search.named_node() is None:
+        yield from problem.orders_to_check([Selection(rest)], search.fault, passes)
+    if judge and subject.markable(best.nodes):
+        yield first_order(problem, best)
+
+
+def _hangs(search: Narrowing) -> bool:
+    return search.fault is not None and search.fault.stage == "timeout"
+
+
 def _repeat(search: Narrowing) -> Repeats:
-    """Build the piece again, in a fresh worker so that no earlier trial has a hand in it."""
+    """Build the piece again, first in a fresh worker so that no earlier trial has a hand in it."""
     problem, trials = search.problem, [search.best]
-    problem.target.stop()
+    trials.append(problem.run(search.best.selection, judge=search.fault is None, fresh=True))
+    if problem.answer(trials[-1], search.fault) is not Answer.SAME:
+        problem.foresee([])
+        problem.target.renew()
 
     def failed() -> int:
         return sum(problem.answer(each, search.fault) is Answer.SAME for each in trials)
 
-    hangs = search.fault is not None and search.fault.stage == "timeout"
-    wanted = 2 if hangs else _REPEATS
+    wanted = 2 if _hangs(search) else _REPEATS
     while len(trials) < (wanted if failed() == len(trials) else _REPEATS_IF_FLAKY):
         trials.append(problem.run(search.best.selection, judge=search.fault is None))
     runs_differ = any(each.runs_differ for each in trials)
@@ -90,17 +123,10 @@ def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
     if found.culprit is not None:
         return
     while True:
-        real = subject.real_nodes(nodes) or sorted(nodes)
-        writers = problem.graph.producers(each.tensor for each in trial.wrong)
-        if trial.wrong and not writers:
+        suspect, rest = _suspect_and_rest(search, trial, nodes)
+        if suspect is None:
             found.doubt = "The wrong output is an input or a weight, so no node writes it."
             return
-        suspect = writers[0] if writers else real[-1]
-        # What follows the suspect cannot be fed, if the tensor between them cannot be cut.
-        gone = {suspect}
-        if suspect in subject.close(set(real) - gone, keep_pairs=False):
-            gone = problem.graph.descendants(gone)
-        rest = subject.close(set(real) - gone, keep_pairs=False)
         if not rest:
             found.culprit = suspect
             return
@@ -116,6 +142,22 @@ def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
         trial, nodes = without, rest
         if subject.close(rest) == rest:
             search.adopt(trial)
+
+
+def _suspect_and_rest(
+    search: Narrowing, trial: Trial, nodes: frozenset[int]
+) -> tuple[int | None, frozenset[int]]:
+    subject = search.subject
+    real = subject.real_nodes(nodes) or sorted(nodes)
+    writers = subject.graph.producers(each.tensor for each in trial.wrong)
+    if trial.wrong and not writers:
+        return None, frozenset()
+    suspect = writers[0] if writers else real[-1]
+    # What follows the suspect cannot be fed, if the tensor between them cannot be cut.
+    gone = {suspect}
+    if suspect in subject.close(set(real) - gone, keep_pairs=False):
+        gone = subject.graph.descendants(gone)
+    return suspect, subject.close(set(real) - gone, keep_pairs=False)
 
 
 def _look_inside(search: Narrowing, found: Diagnosis) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -62,8 +63,10 @@ class FollowUp:
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
         """A fault that took an hour to confirm must not be lost to an error in an extra step."""
+        started = time.monotonic()
         try:
             yield
+            logger.info("%s took %.1f s", name, time.monotonic() - started)
         except BudgetSpent:
             raise
         except Exception as error:

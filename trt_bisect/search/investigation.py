@@ -15,6 +15,7 @@ from trt_bisect.search.follow_up import FollowUp, Steps
 from trt_bisect.search.given_outputs import check_outputs
 from trt_bisect.search.problem import Problem, Trial
 from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.scan import first_order
 from trt_bisect.search.shape_samples import shape_samples
 from trt_bisect.search.subject import Subject
 from trt_bisect.search.unrunnable import explain_reference_failure
@@ -23,6 +24,8 @@ from trt_bisect.tensors import identical
 from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
+
+_WORTH_ALL_WORKERS = 32
 
 
 class Investigation:
@@ -41,10 +44,12 @@ class Investigation:
         self._problem = self._problem_for(0)
         self._whole: Trial | None = None
         self._search: WrongValues | None = None
+        self._first_yardstick: Yardstick | None = None
 
     def run(self) -> Result:
         try:
             self._run()
+            self._problem.foresee([])
             if self._whole:
                 follow_up = FollowUp(self._problem, self._evaluator, self._result, self._steps)
                 follow_up.run(self._case, self._whole)
@@ -69,7 +74,10 @@ class Investigation:
         if case.is_generated and case.profiles and not self._target.capabilities.cannot_run:
             self._add_shapes()
         samples = [sample for sample in case.samples for _ in range(runs)]
-        outcome = self._target.run(case.graph.model, samples, case.profiles)
+        build = self._target.announce(case.graph.model, samples, case.profiles, quick=True)
+        self._target.ask_for(build)
+        self._look_ahead()
+        outcome = self._target.outcome(build)
         result.log = outcome.log
         if outcome.failure:
             self._trace_failure(outcome)
@@ -94,6 +102,18 @@ class Investigation:
             starts = range(0, len(samples), runs)
             self._judge([replace(outcome, results=outcome.results[i : i + runs]) for i in starts])
 
+    def _look_ahead(self) -> None:
+        """While the untouched model builds, do what will be needed if it runs."""
+        problem, target, capabilities = self._problem, self._target, self._target.capabilities
+        if target.width == 1 or capabilities.cannot_run or not capabilities.takes_any_model:
+            return
+        whole, is_large = problem.subject.whole, len(problem.graph.nodes) > _WORTH_ALL_WORKERS
+        self._target.warm_up(None if is_large else 2)
+        self._first_yardstick = problem.yardstick(problem.subject.piece(whole))
+        if len(self._case.samples) == 1:
+            problem.foresee([first_order(problem, whole)])
+        self._first_yardstick.look_ahead(typical=True)
+
     def _add_shapes(self) -> None:
         case = self._case
         for sample in shape_samples(case.graph, case.profiles, self._reference):
@@ -106,7 +126,8 @@ class Investigation:
         return Problem(subject, self._target)
 
     def _choose(self, sample: int) -> Problem:
-        self._result.sample, self._problem = sample, self._problem_for(sample)
+        if sample != self._result.sample:
+            self._result.sample, self._problem = sample, self._problem_for(sample)
         return self._problem
 
     def _trace_failure(self, outcome: Outcome) -> None:
@@ -140,7 +161,8 @@ class Investigation:
             problem = self._choose(sample)
             whole = problem.subject.whole
             try:
-                yardstick = problem.yardstick(problem.subject.piece(whole))
+                ready = self._first_yardstick if sample == 0 else None
+                yardstick = ready or problem.yardstick(problem.subject.piece(whole))
                 trial = problem.judged(whole, outcome, yardstick)
             except ReferenceFailed as error:
                 unjudged = unjudged or (sample, str(error))

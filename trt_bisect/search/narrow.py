@@ -4,10 +4,10 @@ Smaller means a proper subset of the nodes. Faults are not monotonic (a cut can 
 that one needs), so a piece that passes says nothing certain about its subsets.
 """
 
-import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.problem import Answer, Order, Problem, Trial
 from trt_bisect.search.subject import Selection
 
 # Thinning costs about two builds for each node that has to stay. So it gives up after this many
@@ -15,12 +15,14 @@ from trt_bisect.search.subject import Selection
 _PATIENCE = 20
 _SHORT_PATIENCE = 8
 _LARGE = 64
+# A piece of more nodes than this is first tried in windows of a sixth, which overlap by half.
+_MEDIUM, _WINDOWS_APART = 24, 6
 
 
 class Narrowing:
     def __init__(self, problem: Problem, start: Trial) -> None:
         self.problem, self.subject = problem, problem.subject
-        self.best = problem.best = start
+        self.best = start
         self.fault = start.failure
         self.finished = False
         """Whether no single node can be cut out of the best piece."""
@@ -30,27 +32,25 @@ class Narrowing:
         return self.best.selection.nodes
 
     def run(self) -> None:
-        subject = self.subject
+        subject, self.problem.best = self.subject, self.best
         self._follow_hints()
         self._step_into_windows()
         self._bisect_both_ends()
         slow = self.fault is not None and self.fault.stage == "timeout"
-        done = self._thin(
-            subject.main_nodes, self._offer_with_support, _SHORT_PATIENCE if slow else _PATIENCE
-        )
+        patience = _SHORT_PATIENCE if slow else _PATIENCE
+        done = self._thin(subject.main_nodes, subject.with_support, patience)
         # The fault may need none of the weight and shape arithmetic, or lie wholly in it.
         main = subject.main_nodes(self.nodes)
-        if not self.offer(main):
-            self.offer(subject.real_nodes(self.nodes.difference(main)))
+        self._offer_until_one_fails([main, subject.real_nodes(self.nodes.difference(main))])
         patience = _PATIENCE if done and not slow else _SHORT_PATIENCE
-        self.finished = self._thin(subject.real_nodes, self.offer, patience)
+        self.finished = self._thin(subject.real_nodes, set, patience)
         constants = self.nodes.difference(subject.real_nodes(self.nodes))
         if self.fault and self.offer(constants):  # A Constant has attributes to trip over too.
-            self._thin(sorted, self.offer, _PATIENCE)
+            self._thin(sorted, set, _PATIENCE)
 
     def offer(self, nodes: Iterable[int]) -> bool:
         """Whether these nodes show the fault. If so, and they are fewer, they become the best."""
-        chosen = self.subject.close(self.nodes.intersection(nodes))
+        chosen = self._closed(nodes)
         if chosen == self.nodes:
             return True
         if not chosen or not chosen < self.nodes:
@@ -78,6 +78,23 @@ class Narrowing:
         order = sorted(self.nodes)
         return order[position] if position is not None and position < len(order) else None
 
+    def first_orders(self) -> Iterator[Order]:
+        """What `run` is likely to build first."""
+        return self._orders(self._small_windows())
+
+    def _closed(self, nodes: Iterable[int]) -> frozenset[int]:
+        return self.subject.close(self.nodes.intersection(nodes))
+
+    def _orders(self, candidates: Iterable[Iterable[int]]) -> Iterator[Order]:
+        smaller = (each for each in map(self._closed, candidates) if each and each < self.nodes)
+        return self.problem.orders_to_check(map(Selection, smaller), self.fault)
+
+    def _offer_until_one_fails(self, candidates: Sequence[Iterable[int]]) -> None:
+        for position, nodes in enumerate(candidates):
+            self.problem.foresee(self._orders(candidates[position:]))
+            if self.offer(nodes):
+                return
+
     def _offer_with_support(self, nodes: Iterable[int]) -> bool:
         return self.offer(self.subject.with_support(nodes))
 
@@ -89,34 +106,51 @@ class Narrowing:
             self.offer(graph.ancestors(graph.producers([self.best.wrong[0].tensor])))
 
     def _step_into_windows(self) -> None:
-        """Keep whichever of two overlapping windows fails, while the piece is large.
+        """Keep whichever of some overlapping windows fails, while the piece is large.
 
-        Finding one end at a time builds most of the piece log2(n) times. These builds add up to
-        at most 3.3 times the piece, and they find any fault that spans under a quarter of it.
+        Finding one end at a time builds most of the piece log2(n) times. The small windows add
+        up to under twice the piece, can be built all at once, and find a fault that spans under
+        a twelfth of it. The two large ones find any that spans under a quarter.
         """
-        while len(order := self.subject.main_nodes(self.nodes)) > _LARGE:
-            before, length = self.nodes, len(order) * 5 // 8
-            if not self._offer_with_support(order[:length]):
-                self._offer_with_support(order[-length:])
-            if self.nodes == before:
-                return
-            self._follow_hints()
+        for windows in (self._small_windows, self._large_windows):
+            while candidates := windows():
+                before = self.nodes
+                self._offer_until_one_fails([x for x in candidates if self._closed(x) != before])
+                if self.nodes == before:
+                    break
+                self._follow_hints()
+
+    def _small_windows(self) -> list[set[int]]:
+        order = self.subject.main_nodes(self.nodes)
+        if len(order) <= _MEDIUM:
+            return []
+        ends = [len(order) * half // (2 * _WINDOWS_APART) for half in range(2 * _WINDOWS_APART + 1)]
+        spans = zip(ends, ends[2:], strict=False)
+        return [self.subject.with_support(order[start:end]) for start, end in spans]
+
+    def _large_windows(self) -> list[set[int]]:
+        order = self.subject.main_nodes(self.nodes)
+        length = len(order) * 5 // 8
+        ends = (order[:length], order[-length:]) if len(order) > _LARGE else ()
+        return list(map(self.subject.with_support, ends))
 
     def _bisect_both_ends(self) -> None:
         """Find the shortest failing start of the piece, then the shortest failing end of that."""
         for step in (1, -1):
             order = self.subject.main_nodes(self.nodes)[::step]
-            bisect.bisect_left(
-                range(1, len(order)),
-                True,
-                key=lambda count: self._offer_with_support(order[:count]),
-            )
+            low, high = 1, len(order)
+            while low < high:
+                starts = (order[:count] for count in _midpoints(low, high))
+                self.problem.foresee(self._orders(map(self.subject.with_support, starts)))
+                middle = next(_midpoints(low, high))
+                fails = self._offer_with_support(order[:middle])
+                low, high = (low, middle) if fails else (middle + 1, high)
             self._follow_hints()
 
     def _thin(
         self,
         removable: Callable[[Iterable[int]], Sequence[int]],
-        offer: Callable[[Iterable[int]], bool],
+        complete: Callable[[Iterable[int]], set[int]],
         patience: int,
     ) -> bool:
         """Cut out ever shorter runs of nodes, until none can go. False if it gave up."""
@@ -126,14 +160,28 @@ class Narrowing:
             length = max(1, length // 2)
             before = self.nodes
             order = removable(before)[::-1]
-            for start in range(0, len(order), length):
+            runs = [order[start : start + length] for start in range(0, len(order), length)]
+            for position, run in enumerate(runs):
                 if target.trials - last_gain >= allowed:
                     return False
-                run, current = order[start : start + length], self.nodes
+                current = self.nodes
                 if not current.isdisjoint(run):
-                    offer(removable(current.difference(run)))
+                    rests = (complete(removable(current.difference(x))) for x in runs[position:])
+                    self.problem.foresee(self._orders(rests))
+                    self.offer(complete(removable(current.difference(run))))
                 if self.nodes != current:
                     self._follow_hints()
                     last_gain = target.trials
             if length == 1 and self.nodes == before:
                 return True
+
+
+def _midpoints(low: int, high: int) -> Iterator[int]:
+    """Where a binary search may look, the likeliest first."""
+    ranges = deque([(low, high)])
+    while ranges:
+        low, high = ranges.popleft()
+        if low < high:
+            middle = (low + high) // 2
+            yield middle
+            ranges += ((low, middle), (middle + 1, high))

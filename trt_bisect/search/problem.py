@@ -1,11 +1,14 @@
 """Try pieces on the target. Owns the trials, so that none is run twice without reason."""
 
+import contextlib
 import enum
+import itertools
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
 from trt_bisect.judge import failures
 from trt_bisect.judge.difference import Difference
@@ -14,12 +17,20 @@ from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.subject import Piece, Selection, Subject
 from trt_bisect.tensors import Tensors, identical
 from trt_bisect.trials.outcome import Failure, Outcome
-from trt_bisect.trials.runner import Runner
+from trt_bisect.trials.runner import Build, Runner
 
 logger = logging.getLogger(__name__)
 
 # Running a built engine again is cheap, and shows faults that come and go.
 _RUNS_PER_BUILD = 3
+
+
+class Order(NamedTuple):
+    """The arguments of `Problem.run`."""
+
+    selection: Selection
+    judge: bool
+    fresh: bool = False
 
 
 class Answer(enum.Enum):
@@ -45,17 +56,27 @@ class Trial:
     was_refused: bool = False
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """The work on one piece, which may already be under way."""
+
+    build: Build
+    yardstick: Yardstick | None
+
+
 class Problem:
     def __init__(self, subject: Subject, target: Runner) -> None:
         self.subject, self.target, self.graph = subject, target, subject.graph
         self.forgive_overflow = False
-        self.is_verbose = False
+        self._is_confirming = False
         self.tries = 1
         """How many builds must pass before a piece counts as clear."""
         self.best: Trial | None = None
         """The smallest piece so far that shows the fault being followed."""
         self.refusal: str | None = None
         self._history: dict[tuple[Selection, bool], list[Trial]] = {}
+        self._planned: dict[Order, list[_Plan]] = {}
+        self._last_yardstick: tuple[Selection, Yardstick] | None = None
         self.names = [*self.graph.producer, *self.graph.consumers]
         self.names += [node.name for node in self.graph.nodes]
         """What to mask in a failure's message."""
@@ -88,6 +109,37 @@ class Problem:
         logger.info("%d nodes: %s", len(selection.nodes), answer.value)
         return answer, history[attempt]
 
+    def orders_to_check(
+        self, selections: Iterable[Selection], fault: Failure | None, tries: int = 1
+    ) -> Iterator[Order]:
+        """The builds that `check` would make of these, if each were clear."""
+        for selection in selections:
+            history = self._history.get((selection, fault is None), [])
+            if all(self.answer(trial, fault) is Answer.CLEAR for trial in history):
+                yield from [Order(selection, fault is None)] * (
+                    max(tries, self.tries) - len(history)
+                )
+
+    def foresee(self, orders: Iterable[Order]) -> None:
+        """Start on what may be run next, the likeliest first, and stop all else.
+
+        It changes no answer. With one worker it does nothing, and does not read `orders`.
+        """
+        if (width := self.target.width) == 1:
+            return
+        wanted = Counter(itertools.islice(orders, width))
+        self._planned = {
+            order: plans[: wanted[order]]
+            for order, plans in self._planned.items()
+            if order in wanted
+        }
+        for order, count in wanted.items():
+            plans = self._planned.setdefault(order, [])
+            plans += (self._plan(order) for _ in range(count - len(plans)))
+        for order in wanted:
+            if yardstick := self._planned[order][0].yardstick:
+                yardstick.look_ahead()
+
     def has_passed(self, selection: Selection, fault: Failure | None) -> bool:
         """Whether the piece was tried, and was always clear."""
         trials = self._history.get((selection, fault is None), [])
@@ -105,28 +157,56 @@ class Problem:
         same = failures.same_failure(trial.failure, fault, self.names)
         return Answer.SAME if same else Answer.UNKNOWN
 
-    def run(self, selection: Selection, *, judge: bool) -> Trial:
-        """Build and run the piece anew."""
-        piece = self.subject.piece(selection)
-        runs = 1 if len(selection.marks) > 1 else self.runs_per_build
-        options = self.target.capabilities.verbose if self.is_verbose else {}
-        outcome = self.attempt(piece, runs, options)
+    def run(self, selection: Selection, *, judge: bool, fresh: bool = False) -> Trial:
+        """Build and run the piece anew. With `fresh`, in a process that has built nothing."""
+        order = Order(selection, judge, fresh)
+        plans = self._planned.get(order)
+        plan = plans.pop(0) if plans else self._plan(order)
+        outcome = self._outcome(plan.build)
         if outcome is None:
             return Trial(selection, was_refused=True)
-        if judge and outcome.results:
+        if plan.yardstick and outcome.results:
             try:
-                return self.judged(selection, outcome, self.yardstick(piece))
+                return self.judged(selection, outcome, plan.yardstick)
             except ReferenceFailed as error:
                 logger.info("The reference cannot judge this piece: %s", error)
         actual = outcome.results[0] if outcome.results else {}
         return Trial(selection, outcome.failure, actual=actual, log=outcome.log)
 
-    def attempt(
-        self, piece: Piece, runs: int = 1, options: Options | None = None
-    ) -> Outcome | None:
+    def attempt(self, piece: Piece) -> Outcome | None:
+        return self._outcome(self.target.announce(piece.model, [piece.inputs], piece.profiles))
+
+    @contextlib.contextmanager
+    def confirming(self) -> Iterator[None]:
+        """Any trial in here may become the reproducer, so has a full log and no short cut."""
+        self._planned, self._is_confirming = {}, True
+        try:
+            yield
+        finally:
+            self._planned, self._is_confirming = {}, False
+
+    def _plan(self, order: Order) -> _Plan:
+        selection = order.selection
+        piece = self.subject.piece(selection)
+        runs = 1 if len(selection.marks) > 1 else self.runs_per_build
+        build = self.target.announce(
+            piece.model,
+            [piece.inputs] * runs,
+            piece.profiles,
+            self.target.capabilities.verbose if self._is_confirming else {},
+            quick=not self._is_confirming,
+            fresh=order.fresh,
+        )
+        if not order.judge:
+            return _Plan(build, None)
+        if not self._last_yardstick or self._last_yardstick[0] != selection:
+            self._last_yardstick = selection, self.yardstick(piece)
+        return _Plan(build, self._last_yardstick[1])
+
+    def _outcome(self, build: Build) -> Outcome | None:
         """None if the user's function or hook cannot handle the piece, though it did the model."""
         try:
-            return self.target.run(piece.model, [piece.inputs] * runs, piece.profiles, options)
+            return self.target.outcome(build)
         except BisectError as error:
             logger.info("This piece cannot be tried: %s", error)
             self.refusal = str(error)

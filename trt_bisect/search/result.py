@@ -79,7 +79,7 @@ class Diagnosis:
 
     def attach(self, subject: Subject, trial: Trial) -> None:
         """Take a failed trial as the reproducer. Runs nothing, so it is safe after Ctrl-C."""
-        self.trial, self.piece = trial, subject.piece(trial.selection)
+        self.trial, self.piece = trial, subject.piece_to_keep(trial.selection)
         self.nodes, self.allowance = subject.graph.nodes, trial.allowance
         nodes = trial.selection.nodes - {self.culprit}
         self.others = list(dict.fromkeys(subject.main_nodes(nodes) + subject.real_nodes(nodes)))

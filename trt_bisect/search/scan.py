@@ -2,12 +2,14 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.graph import edit
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.search.problem import Problem
+from trt_bisect.judge.room import on_disk
+from trt_bisect.search.problem import Order, Problem
 from trt_bisect.search.subject import Piece, Selection
 from trt_bisect.tensors import Tensors, identical, is_float
 
@@ -37,20 +39,33 @@ class Scan:
         ]
 
 
-def scan(problem: Problem, selection: Selection) -> Scan:
-    """If the marked piece will not build, mark each half of the tensors in turn, and so on."""
-    result = Scan()
-    tensors = problem.subject.markable(selection.nodes)
-    batches = deque([tensors])
-    for _ in range(_MOST_BUILDS):
+def first_order(problem: Problem, selection: Selection) -> Order:
+    """The build that `scan` starts with."""
+    return Order(_marked(problem, selection, _batches(problem, selection)[0]), judge=False)
+
+
+def scan(
+    problem: Problem, selection: Selection, on_values: Callable[[Tensors], None] | None = None
+) -> Scan:
+    """If the marked piece will not build, mark each half of the tensors in turn, and so on.
+
+    `on_values` gets what the last marked run gave, before the slow work of judging it.
+    """
+    result, batches = Scan(), deque(_batches(problem, selection))
+    tensors, fits = [name for batch in batches for name in batch], len(batches) == 1
+    for _ in range(len(batches) - 1 + _MOST_BUILDS):
         if not batches:
             break
         batch = batches.popleft()
-        marked = replace(selection, marks=tuple(batch))
+        marked = _marked(problem, selection, batch)
         trial = problem.run(marked, judge=False)
         if trial.actual:
-            result.seen |= trial.actual
-            result.own |= _own_errors(problem, problem.subject.piece(marked), trial.actual)
+            if on_values and not batches:
+                on_values(trial.actual)
+            result.seen |= trial.actual if fits else on_disk(trial.actual)
+            own = _own_errors(problem, problem.subject.piece(marked), trial.actual)
+            operands = set(marked.marks).difference(batch)  # Judged in their own batch.
+            result.own |= {name: each for name, each in own.items() if name not in operands}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
             batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
     wrong = (name for name, each in result.own.items() if each.is_wrong)
@@ -60,6 +75,22 @@ def scan(problem: Problem, selection: Selection) -> Scan:
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
     return result
+
+
+def _batches(problem: Problem, selection: Selection) -> list[list[str]]:
+    subject = problem.subject
+    sizes = {name: subject.values[name].nbytes for name in subject.markable(selection.nodes)}
+    return subject.reference.room.batches(sizes) or [[]]
+
+
+def _marked(problem: Problem, selection: Selection, batch: list[str]) -> Selection:
+    """A node's own error shows only if its operands are marked too."""
+    graph, every = problem.graph, problem.subject.markable(selection.nodes)
+    wanted = set(batch)
+    if len(_batches(problem, selection)) > 1:
+        writers = graph.producers([*batch, *(graph.outputs if every[-1] in wanted else ())])
+        wanted.update(name for index in writers for name in graph.reads[index])
+    return replace(selection, marks=tuple(name for name in every if name in wanted))
 
 
 def _own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Difference]:

@@ -1,7 +1,7 @@
 """The model under investigation, at one sample, and the pieces that can be cut from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -146,10 +146,16 @@ class Subject:
         declarations = [self._declare_input(name, selection.static) for name in inputs]
         outputs = [self.declare_output(name) for name in cut.leaving(graph, selection.nodes)]
         model = cut.extract(graph, selection.nodes, declarations, outputs + marks, constants)
-        external.take_in(model, _LARGEST_TAKEN_IN)
+        if not any(map(external.is_spilled, external.weights(model))):
+            external.take_in(model, _LARGEST_TAKEN_IN)
         if selection.padded:
             model = edit.pad(model)
         return Piece(model, inputs, self._profiles_for(declarations, selection))
+
+    def piece_to_keep(self, selection: Selection) -> Piece:
+        """As `piece`, but it outlasts the call."""
+        piece = self.piece(selection)
+        return replace(piece, model=external.without_spill(piece.model))
 
     def _is_support(self, index: int) -> bool:
         written = self.graph.writes[index]

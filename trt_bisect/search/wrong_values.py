@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from trt_bisect.judge.difference import distance, norm
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
-from trt_bisect.search.diagnose import diagnose
+from trt_bisect.search.diagnose import conclude, diagnose, narrowed
+from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.scan import Scan, scan
@@ -37,14 +38,19 @@ class WrongValues:
         self.scan = Scan()
         self.unconfirmed = 0
         self.is_complete = True
+        self._plays: dict[tuple[int, ...], tuple[Tensors, Yardstick]] = {}
 
     def run(self) -> None:
-        self.scan = scan(self._problem, self._subject.whole)
+        self.scan = scan(self._problem, self._subject.whole, self._foresee_bisection)
         self._confirm_suspects()
         if self._whole.wrong:
             self._bisect_what_is_left()
-        elif not self.found and self._marking_made_it_better():
+        elif not self.found and self._marking_made_it_better(self.scan.seen):
             self._follow_the_excess()
+
+    def _foresee_bisection(self, marked: Tensors) -> None:
+        if self._whole.wrong and self._marking_made_it_better(marked):
+            self._problem.foresee(Narrowing(self._problem, self._whole).first_orders())
 
     def _confirm_suspects(self) -> None:
         for suspect in self.scan.suspects:
@@ -53,7 +59,9 @@ class WrongValues:
             if len(self.found) >= _MOST_FINDINGS or self.unconfirmed >= _MOST_UNCONFIRMED:
                 self.is_complete = False
                 return
-            trials = (self._check(self._around(suspect, radius)) for radius in _RADII)
+            pieces = [self._around(suspect, radius) for radius in _RADII]
+            self._foresee(pieces)
+            trials = map(self._check, pieces)
             if trial := next((each for each in trials if each and each.wrong), None):
                 self._follow(trial)
             else:
@@ -87,14 +95,23 @@ class WrongValues:
                 break
 
     def _follow(self, trial: Trial) -> None:
-        found = diagnose(self._problem, trial, self._evaluator)
+        search = narrowed(self._problem, trial)
+        self._played([search.best])  # The reference can run while the fault is confirmed.
+        found = conclude(search, self._evaluator)
         assert found.trial
         self._left -= set(self._subject.main_nodes(found.trial.selection.nodes))
         (self.found if self._is_in_the_model(found) else self.set_aside).append(found)
 
-    def _check(self, nodes: Iterable[int]) -> Trial | None:
+    def _closed(self, nodes: Iterable[int]) -> frozenset[int]:
         subject = self._subject
-        chosen = subject.close(subject.with_support(subject.main_nodes(nodes)))
+        return subject.close(subject.with_support(subject.main_nodes(nodes)))
+
+    def _foresee(self, pieces: Iterable[Iterable[int]]) -> None:
+        distinct = dict.fromkeys(filter(None, map(self._closed, pieces)))
+        self._problem.foresee(self._problem.orders_to_check(map(Selection, distinct), None))
+
+    def _check(self, nodes: Iterable[int]) -> Trial | None:
+        chosen = self._closed(nodes)
         if not chosen:
             return None
         answer, trial = self._problem.check(Selection(chosen), None)
@@ -107,11 +124,10 @@ class WrongValues:
             nodes = set(sorted(wider, key=lambda n: abs(n - centre))[:_LARGEST_NEIGHBOURHOOD])
         return nodes
 
-    def _wrong_tensors(self, faults: Iterable[Diagnosis]) -> Tensors:
-        trials = [each.trial for each in faults if each.trial]
+    def _wrong_tensors(self, trials: Iterable[Trial | None]) -> Tensors:
         return {
             each.tensor: trial.actual[each.tensor]
-            for trial in trials
+            for trial in filter(None, trials)
             for each in trial.wrong
             if each.tensor in self._subject.values
         }
@@ -120,17 +136,34 @@ class WrongValues:
         """Whether the reference, given these faults' wrong values, gives the target's outputs."""
         if not faults:
             return False
-        model, inputs = self._subject.values.with_values(self._wrong_tensors(faults))
         try:
-            return self._problem.yardstick(Piece(model, inputs, ())).agrees(self._whole.actual)
+            return self._played([each.trial for each in faults]).agrees(self._whole.actual)
         except ReferenceFailed:
             return False
+
+    def _played(self, trials: Iterable[Trial | None]) -> Yardstick:
+        """For the whole model with these trials' wrong values in it."""
+        wrong = self._wrong_tensors(trials)
+        key = tuple(map(id, wrong.values()))
+        if key not in self._plays:
+            model, inputs = self._subject.values.with_values(wrong)
+            yardstick = self._problem.yardstick(Piece(model, inputs, ()))
+            if self._whole.wrong:
+                yardstick.look_ahead()
+            self._plays[key] = wrong, yardstick  # The arrays are kept, so their ids stay theirs.
+        return self._plays[key][1]
+
+    def _outputs_with(self, fault: Diagnosis) -> Tensors | None:
+        try:
+            return self._played([fault.trial]).expected
+        except ReferenceFailed:
+            return None
 
     def _adds_to(self, first: Diagnosis, second: Diagnosis) -> bool:
         """Whether the second fault, alone, would give wrong outputs other than those seen."""
         if second.repeats and second.repeats.is_flaky:
             return False
-        outputs = self._subject.values.run_with(self._wrong_tensors([second]))
+        outputs = self._outputs_with(second)
         if outputs is None or self._yardstick.agrees(outputs) or self._explains([second]):
             return False
         return not self._explains([first, second]) or not self._independent(first, second)
@@ -138,8 +171,8 @@ class WrongValues:
     def _independent(self, first: Diagnosis, second: Diagnosis) -> bool:
         """False if the second comes before the first, whose values then hide its effect."""
         graph = self._graph
-        later = graph.ancestors(graph.producers(self._wrong_tensors([first])))
-        return later.isdisjoint(graph.producers(self._wrong_tensors([second])))
+        later = graph.ancestors(graph.producers(self._wrong_tensors([first.trial])))
+        return later.isdisjoint(graph.producers(self._wrong_tensors([second.trial])))
 
     def _is_in_the_model(self, found: Diagnosis) -> bool:
         """Cutting, like marking, can cause a fault that the user's engine does not have.
@@ -152,7 +185,7 @@ class WrongValues:
         wrong = {each.tensor for each in self._whole.wrong}
         if found.trial.selection.untouched or (found.repeats and found.repeats.is_flaky):
             return True
-        predicted = self._subject.values.run_with(self._wrong_tensors([found]))
+        predicted = self._outputs_with(found)
         if predicted is None:
             return bool(wrong)
         moved = {name: _gap(expected, predicted, name) for name in expected if name in actual}
@@ -164,14 +197,13 @@ class WrongValues:
         # Overflow or an undefined value that changes no output is nothing to mend.
         return found.verdict == "wrong"
 
-    def _marking_made_it_better(self) -> bool:
-        """The marked run's nodes all passed, so its output error is a sample of mere rounding."""
+    def _marking_made_it_better(self, seen: Tensors) -> bool:
+        """If the marked run's nodes all pass, its output error is a sample of mere rounding."""
         expected, differences = self._yardstick.expected, self._whole.differences or {}
         return any(
             each.excess
-            and name in self.scan.seen
-            and _gap(expected, self._whole.actual, name)
-            > _CLEARLY * _gap(expected, self.scan.seen, name)
+            and name in seen
+            and _gap(expected, self._whole.actual, name) > _CLEARLY * _gap(expected, seen, name)
             for name, each in differences.items()
         )
 
@@ -185,6 +217,7 @@ class WrongValues:
             length = (len(nodes) + 1) // 2
             length = max(2, length)
             starts = dict.fromkeys((0, (len(nodes) - length) // 2, len(nodes) - length))
+            self._foresee(nodes[start : start + length] for start in starts)
             scores = {}
             for start in starts:
                 trial = self._check(nodes[start : start + length])

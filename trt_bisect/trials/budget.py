@@ -20,6 +20,10 @@ class Budget:
         self._seconds, self._builds = seconds, builds
         self.deadline = None if seconds is None else time.monotonic() + seconds
 
+    @property
+    def counts_builds(self) -> bool:
+        return self._builds is not None
+
     def check(self, builds: int = 0) -> None:
         """Raise if the time is up, or if this many builds in all would be too many."""
         if self._builds is not None and builds > self._builds:

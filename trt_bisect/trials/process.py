@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,18 @@ sys.path[:], sys.argv[:] = sys.argv[1:end], sys.argv[end + 1 :]
 from trt_bisect.trials.worker import serve
 serve(*pipes)
 """
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.02
+_LAST_WORDS_SECONDS = 0.2
+_PIPE_BYTES = 2**20
 _LARGEST_LOG = 16 * 2**20
 
 
 class WorkerDied(Exception):
     """The message says how."""
+
+
+class Abandoned(Exception):
+    """What was being waited for is no longer wanted."""
 
 
 class Process:
@@ -50,6 +57,7 @@ class Process:
             stderr=self._log,
             start_new_session=True,  # Ctrl-C is the parent's to handle.
         )
+        self._widen_pipes()
         self._replies: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, daemon=True).start()
 
@@ -60,18 +68,23 @@ class Process:
             pickle.dump(message, self._child.stdin, pickle.HIGHEST_PROTOCOL)
             self._child.stdin.flush()
 
-    def receive(self, deadline: float | None = None) -> tuple[str, Any]:
+    def receive(
+        self, is_unwanted: Callable[[], bool], deadline: float | None = None
+    ) -> tuple[str, Any]:
         """The next reply. Raises WorkerDied, or TimeoutError past a `time.monotonic` deadline."""
-        exited = False
+        exited: float | None = None
         while True:
+            if is_unwanted():
+                raise Abandoned
             try:
-                reply = self._replies.get(timeout=_POLL_SECONDS)
+                reply = self._replies.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 if deadline is not None and time.monotonic() > deadline:
                     raise TimeoutError from None
                 # A forked child of the worker can hold the pipe open after the worker dies.
-                if not exited:
-                    exited = self._child.poll() is not None
+                if exited is None and self._child.poll() is not None:
+                    exited = time.monotonic()
+                if exited is None or time.monotonic() < exited + _LAST_WORDS_SECONDS:
                     continue
                 reply = None
             if reply is None:
@@ -96,6 +109,15 @@ class Process:
         with contextlib.suppress(OSError):
             self._child.stdin.close()
         self._log.close()
+
+    def _widen_pipes(self) -> None:
+        """A reader needs Python's global lock each time that it has emptied the pipe."""
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def _read_replies(self) -> None:
         assert self._child.stdout

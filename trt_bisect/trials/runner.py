@@ -1,23 +1,48 @@
-"""Run models on one backend, in a worker that is reused until it fails."""
+"""Run models on one backend, within the budget, and never twice.
 
-import logging
-import time
+A search is written as if builds ran one at a time. It may announce those that it is likely to
+need, and idle workers then start on them. Only a build that is asked for reaches the cache or
+the search, so the answer does not depend on the number of workers.
+"""
+
+import concurrent.futures
+import weakref
 from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
 
 import cloudpickle
 from onnx import ModelProto
 
 from trt_bisect.backends import identity
-from trt_bisect.backends.base import VERBOSE, Backend, Capabilities, Job, Options, Phase
+from trt_bisect.backends.base import Backend, Capabilities, Job, Options
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.budget import Budget
 from trt_bisect.trials.cache import Cache
-from trt_bisect.trials.outcome import Failure, Outcome
-from trt_bisect.trials.process import Process, WorkerDied
+from trt_bisect.trials.local import LocalWorker
+from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.pool import Pool, Task
+from trt_bisect.trials.process import Abandoned
+from trt_bisect.trials.remote import RemoteWorker
+from trt_bisect.trials.workers import Workers
 
-logger = logging.getLogger(__name__)
+_Value = TypeVar("_Value")
+_BUDGET_POLL_SECONDS = 0.05
+
+
+class Build:
+    """One job. If nothing refers to it any more, it is cancelled."""
+
+    def __init__(self, model: ModelProto, task: Task) -> None:
+        self.files = external.fingerprint(model)
+        self.task = task
+        self.key: str | None = None
+        self.is_asked_for = False
+        self.recalled: Outcome | None = None
+        weakref.finalize(self, task.drop)
 
 
 class Runner:
@@ -27,24 +52,33 @@ class Runner:
         timeout: float | None = None,
         budget: Budget | None = None,
         cache: Cache | None = None,
+        workers: Workers | None = None,
     ) -> None:
         try:
-            self._backend: bytes = cloudpickle.dumps(backend)
+            pickled: bytes = cloudpickle.dumps(backend)
         except Exception as error:
             raise BisectError(
                 f"The backend cannot be sent to a worker process ({error}). "
                 "Create sessions, locks and open files inside the function, not outside it."
             ) from None
         self.timeout, self._budget = timeout, budget or Budget()
-        self._process: Process | None = None
-        self._ready = False
-        self._capabilities: Capabilities | None = None
+        self._workers = workers or Workers(1)
+        executor = self._workers.executor
+        self._pool = Pool(
+            partial(LocalWorker, pickled)
+            if executor is None
+            else partial(RemoteWorker, executor, pickled)
+        )
         functions = backend._functions()
         # A function can change through what it imports or reads, so the user must opt in.
         may_cache = cache is not None and (cache.is_chosen or not functions)
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
         self._cache = cache if may_cache and all(self._code) else None
-        self.builds = 0
+        self._is_replaying = self._cache is not None
+        self.weight_bytes = 0
+        """The size of the largest model to come, which limits the number of workers."""
+        self.trials = 0
+        """Builds asked for. Unlike `builds`, it is the same with any cache and any workers."""
         self.recalled = 0
         """How many builds the cache saved."""
 
@@ -52,37 +86,109 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self._pool.close()
 
     @property
     def capabilities(self) -> Capabilities:
-        if self._capabilities is None:
-            self._wait_until_ready()
-        assert self._capabilities
-        return self._capabilities
+        if not self._pool.capabilities.done():
+            self.start()
+        return self._pool.capabilities.result()
 
     @property
     def as_started(self) -> Capabilities:
         """As `capabilities`, but never waits for a worker."""
-        return self._capabilities or Capabilities("not started")
+        started = self._pool.capabilities
+        is_known = started.done() and not started.exception()
+        return started.result() if is_known else Capabilities("not started")
 
     @property
-    def trials(self) -> int:
-        """What a search must count, so that it takes the same path with the cache as without."""
-        return self.builds + self.recalled
+    def builds(self) -> int:
+        """All that were started, wanted or not."""
+        return self._pool.builds
 
-    def start(self) -> Process:
-        """Start the worker, without waiting for it."""
-        if self._process is None:
-            self._process = Process()
-            self._process.send(self._backend)
-        return self._process
+    @property
+    def width(self) -> int:
+        """How many builds are worth announcing at once. At 1, none starts before it is needed."""
+        if self._is_replaying or self._budget.counts_builds:
+            return 1
+        chosen = self._workers.choose(self.capabilities, self.weight_bytes)
+        return int(min(chosen, self._pool.most))
 
-    def stop(self) -> None:
-        """End the worker. The next run starts a fresh one."""
-        if self._process is not None:
-            self._process.kill()
-        self._process, self._ready = None, False
+    def start(self) -> None:
+        """Start one worker, without waiting for it."""
+        self._pool.grow(1)
+
+    def warm_up(self, most: int | None = None) -> None:
+        """Start more, or all."""
+        self._pool.grow(min(self.width, most or self.width))
+
+    def renew(self) -> None:
+        """No later build runs in a process that has built something by now."""
+        self._pool.renew()
+
+    def announce(
+        self,
+        model: ModelProto,
+        samples: Sequence[Tensors],
+        profiles: Sequence[Profile] = (),
+        options: Options | None = None,
+        *,
+        timed: bool = False,
+        quick: bool = False,
+        fresh: bool = False,
+    ) -> Build:
+        """A build that may be needed. See Job for `quick`, and Task for `fresh`."""
+        plain, folder = external.detached(model)
+        job = Job(plain.SerializeToString(), samples, profiles, options or {}, timed, folder, quick)
+        build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
+        if (width := self.width) > 1:
+            self._pool.put(build.task, width, first=False)
+        return build
+
+    def ask_for(self, build: Build) -> None:
+        """Read it from the cache, or start it. Raises BudgetSpent if it is not covered."""
+        if build.is_asked_for:
+            return
+        task, capabilities = build.task, self.capabilities
+        builds = capabilities.builds_for(task.job)
+        if self._cache and capabilities.identity and not task.job.timed:
+            facts = (capabilities.identity, self._code, task.timeout, build.files)
+            build.key = self._cache.key(repr(facts), task.job)
+            build.recalled = self._cache.get(build.key)
+        if build.recalled:
+            self.recalled += builds
+            task.drop()
+        else:
+            self._budget.check(self.builds + builds)
+            self._is_replaying = False
+            self._pool.put(task, self.width, first=True)
+        build.is_asked_for = True
+        self.trials += builds
+
+    def outcome(self, build: Build) -> Outcome:
+        """Wait for it. Whatever went wrong with the model is in the outcome."""
+        self.ask_for(build)
+        if build.recalled:
+            return build.recalled
+        task = build.task
+        try:
+            outcome = self._finish(task)
+        except Abandoned:
+            outcome = self._alone(task)
+        failure = outcome.failure
+        # Other builds take memory and time, so only a build that ran alone can lack either.
+        if (
+            failure
+            and task.had_company
+            and (failure.is_out_of_memory or failure.stage == "timeout")
+        ):
+            self._pool.most = 1
+            self._pool.close()
+            outcome = self._alone(task)
+        # How much memory is free depends on what else is running.
+        if self._cache and build.key and not (outcome.failure and outcome.failure.is_out_of_memory):
+            self._cache.put(build.key, outcome)
+        return outcome
 
     def run(
         self,
@@ -93,25 +199,8 @@ class Runner:
         *,
         timed: bool = False,
     ) -> Outcome:
-        """Build the model and run every sample. Whatever goes wrong is in the outcome.
-
-        Raises BudgetSpent in place of a build that the budget does not cover.
-        """
-        builds = 1 if self.capabilities.builds_once else len(samples)
-        plain, folder = external.detached(model)
-        job = Job(plain.SerializeToString(), samples, profiles, options or {}, timed, folder)
-        if not self._cache or not self.capabilities.identity or timed:
-            return self._build(job, builds, len(model.graph.node))
-        facts = (self.capabilities.identity, self._code, self.timeout, external.fingerprint(model))
-        key = self._cache.key(repr(facts), job)
-        if outcome := self._cache.get(key):
-            self.recalled += builds
-            return outcome
-        outcome = self._build(job, builds, len(model.graph.node))
-        # How much memory is free depends on what else is running.
-        if not (outcome.failure and outcome.failure.is_out_of_memory):
-            self._cache.put(key, outcome)
-        return outcome
+        """Build the model and run every sample."""
+        return self.outcome(self.announce(model, samples, profiles, options, timed=timed))
 
     def run_each(
         self,
@@ -134,77 +223,18 @@ class Runner:
                 outcomes += [Outcome(failure=outcome.failure, log=outcome.log)] * count
         return outcomes
 
-    def _build(self, job: Job, builds: int, nodes: int) -> Outcome:
-        self._budget.check(self.builds + builds)
-        process = self._wait_until_ready()
-        self.builds += builds
-        started = time.monotonic()
-        try:
-            process.send(job)
-            outcome = self._await_outcome(process, self.timeout and started + self.timeout * builds)
-        except BisectError:
-            raise
-        except BaseException:
-            self.stop()  # It is still busy with this job.
-            raise
-        failure = outcome.failure
-        logger.debug(
-            "%s: %d nodes, %.2f s, %s",
-            self.capabilities.description,
-            nodes,
-            time.monotonic() - started,
-            failure or "ran",
-        )
-        if failure and not self._is_sound(failure, outcome.log):
-            self.stop()
-        return outcome
+    def _alone(self, task: Task) -> Outcome:
+        again = Task(task.job, task.timeout, task.nodes, task.fresh)
+        self._pool.put(again, 1, first=True)
+        return self._finish(again)
 
-    def _is_sound(self, failure: Failure, log: str) -> bool:
-        """A CUDA error poisons the context, and would fail the innocent models that follow."""
-        if failure.stage == "run":
-            return self.capabilities.survives_errors
-        lines = (line for line in log.splitlines() if not line.startswith(VERBOSE))
-        return failure.stage in ("parse", "build") and not any("cuda" in x.lower() for x in lines)
-
-    def _await_outcome(self, process: Process, deadline: float | None) -> Outcome:
-        phase: Phase = "parse"
-        results, latencies, failure = [], [], None
-        deadline = min(filter(None, (deadline, self._budget.deadline)), default=None)
+    def _finish(self, task: Task) -> Outcome:
         try:
-            while (reply := process.receive(deadline))[0] != "done":
-                kind, content = reply
-                if kind == "misuse":
-                    raise BisectError(content)
-                if kind == "failed":
-                    failure = Failure(phase, phase, *content)
-                    break
-                if kind == "phase":
-                    phase = content
-                else:
-                    results.append(content[0])
-                    latencies.append(content[1])
-        except TimeoutError:
+            return self._wait(task.outcome)
+        finally:
+            task.drop()
+
+    def _wait(self, future: "Future[_Value]") -> _Value:
+        while not concurrent.futures.wait([future], _BUDGET_POLL_SECONDS).done:
             self._budget.check()
-            failure = Failure("timeout", phase, f"no result within {self.timeout:g} s")
-        except WorkerDied as death:
-            failure = Failure("crash", phase, str(death))
-        if failure:
-            return Outcome([], failure, process.new_log(), latencies, before_failure=results)
-        return Outcome(results, None, process.new_log(), latencies)
-
-    def _wait_until_ready(self) -> Process:
-        process = self.start()
-        if not self._ready:
-            try:
-                kind, content = process.receive()
-            except WorkerDied as death:
-                last_words = " ".join(process.new_log().strip().splitlines()[-3:])
-                raise BisectError(
-                    f"A worker could not start: {death}. {last_words} "
-                    "Check that the backend's modules import in a new Python process."
-                ) from None
-            if kind == "misuse":
-                raise BisectError(content)
-            self._capabilities, self._ready = content, True
-            process.new_log()
-        return process
+        return future.result()

@@ -1,0 +1,171 @@
+"""Time trt_bisect and Polygraphy to a reproducer, on the same real faults and the same GPU.
+
+MODELS is a folder from `export_models.py MODELS bert_base resnet50 resnet18 --tokens 128`.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import trt_bisect as tb
+from benchmarks import grafts, peer
+from benchmarks.watch import watching
+from tests.models import CASES, ONLY_LOCATE
+from trt_bisect.backends.base import Job
+from trt_bisect.backends.stopwatch import Stopwatch
+from trt_bisect.judge.reference import Reference
+from trt_bisect.trials.runner import Runner
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    fault: tuple | None = None
+    after: str = "LayerNormalization"
+    tolerance: float | None = None
+    """For Polygraphy: above the healthy model's rounding, and below the fault."""
+
+
+BENCHMARKS = {
+    "bert_healthy": Case("bert_base_fp32"),
+    "bert_hidden": Case("bert_base_fp32", grafts.HIDDEN, tolerance=0.02),
+    "bert_shown": Case("bert_base_fp32", grafts.SHOWN, tolerance=0.02),
+    "resnet50_shown": Case("resnet50_fp32", grafts.SHOWN, "Relu", tolerance=10),
+    "resnet18_shown": Case("resnet18_fp32", grafts.SHOWN, "Relu", tolerance=0.1),
+    "generated_487": Case("generated_487", tolerance=0.005),
+    "generated_1349": Case("generated_1349", tolerance=0.005),
+}
+
+
+def write_case(case, models, folder):
+    source = CASES / case.model if (CASES / case.model).exists() else models / case.model
+    shutil.copytree(source, folder)
+    if case.fault:
+        model = grafts.grafted(onnx.load(source / "model.onnx"), case.fault, case.after)
+        onnx.save(model, folder / "model.onnx")
+
+
+def floor(folder, target):
+    """Seconds for one build and run, in a process that is ready and holds the model."""
+    inputs = dict(np.load(folder / "inputs.npz"))
+    job = Job((folder / "model.onnx").read_bytes(), [inputs], [])
+    description = target._start(0).description
+    started = time.perf_counter()
+    target._build(job, lambda phase: None)(inputs, Stopwatch(False))
+    return time.perf_counter() - started, description
+
+
+def reproducer_cells(model, inputs, target):
+    """Its size, and whether it fails when built once more."""
+    report = tb.bisect(model, inputs, target=target, cache=None, max_builds=1)
+    size = sum(node.op_type != "Constant" for node in model.graph.node)
+    return size, "yes" if report.verdict == "wrong" else "no"
+
+
+def ours(case, folder, target, later_steps):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        least, description = fresh.submit(floor, folder, target).result()
+    arguments = (folder / "model.onnx", folder / "inputs.npz")
+    with watching() as seen:
+        started = time.perf_counter()
+        report = tb.bisect(*arguments, target=target, cache=folder / "cache", **ONLY_LOCATE)
+        seconds = time.perf_counter() - started
+    culprit = report.culprit and report.culprit.name
+    cells = ("", "")
+    if report.reproducer:
+        cells = reproducer_cells(report.reproducer.model, report.reproducer.inputs, target)
+    later = ""
+    if later_steps and report.reproducer:
+        with watching() as rest:
+            full = tb.bisect(*arguments, target=target, cache=folder / "cache")
+        later = "; ".join(f"{step}: {took:.1f} s" for step, took in rest.steps.items())
+        later += f" ({'found' if full.workaround else 'none found'})"
+    answer = f"{report.verdict} at `{culprit}`" if culprit else report.verdict
+    if case.fault and culprit != case.fault[2]:
+        answer += " (not the graft)"
+    row = (f"{seconds:.1f}", f"{seconds / least:.1f}", report.builds, seen.nodes, *cells)
+    return (answer, f"{least:.1f}", *row), later, description
+
+
+def theirs(case, folder, flags):
+    work = folder / "polygraphy"
+    work.mkdir()
+    peer.prepare(folder, work)
+    started = time.perf_counter()
+    model, built = peer.reduce(folder, work, case.tolerance, flags)
+    return model, built, time.perf_counter() - started
+
+
+def their_row(folder, target, model, built, seconds):
+    """Polygraphy saves no inputs, so its reproducer is fed the reference's values."""
+    with Runner(tb.OnnxRuntime()) as runner:
+        whole, inputs = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
+        values = Reference(runner).every_value(whole, inputs)
+    feeds = {value.name: values[value.name] for value in model.graph.input}
+    return (
+        "",
+        "",
+        f"{seconds:.1f}",
+        "",
+        len(built),
+        sum(built),
+        *reproducer_cells(model, feeds, target),
+    )
+
+
+def show(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--peer-jobs", type=int, default=1, help="chains at once; 0: skip them")
+    parser.add_argument("--no-later-steps", action="store_true", help="shrinking, the workaround")
+    parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
+    parser.add_argument("--verbose", action="store_true", help="log each build with its time")
+    args = parser.parse_args()
+    if args.verbose:
+        logging.basicConfig(format="%(relativeCreated)d %(message).200s")
+        logging.getLogger("trt_bisect").setLevel(logging.DEBUG)
+    target, flags = tb.TensorRT(), []
+    if args.tacticSources:  # Polygraphy's own default is TF32 off.
+        target = tb.TensorRT(tf32=False, tactic_sources=args.tacticSources)
+        flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
+        flags += ["--load-timing-cache", "timings", "--save-timing-cache", "timings"]
+    cases = {name: BENCHMARKS[name] for name in args.names or BENCHMARKS}
+    columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Builds,Nodes built,Reproducer nodes,Fails"
+    show(*columns.split(","))
+    show(*["---"] * len(columns.split(",")))
+    with tempfile.TemporaryDirectory() as scratch:
+        folders, notes = {name: Path(scratch, name) for name in cases}, []
+        for name, case in cases.items():
+            write_case(case, args.models, folders[name])
+            row, later, description = ours(case, folders[name], target, not args.no_later_steps)
+            show(f"`{name}`", "trt_bisect", *row)
+            notes += [f"`{name}`: {later}"] if later else []
+        print(*notes, description, sep="\n", file=sys.stderr, flush=True)
+        faulty = [name for name, case in cases.items() if case.tolerance and args.peer_jobs]
+        with ThreadPoolExecutor(args.peer_jobs or 1) as pool:
+            chains = [pool.submit(theirs, cases[name], folders[name], flags) for name in faulty]
+        for name, chain in zip(faulty, chains, strict=True):
+            if error := chain.exception():
+                log = (folders[name] / "polygraphy" / "log").read_text()
+                show(f"`{name}`", "Polygraphy", f"stopped: {log.splitlines()[-1:] or error}")
+            else:
+                show(f"`{name}`", "Polygraphy", *their_row(folders[name], target, *chain.result()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Keep the inner tensors that are in memory at once within a budget."""
+
+import tempfile
+from collections.abc import Mapping
+from numbers import Real
+
+import numpy as np
+
+from trt_bisect import machine
+from trt_bisect.errors import BisectError
+from trt_bisect.tensors import Tensors
+
+# Judging a tensor takes about twenty times its size: both sides' values, the noisy draws, and
+# each of those once more in a worker.
+_SHARE_OF_MEMORY = 1 / 32
+_ALIGNMENT = 64
+
+
+class Room:
+    def __init__(self, most: float | None = None) -> None:
+        """In bytes."""
+        if most is not None and not (isinstance(most, Real) and float(most) > 0):
+            raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
+        self._most = most or machine.memory() * _SHARE_OF_MEMORY
+
+    def batches(self, sizes: Mapping[str, int]) -> list[list[str]]:
+        """In order. A tensor that is too large by itself is a batch of one."""
+        batches: list[list[str]] = []
+        left = 0.0
+        for name, size in sizes.items():
+            if not batches or size > left:
+                batches.append([])
+                left = self._most
+            batches[-1].append(name)
+            left -= size
+        return batches
+
+
+def on_disk(tensors: Tensors) -> Tensors:
+    """The same values, mapped from a file that has no name and goes when they do."""
+    plain = {name: x for name, x in tensors.items() if x.size and x.dtype.kind not in "OSU"}
+    if not plain:
+        return tensors
+    try:
+        with tempfile.TemporaryFile() as file:
+            starts = []
+            for array in plain.values():
+                starts.append(file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT))
+                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.flush()
+            mapped = np.asarray(np.memmap(file, np.uint8, "r"))
+    except OSError as error:
+        raise BisectError(
+            f"The inner tensors fit neither in memory nor in {tempfile.gettempdir()}: {error}. "
+            "Set TMPDIR to a larger disk, or use a smaller batch."
+        ) from None
+    return tensors | {
+        name: mapped[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+        for start, (name, x) in zip(starts, plain.items(), strict=True)
+    }

@@ -1,0 +1,100 @@
+"""A worker on this machine: one process, which is reused until it fails."""
+
+import time
+from collections.abc import Callable
+
+from trt_bisect.backends.base import VERBOSE, Capabilities, Job, Phase
+from trt_bisect.errors import BisectError
+from trt_bisect.trials.outcome import Failure, Outcome
+from trt_bisect.trials.process import Process, WorkerDied
+
+
+class LocalWorker:
+    """Its process dies with the thread that started it, so one thread must make every call."""
+
+    def __init__(self, backend: bytes, number: int) -> None:
+        self._backend, self._number = backend, number
+        self._process: Process | None = None
+        self._capabilities: Capabilities | None = None
+
+    def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
+        if self._capabilities is None:
+            self._process = process = Process()
+            try:
+                self._capabilities = self._greet(process, is_unwanted)
+            except BaseException:
+                self.stop()
+                raise
+        return self._capabilities
+
+    def run(self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool]) -> Outcome:
+        capabilities = self.start(is_unwanted)
+        assert self._process
+        deadline = timeout and time.monotonic() + timeout * capabilities.builds_for(job)
+        try:
+            self._process.send(job)
+            outcome = _await_outcome(self._process, timeout, deadline, is_unwanted)
+        except BisectError:
+            raise
+        except BaseException:
+            self.stop()  # It is still busy with this job.
+            raise
+        if outcome.failure and not _is_sound(capabilities, outcome.failure, outcome.log):
+            self.stop()
+        return outcome
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+        self._process = self._capabilities = None
+
+    def _greet(self, process: Process, is_unwanted: Callable[[], bool]) -> Capabilities:
+        process.send((self._backend, self._number))
+        try:
+            kind, content = process.receive(is_unwanted)
+        except WorkerDied as death:
+            last_words = " ".join(process.new_log().strip().splitlines()[-3:])
+            raise BisectError(
+                f"A worker could not start: {death}. {last_words} "
+                "Check that the backend's modules import in a new Python process."
+            ) from None
+        if kind == "misuse":
+            raise BisectError(content)
+        process.new_log()
+        assert isinstance(content, Capabilities)
+        return content
+
+
+def _await_outcome(
+    process: Process, timeout: float | None, deadline: float | None, is_unwanted: Callable[[], bool]
+) -> Outcome:
+    phase: Phase = "parse"
+    results, latencies, failure = [], [], None
+    try:
+        while (reply := process.receive(is_unwanted, deadline))[0] != "done":
+            kind, content = reply
+            if kind == "misuse":
+                raise BisectError(content)
+            if kind == "failed":
+                failure = Failure(phase, phase, *content)
+                break
+            if kind == "phase":
+                phase = content
+            else:
+                results.append(content[0])
+                latencies.append(content[1])
+    except TimeoutError:
+        failure = Failure("timeout", phase, f"no result within {timeout:g} s")
+    except WorkerDied as death:
+        failure = Failure("crash", phase, str(death))
+    if failure:
+        return Outcome([], failure, process.new_log(), latencies, before_failure=results)
+    return Outcome(results, None, process.new_log(), latencies)
+
+
+def _is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:
+    """A CUDA error poisons the context, and would fail the innocent models that follow."""
+    if failure.stage == "run":
+        return capabilities.survives_errors
+    lines = (line for line in log.splitlines() if not line.startswith(VERBOSE))
+    return failure.stage in ("parse", "build") and not any("cuda" in x.lower() for x in lines)

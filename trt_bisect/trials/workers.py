@@ -1,0 +1,52 @@
+"""Where builds run, and how many at once."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from trt_bisect import machine
+from trt_bisect.backends.base import Capabilities
+from trt_bisect.errors import BisectError
+from trt_bisect.trials.remote import Executor
+
+_BEHIND_AN_EXECUTOR = 4
+# What one worker may take: its libraries and context, and several copies of the weights.
+_BASE_BYTES, _HOST_COPIES, _DEVICE_COPIES = 2**30, 6, 3
+# Past this, one build at a time already holds gigabytes, and memory counts for more than speed.
+_LARGEST_SHARED = 2**31
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int | None = None
+    executor: Executor | None = None
+
+    def __post_init__(self) -> None:
+        count = self.count
+        if count is not None and not (isinstance(count, Integral) and int(count) > 0):
+            raise BisectError(f"workers is {count!r}. Give a positive whole number, or None.")
+        if self.executor is not None and not callable(getattr(self.executor, "submit", None)):
+            raise BisectError(
+                f"The executor is a {type(self.executor).__name__}, which has no `submit`. "
+                "Give a Dask client or a concurrent.futures executor."
+            )
+
+    def for_reference(self) -> "Workers":
+        """It stays on this machine, and is held to one worker only if the target is."""
+        return Workers(1 if self.count == 1 else None)
+
+    def choose(self, backend: Capabilities, weight_bytes: int) -> int:
+        if self.count:
+            return self.count
+        if self.executor is not None:
+            return _BEHIND_AN_EXECUTOR
+        if weight_bytes > _LARGEST_SHARED:
+            return 1
+        limits = [
+            backend.most_workers,
+            machine.memory() // 2 // (_BASE_BYTES + _HOST_COPIES * weight_bytes),
+        ]
+        if backend.free_device_bytes is not None:
+            limits.append(
+                backend.free_device_bytes // (_BASE_BYTES + _DEVICE_COPIES * weight_bytes)
+            )
+        return max(1, min(limits))

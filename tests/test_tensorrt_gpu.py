@@ -181,3 +181,8 @@ def test_real_wrong_values(options, tmp_path):
 def test_missing_device():
     with pytest.raises(tb.BisectError, match="There is no GPU 99"):
         tb.bisect(chain(), target=tb.TensorRT(device=99))
+
+
+def test_every_gpu(options):
+    target = tb.TensorRT(device="all", **options)
+    assert tb.bisect(chain(), target=target, workers=2).verdict == "match"

@@ -1,0 +1,211 @@
+"""More workers, or an executor, change how soon the answer comes and nothing else."""
+
+import json
+import multiprocessing
+import os
+import signal
+import time
+import uuid
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+import trt_bisect as tb
+from benchmarks.scaling import residual_model
+from benchmarks.watch import watching
+from tests import targets
+from tests.models import bisect_case, chain, locate, node_names
+from tests.targets import Planted
+from trt_bisect import machine
+from trt_bisect.backends.base import Capabilities
+from trt_bisect.backends.cuda import devices_among
+from trt_bisect.trials.workers import Workers
+
+GB = 2**30
+
+
+@dataclass
+class Crowded:
+    """Calls `effect` whenever another worker is in here too. The first call waits for that."""
+
+    folder: Path
+    base: object
+    effect: object = None
+    patience: float = 5
+
+    def __call__(self, model, inputs, profile):
+        is_first = not any(self.folder.iterdir())
+        deadline = time.monotonic() + (self.patience if is_first else 0.1)
+        (self.folder / "called").touch()
+        (mine := self.folder / f"{os.getpid()}.busy").touch()
+        try:
+            while time.monotonic() < deadline:
+                time.sleep(0.01)
+                if any(
+                    x != mine and psutil.pid_exists(int(x.stem)) for x in self.folder.glob("*.busy")
+                ):
+                    (self.folder / "met").touch()
+                    if self.effect:
+                        self.effect()
+                    break
+            return self.base(model, inputs, profile)
+        finally:
+            mine.unlink()
+
+
+def answer(report):
+    data = json.loads(report.to_json())
+    del data["builds"]
+    return data
+
+
+def out_of_memory():
+    raise MemoryError("out of memory")
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        targets.fused("mul21", "add21"),
+        Planted("tanh9", base=Planted("add30")),
+        targets.fused("tanh5", "mul5", effect=targets.refuse),
+        targets.tf32,
+    ],
+    ids=["hidden", "two", "failure", "healthy"],
+)
+def test_the_report_is_the_same_with_more_workers(target):
+    one, four = (locate(residual_model(160), target=target, workers=n) for n in (1, 4))
+    assert answer(one) == answer(four)
+
+
+def test_nodes_built_stay_few_and_a_second_call_builds_nothing(tmp_path):
+    options = {"target": targets.fused("mul66", "add66"), "workers": 4, "cache": tmp_path}
+    with watching() as seen:
+        report = tb.bisect(residual_model(400), **options)
+    assert (report.culprit.name, len(seen.sizes)) == ("add66", report.builds)
+    assert seen.nodes <= 8 * 400
+    assert tb.bisect(residual_model(400), **options).builds == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "meets"),
+    [({}, False), ({"workers": 3}, True), ({"workers": 3, "max_builds": 99}, False)],
+)
+def test_a_function_runs_twice_at_once_only_if_asked(tmp_path, options, meets):
+    target = Crowded(tmp_path, targets.fused("T1", "T2"), patience=10 if meets else 1)
+    assert locate(chain(), target=target, **options).culprit.name == "T2"
+    assert (tmp_path / "met").exists() == meets
+
+
+@pytest.mark.parametrize("effect", [out_of_memory, targets.hang])
+def test_what_only_company_causes_is_no_fault(tmp_path, effect):
+    target = Crowded(tmp_path, targets.fused("T3", "T4"), effect)
+    report = locate(chain(8), target=target, workers=3, timeout=6)
+    assert (tmp_path / "met").exists()
+    assert (report.verdict, node_names(report)) == ("wrong", ["T3", "T4"])
+
+
+def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
+    class Tired:
+        has_built = False
+
+        def __call__(self, model, inputs, profile):
+            if self.has_built and targets.find(model, "T1"):
+                targets.corrupt(model, "T1")
+            self.has_built = True
+            return targets.healthy(model, inputs, profile)
+
+    for workers in (1, 3):
+        report = locate(chain(), target=Tired(), workers=workers)
+        assert "failed in 4 of 4" not in str(report)
+
+
+def test_no_worker_outlives_the_call():
+    before = set(psutil.Process().children(recursive=True))
+    report = locate(chain(30), target=Planted("T7", effect=targets.segfault), workers=3)
+    assert (report.stage, report.culprit.name) == ("crash", "T7")
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_real_tensorrt_on_several_workers(rtx):
+    report = bisect_case("if_transpose_resize", workers=3, shrink_nodes=False, workaround=False)
+    assert (report.stage, report.culprit.name) == ("build", "resize")
+
+
+@pytest.mark.parametrize(
+    ("backend", "weights", "count"),
+    [
+        (Capabilities("", most_workers=12), 0, 12),
+        (Capabilities("", most_workers=12), GB, 4),
+        (Capabilities("", most_workers=12, free_device_bytes=3 * GB), 0, 3),
+        (Capabilities("", most_workers=12, free_device_bytes=0), 0, 1),
+        (Capabilities("", most_workers=12), 3 * GB, 1),
+    ],
+)
+def test_the_number_of_workers_follows_memory(backend, weights, count, monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 64 * GB)
+    assert Workers().choose(backend, weights) == count
+
+
+def test_only_gpus_of_one_kind_share_a_search():
+    names = ["A10", "T4", "A10"]
+    assert devices_among(names, "all") == devices_among(names, [0, 2]) == [0, 2]
+    with pytest.raises(tb.BisectError, match="several kinds"):
+        devices_among(names, [0, 1])
+
+
+@pytest.mark.parametrize(
+    "options", [{"workers": 0}, {"workers": 1.5}, {"executor": "dask"}, {"max_marked_bytes": -1}]
+)
+def test_bad_options(options):
+    with pytest.raises(tb.BisectError, match=next(iter(options))):
+        tb.bisect(chain(), target=targets.healthy, **options)
+
+
+def test_a_process_pool_as_the_executor():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        report = locate(chain(), target=targets.fused("T1", "T2"), executor=pool)
+    assert node_names(report) == ["T1", "T2"]
+
+
+def test_a_closed_executor_is_an_error():
+    with ThreadPoolExecutor(1) as pool:
+        pass
+    with pytest.raises(tb.BisectError, match="The executor failed 3 times"):
+        tb.bisect(chain(), target=targets.healthy, executor=pool)
+
+
+@dataclass
+class LosesAMachine:
+    """Kills the Dask worker that relays its third build."""
+
+    folder: Path
+    base: object
+
+    def __call__(self, model, inputs, profile):
+        (self.folder / uuid.uuid4().hex).touch()
+        if len(list(self.folder.iterdir())) >= 3 and not (self.folder / "lost").exists():
+            (self.folder / "lost").touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            targets.hang()
+        return self.base(model, inputs, profile)
+
+
+def test_a_dask_cluster_that_loses_a_worker(tmp_path):
+    from distributed import Client, LocalCluster
+
+    (calls := tmp_path / "calls").mkdir()
+    layout = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
+    with (
+        LocalCluster(**layout, dashboard_address=None, local_directory=tmp_path) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        wrong = locate(chain(), target=LosesAMachine(calls, Planted("T2")), executor=client)
+        crash = locate(chain(), target=Planted("T1", effect=targets.segfault), executor=client)
+    assert (calls / "lost").exists()
+    assert (wrong.verdict, wrong.culprit.name) == ("wrong", "T2")
+    assert "4 of 4 builds" in str(wrong)
+    assert (crash.stage, crash.culprit.name) == ("crash", "T1")

@@ -26,6 +26,8 @@ from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.judge.reference import Reference
 from trt_bisect.trials.runner import Runner
 
+logger = logging.getLogger("trt_bisect.benchmark")
+
 
 @dataclass(frozen=True)
 class Case:
@@ -77,9 +79,11 @@ def ours(case, folder, target, later_steps):
         least, description = fresh.submit(floor, folder, target).result()
     arguments = (folder / "model.onnx", folder / "inputs.npz")
     with watching() as seen:
-        started = time.perf_counter()
+        logger.debug("Starting")
         report = tb.bisect(*arguments, target=target, cache=folder / "cache", **ONLY_LOCATE)
-        seconds = time.perf_counter() - started
+        returned = time.perf_counter() - seen.started
+        logger.debug("Returned: %s", report)
+    seconds = seen.first_confirmed or returned
     culprit = report.culprit and report.culprit.name
     cells = ("", "")
     if report.reproducer:
@@ -93,7 +97,8 @@ def ours(case, folder, target, later_steps):
     answer = f"{report.verdict} at `{culprit}`" if culprit else report.verdict
     if case.fault and culprit != case.fault[2]:
         answer += " (not the graft)"
-    row = (f"{seconds:.1f}", f"{seconds / least:.1f}", report.builds, seen.nodes, *cells)
+    row = (f"{seconds:.1f}", f"{seconds / least:.1f}", f"{returned:.1f}")
+    row += (report.builds, seen.nodes, *cells)
     return (answer, f"{least:.1f}", *row), later, description
 
 
@@ -112,15 +117,8 @@ def their_row(folder, target, model, built, seconds):
         whole, inputs = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
         values = Reference(runner).every_value(whole, inputs)
     feeds = {value.name: values[value.name] for value in model.graph.input}
-    return (
-        "",
-        "",
-        f"{seconds:.1f}",
-        "",
-        len(built),
-        sum(built),
-        *reproducer_cells(model, feeds, target),
-    )
+    cells = reproducer_cells(model, feeds, target)
+    return "", "", f"{seconds:.1f}", "", "", len(built), sum(built), *cells
 
 
 def show(*cells):
@@ -137,7 +135,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="log each build with its time")
     args = parser.parse_args()
     if args.verbose:
-        logging.basicConfig(format="%(relativeCreated)d %(message).200s")
+        logging.basicConfig(format="%(relativeCreated)d %(message).2000s")
         logging.getLogger("trt_bisect").setLevel(logging.DEBUG)
     target, flags = tb.TensorRT(), []
     if args.tacticSources:  # Polygraphy's own default is TF32 off.
@@ -145,7 +143,8 @@ def main():
         flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
         flags += ["--load-timing-cache", "timings", "--save-timing-cache", "timings"]
     cases = {name: BENCHMARKS[name] for name in args.names or BENCHMARKS}
-    columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Builds,Nodes built,Reproducer nodes,Fails"
+    columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Returned s,"
+    columns += "Builds,Nodes built,Reproducer nodes,Fails"
     show(*columns.split(","))
     show(*["---"] * len(columns.split(",")))
     with tempfile.TemporaryDirectory() as scratch:

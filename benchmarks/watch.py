@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections import Counter
 
 
@@ -11,6 +12,8 @@ class Seen(logging.Handler):
         self.sizes = []
         """The number of nodes in each of the target's builds."""
         self.steps = Counter()
+        self.started, self.first_confirmed = time.perf_counter(), None
+        """Seconds until the first fault had its confirmed reproducer."""
 
     @property
     def nodes(self):
@@ -21,6 +24,8 @@ class Seen(logging.Handler):
             description, nodes, *_ = record.args
             if description.startswith(("TensorRT", "the function")):
                 self.sizes.append(nodes)
+        elif record.msg.startswith("Confirmed"):
+            self.first_confirmed = self.first_confirmed or time.perf_counter() - self.started
         elif record.name.endswith("follow_up") and record.levelno == logging.INFO:
             step, seconds = record.args
             self.steps[step] += seconds

@@ -29,13 +29,14 @@ def judge():
 
 
 @pytest.mark.parametrize("opset", [6, 7, 9, 11, 13, 18, 21, 22, 23])
-def test_every_opset(judge, opset):
+@pytest.mark.parametrize("rows", [16, 1100])  # Large tensors get their noise in another way.
+def test_every_opset(judge, opset, rows):
     model = parse(
-        "(float[16, 64] x) => (float[16, 64] y) { s = MatMul(x, w) y = Tanh(s) }",
+        f"(float[{rows}, 64] x) => (float[{rows}, 64] y) {{ s = MatMul(x, w) y = Tanh(s) }}",
         opset,
         w=normal(64, 64) / 8,
     )
-    yardstick, _ = judge(model, normal(16, 64, seed=1), "fp32")
+    yardstick, _ = judge(model, normal(rows, 64, seed=1), "fp32")
     exact = yardstick.expected["y"]
     assert yardstick.agrees({"y": exact * (1 + 5e-6)})
     assert not yardstick.agrees({"y": exact * 1.001})

@@ -14,7 +14,7 @@ from benchmarks.scaling import residual_model
 from tests import targets
 from tests.models import locate, normal, parse
 from tests.targets import Planted
-from trt_bisect.graph import external
+from trt_bisect.graph import edit, external
 from trt_bisect.judge.room import Room, on_disk
 from trt_bisect.loading.spill import spilled
 from trt_bisect.tensors import BFLOAT16, identical
@@ -74,6 +74,15 @@ def test_only_files_that_no_call_holds_are_swept_up(temporary):
         assert not orphan.exists()
         assert all(map(external.is_spilled, first.graph.initializer))
         assert external.without_spill(first) == heavy()
+
+
+def test_a_target_gets_the_model_as_it_was_given():
+    given = heavy()
+    given.graph.initializer.insert(1, onnx.numpy_helper.from_array(np.float32([1, 2]), "small"))
+    with spilled(edit.copy(given)) as model:
+        plain, folder = external.detached(model)
+        data = external.serialised_with_weights(plain, Path(folder))
+    assert onnx.ModelProto.FromString(data) == given
 
 
 def test_with_no_temporary_folder_the_weights_stay_in_memory(temporary):

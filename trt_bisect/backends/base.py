@@ -3,9 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from onnx import ModelProto
+
 from trt_bisect.backends.stopwatch import Stopwatch
+from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
 
 Phase: TypeAlias = Literal["parse", "build", "run"]
@@ -30,9 +34,18 @@ class Job:
     options: Options = field(default_factory=dict)
     timed: bool = False
     folder: str | None = None
-    """Where external weights lie. It is the working directory while the job runs."""
+    """Where external weights lie. If it is the user's, it is the job's working directory."""
+    is_spilled: bool = False
+    """Whether the user gave those weights inside the model."""
     quick: bool = False
     """Whether the build may draw on earlier ones. A proof must not, since the user's will not."""
+
+    def as_given(self) -> bytes:
+        """The model, with its weights where the user had them."""
+        if self.folder and self.is_spilled:
+            model = ModelProto.FromString(self.model)
+            return external.serialised_with_weights(model, Path(self.folder))
+        return self.model
 
 
 @dataclass(frozen=True)
@@ -88,8 +101,6 @@ class RuntimeFailure(Exception):
 
 
 class Backend(ABC):
-    _reads_spilled_weights = False
-
     def _functions(self) -> Sequence[object]:
         """The user's own code that it calls."""
         return ()

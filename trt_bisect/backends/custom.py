@@ -59,7 +59,7 @@ class Custom(Backend):
 
     def _call(self, job: Job, sample: Tensors) -> Tensors:
         # Fresh copies for every call, since the function may change its arguments.
-        model = ModelProto.FromString(job.model)
+        model = ModelProto.FromString(job.as_given())
         kinds = {value.name: value.type.WhichOneof("value") for value in model.graph.output}
         names = [name for name, kind in kinds.items() if kind in (None, "tensor_type")]
         declarations = {value.name: value for value in model.graph.input}

@@ -18,7 +18,7 @@ class Evaluator(Backend):
         from onnx.reference import ReferenceEvaluator
 
         enter("build")
-        evaluator = ReferenceEvaluator(onnx.ModelProto.FromString(job.model))
+        evaluator = ReferenceEvaluator(onnx.ModelProto.FromString(job.as_given()))
 
         def run(sample: Tensors, timed: Stopwatch) -> Tensors:
             with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """ONNX Runtime, as the reference or the target."""
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -32,8 +32,6 @@ class OnnxRuntime(Backend):
     optimize: bool = False
     device: int = 0
 
-    _reads_spilled_weights = True
-
     def __post_init__(self) -> None:
         if self.provider not in ("cpu", "cuda"):
             raise BisectError(f"Unknown provider {self.provider!r}. Use 'cpu' or 'cuda'.")
@@ -62,7 +60,7 @@ class OnnxRuntime(Backend):
     def _build(self, job: Job, enter: EnterPhase) -> Run:
         enter("build")
         try:
-            session = self._session(job.model, job.folder)
+            session = self._session(job)
         except Exception as error:  # Its errors share no base class.
             raise RuntimeFailure(str(error)) from None
         names = [output.name for output in session.get_outputs()]
@@ -76,32 +74,34 @@ class OnnxRuntime(Backend):
 
         return run
 
-    def _session(self, model: bytes, folder: str | None = None) -> Any:
+    def _session(self, job: Job) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
         # Spinning threads would slow the target, which runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if folder:
-            options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+        if job.folder:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, job.folder)
             # These would keep a second copy of every weight.
             options.add_session_config_entry("session.disable_prepacking", "1")
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.enable_cpu_mem_arena, options.enable_mem_pattern = job.is_spilled, False
         if not self.optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Planning it takes ten seconds for a noisy copy of BERT.
+            options.enable_mem_reuse = False
         cuda = (_CUDA, {"device_id": self.device, "use_tf32": 0})
         providers = [cuda if self.provider == "cuda" else "CPUExecutionProvider"]
         try:
-            session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+            session = onnxruntime.InferenceSession(job.model, options, providers, enable_fallback=0)
         except Exception as error:
             newest = re.search(r"max supported IR version: (\d+)", str(error))
             if not newest:
                 raise
             # Exporters stamp the newest IR version, whether or not the model needs it.
-            older = ModelProto.FromString(model)
+            older = ModelProto.FromString(job.model)
             older.ir_version = int(newest[1])
-            return self._session(older.SerializeToString(), folder)
+            return self._session(replace(job, model=older.SerializeToString()))
         if self.provider == "cuda" and _CUDA not in session.get_providers():
             raise RuntimeFailure("the CUDA provider did not load")
         return session
@@ -115,6 +115,6 @@ class OnnxRuntime(Backend):
         if hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # Finds CUDA and cuDNN in NVIDIA's wheels.
         try:
-            self._session(trivial_model().SerializeToString())
+            self._session(Job(trivial_model().SerializeToString(), [], []))
         except Exception as error:
             raise BisectError(f"ONNX Runtime cannot use the GPU: {error}. {remedy}") from None

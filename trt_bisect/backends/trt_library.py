@@ -119,8 +119,9 @@ class Library:
         network = builder.create_network(trt_options.network_flags(trt, options))
         parser = trt.OnnxParser(network, self._logger)
         # The parser looks for external weights beside the model's path.
-        where = [str(Path(job.folder, "model.onnx"))] if job.folder else []
-        if not parser.parse(job.model, *where):
+        where = [str(Path(job.folder, "model.onnx"))] if job.folder and not job.is_spilled else []
+        model = job.as_given()  # Kept until the build ends, in case the parser points into it.
+        if not parser.parse(model, *where):
             if not parser.num_errors:
                 raise self._failure("the parser gave no reason")
             error = parser.get_error(0)

@@ -30,6 +30,10 @@ def weights(model: ModelProto) -> Iterator[TensorProto]:
     return filter(is_external, model.graph.initializer)
 
 
+def has_spill(model: ModelProto) -> bool:
+    return any(map(is_spilled, weights(model)))
+
+
 def byte_size(weight: TensorProto) -> int:
     return math.prod(weight.dims) * helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize
 
@@ -86,12 +90,42 @@ def take_in(model: ModelProto, most: float) -> None:
 
 def without_spill(model: ModelProto) -> ModelProto:
     """The model, or a copy that needs no temporary file."""
-    if not any(map(is_spilled, weights(model))):
+    if not has_spill(model):
         return model
     result = ModelProto()
     result.CopyFrom(model)
     take_in(result, math.inf)
     return result
+
+
+def serialised_with_weights(model: ModelProto, folder: Path) -> bytes:
+    """As `take_in` and then serialising, but with one copy of the weights in place of four.
+
+    A protobuf message is its fields in any order, each after its number and length.
+    """
+
+    def field(number: int, *content: bytes | memoryview) -> list[bytes | memoryview]:
+        size, header = sum(map(len, content)), bytearray([number << 3 | 2])
+        while size >= 0x80:
+            header.append(size & 0x7F | 0x80)
+            size >>= 7
+        return [bytes([*header, size]), *content]
+
+    rest = ModelProto()
+    rest.CopyFrom(model)
+    parts = []
+    for weight in rest.graph.initializer:
+        data = []
+        if is_external(weight):
+            set_folder(weight, folder)
+            data = field(weight.RAW_DATA_FIELD_NUMBER, to_array(weight).ravel().view(np.uint8).data)
+            weight.ClearField("data_location")
+            del weight.external_data[:]
+        parts += field(rest.graph.INITIALIZER_FIELD_NUMBER, weight.SerializeToString(), *data)
+    del rest.graph.initializer[:]
+    parts = field(rest.GRAPH_FIELD_NUMBER, rest.graph.SerializeToString(), *parts)
+    rest.ClearField("graph")
+    return b"".join([rest.SerializeToString(), *parts])
 
 
 def detached(model: ModelProto) -> tuple[ModelProto, str | None]:

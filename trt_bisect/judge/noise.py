@@ -87,7 +87,7 @@ class NoisyModel:
             if exact and name in stored:
                 node.input[slot] = stored[name]
             elif not _covers(carried.get(name), slack):
-                node.input[slot] = out.perturb(name, slack, known[name].element)
+                node.input[slot] = out.perturb(name, slack, known[name])
             if exact:
                 stored[name] = node.input[slot]
                 carried |= dict.fromkeys(outputs, slack)
@@ -95,13 +95,13 @@ class NoisyModel:
         for slot, (name, slack) in enumerate(zip(outputs, results, strict=True)):
             if slack:
                 node.output[slot] = out.fresh()
-                out.perturb(node.output[slot], slack, known[name].element)
+                out.perturb(node.output[slot], slack, known[name])
                 out.nodes[-1].output[0], carried[name] = name, slack
         if walk.op(node) in _TRUE_IF_EQUAL and inputs[0] in known:
-            element = known[inputs[0]].element
-            if slack := rounding.storage_slack(element, self._precision):
+            kind = known[inputs[0]]
+            if slack := rounding.storage_slack(kind.element, self._precision):
                 node.output[0] = out.fresh()
-                close = out.nearly_equal(node.input[0], node.input[1], slack, element)
+                close = out.nearly_equal(node.input[0], node.input[1], slack, kind)
                 out.nodes.append(helper.make_node("Or", [node.output[0], close], outputs))
 
 

@@ -1,11 +1,13 @@
 """Write the ONNX nodes that perturb one tensor."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph.cut import declare
+from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.rounding import Slack
 from trt_bisect.tensors import Tensors
 
@@ -13,6 +15,9 @@ from trt_bisect.tensors import Tensors
 _FIRST_OPSET_WITHOUT_RANDOM = 22
 _LARGEST_ANGLE = 1e3
 _PRIME = 2**31 - 1
+# Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
+# Its period is prime, so that it falls in step with no dimension.
+_PERIOD, _SMALLEST_FROM_TABLE, _FIRST_OPSET_WITH_TABLE = 65521, 2**14, 14
 
 
 class Perturber:
@@ -22,27 +27,37 @@ class Perturber:
         self.nodes: list[NodeProto] = []
         self.count = 0
         self._prefix, self._opset = prefix, opset
-        self._constants: dict[tuple[float, str], str] = {}
+        self._constants: dict[tuple[float, str, int], str] = {}
+        self._has_table = False
 
     def controls(self, draw: int, strength: float, truncation: float) -> Tensors:
         """The extra inputs for one run. Each draw gives other noise, even in a new session."""
-        values = {"phase": 1 + draw * 0.618, "strength": strength, "truncation": truncation}
+        values: dict[str, Any] = {
+            "phase": 1 + draw * 0.618,
+            "strength": strength,
+            "truncation": truncation,
+        }
+        if self._has_table:
+            values["table"] = np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD))
         return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
 
     def finish(self, graph: GraphProto) -> None:
         """Give the outermost graph the constants and inputs that the new nodes read."""
-        for (value, dtype), name in self._constants.items():
-            graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
-        graph.input.extend(declare(name, x, ()) for name, x in self.controls(0, 0, 0).items())
+        for (value, dtype, rank), name in self._constants.items():
+            graph.initializer.append(
+                numpy_helper.from_array(np.array(value, dtype, ndmin=rank), name)
+            )
+        graph.input.extend(declare(name, x, x.shape) for name, x in self.controls(0, 0, 0).items())
 
-    def perturb(self, source: str, slack: Slack, element: int) -> str:
+    def perturb(self, source: str, slack: Slack, kind: TensorType) -> str:
         """`source * (1 + relative * noise) + absolute * other noise`, written by the last node."""
-        emit, double = self.emit, element == TensorProto.DOUBLE
+        emit, double = self.emit, kind.element == TensorProto.DOUBLE
 
         def typed(name: str) -> str:
             return emit("Cast", name, to=TensorProto.DOUBLE) if double else name
 
-        angle = emit("Mul", self._angles(source), self._prefix + "phase")
+        noises = self._noises(source, kind.size)
+        noise = next(noises)
         spread, centre = self._scaled(slack.relative), self._constant(1)
         if slack.subnormal and not double:
             # Near step / |x|, but below 1, and falling away where x would become 0: that is a
@@ -52,17 +67,17 @@ class Perturber:
             spread = emit("Add", spread, emit("Div", step, damped))
         if slack.truncation:
             centre = emit("Add", centre, self._scaled(slack.truncation, "truncation"))
-        factor = emit("Add", emit("Mul", emit("Sin", angle), spread), centre)
+        factor = emit("Add", emit("Mul", noise, spread), centre)
         moved = emit("Mul", source, typed(factor))
         if not slack.absolute:
             return moved
-        other = emit("Sin", emit("Add", angle, angle))  # The same noise would cancel at -1.
+        other = next(noises)  # The same noise would cancel at -1.
         return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
 
-    def nearly_equal(self, left: str, right: str, slack: Slack, element: int) -> str:
+    def nearly_equal(self, left: str, right: str, slack: Slack, kind: TensorType) -> str:
         """Rounding makes close values equal, which noise alone never would."""
         emit = self.emit
-        reach = emit("Abs", emit("Sub", self.perturb(left, slack, element), left))
+        reach = emit("Abs", emit("Sub", self.perturb(left, slack, kind), left))
         return emit("Less", emit("Abs", emit("Sub", left, right)), emit("Add", reach, reach))
 
     def emit(self, op_type: str, *operands: str, **attributes: Any) -> str:
@@ -73,6 +88,24 @@ class Perturber:
     def fresh(self) -> str:
         self.count += 1
         return f"{self._prefix}{self.count}"
+
+    def _noises(self, like: str, size: int | None) -> Iterator[str]:
+        """Two tensors of its shape, each with the sines of random angles."""
+        emit = self.emit
+        is_small = size is not None and size < _SMALLEST_FROM_TABLE
+        if is_small or self._opset < _FIRST_OPSET_WITH_TABLE:
+            angle = emit("Mul", self._angles(like), self._prefix + "phase")
+            yield emit("Sin", angle)
+            yield emit("Sin", emit("Add", angle, angle))
+            return
+        self._has_table = True
+        shape, count = emit("Shape", like), emit("Size", like)
+        period, two = (self._constant(value, "int64", rank=1) for value in (_PERIOD, 2))
+        tiled = emit("Tile", self._prefix + "table", emit("Add", emit("Div", count, period), two))
+        for _ in range(2):
+            start = self._constant(self.count * 2654435761 % _PERIOD, "int64", rank=1)
+            part = emit("Slice", tiled, start, emit("Add", start, count))
+            yield emit("Reshape", part, shape, allowzero=1)
 
     def _angles(self, like: str) -> str:
         """A repeatable random number for each element."""
@@ -93,5 +126,6 @@ class Perturber:
     def _scaled(self, value: float, control: str = "strength") -> str:
         return self.emit("Mul", self._constant(value), self._prefix + control)
 
-    def _constant(self, value: float, dtype: str = "float32") -> str:
-        return self._constants.setdefault((value, dtype), f"{self._prefix}{dtype}/{value!r}")
+    def _constant(self, value: float, dtype: str = "float32", rank: int = 0) -> str:
+        name = f"{self._prefix}{dtype}/{rank}/{value!r}"
+        return self._constants.setdefault((value, dtype, rank), name)

@@ -86,14 +86,16 @@ class Yardstick:
             if typical:
                 self._typical_runs = self._announce(names, self._typical_controls())
 
-    def measure(self, actual: Mapping[str, Array]) -> dict[str, Difference]:
-        """Judge each output that both sides have."""
+    def measure(
+        self, actual: Mapping[str, Array], *, hastily: bool = False
+    ) -> dict[str, Difference]:
+        """Judge each output that both sides have. `hastily`, a pass is sure but a fault is not."""
         self.look_ahead()
         self._hurry(self._first_draws)
         actual = widened({name: actual[name] for name in self.expected if name in actual})
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
-        for draws, lead in _ROUNDS:
+        for draws, lead in _ROUNDS[:-1] if hastily else _ROUNDS:
             if not pending or self._noisy.is_exact:
                 break
             self._draw(pending, draws)
@@ -101,8 +103,8 @@ class Yardstick:
             pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
         return found
 
-    def agrees(self, actual: Mapping[str, Array]) -> bool:
-        return not any(each.is_wrong for each in self.measure(actual).values())
+    def agrees(self, actual: Mapping[str, Array], *, hastily: bool = False) -> bool:
+        return not any(each.is_wrong for each in self.measure(actual, hastily=hastily).values())
 
     def close_to(self, other: Tensors, actual: Tensors, names: Sequence[str]) -> bool:
         """Whether `actual` would pass if `other` were the expected result."""

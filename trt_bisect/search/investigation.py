@@ -108,11 +108,14 @@ class Investigation:
         if target.width == 1 or capabilities.cannot_run or not capabilities.takes_any_model:
             return
         whole, is_large = problem.subject.whole, len(problem.graph.nodes) > _WORTH_ALL_WORKERS
-        self._target.warm_up(None if is_large else 2)
-        self._first_yardstick = problem.yardstick(problem.subject.piece(whole))
+        target.warm_up(2)
         if len(self._case.samples) == 1:
             problem.foresee([first_order(problem, whole)])
+        self._first_yardstick = problem.yardstick(problem.subject.piece(whole))
         self._first_yardstick.look_ahead(typical=True)
+        if is_large:  # Last, since workers that start together slow each other down.
+            target.warm_up()
+            self._reference.runner.warm_up()
 
     def _add_shapes(self) -> None:
         case = self._case

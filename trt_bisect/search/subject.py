@@ -146,7 +146,7 @@ class Subject:
         declarations = [self._declare_input(name, selection.static) for name in inputs]
         outputs = [self.declare_output(name) for name in cut.leaving(graph, selection.nodes)]
         model = cut.extract(graph, selection.nodes, declarations, outputs + marks, constants)
-        if not any(map(external.is_spilled, external.weights(model))):
+        if not external.has_spill(model):
             external.take_in(model, _LARGEST_TAKEN_IN)
         if selection.padded:
             model = edit.pad(model)

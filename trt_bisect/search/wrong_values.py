@@ -1,5 +1,6 @@
 """Find each independent fault in a model that runs."""
 
+import logging
 from collections.abc import Iterable
 
 from trt_bisect.judge.difference import distance, norm
@@ -12,6 +13,8 @@ from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.scan import Scan, scan
 from trt_bisect.search.subject import Piece, Selection
 from trt_bisect.tensors import Tensors
+
+logger = logging.getLogger(__name__)
 
 _MOST_FINDINGS = 10
 _MOST_UNCONFIRMED = 4
@@ -69,9 +72,12 @@ class WrongValues:
 
     def _bisect_what_is_left(self) -> None:
         for _ in range(_MOST_FINDINGS):
-            if self._explains(self.found):
-                break
             untouched = not self.found and not self.set_aside
+            if not untouched:
+                self._foresee([self._left])
+            if self._explains(self.found, hastily=True):
+                self._foresee([])
+                break
             trial = self._whole if untouched else self._check(self._left)
             if trial is None or not trial.wrong:
                 break
@@ -82,7 +88,7 @@ class WrongValues:
             # The outputs are wrong, so something is, even if no piece behaves quite as they do.
             self.found.append(diagnose(self._problem, self._whole, self._evaluator))
         for each in self.found:
-            if self._explains([each]):
+            if self._explains([each], hastily=True):
                 each.reach = "explains"
                 # If it accounts for everything, a fault that should have shown too is not there.
                 absent = [
@@ -100,7 +106,11 @@ class WrongValues:
         found = conclude(search, self._evaluator)
         assert found.trial
         self._left -= set(self._subject.main_nodes(found.trial.selection.nodes))
-        (self.found if self._is_in_the_model(found) else self.set_aside).append(found)
+        if self._is_in_the_model(found):
+            self.found.append(found)
+            logger.info("Confirmed a fault in %d nodes", len(found.trial.selection.nodes))
+        else:
+            self.set_aside.append(found)
 
     def _closed(self, nodes: Iterable[int]) -> frozenset[int]:
         subject = self._subject
@@ -132,12 +142,13 @@ class WrongValues:
             if each.tensor in self._subject.values
         }
 
-    def _explains(self, faults: list[Diagnosis]) -> bool:
+    def _explains(self, faults: list[Diagnosis], *, hastily: bool = False) -> bool:
         """Whether the reference, given these faults' wrong values, gives the target's outputs."""
         if not faults:
             return False
         try:
-            return self._played([each.trial for each in faults]).agrees(self._whole.actual)
+            played = self._played([each.trial for each in faults])
+            return played.agrees(self._whole.actual, hastily=hastily)
         except ReferenceFailed:
             return False
 

@@ -96,6 +96,8 @@ class Cache:
                 [None] * len(runs),
                 runs if failure else [],
             )
+        except FileNotFoundError:
+            return None
         except Exception as error:  # Damage can surface as almost any error.
             logger.debug("No cached result: %r", error)
             return None

@@ -139,7 +139,8 @@ class Runner:
     ) -> Build:
         """A build that may be needed. See Job for `quick`, and Task for `fresh`."""
         plain, folder = external.detached(model)
-        job = Job(plain.SerializeToString(), samples, profiles, options or {}, timed, folder, quick)
+        data, is_spilled = plain.SerializeToString(), external.has_spill(model)
+        job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, quick)
         build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
         if (width := self.width) > 1:
             self._pool.put(build.task, width, first=False)

@@ -8,7 +8,6 @@ or ("misuse", message).
 
 import ctypes
 import faulthandler
-import math
 import os
 import pickle
 import signal
@@ -19,12 +18,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
-
 from trt_bisect.backends.base import Backend, Job, RuntimeFailure
 from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import external
 
 _PR_SET_PDEATHSIG = 1
 
@@ -51,9 +47,7 @@ def serve(requests: int, replies: int) -> None:
 def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:
     start = None
     try:
-        if job.folder and not backend._reads_spilled_weights:
-            job = _with_own_weights(job)
-        if job.folder:
+        if job.folder and not job.is_spilled:
             start = Path.cwd()
             sys.path[:] = [str(Path(entry).absolute()) for entry in sys.path]
             os.chdir(job.folder)
@@ -76,17 +70,6 @@ def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> 
     finally:
         if start:
             os.chdir(start)
-
-
-def _with_own_weights(job: Job) -> Job:
-    """The target gets the model as the user gave it."""
-    model = ModelProto.FromString(job.model)
-    if not job.folder or not any(map(external.is_spilled, external.weights(model))):
-        return job
-    for weight in external.weights(model):
-        external.set_folder(weight, Path(job.folder))
-    external.take_in(model, math.inf)
-    return replace(job, model=model.SerializeToString(), folder=None)
 
 
 def _die_quietly_and_with_parent() -> None:

@@ -7,7 +7,7 @@ A case is a folder with model.onnx, inputs.npz and, for a dynamic model, a case.
 import argparse
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -80,7 +80,7 @@ def main():
     limits = {"timeout": args.timeout, "max_seconds": args.max_seconds, "cache": None}
     limits["workers"] = args.workers
     run = partial(run_case, save=args.save, target=target, **limits, **steps)
-    with ThreadPoolExecutor(args.jobs) as pool:
+    with ProcessPoolExecutor(args.jobs) as pool:
         for row, description in pool.map(run, folders):
             print("|", " | ".join(map(str, row)), "|", flush=True)
             targets.add(description)

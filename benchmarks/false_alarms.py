@@ -6,9 +6,10 @@ so that rounding would be plain to see.
 """
 
 import argparse
+import functools
 import json
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import trt_bisect as tb
@@ -16,11 +17,16 @@ from benchmarks.random_graphs import random_graph
 from tests.models import ONLY_LOCATE
 
 
-def run_seed(seed, save, workers):
+@functools.cache
+def warm_worker():
+    """An executor keeps TensorRT loaded from one graph to the next."""
+    return ThreadPoolExecutor(1)
+
+
+def run_seed(seed, save):
     model, inputs, profile = random_graph(seed, dynamic=seed % 4 == 3)
-    report = tb.bisect(
-        model, inputs, profile=profile, timeout=60, cache=None, workers=workers, **ONLY_LOCATE
-    )
+    options = {"timeout": 60, "cache": None, "workers": 1, "executor": warm_worker()}
+    report = tb.bisect(model, inputs, profile=profile, **options, **ONLY_LOCATE)
     data = json.loads(report.to_json())
     for finding in data["findings"]:
         errors = [
@@ -43,12 +49,11 @@ def main():
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="graphs to run at once")
-    parser.add_argument("--workers", type=int, help="builds at once, for each graph")
     parser.add_argument("--save", type=Path, help="a new folder for the reproducers")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.count)
-    with ThreadPoolExecutor(args.jobs) as pool:
-        reports = list(pool.map(lambda seed: run_seed(seed, args.save, args.workers), seeds))
+    with ProcessPoolExecutor(args.jobs) as pool:
+        reports = list(pool.map(functools.partial(run_seed, save=args.save), seeds))
     wrong = [f for report in reports for f in report["findings"] if f["verdict"] == "wrong"]
     print(reports[0]["target"], dict(Counter(report["verdict"] for report in reports)))
     print(

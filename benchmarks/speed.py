@@ -77,28 +77,31 @@ def reproducer_cells(model, inputs, target):
 def ours(case, folder, target, later_steps):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         least, description = fresh.submit(floor, folder, target).result()
-    arguments = (folder / "model.onnx", folder / "inputs.npz")
+    steps = {} if later_steps else ONLY_LOCATE
     with watching() as seen:
         logger.debug("Starting")
-        report = tb.bisect(*arguments, target=target, cache=folder / "cache", **ONLY_LOCATE)
+        report = tb.bisect(
+            folder / "model.onnx",
+            folder / "inputs.npz",
+            target=target,
+            cache=folder / "cache",
+            **steps,
+        )
         returned = time.perf_counter() - seen.started
         logger.debug("Returned: %s", report)
-    seconds = seen.first_confirmed or returned
-    culprit = report.culprit and report.culprit.name
-    cells = ("", "")
+    culprit, cells, later = report.culprit and report.culprit.name, ("", ""), ""
+    seconds, builds, nodes, size = seen.first or (returned, report.builds, seen.nodes, "")
     if report.reproducer:
-        cells = reproducer_cells(report.reproducer.model, report.reproducer.inputs, target)
-    later = ""
-    if later_steps and report.reproducer:
-        with watching() as rest:
-            full = tb.bisect(*arguments, target=target, cache=folder / "cache")
-        later = "; ".join(f"{step}: {took:.1f} s" for step, took in rest.steps.items())
-        later += f" ({'found' if full.workaround else 'none found'})"
+        model, inputs = report.reproducer.model, report.reproducer.inputs
+        cells = size, reproducer_cells(model, inputs, target)[1]
+        later = "; ".join(f"{step}: {took:.1f} s" for step, took in seen.steps.items())
+        later += f" ({'found' if report.workaround else 'none found'})."
+        later += f" In all, {report.builds} builds of {seen.nodes} nodes."
     answer = f"{report.verdict} at `{culprit}`" if culprit else report.verdict
     if case.fault and culprit != case.fault[2]:
         answer += " (not the graft)"
     row = (f"{seconds:.1f}", f"{seconds / least:.1f}", f"{returned:.1f}")
-    row += (report.builds, seen.nodes, *cells)
+    row += (builds, nodes, *cells)
     return (answer, f"{least:.1f}", *row), later, description
 
 
@@ -143,7 +146,7 @@ def main():
         flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
         flags += ["--load-timing-cache", "timings", "--save-timing-cache", "timings"]
     cases = {name: BENCHMARKS[name] for name in args.names or BENCHMARKS}
-    columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Returned s,"
+    columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Whole call s,"
     columns += "Builds,Nodes built,Reproducer nodes,Fails"
     show(*columns.split(","))
     show(*["---"] * len(columns.split(",")))

@@ -12,8 +12,8 @@ class Seen(logging.Handler):
         self.sizes = []
         """The number of nodes in each of the target's builds."""
         self.steps = Counter()
-        self.started, self.first_confirmed = time.perf_counter(), None
-        """Seconds until the first fault had its confirmed reproducer."""
+        self.started, self.first = time.perf_counter(), None
+        """Seconds, builds and nodes built up to the first confirmed reproducer, and its size."""
 
     @property
     def nodes(self):
@@ -25,7 +25,8 @@ class Seen(logging.Handler):
             if description.startswith(("TensorRT", "the function")):
                 self.sizes.append(nodes)
         elif record.msg.startswith("Confirmed"):
-            self.first_confirmed = self.first_confirmed or time.perf_counter() - self.started
+            so_far = (time.perf_counter() - self.started, len(self.sizes), self.nodes)
+            self.first = self.first or (*so_far, *record.args)
         elif record.name.endswith("follow_up") and record.levelno == logging.INFO:
             step, seconds = record.args
             self.steps[step] += seconds

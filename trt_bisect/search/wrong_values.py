@@ -108,7 +108,8 @@ class WrongValues:
         self._left -= set(self._subject.main_nodes(found.trial.selection.nodes))
         if self._is_in_the_model(found):
             self.found.append(found)
-            logger.info("Confirmed a fault in %d nodes", len(found.trial.selection.nodes))
+            size = len(self._subject.real_nodes(found.trial.selection.nodes))
+            logger.info("Confirmed a fault in %d nodes", size)
         else:
             self.set_aside.append(found)
 

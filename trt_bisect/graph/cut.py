@@ -68,12 +68,15 @@ def extract(
     return model
 
 
-def prune(graph: Graph, outputs: Sequence[str]) -> ModelProto:
-    """The part of a model that computes `outputs`. It leaves their types to the runtime."""
+def prune(
+    graph: Graph, outputs: Sequence[str], declared: Mapping[str, ValueInfoProto] | None = None
+) -> ModelProto:
+    """The part of a model that computes `outputs`. Unless `declared`, they get no types."""
     nodes = graph.ancestors(graph.producers(outputs))
     needed = dict.fromkeys([*entering(graph, nodes), *outputs])
     inputs = [graph.inputs[name] for name in needed if name in graph.inputs]
-    return extract(graph, nodes, inputs, [ValueInfoProto(name=name) for name in outputs])
+    results = [declared[name] if declared else ValueInfoProto(name=name) for name in outputs]
+    return extract(graph, nodes, inputs, results)
 
 
 def declare(name: str, array: Array, dims: Sequence[int | str | None]) -> ValueInfoProto:

@@ -113,7 +113,7 @@ class Investigation:
             problem.foresee([first_order(problem, whole)])
         self._first_yardstick = problem.yardstick(problem.subject.piece(whole))
         self._first_yardstick.look_ahead(typical=True)
-        if is_large:  # Last, since workers that start together slow each other down.
+        if is_large:
             target.warm_up()
             self._reference.runner.warm_up()
 

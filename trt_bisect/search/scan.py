@@ -2,13 +2,14 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from trt_bisect.graph import edit
+from trt_bisect.graph import cut, edit
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.room import on_disk
+from trt_bisect.judge.room import Room, on_disk
+from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.problem import Order, Problem
 from trt_bisect.search.subject import Piece, Selection
 from trt_bisect.tensors import Tensors, identical, is_float
@@ -16,6 +17,7 @@ from trt_bisect.tensors import Tensors, identical, is_float
 logger = logging.getLogger(__name__)
 
 _MOST_BUILDS = 9
+_PART_BYTES = 2**25
 
 
 @dataclass
@@ -44,13 +46,8 @@ def first_order(problem: Problem, selection: Selection) -> Order:
     return Order(_marked(problem, selection, _batches(problem, selection)[0]), judge=False)
 
 
-def scan(
-    problem: Problem, selection: Selection, on_values: Callable[[Tensors], None] | None = None
-) -> Scan:
-    """If the marked piece will not build, mark each half of the tensors in turn, and so on.
-
-    `on_values` gets what the last marked run gave, before the slow work of judging it.
-    """
+def scan(problem: Problem, selection: Selection) -> Scan:
+    """If the marked piece will not build, mark each half of the tensors in turn, and so on."""
     result, batches = Scan(), deque(_batches(problem, selection))
     tensors, fits = [name for batch in batches for name in batch], len(batches) == 1
     for _ in range(len(batches) - 1 + _MOST_BUILDS):
@@ -60,8 +57,6 @@ def scan(
         marked = _marked(problem, selection, batch)
         trial = problem.run(marked, judge=False)
         if trial.actual:
-            if on_values and not batches:
-                on_values(trial.actual)
             result.seen |= trial.actual if fits else on_disk(trial.actual)
             own = _own_errors(problem, problem.subject.piece(marked), trial.actual)
             operands = set(marked.marks).difference(batch)  # Judged in their own batch.
@@ -102,10 +97,28 @@ def _own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Di
     }
     # A wrong shape or a wild index would stop the reference at the next node.
     safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
+    found: dict[str, Difference] = {}
+    outputs = {value.name: value for value in piece.model.graph.output}
+    sizes = {name: array.nbytes for name, array in actual.items() if name in outputs}
+    # Once pinned, no node waits for another, so the reference's workers can share them out.
+    parts = Room(_PART_BYTES).batches(sizes)
     for pinned in (every, safe):
         model, feeds = edit.pin(piece.model, pinned)
-        try:
-            return problem.yardstick(Piece(model, piece.inputs | feeds, ())).measure(actual)
-        except ReferenceFailed as error:
-            logger.info("The reference cannot run on the target's values: %s", error)
-    return {}
+        graph, inputs = Graph(model), piece.inputs | feeds
+        yardsticks: deque[tuple[list[str], Yardstick]] = deque()
+        for part in parts:
+            pruned = cut.prune(graph, part, outputs)
+            taken = {value.name: inputs[value.name] for value in pruned.graph.input}
+            yardsticks.append((part, problem.yardstick(Piece(pruned, taken, ()))))
+            yardsticks[-1][1].look_ahead()
+        parts = []
+        while yardsticks:  # Each is let go as soon as it has been used.
+            part, yardstick = yardsticks.popleft()
+            try:
+                found |= yardstick.measure(actual)
+            except ReferenceFailed as error:
+                logger.info("The reference cannot run on the target's values: %s", error)
+                parts.append(part)
+        if not parts:
+            break
+    return found

@@ -1,5 +1,6 @@
 """Find each independent fault in a model that runs."""
 
+import itertools
 import logging
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from trt_bisect.search.diagnose import conclude, diagnose, narrowed
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.result import Diagnosis
-from trt_bisect.search.scan import Scan, scan
+from trt_bisect.search.scan import Scan, first_order, scan
 from trt_bisect.search.subject import Piece, Selection
 from trt_bisect.tensors import Tensors
 
@@ -44,16 +45,18 @@ class WrongValues:
         self._plays: dict[tuple[int, ...], tuple[Tensors, Yardstick]] = {}
 
     def run(self) -> None:
-        self.scan = scan(self._problem, self._subject.whole, self._foresee_bisection)
+        problem, whole = self._problem, self._subject.whole
+        if self._whole.wrong:  # In case marking hides the fault.
+            windows = Narrowing(problem, self._whole).first_orders()
+            problem.foresee(itertools.chain([first_order(problem, whole)], windows))
+        else:
+            problem.target.wind_down()
+        self.scan = scan(problem, whole)
         self._confirm_suspects()
         if self._whole.wrong:
             self._bisect_what_is_left()
-        elif not self.found and self._marking_made_it_better(self.scan.seen):
+        elif not self.found and self._marking_made_it_better():
             self._follow_the_excess()
-
-    def _foresee_bisection(self, marked: Tensors) -> None:
-        if self._whole.wrong and self._marking_made_it_better(marked):
-            self._problem.foresee(Narrowing(self._problem, self._whole).first_orders())
 
     def _confirm_suspects(self) -> None:
         for suspect in self.scan.suspects:
@@ -209,13 +212,14 @@ class WrongValues:
         # Overflow or an undefined value that changes no output is nothing to mend.
         return found.verdict == "wrong"
 
-    def _marking_made_it_better(self, seen: Tensors) -> bool:
-        """If the marked run's nodes all pass, its output error is a sample of mere rounding."""
+    def _marking_made_it_better(self) -> bool:
+        """The marked run's nodes all passed, so its output error is a sample of mere rounding."""
         expected, differences = self._yardstick.expected, self._whole.differences or {}
         return any(
             each.excess
-            and name in seen
-            and _gap(expected, self._whole.actual, name) > _CLEARLY * _gap(expected, seen, name)
+            and name in self.scan.seen
+            and _gap(expected, self._whole.actual, name)
+            > _CLEARLY * _gap(expected, self.scan.seen, name)
             for name, each in differences.items()
         )
 

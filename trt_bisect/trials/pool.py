@@ -1,5 +1,6 @@
 """Hand jobs to workers. Each worker has one thread, which only waits for it."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -22,6 +23,8 @@ Worker: TypeAlias = LocalWorker | RemoteWorker
 
 # Ending a build that is no longer wanted costs a new worker, which takes about this long.
 _RESTART_SECONDS = 2.0
+# Workers that start together slow each other, and the first few are needed first.
+_STARTING_AT_ONCE = 3
 
 
 @dataclass(eq=False)
@@ -47,6 +50,7 @@ class _Seat:
     is_spare: bool
     """A spare is kept fresh, so that a task that needs such a worker does not wait for one."""
     task: Task | None = None
+    is_new: bool = True
     is_used: bool = False
     is_stale: bool = False
     is_closed: bool = False
@@ -56,6 +60,7 @@ class Pool:
     def __init__(self, make_worker: Callable[[int], Worker]) -> None:
         self._make_worker = make_worker
         self._changed = threading.Condition()
+        self._starting = threading.Semaphore(_STARTING_AT_ONCE)
         self._queue: deque[Task] = deque()
         self._seats: list[_Seat] = []
         self._threads: list[threading.Thread] = []
@@ -81,6 +86,14 @@ class Pool:
             self._queue.insert(0 if first else len(self._queue), task)
             busy = sum(seat.task is not None for seat in self._seats)
             self.grow(min(width, busy + len(self._queue)))
+            self._changed.notify_all()
+
+    def release_idle(self, keep: int) -> None:
+        """Does not wait for them to end."""
+        with self._changed:
+            for seat in self._seats[keep:]:
+                seat.is_closed = seat.task is None
+            self._seats = [seat for seat in self._seats if not seat.is_closed]
             self._changed.notify_all()
 
     def renew(self) -> None:
@@ -127,7 +140,10 @@ class Pool:
     def _start(self, seat: _Seat) -> Exception | None:
         """A worker that cannot start leaves the others to it. The last one reports why."""
         try:
-            capabilities = seat.worker.start(lambda: seat.is_closed)
+            with self._starting if seat.is_new else contextlib.nullcontext():
+                if seat.is_closed:
+                    raise Abandoned
+                seat.is_new, capabilities = False, seat.worker.start(lambda: seat.is_closed)
             with self._changed:
                 if not self.capabilities.done():
                     self.capabilities.set_result(capabilities)

@@ -31,6 +31,7 @@ from trt_bisect.trials.workers import Workers
 
 _Value = TypeVar("_Value")
 _BUDGET_POLL_SECONDS = 0.05
+_KEPT_WARM = 2
 
 
 class Build:
@@ -121,6 +122,10 @@ class Runner:
     def warm_up(self, most: int | None = None) -> None:
         """Start more, or all."""
         self._pool.grow(min(self.width, most or self.width))
+
+    def wind_down(self) -> None:
+        """End most idle workers now, since that takes a while. They start again if needed."""
+        self._pool.release_idle(keep=_KEPT_WARM)
 
     def renew(self) -> None:
         """No later build runs in a process that has built something by now."""

@@ -1,6 +1,6 @@
 """How a whole default call grows with the model: nodes built, and our own time and memory.
 
-Runs on the CPU, with the test targets of tests/targets.py. These are not TensorRT's results.
+Without --tensorrt it runs the test targets of tests/targets.py, whose results are not TensorRT's.
 It also checks that a second call builds nothing.
 """
 
@@ -15,18 +15,17 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import trt_bisect as tb
+from benchmarks import grafts
 from benchmarks.watch import watching
 from tests import targets
 
-WIDTH = 16
 
-
-def residual_model(nodes):
+def residual_model(nodes, rows=2, width=16):
     """Blocks of MatMul, Tanh, Mul and Add, in which an error neither fades nor grows."""
     rng, graph, last = np.random.default_rng(0), [], "x"
     weights = [numpy_helper.from_array(np.float32(0.01), "step")]
     for block in range(nodes // 4):
-        matrix = rng.standard_normal((WIDTH, WIDTH), np.float32) / 4
+        matrix = rng.standard_normal((width, width), np.float32) / width**0.5
         weights.append(numpy_helper.from_array(matrix, f"w{block}"))
         product, gate, change, result = (f"{op}{block}" for op in ("matmul", "tanh", "mul", "add"))
         graph += [
@@ -36,7 +35,9 @@ def residual_model(nodes):
             helper.make_node("Add", [last, change], [result], result),
         ]
         last = result
-    ends = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, [2, WIDTH])] for n in ("x", last))
+    ends = (
+        [helper.make_tensor_value_info(n, TensorProto.FLOAT, [rows, width])] for n in ("x", last)
+    )
     return helper.make_model(
         helper.make_graph(graph, "residual", *ends, weights),
         ir_version=8,
@@ -44,13 +45,25 @@ def residual_model(nodes):
     )
 
 
-def measure(nodes, is_hidden, place, workers):
-    model, block = residual_model(nodes), int(nodes // 4 * place)
+def planted(nodes, is_hidden, place):
+    block = int(nodes // 4 * place)
     culprit = f"add{block}"
     target = targets.fused(f"mul{block}", culprit) if is_hidden else targets.Planted(culprit)
+    return residual_model(nodes), target, culprit
+
+
+def real(nodes, is_hidden):
+    fault = grafts.HIDDEN if is_hidden else grafts.SHOWN
+    return grafts.grafted(residual_model(nodes, 16, 96), fault, "Add"), tb.TensorRT(), fault[2]
+
+
+def measure(nodes, is_hidden, args):
+    model, target, culprit = (
+        real(nodes, is_hidden) if args.tensorrt else planted(nodes, is_hidden, args.place)
+    )
     wall, own = time.perf_counter(), time.process_time()
     with tempfile.TemporaryDirectory() as cache:
-        call = partial(tb.bisect, model, target=target, cache=cache, workers=workers)
+        call = partial(tb.bisect, model, target=target, cache=cache, workers=args.workers)
         with watching() as seen:
             report = call()
         wall, own = time.perf_counter() - wall, time.process_time() - own
@@ -68,6 +81,7 @@ def main():
     parser.add_argument("sizes", nargs="*", type=int, default=[2000, 20000])
     parser.add_argument("--place", type=float, default=2 / 3, help="where the fault lies, 0 to 1")
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--tensorrt", action="store_true", help="real faults, on a GPU")
     args = parser.parse_args()
     print("| Nodes | By marking | Builds | Nodes built / model | Own CPU s | Own MiB | Wall s |")
     print("|---|---|---|---|---|---|---|")
@@ -75,7 +89,7 @@ def main():
         for is_hidden in (False, True):
             with ProcessPoolExecutor(1) as fresh:  # So that the peak is this run's alone.
                 print(
-                    fresh.submit(measure, nodes, is_hidden, args.place, args.workers).result(),
+                    fresh.submit(measure, nodes, is_hidden, args).result(),
                     flush=True,
                 )
 

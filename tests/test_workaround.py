@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import trt_bisect as tb
+from benchmarks.scaling import residual_model
+from benchmarks.watch import watching
 from tests import targets
 from tests.models import CASES, bisect_case, chain, normal, parse, text
 from tests.targets import Planted
@@ -57,6 +59,19 @@ def test_a_fusion_that_forms_again_around_one_mark():
     report = tb.bisect(chain(16), normal(2, 8), target=Planted("T9", when), **QUICK)
     assert "Mark 't6', 't8' as outputs" in text(report)
     assert_works(report, normal(2, 8))
+
+
+def test_in_a_large_model_marks_are_chosen_before_the_whole_is_built():
+    def when(model, _):
+        marked = targets.outputs(model)
+        return targets.is_fused(model, "mul12", "add12") or (
+            "mul12" in marked and targets.find(model, "matmul12") and "matmul12" not in marked
+        )
+
+    with watching() as seen:
+        report = tb.bisect(residual_model(120), target=Planted("add12", when), **QUICK)
+    assert "Mark 'matmul12', 'mul12' as outputs" in text(report)
+    assert seen.sizes.count(120) == 3  # Untouched, marked, and the proof.
 
 
 def test_the_fewest_nodes_go_to_fp32():

@@ -1,13 +1,13 @@
 """Find a change with which the whole model agrees.
 
-A remedy is first tried on its fault's own piece, which is quick. Only one that works there is
+A remedy is first tried on a piece around its fault, which is quick. Only one that works there is
 worth a build of the whole model, and only the whole model can prove it.
 """
 
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from trt_bisect.backends.base import Options
@@ -15,18 +15,20 @@ from trt_bisect.errors import BisectError
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
-from trt_bisect.search.problem import Problem
+from trt_bisect.search.problem import Answer, Problem
 from trt_bisect.search.remedies import apply, remedies, static_profiles
 from trt_bisect.search.result import Diagnosis, Fix, Remedy, Result
 from trt_bisect.search.shape_samples import shape_samples
 from trt_bisect.search.shrink.shrinker import in_runs
-from trt_bisect.search.subject import Piece
+from trt_bisect.search.subject import Piece, Selection
 from trt_bisect.tensors import Tensors
 
 _MOST_ROUNDS = 20
 _MOST_THINNED = 16
 # A piece with this much of the model is no quicker to build.
 _NEARLY_WHOLE = 0.8
+# A fusion can reach past the fault's own nodes, so in a large model the piece is this much wider.
+_RADIUS, _LARGEST_SURROUNDINGS = 4, 0.25
 
 
 class Workarounds:
@@ -38,6 +40,7 @@ class Workarounds:
         self._faults = [each for each in faults if each.reach != "unseen"]
         self._tries = max(each.tries for each in faults)
         self._yardsticks: dict[int, tuple[Tensors, Yardstick]] = {}
+        self._needed_marks: set[str] = set()
 
     def run(self) -> None:
         """Each round takes, for every fault, the next remedy that works on its piece."""
@@ -58,17 +61,40 @@ class Workarounds:
 
     def _promising(self, found: Diagnosis) -> Iterator[Remedy]:
         assert found.piece
-        whole = self._problem.graph.nodes
-        is_small = len(found.piece.model.graph.node) < _NEARLY_WHOLE * len(whole)
-        for remedy in remedies(self._problem, found):
+        problem, around = self._problem, self._surroundings(found)
+        piece = around or found.piece
+        is_small = len(piece.model.graph.node) < _NEARLY_WHOLE * len(problem.graph.nodes)
+
+        def works(remedy: Remedy) -> bool:
+            return self._agrees(piece, *apply(remedy, problem, piece), [piece.inputs])
+
+        for remedy in remedies(problem, found):
             # The output of an overflowing piece is itself too large, whatever computes it.
             skips = not is_small or found.verdict == "overflow" or remedy.changes_profile
-            if skips or self._agrees(
-                found.piece, *apply(remedy, self._problem, found.piece), [found.piece.inputs]
-            ):
-                yield remedy
-            else:
+            if not skips and not works(remedy):
                 self._result.fixes_tried.append(remedy)
+                continue
+            if around and len(remedy.marks) > 1:
+                fewer = _thinned(remedy, self._each_mark(remedy), works)
+                self._needed_marks |= fewer.marks
+                if fewer != remedy:
+                    yield fewer
+            yield remedy
+
+    def _surroundings(self, found: Diagnosis) -> Piece | None:
+        """A wider piece that has the fault too, if the model is much larger still."""
+        assert found.trial
+        subject, graph = self._problem.subject, self._problem.graph
+        near = set(found.trial.selection.nodes)
+        for _ in range(_RADIUS):
+            near.update(subject.main_nodes(graph.neighbours(subject.main_nodes(near))))
+        wider = Selection(subject.close(subject.with_support(near)))
+        if found.verdict == "overflow" or len(wider.nodes) > _LARGEST_SURROUNDINGS * len(
+            graph.nodes
+        ):
+            return None
+        answer, _ = self._problem.check(wider, found.trial.failure, found.tries)
+        return subject.piece(wider) if answer is Answer.SAME else None
 
     def _prove(self, remedy: Remedy) -> bool:
         subject, case = self._problem.subject, self._case
@@ -92,22 +118,13 @@ class Workarounds:
             each.nodes[each.culprit].name for each in self._faults if each.culprit is not None
         }
         spare = [Remedy(widened=frozenset([name])) for name in sorted(remedy.widened - culprits)]
-        if len(remedy.marks) > len(self._faults):
-            in_order = (name for name in self._problem.graph.producer if name in remedy.marks)
-            spare += (Remedy(marks=frozenset([name])) for name in in_order)
-        attempts = itertools.count()
+        if len(remedy.marks) > len(self._faults) and not remedy.marks <= self._needed_marks:
+            spare += self._each_mark(remedy)
+        _thinned(remedy, spare, self._prove)
 
-        def drop(run: Sequence[Remedy]) -> bool:
-            nonlocal remedy
-            gone = functools.reduce(operator.or_, run)
-            fewer = replace(
-                remedy, marks=remedy.marks - gone.marks, widened=remedy.widened - gone.widened
-            )
-            if works := fewer != Remedy() and next(attempts) < _MOST_THINNED and self._prove(fewer):
-                remedy = fewer
-            return works
-
-        in_runs(spare, drop, max(1, len(spare) // 2))
+    def _each_mark(self, remedy: Remedy) -> list[Remedy]:
+        in_order = (name for name in self._problem.graph.producer if name in remedy.marks)
+        return [Remedy(marks=frozenset([name])) for name in in_order]
 
     def _agrees(
         self, piece: Piece, changed: Piece, options: Options, samples: Sequence[Tensors]
@@ -132,3 +149,21 @@ class Workarounds:
             yardstick = self._problem.yardstick(Piece(piece.model, sample, ()))
             self._yardsticks[id(sample)] = sample, yardstick
         return self._yardsticks[id(sample)][1]
+
+
+def _thinned(remedy: Remedy, spare: Sequence[Remedy], works: Callable[[Remedy], bool]) -> Remedy:
+    """The remedy without those of the spare parts that it works without."""
+    attempts = itertools.count()
+
+    def drop(run: Sequence[Remedy]) -> bool:
+        nonlocal remedy
+        gone = functools.reduce(operator.or_, run)
+        fewer = replace(
+            remedy, marks=remedy.marks - gone.marks, widened=remedy.widened - gone.widened
+        )
+        if is_kept := fewer != Remedy() and next(attempts) < _MOST_THINNED and works(fewer):
+            remedy = fewer
+        return is_kept
+
+    in_runs(spare, drop, max(1, len(spare) // 2))
+    return remedy

@@ -9,7 +9,7 @@ import argparse
 import functools
 import json
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import trt_bisect as tb
@@ -17,16 +17,11 @@ from benchmarks.random_graphs import random_graph
 from tests.models import ONLY_LOCATE
 
 
-@functools.cache
-def warm_worker():
-    """An executor keeps TensorRT loaded from one graph to the next."""
-    return ThreadPoolExecutor(1)
-
-
 def run_seed(seed, save):
     model, inputs, profile = random_graph(seed, dynamic=seed % 4 == 3)
-    options = {"timeout": 60, "cache": None, "workers": 1, "executor": warm_worker()}
-    report = tb.bisect(model, inputs, profile=profile, **options, **ONLY_LOCATE)
+    report = tb.bisect(
+        model, inputs, profile=profile, timeout=60, cache=None, workers=1, **ONLY_LOCATE
+    )
     data = json.loads(report.to_json())
     for finding in data["findings"]:
         errors = [

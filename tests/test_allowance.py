@@ -111,3 +111,19 @@ def test_an_unsorted_topk_may_only_reorder(judge):
     yardstick, rounded = judge(model, normal(32), "fp32")
     assert explain(yardstick, {"y": rounded["y"][::-1]}).verdict == "undefined"
     assert explain(yardstick, {"y": rounded["y"] + 1}) is None
+
+
+def test_each_turn_of_a_loop_gets_noise_of_its_own(judge):
+    model = parse(
+        """(float[16384] x) => (float[16384] y) {
+            y = Loop(turns, go, x) <body = step
+            (int64 i, bool on, float[16384] a) => (bool more, float[16384] b)
+            { more = Identity(on) b = Mul(a, one) }> }""",
+        turns=np.array(200),
+        go=np.array(True),
+        one=np.float32(1),
+    )
+    x = normal(16384)
+    yardstick, _ = judge(model, x, "fp32")
+    yardstick = Yardstick(yardstick.reference, model, {"x": x}, "fp16")
+    assert not yardstick.agrees({"y": x * 1.5})

@@ -114,6 +114,14 @@ def test_batches_of_marks_see_each_nodes_own_error(tmp_path, culprit):
         assert json.loads(report.to_json()) == json.loads(whole.to_json()) | {"builds": 5}
 
 
+def test_batches_inside_a_reproducer_find_the_inner_culprit():
+    model = parse(
+        "(float[2, 8] x) => (float[2, 8] y) { a = Tanh(x) m = Neg(x) b = Add(a, m) y = Asinh(b) }"
+    )
+    target = Planted("A", lambda model, _: targets.find(model, "M") and targets.find(model, "B"))
+    assert locate(model, target=target, max_marked_bytes=64).culprit.name == "A"
+
+
 def test_batches_keep_the_order_and_the_budget():
     assert Room(10).batches({"a": 4, "b": 6, "c": 1, "d": 30, "e": 1}) == [
         ["a", "b"],
@@ -125,7 +133,7 @@ def test_batches_keep_the_order_and_the_budget():
 
 def test_values_on_disk_are_the_same():
     tensors = {
-        "odd": normal(3, 5).T,
+        "odd": normal(3, 100_001).T,
         "scalar": np.array(True),
         "empty": np.zeros((0, 2)),
         "narrow": normal(7, dtype=BFLOAT16),

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -17,11 +18,14 @@ import trt_bisect as tb
 from benchmarks.scaling import residual_model
 from benchmarks.watch import watching
 from tests import targets
-from tests.models import bisect_case, chain, locate, node_names
+from tests.models import bisect_case, chain, locate, node_names, normal, parse
 from tests.targets import Planted
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.backends.cuda import devices_among
+from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
 GB = 2**30
@@ -123,6 +127,29 @@ def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
         assert "failed in 4 of 4" not in str(report)
 
 
+def test_a_failure_is_kept_when_time_runs_out_on_the_reference():
+    def slow(model, inputs, profile):
+        targets.hang()
+
+    target = Planted("T1", effect=targets.refuse)
+    report = tb.bisect(chain(), target=target, reference=slow, workers=2, max_seconds=5)
+    assert (report.verdict, report.stage) == ("fails", "run")
+
+
+def test_the_allowance_does_not_depend_on_the_number_of_workers():
+    model = parse(
+        "(float[2, 512] x) => (float[2, 1024] y) { s = MatMul(x, w) y = Tanh(s) }",
+        w=normal(512, 1024) / 22,
+    )
+    allowances = []
+    for count in (1, 2):
+        with Runner(tb.OnnxRuntime(), workers=Workers(count)) as runner:
+            allowances.append(
+                Yardstick(Reference(runner), model, {"x": normal(2, 512)}, "tf32").allowance("y")
+            )
+    np.testing.assert_array_equal(*allowances)
+
+
 def test_no_worker_outlives_the_call():
     before = set(psutil.Process().children(recursive=True))
     report = locate(chain(30), target=Planted("T7", effect=targets.segfault), workers=3)
@@ -169,6 +196,28 @@ def test_a_process_pool_as_the_executor():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         report = locate(chain(), target=targets.fused("T1", "T2"), executor=pool)
     assert node_names(report) == ["T1", "T2"]
+
+
+def test_an_executor_gives_fresh_processes_and_ends_a_hung_one():
+    def pid(model, inputs, profile):
+        if inputs["x"].any():
+            targets.hang()
+        return {"t0": np.array(os.getpid())}
+
+    with ThreadPoolExecutor(1) as pool:
+        with Runner(tb.Custom(pid), workers=Workers(3, pool)) as runner:
+
+            def run(**options):
+                build = runner.announce(chain(1), [{"x": np.zeros((2, 8), np.float32)}], **options)
+                return int(runner.outcome(build).first["t0"])
+
+            runner.warm_up()
+            first, second, fresh = run(), run(), run(fresh=True)
+            runner.renew()
+            assert first == second
+            assert len({first, fresh, run()}) == 3
+        report = tb.bisect(chain(1), target=pid, executor=pool, max_seconds=3)
+    assert report.verdict == "inconclusive"  # Getting here means that the pool could shut down.
 
 
 def test_a_closed_executor_is_an_error():

@@ -8,7 +8,15 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_bisect import machine
-from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run, RuntimeFailure
+from trt_bisect.backends.base import (
+    Backend,
+    Capabilities,
+    EnterPhase,
+    Job,
+    Run,
+    RuntimeFailure,
+    working_in,
+)
 from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
@@ -59,8 +67,11 @@ class OnnxRuntime(Backend):
 
     def _build(self, job: Job, enter: EnterPhase) -> Run:
         enter("build")
+        if job.is_spilled and self.optimize:  # It must pack the weights as it does for the user.
+            job = replace(job, model=job.as_given(), folder=None)
         try:
-            session = self._session(job)
+            with working_in(job.folder):  # Older releases look for weights only there.
+                session = self._session(job)
         except Exception as error:  # Its errors share no base class.
             raise RuntimeFailure(str(error)) from None
         names = [output.name for output in session.get_outputs()]
@@ -88,8 +99,8 @@ class OnnxRuntime(Backend):
             options.enable_cpu_mem_arena, options.enable_mem_pattern = job.is_spilled, False
         if not self.optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            # Planning it takes ten seconds for a noisy copy of BERT.
-            options.enable_mem_reuse = False
+            # Planning either takes far longer than running a noisy copy of a large model.
+            options.enable_mem_reuse = options.enable_mem_pattern = False
         cuda = (_CUDA, {"device_id": self.device, "use_tf32": 0})
         providers = [cuda if self.provider == "cuda" else "CPUExecutionProvider"]
         try:

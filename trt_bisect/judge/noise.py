@@ -30,8 +30,14 @@ _OLDEST_OPSET = 7  # The first with Sin, and with broadcasting.
 
 class NoisyModel:
     def __init__(
-        self, model: ModelProto, inputs: Mapping[str, Array], precision: Precision
+        self,
+        model: ModelProto,
+        inputs: Mapping[str, Array],
+        precision: Precision,
+        *,
+        to_share: bool = False,
     ) -> None:
+        """`to_share` asks for draws that are the same in any session, if that can be had."""
         if model.functions:
             model = edit.inline_functions(model)
         if walk.opset(model) < _OLDEST_OPSET:
@@ -44,24 +50,27 @@ class NoisyModel:
         nodes, fixed = list(walk.every_node(model)), source.data_free(shapes=True)
         self.has_poles = any(rounding.has_pole(node, fixed) for node in nodes)
         self.is_smooth = not any(rounding.can_jump(node, self._known) for node in nodes)
-        self._perturber = Perturber(edit.unused_prefix(model, "noise"), walk.opset(model))
+        self._perturber = Perturber(
+            edit.unused_prefix(model, "noise"), walk.opset(model), prefers_table=to_share
+        )
         self.controls = self._perturber.controls
         noisy = edit.widen(model)
         self._rewrite(noisy.graph)
+        self.can_be_shared = not self._perturber.has_state
         self.is_exact = not self._perturber.count
         if not any(each.domain in walk.STANDARD_DOMAINS for each in noisy.opset_import):
             noisy.opset_import.append(helper.make_opsetid("", walk.opset(model)))
         self._perturber.finish(noisy.graph)
         self.graph = Graph(noisy)
 
-    def _rewrite(self, graph: GraphProto) -> None:
+    def _rewrite(self, graph: GraphProto, *, is_body: bool = False) -> None:
         nodes: list[NodeProto] = []
         carried: dict[str, Slack] = {}
         stored: dict[str, str] = {}
         for node in graph.node:
             for body in walk.bodies(node):
-                self._rewrite(body)
-            self._perturber.nodes = nodes
+                self._rewrite(body, is_body=True)
+            self._perturber.nodes, self._perturber.is_in_body = nodes, is_body
             if self._steady.isdisjoint(node.output):
                 self._rewrite_node(node, carried, stored)
             else:

@@ -17,13 +17,18 @@ _LARGEST_ANGLE = 1e3
 _PRIME = 2**31 - 1
 # Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
 # Its period is prime, so that it falls in step with no dimension.
-_PERIOD, _SMALLEST_FROM_TABLE, _FIRST_OPSET_WITH_TABLE = 65521, 2**14, 14
+_PERIOD, _LARGE = 65521, 2**14
+_FIRST_OPSET_WITH_SLICE, _FIRST_OPSET_WITH_ALLOWZERO = 10, 14
 
 
 class Perturber:
     """Appends to `nodes`. Uses only ops that every opset from 7 on has in some form."""
 
-    def __init__(self, prefix: str, opset: int) -> None:
+    def __init__(self, prefix: str, opset: int, *, prefers_table: bool) -> None:
+        self.is_in_body = False
+        self.has_state = False
+        """Whether a draw depends on how many its session has made before."""
+        self._prefers_table = prefers_table
         self.nodes: list[NodeProto] = []
         self.count = 0
         self._prefix, self._opset = prefix, opset
@@ -92,25 +97,31 @@ class Perturber:
     def _noises(self, like: str, size: int | None) -> Iterator[str]:
         """Two tensors of its shape, each with the sines of random angles."""
         emit = self.emit
-        is_small = size is not None and size < _SMALLEST_FROM_TABLE
-        if is_small or self._opset < _FIRST_OPSET_WITH_TABLE:
+        is_small = size is not None and size < _LARGE
+        first_opset = _FIRST_OPSET_WITH_SLICE if size else _FIRST_OPSET_WITH_ALLOWZERO
+        # The table would give each turn of a Loop the same noise, which would add up too fast.
+        if self.is_in_body or self._opset < first_opset or (is_small and not self._prefers_table):
             angle = emit("Mul", self._angles(like), self._prefix + "phase")
             yield emit("Sin", angle)
             yield emit("Sin", emit("Add", angle, angle))
             return
         self._has_table = True
         shape, count = emit("Shape", like), emit("Size", like)
-        period, two = (self._constant(value, "int64", rank=1) for value in (_PERIOD, 2))
-        tiled = emit("Tile", self._prefix + "table", emit("Add", emit("Div", count, period), two))
+        table, starts = self._prefix + "table", _PERIOD - 2 * _LARGE
+        if not is_small:
+            period, two = (self._constant(value, "int64", rank=1) for value in (_PERIOD, 2))
+            table = emit("Tile", table, emit("Add", emit("Div", count, period), two))
+        zeros = {"allowzero": 1} if self._opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
         for _ in range(2):
-            start = self._constant(self.count * 2654435761 % _PERIOD, "int64", rank=1)
-            part = emit("Slice", tiled, start, emit("Add", start, count))
-            yield emit("Reshape", part, shape, allowzero=1)
+            start = self._constant(self.count * 2654435761 % _PERIOD % starts, "int64", rank=1)
+            part = emit("Slice", table, start, emit("Add", start, count))
+            yield emit("Reshape", part, shape, **zeros)
 
     def _angles(self, like: str) -> str:
         """A repeatable random number for each element."""
         emit = self.emit
         if self._opset < _FIRST_OPSET_WITHOUT_RANDOM:
+            self.has_state = True
             seed, dtype = float(self.count), TensorProto.FLOAT
             return emit("RandomUniformLike", like, high=_LARGEST_ANGLE, seed=seed, dtype=dtype)
         zero, one, step, start, prime = (

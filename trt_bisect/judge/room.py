@@ -14,6 +14,7 @@ from trt_bisect.tensors import Tensors
 # each of those once more in a worker.
 _SHARE_OF_MEMORY = 1 / 32
 _ALIGNMENT = 64
+_WORTH_A_FILE = 2**20  # Each one stays open, and a process may open only so many.
 
 
 class Room:
@@ -39,7 +40,7 @@ class Room:
 def on_disk(tensors: Tensors) -> Tensors:
     """The same values, mapped from a file that has no name and goes when they do."""
     plain = {name: x for name, x in tensors.items() if x.size and x.dtype.kind not in "OSU"}
-    if not plain:
+    if sum(x.nbytes for x in plain.values()) < _WORTH_A_FILE:
         return tensors
     try:
         with tempfile.TemporaryFile() as file:

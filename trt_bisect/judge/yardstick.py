@@ -29,7 +29,7 @@ _MARGIN = 2.0
 _ROUNDS = ((2, 20.0), (8, 4.0), (32, 1.0))
 _BATCH = 8
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
-_WORTH_SHARING = 2**20
+_WORTH_SHARING, _PER_NODE = 2**20, 2**12
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 _FP16_MAX = 65504.0
@@ -70,7 +70,8 @@ class Yardstick:
         self._first_draws: list[Build] = []
         self._typical_runs: list[Build] = []
         size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
-        self._width = reference.runner.width if size >= _WORTH_SHARING else 1
+        self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
+        self._width = reference.runner.width if self._is_heavy else 1
 
     @property
     def expected(self) -> Tensors:
@@ -151,7 +152,7 @@ class Yardstick:
 
     @cached_property
     def _noisy(self) -> noise.NoisyModel:
-        return noise.NoisyModel(self.model, self.inputs, self.precision)
+        return noise.NoisyModel(self.model, self.inputs, self.precision, to_share=self._is_heavy)
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         found = self._for_each(lambda name: self._difference(name, actual[name]), names)
@@ -264,7 +265,7 @@ class Yardstick:
     def _announce(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
         model = cut.prune(self._noisy.graph, names)
         samples = [self.inputs | each for each in controls]
-        share = math.ceil(len(samples) / self._width)
+        share = math.ceil(len(samples) / (self._width if self._noisy.can_be_shared else 1))
         starts = range(0, len(samples), share)
         return [self.reference.announce(model, samples[at : at + share]) for at in starts]
 

@@ -76,7 +76,13 @@ class Investigation:
         samples = [sample for sample in case.samples for _ in range(runs)]
         build = self._target.announce(case.graph.model, samples, case.profiles, quick=True)
         self._target.ask_for(build)
-        self._look_ahead()
+        try:
+            self._look_ahead()
+        except (KeyboardInterrupt, BudgetSpent):
+            if (early := build.so_far) and early.failure:
+                self._whole = Trial(self._problem.subject.whole, early.failure, log=early.log)
+                result.log = early.log
+            raise
         outcome = self._target.outcome(build)
         result.log = outcome.log
         if outcome.failure:

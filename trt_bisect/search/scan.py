@@ -59,8 +59,8 @@ def scan(problem: Problem, selection: Selection) -> Scan:
         if trial.actual:
             result.seen |= trial.actual if fits else on_disk(trial.actual)
             own = _own_errors(problem, problem.subject.piece(marked), trial.actual)
-            operands = set(marked.marks).difference(batch)  # Judged in their own batch.
-            result.own |= {name: each for name, each in own.items() if name not in operands}
+            judged = own if fits else _judged(problem, selection, batch)
+            result.own |= {name: own[name] for name in judged if name in own}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
             batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
     wrong = (name for name, each in result.own.items() if each.is_wrong)
@@ -80,12 +80,20 @@ def _batches(problem: Problem, selection: Selection) -> list[list[str]]:
 
 def _marked(problem: Problem, selection: Selection, batch: list[str]) -> Selection:
     """A node's own error shows only if its operands are marked too."""
-    graph, every = problem.graph, problem.subject.markable(selection.nodes)
-    wanted = set(batch)
+    graph, wanted = problem.graph, set(batch)
     if len(_batches(problem, selection)) > 1:
-        writers = graph.producers([*batch, *(graph.outputs if every[-1] in wanted else ())])
+        writers = graph.producers(_judged(problem, selection, batch))
         wanted.update(name for index in writers for name in graph.reads[index])
+    every = problem.subject.markable(selection.nodes)
     return replace(selection, marks=tuple(name for name in every if name in wanted))
+
+
+def _judged(problem: Problem, selection: Selection, batch: list[str]) -> list[str]:
+    """The piece's outputs go with the last of several batches."""
+    is_last = problem.subject.markable(selection.nodes)[-1] in batch
+    outputs = [*problem.graph.outputs, *cut.leaving(problem.graph, selection.nodes)]
+    inside = (name for name in outputs if problem.graph.producer.get(name) in selection.nodes)
+    return [*batch, *(inside if is_last else ())]
 
 
 def _own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Difference]:

@@ -1,7 +1,7 @@
 """The model under investigation, at one sample, and the pieces that can be cut from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -155,7 +155,8 @@ class Subject:
     def piece_to_keep(self, selection: Selection) -> Piece:
         """As `piece`, but it outlasts the call."""
         piece = self.piece(selection)
-        return replace(piece, model=external.without_spill(piece.model))
+        inputs = {n: x if x.flags.writeable else x.copy() for n, x in piece.inputs.items()}
+        return Piece(external.without_spill(piece.model), inputs, piece.profiles)
 
     def _is_support(self, index: int) -> bool:
         written = self.graph.writes[index]

@@ -16,6 +16,7 @@ class LocalWorker:
         self._backend, self._number = backend, number
         self._process: Process | None = None
         self._capabilities: Capabilities | None = None
+        self._has_built = False
 
     def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
         if self._capabilities is None:
@@ -27,8 +28,12 @@ class LocalWorker:
                 raise
         return self._capabilities
 
-    def run(self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool]) -> Outcome:
-        capabilities = self.start(is_unwanted)
+    def run(
+        self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool], *, fresh: bool
+    ) -> Outcome:
+        if fresh and self._has_built:
+            self.stop()
+        capabilities, self._has_built = self.start(is_unwanted), True
         assert self._process
         deadline = timeout and time.monotonic() + timeout * capabilities.builds_for(job)
         try:
@@ -46,7 +51,7 @@ class LocalWorker:
     def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
-        self._process = self._capabilities = None
+        self._process, self._capabilities, self._has_built = None, None, False
 
     def _greet(self, process: Process, is_unwanted: Callable[[], bool]) -> Capabilities:
         process.send((self._backend, self._number))

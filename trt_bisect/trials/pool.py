@@ -119,6 +119,9 @@ class Pool:
 
     def _add_seat(self, *, is_spare: bool) -> None:
         seat = _Seat(self._make_worker(len(self._seats)), is_spare)
+        for other in self._seats:
+            if task := other.task:
+                task.had_company = True
         self._seats.append(seat)
         self._threads.append(threading.Thread(target=self._serve, args=[seat], daemon=True))
         self._threads[-1].start()
@@ -192,12 +195,12 @@ class Pool:
         try:
             if error:
                 raise error
-            if task.fresh and seat.is_used:
-                seat.worker.stop()
             seat.is_used, capabilities = True, self.capabilities.result()
             with self._changed:
                 self.builds += capabilities.builds_for(task.job)
-            outcome: Outcome | Exception = seat.worker.run(task.job, task.timeout, is_unwanted)
+            outcome: Outcome | Exception = seat.worker.run(
+                task.job, task.timeout, is_unwanted, fresh=task.fresh
+            )
         except Exception as raised:
             outcome = raised
         seat.task = None

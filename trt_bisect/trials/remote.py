@@ -5,6 +5,7 @@ still a result, and the executor never retries it as if a machine had been lost.
 """
 
 import logging
+import math
 import threading
 import time
 import uuid
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 _ATTEMPTS = 3
 # Nothing tells the far side that a call has ended, and a worker holds GPU memory.
 _IDLE_SECONDS = 20.0
+# The far side gives up on its own, this long after the call has run out of time.
+_GRACE_SECONDS = 1.0
 
 
 class Executor(Protocol):
@@ -29,21 +32,33 @@ class Executor(Protocol):
         """Returns a future with `done`, `result` and `cancel`."""
 
 
+class Cluster:
+    """The executor, as one call uses it."""
+
+    def __init__(self, executor: Executor, backend: bytes, deadline: float | None) -> None:
+        self.executor, self.backend, self.deadline = executor, backend, deadline
+        self.renew()
+
+    def renew(self) -> None:
+        """A worker on the far side is replaced when it meets another generation."""
+        self.generation = uuid.uuid4().hex
+
+
 class RemoteWorker:
-    def __init__(self, executor: Executor, backend: bytes, number: int) -> None:
-        self._executor, self._backend, self._number = executor, backend, number
+    def __init__(self, cluster: Cluster, number: int) -> None:
+        self._cluster, self._number = cluster, number
         self._capabilities: Capabilities | None = None
-        self._wants_fresh = False
 
     def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
         if self._capabilities is None:
-            self._capabilities, _ = self._ask(None, None, is_unwanted)
+            self._capabilities, _ = self._ask(None, None, is_unwanted, fresh=False)
         return self._capabilities
 
-    def run(self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool]) -> Outcome:
+    def run(
+        self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool], *, fresh: bool
+    ) -> Outcome:
         first = self.start(is_unwanted)
-        capabilities, outcome = self._ask(job, timeout, is_unwanted)
-        self._wants_fresh = False
+        capabilities, outcome = self._ask(job, timeout, is_unwanted, fresh=fresh)
         if not capabilities.is_like(first):
             raise BisectError(
                 f"The executor has both {first.description} and {capabilities.description}, or "
@@ -53,13 +68,18 @@ class RemoteWorker:
         return outcome
 
     def stop(self) -> None:
-        self._wants_fresh = True
+        """The executor picks the process for each job, so none is this worker's to end."""
 
     def _ask(
-        self, job: Job | None, timeout: float | None, is_unwanted: Callable[[], bool]
+        self,
+        job: Job | None,
+        timeout: float | None,
+        is_unwanted: Callable[[], bool],
+        *,
+        fresh: bool,
     ) -> tuple[Capabilities, Outcome | None]:
         for _ in range(_ATTEMPTS):
-            request = _Request(self._backend, self._number, job, timeout, self._wants_fresh)
+            request = _Request(self._cluster, self._number, job, timeout, fresh=fresh)
             try:
                 answer: tuple[Capabilities, Outcome | None] = self._wait(request, is_unwanted)
                 return answer
@@ -75,9 +95,10 @@ class RemoteWorker:
 
     def _wait(self, request: "_Request", is_unwanted: Callable[[], bool]) -> Any:
         # Dask runs equal calls only once, but a repeat must be another build.
-        future = self._executor.submit(_serve, request, uuid.uuid4().hex)
+        future = self._cluster.executor.submit(_serve, request, uuid.uuid4().hex)
         while not future.done():
             if is_unwanted():
+                request.is_withdrawn = True  # This reaches only an executor of threads.
                 future.cancel()
                 raise Abandoned
             time.sleep(POLL_SECONDS)
@@ -88,16 +109,18 @@ class _Request:
     """Not a dataclass, which Dask would take apart to look for futures."""
 
     def __init__(
-        self, backend: bytes, number: int, job: Job | None, timeout: float | None, fresh: bool
+        self, cluster: Cluster, number: int, job: Job | None, timeout: float | None, *, fresh: bool
     ) -> None:
-        self.backend, self.number, self.job = backend, number, job
-        self.timeout, self.fresh = timeout, fresh
+        self.backend, self.generation, self.number = cluster.backend, cluster.generation, number
+        self.job, self.timeout, self.fresh = job, timeout, fresh
+        self.seconds_left = cluster.deadline - time.monotonic() if cluster.deadline else math.inf
+        self.is_withdrawn = False
 
 
 class _Warm(threading.local):
     """Each of the executor's threads keeps its last worker for a while."""
 
-    backend: bytes | None = None
+    generation: str | None = None
     worker: LocalWorker
     timer: threading.Timer
 
@@ -106,19 +129,26 @@ _warm = _Warm()
 
 
 def _serve(request: _Request, _: str) -> tuple[Capabilities, Outcome | None]:
-    if _warm.backend is not None:
+    deadline = time.monotonic() + request.seconds_left + _GRACE_SECONDS
+
+    def is_unwanted() -> bool:
+        return request.is_withdrawn or time.monotonic() > deadline
+
+    if _warm.generation:
         _warm.timer.cancel()
         _warm.timer.join()
-        if request.fresh or _warm.backend != request.backend:
+    if _warm.generation != request.generation:
+        if _warm.generation:
             _warm.worker.stop()
-    if _warm.backend != request.backend:
-        _warm.backend, _warm.worker = request.backend, LocalWorker(request.backend, request.number)
+        _warm.generation = request.generation
+        _warm.worker = LocalWorker(request.backend, request.number)
+    worker, job = _warm.worker, request.job
     try:
-        capabilities = _warm.worker.start(lambda: False)
-        if request.job is None:
+        capabilities = worker.start(is_unwanted)
+        if job is None:
             return capabilities, None
-        return capabilities, _warm.worker.run(request.job, request.timeout, lambda: False)
+        return capabilities, worker.run(job, request.timeout, is_unwanted, fresh=request.fresh)
     finally:
-        _warm.timer = threading.Timer(_IDLE_SECONDS, _warm.worker.stop)
+        _warm.timer = threading.Timer(_IDLE_SECONDS, worker.stop)
         _warm.timer.daemon = True
         _warm.timer.start()

@@ -26,7 +26,7 @@ from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
 from trt_bisect.trials.process import Abandoned
-from trt_bisect.trials.remote import RemoteWorker
+from trt_bisect.trials.remote import Cluster, RemoteWorker
 from trt_bisect.trials.workers import Workers
 
 _Value = TypeVar("_Value")
@@ -44,6 +44,14 @@ class Build:
         self.is_asked_for = False
         self.recalled: Outcome | None = None
         weakref.finalize(self, task.drop)
+
+    @property
+    def so_far(self) -> Outcome | None:
+        """Its outcome, if that takes no waiting."""
+        future = self.task.outcome
+        return self.recalled or (
+            future.result() if future.done() and not future.exception() else None
+        )
 
 
 class Runner:
@@ -64,12 +72,12 @@ class Runner:
             ) from None
         self.timeout, self._budget = timeout, budget or Budget()
         self._workers = workers or Workers(1)
-        executor = self._workers.executor
-        self._pool = Pool(
-            partial(LocalWorker, pickled)
-            if executor is None
-            else partial(RemoteWorker, executor, pickled)
-        )
+        self._cluster: Cluster | None = None
+        if (executor := self._workers.executor) is None:
+            self._pool = Pool(partial(LocalWorker, pickled))
+        else:
+            self._cluster = Cluster(executor, pickled, self._budget.deadline)
+            self._pool = Pool(partial(RemoteWorker, self._cluster))
         functions = backend._functions()
         # A function can change through what it imports or reads, so the user must opt in.
         may_cache = cache is not None and (cache.is_chosen or not functions)
@@ -130,6 +138,8 @@ class Runner:
     def renew(self) -> None:
         """No later build runs in a process that has built something by now."""
         self._pool.renew()
+        if self._cluster:
+            self._cluster.renew()
 
     def announce(
         self,

@@ -15,10 +15,9 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from trt_bisect.backends.base import Backend, Job, RuntimeFailure
+from trt_bisect.backends.base import Backend, Job, RuntimeFailure, working_in
 from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
 
@@ -45,20 +44,16 @@ def serve(requests: int, replies: int) -> None:
 
 
 def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:
-    start = None
     try:
-        if job.folder and not job.is_spilled:
-            start = Path.cwd()
-            sys.path[:] = [str(Path(entry).absolute()) for entry in sys.path]
-            os.chdir(job.folder)
         if job.options:
             backend = replace(backend, **job.options)  # type: ignore[type-var]
-        if run := backend._build(job, lambda phase: send("phase", phase)):
-            send("phase", "run")
-            for sample in job.samples:
-                stopwatch = Stopwatch(job.timed)
-                outputs = run(sample, stopwatch)
-                send("result", (outputs, stopwatch.seconds))
+        with working_in(None if job.is_spilled else job.folder):
+            if run := backend._build(job, lambda phase: send("phase", phase)):
+                send("phase", "run")
+                for sample in job.samples:
+                    stopwatch = Stopwatch(job.timed)
+                    outputs = run(sample, stopwatch)
+                    send("result", (outputs, stopwatch.seconds))
         send("done", None)
     except BisectError as error:
         send("misuse", str(error))
@@ -67,9 +62,6 @@ def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> 
     except Exception as error:
         traceback.print_exc()
         send("failed", (f"{type(error).__name__}: {error}", None))
-    finally:
-        if start:
-            os.chdir(start)
 
 
 def _die_quietly_and_with_parent() -> None:

@@ -1,35 +1,30 @@
 """What a model should give, and how far rounding can take each element from that."""
 
-import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Precision
-from trt_bisect.graph import cut, edit, external, types
+from trt_bisect.graph import edit, types
 from trt_bisect.judge import noise, rounding
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
-from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.draws import FIRST, Draws
+from trt_bisect.judge.reference import Reference
 from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
 from trt_bisect.trials.runner import Build
 
 _Result = TypeVar("_Result")
 
-# The noise is about four times real rounding, so that a few draws find the ties that can flip.
-_STRENGTH = 2.5
 _MARGIN = 2.0
 # The allowance only grows with more draws, so a tensor that passes early has passed. Each round
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
-_ROUNDS = ((2, 20.0), (8, 4.0), (32, 1.0))
+_ROUNDS = ((FIRST, 20.0), (8, 4.0), (32, 1.0))
 _BATCH = 8
-# Bytes of weights and inputs from which a draw costs more than a session of its own.
-_WORTH_SHARING, _PER_NODE = 2**20, 2**12
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 _FP16_MAX = 65504.0
@@ -67,11 +62,7 @@ class Yardstick:
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, _Spread] = {}
         self._expected = expected or reference.announce(edit.widen(model), [inputs])
-        self._first_draws: list[Build] = []
-        self._typical_runs: list[Build] = []
-        size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
-        self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
-        self._width = reference.runner.width if self._is_heavy else 1
+        self._draws = Draws(reference, model, inputs, precision)
 
     @property
     def expected(self) -> Tensors:
@@ -81,18 +72,15 @@ class Yardstick:
 
     def look_ahead(self, *, typical: bool = False) -> None:
         """Let idle workers make the first draws, and the runs for `typical_error`."""
-        if self._width > 1 and not self._spreads and not self._noisy.is_exact:
-            names, controls = list(self._elements), self._controls(range(_ROUNDS[0][0]), 1.0)
-            self._first_draws = self._first_draws or self._announce(names, controls)
-            if typical:
-                self._typical_runs = self._announce(names, self._typical_controls())
+        if not self._spreads:
+            self._draws.look_ahead(typical=typical)
 
     def measure(
         self, actual: Mapping[str, Array], *, hastily: bool = False
     ) -> dict[str, Difference]:
         """Judge each output that both sides have. `hastily`, a pass is sure but a fault is not."""
-        self.look_ahead()
-        self._hurry(self._first_draws)
+        if not self._spreads:
+            self._draws.look_ahead(urgently=True)
         actual = widened({name: actual[name] for name in self.expected if name in actual})
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
@@ -141,8 +129,7 @@ class Yardstick:
         """Each output's likely relative error, if kernels round and if they truncate."""
         if self._noisy.is_exact:
             return dict.fromkeys(self.expected, (0.0, 0.0))
-        builds = self._typical_runs or self._announce(list(self.expected), self._typical_controls())
-        runs, self._typical_runs = self._collect(builds), []
+        runs = self._draws.typical(list(self.expected))
         return {
             name: (min(errors), max(errors))
             for name, value in self.expected.items()
@@ -150,18 +137,18 @@ class Yardstick:
             if (errors := [relative(distance(value, run[name]), value) for run in runs])
         }
 
-    @cached_property
+    @property
     def _noisy(self) -> noise.NoisyModel:
-        return noise.NoisyModel(self.model, self.inputs, self.precision, to_share=self._is_heavy)
+        return self._draws.noisy
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         found = self._for_each(lambda name: self._difference(name, actual[name]), names)
         return dict(zip(names, found, strict=True))
 
     def _for_each(self, work: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
-        if self._width == 1 or len(names) == 1:
+        if self._draws.width == 1 or len(names) == 1:
             return list(map(work, names))
-        with ThreadPoolExecutor(self._width) as threads:  # NumPy lets go of Python's lock.
+        with ThreadPoolExecutor(self._draws.width) as threads:  # NumPy lets go of Python's lock.
             return list(threads.map(work, names))
 
     def _difference(self, name: str, actual: Array) -> Difference:
@@ -239,44 +226,9 @@ class Yardstick:
             self._spreads.setdefault(name, _Spread(np.zeros(self.expected[name].shape)))
         while behind := [name for name in names if self._spreads[name].draws < total]:
             first = min(self._spreads[name].draws for name in behind)
-            draws = range(first, min(first + _BATCH, total))
-            try:
-                gain, runs = 1.0, self._run_draws(behind, draws, 1.0)
-            except ReferenceFailed:
-                # The noise may have pushed an index or a size out of range. Use less, and scale.
-                gain, runs = 8.0, self._run_draws(behind, draws, 1 / 8)
+            gain, runs = self._draws.make(behind, range(first, min(first + _BATCH, total)))
             for run in runs:
                 self._for_each(partial(self._record, run, gain), behind)
-
-    def _run_draws(self, names: Sequence[str], draws: range, scale: float) -> list[Tensors]:
-        if self._first_draws and (draws, scale) == (range(_ROUNDS[0][0]), 1.0):
-            builds, self._first_draws = self._first_draws, []
-            with contextlib.suppress(ReferenceFailed):  # It ran all outputs, not only these.
-                return self._collect(builds)
-        return self._collect(self._announce(names, self._controls(draws, scale)))
-
-    def _controls(self, draws: range, scale: float) -> list[Tensors]:
-        return [self._noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws]
-
-    def _typical_controls(self) -> list[Tensors]:
-        settings = (0.0, -noise.REALISTIC_TRUNCATION)
-        return [self._noisy.controls(0, noise.REALISTIC, each) for each in settings]
-
-    def _announce(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
-        model = cut.prune(self._noisy.graph, names)
-        samples = [self.inputs | each for each in controls]
-        share = math.ceil(len(samples) / (self._width if self._noisy.can_be_shared else 1))
-        starts = range(0, len(samples), share)
-        return [self.reference.announce(model, samples[at : at + share]) for at in starts]
-
-    def _hurry(self, builds: Sequence[Build]) -> None:
-        """Put them before the work that was only foreseen."""
-        for build in builds:
-            self.reference.runner.ask_for(build)
-
-    def _collect(self, builds: Sequence[Build]) -> list[Tensors]:
-        self._hurry(builds)
-        return [run for build in builds for run in self.reference.results(build)]
 
     def _record(self, run: Tensors, gain: float, name: str) -> None:
         drawn, expected, spread = run[name], self.expected[name], self._spreads[name]

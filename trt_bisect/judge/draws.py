@@ -1,0 +1,90 @@
+"""Run a model's noisy copy on the reference, on several of its workers if that pays."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Precision
+from trt_bisect.graph import cut, external
+from trt_bisect.judge import noise
+from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.tensors import Tensors
+from trt_bisect.trials.runner import Build
+
+FIRST = 2
+"""How many draws nearly every judgement needs."""
+# The noise is about four times real rounding, so that a few draws find the ties that can flip.
+_STRENGTH = 2.5
+# Bytes of weights and inputs from which a draw costs more than a session of its own.
+_WORTH_SHARING, _PER_NODE = 2**20, 2**12
+
+
+class Draws:
+    def __init__(
+        self, reference: Reference, model: ModelProto, inputs: Tensors, precision: Precision
+    ) -> None:
+        self._reference, self._model, self._inputs = reference, model, inputs
+        self._precision = precision
+        self._first: list[Build] = []
+        self._typical: list[Build] = []
+        size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
+        self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
+        self.width = reference.runner.width if self._is_heavy else 1
+
+    @cached_property
+    def noisy(self) -> noise.NoisyModel:
+        return noise.NoisyModel(self._model, self._inputs, self._precision, to_share=self._is_heavy)
+
+    def look_ahead(self, *, typical: bool = False, urgently: bool = False) -> None:
+        """Let idle workers make the first draws, for every output."""
+        if self.width == 1 or self.noisy.is_exact:
+            return
+        names = [value.name for value in self._model.graph.output]
+        self._first = self._first or self._announce(names, self._controls(range(FIRST), 1.0))
+        if typical:
+            self._typical = self._announce(names, self._typical_controls())
+        if urgently:
+            self._hurry(self._first)
+
+    def make(self, names: Sequence[str], draws: range) -> tuple[float, list[Tensors]]:
+        """What to multiply their effect by, and each draw's outputs."""
+        if self._first and draws == range(FIRST):
+            builds, self._first = self._first, []
+            with contextlib.suppress(ReferenceFailed):  # It ran all outputs, not only these.
+                return 1.0, self._collect(builds)
+        try:
+            return 1.0, self._collect(self._announce(names, self._controls(draws, 1.0)))
+        except ReferenceFailed:
+            # The noise may have pushed an index or a size out of range. Use less, and scale.
+            return 8.0, self._collect(self._announce(names, self._controls(draws, 1 / 8)))
+
+    def typical(self, names: Sequence[str]) -> list[Tensors]:
+        """With as much noise as real rounding: if kernels round, and if they truncate."""
+        builds, self._typical = self._typical, []
+        return self._collect(builds or self._announce(names, self._typical_controls()))
+
+    def _controls(self, draws: range, scale: float) -> list[Tensors]:
+        return [self.noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws]
+
+    def _typical_controls(self) -> list[Tensors]:
+        settings = (0.0, -noise.REALISTIC_TRUNCATION)
+        return [self.noisy.controls(0, noise.REALISTIC, each) for each in settings]
+
+    def _announce(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
+        model = cut.prune(self.noisy.graph, names)
+        samples = [self._inputs | each for each in controls]
+        share = math.ceil(len(samples) / (self.width if self.noisy.can_be_shared else 1))
+        starts = range(0, len(samples), share)
+        return [self._reference.announce(model, samples[at : at + share]) for at in starts]
+
+    def _hurry(self, builds: Sequence[Build]) -> None:
+        """Put them before the work that was only foreseen."""
+        for build in builds:
+            self._reference.runner.ask_for(build)
+
+    def _collect(self, builds: Sequence[Build]) -> list[Tensors]:
+        self._hurry(builds)
+        return [run for build in builds for run in self._reference.results(build)]

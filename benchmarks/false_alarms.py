@@ -3,25 +3,51 @@
 Real faults turn up among them, so `wrong` is not a false alarm in itself. One counts as backed
 if ONNX Runtime and ONNX's evaluator agree on its reproducer. The size of its error is printed,
 so that rounding would be plain to see.
+
+It runs the search of `tb.bisect`, but keeps the workers from one graph to the next: starting
+hundreds of processes on one GPU would take most of the time.
 """
 
 import argparse
-import functools
 import json
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
-from tests.models import ONLY_LOCATE
+from trt_bisect.backends.evaluator import Evaluator
+from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.loading.case import load_case
+from trt_bisect.report.report import Sides
+from trt_bisect.search.follow_up import Steps
+from trt_bisect.search.investigation import Investigation
+from trt_bisect.trials.runner import Runner
+
+TIMEOUT = 60
+ONLY_LOCATE = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
-def run_seed(seed, save):
-    model, inputs, profile = random_graph(seed, dynamic=seed % 4 == 3)
-    report = tb.bisect(
-        model, inputs, profile=profile, timeout=60, cache=None, workers=1, **ONLY_LOCATE
-    )
+def run_seeds(seeds, save):
+    backend, reports = tb.TensorRT(), []
+    with (
+        Runner(backend, TIMEOUT) as target,
+        Runner(tb.OnnxRuntime()) as first,
+        Runner(Evaluator(), TIMEOUT) as second,
+    ):
+        references = Reference(first), Reference(second)
+        for seed in seeds:
+            case, before = load_case(*random_graph(seed, dynamic=seed % 4 == 3)), target.builds
+            result = Investigation(case, target, *references, Tolerance(), ONLY_LOCATE).run()
+            builds = target.builds - before
+            sides = Sides(target.as_started, first.as_started, builds, backend, TIMEOUT)
+            reports.append(shown(seed, tb.Report(result, case, sides), save))
+    return reports
+
+
+def shown(seed, report, save):
     data = json.loads(report.to_json())
     for finding in data["findings"]:
         errors = [
@@ -35,7 +61,7 @@ def run_seed(seed, save):
             flush=True,
         )
     if save and report.reproducer:
-        (report.reproducer.save(save / str(seed)) / "report.json").write_text(report.to_json())
+        report.reproducer.save(save / str(seed))
     return data
 
 
@@ -47,8 +73,10 @@ def main():
     parser.add_argument("--save", type=Path, help="a new folder for the reproducers")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.count)
+    shares = [seeds[job :: args.jobs] for job in range(args.jobs)]
     with ProcessPoolExecutor(args.jobs) as pool:
-        reports = list(pool.map(functools.partial(run_seed, save=args.save), seeds))
+        done = pool.map(partial(run_seeds, save=args.save), shares)
+        reports = [report for share in done for report in share]
     wrong = [f for report in reports for f in report["findings"] if f["verdict"] == "wrong"]
     print(reports[0]["target"], dict(Counter(report["verdict"] for report in reports)))
     print(

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -151,22 +151,25 @@ def main():
     show(*columns.split(","))
     show(*["---"] * len(columns.split(",")))
     with tempfile.TemporaryDirectory() as scratch:
-        folders, notes = {name: Path(scratch, name) for name in cases}, []
+        folders = {name: Path(scratch, name) for name in cases}
         for name, case in cases.items():
             write_case(case, args.models, folders[name])
             row, later, description = ours(case, folders[name], target, not args.no_later_steps)
             show(f"`{name}`", "trt_bisect", *row)
-            notes += [f"`{name}`: {later}"] if later else []
-        print(*notes, description, sep="\n", file=sys.stderr, flush=True)
+            print(f"{name} on {description}. {later}", file=sys.stderr, flush=True)
         faulty = [name for name, case in cases.items() if case.tolerance and args.peer_jobs]
         with ThreadPoolExecutor(args.peer_jobs or 1) as pool:
-            chains = [pool.submit(theirs, cases[name], folders[name], flags) for name in faulty]
-        for name, chain in zip(faulty, chains, strict=True):
-            if error := chain.exception():
-                log = (folders[name] / "polygraphy" / "log").read_text()
-                show(f"`{name}`", "Polygraphy", f"stopped: {log.splitlines()[-1:] or error}")
-            else:
-                show(f"`{name}`", "Polygraphy", *their_row(folders[name], target, *chain.result()))
+            chains = {
+                pool.submit(theirs, cases[name], folders[name], flags): name for name in faulty
+            }
+            for chain in as_completed(chains):
+                name = chains[chain]
+                if error := chain.exception():
+                    log = (folders[name] / "polygraphy" / "log").read_text()
+                    row = [f"stopped: {log.splitlines()[-1:] or error}"]
+                else:
+                    row = their_row(folders[name], target, *chain.result())
+                show(f"`{name}`", "Polygraphy", *row)
 
 
 if __name__ == "__main__":

@@ -281,3 +281,16 @@ def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
     assert "Shrinking stopped early, on ZeroDivisionError" in text(report)
     assert report.workaround
     caplog.clear()
+
+
+def test_shrinking_goes_back_from_a_fault_that_an_edit_brought_out():
+    def needs_both(model, _):
+        return targets.feeds(model, "T1", "T7") and targets.feeds(model, "T7", "T8")
+
+    def has_lost_the_middle(model, _):
+        return targets.find(model, "T7").input[0] == "t1"
+
+    target = Planted("T8", needs_both, base=Planted("T7", has_lost_the_middle))
+    report = shrink(chain(9), target=target)
+    assert (report.culprit.name, report.findings[0].is_minimal) == ("T8", True)
+    assert len(node_names(report)) == 4

@@ -81,7 +81,7 @@ def _likely_orders(search: Narrowing, passes: int) -> Iterator[Order]:
     judge = search.fault is None
     yield Order(best, judge, fresh=True)
     yield from [Order(best, judge)] * (_REPEATS - 2)
-    suspect, rest = _suspect_and_rest(search, search.best, search.nodes)
+    suspect, rest = suspect_and_rest(search, search.best, search.nodes)
     if rest and suspect not in rest and search.named_node() is None:
         yield from problem.orders_to_check([Selection(rest)], search.fault, passes)
     if judge and subject.markable(best.nodes):
@@ -123,7 +123,7 @@ def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
     if found.culprit is not None:
         return
     while True:
-        suspect, rest = _suspect_and_rest(search, trial, nodes)
+        suspect, rest = suspect_and_rest(search, trial, nodes)
         if suspect is None:
             found.doubt = "The wrong output is an input or a weight, so no node writes it."
             return
@@ -144,7 +144,7 @@ def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
             search.adopt(trial)
 
 
-def _suspect_and_rest(
+def suspect_and_rest(
     search: Narrowing, trial: Trial, nodes: frozenset[int]
 ) -> tuple[int | None, frozenset[int]]:
     subject = search.subject

@@ -15,7 +15,7 @@ from onnx import ModelProto
 from trt_bisect.graph import types, walk
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.search.classify import explain
-from trt_bisect.search.diagnose import conclude
+from trt_bisect.search.diagnose import conclude, suspect_and_rest
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.result import Diagnosis
@@ -95,6 +95,14 @@ class SameFault:
             return None
         shown = Shown(problem, trial, subject.piece(trial.selection), frozenset(suspects))
         return shown if self._has_same_cause(shown) else None
+
+    def needs_culprit(self, shown: Shown) -> bool:
+        """Whether it passes once the node that would be blamed is cut out."""
+        search = Narrowing(shown.problem, shown.trial)
+        suspect, rest = suspect_and_rest(search, shown.trial, search.nodes)
+        if not rest or suspect in rest:
+            return not rest
+        return shown.problem.check(Selection(rest), self.failure)[0] is Answer.CLEAR
 
     def confirm(self, shown: Shown, *, is_minimal: bool) -> Diagnosis | None:
         """Put it through the controls that the original passed."""

@@ -61,10 +61,12 @@ def floor(folder, target):
     """Seconds for one build and run, in a process that is ready and holds the model."""
     inputs = dict(np.load(folder / "inputs.npz"))
     job = Job((folder / "model.onnx").read_bytes(), [inputs], [])
-    description = target._start(0).description
+    capabilities = target._start(0)
+    if capabilities.cannot_run:
+        raise tb.BisectError(f"This benchmark needs a GPU, and {capabilities.cannot_run}.")
     started = time.perf_counter()
     target._build(job, lambda phase: None)(inputs, Stopwatch(False))
-    return time.perf_counter() - started, description
+    return time.perf_counter() - started, capabilities.description
 
 
 def reproducer_cells(model, inputs, target):

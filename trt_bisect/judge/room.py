@@ -10,7 +10,7 @@ from trt_bisect import machine
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import Tensors
 
-# Judging a tensor takes about twenty times its size: both sides' values, the noisy draws, and
+# Judging a tensor takes many times its size: both sides' values, the noisy draws, and
 # each of those once more in a worker.
 _SHARE_OF_MEMORY = 1 / 32
 _ALIGNMENT = 64

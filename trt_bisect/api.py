@@ -112,7 +112,8 @@ def bisect(
         _note_reference(trusted, case)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if executor is None:  # Another machine could not read the file.
-            case = replace(case, graph=Graph(files.enter_context(spilled(case.graph.model))))
+            light = files.enter_context(spilled(case.graph.model))
+            case = case if light is case.graph.model else replace(case, graph=Graph(light))
         evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
         search = Investigation(case, tested, Reference(first, room), evaluator, tolerance, steps)
         result = search.run()

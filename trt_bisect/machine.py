@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may use. A container may get only a part."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -16,6 +17,7 @@ def cores() -> int:
     return count or 1
 
 
+@functools.cache
 def memory() -> int:
     """In bytes. Not what is free just now, so that two calls make the same choices."""
     size = _ASSUMED_MEMORY

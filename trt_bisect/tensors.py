@@ -1,7 +1,7 @@
 """Types and small helpers for arrays, shared by every layer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -46,6 +46,16 @@ def identical(first: Mapping[str, Array], second: Mapping[str, Array]) -> bool:
         np.array_equal(array, right[name], equal_nan=array.dtype.kind == "f")
         for name, array in left.items()
     )
+
+
+def as_bytes(array: Array) -> Array:
+    """Its elements in C order, as UINT8. No copy is made of a contiguous array."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def seek_aligned(file: IO[bytes], alignment: int) -> int:
+    """Move on to the next multiple, where an array can be mapped from, and return it."""
+    return file.seek(-(-file.tell() // alignment) * alignment)
 
 
 def format_shape(shape: Sequence[object]) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from trt_bisect.tensors import Array
+from trt_bisect.tensors import Array, as_bytes
 
 _FOLDER = "basepath"
 # Ends the name of a temporary file, whose weights the user gave inside the model.
@@ -65,6 +65,7 @@ def set_folder(weight: TensorProto, folder: Path | None) -> None:
 def point_at(weight: TensorProto, path: Path, offset: int) -> None:
     """Replace a weight's data with its place in a file."""
     weight.ClearField("raw_data")
+    del weight.external_data[:]
     weight.data_location = TensorProto.EXTERNAL
     for key, value in (("location", path.name), ("offset", offset), ("length", byte_size(weight))):
         weight.external_data.add(key=key, value=str(value))
@@ -118,7 +119,7 @@ def serialised_with_weights(model: ModelProto, folder: Path) -> bytes:
         data = []
         if is_external(weight):
             set_folder(weight, folder)
-            data = field(weight.RAW_DATA_FIELD_NUMBER, to_array(weight).ravel().view(np.uint8).data)
+            data = field(weight.RAW_DATA_FIELD_NUMBER, as_bytes(to_array(weight)).data)
             weight.ClearField("data_location")
             del weight.external_data[:]
         parts += field(rest.graph.INITIALIZER_FIELD_NUMBER, weight.SerializeToString(), *data)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_bisect import machine
 from trt_bisect.errors import BisectError
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Tensors, as_bytes, seek_aligned
 
 # Judging a tensor takes many times its size: both sides' values, the noisy draws, and
 # each of those once more in a worker.
@@ -46,8 +46,8 @@ def on_disk(tensors: Tensors) -> Tensors:
         with tempfile.TemporaryFile() as file:
             starts = []
             for array in plain.values():
-                starts.append(file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT))
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                starts.append(seek_aligned(file, _ALIGNMENT))
+                file.write(as_bytes(array).data)
             file.flush()
             mapped = np.asarray(np.memmap(file, np.uint8, "r"))
     except OSError as error:

@@ -15,6 +15,7 @@ from onnx import ModelProto, TensorProto
 
 from trt_bisect.graph import edit, external
 from trt_bisect.loading.weights import can_be_external
+from trt_bisect.tensors import seek_aligned
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def _write(weights: list[TensorProto], file: BinaryIO) -> tuple[str, list[int]]:
         for weight in weights:
             data = memoryview(weight.raw_data)
             hashed = hasher.submit(digest.update, data)
-            offsets.append(file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT))
+            offsets.append(seek_aligned(file, _ALIGNMENT))
             while data:
                 data = data[file.write(data) :]
             hashed.result()

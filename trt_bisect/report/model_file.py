@@ -5,6 +5,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trt_bisect.graph import edit, external
+from trt_bisect.tensors import as_bytes, seek_aligned
 
 # Weights are mapped from such a file, so each starts on a page.
 _ALIGNMENT = 2**16
@@ -14,12 +15,11 @@ def write_model(model: ModelProto, path: Path) -> None:
     """External weights are copied into a file beside it, with ".data" added to the name."""
     if any(external.weights(model)):
         model = edit.copy(model)
-        with path.with_name(path.name + ".data").open("wb") as file:
+        data = path.with_name(path.name + ".data")
+        with data.open("wb") as file:
             for weight in external.weights(model):
-                offset = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
-                length = file.write(external.to_array(weight).reshape(-1).view("u1").data)
-                del weight.external_data[:]
-                entries = {"location": path.name + ".data", "offset": offset, "length": length}
-                for key, value in entries.items():
-                    weight.external_data.add(key=key, value=str(value))
+                offset = seek_aligned(file, _ALIGNMENT)
+                file.write(as_bytes(external.to_array(weight)).data)
+                external.point_at(weight, data, offset)
+                external.set_folder(weight, None)
     path.write_bytes(model.SerializeToString())

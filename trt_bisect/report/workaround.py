@@ -45,12 +45,9 @@ class Workaround:
 
 def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
     changed = replace(target, **fix.options) if fix.options else target  # type: ignore[type-var]
-    return Workaround(
-        describe(fix),
-        edit.copy(external.without_spill(fix.model or model)),
-        as_given(list(fix.profiles)),
-        changed,
-    )
+    # Copied first, while spilled weights are still only references.
+    patched = external.without_spill(edit.copy(fix.model or model))
+    return Workaround(describe(fix), patched, as_given(list(fix.profiles)), changed)
 
 
 def describe(fix: Fix) -> str:

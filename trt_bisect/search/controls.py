@@ -26,7 +26,7 @@ def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
         found.doubt = "It failed once and never again, which is too seldom to trace to a node."
     elif search.named_node() is not None:
         return
-    elif fault and fault.stage == "timeout" and size > _LARGEST_HANG:
+    elif search.hangs and size > _LARGEST_HANG:
         found.doubt = "No small part of it is slow. The time-out may just be too short."
     elif fault and size > 1 and fault.is_out_of_memory:
         found.doubt = "It runs out of memory, which no one node does alone."

@@ -11,7 +11,7 @@ from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Order, Problem, Trial
 from trt_bisect.search.result import Diagnosis, Repeats
 from trt_bisect.search.scan import first_order, scan
-from trt_bisect.search.subject import Selection
+from trt_bisect.search.subject import Selection, Subject
 from trt_bisect.tensors import identical
 
 _REPEATS = 4
@@ -76,20 +76,16 @@ def _conclude(search: Narrowing, evaluator: Reference | None, passes: int) -> Di
 def _likely_orders(search: Narrowing, passes: int) -> Iterator[Order]:
     """What a steady fault needs from here on. None of it depends on the rest."""
     problem, subject, best = search.problem, search.subject, search.best.selection
-    if _hangs(search):
+    if search.hangs:
         return
     judge = search.fault is None
     yield Order(best, judge, fresh=True)
     yield from [Order(best, judge)] * (_REPEATS - 2)
-    suspect, rest = suspect_and_rest(search, search.best, search.nodes)
+    suspect, rest = suspect_and_rest(subject, search.best, search.nodes)
     if rest and suspect not in rest and search.named_node() is None:
         yield from problem.orders_to_check([Selection(rest)], search.fault, passes)
     if judge and subject.markable(best.nodes):
         yield first_order(problem, best)
-
-
-def _hangs(search: Narrowing) -> bool:
-    return search.fault is not None and search.fault.stage == "timeout"
 
 
 def _repeat(search: Narrowing) -> Repeats:
@@ -103,7 +99,7 @@ def _repeat(search: Narrowing) -> Repeats:
     def failed() -> int:
         return sum(problem.answer(each, search.fault) is Answer.SAME for each in trials)
 
-    wanted = 2 if _hangs(search) else _REPEATS
+    wanted = 2 if search.hangs else _REPEATS
     while len(trials) < (wanted if failed() == len(trials) else _REPEATS_IF_FLAKY):
         trials.append(problem.run(search.best.selection, judge=search.fault is None))
     runs_differ = any(each.runs_differ for each in trials)
@@ -123,7 +119,7 @@ def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
     if found.culprit is not None:
         return
     while True:
-        suspect, rest = suspect_and_rest(search, trial, nodes)
+        suspect, rest = suspect_and_rest(subject, trial, nodes)
         if suspect is None:
             found.doubt = "The wrong output is an input or a weight, so no node writes it."
             return
@@ -145,9 +141,8 @@ def _name_culprit(search: Narrowing, found: Diagnosis, passes: int) -> None:
 
 
 def suspect_and_rest(
-    search: Narrowing, trial: Trial, nodes: frozenset[int]
+    subject: Subject, trial: Trial, nodes: frozenset[int]
 ) -> tuple[int | None, frozenset[int]]:
-    subject = search.subject
     real = subject.real_nodes(nodes) or sorted(nodes)
     writers = subject.graph.producers(each.tensor for each in trial.wrong)
     if trial.wrong and not writers:

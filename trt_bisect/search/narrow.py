@@ -31,18 +31,21 @@ class Narrowing:
     def nodes(self) -> frozenset[int]:
         return self.best.selection.nodes
 
+    @property
+    def hangs(self) -> bool:
+        return self.fault is not None and self.fault.stage == "timeout"
+
     def run(self) -> None:
         subject, self.problem.best = self.subject, self.best
         self._follow_hints()
         self._step_into_windows()
         self._bisect_both_ends()
-        slow = self.fault is not None and self.fault.stage == "timeout"
-        patience = _SHORT_PATIENCE if slow else _PATIENCE
+        patience = _SHORT_PATIENCE if self.hangs else _PATIENCE
         done = self._thin(subject.main_nodes, subject.with_support, patience)
         # The fault may need none of the weight and shape arithmetic, or lie wholly in it.
         main = subject.main_nodes(self.nodes)
         self._offer_until_one_fails([main, subject.real_nodes(self.nodes.difference(main))])
-        patience = _PATIENCE if done and not slow else _SHORT_PATIENCE
+        patience = _PATIENCE if done and not self.hangs else _SHORT_PATIENCE
         self.finished = self._thin(subject.real_nodes, set, patience)
         constants = self.nodes.difference(subject.real_nodes(self.nodes))
         if self.fault and self.offer(constants):  # A Constant has attributes to trip over too.

@@ -98,8 +98,8 @@ class SameFault:
 
     def needs_culprit(self, shown: Shown) -> bool:
         """Whether it passes once the node that would be blamed is cut out."""
-        search = Narrowing(shown.problem, shown.trial)
-        suspect, rest = suspect_and_rest(search, shown.trial, search.nodes)
+        trial = shown.trial
+        suspect, rest = suspect_and_rest(shown.problem.subject, trial, trial.selection.nodes)
         if not rest or suspect in rest:
             return not rest
         return shown.problem.check(Selection(rest), self.failure)[0] is Answer.CLEAR

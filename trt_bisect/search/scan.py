@@ -11,7 +11,7 @@ from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.room import Room, on_disk
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.problem import Order, Problem
-from trt_bisect.search.subject import Piece, Selection
+from trt_bisect.search.subject import Piece, Selection, Subject
 from trt_bisect.tensors import Tensors, identical, is_float
 
 logger = logging.getLogger(__name__)
@@ -41,59 +41,60 @@ class Scan:
         ]
 
 
+class _Marks:
+    """The inner tensors of a piece, in batches that fit in memory."""
+
+    def __init__(self, subject: Subject, selection: Selection) -> None:
+        self._graph, self._selection = subject.graph, selection
+        self.tensors = subject.markable(selection.nodes)
+        sizes = {name: subject.values[name].nbytes for name in self.tensors}
+        self.batches = subject.reference.room.batches(sizes) or [[]]
+        self.fits = len(self.batches) == 1
+
+    def selection_for(self, batch: list[str]) -> Selection:
+        """A node's own error shows only if its operands are marked too."""
+        graph, wanted = self._graph, set(batch)
+        if not self.fits:
+            writers = graph.producers(self.judged_with(batch))
+            wanted.update(name for index in writers for name in graph.reads[index])
+        return replace(self._selection, marks=tuple(n for n in self.tensors if n in wanted))
+
+    def judged_with(self, batch: list[str]) -> list[str]:
+        """The piece's outputs go with the last of several batches."""
+        is_last = self.tensors[-1] in batch
+        return [*batch, *(cut.leaving(self._graph, self._selection.nodes) if is_last else ())]
+
+
 def first_order(problem: Problem, selection: Selection) -> Order:
     """The build that `scan` starts with."""
-    return Order(_marked(problem, selection, _batches(problem, selection)[0]), judge=False)
+    marks = _Marks(problem.subject, selection)
+    return Order(marks.selection_for(marks.batches[0]), judge=False)
 
 
 def scan(problem: Problem, selection: Selection) -> Scan:
     """If the marked piece will not build, mark each half of the tensors in turn, and so on."""
-    result, batches = Scan(), deque(_batches(problem, selection))
-    tensors, fits = [name for batch in batches for name in batch], len(batches) == 1
+    marks = _Marks(problem.subject, selection)
+    result, batches = Scan(), deque(marks.batches)
     for _ in range(len(batches) - 1 + _MOST_BUILDS):
         if not batches:
             break
         batch = batches.popleft()
-        marked = _marked(problem, selection, batch)
+        marked = marks.selection_for(batch)
         trial = problem.run(marked, judge=False)
         if trial.actual:
-            result.seen |= trial.actual if fits else on_disk(trial.actual)
+            result.seen |= trial.actual if marks.fits else on_disk(trial.actual)
             own = _own_errors(problem, problem.subject.piece(marked), trial.actual)
-            judged = own if fits else _judged(problem, selection, batch)
+            judged = own if marks.fits else marks.judged_with(batch)
             result.own |= {name: own[name] for name in judged if name in own}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
             batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
     wrong = (name for name, each in result.own.items() if each.is_wrong)
     result.suspects = sorted(set(problem.graph.producers(wrong)))
-    result.unseen = sum(name not in result.own for name in tensors)
+    result.unseen = sum(name not in result.own for name in marks.tensors)
     for each in result.own.values():
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
     return result
-
-
-def _batches(problem: Problem, selection: Selection) -> list[list[str]]:
-    subject = problem.subject
-    sizes = {name: subject.values[name].nbytes for name in subject.markable(selection.nodes)}
-    return subject.reference.room.batches(sizes) or [[]]
-
-
-def _marked(problem: Problem, selection: Selection, batch: list[str]) -> Selection:
-    """A node's own error shows only if its operands are marked too."""
-    graph, wanted = problem.graph, set(batch)
-    if len(_batches(problem, selection)) > 1:
-        writers = graph.producers(_judged(problem, selection, batch))
-        wanted.update(name for index in writers for name in graph.reads[index])
-    every = problem.subject.markable(selection.nodes)
-    return replace(selection, marks=tuple(name for name in every if name in wanted))
-
-
-def _judged(problem: Problem, selection: Selection, batch: list[str]) -> list[str]:
-    """The piece's outputs go with the last of several batches."""
-    is_last = problem.subject.markable(selection.nodes)[-1] in batch
-    outputs = [*problem.graph.outputs, *cut.leaving(problem.graph, selection.nodes)]
-    inside = (name for name in outputs if problem.graph.producer.get(name) in selection.nodes)
-    return [*batch, *(inside if is_last else ())]
 
 
 def _own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Difference]:

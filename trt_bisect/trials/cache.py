@@ -20,7 +20,7 @@ import numpy as np
 
 from trt_bisect.backends.base import Job
 from trt_bisect.errors import BisectError
-from trt_bisect.tensors import Array, Tensors
+from trt_bisect.tensors import Tensors, as_bytes
 from trt_bisect.trials.outcome import Failure, Outcome
 
 logger = logging.getLogger(__name__)
@@ -121,7 +121,8 @@ class Cache:
         draft = self._folder / f"trial-{uuid.uuid4().hex}.part"
         try:
             with draft.open("wb") as file:
-                np.savez(file, **{name: _bytes(x) for name, x in arrays.items()})  # type: ignore[arg-type]
+                # NumPy's format has no BF16, but bytes hold any type.
+                np.savez(file, **{name: as_bytes(x) for name, x in arrays.items()})  # type: ignore[arg-type]
             written = draft.stat().st_size
             draft.replace(self._folder / f"trial-{key}.npz")
             self._make_room(written)
@@ -159,8 +160,3 @@ def _default_folder() -> Path:
 
 def _layout(run: Tensors) -> list[tuple[str, str, tuple[int, ...]]]:
     return [(name, array.dtype.name, array.shape) for name, array in run.items()]
-
-
-def _bytes(array: Array) -> Array:
-    """NumPy's format has no BF16, but bytes hold any type."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -8,9 +8,7 @@ the search, so the answer does not depend on the number of workers.
 import concurrent.futures
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
 
 import cloudpickle
 from onnx import ModelProto
@@ -29,7 +27,6 @@ from trt_bisect.trials.process import Abandoned
 from trt_bisect.trials.remote import Cluster, RemoteWorker
 from trt_bisect.trials.workers import Workers
 
-_Value = TypeVar("_Value")
 _BUDGET_POLL_SECONDS = 0.05
 _KEPT_WARM = 2
 
@@ -246,11 +243,8 @@ class Runner:
 
     def _finish(self, task: Task) -> Outcome:
         try:
-            return self._wait(task.outcome)
+            while not concurrent.futures.wait([task.outcome], _BUDGET_POLL_SECONDS).done:
+                self._budget.check()
+            return task.outcome.result()
         finally:
             task.drop()
-
-    def _wait(self, future: "Future[_Value]") -> _Value:
-        while not concurrent.futures.wait([future], _BUDGET_POLL_SECONDS).done:
-            self._budget.check()
-        return future.result()

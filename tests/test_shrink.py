@@ -53,7 +53,7 @@ def test_a_long_chain_shrinks_in_few_builds():
     report = shrink(chain(120), target=targets.downstream("T1", "T118"))
     assert node_names(report) == ["T1", "T118"]
     assert set(shapes(report).values()) == {(1, 1)}
-    assert report.builds <= 95
+    assert report.builds <= 105
     assert "No single node can be removed" in text(report)
 
 
@@ -283,7 +283,7 @@ def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
     caplog.clear()
 
 
-def test_shrinking_goes_back_from_a_fault_that_an_edit_brought_out():
+def test_shrinking_refuses_a_fault_that_an_edit_brought_out():
     def needs_both(model, _):
         return targets.feeds(model, "T1", "T7") and targets.feeds(model, "T7", "T8")
 

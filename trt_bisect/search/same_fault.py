@@ -96,13 +96,19 @@ class SameFault:
         shown = Shown(problem, trial, subject.piece(trial.selection), frozenset(suspects))
         return shown if self._has_same_cause(shown) else None
 
-    def needs_culprit(self, shown: Shown) -> bool:
-        """Whether it passes once the node that would be blamed is cut out."""
-        trial = shown.trial
-        suspect, rest = suspect_and_rest(shown.problem.subject, trial, trial.selection.nodes)
-        if not rest or suspect in rest:
-            return not rest
-        return shown.problem.check(Selection(rest), self.failure)[0] is Answer.CLEAR
+    def has_drifted(self, shown: Shown) -> bool:
+        """Whether it fails without the culprit too, as the original did not.
+
+        An edit can bring out a fault in an earlier node, which the culprit then only passes on.
+        """
+        if not self._found.passes_without_culprit or len(shown.suspects) != 1:
+            return False
+        problem, trial = shown.problem, shown.trial
+        suspect, rest = suspect_and_rest(problem.subject, trial, trial.selection.nodes)
+        if suspect is None or not rest or suspect in rest:
+            return False
+        is_culprit = problem.graph.nodes[suspect].name in shown.suspects
+        return is_culprit and problem.check(Selection(rest), self.failure)[0] is Answer.SAME
 
     def confirm(self, shown: Shown, *, is_minimal: bool) -> Diagnosis | None:
         """Put it through the controls that the original passed."""

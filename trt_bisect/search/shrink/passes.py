@@ -32,12 +32,6 @@ class Shrinking:
         self._stages: list[Shown] = []
 
     def run(self) -> Diagnosis:
-        found = self._shrink_and_confirm()
-        if found is None and self._found.passes_without_culprit and self._shrinker.undo_drift():
-            found = self._shrink_and_confirm()
-        return found or self._found
-
-    def _shrink_and_confirm(self) -> Diagnosis | None:
         shrinker = self._shrinker
         if self._tensors and not self._found.needs_dynamic_shape:
             tensors.make_static(shrinker)
@@ -66,7 +60,7 @@ class Shrinking:
                 return found
             self._stages.pop()
             shrinker.best = self._stages[-1] if self._stages else self._fault.start
-        return None
+        return self._found
 
     def best_so_far(self) -> Diagnosis:
         """Runs nothing, so it is safe after Ctrl-C."""

@@ -5,7 +5,6 @@ more than Identity, fewer Constants, fewer outputs, fewer dynamic dimensions, fe
 inputs and weights, a narrower profile. Each step kept is smaller, so shrinking ends.
 """
 
-import bisect
 import hashlib
 import logging
 import math
@@ -28,8 +27,6 @@ class Shrinker:
         """`needed` are the nodes that the start is known to lose the fault without."""
         self.fault, self.best = fault, fault.start
         self._refused: set[bytes] = set()
-        self._steps: list[tuple[Piece, frozenset[str]]] = []
-        self._is_wary = False
         self.bodies_run: dict[str, str | None] = {}
         """For each If and Loop, the body that it ran before any edit could change that."""
         self._note_bodies()
@@ -46,37 +43,12 @@ class Shrinker:
         if size(piece) >= to_beat or (digest := _digest(piece)) in self._refused:
             return False
         shown = self.fault.shown_by(piece, self.best.suspects if suspects is None else suspects)
-        if (
-            shown is None
-            or size(shown.piece) >= to_beat
-            or (self._is_wary and not self.fault.needs_culprit(shown))
-        ):
+        if shown is None or size(shown.piece) >= to_beat or self.fault.has_drifted(shown):
             self._refused.add(digest)
             return False
-        self._steps.append((shown.piece, shown.suspects))
         self.best = shown
         self._note_bodies()
         logger.info("Shrunk to %d nodes and %d elements", size(piece)[0], _elements(piece))
-        return True
-
-    def undo_drift(self) -> bool:
-        """Go back to the last step that passes without the culprit, and ask that of all later ones.
-
-        An edit can bring out a fault in an earlier node, which the culprit then only passes on.
-        False if that is not what happened.
-        """
-        sound = {-1: self.fault.start}
-
-        def has_drifted(step: int) -> bool:
-            shown = self.fault.shown_by(*self._steps[step])
-            if shown and self.fault.needs_culprit(shown):
-                sound[step] = shown
-            return step not in sound
-
-        if not self._steps or not has_drifted(len(self._steps) - 1):
-            return False
-        bisect.bisect_left(range(len(self._steps) - 1), True, key=has_drifted)
-        self.best, self._is_wary = sound[max(sound)], True
         return True
 
     def offer_edits(self, edits: Sequence[rewire.Edit]) -> bool:

@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import trt_bisect as tb
 from tests.conftest import tensorrt_found
-from tests.models import chain, text
+from tests.models import chain, locate, normal, parse, text
+from tests.targets import Planted
 from trt_bisect.backends.trt_options import workspace_bytes
 
 
@@ -85,6 +88,20 @@ def test_workspace_units():
         2**16,
         100,
     ]
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_trtexec_10_gets_a_shape_tensor_by_value(tmp_path, is_legacy):
+    model = parse("(float[n] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }")
+    inputs = {"x": normal(6), "to": np.array([2, 3])}
+    profile = {"x": ((4,), (6,), (8,)), "to": ((2, 2), (2, 3), (2, 4))}
+    found = locate(model, inputs, profile=profile, target=Planted("Y")).reproducer
+    settings = {**found._record.settings, "narrows_int64": is_legacy}
+    folder = replace(found, _record=replace(found._record, settings=settings)).save(tmp_path)
+    flags = dict(x.split("=") for x in (folder / "trtexec.sh").read_text().split() if "=" in x)
+    assert "to:2x3" in flags["--shapes"]
+    assert "x:input_" in flags["--loadInputs"]
+    assert ("to:input_" in flags["--loadInputs"]) == is_legacy
 
 
 def test_import_loads_no_runtime():

@@ -72,6 +72,12 @@ def write_trtexec(
                 f"--{word}Shapes={_pairs({n: _dims(b[corner]) for n, b in profile.items()})}"
             )
         flags.append(f"--shapes={_pairs({n: _dims(record.extents[n]) for n in profile})}")
+        if settings["product"] == "tensorrt" and not settings["narrows_int64"]:
+            # It reads a shape tensor's file as INT32 up to 10.11 and as INT64 after, whatever the
+            # tensor's type. With no file it takes the values from --shapes.
+            for name in profile:
+                if tuple(record.extents[name]) != inputs[name].shape:
+                    del files[name]
     if files:
         flags.append(f"--loadInputs={_pairs(files)}")
     flags.append("--exportOutput=trtexec_outputs.json")

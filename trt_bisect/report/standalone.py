@@ -215,8 +215,8 @@ def main() -> int:
     logger = trt.Logger(trt.Logger.WARNING)
     if hasattr(trt, "init_libnvinfer_plugins"):
         trt.init_libnvinfer_plugins(logger, "")
-    for path in sys.argv[1:]:
-        if hasattr(ctypes.CDLL(str(Path(path).resolve()), ctypes.RTLD_GLOBAL), "setLoggerFinder"):
+    for path in (str(Path(each).resolve()) for each in sys.argv[1:]):
+        if hasattr(ctypes.CDLL(path, ctypes.RTLD_GLOBAL), "setLoggerFinder"):
             trt.get_plugin_registry().load_library(path)
     if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
         print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")

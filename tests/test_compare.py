@@ -134,7 +134,7 @@ def test_trtexec_json(tmp_path, encoding):
     )
     assert tb.compare(model, x, outputs=path, precision="fp32").verdict == "match"
     path.write_text(trtexec_json({"inf_out": x})[:-20], encoding)
-    with pytest.raises(tb.BisectError, match="not a whole trtexec output"):
+    with pytest.raises(tb.BisectError, match="not whole JSON"):
         tb.compare(model, x, outputs=path)
 
 

@@ -1,6 +1,6 @@
 """Find the node at which TensorRT gets an ONNX model wrong, and get a small reproducer."""
 
-from trt_bisect.api import bisect, compare, rerun, sweep
+from trt_bisect.api import assert_match, bisect, compare, rerun, sweep
 from trt_bisect.backends.custom import Custom
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.trt import TensorRT
@@ -17,6 +17,7 @@ __all__ = [
     "Reproducer",
     "Sweep",
     "TensorRT",
+    "assert_match",
     "bisect",
     "compare",
     "rerun",

@@ -23,6 +23,7 @@ from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
+from trt_bisect.report.live import live_progress
 from trt_bisect.report.report import Report, Sides
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.sweep import Sweep
@@ -62,6 +63,7 @@ def bisect(
     max_marked_bytes: float | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
+    progress: bool = True,
 ) -> Report:
     """Run a model on the target and the reference, and trace any fault to a node.
 
@@ -69,8 +71,8 @@ def bisect(
 
     Args:
         model: A path, bytes or an `onnx.ModelProto`. It is never changed.
-        inputs: Arrays by input name, a lone array, an .npz or .npy path, or a list of such
-            samples. When absent, seeded data is made, at shapes all over the profile.
+        inputs: Arrays or tensors by input name, a lone one, a file or a test_data_set folder, or
+            a list of such samples. When absent, seeded data is made, all over the profile.
         profile: `{input: (min, opt, max)}`, or a list of such profiles.
         target: A backend, or a function `(model, inputs, profile) -> outputs by name`.
             Default: `TensorRT()`.
@@ -90,6 +92,7 @@ def bisect(
         workers: How many builds may run at once. Default: what suits the machine and the
             target; one if the target calls a function of yours.
         executor: A Dask client or a `concurrent.futures` executor to run the target's builds.
+        progress: Show a line of progress in a notebook or a terminal.
 
     Raises:
         BisectError: The model, inputs or set-up need mending.
@@ -102,10 +105,12 @@ def bisect(
     backend, trusted = _target_backend(target), _reference_backend(reference)
     with (
         contextlib.ExitStack() as files,
-        Runner(backend, timeout, budget, Cache.open(cache), crew) as tested,
-        Runner(trusted, None, budget.time_only(), None, crew.for_reference()) as first,
-        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only()) as second,
+        live_progress(progress) as live,
+        Runner(backend, timeout, budget, Cache.open(cache), crew, live) as tested,
+        Runner(trusted, None, budget.time_only(), None, crew.for_reference(), live) as first,
+        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only(), progress=live) as second,
     ):
+        live.count_builds = lambda: tested.builds
         tested.start()
         first.start()
         case = load_case(model, inputs, profile)
@@ -128,6 +133,7 @@ def rerun(
     reference: Backend | RunFunction | None = None,
     timeout: float | None = None,
     neutral: bool = False,
+    progress: bool = True,
 ) -> Report:
     """Run a saved reproducer again, as it is, to see whether its fault is still there.
 
@@ -150,6 +156,7 @@ def rerun(
         shrink_tensors=False,
         workaround=False,
         neutral=neutral,
+        progress=progress,
     )
 
 
@@ -161,6 +168,7 @@ def sweep(
     target: Backend | RunFunction | None = None,
     reference: Backend | RunFunction | None = None,
     timeout: float | None = None,
+    progress: bool = True,
 ) -> Sweep:
     """Build one engine, and judge and time it at shapes all over the profile.
 
@@ -173,9 +181,11 @@ def sweep(
     check_seconds("timeout", timeout)
     case = load_sweep(model, profile, shapes)
     with (
-        Runner(_target_backend(target), timeout) as tested,
-        Runner(_reference_backend(reference)) as trusted,
+        live_progress(progress) as live,
+        Runner(_target_backend(target), timeout, progress=live) as tested,
+        Runner(_reference_backend(reference), progress=live) as trusted,
     ):
+        live.count_builds = lambda: tested.builds
         trusted.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
         points = sweep_shapes(case, tested, Reference(trusted))
@@ -217,6 +227,18 @@ def compare(
     return Report(result, case, Sides(Capabilities("the outputs given"), runner.as_started))
 
 
+def assert_match(result: Report | Sweep) -> None:
+    """Raise AssertionError, with the whole report as its message, unless the verdict is "match".
+
+    So a test does not pass on a machine that could check nothing.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller.
+    if not isinstance(result, Report | Sweep):
+        raise BisectError("assert_match takes a result. Write tb.assert_match(tb.bisect(model)).")
+    if result.verdict != "match":
+        raise AssertionError(str(result))
+
+
 def _backend(given: Backend | RunFunction) -> Backend:
     return given if isinstance(given, Backend) else Custom(given)
 
@@ -226,9 +248,15 @@ def _target_backend(given: Backend | RunFunction | None) -> Backend:
 
 
 def _reference_backend(given: Backend | RunFunction | None) -> Backend:
-    if given is not None:
-        return _backend(given)
-    return OnnxRuntime() if importlib.util.find_spec("onnxruntime") else Evaluator()
+    if given is None:
+        return OnnxRuntime() if importlib.util.find_spec("onnxruntime") else Evaluator()
+    backend = _backend(given)
+    if isinstance(backend, Custom) and backend._holds_one_model:
+        raise BisectError(
+            "A runner holds one model, and the reference must run edited ones too. "
+            "Give a function (model, inputs, profile) that returns a runner for that model."
+        )
+    return backend
 
 
 def _note_reference(reference: Backend, case: Case) -> None:

@@ -17,7 +17,7 @@ from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.profiles import first_admitting
 from trt_bisect.graph.trivial import trivial_model
-from trt_bisect.loading.model import read_file
+from trt_bisect.loading.files import read_file
 from trt_bisect.tensors import Profile, Tensors
 
 if TYPE_CHECKING:

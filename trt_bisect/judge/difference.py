@@ -35,6 +35,8 @@ class Difference:
     is_discrete: bool = False
     is_compared: bool = True
     """False if a near tie decides the shape, so that elements cannot be paired."""
+    allowance_used: float = 0.0
+    """The largest ratio of an element's error to its allowance."""
 
     @property
     def size(self) -> int:
@@ -76,6 +78,8 @@ def describe(
     tensor: str, expected: Array, actual: Array, error: Array, allowance: Array, noise: float
 ) -> Difference:
     beyond = error > allowance
+    with np.errstate(all="ignore"):
+        used = np.fmax.reduce(error / allowance, axis=None, initial=0.0)  # Skips 0 / 0.
     worst = None
     if beyond.any() and expected.dtype.kind not in "OSU":
         with np.errstate(all="ignore"):
@@ -95,4 +99,5 @@ def describe(
         excess=norm(error) / noise if noise else 0.0,
         worst=worst,
         is_discrete=not is_float(expected.dtype),
+        allowance_used=float(used),
     )

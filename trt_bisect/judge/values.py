@@ -48,6 +48,11 @@ class ModelValues(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._names)
 
+    @property
+    def computed(self) -> Tensors:
+        """Without the weights, whose files may go when the call ends."""
+        return self._computed
+
     def typed(self, name: str, array: Array | None = None) -> Array:
         """The tensor's value, or `array` in its place, in the type that the model gives it."""
         value = self[name]

@@ -1,43 +1,68 @@
 """Read and write named arrays, never through pickle."""
 
-import io
 import zipfile
+import zlib
 from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from tokenize import TokenError
+from typing import IO, Any
 
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.loading.model import read_file
+from trt_bisect.loading.files import opened
+from trt_bisect.loading.limits import check_array
 from trt_bisect.tensors import BFLOAT16, Array, Tensors
 
 
 def as_array(value: Any, role: str) -> Array:
     """A contiguous copy, so that the user's own array is never changed."""
-    if hasattr(value, "detach"):  # PyTorch
-        value = value.detach().cpu()
-    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
-        value = value.get()
     try:
-        return np.asarray(value).copy(order="C")
-    except (TypeError, ValueError) as error:
+        if hasattr(value, "detach"):  # PyTorch, which cannot hand BF16 to NumPy.
+            value = value.detach().cpu()
+            if str(value.dtype) == "torch.bfloat16":
+                value = np.asarray(value.float()).astype(BFLOAT16)
+        elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+            value = value.get()
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise BisectError(f"{role} is not an array ({error}). Give a NumPy array.") from None
+    check_array(role, array.shape, array.itemsize)  # A broadcast view takes no room until now.
+    return array.copy(order="C")
 
 
 def read_arrays(path: Path, role: str) -> Tensors | Array:
     """The arrays of an .npz file, or the one array of an .npy file."""
-    data = read_file(path, role)
+    with opened(path, role) as file:
+        return parse_arrays(file if file.seekable() else BytesIO(file.read()), str(path), role)
+
+
+def parse_arrays(file: IO[bytes], origin: str, role: str) -> Tensors | Array:
     try:
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        return {name: loaded[name] for name in loaded.files}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile):
+        if file.read(2) != b"PK":
+            return _parse_array(file, origin)
+        with zipfile.ZipFile(file) as archive:
+            return {
+                name.removesuffix(".npy"): _parse_array(archive.open(name), f"'{name}' in {origin}")
+                for name in archive.namelist()
+            }
+    except (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error):
         raise BisectError(
-            f"{path} is not a whole .npy or .npz file of plain arrays. "
+            f"{origin} is not a whole .npy or .npz file of plain arrays. "
             f"Save the {role} with numpy.savez(path, name=array)."
         ) from None
+
+
+def _parse_array(file: IO[bytes], origin: str) -> Array:
+    """NumPy takes the memory that the header asks for before it reads any data."""
+    npy = np.lib.format
+    file.seek(0)
+    is_first = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
+    check_array(origin, shape, dtype.itemsize)
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
 
 
 def storable(array: Array) -> Array:

@@ -6,13 +6,16 @@ from typing import Any
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.inputs import load_samples
+from trt_bisect.loading.limits import check_inner_tensors
 from trt_bisect.loading.model import ModelSource, load_model
 from trt_bisect.loading.profile import complete, load_profiles, share_named_dims
+from trt_bisect.loading.samples import Recipe
 from trt_bisect.loading.shape_grid import grid
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.tensors import Profile, Shape, Tensors
 
 _SHAPES_SWEPT = 49
 
@@ -37,10 +40,15 @@ def load_case(
     if inputs is None:
         samples = [generate(graph, each) for each in given or [{}]]
         notes.append("The inputs were generated from a fixed seed. Real ones may show more.")
+    elif isinstance(inputs, Recipe):
+        samples = _follow(graph, inputs, given, notes)
     else:
-        samples = load_samples(graph, inputs, notes)
+        samples = load_samples(
+            graph, inputs, _usual_shapes(graph, given[0] if given else {}), notes
+        )
     profiles = complete(graph, given, samples, notes) if needs_profile else []
-    return Case(graph, samples, profiles, notes, is_generated=inputs is None)
+    check_inner_tensors(graph.model, samples)
+    return Case(graph, samples, profiles, list(dict.fromkeys(notes)), is_generated=inputs is None)
 
 
 def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
@@ -55,16 +63,35 @@ def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
             or not all(isinstance(x, Mapping) for x in shapes)
         ):
             raise BisectError("shapes is not a list of dicts. Give [{'input': (1, 3, 8, 8)}, ...].")
-        exact = ({name: (shape,) * 3 for name, shape in each.items()} for each in shapes)
-        points = [next(iter(load_profiles(graph, each)), {}) for each in exact]
+        points = [_exactly(graph, each) for each in shapes]
     elif dynamic and not given:
         raise BisectError(f"The input '{dynamic[0]}' is dynamic. Give a profile to sweep over.")
     else:
         shared = (share_named_dims(graph, each) for each in given)
         points = [point for each in shared for point in grid(graph, each, _SHAPES_SWEPT)] or [{}]
     samples = [generate(graph, point) for point in points]
+    check_inner_tensors(graph.model, samples)
     notes: list[str] = []
     return Case(graph, samples, complete(graph, given, samples, notes), notes, is_generated=True)
+
+
+def _exactly(graph: Graph, shapes: Mapping[str, Shape]) -> Profile:
+    exact = {name: (shape,) * 3 for name, shape in shapes.items()}
+    return next(iter(load_profiles(graph, exact)), {})
+
+
+def _usual_shapes(graph: Graph, profile: Profile) -> dict[str, Shape]:
+    shared = share_named_dims(graph, profile).items()
+    return {name: bounds[1] for name, bounds in shared if not ranged_by_value(graph.inputs[name])}
+
+
+def _follow(graph: Graph, recipe: Recipe, given: list[Profile], notes: list[str]) -> list[Tensors]:
+    at = (given[0] if given else {}) | share_named_dims(graph, _exactly(graph, recipe.shapes))
+    values: dict[str, Any] = dict(recipe.files)
+    if lacking := [name for name in graph.inputs if name not in values]:
+        values = generate(graph, at) | values
+        notes.append(f"The inputs {lacking} were generated from a fixed seed.")
+    return load_samples(graph, values, _usual_shapes(graph, at), notes)
 
 
 def _load_graph(model: ModelSource) -> Graph:

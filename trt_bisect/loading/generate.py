@@ -10,6 +10,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import types, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import ranged_by_value
+from trt_bisect.loading.limits import check_array
 from trt_bisect.loading.profile import share_named_dims
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
 
@@ -21,7 +22,6 @@ _BY_AXIS = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 _BY_TUPLE = frozenset({"GatherND", "ScatterND"})
 _POSITIVE_ONLY = frozenset({"Log", "Pow", "Reciprocal", "Sqrt"})
 _ARITHMETIC = frozenset({"Abs", "Add", "Div", "MatMul", "Max", "Min", "Mod", "Mul", "Neg", "Sub"})
-_LARGEST_INPUT = 2**31
 
 
 def generate(graph: Graph, profile: Profile) -> Tensors:
@@ -51,8 +51,7 @@ def _shape(graph: Graph, name: str, profile: Profile) -> Shape:
         raise BisectError(f"The model gives no shape for '{name}'. Give inputs or a profile.")
     else:
         shape = tuple(1 if size is None else size for size in dims)
-    if math.prod(shape) > _LARGEST_INPUT:
-        raise BisectError(f"The input '{name}' would have over 2**31 elements. Check its shape.")
+    check_array(f"The input '{name}'", shape, 8)  # Random numbers start as FP64 or INT64.
     return shape
 
 

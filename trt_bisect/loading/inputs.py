@@ -1,7 +1,6 @@
 """Check the user's inputs against the model."""
 
 import difflib
-import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,27 @@ from onnx import ValueInfoProto
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import declared
-from trt_bisect.loading.arrays import as_array, read_arrays
-from trt_bisect.tensors import BFLOAT16, Array, Tensors, cast, format_shape, identical, is_float
+from trt_bisect.loading.arrays import as_array
+from trt_bisect.loading.raw import from_raw
+from trt_bisect.loading.samples import is_path, named_samples, read_value
+from trt_bisect.tensors import (
+    BFLOAT16,
+    Array,
+    Shape,
+    Tensors,
+    cast,
+    format_shape,
+    identical,
+    is_float,
+)
 
 
-def load_samples(graph: Graph, source: Any, notes: list[str]) -> list[Tensors]:
-    """One sample or a list of them, each a mapping, a lone array or a NumPy file."""
-    if isinstance(source, list | tuple):
-        if not source:
-            raise BisectError("The list of inputs is empty. Give a sample, or None to make one.")
-        return [_load_sample(graph, each, notes) for each in source]
-    return [_load_sample(graph, source, notes)]
+def load_samples(
+    graph: Graph, source: Any, shapes: Mapping[str, Shape], notes: list[str]
+) -> list[Tensors]:
+    """`shapes` are for raw data, which has none of its own."""
+    named = named_samples(source, graph.inputs)
+    return [_load_sample(graph, each, shapes, notes) for each in named]
 
 
 def require_known(name: str, known: Collection[str], kind: str) -> None:
@@ -32,15 +41,9 @@ def require_known(name: str, known: Collection[str], kind: str) -> None:
         raise BisectError(f"The model has no {kind} named '{name}'. {remedy}")
 
 
-def _load_sample(graph: Graph, source: Any, notes: list[str]) -> Tensors:
-    if isinstance(source, str | os.PathLike):
-        source = read_arrays(Path(source), "inputs")
-    if not isinstance(source, Mapping):
-        if len(graph.inputs) != 1:
-            raise BisectError(
-                f"The model has the inputs {list(graph.inputs)}. Give a dict of arrays by name."
-            )
-        source = {next(iter(graph.inputs)): source}
+def _load_sample(
+    graph: Graph, source: Mapping[str, Any], shapes: Mapping[str, Shape], notes: list[str]
+) -> Tensors:
     for name in source:
         if name in graph.weights:
             raise BisectError(f"'{name}' is a weight, which TensorRT holds fixed. Leave it out.")
@@ -49,7 +52,13 @@ def _load_sample(graph: Graph, source: Any, notes: list[str]) -> Tensors:
         raise BisectError(f"No value was given for {missing}. Give every input, or none.")
     sample = {}
     for name, value in graph.inputs.items():
-        array = as_array(source[name], f"The input '{name}'")
+        given = source[name]
+        if declared(value).dtype.kind != "O":  # Or else a string is the value itself.
+            if is_path(given):
+                given = read_value(Path(given), "input", name)
+            if isinstance(given, bytes | bytearray):
+                given = from_raw(value, bytes(given), shapes.get(name), notes)
+        array = as_array(given, f"The input '{name}'")
         _check_shape(value, array)
         sample[name] = _convert(value, array, notes)
     return sample
@@ -74,14 +83,17 @@ def _convert(value: ValueInfoProto, array: Array, notes: list[str]) -> Array:
     if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
         raise BisectError(f"The input '{name}' holds {array.dtype}. Give numbers, as {dtype}.")
     converted = cast(array, dtype)
-    if identical({name: converted}, {name: array}):
+    if identical({name: converted}, {name: array}) and _is_reversible(converted, array):
         return converted
     if not is_float(dtype) or np.isfinite(converted).sum() < np.isfinite(array).sum():
         raise BisectError(
             f"The input '{name}' has values that its type, {dtype}, cannot hold. "
             "Convert it as your application does."
         )
-    note = f"The input '{name}' was rounded from {array.dtype} to the model's {dtype}."
-    if note not in notes:
-        notes.append(note)
+    notes.append(f"The input '{name}' was rounded from {array.dtype} to the model's {dtype}.")
     return converted
+
+
+def _is_reversible(converted: Array, array: Array) -> bool:
+    """NumPy compares a large integer with a float only after rounding it."""
+    return array.dtype.kind not in "iu" or np.array_equal(cast(converted, array.dtype), array)

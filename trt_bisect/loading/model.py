@@ -11,29 +11,37 @@ from onnx import GraphProto, ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, walk
-from trt_bisect.loading.weights import load_weights
+from trt_bisect.loading import files, limits
+from trt_bisect.loading.weights import PROTOBUF_LIMIT, load_weights
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 # From this IR version on, a weight need not be listed as an input.
 _SEPARATE_WEIGHTS_IR = 4
+_OPSETS_IR = 3
 
 
 def load_model(source: ModelSource) -> ModelProto:
     folder = None
     if isinstance(source, ModelProto):
+        limits.check_structure(source)  # Copying recurses.
         model = edit.copy(source)
     elif isinstance(source, bytes | bytearray | memoryview):
         model = _parse(bytes(source), "The data given as the model")
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        model, folder = _parse(read_file(path, "model"), str(path)), path.parent
+        model, folder = _parse(_read(path), str(path)), path.parent
     else:
         raise BisectError(
-            f"The model is a {type(source).__name__}. Give a path, bytes or an onnx.ModelProto."
+            f"The model is a {type(source).__name__}, not ONNX. "
+            "Give a path, bytes or an onnx.ModelProto."
         )
     if not model.graph.node or not model.graph.output:
         raise BisectError("The model has no nodes or no outputs. Export it again.")
+    if not model.opset_import and model.ir_version >= _OPSETS_IR:  # They come last in the file.
+        raise BisectError(
+            "The model names no opset, so it may be cut off. Export or copy it again."
+        )
     load_weights(model, folder)
     _separate_weights(model)
     _name_nodes(model.graph)
@@ -42,27 +50,32 @@ def load_model(source: ModelSource) -> ModelProto:
     return model
 
 
-def read_file(path: Path, role: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise BisectError(
-            f"Cannot read the {role} {path}: {error.strerror}. Check the path."
-        ) from None
+def _read(path: Path) -> bytes:
+    with files.opened(path, "model") as file:
+        files.refuse_other_format(file.peek(files.HEAD_BYTES), str(path))  # It may be gigabytes.
+        if os.fstat(file.fileno()).st_size > PROTOBUF_LIMIT:
+            raise BisectError(
+                f"{path} is over 2 GB, which no ONNX file can be. "
+                "Give the .onnx file, with its weights in external files beside it."
+            )
+        return file.read()
 
 
 def _parse(data: bytes, origin: str) -> ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise BisectError(f"{origin} is a Git LFS pointer. Fetch the model with `git lfs pull`.")
+    files.refuse_other_format(data[: files.HEAD_BYTES], origin)
     if not data:
         raise BisectError(f"{origin} is empty. Export or copy the model again.")
     try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
+        model = onnx.load_model_from_string(data)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise BisectError(limits.TOO_DEEP) from None
         raise BisectError(
             f"{origin} is not an ONNX model, or is cut off. "
             "Give the whole .onnx file, not an engine or a checkpoint."
         ) from None
+    limits.check_structure(model)
+    return model
 
 
 def _separate_weights(model: ModelProto) -> None:

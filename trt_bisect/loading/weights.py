@@ -1,15 +1,16 @@
 """Check a model's weights, and read those in external files if they fit."""
 
+import math
 from pathlib import Path
 
 import onnx
-from onnx import ModelProto, TensorProto, external_data_helper
+from onnx import ModelProto, TensorProto, external_data_helper, helper
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, external, walk
 from trt_bisect.graph.types import PORTABLE_TYPES
 
-_PROTOBUF_LIMIT = 2**31 - 1
+PROTOBUF_LIMIT = 2**31 - 1
 _LARGEST_IN_MEMORY = 2**31 - 2**27  # Leaves room for added nodes.
 # Runtimes want shapes, axes and the like inside the model.
 _SMALLEST_EXTERNAL = 2**14
@@ -34,16 +35,23 @@ def load_weights(model: ModelProto, folder: Path | None) -> None:
             )
         _load(tensor, folder, stays=id(tensor) in stay)
     inside = [tensor for tensor in plain if not external.is_external(tensor)]
-    if sum(map(_widened_size, inside)) > _PROTOBUF_LIMIT:
+    if sum(map(_widened_size, inside)) > PROTOBUF_LIMIT:
         raise BisectError(
             "The model's weights come to over 2 GB as FP32. Save it with onnx.save(..., "
             "save_as_external_data=True), and give its path."
         )
     for weight in inside:
-        if weight.HasField("raw_data") and len(weight.raw_data) != external.byte_size(weight):
+        if not _is_filled(weight):
             raise BisectError(
                 f"The weight '{weight.name}' does not fill its shape. Export the model again."
             )
+
+
+def _is_filled(weight: TensorProto) -> bool:
+    if weight.HasField("raw_data"):
+        return len(weight.raw_data) == external.byte_size(weight)
+    values = getattr(weight, helper.tensor_dtype_to_field(weight.data_type))
+    return len(values) == math.prod(weight.dims)
 
 
 def _widened_size(tensor: TensorProto) -> int:

@@ -13,7 +13,8 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import labels
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.arrays import read_arrays, write_arrays
-from trt_bisect.loading.model import load_model, read_file
+from trt_bisect.loading.files import read_file
+from trt_bisect.loading.model import load_model
 from trt_bisect.report import commands
 from trt_bisect.report.bug_report import bug_report
 from trt_bisect.report.data import profiles_as_data

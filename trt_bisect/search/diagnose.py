@@ -39,6 +39,7 @@ def conclude(
     """`is_known` says that a larger piece has been through this, with the same culprit."""
     if evaluator and not search.fault:
         evaluator.runner.start()
+    search.problem.target.progress.enter("Confirming")
     with search.problem.confirming():
         return _conclude(search, evaluator, 1 if is_known else _PASSES_WITHOUT_CULPRIT)
 

@@ -64,6 +64,7 @@ class FollowUp:
     def _step(self, name: str) -> Iterator[None]:
         """A fault that took an hour to confirm must not be lost to an error in an extra step."""
         started = time.monotonic()
+        self._problem.target.progress.enter(name)
         try:
             yield
             logger.info("%s took %.1f s", name, time.monotonic() - started)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from trt_bisect.backends.base import Precision
+from trt_bisect.graph import cut
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.hints import Hints
 from trt_bisect.judge.reference import Reference, ReferenceFailed
@@ -14,7 +16,7 @@ from trt_bisect.loading.outputs import Given
 from trt_bisect.search.agreement import conclude_without_fault
 from trt_bisect.search.classify import explain
 from trt_bisect.search.problem import Trial
-from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.result import Diagnosis, Result, Seen
 from trt_bisect.search.subject import Selection
 from trt_bisect.search.unrunnable import explain_reference_failure
 from trt_bisect.tensors import Tensors
@@ -39,11 +41,42 @@ def check_outputs(
             result = _check(case, reference, sample, given, tolerance, precision)
         except ReferenceFailed as error:
             result = explain_reference_failure(reference, case.graph, sample, str(error))
+            if result.skipped:
+                result = _check_the_rest(
+                    result, case, reference, index, given, tolerance, precision
+                )
         result.sample = index
         if result.diagnoses:
             return result
         results.append(result)
     return max(results, key=lambda each: _MILDEST_FIRST.index(each.verdict))
+
+
+def _check_the_rest(
+    gap: Result,
+    case: Case,
+    reference: Reference,
+    index: int,
+    given: Mapping[str, Given],
+    tolerance: Tolerance,
+    precision: Precision | None,
+) -> Result:
+    """The outputs that do not depend on an op that the reference lacks."""
+    graph = case.graph
+    lost = graph.descendants(graph.position(node.name) for node in gap.skipped)
+    left = {n: x for n, x in given.items() if n in graph.producer and graph.producer[n] not in lost}
+    if not left or tolerance.accept:  # The user's function expects every output.
+        return gap
+    rest = Graph(cut.prune(graph, list(left), graph.outputs))
+    sample = {name: case.samples[index][name] for name in rest.inputs}
+    result = check_outputs(Case(rest, [sample], [], []), reference, [left], tolerance, precision)
+    result.as_part_of(graph, rest, gap.skipped)
+    if result.verdict == "match":
+        result.verdict = "unchecked"
+        result.reason = (
+            f"The outputs {list(left)} agree. The rest need ops that the reference lacks."
+        )
+    return result
 
 
 def _check(
@@ -59,14 +92,15 @@ def _check(
     hints = Hints(strict, given)
     actual = hints.plain()
     differences = strict.measure(actual)
+    result.seen = Seen(sample | strict.expected, actual)
     if _any_wrong(differences):
         if declared is None:
             yardstick = Yardstick(reference, graph.model, sample, "fp16")
         looser = yardstick.measure(actual)
         if cause := explain(yardstick, actual):
             culprit = graph.position(cause.node)
-            found = Diagnosis(cause.verdict, _trial(looser), culprit=culprit, reason=cause.reason)
-            result.add(found)
+            trial = _trial(looser, yardstick, actual)
+            result.add(Diagnosis(cause.verdict, trial, culprit=culprit, reason=cause.reason))
             return result
         # A mistake that explains the outputs closely beats the guess that they are FP16's.
         result.hints = hints.find(strict.precision)
@@ -75,7 +109,8 @@ def _check(
             if declared is None:
                 result.hints = result.hints or hints.find("fp16")
         if result.hints or _any_wrong(looser) or not _is_typical(yardstick, looser):
-            result.add(Diagnosis("wrong", _trial(differences)))
+            judge = yardstick if differences is looser else strict
+            result.add(Diagnosis("wrong", _trial(differences, judge, actual)))
             return result
         differences = looser
         result.notes.append(
@@ -83,14 +118,21 @@ def _check(
             "If the engine was built without FP16, bisect the model."
         )
     values = ModelValues(reference, graph, sample)
+    result.seen.expected = values.computed
     breach = tolerance.breach(yardstick.expected, actual)
     conclude_without_fault(result, yardstick, differences, values, actual, breach)
     return result
 
 
-def _trial(differences: dict[str, Difference]) -> Trial:
-    wrong = [each for each in differences.values() if each.is_wrong]
-    return Trial(Selection(frozenset()), None, differences, wrong)
+def _trial(differences: dict[str, Difference], yardstick: Yardstick, actual: Tensors) -> Trial:
+    return Trial(
+        Selection(frozenset()),
+        differences=differences,
+        wrong=[each for each in differences.values() if each.is_wrong],
+        actual=actual,
+        expected=yardstick.expected,
+        allowance=yardstick.allowances(in_full=False),
+    )
 
 
 def _any_wrong(differences: Mapping[str, Difference]) -> bool:

@@ -10,6 +10,7 @@ from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.agreement import conclude_without_fault, contributors
+from trt_bisect.search.around_gaps import settle, without_gaps
 from trt_bisect.search.failures import trace_failures
 from trt_bisect.search.follow_up import FollowUp, Steps
 from trt_bisect.search.given_outputs import check_outputs
@@ -57,6 +58,7 @@ class Investigation:
             self._keep_best_so_far("was interrupted")
         except BudgetSpent as limit:
             self._keep_best_so_far(f"reached {limit}")
+        self._keep_values()
         for found in self._result.diagnoses:
             found.is_withheld = self._steps.neutral and not found.neutral
         if recalled := self._target.recalled:
@@ -75,6 +77,8 @@ class Investigation:
             self._add_shapes()
         samples = [sample for sample in case.samples for _ in range(runs)]
         build = self._target.announce(case.graph.model, samples, case.profiles, quick=True)
+        self._target.progress.nodes = len(case.graph.nodes)
+        self._target.progress.enter("Building the model")
         self._target.ask_for(build)
         try:
             self._look_ahead()
@@ -101,8 +105,8 @@ class Investigation:
             self._result.hints = []  # The buffers were ours.
             self._result.log = outcome.log
             self._result.notes.append(
-                "A built engine cannot be cut. To find a node, leave out `engine` and give "
-                "the options that it was built with."
+                "A built engine cannot be cut. To find a node, give tb.TensorRT the options that "
+                "it was built with, or give a function that makes a runner for any model."
             )
         else:
             starts = range(0, len(samples), runs)
@@ -188,6 +192,8 @@ class Investigation:
         if unjudged and not (best and best[2].wrong):
             self._choose(unjudged[0])
             self._explain_reference_failure(unjudged[1])
+            if self._result.skipped:
+                self._check_around_gaps()
         elif best:
             self._choose(best[1])
             self._trace_values(best[2], best[3])
@@ -223,6 +229,32 @@ class Investigation:
             self._reference, subject.graph, subject.sample, message
         )
         self._result = replace(explained, sample=self._result.sample, log=self._result.log)
+
+    def _check_around_gaps(self) -> None:
+        gap, graph = self._result, self._problem.graph
+        rest = without_gaps(self._problem, [graph.position(node.name) for node in gap.skipped])
+        if rest is None:
+            return
+        # A workaround is proven on the whole model, which the reference cannot run.
+        steps = replace(self._steps, workaround=False)
+        inner = Investigation(
+            rest.case, self._target, self._reference, self._evaluator, Tolerance(), steps
+        )
+        result = inner.run()
+        result.as_part_of(graph, rest.case.graph, gap.skipped)
+        self._result = replace(result, sample=gap.sample, log=gap.log)
+        settle(self._result, rest, inner._problem, inner._whole)
+        if len(self._case.samples) > 1:
+            self._result.notes.append("Only that one sample was checked.")
+
+    def _keep_values(self) -> None:
+        seen, values = self._result.seen, self._problem.subject.values_so_far
+        seen.expected = seen.expected or (values.computed if values else {})
+        if self._whole:
+            seen.outputs = self._whole.actual
+        seen.outputs = self._problem.subject.sample | seen.outputs
+        if self._search:
+            seen.marked, seen.own = self._search.scan.seen, self._search.scan.own
 
     def _keep_best_so_far(self, stopped: str) -> None:
         result, problem, whole = self._result, self._problem, self._whole

@@ -36,7 +36,9 @@ class Narrowing:
         return self.fault is not None and self.fault.stage == "timeout"
 
     def run(self) -> None:
-        subject, self.problem.best = self.subject, self.best
+        subject = self.subject
+        self.adopt(self.best)
+        self.problem.target.progress.enter("Bisecting")
         self._follow_hints()
         self._step_into_windows()
         self._bisect_both_ends()
@@ -65,6 +67,7 @@ class Narrowing:
 
     def adopt(self, trial: Trial) -> None:
         self.best = self.problem.best = trial
+        self.problem.target.progress.nodes = len(self.subject.real_nodes(self.nodes))
 
     def needed(self, nodes: Iterable[int]) -> list[int]:
         """Those without which the best piece is known to pass."""

@@ -21,6 +21,8 @@ _MOST_GAPS = 4
 class ReferenceGap:
     node: int
     message: str
+    alike: tuple[int, ...] = ()
+    """Later nodes of the same op, if the reference lacks it."""
 
     @property
     def lacks_op(self) -> bool:
@@ -55,10 +57,9 @@ def values_around_gaps(
         first = nodes[
             bisect.bisect_left(range(len(nodes) - 1), True, key=lambda n: fails(nodes[: n + 1]))
         ]
-        gaps.append(ReferenceGap(first, messages[first]))
-        alike = [
-            i for i in nodes if gaps[-1].lacks_op and i > first and graph.op(i) == graph.op(first)
-        ]
+        is_lacking = lacks_op(messages[first])
+        alike = [i for i in nodes if is_lacking and i > first and graph.op(i) == graph.op(first)]
+        gaps.append(ReferenceGap(first, messages[first], tuple(alike)))
         lost = graph.descendants([first, *alike])
         nodes = [index for index in nodes if index not in lost]
     return ModelValues(reference, graph, sample, computed), gaps

@@ -1,17 +1,18 @@
 """What a search found, as facts. Putting them in words is the report's job."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from onnx import ModelProto, NodeProto
 
 from trt_bisect.backends.base import Options
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.ties import Tie
 from trt_bisect.search.problem import Trial
 from trt_bisect.search.subject import Piece, Subject
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.tensors import Array, Profile, Tensors
 
 Verdict: TypeAlias = Literal[
     "match", "rounding", "overflow", "undefined", "wrong", "fails", "unchecked", "inconclusive"
@@ -84,7 +85,7 @@ class Diagnosis:
         nodes = trial.selection.nodes - {self.culprit}
         self.others = list(dict.fromkeys(subject.main_nodes(nodes) + subject.real_nodes(nodes)))
         names = [value.name for value in self.piece.model.graph.output]
-        known = subject.values_so_far
+        known: Mapping[str, Array] = subject.values_so_far or {}
         self.expected = trial.expected or {name: known[name] for name in names if name in known}
 
 
@@ -152,6 +153,17 @@ class Agreement:
 
 
 @dataclass
+class Seen:
+    """Both sides' values for the sample that the result is about."""
+
+    expected: Tensors = field(default_factory=dict)
+    outputs: Tensors = field(default_factory=dict)
+    """The target's, from the untouched model."""
+    marked: Tensors = field(default_factory=dict)
+    own: dict[str, Difference] = field(default_factory=dict)
+
+
+@dataclass
 class Result:
     verdict: Verdict = "inconclusive"
     diagnoses: list[Diagnosis] = field(default_factory=list)
@@ -164,12 +176,25 @@ class Result:
     log: str = ""
     fix: Fix | None = None
     fixes_tried: list[Remedy] = field(default_factory=list)
+    seen: Seen = field(default_factory=Seen)
+    skipped: list[NodeProto] = field(default_factory=list)
+    """The nodes whose ops the reference lacks."""
 
     def add(self, diagnosis: Diagnosis) -> None:
         """Keep the faults in graph order, and let the first set the verdict."""
         self.diagnoses.append(diagnosis)
         self.diagnoses.sort(key=_position)
         self.verdict = self.diagnoses[0].verdict
+
+    def as_part_of(self, whole: Graph, part: Graph, skipped: Sequence[NodeProto]) -> None:
+        """Make a result for the part of a model that the reference can run one for all of it."""
+        order = {node.name: index for index, node in enumerate(whole.nodes)}
+        self.skipped = sorted([*skipped, *self.skipped], key=lambda node: order[node.name])
+        for found in self.diagnoses:
+            found.nodes = found.nodes or part.nodes
+        if self.agreement:
+            shares = self.agreement.contributors
+            self.agreement.contributors = [(order[part.nodes[i].name], x) for i, x in shares]
 
 
 def _position(diagnosis: Diagnosis) -> float:

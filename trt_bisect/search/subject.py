@@ -1,6 +1,6 @@
 """The model under investigation, at one sample, and the pieces that can be cut from it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.values import ModelValues
 from trt_bisect.search.ranges import Ranges
 from trt_bisect.search.reference_gaps import ReferenceGap, values_around_gaps
-from trt_bisect.tensors import Array, Profile, Tensors, is_float
+from trt_bisect.tensors import Profile, Tensors, is_float
 
 # A piece of a large model holds its own weights if they are this small.
 _LARGEST_TAKEN_IN = 2**27
@@ -72,9 +72,9 @@ class Subject:
         self._values = ModelValues(self.reference, self.graph, self.sample)
 
     @property
-    def values_so_far(self) -> Mapping[str, Array]:
-        """Empty if the reference has not run yet."""
-        return self._values or {}
+    def values_so_far(self) -> ModelValues | None:
+        """None if the reference has not run yet."""
+        return self._values
 
     @property
     def gaps(self) -> list[ReferenceGap]:

@@ -32,17 +32,20 @@ class Point:
 def sweep_shapes(case: Case, target: Runner, reference: Reference) -> list[Point]:
     """The two sides run in turn, so that neither slows the other's timing."""
     graph = case.graph
+    target.progress.enter("Timing the reference")
     expected = reference.run_each(edit.widen(graph.model), case.samples, timed=True)
     # A shape that the model cannot take says nothing of the target, and could crash it.
     tried = [
         n for n, each in enumerate(expected) if not each.failure or lacks_op(each.failure.message)
     ]
     samples = [case.samples[n] for n in tried]
+    target.progress.enter("Building and timing the target")
     actual = dict(
         zip(tried, target.run_each(graph.model, samples, case.profiles, timed=True), strict=True)
     )
     points = []
     for n, sample in enumerate(case.samples):
+        target.progress.enter(f"Judging shape {n + 1} of {len(case.samples)}")
         outcome = actual.get(n)
         verdict, error, message = _judge(case, sample, expected[n], outcome, target, reference)
         shapes = {

@@ -20,10 +20,9 @@ def explain_reference_failure(
     result = Result(notes=[f"The reference said: {gap.message}"])
     if gap.lacks_op:
         result.verdict = "unchecked"
-        result.reason = (
-            f"The reference lacks the op of {where}, so no values were compared. "
-            "Give a reference that has it."
-        )
+        result.reason = "The reference lacks some ops, and no values were compared."
+        lacking = sorted(index for each in gaps for index in (each.node, *each.alike))
+        result.skipped = [graph.nodes[index] for index in lacking]
     elif use := next(undefined.gaps(node, values), None):
         result.add(Diagnosis("undefined", culprit=gap.node, reason=use.reason))
     else:

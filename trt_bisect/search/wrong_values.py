@@ -51,6 +51,7 @@ class WrongValues:
             problem.foresee(itertools.chain([first_order(problem, whole)], windows))
         else:
             problem.target.wind_down()
+        problem.target.progress.enter("Checking each node")
         self.scan = scan(problem, whole)
         self._confirm_suspects()
         if self._whole.wrong:

@@ -19,6 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trt_bisect.errors import BisectError
+
 # Takes the pipes before any import can print to them, and the parent's path before any import.
 _BOOTSTRAP = """\
 import os, sys
@@ -48,7 +50,13 @@ class Process:
     def __init__(self) -> None:
         package_root = str(Path(__file__).resolve().parents[2])
         inherited = [*sys.path, package_root, "--", *sys.argv]
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+        try:
+            self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+        except OSError as error:
+            raise BisectError(
+                f"Cannot make a temporary file: {error.strerror}. "
+                "Free some space, or set TMPDIR to another disk."
+            ) from None
         self._log_read = 0
         self._child = subprocess.Popen(
             [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, inherited)],

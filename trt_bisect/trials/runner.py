@@ -24,6 +24,7 @@ from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
 from trt_bisect.trials.process import Abandoned
+from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.remote import Cluster, RemoteWorker
 from trt_bisect.trials.workers import Workers
 
@@ -59,6 +60,7 @@ class Runner:
         budget: Budget | None = None,
         cache: Cache | None = None,
         workers: Workers | None = None,
+        progress: Progress | None = None,
     ) -> None:
         try:
             pickled: bytes = cloudpickle.dumps(backend)
@@ -68,7 +70,7 @@ class Runner:
                 "Create sessions, locks and open files inside the function, not outside it."
             ) from None
         self.timeout, self._budget = timeout, budget or Budget()
-        self._workers = workers or Workers(1)
+        self._workers, self.progress = workers or Workers(1), progress or Progress()
         self._cluster: Cluster | None = None
         if (executor := self._workers.executor) is None:
             self._pool = Pool(partial(LocalWorker, pickled))
@@ -245,6 +247,8 @@ class Runner:
         try:
             while not concurrent.futures.wait([task.outcome], _BUDGET_POLL_SECONDS).done:
                 self._budget.check()
+                self.progress.tick()
+            self.progress.tick()
             return task.outcome.result()
         finally:
             task.drop()

@@ -47,6 +47,7 @@ class Shrinker:
             self._refused.add(digest)
             return False
         self.best = shown
+        shown.problem.target.progress.nodes = size(shown.piece)[0]
         self._note_bodies()
         logger.info("Shrunk to %d nodes and %d elements", size(piece)[0], _elements(piece))
         return True

@@ -1,0 +1,110 @@
+"""Turn inputs, in any form that people hold them, into samples of values by input name."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trt_bisect.errors import BisectError
+from trt_bisect.loading.arrays import as_array, read_arrays
+from trt_bisect.loading.data_sets import read_sets, read_tensor
+from trt_bisect.loading.files import opened, read_file
+from trt_bisect.loading.json_files import read_json
+from trt_bisect.tensors import Shape
+
+_RAW_SUFFIXES = (".bin", ".dat", ".raw")
+_PICKLE_SUFFIXES = (".ckpt", ".pickle", ".pkl", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One sample as trtexec makes it: at these shapes, and generated where there is no file."""
+
+    shapes: Mapping[str, Shape]
+    files: Mapping[str, str]
+
+
+def named_samples(source: Any, names: Collection[str]) -> list[Mapping[str, Any]]:
+    """The values are not checked yet. Each is like an array, or raw bytes, or a file's path."""
+    listed = source if isinstance(source, list | tuple) else [source]
+    if not listed:
+        raise BisectError("The list of inputs is empty. Give a sample, or None to make one.")
+    if len(listed) == len(names) > 1 and not any(map(_holds_several, listed)):
+        listed = [listed]
+    samples = []
+    for each in listed:
+        found = read_samples(Path(each), "input", names) if is_path(each) else [each]
+        samples += [_by_name(sample, names) for sample in found]
+    return samples
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def read_samples(path: Path, kind: str, names: Collection[str]) -> list[Any]:
+    """What a file or folder holds for each sample: a mapping, an array or raw bytes."""
+    role, suffix = f"{kind}s", path.suffix.lower()
+    if path.is_dir():
+        return read_sets(path, kind, names)
+    if suffix in _PICKLE_SUFFIXES:
+        raise BisectError(
+            f"{path} is a pickle, which could run code and is never opened. "
+            f"Save the {role} with numpy.savez(path, name=array)."
+        )
+    with opened(path, role) as file:
+        is_numpy = file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04"))
+    if is_numpy or suffix in (".npy", ".npz"):
+        return [read_arrays(path, role)]
+    if suffix == ".json":
+        return from_json(read_json(path, role), path)
+    if suffix == ".pb":
+        return [read_tensor(path, kind)[1]]
+    # Text or a picture would pass for raw numbers whenever its size happened to fit.
+    if suffix in _RAW_SUFFIXES or not suffix or kind == "output":
+        return [read_file(path, role)]
+    raise BisectError(
+        f"It is not clear what {path} holds. Give an .npz, .npy, .json or .pb file, "
+        "or raw bytes in a .bin file."
+    )
+
+
+def read_value(path: Path, kind: str, name: str) -> Any:
+    """One tensor from a file that was given for it by name, so any other ending means raw."""
+    if path.suffix.lower() not in (".json", ".npy", ".npz", ".pb", *_PICKLE_SUFFIXES):
+        return read_file(path, kind)
+    found, *others = read_samples(path, kind, [name])
+    if others or (isinstance(found, Mapping) and name not in found):
+        raise BisectError(f"{path} does not hold one value for '{name}'. Give an .npy file.")
+    return found[name] if isinstance(found, Mapping) else found
+
+
+def _holds_several(value: Any) -> bool:
+    if is_path(value):
+        return Path(value).suffix.lower() in (".npz", ".json") or Path(value).is_dir()
+    return isinstance(value, Mapping | list | tuple)
+
+
+def from_json(content: Any, path: Path) -> list[Any]:
+    """Its values become arrays at once, so that no string in it is taken for a path."""
+    several = isinstance(content, list) and content and all(isinstance(x, dict) for x in content)
+    return [
+        {name: as_array(value, f"'{name}' in {path}") for name, value in each.items()}
+        if isinstance(each, dict)
+        else as_array(each, f"What {path} holds")
+        for each in (content if several else [content])
+    ]
+
+
+def _by_name(sample: Any, names: Collection[str]) -> Mapping[str, Any]:
+    if isinstance(sample, Mapping):
+        unnamed = [f"arr_{number}" for number in range(len(names))]  # From numpy.savez(path, a, b).
+        if set(sample) != set(unnamed) or not set(sample).isdisjoint(names):
+            return sample
+        values = [sample[key] for key in unnamed]
+    else:
+        values = list(sample) if len(names) > 1 and isinstance(sample, list | tuple) else [sample]
+    if len(values) != len(names):
+        raise BisectError(f"The model has the inputs {list(names)}. Give a dict of arrays by name.")
+    return dict(zip(names, values, strict=True))

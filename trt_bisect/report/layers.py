@@ -1,0 +1,111 @@
+"""Each tensor's error, and both sides' values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trt_bisect.errors import BisectError
+from trt_bisect.graph.index import Graph
+from trt_bisect.judge.difference import Difference, distance, relative
+from trt_bisect.loading.inputs import require_known
+from trt_bisect.search.result import Seen
+from trt_bisect.tensors import Array, Shape
+
+_INFINITE = float("inf")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One tensor that both sides gave. Errors are relative L2 norms.
+
+    Attributes:
+        own_error: Against what the reference makes of the target's operands. None if the
+            tensor's operands were not seen.
+        allowance: The own error at which its worst element would pass beyond rounding. None if
+            it has no own error to scale.
+        inherited_error: The largest total error among the node's operands.
+        total_error: Against the reference's own run.
+        is_suspect: Whether its own error is beyond rounding. Marking can cause that.
+        is_culprit: Whether a reproducer confirmed the node.
+    """
+
+    node: str
+    op_type: str
+    tensor: str
+    shape: Shape
+    own_error: float | None
+    allowance: float | None
+    inherited_error: float | None
+    total_error: float
+    is_suspect: bool
+    is_culprit: bool
+
+
+class Values(NamedTuple):
+    expected: Array | None
+    actual: Array | None
+
+
+class TensorRecord:
+    """Keeps the graph's names, and none of its weights."""
+
+    def __init__(self, graph: Graph, seen: Seen, culprits: set[str]) -> None:
+        self._seen, self._culprits = seen, culprits
+        self._nodes = [
+            (node.name, node.op_type, reads, writes)
+            for node, reads, writes in zip(graph.nodes, graph.reads, graph.writes, strict=True)
+        ]
+        self._names = [*graph.inputs, *graph.producer]
+
+    def layers(self) -> Iterator[Layer]:
+        seen, carried = self._seen, dict[str, float]()
+        for node, op_type, reads, writes in self._nodes:
+            inherited = max((carried.get(name, 0.0) for name in reads), default=0.0)
+            for name in writes:
+                # The row must be of one run, and the own error is the marked run's.
+                actual = (seen.marked if name in seen.own else seen.outputs).get(name)
+                if actual is None or name not in seen.expected:
+                    continue
+                carried[name] = total = _error(seen.expected[name], actual)
+                own = seen.own.get(name)
+                yield Layer(
+                    node,
+                    op_type,
+                    name,
+                    actual.shape,
+                    _own_error(own) if own else None,
+                    _allowance(own) if own else None,
+                    inherited if own else None,
+                    total,
+                    bool(own and own.is_wrong),
+                    node in self._culprits,
+                )
+
+    def values(self, name: str) -> Values:
+        seen = self._seen
+        if name not in seen.expected:
+            writer = next((writes for node, _, _, writes in self._nodes if node == name), None)
+            if writer and name not in self._names:
+                raise BisectError(f"'{name}' is a node. Name a tensor that it writes: {writer}.")
+            require_known(name, self._names, "input or computed tensor")
+        found = seen.expected.get(name), seen.outputs.get(name, seen.marked.get(name))
+        if found[0] is None and found[1] is None:
+            raise BisectError(f"Neither side gave a value for '{name}'. The report says why.")
+        return Values(*(None if each is None else each.copy() for each in found))
+
+
+def _error(expected: Array, actual: Array) -> float:
+    if expected.shape != actual.shape:
+        return _INFINITE
+    error = distance(expected, actual)
+    return relative(error, expected) if error.max(initial=0) < _INFINITE else _INFINITE
+
+
+def _own_error(own: Difference) -> float:
+    is_endless = own.actual_shape != own.expected_shape or own.largest_error == _INFINITE
+    return _INFINITE if is_endless else own.relative_error
+
+
+def _allowance(own: Difference) -> float | None:
+    used = own.allowance_used
+    return own.relative_error / used if own.relative_error and 0 < used < _INFINITE else None

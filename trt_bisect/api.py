@@ -24,8 +24,9 @@ from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
 from trt_bisect.report.live import live_progress
-from trt_bisect.report.report import Report, Sides
+from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
+from trt_bisect.report.story import Sides
 from trt_bisect.report.sweep import Sweep
 from trt_bisect.search.follow_up import Steps
 from trt_bisect.search.given_outputs import check_outputs

@@ -1,21 +1,20 @@
-"""Lay out labelled paragraphs, as text and as HTML."""
+"""Lay out labelled paragraphs and tables as text."""
 
-import html
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trt_bisect.report.words import printable
 
 _WIDTH = 100
 _LABEL_WIDTH = 16
-_CELL = 'style="text-align: left; vertical-align: top"'
 
 
 @dataclass(frozen=True)
 class Section:
     verdict: str
     headline: str
+    next_step: str
     paragraphs: list[tuple[str, str]]
 
     def as_text(self) -> str:
@@ -28,32 +27,12 @@ class Section:
                 subsequent_indent=" " * _LABEL_WIDTH,
                 break_on_hyphens=False,
             )
-            for label, text in self.paragraphs
+            for label, text in [("Next", self.next_step), *self.paragraphs]
         )
         return "\n".join(lines)
-
-    def as_html(self) -> str:
-        rows = "".join(
-            f"<tr><th {_CELL}>{label}</th><td {_CELL}>{html.escape(text)}</td></tr>"
-            for label, text in self.paragraphs
-        )
-        headline = f"<p><strong>{self.verdict}:</strong> {html.escape(self.headline)}</p>"
-        return f"{headline}<table>{rows}</table>"
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def html_table(rows: Sequence[Sequence[str]]) -> str:
-    def line(tag: str, row: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag} {_CELL}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>"
-
-    return f"<table>{line('th', rows[0])}{''.join(line('td', row) for row in rows[1:])}</table>"
-
-
-def page(parts: Iterable[str]) -> str:
-    # The classes stop notebooks from reading a name with dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,20 +1,25 @@
 """What `bisect` and `compare` return."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+import os
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from onnx import NodeProto
 
-from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
 from trt_bisect.loading.case import Case
-from trt_bisect.report import data, layout, words, workaround
-from trt_bisect.report.layout import Section
+from trt_bisect.report import data, words, workaround
+from trt_bisect.report.layers import Layer, TensorRecord, Values
+from trt_bisect.report.page import render
+from trt_bisect.report.page.figures import Figures, report_html
 from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
+from trt_bisect.report.story import Sides, Story, tell
 from trt_bisect.search.result import Diagnosis, Result, Verdict
 from trt_bisect.trials.outcome import Stage
 
@@ -42,17 +47,6 @@ class Finding:
     """Whether no single node can be removed from the reproducer."""
 
 
-@dataclass(frozen=True)
-class Sides:
-    """What a result was made with."""
-
-    target: Capabilities
-    reference: Capabilities
-    builds: int = 0
-    backend: Backend | None = None
-    timeout: float | None = None
-
-
 class Report:
     """Print it, show it in a notebook, or read its attributes.
 
@@ -72,8 +66,8 @@ class Report:
     def __init__(self, result: Result, case: Case, sides: Sides) -> None:
         for found in result.diagnoses:
             found.nodes = found.nodes or case.graph.nodes
-        self._sections = _sections(result, case, sides)
-        self._data = _as_data(result, case, sides, self._sections)
+        self._story = tell(result, case, sides)
+        self._data = _as_data(result, case, sides, self._story)
         self.verdict: Verdict = result.verdict
         self.findings = [_finding(each, sides, self._data) for each in result.diagnoses]
         first = self.findings[0] if self.findings else None
@@ -86,6 +80,13 @@ class Report:
         self.hints = list(result.hints)
         self.builds = sides.builds
         self.log = result.log
+        pairs = list(zip(result.diagnoses, self.findings, strict=True))
+        blamed = (found.inside or finding.culprit for found, finding in pairs)
+        self._tensors = TensorRecord(case.graph, result.seen, {x.name for x in blamed if x})
+        self._figures = [
+            Figures(finding.reproducer, (found.before_shrinking or found).trial)
+            for found, finding in pairs
+        ]
 
     def __str__(self) -> str:
         return str(self._data["text"])
@@ -93,7 +94,32 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return layout.page(section.as_html() for section in self._sections)
+        return report_html(self._story, self._figures, self.layers)
+
+    def save_html(self, file: str | os.PathLike[str]) -> Path:
+        """Write what a notebook shows to a new file, which needs no network."""
+        return render.save(file, self.verdict, self._repr_html_())
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """The errors of each tensor that both sides gave, in running order."""
+        return list(self._tensors.layers())
+
+    def to_pandas(self) -> Any:
+        """`layers` as a DataFrame."""
+        try:
+            import pandas
+        except ImportError:
+            raise BisectError("pandas is not installed. Install it, or read `layers`.") from None
+        table = pandas.DataFrame(map(vars, self.layers), columns=[x.name for x in fields(Layer)])
+        return table.astype(dict.fromkeys(("own_error", "allowance", "inherited_error"), float))
+
+    def values(self, tensor: str) -> Values:
+        """The reference's and the target's array, as `(expected, actual)`. Either may be None.
+
+        The target's inner tensors are those of the marked run.
+        """
+        return self._tensors.values(tensor)
 
     def to_json(self) -> str:
         return json.dumps(self._data, indent=2, allow_nan=False)
@@ -131,9 +157,7 @@ def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Repr
         sides.target, description=sides.target.environment.get("tensorrt", "the target")
     )
     sides = replace(sides, target=unnamed)
-    return _reproducer(
-        found, sides, _as_data(result, case, sides, _sections(result, case, sides)), kept
-    )
+    return _reproducer(found, sides, _as_data(result, case, sides, tell(result, case, sides)), kept)
 
 
 def _reproducer(
@@ -175,7 +199,7 @@ def _reproducer(
     )
 
 
-def _as_data(result: Result, case: Case, sides: Sides, sections: list[Section]) -> dict[str, Any]:
+def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str, Any]:
     findings = [data.finding_as_data(each) for each in result.diagnoses]
     fix = result.fix
     content: dict[str, Any] = data.json_safe(
@@ -184,13 +208,15 @@ def _as_data(result: Result, case: Case, sides: Sides, sections: list[Section]) 
             "verdict": result.verdict,
             "stage": findings[0]["stage"] if findings else None,
             "culprit": findings[0]["culprit"] if findings else None,
-            "summary": sections[0].headline,
+            "summary": story.sections[0].headline,
+            "next_step": story.sections[0].next_step,
             "hints": result.hints,
             "builds": sides.builds,
             "target": sides.target.description,
             "reference": sides.reference.description,
             "sample": result.sample,
-            "notes": [*result.notes, *case.notes],
+            "notes": story.notes,
+            "skipped": [data.node_as_data(node) for node in result.skipped],
             "findings": findings,
             "differences": list(map(asdict, result.agreement.differences))
             if result.agreement
@@ -202,43 +228,7 @@ def _as_data(result: Result, case: Case, sides: Sides, sections: list[Section]) 
                 "options": dict(fix.options),
                 "profiles": data.profiles_as_data(fix.profiles),
             },
-            "text": "\n".join(section.as_text() for section in sections),
+            "text": story.as_text(),
         }
     )
     return content
-
-
-def _sections(result: Result, case: Case, sides: Sides) -> list[Section]:
-    sections = [
-        Section(x.verdict, words.headline(x), list(words.details(x))) for x in result.diagnoses
-    ]
-    if not sections:
-        agreement = result.agreement
-        headline = result.reason or "The differences are what the target's precision explains."
-        if agreement and agreement.breach:
-            headline = f"The differences are only rounding, but {agreement.breach}."
-        paragraphs = list(words.agreement(agreement, case.graph.nodes)) if agreement else []
-        sections.append(Section(result.verdict, headline, paragraphs))
-    sections[-1].paragraphs.extend(_circumstances(result, case, sides))
-    return sections
-
-
-def _circumstances(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]]:
-    if result.fix:
-        yield "Workaround", workaround.describe(result.fix)
-    elif result.fixes_tried:
-        yield "Workaround", workaround.describe_tried(result.fixes_tried)
-    yield from (("Hint", hint) for hint in result.hints)
-    yield from (("Note", note) for note in (*result.notes, *case.notes))
-    if not result.diagnoses:
-        yield from (("Also seen", notice) for notice in words.notices(result.log))
-    inputs = words.shapes(case.samples[result.sample]) or "none"
-    if len(case.samples) > 1:
-        which = "" if case.is_generated else f" inputs[{result.sample}]:"
-        inputs = f"{len(case.samples)} samples. This is about{which} {inputs}"
-        if not result.diagnoses:
-            tried = dict.fromkeys(f"({words.shapes(sample)})" for sample in case.samples)
-            inputs += f". Shapes tried: {words.listed(list(tried))}"
-    yield "Inputs", inputs
-    yield "Target", sides.target.description
-    yield "Reference", sides.reference.description

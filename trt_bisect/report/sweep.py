@@ -1,13 +1,17 @@
 """What `sweep` returns."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from trt_bisect.backends.base import Capabilities
-from trt_bisect.report import layout, words
+from trt_bisect.report import advice, layout, words
 from trt_bisect.report.data import json_safe
+from trt_bisect.report.page import render
+from trt_bisect.report.page.shape_map import shape_map
 from trt_bisect.search.result import Verdict
 from trt_bisect.search.sweep import Point
 from trt_bisect.tensors import format_shape
@@ -52,7 +56,13 @@ class Sweep:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return layout.page([self._section().as_html(), layout.html_table(self._rows())])
+        worst_last = sorted(self.points, key=lambda each: -_WORST_FIRST.index(each.verdict))
+        grid = shape_map(worst_last)
+        return render.fragment("sweep", section=self._section(), map=grid, rows=self._rows())
+
+    def save_html(self, file: str | os.PathLike[str]) -> Path:
+        """Write what a notebook shows to a new file, which needs no network."""
+        return render.save(file, self.verdict, self._repr_html_())
 
     def to_json(self) -> str:
         data = {
@@ -73,7 +83,7 @@ class Sweep:
         paragraphs += [("Target", self._target), ("Reference", self._reference)]
         paragraphs.append(("Note", "The inputs were generated. Latencies are warmed-up medians."))
         headline = f"Of {words.count(len(self.points), 'shape')}: {shares}."
-        return layout.Section(self.verdict, headline, paragraphs)
+        return layout.Section(self.verdict, headline, advice.for_sweep(self.verdict), paragraphs)
 
     def _rows(self) -> list[list[str]]:
         names = list(self.points[0].shapes)

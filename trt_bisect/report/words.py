@@ -54,9 +54,9 @@ def headline(found: Diagnosis) -> str:
     if failure:
         return f"{_what_failed(failure)}{at and ',' + at}."
     if found.verdict == "overflow":
-        return f"A value leaves the range of its type{at}. Keep that part in a wider type."
+        return f"A value leaves the range of its type{at}."
     if found.verdict == "undefined":
-        return f"ONNX defines no result{at}, so this is no defect. Mend the model or its inputs."
+        return f"ONNX defines no result{at}, so this is no defect."
     if found.verdict == "inconclusive":
         return "The two sides differ, but it is not clear that the target is the one at fault."
     if found.piece is None:
@@ -105,6 +105,11 @@ def agreement(found: Agreement, nodes: Sequence[NodeProto]) -> Iterator[tuple[st
         yield "Mostly from", f"{', '.join(shares)}: the relative output error from each alone."
     if found.tensors_checked:
         yield "Node by node", f"{count(found.tensors_checked, 'tensor')} marked and checked."
+
+
+def skipped(nodes: Sequence[NodeProto]) -> str:
+    ops = dict.fromkeys(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
+    return f"{listed(list(map(node_name, nodes)))}. The reference lacks {listed(list(ops))}."
 
 
 def _what_failed(failure: Failure) -> str:

@@ -87,19 +87,19 @@ def settle(result: Result, rest: Rest, problem: Problem, whole: Trial | None) ->
     if result.diagnoses and (whole.failure or (whole.wrong and agrees is not False)):
         result.verdict, result.diagnoses = "unchecked", []
         result.reason = (
-            "The reference lacks some ops. With those cut out the target goes wrong, but your "
+            "With the ops that the reference lacks cut out, the target goes wrong, but your "
             "model is not shown to have that fault."
         )
     elif result.verdict == "match" and agrees is False:
         result.verdict, result.agreement = "inconclusive", None
         result.reason = (
-            "The reference lacks some ops. The other nodes are right with those cut out, but "
-            "beyond rounding with them in place."
+            "With the ops that the reference lacks cut out, the other nodes are right, but with "
+            "them in place they are beyond rounding."
         )
     elif result.verdict == "match":
         result.verdict = "unchecked"
         result.reason = (
-            "The reference lacks some ops. Given their results, every other node agrees."
+            "The reference lacks some ops, and given their results every other node agrees."
         )
 
 

@@ -74,7 +74,7 @@ def _check_the_rest(
     if result.verdict == "match":
         result.verdict = "unchecked"
         result.reason = (
-            f"The outputs {list(left)} agree. The rest need ops that the reference lacks."
+            f"The outputs {list(left)} agree, and the rest need ops that the reference lacks."
         )
     return result
 

@@ -97,6 +97,7 @@ class Investigation:
                 "The model parses and builds, but no values were compared, because "
                 f"{self._target.capabilities.cannot_run}."
             )
+            result.next_step = "Run it on a machine whose GPU this TensorRT can use."
         elif not self._target.capabilities.takes_any_model:
             given = [{n: Given(x) for n, x in run.items()} for run in outcome.results[::runs]]
             precision = self._target.capabilities.precision
@@ -242,6 +243,8 @@ class Investigation:
         )
         result = inner.run()
         result.as_part_of(graph, rest.case.graph, gap.skipped)
+        if self._tolerance.is_given:
+            result.notes.append("Your tolerance was not applied: the outputs have no reference.")
         self._result = replace(result, sample=gap.sample, log=gap.log)
         settle(self._result, rest, inner._problem, inner._whole)
         if len(self._case.samples) > 1:
@@ -272,6 +275,7 @@ class Investigation:
             result.add(found)
         else:
             result.verdict, result.reason = "inconclusive", f"The search {stopped}."
+            result.next_step = "Run it again, and let it go on for longer."
 
 
 def _side_notes(search: WrongValues) -> list[str]:

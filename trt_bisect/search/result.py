@@ -170,6 +170,8 @@ class Result:
     agreement: Agreement | None = None
     reason: str | None = None
     """Why the verdict is `unchecked` or `inconclusive`, when no diagnosis says."""
+    next_step: str | None = None
+    """What to do about that reason."""
     sample: int = 0
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)

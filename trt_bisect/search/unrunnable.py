@@ -26,8 +26,5 @@ def explain_reference_failure(
     elif use := next(undefined.gaps(node, values), None):
         result.add(Diagnosis("undefined", culprit=gap.node, reason=use.reason))
     else:
-        result.reason = (
-            f"The reference cannot run the model; it stops at {where}. "
-            "Check the model, its inputs and the reference."
-        )
+        result.reason = f"The reference cannot run the model; it stops at {where}."
     return result

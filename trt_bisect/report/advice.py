@@ -1,0 +1,49 @@
+"""What to do next, in one sentence."""
+
+from trt_bisect.search.result import Diagnosis, Result, Verdict
+
+_FOR_A_SWEEP: dict[Verdict, str] = {
+    "match": "To check real inputs, and each node, bisect the model.",
+    "unchecked": "Mend the cause that is given below, and sweep again.",
+    "inconclusive": "Mend the cause that is given below, and sweep again.",
+}
+
+
+def for_fault(found: Diagnosis, result: Result, *, can_search: bool) -> str:
+    """`can_search` is false for outputs or an engine that were made elsewhere."""
+    if found.verdict == "overflow":
+        return "Keep that part in a wider type" + (
+            ", as the workaround below does." if result.fix else "."
+        )
+    if found.verdict == "undefined":
+        return "Mend the model or its inputs."
+    if found.verdict == "inconclusive":
+        return "Do not report this as a defect before you have ruled out the cause below."
+    if result.hints:
+        return "Mend your own code, as the hint below says."
+    if not can_search:
+        return "Bisect the model on these inputs, to see whether a new engine does the same."
+    if found.piece is None or (found.is_withheld and not found.neutral):
+        return "There is no reproducer to report, for the reason given below."
+    step = "Save the reproducer, which comes with a bug report"
+    if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
+        step = "Unless the message names a known limit, save the reproducer for a bug report"
+    return step + (", and use the workaround below for now." if result.fix else ".")
+
+
+def without_fault(result: Result, *, is_own_code: bool) -> str:
+    if result.next_step:
+        return result.next_step
+    if result.verdict == "rounding":
+        return "Loosen the tolerance, or build the model, or a part of it, in a wider type."
+    if result.skipped:
+        return "To check those ops too, give a reference function that has them."
+    if result.verdict != "match":
+        return "Check the model, its inputs and the reference, and try again."
+    if is_own_code:
+        return "If results still look wrong, check the export and what you do with the outputs."
+    return "If your application still goes wrong, give its own outputs to `compare`."
+
+
+def for_sweep(verdict: Verdict) -> str:
+    return _FOR_A_SWEEP.get(verdict, "Bisect the model with the same profile to find the node.")

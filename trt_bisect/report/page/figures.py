@@ -1,0 +1,43 @@
+"""Put a report's words and figures together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trt_bisect.report.layers import Layer
+from trt_bisect.report.page import render
+from trt_bisect.report.page.chart import chart
+from trt_bisect.report.page.drawing import Drawing, drawing
+from trt_bisect.report.page.places import Places, places
+from trt_bisect.report.reproducer import Reproducer
+from trt_bisect.report.story import Story
+from trt_bisect.search.problem import Trial
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What is drawn of one fault. It holds no node of the user's model, so that can be freed."""
+
+    reproducer: Reproducer | None = None
+    trial: Trial | None = None
+    """With the user's own values and shapes."""
+
+    def drawing(self) -> Drawing | None:
+        if not (shown := self.reproducer):
+            return None
+        culprit = shown._record.culprit
+        known = shown.inputs | shown.expected
+        return drawing(shown.model, known, culprit["name"] if culprit else None)
+
+    def places(self) -> Places | None:
+        return places(self.trial) if self.trial else None
+
+
+def report_html(story: Story, figures: Sequence[Figures], layers: Sequence[Layer]) -> str:
+    findings = zip(story.sections, figures or [Figures()], strict=True)
+    return render.fragment(
+        "report",
+        findings=[(section, each.drawing(), each.places()) for section, each in findings],
+        chart=chart(layers),
+        workaround=story.workaround,
+        circumstances=story.circumstances,
+    )

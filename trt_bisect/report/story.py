@@ -1,0 +1,88 @@
+"""Choose what a report says, and in which order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.loading.case import Case
+from trt_bisect.report import advice, words, workaround
+from trt_bisect.report.layout import Section
+from trt_bisect.search.result import Result
+
+
+@dataclass(frozen=True)
+class Sides:
+    """What a result was made with."""
+
+    target: Capabilities
+    reference: Capabilities
+    builds: int = 0
+    backend: Backend | None = None
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Story:
+    sections: list[Section]
+    """One for each fault, or else one for the whole model."""
+    workaround: str | None
+    notes: list[str]
+    facts: list[tuple[str, str]]
+
+    @property
+    def circumstances(self) -> list[tuple[str, str]]:
+        return [*(("Note", note) for note in self.notes), *self.facts]
+
+    def as_text(self) -> str:
+        *earlier, last = self.sections
+        ending = [("Workaround", self.workaround)] if self.workaround else []
+        last = replace(last, paragraphs=[*last.paragraphs, *ending, *self.circumstances])
+        return "\n".join(section.as_text() for section in (*earlier, last))
+
+
+def tell(result: Result, case: Case, sides: Sides) -> Story:
+    can_search = sides.backend is not None and sides.target.takes_any_model
+    sections = [
+        Section(
+            found.verdict,
+            words.headline(found),
+            advice.for_fault(found, result, can_search=can_search),
+            list(words.details(found)),
+        )
+        for found in result.diagnoses
+    ] or [_without_fault(result, case, sides)]
+    sections[0].paragraphs[:0] = [("Hint", hint) for hint in result.hints]
+    if result.skipped:
+        sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))
+    remedy = None
+    if result.fix:
+        remedy = workaround.describe(result.fix)
+    elif result.fixes_tried:
+        remedy = workaround.describe_tried(result.fixes_tried)
+    notes = list(dict.fromkeys([*result.notes, *case.notes]))
+    return Story(sections, remedy, notes, list(_facts(result, case, sides)))
+
+
+def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
+    agreement = result.agreement
+    headline = result.reason or "The differences are what the target's precision explains."
+    if agreement and agreement.breach:
+        headline = f"The differences are only rounding, but {agreement.breach}."
+    paragraphs = list(words.agreement(agreement, case.graph.nodes)) if agreement else []
+    step = advice.without_fault(result, is_own_code=sides.backend is None)
+    return Section(result.verdict, headline, step, paragraphs)
+
+
+def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]]:
+    if not result.diagnoses:
+        yield from (("Also seen", notice) for notice in words.notices(result.log))
+    inputs = words.shapes(case.samples[result.sample]) or "none"
+    if len(case.samples) > 1:
+        which = "" if case.is_generated else f" inputs[{result.sample}]:"
+        inputs = f"{len(case.samples)} samples. This is about{which} {inputs}"
+        if not result.diagnoses:
+            tried = dict.fromkeys(f"({words.shapes(sample)})" for sample in case.samples)
+            inputs += f". Shapes tried: {words.listed(list(tried))}"
+    yield "Inputs", inputs
+    yield "Target", sides.target.description
+    yield "Reference", sides.reference.description

@@ -37,7 +37,7 @@ class Places:
     shape: Shape
     wrong: int
     axes: Sequence[Axis]
-    """Those that are longer than 1."""
+    """Those that are longer than 1. None if every element is wrong."""
     plane: Grid | None
     """Over the last two of them."""
 
@@ -53,7 +53,7 @@ def places(trial: Trial) -> Places | None:
 
 
 def _of_mask(name: str, mask: Array, wrong: int) -> Places:
-    long = [number for number, size in enumerate(mask.shape) if size > 1]
+    long = [] if mask.all() else [number for number, size in enumerate(mask.shape) if size > 1]
     axes = []
     for number in long:
         shares = _shares(mask, [number]).reshape(1, -1)

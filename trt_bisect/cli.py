@@ -1,55 +1,66 @@
 """The `trt-bisect` command."""
 
 import argparse
+import contextlib
 import logging
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from trt_bisect import api, cli_flags
+from trt_bisect import api
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
+from trt_bisect.command import building, doctor, parsers
 from trt_bisect.errors import BisectError
 from trt_bisect.report.files import require_free
 from trt_bisect.report.report import Report
 from trt_bisect.report.sweep import Sweep
+from trt_bisect.report.words import printable
 
 _EXIT_STATUS = {"match": 0, "unchecked": 3, "inconclusive": 3}
 _FAULT, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_Shown: TypeAlias = Report | Sweep | doctor.Checkup
+_Result = TypeVar("_Result", bound=_Shown)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = {
-        "run": (cli_flags.run_parser, _run),
-        "compare": (cli_flags.compare_parser, _compare),
-        "sweep": (cli_flags.sweep_parser, _sweep),
-        "rerun": (cli_flags.rerun_parser, _rerun),
+    commands: dict[str, tuple[Callable[[], parsers.Parser], Callable[..., _Shown]]] = {
+        "run": (parsers.run_parser, _run),
+        "compare": (parsers.compare_parser, _compare),
+        "sweep": (parsers.sweep_parser, _sweep),
+        "rerun": (parsers.rerun_parser, _rerun),
+        "doctor": (parsers.doctor_parser, _doctor),
     }
     words = list(sys.argv[1:] if argv is None else argv)
     parser, action = commands[words.pop(0) if words and words[0] in commands else "run"]
-    args = parser().parse_args(words)
-    if args.verbose:
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("trt_bisect").setLevel(logging.INFO)
+    args = parser().read(words)
+    if args.passed_over:
+        _tell(f"These have no effect here: {', '.join(dict.fromkeys(args.passed_over))}.")
     try:
-        return _EXIT_STATUS.get(action(args), _FAULT)
+        _check_places(args)
+        with _showing_trials() if args.verbose else contextlib.nullcontext():
+            result = action(args)
+        if isinstance(result, doctor.Checkup):
+            return _FAULT if result.problems else 0
+        if args.html:  # Last, since it may go in the reproducer's folder.
+            _tell(f"Saved the page as {result.save_html(args.html)}.")
+        return _EXIT_STATUS.get(result.verdict, _FAULT)
     except BisectError as error:
-        print(f"trt-bisect: {error}", file=sys.stderr)
+        _tell(f"trt-bisect: {' '.join(str(error).split())}")
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
 
 
-def _run(args: argparse.Namespace) -> str:
-    if args.output:  # Before the search, not after it.
-        require_free(args.output)
-    if args.save_workaround:
-        require_free(args.save_workaround, may_be_folder=False)
+def _run(args: argparse.Namespace) -> Report:
     steps = "shrink_nodes shrink_tensors workaround neutral max_seconds max_builds workers"
+    has_opt = bool(args.optShapes or args.trt_min_shapes or args.trt_opt_shapes)
     report = api.bisect(
         args.model or args.onnx,
-        args.inputs,
-        profile=cli_flags.profile(args),
-        target=cli_flags.target(args),
+        building.inputs(args, has_opt=has_opt),
+        profile=building.profiles(args),
+        target=building.target(args),
+        progress=not args.verbose,
         **_options(args, f"timeout cache max_marked_bytes atol rtol {steps}"),
     )
     _show(report, args)
@@ -58,28 +69,56 @@ def _run(args: argparse.Namespace) -> str:
         _tell(
             f"Saved the model for the workaround as {report.workaround.save(args.save_workaround)}."
         )
-    return report.verdict
+    return report
 
 
-def _compare(args: argparse.Namespace) -> str:
+def _compare(args: argparse.Namespace) -> Report:
     options = _options(args, "outputs precision atol rtol")
-    return _show(api.compare(args.model or args.onnx, args.inputs, **options), args)
+    inputs = building.inputs(args, has_opt=False)
+    return _show(api.compare(args.model or args.onnx, inputs, **options), args)
 
 
-def _sweep(args: argparse.Namespace) -> str:
-    profile, target = cli_flags.profile(args), cli_flags.target(args)
-    result = api.sweep(args.model or args.onnx, profile, target=target, **_options(args, "timeout"))
+def _sweep(args: argparse.Namespace) -> Sweep:
+    result = api.sweep(
+        args.model or args.onnx,
+        building.profiles(args),
+        target=building.target(args),
+        progress=not args.verbose,
+        **_options(args, "timeout"),
+    )
     return _show(result, args)
 
 
-def _rerun(args: argparse.Namespace) -> str:
-    if args.output:
-        require_free(args.output)
-    report = api.rerun(args.folder, **_options(args, "neutral"))
+def _rerun(args: argparse.Namespace) -> Report:
+    report = api.rerun(args.folder, progress=not args.verbose, **_options(args, "neutral"))
     _show(report, args)
     if args.output:
         _save(report, args.output)
-    return report.verdict
+    return report
+
+
+def _doctor(args: argparse.Namespace) -> doctor.Checkup:
+    return _show(doctor.examine(), args)
+
+
+def _check_places(args: argparse.Namespace) -> None:
+    """Before the search, not after it."""
+    for flag in ("output", "save_workaround", "html"):
+        if place := getattr(args, flag, None):
+            require_free(place, may_be_folder=flag == "output")
+
+
+@contextlib.contextmanager
+def _showing_trials() -> Iterator[None]:
+    logger, handler = logging.getLogger("trt_bisect"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _options(args: argparse.Namespace, names: str) -> dict[str, Any]:
@@ -87,13 +126,23 @@ def _options(args: argparse.Namespace, names: str) -> dict[str, Any]:
     return {"reference": reference, **{name: getattr(args, name) for name in names.split()}}
 
 
-def _show(result: Report | Sweep, args: argparse.Namespace) -> str:
-    print(result.to_json() if args.json else result, flush=True)
-    return result.verdict
+def _show(result: _Result, args: argparse.Namespace) -> _Result:
+    text = result.to_json() if args.json else str(result)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        # Or Python would try to write it again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
+            raise BisectError(
+                f"Cannot write the result: {error.strerror}. Send it elsewhere, or free space."
+            ) from None
+    return result
 
 
 def _tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def _save(report: Report, folder: str | None) -> None:

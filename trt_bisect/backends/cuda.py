@@ -33,6 +33,10 @@ def _call(function: str, *arguments: Any) -> Any:
 
 def choose_devices(wanted: int | Sequence[int] | str) -> list[int]:
     """A fault may need one kind of GPU, so "all" means all that are like the first."""
+    return devices_among(device_names(), wanted)
+
+
+def device_names() -> list[str]:
     try:
         _call("cuInit", 0)
         count = _call("cuDeviceGetCount")
@@ -42,7 +46,7 @@ def choose_devices(wanted: int | Sequence[int] | str) -> list[int]:
         raise NoGpu(f"no GPU was found ({error})") from None
     except (RuntimeError, OSError):
         raise NoGpu("no NVIDIA driver was found") from None
-    return devices_among([_name(ordinal) for ordinal in range(count)], wanted)
+    return [_name(ordinal) for ordinal in range(count)]
 
 
 def devices_among(names: Sequence[str], wanted: int | Sequence[int] | str) -> list[int]:

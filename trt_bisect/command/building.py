@@ -1,0 +1,142 @@
+"""The flags that say which engine to build and what to feed it, and what they come to."""
+
+import argparse
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from trt_bisect.backends.trt import TensorRT
+from trt_bisect.command import specs
+from trt_bisect.errors import BisectError
+from trt_bisect.loading.samples import Recipe
+from trt_bisect.tensors import Profile, Shape
+
+_ENDS = ("min", "opt", "max")
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--inputs",
+        action="append",
+        metavar="FILE",
+        help=".npz, .npy, .json, .pb, .bin or a test_data_set folder; repeat it for more samples",
+    )
+    add(
+        "--load-inputs",
+        "--load-input-data",
+        dest="inputs",
+        action="extend",
+        nargs="+",
+        metavar="FILE",
+        help="the same, as Polygraphy takes it",
+    )
+    add(
+        "--loadInputs",
+        action="extend",
+        type=lambda text: list(specs.files(text)),
+        metavar="NAME:FILE,...",
+        help="a raw file for each input, as trtexec takes them",
+    )
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
+    options: dict[str, Any] = {"type": specs.shapes, "dest": "shapes", "default": []}
+    add = parser.add_argument
+    add("--shapes", nargs=1, metavar="NAME:1x3x8x8,...", help="the inputs' shapes", **options)
+    add("--input-shapes", nargs="+", metavar="NAME:[1,3,8,8]", help="the same", **options)
+
+
+def add_building(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one build and run")
+    add = parser.add_argument_group("build flags, as in trtexec").add_argument
+    for end in _ENDS:
+        add(f"--{end}Shapes", type=specs.shapes, default={}, metavar="NAME:1x3x8x8,...")
+    for flag in ("--fp16", "--bf16", "--int8", "--noTF32"):
+        add(flag, action="store_true")
+    add("--stronglyTyped", "--strongly-typed", action="store_true")
+    add("--workspace", metavar="SIZE", help="MiB, or with a unit such as 20G")
+    add("--memPoolSize", type=specs.workspace_pool, metavar="workspace:SIZE")
+    add("--builderOptimizationLevel", "--builder-optimization-level", type=int, metavar="N")
+    add("--tacticSources", metavar="+CUBLAS,-CUDNN")
+    add("--plugins", "--staticPlugins", action="append", default=[], metavar="LIBRARY")
+    add("--device", type=specs.devices, default=0, metavar="N", help="or several, as 0,1, or all")
+    add("--loadEngine", metavar="FILE", help="check this built engine; it cannot be bisected")
+
+    add = parser.add_argument_group("build flags, as in Polygraphy").add_argument
+    add("--trt", action="store_true", help="its defaults: TF32 is off, and --workspace is bytes")
+    add("--tf32", action="store_true", help="with --trt, leave TF32 on")
+    for end in _ENDS:
+        add(
+            f"--trt-{end}-shapes",
+            action="append",
+            nargs="+",
+            type=specs.shapes,
+            default=[],
+            metavar="NAME:[1,3,8,8]",
+        )
+    add("--pool-limit", "--memory-pool-limit", type=specs.workspace_pool, metavar="workspace:BYTES")
+    add("--tactic-sources", dest="tacticSources", nargs="*", metavar="NAME")
+
+
+def target(args: argparse.Namespace) -> TensorRT:
+    if args.noTF32 and args.tf32:
+        raise BisectError("--tf32 and --noTF32 contradict each other. Drop one.")
+    in_bytes = args.pool_limit or (args.trt and args.workspace)
+    return TensorRT(
+        fp16=args.fp16,
+        bf16=args.bf16,
+        int8=args.int8,
+        tf32=False if args.noTF32 or (args.trt and not args.tf32) else None,
+        strongly_typed=args.stronglyTyped or None,
+        workspace=specs.in_bytes(in_bytes) if in_bytes else args.memPoolSize or args.workspace,
+        optimization_level=args.builderOptimizationLevel,
+        tactic_sources=args.tacticSources,
+        plugins=tuple(args.plugins),
+        device=args.device,
+        engine=args.loadEngine,
+        verbose=args.verbose,
+    )
+
+
+def profiles(args: argparse.Namespace) -> list[Profile]:
+    lists = (args.trt_min_shapes, args.trt_opt_shapes, args.trt_max_shapes)
+    if not any(lists):
+        return [_as_trtexec(args.minShapes, _merged(args.shapes) | args.optShapes, args.maxShapes)]
+    if args.minShapes or args.optShapes or args.maxShapes:
+        raise BisectError("The profile is given as in trtexec and as in Polygraphy. Drop one.")
+    ends = itertools.zip_longest(*lists, fillvalue=())
+    return [_as_polygraphy(_merged(args.shapes), *map(_merged, each)) for each in ends]
+
+
+def inputs(args: argparse.Namespace, *, has_opt: bool) -> Any:
+    """Unless the profile `has_opt` of its own, --shapes is its opt, which is tried first anyway."""
+    if args.loadInputs or (args.shapes and has_opt and not args.inputs):
+        return Recipe(_merged(args.shapes), dict(args.loadInputs or ()))
+    return args.inputs
+
+
+def _merged(parts: Sequence[dict[str, Shape]]) -> dict[str, Shape]:
+    return {name: shape for part in parts for name, shape in part.items()}
+
+
+def _as_trtexec(*ends: dict[str, Shape]) -> Profile:
+    profile = {}
+    for name in _merged(ends):
+        low, usual, high = (each.get(name) for each in ends)
+        if usual is None or (low is None) != (high is None):
+            raise BisectError(
+                f"The shapes of '{name}' are incomplete. "
+                "Give --minShapes, --optShapes and --maxShapes, or --optShapes alone."
+            )
+        profile[name] = (usual if low is None else low, usual, usual if high is None else high)
+    return profile
+
+
+def _as_polygraphy(fed: dict[str, Shape], *ends: dict[str, Shape]) -> Profile:
+    """Its min falls back on the inputs' shapes, its opt on its min, and its max on its opt."""
+    _, low, opt, high = itertools.accumulate(ends, operator.or_, initial=fed)
+    if lacking := [name for name in high if name not in low]:
+        raise BisectError(f"The shapes of '{lacking[0]}' are incomplete. Give --trt-min-shapes.")
+    return {name: (low[name], opt[name], high[name]) for name in low}

@@ -1,0 +1,97 @@
+"""Find out what is installed, and what is wrong with it."""
+
+import json
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass
+from importlib import metadata
+
+from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.backends.onnx_runtime import OnnxRuntime
+from trt_bisect.backends.probe import GpuProbe
+from trt_bisect.backends.trt import TensorRT
+from trt_bisect.errors import BisectError
+from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.report.layout import text_table
+from trt_bisect.report.record import this_system
+from trt_bisect.trials.runner import Runner
+
+FORMAT_VERSION = 1
+_SECONDS = 120
+_SHOWN = ("trt-bisect", "tensorrt", "onnx", "numpy", "cuda-", "nvidia-tensorrt")
+# The members of each family write the same files.
+_FAMILIES = (
+    ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-directml"),
+    tuple(f"tensorrt-cu{major}" for major in (11, 12, 13)),
+    tuple(f"tensorrt-rtx-cu{major}" for major in (12, 13)),
+)
+
+
+@dataclass(frozen=True)
+class Checkup:
+    found: dict[str, str | None]
+    packages: dict[str, str]
+    problems: list[str]
+
+    def __str__(self) -> str:
+        rows = [[f"{label}:", text or "none"] for label, text in self.found.items()]
+        rows.append(["packages:", ", ".join(f"{n} {v}" for n, v in self.packages.items())])
+        findings = [f"Problem: {each}" for each in self.problems] or ["No problem was found."]
+        return "\n".join([text_table(rows), "", *findings])
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+
+
+def examine() -> Checkup:
+    named = ((_plain(each.metadata["Name"] or ""), each) for each in metadata.distributions())
+    packages = dict(sorted((n, each.version) for n, each in named if n.startswith(_SHOWN)))
+    problems = list(_clashes(packages))
+    gpu, target, reference = (_try(x, problems) for x in (GpuProbe(), TensorRT(), OnnxRuntime()))
+    if gpu and target and target.cannot_run:
+        problems.append(f"TensorRT can only parse and build, because {target.cannot_run}.")
+    system = this_system()
+    found = {
+        "tensorrt": target.environment["tensorrt"] if target else None,
+        "onnxruntime": reference.description if reference else None,
+        "gpu": gpu.description if gpu else None,
+    }
+    if "onnxruntime-gpu" in packages and gpu and reference:
+        cuda = _try(OnnxRuntime("cuda"), problems)
+        found["cuda_provider"] = cuda.description if cuda else None
+    found |= {"python": f"{system['python']} at {sys.executable}", "os": system["os"]}
+    return Checkup(found, packages, list(dict.fromkeys(problems)))
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def _clashes(packages: Collection[str]) -> Iterator[str]:
+    for family in _FAMILIES:
+        if len(present := [name for name in family if name in packages]) > 1:
+            yield (
+                f"{' and '.join(present)} are installed together, and overwrite each other's "
+                f"files. Run `pip uninstall {' '.join(present)}`, then install one."
+            )
+    if {"tensorrt", "tensorrt-rtx"} <= set(packages):
+        yield (
+            "tensorrt and tensorrt-rtx are both installed, and only tensorrt is used. "
+            "Give tensorrt-rtx an environment of its own."
+        )
+
+
+def _try(backend: Backend, problems: list[str]) -> Capabilities | None:
+    """In a worker, since a broken library may crash on import."""
+    try:
+        with Runner(backend, _SECONDS) as runner:
+            capabilities = runner.capabilities
+            if failure := runner.run(trivial_model(), [], []).failure:
+                problems.append(
+                    f"{capabilities.description} fails on a model of one node, so reinstall it. "
+                    f"It said: {failure.message}"
+                )
+            return capabilities
+    except BisectError as error:
+        problems.append(str(error))
+        return None

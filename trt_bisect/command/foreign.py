@@ -1,0 +1,64 @@
+"""Flags of trtexec and Polygraphy that have no counterpart here.
+
+One that leaves the engine as it is is passed over with a note. Any other is refused,
+since the engine that is checked must be the one that the user gets.
+"""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+# By argparse's `nargs`.
+_HARMLESS: dict[int | str, str] = {
+    0: "--explicitBatch --buildOnly --skipInference --dumpOutput --dumpProfile --dumpLayerInfo "
+    "--separateProfileRun --noDataTransfers --useSpinWait --useCudaGraph --threads "
+    "--noBuilderCache --onnxrt --validate --fail-fast --use-subprocess",
+    1: "--saveEngine --exportOutput --exportProfile --exportTimes --exportLayerInfo --iterations "
+    "--warmUp --duration --avgRuns --percentile --streams --infStreams --idleTime --sleepTime "
+    "--profilingVerbosity --nvtxMode --save-engine --save-inputs --save-outputs --save-results "
+    "--save-timing-cache --warm-up --model-type "
+    # These sway the choice of kernels, but so does the noise in any build's timings.
+    "--timingCacheFile --load-timing-cache --avgTiming --minTiming",
+    "+": "--trt-outputs --onnx-outputs",
+}
+_REFUSED = {
+    "--best": "Give --fp16, --bf16 and --int8 as you need them.",
+    "--batch --maxBatch": "Give the batch size in --shapes.",
+    "--loadRefOutputs --load-outputs --load-results": "Use `trt-bisect compare`.",
+    "--data-loader-script --val-range --seed": "Save the inputs in a file, and give --load-inputs.",
+    "--providers --execution-providers": "Give --reference cpu or --reference cuda.",
+    "--dynamicPlugins": "Give the library as --plugins.",
+    "--profile --useProfile": "For several profiles, repeat --trt-min-shapes and its kin.",
+    "--fp8 --int4 --calib --sparsity --useDLACore --allowGPUFallback --precisionConstraints "
+    "--layerPrecisions --layerOutputTypes --inputIOFormats --outputIOFormats --directIO --preview "
+    "--refit --versionCompatible --hardwareCompatibilityLevel --maxAuxStreams "
+    "--calibration-cache --sparse-weights --use-dla --allow-gpu-fallback "
+    "--precision-constraints --layer-precisions --tensor-dtypes --tensor-formats --direct-io "
+    "--preview-features --refittable --version-compatible --hardware-compatibility-level "
+    "--max-aux-streams --load-tactics --trt-config-script": (
+        "It changes the engine, so check your built one with --loadEngine, or set it in Python "
+        "with tb.TensorRT(configure=...)."
+    ),
+}
+
+
+class _PassOver(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        namespace.passed_over = [*namespace.passed_over, flag]
+
+
+def add_harmless(parser: argparse.ArgumentParser) -> None:
+    for nargs, flags in _HARMLESS.items():
+        parser.add_argument(
+            *flags.split(),
+            action=_PassOver,
+            nargs=nargs,
+            dest="passed_over",
+            default=[],
+            help=argparse.SUPPRESS,
+        )
+
+
+def refusal(flags: Sequence[str]) -> str | None:
+    remedies = {flag: remedy for flags, remedy in _REFUSED.items() for flag in flags.split()}
+    return next((f"{x} is not supported. {remedies[x]}" for x in flags if x in remedies), None)

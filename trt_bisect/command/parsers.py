@@ -1,0 +1,133 @@
+"""The flags of each subcommand."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from typing import NoReturn
+
+from trt_bisect.command import building, foreign
+
+
+class Parser(argparse.ArgumentParser):
+    """Says what is wrong in one line, in place of the whole usage."""
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        # First, since the value of an unknown flag would be taken for the model.
+        flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+        flags = flags[: flags.index("--")] if "--" in flags else flags
+        unknown = [flag for flag in flags if flag not in self._option_string_actions]
+        if refusal := foreign.refusal(unknown):
+            self.exit(2, f"trt-bisect: {refusal}\n")
+        if unknown:
+            near = difflib.get_close_matches(unknown[0], self._option_string_actions, 1, 0.75)
+            self.error(
+                f"there is no flag {unknown[0]}" + "".join(f", but there is {x}" for x in near)
+            )
+        return self.parse_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"trt-bisect: {message[0].upper()}{message[1:]}. See --help.\n")
+
+
+def run_parser() -> Parser:
+    parser = _parser(
+        "[run] MODEL",
+        "Find the node at which TensorRT gets a model wrong. The other commands are "
+        "`compare` (your own code's outputs), `sweep` (which shapes are wrong), `rerun` "
+        "(a saved reproducer) and `doctor` (what is installed).",
+    )
+    _add_model(parser)
+    _add_inputs(parser)
+    _add_saving(parser)
+    add = parser.add_argument
+    add("--save-workaround", metavar="FILE", help="save the patched whole model in this new file")
+    add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
+    add("--max-builds", type=int, metavar="N", help="the same")
+    add("--max-marked-bytes", type=float, metavar="N", help="mark inner tensors in such batches")
+    add("--workers", type=int, metavar="N", help="how many builds may run at once")
+    add("--cache", default=True, metavar="FOLDER", help="where to keep the results of builds")
+    add("--no-cache", dest="cache", action="store_const", const=None, help="build everything anew")
+    for step in ("shrink-nodes", "shrink-tensors", "workaround"):
+        add(
+            f"--no-{step}", dest=step.replace("-", "_"), action="store_false", help="skip that step"
+        )
+    building.add_building(parser)
+    return parser
+
+
+def compare_parser() -> Parser:
+    parser = _parser("compare MODEL", "Check what your own code produced against ONNX Runtime.")
+    _add_model(parser)
+    _add_inputs(parser)
+    add = parser.add_argument
+    add(
+        "--outputs",
+        "--load-outputs",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="as --inputs, or trtexec's --exportOutput JSON; one for each sample",
+    )
+    add("--precision", choices=("fp32", "tf32", "fp16", "bf16"), help="default: tf32, then fp16")
+    return parser
+
+
+def sweep_parser() -> Parser:
+    parser = _parser("sweep MODEL", "Judge and time one engine at shapes all over its profile.")
+    _add_model(parser)
+    building.add_building(parser)
+    return parser
+
+
+def rerun_parser() -> Parser:
+    parser = _parser("rerun FOLDER", "Run a saved reproducer again, with the settings saved in it.")
+    parser.add_argument("folder", metavar="FOLDER")
+    _add_saving(parser)
+    return parser
+
+
+def doctor_parser() -> Parser:
+    parser = Parser(
+        prog="trt-bisect doctor",
+        description="Say which TensorRT, ONNX Runtime and GPU are found, and what is wrong.",
+        epilog="Exit status: 0 no problem, 1 a problem.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(verbose=False, passed_over=[])
+    return parser
+
+
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(
+        prog="trt-bisect",
+        usage=f"%(prog)s {command} [flags]",
+        description=description,
+        epilog="Exit status: 0 match, 1 a fault, 2 bad input, 3 unchecked or inconclusive.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--html", metavar="FILE", help="save the result as a page, in this new file")
+    add("--reference", choices=("cpu", "cuda"), help="ONNX Runtime's provider (default: cpu)")
+    add("-v", "--verbose", action="store_true", help="show each trial; keep TensorRT's verbose log")
+    foreign.add_harmless(parser)
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("model", nargs="?", metavar="MODEL", help="the ONNX file")
+    add("--onnx", metavar="MODEL", help="the same, as trtexec takes it")
+    building.add_shapes(parser)
+
+
+def _add_inputs(parser: argparse.ArgumentParser) -> None:
+    building.add_inputs(parser)
+    parser.add_argument("--atol", type=float, help="your own absolute tolerance")
+    parser.add_argument("--rtol", type=float, help="your own relative tolerance")
+
+
+def _add_saving(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="FOLDER", help="save the reproducer in this new folder")
+    add("--neutral", action="store_true", help="replace its names and values with neutral ones")

@@ -1,0 +1,51 @@
+"""Read the values of flags, in trtexec's and Polygraphy's notations."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Iterator
+
+from trt_bisect.tensors import Shape
+
+_BYTES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def shapes(text: str) -> dict[str, Shape]:
+    """`a:1x3,b:scalar` or `a:[1,3]`."""
+    found = {}
+    for entry in re.split(r",(?![^\[]*\])", text):
+        name, _, dims = entry.strip().rpartition(":")  # A name may hold colons too.
+        inner = dims.removeprefix("[").removesuffix("]")
+        sizes = [] if inner in ("scalar", "") else re.split(r"x|\s*,\s*", inner.strip(" ,"))
+        if not name or not all(size.removeprefix("-").isdecimal() for size in sizes):
+            raise ArgumentTypeError(f"write {entry!r} as NAME:1x3x224x224 or NAME:[1,3,224,224]")
+        found[name.strip("'\"")] = tuple(map(int, sizes))
+    return found
+
+
+def files(text: str) -> Iterator[tuple[str, str]]:
+    """`a:a.bin,'b:0':b.bin`."""
+    for entry in text.split(","):
+        # A drive letter belongs to the path.
+        found = re.fullmatch(r"""(['"]?)(.+?)\1:((?:[A-Za-z]:[\\/])?[^:]+)""", entry.strip())
+        if not found:
+            raise ArgumentTypeError(f"write {entry!r} as NAME:FILE")
+        yield found[2], found[3]
+
+
+def workspace_pool(text: str) -> str:
+    pool, _, size = text.partition(":")
+    if pool.lower() != "workspace" or "," in size:
+        raise ArgumentTypeError("only workspace:SIZE can be set here")
+    return size
+
+
+def in_bytes(size: str) -> str:
+    """Polygraphy reads a bare number as bytes, where trtexec reads MiB."""
+    found = re.fullmatch(r"(\d+(?:\.\d*)?(?:E\+?\d{1,2})?)([KMG]?)", size.upper())
+    return f"{int(float(found[1]) * _BYTES[found[2]])}B" if found else size
+
+
+def devices(text: str) -> int | list[int] | str:
+    if text == "all":
+        return text
+    return [int(each) for each in text.split(",")] if "," in text else int(text)

@@ -1,9 +1,15 @@
 """The `trt-bisect` command."""
 
 import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 import trt_bisect as tb
 from tests.models import CASES, chain, normal, parse
@@ -50,3 +56,78 @@ def test_exit_statuses(tmp_path, capfd, monkeypatch):
         assert main(words) == 2
         out, err = capfd.readouterr()
         assert (out, err.count("\n")) == ("", 1)
+
+
+def test_a_pasted_trtexec_line(rtx, tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain(2, "n, 8"), "m.onnx")
+    normal(3, 8).tofile("x.bin")
+    line = "--onnx=m.onnx --saveEngine=m.trt --explicitBatch --workspace=4096 --verbose --json "
+    line += "--minShapes=x:1x8 --optShapes=x:2x8 --maxShapes=x:4x8 --shapes=x:3x8 --html p.html "
+    assert main([*line.split(), "--loadInputs=x:x.bin"]) == (3 if "no GPU" in rtx else 0)
+    out, err = capfd.readouterr()
+    assert "x 3x8" in json.loads(out)["text"]
+    assert "no effect here: --saveEngine, --explicitBatch" in err
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "p.html", "x.bin"]
+
+
+def command(*words, before="", **options):
+    code = f"{before}\nimport sys, trt_bisect.cli; sys.exit(trt_bisect.cli.main())"
+    options = {"stdout": subprocess.PIPE} | options
+    run = [sys.executable, "-c", code, *map(str, words)]
+    return subprocess.run(run, stderr=subprocess.PIPE, text=True, **options)
+
+
+@pytest.fixture
+def comparing(tmp_path):
+    onnx.save(chain(1), tmp_path / "m.onnx")
+    np.save(x := tmp_path / "x.npy", np.zeros((2, 8)))
+    return "compare", tmp_path / "m.onnx", "--inputs", x, "--outputs", x
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a limit on file sizes")
+def test_a_full_disk(comparing, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        runs = [command(*comparing, stdout=full)]
+    runs.append(command(*comparing, "--html", tmp_path / "p.html", before=limit))
+    for done in runs:
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert "free space" in done.stderr
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "x.npy"]
+
+
+def test_a_closed_pipe_keeps_the_exit_status(comparing):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = command(*comparing, stdout=writing)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_doctor_finds_both_onnx_runtimes(rtx, tmp_path, monkeypatch, capfd):
+    (tmp_path / "onnxruntime_gpu-1.0.dist-info").mkdir()
+    metadata = "Name: onnxruntime_gpu\nVersion: 1.0\n"
+    (tmp_path / "onnxruntime_gpu-1.0.dist-info/METADATA").write_text(metadata)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["doctor", "--json"]) == 1
+    data = json.loads(capfd.readouterr().out)
+    assert rtx.startswith(data["found"]["tensorrt"])
+    assert (data["found"]["gpu"] is None) == ("no GPU" in rtx)
+    assert "pip uninstall onnxruntime onnxruntime-gpu" in data["problems"][0]
+
+
+def test_without_tensorrt(tmp_path):
+    """Python is given every installed package but TensorRT's."""
+    (site := tmp_path / "site").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "tensorrt" not in entry.name:
+            (site / entry.name).symlink_to(entry)
+    hide = (
+        f"import sys; sys.path[:] = [x for x in sys.path if 'site-packages' not in x] + ['{site}']"
+    )
+    onnx.save(chain(1), tmp_path / "m.onnx")
+    done = command(tmp_path / "m.onnx", before=hide)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "pip install tensorrt" in done.stderr
+    assert "Problem: TensorRT is not installed" in command("doctor", before=hide).stdout

@@ -20,6 +20,10 @@ X = {"x": normal(2, 8)}
         ({"model": b""}, "is empty"),
         ({"model": DYNAMIC.SerializeToString()[:-9]}, "cut off"),
         ({"model": b"version https://git-lfs.github.com/spec/v1"}, "Git LFS"),
+        ({"model": b"ftrt" + bytes(60)}, "TensorRT engine"),
+        ({"model": b"PK\x03\x04" + bytes(60)}, "checkpoint. Export"),
+        ({"model": b"\x80\x02" + bytes(60)}, "a pickle"),
+        ({"model": b"<!DOCTYPE html>"}, "Download the raw file"),
         ({"model": 3}, "Give a path"),
         ({"model": parse("(float[1] x) => (float[1] y) { y = Neg(z) }")}, "Nothing writes"),
         ({"model": parse("(float[1] x) => (float[1] y) { y = Neg(z) z = Neg(y) }")}, "cycle"),
@@ -55,11 +59,13 @@ def test_external_weights(tmp_path):
     assert load_case(tmp_path / "m.onnx").graph.weights["w"].raw_data == normal(4).tobytes()
     with pytest.raises(tb.BisectError, match="Give the model as a path"):
         load_case((tmp_path / "m.onnx").read_bytes())
-    model.graph.initializer[0].external_data[0].value = "../w"
     (tmp_path / "inner").mkdir()
-    (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(tb.BisectError, match="external weight 'w'"):
-        load_case(tmp_path / "inner/m.onnx")
+    (tmp_path / "inner/link").symlink_to(tmp_path / "w")
+    for location in ("missing", "../w", str(tmp_path / "w"), "link"):
+        model.graph.initializer[0].external_data[0].value = location
+        (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
+        with pytest.raises(tb.BisectError, match="external weight 'w'"):
+            load_case(tmp_path / "inner/m.onnx")
 
 
 def test_the_users_model_and_arrays_are_left_alone():
@@ -104,3 +110,54 @@ def test_generated_inputs_are_valid_for_their_use():
     assert sample["keep"].any(axis=1).all()
     np.testing.assert_array_equal(load_case(model).samples[0]["ids"], sample["ids"])
     assert tb.bisect(model, target=targets.healthy).verdict == "match"
+
+
+def nested(depth):
+    model = parse("(float[1] x, bool c) => (float[1] y) { y = Neg(x) }")
+    graph = model.graph
+    for level in range(depth):
+        node = graph.node[0]
+        node.op_type, node.input[:] = "If", ["c"]
+        for name in ("else_branch", "then_branch"):
+            graph = node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
+            graph.node.add(op_type="Neg", input=["x"], output=[f"{name}{level}"])
+            graph.output.append(onnx.helper.make_tensor_value_info(f"{name}{level}", 1, [1]))
+    return model
+
+
+def test_nesting_up_to_the_limit_is_taken():
+    assert len(load_case(nested(24).SerializeToString()).graph.nodes) == 1
+
+
+def huge_weight():
+    model = parse("(float[1] x) => (float[1] y) { y = Add(x, w) }", w=normal(1))
+    model.graph.initializer[0].dims[:] = [2**20, 2**20]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: nested(25), "more than 24 deep"),
+        (lambda: nested(200).SerializeToString(), "more than 24 deep"),
+        (
+            lambda: parse(
+                "(float[1] x) => (float[1] y) { y = local.F(x) }",
+                functions='<domain: "local", opset_import: ["local": 1]> F (a) => (b) '
+                "{ b = local.F(a) }",
+            ),
+            "call themselves",
+        ),
+        (lambda: chain(1, "1000000, 1000000"), "'x' has the shape .* the limit is"),
+        (huge_weight, "'w' has the shape .* the limit is"),
+        (
+            lambda: parse(
+                "(float[1] x) => (float[a, b] y) { y = Expand(x, s) }", s=np.array([2**20] * 2)
+            ),
+            "'y' has the shape .* the limit is",
+        ),
+    ],
+)
+def test_past_a_limit(model, message):
+    with pytest.raises(tb.BisectError, match=message):
+        load_case(model())

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import edit, walk
+from trt_bisect.graph import edit, types, walk
 from trt_bisect.loading import files, limits
 from trt_bisect.loading.weights import PROTOBUF_LIMIT, load_weights
 
@@ -47,6 +47,7 @@ def load_model(source: ModelSource) -> ModelProto:
     _name_nodes(model.graph)
     _check_connections(model.graph)
     _sort(model.graph)
+    _drop_stale_types(model)
     return model
 
 
@@ -85,6 +86,17 @@ def _separate_weights(model: ModelProto) -> None:
     del model.graph.input[:]
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, _SEPARATE_WEIGHTS_IR)
+
+
+def _drop_stale_types(model: ModelProto) -> None:
+    """Converters leave them behind. TensorRT takes no notice, but ONNX Runtime would refuse."""
+    if not (noted := list(model.graph.value_info)):
+        return
+    del model.graph.value_info[:]
+    true = {name: kind.element for name, kind in types.infer(model, {}).items()}
+    model.graph.value_info.extend(
+        value for value in noted if true.get(value.name) in (None, types.declared(value).element)
+    )
 
 
 def _name_nodes(graph: GraphProto) -> None:

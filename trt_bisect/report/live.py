@@ -1,6 +1,7 @@
 """One line of progress that goes when the work ends. A pipe or a log file gets none."""
 
 import contextlib
+import shutil
 import sys
 import threading
 import time
@@ -63,5 +64,7 @@ def _in_terminal() -> Iterator[Callable[[str], None]]:
         monitor_interval = 0
 
     Line.set_lock(threading.RLock())  # Its own lock would fix multiprocessing's start method.
-    with Line(bar_format="{desc}", leave=False, dynamic_ncols=True) as line:
+    # A container's terminal may give its size as 0, and tqdm would then show nothing.
+    width, height = shutil.get_terminal_size()
+    with Line(bar_format="{desc}", leave=False, ncols=width - 1, nrows=height) as line:
         yield line.set_description_str

@@ -192,6 +192,8 @@ class Result:
         """Make a result for the part of a model that the reference can run one for all of it."""
         order = {node.name: index for index, node in enumerate(whole.nodes)}
         self.skipped = sorted([*skipped, *self.skipped], key=lambda node: order[node.name])
+        taken = {name for node in skipped for name in node.output}  # Those were the target's.
+        self.seen.expected = {n: x for n, x in self.seen.expected.items() if n not in taken}
         for found in self.diagnoses:
             found.nodes = found.nodes or part.nodes
         if self.agreement:

@@ -1,0 +1,88 @@
+"""Lines from people's shell history mean what they meant there."""
+
+import shlex
+
+import pytest
+
+import trt_bisect as tb
+from trt_bisect.command import building, parsers
+from trt_bisect.loading.samples import Recipe
+
+
+def read(line):
+    return parsers.run_parser().read(shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        (
+            "--onnx=model.onnx --saveEngine=model.trt --explicitBatch --workspace=4096 --fp16 "
+            "--verbose",
+            {"workspace": "4096", "fp16": True, "verbose": True},
+        ),
+        (
+            "--saveEngine m.trt model.onnx --memPoolSize=workspace:1.5G --noTF32 --warmUp=9 "
+            "--tacticSources=-CUDNN,+CUBLAS",
+            {"workspace": "1.5G", "tf32": False, "tactic_sources": ["-CUDNN", "+CUBLAS"]},
+        ),
+        (
+            "model.onnx --trt --onnxrt --workspace 1e9 --trt-outputs mark all --tactic-sources",
+            {"workspace": "1000000000B", "tf32": False, "tactic_sources": []},
+        ),
+        (
+            "model.onnx --trt --tf32 --pool-limit workspace:2K --builder-optimization-level 1 "
+            "--strongly-typed",
+            {"workspace": "2048B", "optimization_level": 1, "strongly_typed": True},
+        ),
+    ],
+)
+def test_the_engine(line, options):
+    args = read(line)
+    assert (args.model or args.onnx) == "model.onnx"
+    assert building.target(args) == tb.TensorRT(**options)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--minShapes=a:0:1x3,s: --optShapes=\"'a:0':2x3,s:scalar\" --maxShapes=a:0:4x3,s:",
+        "--minShapes=a:0:1x3,s: --shapes=a:0:2x3,s: --maxShapes=a:0:4x3,s:",
+        "--trt-min-shapes a:0:[1,3] s:[] --trt-opt-shapes 'a:0:[2, 3]' --trt-max-shapes a:0:4x3",
+    ],
+)
+def test_the_profile(line):
+    assert building.profiles(read(f"m {line}")) == [
+        {"a:0": ((1, 3), (2, 3), (4, 3)), "s": ((), (), ())}
+    ]
+
+
+def test_polygraphys_repeated_flags_are_several_profiles():
+    line = "m --trt-min-shapes x:[1] --trt-max-shapes x:[4] --trt-min-shapes x:[5]"
+    assert building.profiles(read(line)) == [{"x": ((1,), (1,), (4,))}, {"x": ((5,),) * 3}]
+
+
+def test_the_inputs():
+    args = read(r"""m --optShapes=a:0:2 --shapes=a:0:3 --loadInputs="'a:0':C:\a.bin,b/c:0:b" """)
+    files = {"a:0": r"C:\a.bin", "b/c:0": "b"}
+    assert building.inputs(args, has_opt=True) == Recipe({"a:0": (3,)}, files)
+    assert building.inputs(read("m --load-inputs a b"), has_opt=False) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "MODEL --onnx is required"),
+        ("m --minshapes=x:1", "but there is --minShapes"),
+        ("m --best", "Give --fp16"),
+        ("--calibration-cache c m", "It changes the engine"),
+        ("m --memPoolSize=workspace:1,dlaSRAM:1", "only workspace"),
+        ("m --shapes=1x3", "write '1x3' as NAME:"),
+        ("m --loadInputs=x.bin", "as NAME:FILE"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(line, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        read(line)
+    (said,) = capsys.readouterr().err.splitlines()
+    assert message in said

@@ -40,6 +40,8 @@ def load_case(
     if inputs is None:
         samples = [generate(graph, each) for each in given or [{}]]
         notes.append("The inputs were generated from a fixed seed. Real ones may show more.")
+        if not given and any(declared(value).size is None for value in graph.inputs.values()):
+            notes.append("Each dynamic dimension was set to 1. Give real inputs or a profile.")
     elif isinstance(inputs, Recipe):
         samples = _follow(graph, inputs, given, notes)
     else:

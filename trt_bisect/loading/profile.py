@@ -64,17 +64,20 @@ def complete(
 ) -> list[Profile]:
     """Profiles with an entry for every dynamic input, which between them admit every sample."""
     profiles = [share_named_dims(graph, profile) for profile in given] or [{}]
+    assumed = []
     for name, value in graph.inputs.items():
         lacking = [profile for profile in profiles if name not in profile]
         if lacking and declared(value).size is None:
             low, _, high = bounds = _spanning(name, [sample[name].shape for sample in samples])
             for profile in lacking:
                 profile[name] = bounds
-            notes.append(
-                f"The input '{name}' is dynamic and has no profile, so the range "
-                f"{format_shape(low)} to {format_shape(high)} was used. "
-                "Some faults show only with the profile that you deploy."
-            )
+            span = " to ".join(dict.fromkeys(map(format_shape, (low, high))))
+            assumed.append(f"'{name}' as {span}")
+    if assumed:
+        notes.append(
+            f"With no profile given, the engine takes only {', '.join(assumed)}. "
+            "Some faults show only with the profile that you deploy."
+        )
     for sample in samples:
         if ranges.first_admitting(profiles, graph.inputs, sample) is None:
             name = ranges.outside(profiles[0], graph.inputs, sample)[0]

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tests import targets
-from tests.models import normal, parse
+from tests.models import chain, normal, parse
 from trt_bisect import OnnxRuntime
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.yardstick import Yardstick
@@ -127,3 +127,55 @@ def test_each_turn_of_a_loop_gets_noise_of_its_own(judge):
     yardstick, _ = judge(model, x, "fp32")
     yardstick = Yardstick(yardstick.reference, model, {"x": x}, "fp16")
     assert not yardstick.agrees({"y": x * 1.5})
+
+
+INVERTED = "off = Sub(one, keep) bias = Mul(off, low)"
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize(
+    ("dtype", "nodes"),
+    [
+        ("int64", f"row = Unsqueeze(mask, axis) keep = Cast<to=1>(row) {INVERTED}"),
+        ("float", f"keep = Identity(mask) {INVERTED}"),
+        ("bool", f"m = Cast<to=1>(mask) keep = Mul(m, causal) {INVERTED}"),
+        ("float", f"keep = Trilu<upper=0>(causal) {INVERTED}"),
+        (
+            "float",
+            "on = Equal(mask, one) zero = Sub(one, one) bias = Where(on, zero, low)",
+        ),
+        (
+            "float",
+            """go = Constant<value=bool {1}>() bias = If(go) <
+                then_branch = a () => (float[16] b) { off = Sub(one, mask) b = Mul(off, low) },
+                else_branch = c () => (float[16] d) { d = Neg(mask) }>""",
+        ),
+    ],
+)
+def test_an_attention_mask_does_not_excuse_everything(judge, dtype, nodes, precision):
+    model = parse(
+        f"""(float[16, 16] x, {dtype}[16] mask) => (float[16, 16] y)
+        {{ {nodes} scores = Add(x, bias) y = Softmax(scores) }}""",
+        one=np.float32(1),
+        low=np.float32(-1e4 if precision == "fp16" else np.finfo(np.float32).min),
+        axis=np.array([0]),
+        causal=np.tri(16, dtype=np.float32),
+    )
+    mask = (np.arange(16) < 12).astype(np.float32 if dtype == "float" else dtype)
+    reference = judge(chain(1), normal(2, 8), "fp32")[0].reference
+    yardstick = Yardstick(reference, model, {"x": normal(16, 16), "mask": mask}, precision)
+    exact = yardstick.expected["y"]
+    assert yardstick.typical_error()["y"][1] < 0.01
+    assert yardstick.agrees({"y": exact.astype(np.float16) if precision == "fp16" else exact})
+    assert not yardstick.agrees({"y": exact * 1.05})
+
+
+def test_whole_numbers_that_are_no_mask_still_round(judge):
+    """A compiler may turn (x - 128) * s into x * s - 128 * s."""
+    model = parse(
+        "(float[256] x) => (float[256] y) { d = Sub(x, mean) y = Mul(d, s) }",
+        mean=np.float32(128),
+        s=np.float32(0.017),
+    )
+    x, s = np.arange(256, dtype=np.float32), np.float16(0.017)
+    assert judge(model, x, "fp16")[0].agrees({"y": x.astype(np.float16) * s - 128 * s})

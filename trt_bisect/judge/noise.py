@@ -13,6 +13,7 @@ from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, types, walk
 from trt_bisect.graph.index import Graph, reachable
 from trt_bisect.judge import rounding
+from trt_bisect.judge.masks import Masks, huge_tensors
 from trt_bisect.judge.perturb import Perturber
 from trt_bisect.judge.rounding import Slack
 from trt_bisect.tensors import Array
@@ -55,7 +56,8 @@ class NoisyModel:
         )
         self.controls = self._perturber.controls
         noisy = edit.widen(model)
-        self._rewrite(noisy.graph)
+        self._huge = huge_tensors(noisy)
+        self._rewrite(noisy.graph, Masks(inputs, self._known))
         self.can_be_shared = not self._perturber.has_state
         self.is_exact = not self._perturber.count
         if not any(each.domain in walk.STANDARD_DOMAINS for each in noisy.opset_import):
@@ -63,15 +65,16 @@ class NoisyModel:
         self._perturber.finish(noisy.graph)
         self.graph = Graph(noisy)
 
-    def _rewrite(self, graph: GraphProto, *, is_body: bool = False) -> None:
+    def _rewrite(self, graph: GraphProto, outer: Masks, *, is_body: bool = False) -> None:
+        masks = outer.inside(graph, is_body=is_body)
         nodes: list[NodeProto] = []
         carried: dict[str, Slack] = {}
         stored: dict[str, str] = {}
         for node in graph.node:
             for body in walk.bodies(node):
-                self._rewrite(body, is_body=True)
+                self._rewrite(body, masks, is_body=True)
             self._perturber.nodes, self._perturber.is_in_body = nodes, is_body
-            if self._steady.isdisjoint(node.output):
+            if not masks.is_exact(node) and self._steady.isdisjoint(node.output):
                 self._rewrite_node(node, carried, stored)
             else:
                 nodes.append(node)
@@ -96,7 +99,7 @@ class NoisyModel:
             if exact and name in stored:
                 node.input[slot] = stored[name]
             elif not _covers(carried.get(name), slack):
-                node.input[slot] = out.perturb(name, slack, known[name])
+                node.input[slot] = out.perturb(name, slack, known[name], name in self._huge)
             if exact:
                 stored[name] = node.input[slot]
                 carried |= dict.fromkeys(outputs, slack)
@@ -104,7 +107,7 @@ class NoisyModel:
         for slot, (name, slack) in enumerate(zip(outputs, results, strict=True)):
             if slack:
                 node.output[slot] = out.fresh()
-                out.perturb(node.output[slot], slack, known[name])
+                out.perturb(node.output[slot], slack, known[name], name in self._huge)
                 out.nodes[-1].output[0], carried[name] = name, slack
         if walk.op(node) in _TRUE_IF_EQUAL and inputs[0] in known:
             kind = known[inputs[0]]

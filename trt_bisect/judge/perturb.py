@@ -8,6 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph.cut import declare
 from trt_bisect.graph.types import TensorType
+from trt_bisect.judge.masks import HUGE
 from trt_bisect.judge.rounding import Slack
 from trt_bisect.tensors import Tensors
 
@@ -54,7 +55,9 @@ class Perturber:
             )
         graph.input.extend(declare(name, x, x.shape) for name, x in self.controls(0, 0, 0).items())
 
-    def perturb(self, source: str, slack: Slack, kind: TensorType) -> str:
+    def perturb(
+        self, source: str, slack: Slack, kind: TensorType, may_be_huge: bool = False
+    ) -> str:
         """`source * (1 + relative * noise) + absolute * other noise`, written by the last node."""
         emit, double = self.emit, kind.element == TensorProto.DOUBLE
 
@@ -73,6 +76,11 @@ class Perturber:
         if slack.truncation:
             centre = emit("Add", centre, self._scaled(slack.truncation, "truncation"))
         factor = emit("Add", emit("Mul", noise, spread), centre)
+        if may_be_huge and not double:
+            is_modest = emit("Less", emit("Abs", source), self._constant(HUGE))
+            weight = emit("Cast", is_modest, to=TensorProto.FLOAT)
+            one = self._constant(1)
+            factor = emit("Add", emit("Mul", emit("Sub", factor, one), weight), one)
         moved = emit("Mul", source, typed(factor))
         if not slack.absolute:
             return moved

@@ -13,6 +13,7 @@ from trt_bisect.trials.outcome import Failure
 
 _MOST_LISTED = 8
 _LONGEST_MESSAGE = 1000
+_SWAMPED = 0.3
 _GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _REACH = {
     "explains": "Fed the real values, the fault accounts for the whole model's wrong outputs.",
@@ -153,6 +154,7 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     if typical and typical[1] and not found.is_discrete:
         span = " to ".join(dict.fromkeys(f"{error:.2g}" for error in typical))
         text += f"; rounding alone can give about {span}"
+        text += ", so comparing it proves little" if typical[1] >= _SWAMPED else ""
     return text + "."
 
 

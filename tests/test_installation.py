@@ -1,11 +1,9 @@
-"""The package works as people get it: installed elsewhere, and from a notebook."""
+"""The package works as people get it: installed elsewhere."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 import trt_bisect as tb
 
@@ -27,21 +25,13 @@ def test_a_built_wheel_runs_the_example_outside_the_checkout(rtx, tmp_path):
     where = run(sys.executable, "-c", "import trt_bisect; print(trt_bisect.__file__)", **options)
     assert where.startswith(str(site))
     assert (site / "trt_bisect/py.typed").exists()
+    assert (site / "trt_bisect/report/page/templates/report.html").exists()
     assert "--minShapes" in run(site / "bin/trt-bisect", "--help", **options)
     metadata = next(site.glob("*.dist-info/METADATA")).read_text().splitlines()
     always = [line for line in metadata if line.startswith("Requires-Dist") and "extra" not in line]
     assert not any("tensorrt" in line or "onnxruntime" in line for line in always)
 
     output = run(sys.executable, ROOT / "examples/first_bisection.py", **options)
-    assert "cannot build the model, at 'resize'" in output
+    in_readme = (ROOT / "README.md").read_text().partition("```text\n")[2]
+    assert output.splitlines()[:2] == in_readme.splitlines()[:2]
     assert len(tb.Reproducer.load(tmp_path / "reproducer").model.graph.node) == 2
-
-
-def test_the_notebook_runs(rtx, tmp_path):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    notebook = nbformat.read(ROOT / "notebooks/first_bisection.ipynb", as_version=4)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    pages = [output.get("data", {}).get("text/html", "") for output in outputs]
-    assert any("insert_point is not in bb" in page for page in pages)
-    assert any("crashes while running" in page for page in pages)

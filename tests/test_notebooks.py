@@ -1,0 +1,68 @@
+"""The notebooks run, and say what their text claims."""
+
+import pytest
+
+nbformat = pytest.importorskip("nbformat")
+notebooks = pytest.importorskip("scripts.notebooks")
+
+PLANTED = f"""
+import sys
+sys.path.append({str(notebooks.FOLDER.parent)!r})
+from tests import targets
+target = targets.Planted("image", lambda model, profile: targets.is_dynamic(profile))
+"""
+
+
+def read(name):
+    return nbformat.read(notebooks.FOLDER / f"{name}.ipynb", as_version=4)
+
+
+def shown(notebook):
+    """The text of each cell that has output, on one line."""
+    cells = (cell.outputs for cell in notebook.cells if cell.get("outputs"))
+    texts = (" ".join(x.get("text") or x.data["text/plain"] for x in each) for each in cells)
+    return [" ".join(text.split()) for text in texts]
+
+
+def stored_and_fresh(name):
+    return shown(read(name)), shown(notebooks.execute(read(name), skip_gpu_cells=True))
+
+
+def test_a_first_bisection(rtx):
+    for build, nodes, crash in stored_and_fresh("first_bisection"):
+        assert "insert_point is not in bb" in build
+        assert "['branch', 'resize']" in nodes
+        assert "crashes while running the model, at 'squash'" in crash
+
+
+def test_fp16_or_my_own_code():
+    for fp16, strict, buffer, colours, neither, _ in stored_and_fresh("fp16_or_my_own_code"):
+        assert fp16.startswith("match") and strict == "'rounding'"
+        assert "Hint" in buffer and "int32" in buffer
+        assert "BGR" in colours
+        assert neither.startswith("wrong") and "Hint" not in neither
+
+
+def test_cells_that_need_a_gpu_are_skipped_and_keep_their_output():
+    notebook = read("dynamic_width")
+    notebook.cells[-1].outputs = [nbformat.v4.new_output("stream", text="stored")]
+    ops, *_, last = shown(notebooks.execute(notebook, skip_gpu_cells=True))
+    assert "Softmax" in ops and last == "stored"
+
+
+def test_the_code_of_those_cells_with_a_planted_fault():
+    notebook = read("dynamic_width")
+    (cell,) = (each for each in notebook.cells if "target" in each.metadata.get("tags", ()))
+    cell.source = PLANTED
+    _, before, report, bug, after = shown(notebooks.execute(notebook, skip_gpu_cells=False))
+    assert before.startswith("wrong") and after.startswith("match")
+    assert "at 'image' (Reshape)" in report
+    assert "reproduce.py" in bug
+
+
+@pytest.mark.gpu
+def test_the_dynamic_width_fault_on_tensorrt(tensorrt):
+    if not tensorrt.startswith("TensorRT 8.5"):
+        pytest.skip(f"needs TensorRT 8.5: {tensorrt}")
+    _, before, report, *_ = shown(notebooks.execute(read("dynamic_width"), skip_gpu_cells=False))
+    assert before.startswith("wrong") and "at 'image' (Reshape)" in report

@@ -59,8 +59,8 @@ def _load_sample(
             if isinstance(given, bytes | bytearray):
                 given = from_raw(value, bytes(given), shapes.get(name), notes)
         array = as_array(given, f"The input '{name}'")
-        _check_shape(value, array)
         sample[name] = _convert(value, array, notes)
+        _check_shape(value, array)
     return sample
 
 
@@ -81,7 +81,10 @@ def _convert(value: ValueInfoProto, array: Array, notes: list[str]) -> Array:
     if array.dtype == dtype or dtype.kind == "O":
         return array.astype(dtype, copy=False)
     if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
-        raise BisectError(f"The input '{name}' holds {array.dtype}. Give numbers, as {dtype}.")
+        held = {"O": "objects or nulls", "S": "text", "U": "text"}.get(
+            array.dtype.kind, array.dtype
+        )
+        raise BisectError(f"The input '{name}' holds {held}. Give numbers, as {dtype}.")
     converted = cast(array, dtype)
     if identical({name: converted}, {name: array}) and _is_reversible(converted, array):
         return converted

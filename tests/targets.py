@@ -142,6 +142,15 @@ def fp16(model, inputs, profile):
     return healthy(model, inputs, profile)
 
 
+def fp16_with_clamped_weights(model, inputs, profile):
+    constants = (node.attribute[0].t for node in model.graph.node if node.op_type == "Constant")
+    for weight in (*model.graph.initializer, *constants):
+        if weight.data_type == TensorProto.FLOAT:
+            clamped = np.asarray(numpy_helper.to_array(weight).clip(-65504, 65504))
+            weight.CopyFrom(numpy_helper.from_array(clamped, weight.name))
+    return fp16(model, inputs, profile)
+
+
 def strict_fp16(model, inputs, profile):
     """Holds each tensor in its own type, where ONNX Runtime would keep FP16 in FP32."""
     from onnx.reference import ReferenceEvaluator  # Slow to import, in every worker.

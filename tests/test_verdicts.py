@@ -5,7 +5,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, normal, parse, text
+from tests.models import bisect_case, chain, locate, normal, parse, text
 from tests.targets import Planted
 from trt_bisect.graph.edit import widen
 from trt_bisect.tensors import widened
@@ -186,6 +186,25 @@ def test_a_harmless_overflow_hides_no_defect():
     )
     assert tb.bisect(model, target=FP16).verdict == "match"
     report = tb.bisect(model, target=tb.Custom(Planted("Y", base=targets.fp16), "fp16"))
+    assert [(each.verdict, each.culprit.name) for each in report.findings] == [("wrong", "Y")]
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_constant_beyond_fp16_is_a_weight_like_any_other(is_constant):
+    model = parse(
+        f"""(float[4, 4] x, float[4] off) => (float[4, 4] y) {{
+        {"low = Constant<value = float {-1e9}>()" * is_constant}
+        bias = Mul(off, low) m = Add(x, bias) p = Softmax(m) y = Neg(p) }}""",
+        **({} if is_constant else {"low": np.float32(-1e9)}),
+    )
+    inputs = {"x": normal(4, 4), "off": np.float32([0, 0, 1, 1])}
+    report = locate(model, inputs, target=FP16)
+    assert (report.verdict, report.culprit.name) == ("overflow", "BIAS")
+    assert "It reads the weight 'low'" in text(report)
+
+    clamping = targets.fp16_with_clamped_weights
+    assert locate(model, inputs, target=tb.Custom(clamping, "fp16")).verdict == "match"
+    report = locate(model, inputs, target=tb.Custom(Planted("Y", base=clamping), "fp16"))
     assert [(each.verdict, each.culprit.name) for each in report.findings] == [("wrong", "Y")]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from trt_bisect.backends.base import Precision
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.values import Cause, ModelValues
 from trt_bisect.judge.yardstick import Yardstick
@@ -69,7 +70,7 @@ def _plays_out(
 def overflow_is_harmless(yardstick: Yardstick, values: ModelValues) -> bool:
     """True if values overflow FP16 but the outputs do not care, as with attention masks."""
     clamped = {
-        loss.tensor: loss.outcomes[0 if loss.tensor in values.graph.producer else 1]
+        loss.tensor: loss.outcomes[0 if _is_computed(loss.tensor, values.graph) else 1]
         for loss in losses(values, yardstick.precision)
         if is_float(loss.outcomes[0].dtype) and not loss.is_underflow
     }
@@ -79,10 +80,14 @@ def overflow_is_harmless(yardstick: Yardstick, values: ModelValues) -> bool:
 
 def cause_of(loss: Loss, values: ModelValues) -> Cause:
     graph = values.graph
-    kind = "weight" if loss.tensor in graph.weights else "input"
-    how = "writes" if loss.tensor in graph.producer else f"reads the {kind}"
+    kind = "input" if loss.tensor in graph.inputs else "weight"
+    how = "writes" if _is_computed(loss.tensor, graph) else f"reads the {kind}"
     reason = f"It {how} '{loss.tensor}', which reaches {loss.value:.6g}; {loss.limit}."
     return Cause("overflow", graph.nodes[loss.node].name, reason)
+
+
+def _is_computed(name: str, graph: Graph) -> bool:
+    return name in graph.producer and graph.op(graph.producer[name]) != "Constant"
 
 
 def losses(values: ModelValues, precision: Precision) -> Iterator[Loss]:

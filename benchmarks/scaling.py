@@ -70,9 +70,11 @@ def measure(nodes, is_hidden, args):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         assert call().builds == 0
     assert report.culprit.name == culprit, report
+    started = time.perf_counter()
+    page = f"{len(report._repr_html_()) // 1000} kB in {time.perf_counter() - started:.1f} s"
     return (
         f"| {nodes} | {'hidden' if is_hidden else 'shown'} | {report.builds} "
-        f"| {seen.nodes / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} |"
+        f"| {seen.nodes / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} | {page} |"
     )
 
 
@@ -83,8 +85,9 @@ def main():
     parser.add_argument("--workers", type=int)
     parser.add_argument("--tensorrt", action="store_true", help="real faults, on a GPU")
     args = parser.parse_args()
-    print("| Nodes | By marking | Builds | Nodes built / model | Own CPU s | Own MiB | Wall s |")
-    print("|---|---|---|---|---|---|---|")
+    costs = "Builds | Nodes built / model | Own CPU s | Own MiB | Wall s | HTML page"
+    print(f"| Nodes | By marking | {costs} |")
+    print("|---" * 8 + "|")
     for nodes in args.sizes:
         for is_hidden in (False, True):
             with ProcessPoolExecutor(1) as fresh:  # So that the peak is this run's alone.

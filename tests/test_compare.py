@@ -6,6 +6,7 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import normal, parse, text
+from trt_bisect.judge.yardstick import Yardstick
 
 MEAN, STD = (np.float32(x).reshape(3, 1, 1) for x in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
 PIXELS = np.random.default_rng(0).random((1, 3, 8, 6), np.float32)
@@ -53,7 +54,7 @@ def test_fp16_rounding_is_a_match_unless_ruled_out():
     half = np.exp(x.astype(np.float16)).astype(np.float32)
     report = tb.compare(model, x, outputs=half)
     assert (report.verdict, report.hints) == ("match", [])
-    assert "FP16 explains" in text(report)
+    assert str(report).startswith("match: The difference is what FP16 explains")
     assert tb.compare(model, x, outputs=half, precision="fp32").verdict == "wrong"
     assert tb.compare(model, x, outputs=half, rtol=1e-5).verdict == "rounding"
 
@@ -93,6 +94,7 @@ def nhwc_memory(array):
         (engine(IMAGE[:, ::-1], targets.fp16), ["BGR"]),
         ({n: x.ravel() for n, x in engine(IMAGE * 255).items()}, ["255", "flat", "flat", "flat"]),
         (RIGHT | {"maps": RIGHT["maps"] + 0.3}, []),
+        (RIGHT | {"maps": RIGHT["maps"] + 0.3, "gated": np.zeros_like(RIGHT["maps"])}, []),
     ],
 )
 def test_only_hints_that_make_the_numbers_agree(outputs, hints):
@@ -112,6 +114,58 @@ def test_swapped_inputs_and_input_dtype():
     ids = np.arange(8)
     (hint,) = tb.compare(model, ids, outputs=a[ids.view(np.int32)[:8]]).hints
     assert "copied as int64 into a buffer that the engine reads as int32" in hint
+
+
+CLASSIFIER = parse(
+    """(float[2, 3, 8, 6] image) => (float[2, 4] scores, int64[2] label) {
+    maps = Conv(image, w, b) scores = ReduceMean<axes=[2, 3], keepdims=0>(maps)
+    label = ArgMax<axis=1, keepdims=0>(scores) }""",
+    w=normal(4, 3, 1, 1),
+    b=normal(4, seed=1),
+)
+BATCH = normal(2, 3, 8, 6) + normal(2, 3, 1, 1, seed=2)
+
+
+def classify(image):
+    return targets.healthy(CLASSIFIER, {"image": image}, None)
+
+
+def test_an_input_that_never_arrived_is_not_taken_for_other_mistakes():
+    (hint,) = tb.compare(CLASSIFIER, BATCH, outputs=classify(BATCH * 0)).hints
+    assert "'image' reached the engine as zeros" in hint
+
+
+def test_mistakes_that_fit_equally_well_are_given_as_alternatives():
+    model = parse(
+        "(float[8] a, float[8] b) => (float[8] y) { p = Mul(a, b) y = Add(p, c) }", c=normal(8)
+    )
+    first, *others = tb.compare(model, {"a": normal(8), "b": normal(8)}, outputs=normal(8)).hints
+    assert "as zeros" in first and not first.startswith("Or else")
+    assert len(others) == 2 and all(each.startswith("Or else: ") for each in others)
+
+
+@pytest.mark.parametrize("keep", [lambda x: x[:1], lambda x: x[0], lambda x: x * [[1], [0]]])
+def test_only_the_first_result_of_a_batch(keep):
+    outputs = classify(BATCH)
+    outputs["scores"] = np.float32(keep(outputs["scores"]))
+    (hint,) = tb.compare(CLASSIFIER, BATCH, outputs=outputs).hints
+    assert "only the first 1 of 2 results" in hint
+
+
+def test_a_dropped_mask_is_found_without_judging_every_constant_beyond_fp16(monkeypatch):
+    model = parse(
+        """(float[8, 8] x, int64[8] mask) => (float[8, 8] y) { keep = Cast<to=1>(mask)
+        off = Sub(one, keep) bias = Mul(off, low) s = Add(x, bias) y = Softmax(s) }""",
+        one=np.float32(1),
+        low=np.float32(-1e9),
+    )
+    inputs = {"x": normal(8, 8), "mask": np.int64(np.arange(8) < 5)}
+    outputs = targets.healthy(model, inputs | {"mask": np.ones(8, np.int64)}, None)
+    judged, measure = set(), Yardstick.measure
+    monkeypatch.setattr(Yardstick, "measure", lambda *a, **k: judged.add(a[0]) or measure(*a, **k))
+    (hint,) = tb.compare(model, inputs, outputs=outputs).hints
+    assert "'mask' reached the engine as all ones" in hint
+    assert len(judged) == 3  # As TF32, as FP16, and with that mistake.
 
 
 def trtexec_json(outputs):
@@ -139,7 +193,8 @@ def test_trtexec_json(tmp_path, encoding):
 
 
 def test_some_outputs_only_is_unchecked():
-    assert check({"maps": RIGHT["maps"]}).verdict == "unchecked"
+    report = check({"maps": RIGHT["maps"]})
+    assert report.verdict == "unchecked" and "Give the other outputs too." in text(report)
     with pytest.raises(tb.BisectError, match="Did you mean 'maps'"):
         check({"map": RIGHT["maps"]})
 

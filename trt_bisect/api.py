@@ -203,6 +203,7 @@ def compare(
     atol: float | None = None,
     rtol: float | None = None,
     accept: Callable[[Tensors, Tensors], object] | None = None,
+    progress: bool = True,
 ) -> Report:
     """Check what your own code produced against the reference. Needs no GPU or TensorRT.
 
@@ -223,7 +224,7 @@ def compare(
     given = load_outputs(case.graph, outputs, len(case.samples))
     trusted = _reference_backend(reference)
     _note_reference(trusted, case)
-    with Runner(trusted) as runner:
+    with live_progress(progress) as live, Runner(trusted, progress=live) as runner:
         result = check_outputs(case, Reference(runner), given, tolerance, precision)
     return Report(result, case, Sides(Capabilities("the outputs given"), runner.as_started))
 

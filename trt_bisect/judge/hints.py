@@ -3,20 +3,28 @@
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, types
 from trt_bisect.judge import mistakes
-from trt_bisect.judge.difference import distance, norm
+from trt_bisect.judge.difference import distance, norm, relative
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.outputs import Given
-from trt_bisect.tensors import Array, Tensors, is_float, widened
+from trt_bisect.tensors import Array, Tensors, is_float
 
 _MOST_MISTAKES_AT_ONCE = 3
 _BATCH = 16
 # A candidate further off than this is not worth the noisy runs that judge it properly.
 _ROUGHLY = 0.25
+_AS_CLOSE, _FP32_NOISE = 2.0, 1e-6
+
+
+class _Explanation(NamedTuple):
+    error: float
+    """The relative error that it leaves."""
+    hints: tuple[str, ...]
 
 
 class Hints:
@@ -41,30 +49,20 @@ class Hints:
         }
 
     def find(self, precision: Precision) -> list[str]:
-        """The explanations that need the fewest mistakes in feeding the engine."""
-        if untouched := self._untouched():
-            return untouched
+        """The explanation that needs the fewest mistakes in feeding the engine, then its rivals."""
         for count in range(_MOST_MISTAKES_AT_ONCE + 1):
             found = []
             for hints, inputs in self._near_misfeeds(count):
                 try:
                     yardstick = Yardstick(self._reference, self._model, inputs, precision)
-                    readings = self._read(yardstick.expected, yardstick)
+                    reading = self._read(yardstick.expected, yardstick, is_misfed=count > 0)
                 except ReferenceFailed:
                     continue
-                if readings is not None:
-                    found += [*hints, *readings]
+                if reading:
+                    found.append(reading._replace(hints=(*hints, *reading.hints)))
             if found:
-                return list(dict.fromkeys(found))
+                return _best_first(found)
         return []
-
-    def _untouched(self) -> list[str]:
-        return [
-            f"The buffer of '{name}' is untouched: every element is {array.flat[0]:g}. Check that "
-            "the run succeeded, and that you copy the result back and synchronise the stream."
-            for name, array in widened(self.plain()).items()
-            if mistakes.looks_untouched(array, self._expected[name])
-        ]
 
     def _near_misfeeds(self, count: int) -> list[tuple[tuple[str, ...], Tensors]]:
         """The inputs, with this many mistakes, that give roughly the user's outputs."""
@@ -77,7 +75,7 @@ class Hints:
                 self._near[count] += [
                     candidate
                     for candidate, outputs in zip(batch, results, strict=True)
-                    if outputs and self._read(outputs, None) is not None
+                    if outputs and self._read(outputs, None, is_misfed=count > 0) is not None
                 ]
         return self._near[count]
 
@@ -93,23 +91,31 @@ class Hints:
                     seen.add(digest)
                     yield misfeed.hints, inputs
 
-    def _read(self, expected: Tensors, yardstick: Yardstick | None) -> list[str] | None:
+    def _read(
+        self, expected: Tensors, yardstick: Yardstick | None, *, is_misfed: bool
+    ) -> _Explanation | None:
         """The mistakes in reading that make every output agree; roughly, with no yardstick."""
         found: list[str] = []
+        error, unread = 0.0, list(self._given)
         for name in self._given:
-            for hints, array in self._readings(name, expected[name]):
+            for source, hints, array in self._readings(name, expected[name], unread, is_misfed):
                 if _roughly(expected[name], array) and (
                     yardstick is None or yardstick.agrees({name: array})
                 ):
+                    unread.remove(source)
                     found += hints
+                    error = max(error, relative(distance(expected[name], array), expected[name]))
                     break
             else:
                 return None
-        return found
+        return _Explanation(error, tuple(dict.fromkeys(found)))
 
-    def _readings(self, name: str, expected: Array) -> Iterator[tuple[Sequence[str], Array]]:
+    def _readings(
+        self, name: str, expected: Array, unread: Sequence[str], is_misfed: bool
+    ) -> Iterator[tuple[str, Sequence[str], Array]]:
+        """Each with the buffer that it uses."""
         dtype = self._dtypes[name]
-        for source in dict.fromkeys([name, *self._given]):
+        for source in sorted(unread, key=lambda each: each != name):
             swap = []
             if source != name:
                 first, second = sorted((name, source))
@@ -118,9 +124,21 @@ class Hints:
                     "Bind buffers by name, not by position."
                 ]
             given = self._given[source]
-            yield swap, mistakes.plain_reading(given, expected, dtype)
+            yield source, swap, mistakes.plain_reading(given, expected, dtype)
             for hints, array in mistakes.misreadings(name, given, expected, dtype):
-                yield (*swap, *hints), array
+                yield source, (*swap, *hints), array
+            # Missing values would fit any mistake, so they are not combined with a guess.
+            if source == name and not is_misfed:
+                omitted = mistakes.omissions(name, given, expected, dtype)
+                yield from ((source, hints, array) for hints, array in omitted)
+
+
+def _best_first(found: Sequence[_Explanation]) -> list[str]:
+    """Where a model cares little for its input, many mistakes give nearly the same outputs."""
+    best, *others = sorted(found)
+    close = (each for each in others if each.error <= _AS_CLOSE * best.error + _FP32_NOISE)
+    rivals = dict.fromkeys(each.hints for each in close if each.hints != best.hints)
+    return [*best.hints, *(f"Or else: {' '.join(hints)}" for hints in rivals)]
 
 
 def _roughly(expected: Array, actual: Array) -> bool:

@@ -1,6 +1,7 @@
 """The usual mistakes in code that feeds an engine and reads its results."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ _NORMALISATIONS = {
 }
 _MOST_AXES_PERMUTED = 4
 _MOST_SWAPS = 30
+_COPY_IN = "Check the copy to the GPU, and the address that you bind."
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,14 @@ def misfeeds(inputs: Tensors) -> list[Misfeed]:
     for a, b in itertools.islice(pairs, _MOST_SWAPS):
         hint = f"The inputs '{a}' and '{b}' are swapped. Bind buffers by name, not by position."
         found.append(Misfeed((hint,), partial(_swapped, inputs, a, b)))
-    for name, array in inputs.items():
-        if array.dtype.kind == "O" or not array.size:
-            continue
-        for hints, change in (*_buffer_mistakes(name, array), *_image_mistakes(name, array)):
-            found.append(Misfeed(hints, partial(_changed, name, array, change)))
+    numeric = {name: x for name, x in inputs.items() if x.dtype.kind != "O" and x.size}
+    for name, array in numeric.items():
+        for kind in (_buffer_mistakes, _image_mistakes, _lost_values):
+            for hints, change in kind(name, array):
+                found.append(Misfeed(hints, partial(_changed, name, array, change)))
+    if len(numeric) > 1:
+        hint = f"The inputs reached the engine as zeros. {_COPY_IN}"
+        found.append(Misfeed((hint,), lambda: {n: np.zeros_like(x) for n, x in numeric.items()}))
     return found
 
 
@@ -101,7 +106,34 @@ def misreadings(
                 yield (hint,), held[:size].reshape(shape)
 
 
-def looks_untouched(array: Array, expected: Array) -> bool:
+def omissions(
+    name: str, given: Given, expected: Array, dtype: DType
+) -> Iterator[tuple[tuple[str, ...], Array]]:
+    """As `misreadings`, for values that are missing. The expected ones stand in for those."""
+    plain = plain_reading(given, expected, dtype)
+    if _looks_untouched(plain, expected):
+        hint = (
+            f"The buffer of '{name}' is untouched: every element is {float(plain.flat[0]):g}. "
+            "Check that the run succeeded, and that you copy the result back and synchronise "
+            "the stream."
+        )
+        yield (hint,), expected
+    elif expected.ndim > 1 and expected.size and plain.size <= expected.size:
+        values, row = plain.ravel(), expected[0].size
+        # Zeros at the end were never written, unless they are integers, which are often 0.
+        is_padded = values.size == expected.size and is_float(expected.dtype)
+        written = np.flatnonzero(values).max(initial=-1) + 1 if is_padded else values.size
+        rows = math.ceil(written / row)
+        if 0 < rows < len(expected) and rows * row <= values.size and expected[rows:].any():
+            hint = (
+                f"The buffer of '{name}' holds only the first {rows} of {len(expected)} results of "
+                "the batch. Size each buffer and copy by the real shape, batch included."
+            )
+            held = cast(values[: rows * row], expected.dtype).reshape(expected[:rows].shape)
+            yield (hint,), np.concatenate([held, expected[rows:]])
+
+
+def _looks_untouched(array: Array, expected: Array) -> bool:
     """Whether it is all zeros, or one fill value, where the result is not."""
     values = np.unique(cast(array, np.float64))
     if len(values) != 1 or not np.isfinite(values[0]):  # NaN everywhere is overflow at work.
@@ -146,6 +178,15 @@ def _copied_as(source: DType, target: DType, array: Array) -> Array:
     size = array.size * target.itemsize
     data = cast(array, source).tobytes()[:size].ljust(size, b"\0")
     return np.frombuffer(data, target).reshape(array.shape)
+
+
+def _lost_values(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], _Change]]:
+    yield (f"The input '{name}' reached the engine as zeros. {_COPY_IN}",), np.zeros_like
+    if array.size > 1 and np.isin(cast(array, np.float64), (0, 1)).all():
+        yield (
+            (f"The mask '{name}' reached the engine as all ones. Pass the real one.",),
+            np.ones_like,
+        )
 
 
 def _buffer_mistakes(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], _Change]]:

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge.difference import distance
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.values import Cause, ModelValues
 from trt_bisect.judge.yardstick import Yardstick
@@ -17,6 +18,7 @@ _FP16_MAX = 65504.0
 # A computed value this near the limit may round to either side of it.
 _NEAR = 0.02
 _MOST_TRIED = 6
+_CLOSER = 0.95
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def _plays_out(
         replaced = {loss.tensor: loss.outcomes[which % len(loss.outcomes)] for loss in group}
         try:
             played = Yardstick(values.reference, *values.with_values(replaced), yardstick.precision)
+            if not any(_may_help(yardstick, played, n, wrong[n], left[n]) for n in wrong):
+                continue
             played.measure(wrong)
             for name, array in wrong.items():
                 left[name] &= played.wrong_mask(name, array)
@@ -65,6 +69,14 @@ def _plays_out(
         if not any(mask.any() for mask in left.values()):
             return True
     return False
+
+
+def _may_help(first: Yardstick, played: Yardstick, name: str, actual: Array, mask: Array) -> bool:
+    """Most losses change nothing, and judging each would take many noisy runs of the model."""
+    if not first.expected[name].shape == played.expected[name].shape == actual.shape:
+        return True
+    before, after = (distance(each.expected[name], actual)[mask] for each in (first, played))
+    return bool(((after < _CLOSER * before) | np.isinf(before)).any())
 
 
 def overflow_is_harmless(yardstick: Yardstick, values: ModelValues) -> bool:

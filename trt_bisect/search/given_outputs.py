@@ -24,6 +24,8 @@ from trt_bisect.tensors import Tensors
 # FP16 is only a guess when no precision was declared, so the error must also be of its size.
 _TIMES_TYPICAL = 8.0
 _ENOUGH_ELEMENTS = 16
+_ONLY_FP16 = "The difference is what FP16 explains, and more than FP32 or TF32 does."
+_UNLESS_FP16 = "If the engine was built without FP16, this is no match, so bisect the model."
 _MILDEST_FIRST = ("match", "unchecked", "inconclusive", "rounding")
 
 
@@ -49,7 +51,7 @@ def check_outputs(
         if result.diagnoses:
             return result
         results.append(result)
-    return max(results, key=lambda each: _MILDEST_FIRST.index(each.verdict))
+    return max(results, key=lambda each: (_MILDEST_FIRST.index(each.verdict), bool(each.reason)))
 
 
 def _check_the_rest(
@@ -72,7 +74,8 @@ def _check_the_rest(
     result = check_outputs(Case(rest, [sample], [], []), reference, [left], tolerance, precision)
     result.as_part_of(graph, rest, gap.skipped)
     if result.verdict == "match":
-        result.verdict = "unchecked"
+        result.notes += [f"{result.reason} {result.next_step}"] if result.reason else []
+        result.verdict, result.next_step = "unchecked", None
         result.reason = (
             f"The outputs {list(left)} agree, and the rest need ops that the reference lacks."
         )
@@ -88,6 +91,7 @@ def _check(
     declared: Precision | None,
 ) -> Result:
     result, graph = Result(), case.graph
+    reference.runner.progress.enter("Comparing the outputs")
     strict = yardstick = Yardstick(reference, graph.model, sample, declared or "tf32")
     hints = Hints(strict, given)
     actual = hints.plain()
@@ -103,6 +107,7 @@ def _check(
             result.add(Diagnosis(cause.verdict, trial, culprit=culprit, reason=cause.reason))
             return result
         # A mistake that explains the outputs closely beats the guess that they are FP16's.
+        reference.runner.progress.enter("Trying common mistakes")
         result.hints = hints.find(strict.precision)
         if _any_wrong(looser):
             differences = looser
@@ -113,14 +118,16 @@ def _check(
             result.add(Diagnosis("wrong", _trial(differences, judge, actual)))
             return result
         differences = looser
-        result.notes.append(
-            "The difference is what FP16 explains, and more than FP32 or TF32 does. "
-            "If the engine was built without FP16, bisect the model."
-        )
     values = ModelValues(reference, graph, sample)
     result.seen.expected = values.computed
     breach = tolerance.breach(yardstick.expected, actual)
     conclude_without_fault(result, yardstick, differences, values, actual, breach)
+    if yardstick is not strict and result.verdict == "match":
+        result.reason, result.next_step = _ONLY_FP16, _UNLESS_FP16
+    elif yardstick is not strict:
+        result.notes.append(f"{_ONLY_FP16} {_UNLESS_FP16}")
+    if result.verdict == "unchecked" and len(given) < len(graph.outputs):
+        result.next_step = result.next_step or "Give the other outputs too."
     return result
 
 

@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 class Progress:
     def __init__(self, show: Callable[[str], None] | None = None) -> None:
         self._show, self._phase = show, "Starting"
-        self.count_builds: Callable[[], int] = lambda: 0
+        self.count_builds: Callable[[], int] | None = None
         self.nodes: int | None = None
         """How many the fault has been narrowed to."""
 
@@ -23,4 +23,5 @@ class Progress:
         """Called many times a second while the search waits."""
         if self._show:
             left = "" if self.nodes is None else f", nodes left {self.nodes}"
-            self._show(f"{self._phase}: builds {self.count_builds()}{left}")
+            builds = f": builds {self.count_builds()}" if self.count_builds else ""
+            self._show(f"{self._phase}{builds}{left}")

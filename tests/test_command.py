@@ -62,7 +62,8 @@ def test_a_pasted_trtexec_line(rtx, tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(chain(2, "n, 8"), "m.onnx")
     normal(3, 8).tofile("x.bin")
-    line = "--onnx=m.onnx --saveEngine=m.trt --explicitBatch --workspace=4096 --verbose --json "
+    line = "/usr/src/tensorrt/bin/trtexec --onnx=m.onnx --saveEngine=m.trt --explicitBatch "
+    line += "--workspace=4096 --verbose --json "
     line += "--minShapes=x:1x8 --optShapes=x:2x8 --maxShapes=x:4x8 --shapes=x:3x8 --html p.html "
     assert main([*line.split(), "--loadInputs=x:x.bin"]) == (3 if "no GPU" in rtx else 0)
     out, err = capfd.readouterr()

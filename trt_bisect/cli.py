@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from trt_bisect import api
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
-from trt_bisect.command import building, doctor, parsers
+from trt_bisect.command import building, doctor, foreign, parsers
 from trt_bisect.errors import BisectError
 from trt_bisect.report.files import require_free
 from trt_bisect.report.report import Report
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "rerun": (parsers.rerun_parser, _rerun),
         "doctor": (parsers.doctor_parser, _doctor),
     }
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = foreign.without_program(list(sys.argv[1:] if argv is None else argv))
     parser, action = commands[words.pop(0) if words and words[0] in commands else "run"]
     args = parser().read(words)
     if args.passed_over:
@@ -75,7 +75,8 @@ def _run(args: argparse.Namespace) -> Report:
 def _compare(args: argparse.Namespace) -> Report:
     options = _options(args, "outputs precision atol rtol")
     inputs = building.inputs(args, has_opt=False)
-    return _show(api.compare(args.model or args.onnx, inputs, **options), args)
+    report = api.compare(args.model or args.onnx, inputs, progress=not args.verbose, **options)
+    return _show(report, args)
 
 
 def _sweep(args: argparse.Namespace) -> Sweep:

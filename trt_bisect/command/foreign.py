@@ -6,13 +6,14 @@ since the engine that is checked must be the one that the user gets.
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 # By argparse's `nargs`.
 _HARMLESS: dict[int | str, str] = {
     0: "--explicitBatch --buildOnly --skipInference --dumpOutput --dumpProfile --dumpLayerInfo "
     "--separateProfileRun --noDataTransfers --useSpinWait --useCudaGraph --threads "
-    "--noBuilderCache --onnxrt --validate --fail-fast --use-subprocess",
+    "--noBuilderCache --validate --fail-fast --use-subprocess",
     1: "--saveEngine --exportOutput --exportProfile --exportTimes --exportLayerInfo --iterations "
     "--warmUp --duration --avgRuns --percentile --streams --infStreams --idleTime --sleepTime "
     "--profilingVerbosity --nvtxMode --save-engine --save-inputs --save-outputs --save-results "
@@ -29,17 +30,23 @@ _REFUSED = {
     "--providers --execution-providers": "Give --reference cpu or --reference cuda.",
     "--dynamicPlugins": "Give the library as --plugins.",
     "--profile --useProfile": "For several profiles, repeat --trt-min-shapes and its kin.",
-    "--fp8 --int4 --calib --sparsity --useDLACore --allowGPUFallback --precisionConstraints "
-    "--layerPrecisions --layerOutputTypes --inputIOFormats --outputIOFormats --directIO --preview "
+    "--check-error-stat": "Drop it: each element is judged against what rounding can do to it.",
+    "--layerPrecisions --layer-precisions --precisionConstraints --precision-constraints": (
+        "Check your built engine with --loadEngine, or use tb.TensorRT(fp32_nodes=...) in Python."
+    ),
+    "--fp8 --int4 --calib --sparsity --useDLACore --allowGPUFallback "
+    "--layerOutputTypes --inputIOFormats --outputIOFormats --directIO --preview "
     "--refit --versionCompatible --hardwareCompatibilityLevel --maxAuxStreams "
     "--calibration-cache --sparse-weights --use-dla --allow-gpu-fallback "
-    "--precision-constraints --layer-precisions --tensor-dtypes --tensor-formats --direct-io "
+    "--tensor-dtypes --tensor-formats --direct-io "
     "--preview-features --refittable --version-compatible --hardware-compatibility-level "
     "--max-aux-streams --load-tactics --trt-config-script": (
-        "It changes the engine, so check your built one with --loadEngine, or set it in Python "
+        "It can change the engine, so check your built one with --loadEngine, or set it in Python "
         "with tb.TensorRT(configure=...)."
     ),
 }
+_PROGRAMS = ("trtexec", "polygraphy")
+_OTHER_TOOLS = ("check", "convert", "data", "debug", "inspect", "plugin", "surgeon", "template")
 
 
 class _PassOver(argparse.Action):
@@ -47,7 +54,14 @@ class _PassOver(argparse.Action):
         namespace.passed_over = [*namespace.passed_over, flag]
 
 
+def without_program(words: list[str]) -> list[str]:
+    """A pasted line may begin with its program's name."""
+    is_program = len(words) > 1 and Path(words[0]).name.removesuffix(".exe") in _PROGRAMS
+    return words[1:] if is_program else words
+
+
 def add_harmless(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--onnxrt", action="store_true", help=argparse.SUPPRESS)  # Always so.
     for nargs, flags in _HARMLESS.items():
         parser.add_argument(
             *flags.split(),
@@ -59,6 +73,11 @@ def add_harmless(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def refusal(flags: Sequence[str]) -> str | None:
+def refusal(first_word: str, flags: Sequence[str]) -> str | None:
+    if first_word in _OTHER_TOOLS and not Path(first_word).is_file():
+        return (
+            f"Of Polygraphy's tools only `run` is understood, not `{first_word}`. "
+            "Run `trt-bisect MODEL`, which compares, reduces and looks for a workaround."
+        )
     remedies = {flag: remedy for flags, remedy in _REFUSED.items() for flag in flags.split()}
     return next((f"{x} is not supported. {remedies[x]}" for x in flags if x in remedies), None)

@@ -3,9 +3,10 @@
 import argparse
 import difflib
 from collections.abc import Sequence
+from importlib import metadata
 from typing import NoReturn
 
-from trt_bisect.command import building, foreign
+from trt_bisect.command import building, foreign, specs
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,7 +17,7 @@ class Parser(argparse.ArgumentParser):
         flags = [word.partition("=")[0] for word in words if word.startswith("--")]
         flags = flags[: flags.index("--")] if "--" in flags else flags
         unknown = [flag for flag in flags if flag not in self._option_string_actions]
-        if refusal := foreign.refusal(unknown):
+        if refusal := foreign.refusal(words[0] if words else "", unknown):
             self.exit(2, f"trt-bisect: {refusal}\n")
         if unknown:
             near = difflib.get_close_matches(unknown[0], self._option_string_actions, 1, 0.75)
@@ -40,6 +41,7 @@ def run_parser() -> Parser:
     _add_inputs(parser)
     _add_saving(parser)
     add = parser.add_argument
+    add("--version", action="version", version=f"trt-bisect {_version()}")
     add("--save-workaround", metavar="FILE", help="save the patched whole model in this new file")
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
@@ -97,6 +99,13 @@ def doctor_parser() -> Parser:
     return parser
 
 
+def _version() -> str:
+    try:
+        return metadata.version("trt-bisect")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _parser(command: str, description: str) -> Parser:
     parser = Parser(
         prog="trt-bisect",
@@ -123,8 +132,8 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def _add_inputs(parser: argparse.ArgumentParser) -> None:
     building.add_inputs(parser)
-    parser.add_argument("--atol", type=float, help="your own absolute tolerance")
-    parser.add_argument("--rtol", type=float, help="your own relative tolerance")
+    parser.add_argument("--atol", type=specs.tolerance, help="your own absolute tolerance")
+    parser.add_argument("--rtol", type=specs.tolerance, help="your own relative tolerance")
 
 
 def _add_saving(parser: argparse.ArgumentParser) -> None:

@@ -45,6 +45,13 @@ def in_bytes(size: str) -> str:
     return f"{int(float(found[1]) * _BYTES[found[2]])}B" if found else size
 
 
+def tolerance(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"give one number for all outputs, not {text!r}") from None
+
+
 def devices(text: str) -> int | list[int] | str:
     if text == "all":
         return text

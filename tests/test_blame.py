@@ -117,7 +117,23 @@ def test_no_culprit_when_the_nodes_cannot_be_told_apart():
 def test_a_target_that_gets_everything_wrong_blames_no_node(target, verdict):
     report = tb.bisect(chain(), target=target)
     assert (report.verdict, report.culprit, len(report.findings)) == (verdict, None, 1)
-    assert "trivial model" in text(report)
+    assert "trivial model" in text(report) and "Next: Mend your function" in text(report)
+
+
+def flips_its_input(model, inputs, profile):
+    flipped = {name: x[::-1].copy() if name == "x" else x for name, x in inputs.items()}
+    return targets.healthy(model, flipped, profile)
+
+
+def rounds_to_fp16(*arguments):
+    return {name: np.float32(np.float16(x)) for name, x in targets.healthy(*arguments).items()}
+
+
+@pytest.mark.parametrize("target", [flips_its_input, rounds_to_fp16])
+def test_what_a_function_does_around_the_model_is_no_nodes_fault(target):
+    report = locate(chain(6), target=target)
+    assert (report.verdict, report.culprit, len(report.findings)) == ("wrong", None, 1)
+    assert "Mend your function, or declare its precision" in text(report)
 
 
 @pytest.mark.parametrize(

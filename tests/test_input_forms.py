@@ -222,3 +222,8 @@ def test_a_bad_file(name, data, message):
     with pytest.raises(tb.BisectError, match=message):
         load_case(chain(), written(name, data))
     assert not Path("unpickled").exists()
+
+
+def test_an_image_of_bytes_is_not_converted_silently():
+    (note,) = load_case(chain(1, "3, 2, 2"), np.full((3, 2, 2), 200, np.uint8)).notes
+    assert "from uint8 to float32, with no scaling" in note

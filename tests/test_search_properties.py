@@ -83,7 +83,7 @@ def test_fused_pair_that_marking_hides(seed):
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert report.culprit.name == second, report
     assert first in [node.name for node in report.findings[0].needs]
-    assert "Not being marked" in text(report)
+    assert "that are not marked" in text(report)
     assert_reproduces(target, report)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import trt_bisect as tb
-from tests.models import bisect_case, node_names, text
+from tests.models import bisect_case, node_names, parse, text
 
 RTX_1_4, TRT_8_5 = "TensorRT-RTX 1.4", "TensorRT 8.5"
 
@@ -56,3 +56,14 @@ def test_engines(tensorrt, release, case, verdict, culprits):
         assert report.findings[0].is_minimal
     if case in ("generated_487", "fp16_layernorm_overflow", "gather_heads_dot"):
         assert report.workaround, report
+
+
+def test_an_op_that_the_parser_lacks(rtx, tmp_path):
+    model = parse("(float[6] x) => (float[n] y) { y = Unique<sorted=1>(x) }")
+    report = tb.bisect(model)
+    assert (report.stage, report.culprit.name) == ("parse", "Y")
+    assert "UNSUPPORTED_NODE, from checkUnique. Replace this op" in text(report)
+    assert "optimization_level" not in text(report)  # The parser sees no builder setting.
+    bug_report = report.reproducer.save(tmp_path / "r") / "bug_report.md"
+    assert "y = Unique(x, sorted=1)" in bug_report.read_text()
+    assert ">sorted=1</text>" in report._repr_html_()

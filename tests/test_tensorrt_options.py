@@ -123,3 +123,15 @@ def test_cuda_provider_never_falls_back():
         pytest.skip("needs an ONNX Runtime without CUDA")
     with pytest.raises(tb.BisectError, match="no CUDA provider"):
         tb.bisect(chain(), target=tb.OnnxRuntime(), reference=tb.OnnxRuntime("cuda"))
+
+
+def test_a_workspace_that_was_meant_as_bytes_gets_a_warning(caplog):
+    tb.TensorRT(workspace=4096)
+    assert not caplog.text
+    tb.TensorRT(workspace=1 << 30)
+    assert "A bare number is MiB" in caplog.text
+
+
+def test_a_missing_engine_is_named_before_a_missing_gpu():
+    with pytest.raises(tb.BisectError, match="Cannot read the engine absent"):
+        tb.bisect(chain(1), target=tb.TensorRT(engine="absent"))

@@ -247,3 +247,27 @@ def test_with_no_onnxruntime_the_evaluator_is_the_reference(monkeypatch):
     report = tb.bisect(chain(), target=Planted("T1"))
     assert report.culprit.name == "T1"
     assert "ONNX Runtime is not installed" in text(report)
+
+
+@pytest.mark.parametrize(
+    ("x", "verdict", "words"),
+    [
+        ([np.nan, np.nan], "unchecked", "only NaN too, so a fault could not show. The input 'x'"),
+        ([-1, -2], "unchecked", "It starts at 'ROOT'."),
+        ([-1, 2], "match", "The reference gives NaN in ['y'] too. It starts at 'ROOT'."),
+    ],
+)
+def test_nan_on_both_sides_is_not_passed_over(x, verdict, words):
+    model = parse("(float[2] x) => (float[2] y) { root = Sqrt(x) y = Neg(root) }")
+    inputs = {"x": np.float32(x)}
+    for report in (
+        tb.bisect(model, inputs, target=targets.healthy),
+        tb.compare(model, inputs, outputs=targets.healthy(model, inputs, None)),
+    ):
+        assert report.verdict == verdict and words in text(report)
+
+
+def test_a_match_at_one_shape_of_a_profile_points_to_the_sweep():
+    profile = {"x": ((1, 8), (2, 8), (8, 8))}
+    report = tb.bisect(chain(2, "n, 8"), normal(2, 8), profile=profile, target=targets.healthy)
+    assert report.verdict == "match" and "run `sweep` too" in text(report)

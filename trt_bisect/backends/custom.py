@@ -1,6 +1,7 @@
 """Any function, or a Polygraphy runner, as a target or reference."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, get_args, runtime_checkable
@@ -47,6 +48,8 @@ class Custom(Backend):
         if self._holds_one_model:
             return
         remedy = "Give tb.TensorRT(), tb.OnnxRuntime() or a function (model, inputs, profile)."
+        if isinstance(self.function, str | os.PathLike):
+            remedy += " For a built engine, give tb.TensorRT(engine=path)."
         if not callable(self.function) or inspect.isclass(self.function):
             raise BisectError(f"{self.function!r} is not a backend. {remedy}")
         try:

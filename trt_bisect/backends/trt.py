@@ -1,5 +1,6 @@
 """TensorRT 8.5 to 11 and TensorRT-RTX: the options that users give."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -11,6 +12,9 @@ from trt_bisect.errors import BisectError
 if TYPE_CHECKING:
     from trt_bisect.backends.trt_library import Library
 
+logger = logging.getLogger(__name__)
+
+_TERABYTE = 2**40
 # A worker serves one backend, and TensorRT keeps one logger for the life of the process.
 _library: "Library"
 
@@ -62,8 +66,10 @@ class TensorRT(Backend):
             raise BisectError("fp32_nodes has no effect without fp16, bf16 or int8. Drop it.")
         if isinstance(self.plugins, str | os.PathLike):
             object.__setattr__(self, "plugins", [self.plugins])
-        if self.workspace is not None:
-            workspace_bytes(self.workspace)
+        if self.workspace is not None and workspace_bytes(self.workspace) >= _TERABYTE:
+            logger.warning(
+                "The workspace is 1 TiB or more. A bare number is MiB; for bytes, add B."
+            )
         if self.optimization_level not in (None, *range(6)):
             raise BisectError(f"optimization_level is {self.optimization_level!r}. Use 0 to 5.")
         numbers = self.device if isinstance(self.device, list | tuple | range) else [self.device]

@@ -32,6 +32,8 @@ _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
 class Library:
     def __init__(self, options: "TensorRT", worker: int) -> None:
         self._options = options
+        if options.engine and not Path(options.engine).exists():
+            raise BisectError(f"Cannot read the engine {options.engine}. Check the path.")
         self._trt = trt = _import_tensorrt()
         self._errors: list[str] = []
         self._logger = _make_logger(trt, self._errors)
@@ -125,7 +127,9 @@ class Library:
             if not parser.num_errors:
                 raise self._failure("the parser gave no reason")
             error = parser.get_error(0)
-            raise RuntimeFailure(error.desc().strip(), error.node() if error.node() >= 0 else None)
+            raise RuntimeFailure(
+                _parser_message(error), error.node() if error.node() >= 0 else None
+            )
         enter("build")
         self._errors.clear()
         config = builder.create_builder_config()
@@ -248,6 +252,15 @@ class Library:
 def _has_runtime_shapes(network: Any) -> bool:
     tensors = (layer.get_output(slot) for layer in network for slot in range(layer.num_outputs))
     return any("-1" in str(tensor.shape) for tensor in tensors if tensor is not None)
+
+
+def _parser_message(error: Any) -> str:
+    """For an op that it lacks, the parser's whole description is a failed `false`."""
+    if (text := str(error.desc()).strip()) not in ("", "false"):
+        return text
+    code = error.code().name
+    advice = " Replace this op, or give a plugin for it." if code == "UNSUPPORTED_NODE" else ""
+    return f"{code}, from {error.func()}.{advice}"
 
 
 def _import_tensorrt() -> Any:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _PRECISION_ALTERNATIVES = {
-    "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast.",
+    "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
+    "or use TensorRT 10.",
     "bf16": "Convert the model to BF16 instead, or use TensorRT 10.",
     "int8": "Quantise the model with Q/DQ nodes instead; they need no flag here.",
 }

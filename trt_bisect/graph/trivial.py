@@ -1,6 +1,8 @@
-"""The simplest model there is, to tell a broken runtime from a fault in the user's model."""
+"""The simplest models there are, to tell a broken runtime from a fault in the user's model."""
 
-from onnx import ModelProto, TensorProto, helper
+from collections.abc import Sequence
+
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 TRIVIAL_SHAPE = (2, 4)
 
@@ -16,3 +18,14 @@ def trivial_model(
     node = helper.make_node(op_type, [source.name], [result.name], "probe")
     graph = helper.make_graph([node], "probe", [source], [result])
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def copying(model: ModelProto, copied: Sequence[ValueInfoProto]) -> ModelProto:
+    """It has the inputs of `model`, and only copies some of them to its outputs."""
+    results = [helper.make_value_info(f"probe_out_{n}", x.type) for n, x in enumerate(copied)]
+    nodes = [
+        helper.make_node("Identity", [source.name], [result.name], result.name)
+        for source, result in zip(copied, results, strict=True)
+    ]
+    graph = helper.make_graph(nodes, "probe", model.graph.input, results)
+    return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)

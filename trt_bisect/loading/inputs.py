@@ -86,6 +86,8 @@ def _convert(value: ValueInfoProto, array: Array, notes: list[str]) -> Array:
         )
         raise BisectError(f"The input '{name}' holds {held}. Give numbers, as {dtype}.")
     converted = cast(array, dtype)
+    if array.dtype == np.uint8 and array.ndim > 2 and is_float(dtype) and array.max(initial=0) > 1:
+        notes.append(f"The input '{name}' was converted from uint8 to {dtype}, with no scaling.")
     if identical({name: converted}, {name: array}) and _is_reversible(converted, array):
         return converted
     if not is_float(dtype) or np.isfinite(converted).sum() < np.isfinite(array).sum():

@@ -9,7 +9,7 @@ _FOR_A_SWEEP: dict[Verdict, str] = {
 }
 
 
-def for_fault(found: Diagnosis, result: Result, *, can_search: bool) -> str:
+def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function: bool) -> str:
     """`can_search` is false for outputs or an engine that were made elsewhere."""
     if found.verdict == "overflow":
         return "Keep that part in a wider type" + (
@@ -23,6 +23,13 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool) -> str:
         return "Mend your own code, as the hint below says."
     if not can_search:
         return "Bisect the model on these inputs, to see whether a new engine does the same."
+    if found.blames_setup and is_function:
+        rounds = ", or declare its precision with tb.Custom" if found.verdict == "wrong" else ""
+        return f"Mend your function{rounds}, since no node is to blame."
+    if found.blames_setup:
+        return "Check how the target is set up, since no node is to blame."
+    if found.culprit is None and result.next_step:
+        return result.next_step
     if found.piece is None or (found.is_withheld and not found.neutral):
         return "There is no reproducer to report, for the reason given below."
     step = "Save the reproducer, which comes with a bug report"
@@ -31,7 +38,7 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool) -> str:
     return step + (", and use the workaround below for now." if result.fix else ".")
 
 
-def without_fault(result: Result, *, is_own_code: bool) -> str:
+def without_fault(result: Result, *, is_own_code: bool, has_other_shapes: bool) -> str:
     if result.next_step:
         return result.next_step
     if result.verdict == "rounding":
@@ -42,6 +49,8 @@ def without_fault(result: Result, *, is_own_code: bool) -> str:
         return "Check the model, its inputs and the reference, and try again."
     if is_own_code:
         return "If results still look wrong, check the export and what you do with the outputs."
+    if has_other_shapes:
+        return "Other shapes of the profile may be wrong, so run `sweep` too."
     return "If your application still goes wrong, give its own outputs to `compare`."
 
 

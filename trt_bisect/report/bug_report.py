@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from trt_bisect.graph import walk
 from trt_bisect.report import words
@@ -38,10 +38,7 @@ def bug_report(
     product = about.get("tensorrt") or _plain(record.target)
     title = f"{_KINDS[record.phase]} failure of {product} when running {op}"
     facts = [f"{record.verdict}: {record.summary}", *(f"{a}: {b}" for a, b in record.details)]
-    nodes = [
-        f"{', '.join(node.output)} = {node.op_type}({', '.join(walk.reads(node))})  # {node.name}"
-        for node in model.graph.node[:_MOST_NODES]
-    ]
+    nodes = list(map(_as_call, model.graph.node[:_MOST_NODES]))
     if extra := len(model.graph.node[_MOST_NODES:]):
         nodes.append(f"and {extra} more")
     ran = f"Yes: {_plain(record.reference)} gave `expected.npz`." if expected else "Not checked."
@@ -62,7 +59,7 @@ def bug_report(
         ),
         "**Actual**: "
         + ("The failure above." if record.phase else "The outputs in `actual.npz`.")
-        + " The verbose log is `target.log`.",
+        + (" The verbose log is `target.log`." if "tensorrt" in about else ""),
         "## Environment",
         *(
             f"**{label}**: {_plain(about.get(key, 'none found'))}"
@@ -80,6 +77,11 @@ def bug_report(
         f"**Can this model run on other frameworks?** {ran}",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _as_call(node: NodeProto) -> str:
+    arguments = ", ".join([*walk.reads(node), *words.attributes(node)])
+    return f"{', '.join(node.output)} = {node.op_type}({arguments})  # {node.name}"
 
 
 def _block(lines: Iterable[str], language: str = "text") -> str:

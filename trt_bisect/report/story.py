@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.backends.custom import Custom
 from trt_bisect.loading.case import Case
 from trt_bisect.report import advice, words, workaround
 from trt_bisect.report.layout import Section
@@ -42,11 +43,12 @@ class Story:
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
     can_search = sides.backend is not None and sides.target.takes_any_model
+    is_function = isinstance(sides.backend, Custom)
     sections = [
         Section(
             found.verdict,
             words.headline(found),
-            advice.for_fault(found, result, can_search=can_search),
+            advice.for_fault(found, result, can_search=can_search, is_function=is_function),
             list(words.details(found)),
         )
         for found in result.diagnoses
@@ -69,7 +71,9 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     if agreement and agreement.breach:
         headline = f"The differences are only rounding, but {agreement.breach}."
     paragraphs = list(words.agreement(agreement, case.graph.nodes)) if agreement else []
-    step = advice.without_fault(result, is_own_code=sides.backend is None)
+    ranges = (bounds for profile in case.profiles for bounds in profile.values())
+    untried = not case.is_generated and any(low != high for low, _, high in ranges)
+    step = advice.without_fault(result, is_own_code=sides.backend is None, has_other_shapes=untried)
     return Section(result.verdict, headline, step, paragraphs)
 
 

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.backends.base import NOTICE
+from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
 from trt_bisect.search.result import Agreement, Diagnosis, Repeats
 from trt_bisect.tensors import Tensors, format_shape
@@ -13,7 +14,9 @@ from trt_bisect.trials.outcome import Failure
 
 _MOST_LISTED = 8
 _LONGEST_MESSAGE = 1000
+_LONGEST_VALUE = 60
 _SWAMPED = 0.3
+_UNUSUAL = 2.0
 _GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _REACH = {
     "explains": "Fed the real values, the fault accounts for the whole model's wrong outputs.",
@@ -32,6 +35,22 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def attributes(node: NodeProto) -> list[str]:
+    plain = (each for each in node.attribute if each.type not in (each.GRAPH, each.GRAPHS))
+    return [f"{each.name}={_brief(helper.get_attribute_value(each))}" for each in plain]
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, TensorProto):
+        is_small = math.prod(value.dims) <= _MOST_LISTED and not external.is_external(value)
+        return _brief(external.to_array(value).tolist()) if is_small else format_shape(value.dims)
+    if isinstance(value, list):
+        return f"[{listed(list(map(_brief, value)))}]"
+    if isinstance(value, bytes):
+        return value[:_LONGEST_VALUE].decode(errors="replace")
+    return f"{value:.7g}" if isinstance(value, float) else str(value)[:_LONGEST_VALUE]
 
 
 def listed(items: Sequence[str]) -> str:
@@ -154,7 +173,10 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     if typical and typical[1] and not found.is_discrete:
         span = " to ".join(dict.fromkeys(f"{error:.2g}" for error in typical))
         text += f"; rounding alone can give about {span}"
-        text += ", so comparing it proves little" if typical[1] >= _SWAMPED else ""
+        if typical[1] >= _SWAMPED:
+            text += ", so comparing it proves little"
+        elif found.relative_error > _UNUSUAL * typical[1]:
+            text += ". That is more than usual, but no element is beyond what rounding could do"
     return text + "."
 
 
@@ -172,13 +194,13 @@ def _needs(found: Diagnosis) -> Iterator[str]:
     if found.needs_dynamic_shape:
         yield "A dynamic shape: with fixed shapes it is gone."
     if found.hidden_by_marking:
-        yield "Not being marked: with the inner tensors as outputs it is gone."
+        yield "Inner tensors that are not marked: with them as outputs it is gone."
 
 
 def _proof(found: Diagnosis) -> Iterator[str]:
     size = count(len(found.others) + (found.culprit is not None), "node")
     if found.before_shrinking and found.piece and not found.neutral and found.piece.inputs:
-        size += f" ({shapes(found.piece.inputs)})"
+        size += f" (fed {shapes(found.piece.inputs)})"
     yield f"A reproducer of {size} {_how_often(found.repeats)}"
     yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.nodes):

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Container, Mapping
 
+import numpy as np
+
 from trt_bisect.graph import edit
 from trt_bisect.judge.difference import Difference, distance, relative
 from trt_bisect.judge.reference import ReferenceFailed
@@ -47,6 +49,33 @@ def conclude_without_fault(
     if not breach and (lacking := [name for name in graph.outputs if name not in compared]):
         result.verdict = "unchecked"
         result.reason = f"No fault was found, but the outputs {lacking} were not compared."
+    _tell_of_nan(result, yardstick.expected, values)
+
+
+def _tell_of_nan(result: Result, expected: Tensors, values: ModelValues) -> None:
+    """NaN on both sides agrees, but it hides any fault, and may be what the user came about."""
+    floats = {name: np.isnan(x) for name, x in expected.items() if is_float(x.dtype) and x.size}
+    spoilt = [name for name, is_nan in floats.items() if is_nan.any()]
+    if not spoilt:
+        return
+    origin = _first_nan(values, spoilt)
+    if result.verdict == "match" and all(is_nan.all() for is_nan in floats.values()):
+        result.verdict = "unchecked"
+        result.reason = f"The reference gives only NaN too, so a fault could not show.{origin}"
+        result.next_step = "Mend the inputs or the model, and try again."
+    else:
+        result.notes.append(f"The reference gives NaN in {spoilt} too.{origin}")
+
+
+def _first_nan(values: ModelValues, outputs: list[str]) -> str:
+    graph = values.graph
+    for index in sorted(graph.ancestors(graph.producers(outputs))):
+        for name in (*graph.reads[index], *graph.writes[index]):
+            if name in values and is_float(values[name].dtype) and np.isnan(values[name]).any():
+                if name in graph.producer:
+                    return f" It starts at '{graph.nodes[index].name}'."
+                return f" The {'input' if name in graph.inputs else 'weight'} '{name}' holds NaN."
+    return ""
 
 
 def contributors(yardstick: Yardstick, values: ModelValues, scan: Scan) -> list[tuple[int, float]]:

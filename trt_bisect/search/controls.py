@@ -1,12 +1,13 @@
 """Control experiments: would other nodes have done as well as the one about to be blamed?"""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
+from trt_bisect.graph.trivial import TRIVIAL_SHAPE, copying, trivial_model
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Trial
@@ -33,10 +34,13 @@ def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
     elif fault and not search.finished:
         found.doubt = "The failure needs more nodes than could be tested one by one."
     elif size <= 1 and any(_fails_on_anything(search) for _ in range(search.problem.tries)):
+        found.blames_setup = True
         found.doubt = (
-            "The target also goes wrong on a trivial model of this opset, type and kind of shape. "
-            "Check how it is set up."
+            "The target also goes wrong on a trivial model of this opset, type and kind of shape."
         )
+    elif size <= 1 and not fault and _changes_its_inputs(search):
+        found.blames_setup = True
+        found.doubt = "The function also goes wrong on a model that only copies these inputs."
     elif fault and size > 1 and found.culprit is not None:
         _try_stand_ins(search, found)
     if found.doubt:
@@ -72,6 +76,24 @@ def _fails_on_anything(search: Narrowing) -> bool:
         return problem.answer(control, search.fault) is Answer.SAME
     try:
         return not problem.yardstick(piece).agrees(outcome.results[0])
+    except ReferenceFailed:
+        return False
+
+
+def _changes_its_inputs(search: Narrowing) -> bool:
+    """A function that preprocesses an input, by its name, makes its first reader look wrong."""
+    problem, piece = search.problem, search.subject.piece(search.best.selection)
+    graph = piece.model.graph
+    given = [value for value in graph.input if value.name in problem.graph.inputs]
+    copies = any(node.op_type == "Identity" for node in graph.node)
+    if problem.target.capabilities.builds_once or copies or not given:
+        return False
+    control = replace(piece, model=copying(piece.model, given))
+    outcome = problem.attempt(control)
+    try:
+        return bool(
+            outcome and outcome.first and not problem.yardstick(control).agrees(outcome.first)
+        )
     except ReferenceFailed:
         return False
 

@@ -68,6 +68,10 @@ class Investigation:
             )
         if self._problem.refusal:
             self._result.notes.append(f"Some pieces could not be tried. {self._problem.refusal}")
+            if any(found.culprit is None for found in self._result.diagnoses):
+                self._result.next_step = (
+                    "Make your function or hook take any model, as noted below."
+                )
         return self._result
 
     def _run(self) -> None:

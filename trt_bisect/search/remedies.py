@@ -29,7 +29,8 @@ def remedies(problem: Problem, found: Diagnosis) -> Iterator[Remedy]:
     for wider in _node_sets(problem, found):
         if problem.target.capabilities.has_layer_precision or _has_narrow_types(subject, wider):
             yield Remedy(widened=wider)
-    for options in problem.target.capabilities.alternatives:
+    is_unparsed = found.trial.failure and found.trial.failure.phase == "parse"
+    for options in () if is_unparsed else problem.target.capabilities.alternatives:
         if found.verdict != "overflow" or "fp16" in options:
             yield Remedy(options=dict(options))
     if found.needs_dynamic_shape:

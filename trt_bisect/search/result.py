@@ -52,6 +52,8 @@ class Diagnosis:
     """What overflows or is undefined, or why the reference is the suspect."""
     doubt: str | None = None
     """Why no node is named."""
+    blames_setup: bool = False
+    """Whether the target goes wrong with none of the user's nodes too."""
     needs_dynamic_shape: bool = False
     hidden_by_marking: bool = False
     behind_another: bool = False
@@ -169,9 +171,9 @@ class Result:
     diagnoses: list[Diagnosis] = field(default_factory=list)
     agreement: Agreement | None = None
     reason: str | None = None
-    """Why the verdict is `unchecked` or `inconclusive`, when no diagnosis says."""
+    """Why the verdict is what it is, when no diagnosis says and it is no plain `match`."""
     next_step: str | None = None
-    """What to do about that reason."""
+    """What to do about that reason, or about a fault with no culprit."""
     sample: int = 0
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)

@@ -61,6 +61,8 @@ class WrongValues:
 
     def _confirm_suspects(self) -> None:
         for suspect in self.scan.suspects:
+            if self._is_set_up_wrong():
+                return
             if suspect not in self._left:
                 continue
             if len(self.found) >= _MOST_FINDINGS or self.unconfirmed >= _MOST_UNCONFIRMED:
@@ -76,6 +78,8 @@ class WrongValues:
 
     def _bisect_what_is_left(self) -> None:
         for _ in range(_MOST_FINDINGS):
+            if self._is_set_up_wrong():
+                break
             untouched = not self.found and not self.set_aside
             if not untouched:
                 self._foresee([self._left])
@@ -103,6 +107,10 @@ class WrongValues:
                 self.set_aside += absent
                 self.found = [kept for kept in self.found if not any(kept is x for x in absent)]
                 break
+
+    def _is_set_up_wrong(self) -> bool:
+        """Then any other piece would only show the same."""
+        return any(each.blames_setup for each in self.found)
 
     def _follow(self, trial: Trial) -> None:
         search = narrowed(self._problem, trial)

@@ -11,6 +11,7 @@ from onnx import ModelProto
 
 from trt_bisect.graph import types
 from trt_bisect.graph.index import Graph
+from trt_bisect.report import words
 from trt_bisect.report.page.render import clipped
 from trt_bisect.tensors import Array, format_shape
 
@@ -103,8 +104,11 @@ def _boxes(
             for name in graph.writes[index]
         ]
         lines = [clipped(each, _LONGEST_LINE) for each in (node.op_type, node.name)]
+        settings = [clipped(each, _LONGEST_LINE) for each in words.attributes(node)]
+        lines += _some(settings) if node.name == culprit else []
         lines += [*_some(constants), *_some(results)]
         title = f"{node.name}: {', '.join(reads)} → {', '.join(graph.writes[index])}"
+        title = "\n".join([title, *words.attributes(node)])
         box = Box("culprit" if node.name == culprit else "node", row, lines, title)
         for lane in (lanes[name] for name in flowing if name in lanes):
             while lane[-1].row < row - 1:

@@ -116,6 +116,27 @@ def test_swapped_inputs_and_input_dtype():
     assert "copied as int64 into a buffer that the engine reads as int32" in hint
 
 
+def test_all_inputs_copied_as_the_wrong_type():
+    model = parse(
+        """(int64[8] a, int64[8] b) => (float[8] y)
+        { p = Gather(table, a) q = Gather(table, b) y = Sub(p, q) }""",
+        table=(table := normal(16)),
+    )
+    a, b = np.arange(8), np.arange(8, 16)
+    outputs = table[a.view(np.int32)[:8]] - table[b.view(np.int32)[:8]]
+    (hint,) = tb.compare(model, {"a": a, "b": b}, outputs=outputs).hints
+    assert "Each of the inputs ['a', 'b'] was copied as int64" in hint
+
+
+def test_integers_that_were_never_written():
+    model = parse("(int32[2, 8] x) => (int32[2, 8] y) { y = Neg(x) }")
+    x = np.arange(1, 17, dtype=np.int32).reshape(2, 8)
+    (hint,) = tb.compare(model, x, outputs=-x * np.int32([[1], [0]])).hints
+    assert "only the first 1 of 2" in hint
+    x[1, 1:] = 0
+    assert not tb.compare(model, x, outputs=-x * np.int32([[1], [0]])).hints
+
+
 CLASSIFIER = parse(
     """(float[2, 3, 8, 6] image) => (float[2, 4] scores, int64[2] label) {
     maps = Conv(image, w, b) scores = ReduceMean<axes=[2, 3], keepdims=0>(maps)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, types
-from trt_bisect.judge import mistakes
+from trt_bisect.judge import misfeeding, misreading
 from trt_bisect.judge.difference import distance, norm, relative
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
@@ -44,7 +44,7 @@ class Hints:
     def plain(self) -> Tensors:
         """The outputs as the user's code takes them."""
         return {
-            name: mistakes.plain_reading(each, self._expected[name], self._dtypes[name])
+            name: misreading.plain_reading(each, self._expected[name], self._dtypes[name])
             for name, each in self._given.items()
         }
 
@@ -84,7 +84,7 @@ class Hints:
             yield (), self._inputs
         seen = {_digest(self._inputs)}
         # Of two mistakes with one effect, the one that comes later is the more specific.
-        for misfeed in reversed(mistakes.misfeeds(self._inputs)):
+        for misfeed in reversed(misfeeding.misfeeds(self._inputs)):
             if len(misfeed.hints) == count:
                 inputs = self._inputs | misfeed.changed()
                 if (digest := _digest(inputs)) not in seen:
@@ -124,12 +124,12 @@ class Hints:
                     "Bind buffers by name, not by position."
                 ]
             given = self._given[source]
-            yield source, swap, mistakes.plain_reading(given, expected, dtype)
-            for hints, array in mistakes.misreadings(name, given, expected, dtype):
+            yield source, swap, misreading.plain_reading(given, expected, dtype)
+            for hints, array in misreading.misreadings(name, given, expected, dtype):
                 yield source, (*swap, *hints), array
             # Missing values would fit any mistake, so they are not combined with a guess.
             if source == name and not is_misfed:
-                omitted = mistakes.omissions(name, given, expected, dtype)
+                omitted = misreading.omissions(name, given, expected, dtype)
                 yield from ((source, hints, array) for hints, array in omitted)
 
 

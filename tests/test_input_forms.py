@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -160,6 +161,17 @@ def test_a_lone_input_needs_no_name():
     }
     for given in (x, *(written(name, data) for name, data in files.items())):
         np.testing.assert_array_equal(load_case(chain(), given).samples[0]["x"], x, strict=True)
+
+
+@pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs /dev/fd")
+@pytest.mark.parametrize("form", [npy, lambda x: npz(x=x).read_bytes(), np.ndarray.tobytes])
+def test_an_input_from_a_pipe(form):
+    x, (reading, writing) = normal(2, 8), os.pipe()
+    os.write(writing, form(x))
+    os.close(writing)
+    with os.fdopen(reading):
+        (sample,) = load_case(chain(), f"/dev/fd/{reading}").samples
+    np.testing.assert_array_equal(sample["x"], x, strict=True)
 
 
 def test_pytorch_tensors_that_numpy_cannot_take():

@@ -35,10 +35,11 @@ def as_array(value: Any, role: str) -> Array:
 def read_arrays(path: Path, role: str) -> Tensors | Array:
     """The arrays of an .npz file, or the one array of an .npy file."""
     with opened(path, role) as file:
-        return parse_arrays(file if file.seekable() else BytesIO(file.read()), str(path), role)
+        return parse_arrays(file, str(path), role)
 
 
 def parse_arrays(file: IO[bytes], origin: str, role: str) -> Tensors | Array:
+    file = file if file.seekable() else BytesIO(file.read())
     try:
         if file.read(2) != b"PK":
             return _parse_array(file, origin)

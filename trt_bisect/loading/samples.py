@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_bisect.errors import BisectError
-from trt_bisect.loading.arrays import as_array, read_arrays
+from trt_bisect.loading.arrays import as_array, parse_arrays
 from trt_bisect.loading.data_sets import read_sets, read_tensor
 from trt_bisect.loading.files import opened, read_file
 from trt_bisect.loading.json_files import read_json
@@ -53,17 +53,18 @@ def read_samples(path: Path, kind: str, names: Collection[str]) -> list[Any]:
             f"{path} is a pickle, which could run code and is never opened. "
             f"Save the {role} with numpy.savez(path, name=array)."
         )
+    # A pipe can be opened only once.
     with opened(path, role) as file:
-        is_numpy = file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04"))
-    if is_numpy or suffix in (".npy", ".npz"):
-        return [read_arrays(path, role)]
+        if file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04")) or suffix in (".npy", ".npz"):
+            return [parse_arrays(file, str(path), role)]
+        # Text or a picture would pass for raw numbers whenever its size happened to fit.
+        is_raw = suffix in _RAW_SUFFIXES or not suffix or kind == "output"
+        if is_raw and suffix not in (".json", ".pb"):
+            return [file.read()]
     if suffix == ".json":
         return from_json(read_json(path, role), path)
     if suffix == ".pb":
         return [read_tensor(path, kind)[1]]
-    # Text or a picture would pass for raw numbers whenever its size happened to fit.
-    if suffix in _RAW_SUFFIXES or not suffix or kind == "output":
-        return [read_file(path, role)]
     raise BisectError(
         f"It is not clear what {path} holds. Give an .npz, .npy, .json or .pb file, "
         "or raw bytes in a .bin file."

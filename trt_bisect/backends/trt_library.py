@@ -17,7 +17,7 @@ from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.profiles import first_admitting
 from trt_bisect.graph.trivial import trivial_model
-from trt_bisect.loading.files import read_file
+from trt_bisect.loading.files import opened, read_file
 from trt_bisect.tensors import Profile, Tensors
 
 if TYPE_CHECKING:
@@ -32,8 +32,9 @@ _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
 class Library:
     def __init__(self, options: "TensorRT", worker: int) -> None:
         self._options = options
-        if options.engine and not Path(options.engine).exists():
-            raise BisectError(f"Cannot read the engine {options.engine}. Check the path.")
+        if options.engine:
+            with opened(Path(options.engine), "engine"):
+                pass  # So that a wrong path is named before a missing GPU.
         self._trt = trt = _import_tensorrt()
         self._errors: list[str] = []
         self._logger = _make_logger(trt, self._errors)

@@ -13,7 +13,7 @@ from trt_bisect.errors import BisectError
 if TYPE_CHECKING:
     from trt_bisect.backends.trt import TensorRT
 
-_UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _PRECISION_ALTERNATIVES = {
     "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
     "or use TensorRT 10.",
@@ -26,7 +26,7 @@ def workspace_bytes(size: float | str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d*)?)\s*(?:([KMG])(?:I?B)?|(B))?", str(size).strip().upper())
     if not found:
         raise BisectError(f"The workspace {size!r} is not a size. Give MiB, or text such as '20G'.")
-    return int(float(found[1]) * _UNITS[found[2] or found[3] or "M"])
+    return int(float(found[1]) * UNITS[found[2] or found[3] or "M"])
 
 
 def is_rtx(trt: Any) -> bool:

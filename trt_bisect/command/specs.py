@@ -4,9 +4,8 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Iterator
 
+from trt_bisect.backends.trt_options import UNITS
 from trt_bisect.tensors import Shape
-
-_BYTES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def shapes(text: str) -> dict[str, Shape]:
@@ -42,7 +41,7 @@ def workspace_pool(text: str) -> str:
 def in_bytes(size: str) -> str:
     """Polygraphy reads a bare number as bytes, where trtexec reads MiB."""
     found = re.fullmatch(r"(\d+(?:\.\d*)?(?:E\+?\d{1,2})?)([KMG]?)", size.upper())
-    return f"{int(float(found[1]) * _BYTES[found[2]])}B" if found else size
+    return f"{int(float(found[1]) * UNITS[found[2] or 'B'])}B" if found else size
 
 
 def tolerance(text: str) -> float:

@@ -72,6 +72,12 @@ def dynamic_groups(
     return list(groups.values())
 
 
+def spanning(usual: Shape, shapes: Sequence[Shape]) -> tuple[Shape, Shape, Shape]:
+    """The narrowest bounds that admit shapes of one rank."""
+    sizes = list(zip(*shapes, strict=True))
+    return tuple(map(min, sizes)), usual, tuple(map(max, sizes))
+
+
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 

@@ -74,6 +74,14 @@ def relative(error: Array, expected: Array) -> float:
     return size / scale if scale else size
 
 
+def gap(expected: Array, actual: Array) -> float:
+    """The L2 norm of the error; inf if the shapes differ, or only one side is finite somewhere."""
+    if expected.shape != actual.shape:
+        return math.inf
+    error = distance(expected, actual)
+    return norm(error) if error.max(initial=0) < math.inf else math.inf
+
+
 def describe(
     tensor: str, expected: Array, actual: Array, error: Array, allowance: Array, noise: float
 ) -> Difference:

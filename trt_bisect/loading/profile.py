@@ -133,5 +133,4 @@ def _matters(value: ValueInfoProto, bounds: tuple[Shape, Shape, Shape]) -> bool:
 def _spanning(name: str, shapes: Sequence[Shape]) -> tuple[Shape, Shape, Shape]:
     if len({len(shape) for shape in shapes}) > 1:
         raise BisectError(f"The samples of '{name}' differ in rank. Check them one at a time.")
-    sizes = list(zip(*shapes, strict=True))
-    return tuple(map(min, sizes)), shapes[0], tuple(map(max, sizes))
+    return ranges.spanning(shapes[0], shapes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge.difference import Difference, distance, relative
+from trt_bisect.judge.difference import Difference, gap, norm
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.search.result import Seen
 from trt_bisect.tensors import Array, Shape
@@ -95,10 +95,8 @@ class TensorRecord:
 
 
 def _error(expected: Array, actual: Array) -> float:
-    if expected.shape != actual.shape:
-        return _INFINITE
-    error = distance(expected, actual)
-    return relative(error, expected) if error.max(initial=0) < _INFINITE else _INFINITE
+    size = gap(expected, actual)
+    return size / (norm(expected) or 1.0) if size < _INFINITE else size
 
 
 def _own_error(own: Difference) -> float:

@@ -10,13 +10,14 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from trt_bisect.graph import cut, edit, types
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.profiles import spanning
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.generate import generate
 from trt_bisect.search.problem import Problem, Trial
 from trt_bisect.search.result import Result
 from trt_bisect.search.subject import Piece, Subject
-from trt_bisect.tensors import Profile, Shape, Tensors, cast, is_float
+from trt_bisect.tensors import Profile, Tensors, cast, is_float
 from trt_bisect.trials.budget import BudgetSpent
 
 
@@ -32,7 +33,8 @@ def without_gaps(problem: Problem, lacking: Sequence[int]) -> Rest | None:
     subject, graph = problem.subject, problem.graph
     needed = graph.ancestors(graph.producers(graph.outputs))
     kept = needed.difference(lacking)
-    taken = [name for name in cut.entering(graph, kept) if name not in graph.inputs]
+    used = dict.fromkeys(cut.entering(graph, kept))
+    taken = [name for name in used if name not in graph.inputs]
     operands = (name for index in lacking for name in graph.reads[index])
     checked = [
         name
@@ -60,13 +62,13 @@ def without_gaps(problem: Problem, lacking: Sequence[int]) -> Rest | None:
         if not all(run.first for run in runs):
             return None
         shapes += ({name: run.results[0][name].shape for name in taken} for run in runs)
+    at_opt = shapes[2 if len(shapes) > 1 else 0]  # The sample's, then any at min, opt and max.
     inputs = list(graph.inputs.values())
     for name, array in fed.items():
-        low, usual, high = _span([each[name] for each in shapes])
+        low, usual, high = spanning(at_opt[name], [each[name] for each in shapes])
         dims = [least if least == most else None for least, most in zip(low, high, strict=True)]
         inputs.append(cut.declare(name, array, dims))
         profile |= {name: (low, usual, high)} if low != high else {}
-    used = set(cut.entering(graph, kept))
     model = cut.extract(
         graph, kept, [x for x in inputs if x.name in used], [declared[name] for name in checked]
     )
@@ -120,9 +122,3 @@ def _declarations(subject: Subject, names: Sequence[str]) -> dict[str, ValueInfo
 
 def _is_float(kind: types.TensorType) -> bool:
     return bool(kind.element) and is_float(kind.dtype)
-
-
-def _span(shapes: Sequence[Shape]) -> tuple[Shape, Shape, Shape]:
-    """Of the sample's shape, then any at the profile's min, opt and max."""
-    sizes = list(zip(*shapes, strict=True))
-    return tuple(map(min, sizes)), shapes[2 if len(shapes) > 1 else 0], tuple(map(max, sizes))

@@ -10,10 +10,10 @@ from trt_bisect.graph import walk
 from trt_bisect.graph.trivial import TRIVIAL_SHAPE, copying, trivial_model
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.search.narrow import Narrowing
-from trt_bisect.search.problem import Answer, Trial
+from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.subject import Piece, Selection
-from trt_bisect.tensors import Profile
+from trt_bisect.tensors import Profile, Tensors
 
 # A time-out that needs more nodes than this is more likely a slow build than a hang.
 _LARGEST_HANG = 4
@@ -74,10 +74,7 @@ def _fails_on_anything(search: Narrowing) -> bool:
     if search.fault or not outcome.results:
         control = Trial(search.best.selection, outcome.failure)
         return problem.answer(control, search.fault) is Answer.SAME
-    try:
-        return not problem.yardstick(piece).agrees(outcome.results[0])
-    except ReferenceFailed:
-        return False
+    return _is_wrong(problem, piece, outcome.results[0])
 
 
 def _changes_its_inputs(search: Narrowing) -> bool:
@@ -90,10 +87,12 @@ def _changes_its_inputs(search: Narrowing) -> bool:
         return False
     control = replace(piece, model=copying(piece.model, given))
     outcome = problem.attempt(control)
+    return bool(outcome and outcome.first and _is_wrong(problem, control, outcome.first))
+
+
+def _is_wrong(problem: Problem, control: Piece, actual: Tensors) -> bool:
     try:
-        return bool(
-            outcome and outcome.first and not problem.yardstick(control).agrees(outcome.first)
-        )
+        return not problem.yardstick(control).agrees(actual)
     except ReferenceFailed:
         return False
 

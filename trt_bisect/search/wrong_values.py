@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable
 
-from trt_bisect.judge.difference import distance, norm
+from trt_bisect.judge.difference import gap
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.diagnose import conclude, diagnose, narrowed
@@ -215,7 +215,7 @@ class WrongValues:
         moved = {name: _gap(expected, predicted, name) for name in expected if name in actual}
         if any(moved[name] for name in wrong):
             return True
-        if any(gap > _CLEARLY * _gap(expected, actual, name) for name, gap in moved.items()):
+        if any(far > _CLEARLY * _gap(expected, actual, name) for name, far in moved.items()):
             return False
         found.reach = "unseen"
         # Overflow or an undefined value that changes no output is nothing to mend.
@@ -258,7 +258,4 @@ class WrongValues:
 
 
 def _gap(expected: Tensors, other: Tensors, name: str) -> float:
-    if expected[name].shape != other[name].shape:
-        return float("inf")
-    error = distance(expected[name], other[name])
-    return norm(error) if error.max(initial=0) < float("inf") else float("inf")
+    return gap(expected[name], other[name])

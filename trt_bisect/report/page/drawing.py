@@ -90,7 +90,7 @@ def _boxes(
     boxes: list[Box] = []
     lanes: dict[str, list[Box]] = {}  # A tensor's writer, then its bend in each later row.
     for index in shown:
-        node, reads = graph.nodes[index], list(dict.fromkeys(graph.reads[index]))
+        node, reads = graph.nodes[index], graph.reads[index]
         flowing = [name for name in reads if name not in fixed]
         fresh = [name for name in flowing if name not in lanes][: 2 * _MOST_OPERANDS]
         row = max((lanes[name][0].row + 1 for name in flowing if name in lanes), default=1)
@@ -104,11 +104,12 @@ def _boxes(
             for name in graph.writes[index]
         ]
         lines = [clipped(each, _LONGEST_LINE) for each in (node.op_type, node.name)]
-        settings = [clipped(each, _LONGEST_LINE) for each in words.attributes(node)]
-        lines += _some(settings) if node.name == culprit else []
+        settings = words.attributes(node)
+        if node.name == culprit:
+            lines += _some([clipped(each, _LONGEST_LINE) for each in settings])
         lines += [*_some(constants), *_some(results)]
         title = f"{node.name}: {', '.join(reads)} → {', '.join(graph.writes[index])}"
-        title = "\n".join([title, *words.attributes(node)])
+        title = "\n".join([title, *settings])
         box = Box("culprit" if node.name == culprit else "node", row, lines, title)
         for lane in (lanes[name] for name in flowing if name in lanes):
             while lane[-1].row < row - 1:

@@ -28,7 +28,7 @@ def clipped(name: str, most: int) -> str:
 
 @functools.cache
 def _environment() -> Any:
-    import jinja2  # Every worker imports this package, and none draws.
+    import jinja2  # Here, since most calls from a script draw nothing.
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),

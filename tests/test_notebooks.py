@@ -25,18 +25,24 @@ def shown(notebook):
 
 
 def stored_and_fresh(name):
-    return shown(read(name)), shown(notebooks.execute(read(name), skip_gpu_cells=True))
+    return read(name), notebooks.execute(read(name), skip_gpu_cells=True)
 
 
 def test_a_first_bisection(rtx):
-    for build, nodes, crash in stored_and_fresh("first_bisection"):
+    for notebook in stored_and_fresh("first_bisection"):
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+        pages = [output.get("data", {}).get("text/html", "") for output in outputs]
+        assert any("insert_point is not in bb" in page for page in pages)
+        assert any("crashes while running" in page for page in pages)
+        build, nodes, crash = shown(notebook)
         assert "insert_point is not in bb" in build
         assert "['branch', 'resize']" in nodes
         assert "crashes while running the model, at 'squash'" in crash
 
 
 def test_fp16_or_my_own_code():
-    for fp16, strict, buffer, colours, neither, _ in stored_and_fresh("fp16_or_my_own_code"):
+    for notebook in stored_and_fresh("fp16_or_my_own_code"):
+        fp16, strict, buffer, colours, neither, _ = shown(notebook)
         assert fp16.startswith("match") and strict == "'rounding'"
         assert "Hint" in buffer and "int32" in buffer
         assert "BGR" in colours

@@ -59,6 +59,7 @@ def main():
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--no-workaround", action="store_true")
     parser.add_argument("--save", type=Path, help="a new folder for reports and reproducers")
+    parser.add_argument("--reference", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--fp16", action="store_true")
     parser.add_argument("--noTF32", action="store_true")
     parser.add_argument("--tacticSources")
@@ -79,7 +80,8 @@ def main():
     steps["workaround"] = not args.no_workaround
     limits = {"timeout": args.timeout, "max_seconds": args.max_seconds, "cache": None}
     limits["workers"] = args.workers
-    run = partial(run_case, save=args.save, target=target, **limits, **steps)
+    sides = {"target": target, "reference": tb.OnnxRuntime(args.reference)}
+    run = partial(run_case, save=args.save, **sides, **limits, **steps)
     with ProcessPoolExecutor(args.jobs) as pool:
         for row, description in pool.map(run, folders):
             print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -4,6 +4,7 @@ An edit changes values and shapes, so it can make a model invalid, or bring out 
 another defect. A search that accepted any error would drift to those, and blame the wrong node.
 """
 
+import logging
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Problem, Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.subject import Piece, Selection, Subject
+
+logger = logging.getLogger(__name__)
 
 # An error this many times its allowance is beyond doubt. A smaller one may fade by half at most.
 _CLEAR_MARGIN = 10.0
@@ -113,7 +116,8 @@ class SameFault:
     def confirm(self, shown: Shown, *, is_minimal: bool) -> Diagnosis | None:
         """Put it through the controls that the original passed."""
         search = Narrowing(shown.problem, shown.trial)
-        search.finished = is_minimal
+        # A culprit that was named in a larger piece is not in doubt because this one is large.
+        search.finished = is_minimal or self._found.culprit is not None
         found = conclude(search, self._evaluator, is_known=len(shown.suspects) == 1)
         name = None if found.culprit is None else found.nodes[found.culprit].name
         was_steady = self._found.repeats and not self._found.repeats.is_flaky
@@ -122,6 +126,7 @@ class SameFault:
             or (shown.suspects and name not in shown.suspects)
             or (was_steady and found.repeats and found.repeats.is_flaky)
         ):
+            logger.info("The controls give %s at %s, %s", found.verdict, name, found.repeats)
             return None
         return self._inherit(found)
 

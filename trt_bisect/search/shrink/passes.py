@@ -32,20 +32,22 @@ class Shrinking:
         self._stages: list[Shown] = []
 
     def run(self) -> Diagnosis:
+        found = self._shrink_and_confirm()
+        # The controls of a flaky fault take hundreds of builds, and may fail by chance.
+        if found is None and self._found.tries == 1:
+            self._shrinker.confirms_each_step = True
+            found = self._shrink_and_confirm()
+        return found or self._found
+
+    def best_so_far(self) -> Diagnosis:
+        """Runs nothing, so it is safe after Ctrl-C."""
+        best = self._shrinker.best
+        return (best is not self._fault.start and self._fault.unconfirmed(best)) or self._found
+
+    def _shrink_and_confirm(self) -> Diagnosis | None:
+        """If no stage passes the controls, the shrinker is left at its start."""
+        self._shrink()
         shrinker = self._shrinker
-        if self._tensors and not self._found.needs_dynamic_shape:
-            tensors.make_static(shrinker)
-        if self._tensors:
-            # Now, since later cuts make inputs whose ranges depend on each other.
-            tensors.narrow_profile(shrinker)
-        self._remove_nodes()
-        while self._tensors:
-            count = size(shrinker.best.piece)[0]
-            tensors.narrow_profile(shrinker)
-            tensors.shrink_dimensions(shrinker)
-            self._remove_nodes()
-            if size(shrinker.best.piece)[0] == count:
-                break
         # A step can pass by luck, as when an engine reads memory that it never wrote.
         while self._stages:
             shown = self._stages[-1]
@@ -60,12 +62,23 @@ class Shrinking:
                 return found
             self._stages.pop()
             shrinker.best = self._stages[-1] if self._stages else self._fault.start
-        return self._found
+        return None
 
-    def best_so_far(self) -> Diagnosis:
-        """Runs nothing, so it is safe after Ctrl-C."""
-        best = self._shrinker.best
-        return (best is not self._fault.start and self._fault.unconfirmed(best)) or self._found
+    def _shrink(self) -> None:
+        shrinker = self._shrinker
+        if self._tensors and not self._found.needs_dynamic_shape:
+            tensors.make_static(shrinker)
+        if self._tensors:
+            # Now, since later cuts make inputs whose ranges depend on each other.
+            tensors.narrow_profile(shrinker)
+        self._remove_nodes()
+        while self._tensors:
+            count = size(shrinker.best.piece)[0]
+            tensors.narrow_profile(shrinker)
+            tensors.shrink_dimensions(shrinker)
+            self._remove_nodes()
+            if size(shrinker.best.piece)[0] == count:
+                break
 
     def _remove_nodes(self) -> None:
         """When this ends, every pass has been refused on the best piece itself."""

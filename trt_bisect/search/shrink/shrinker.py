@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from trt_bisect.graph import bodies, resize, rewire, types, walk
 from trt_bisect.graph.index import Graph
-from trt_bisect.search.same_fault import SameFault
+from trt_bisect.search.same_fault import SameFault, Shown
 from trt_bisect.search.subject import Piece, Selection, Subject
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ class Shrinker:
     def __init__(self, fault: SameFault, needed: Collection[str]) -> None:
         """`needed` are the nodes that the start is known to lose the fault without."""
         self.fault, self.best = fault, fault.start
+        self.confirms_each_step = False
+        """Whether an edit must pass all of the culprit's controls, which takes several builds."""
         self._refused: set[bytes] = set()
         self.bodies_run: dict[str, str | None] = {}
         """For each If and Loop, the body that it ran before any edit could change that."""
@@ -43,7 +45,7 @@ class Shrinker:
         if size(piece) >= to_beat or (digest := _digest(piece)) in self._refused:
             return False
         shown = self.fault.shown_by(piece, self.best.suspects if suspects is None else suspects)
-        if shown is None or size(shown.piece) >= to_beat or self.fault.has_drifted(shown):
+        if shown is None or size(shown.piece) >= to_beat or not self._keeps_the_culprit(shown):
             self._refused.add(digest)
             return False
         self.best = shown
@@ -77,6 +79,11 @@ class Shrinker:
         real = subject.real_nodes(subject.whole.nodes)
         kept = [index for index in real if subject.graph.nodes[index].name not in names]
         return subject.piece(Selection(subject.close(kept)))
+
+    def _keeps_the_culprit(self, shown: Shown) -> bool:
+        if self.fault.has_drifted(shown):
+            return False
+        return not self.confirms_each_step or bool(self.fault.confirm(shown, is_minimal=False))
 
     def _note_bodies(self) -> None:
         for node in self.subject.graph.nodes:

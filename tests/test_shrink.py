@@ -294,3 +294,31 @@ def test_shrinking_refuses_a_fault_that_an_edit_brought_out():
     report = shrink(chain(9), target=target)
     assert (report.culprit.name, report.findings[0].is_minimal) == ("T8", True)
     assert len(node_names(report)) == 4
+
+
+def test_shrinking_starts_over_when_its_result_fails_the_controls():
+    """With T2 bypassed, marking brings out a fault in T1, which would then take the blame."""
+
+    def target(model, inputs, profile):
+        if not targets.feeds(model, "T1", "T7"):
+            return targets.healthy(model, inputs, profile)
+        moves = "t1" in targets.outputs(model) and not targets.find(model, "T2")
+        return Planted("T1" if moves else "T7")(model, inputs, profile)
+
+    report = shrink(chain(9), target=target)
+    assert (report.culprit.name, node_names(report)) == ("T7", ["T1", "T2", "T7"])
+    assert report.findings[0].is_minimal
+
+
+def test_the_tensors_of_a_failure_shrink_when_its_nodes_may_not():
+    target = targets.fused("T1", "T2", effect=targets.refuse)
+    report = shrink(chain(4), target=target, shrink_nodes=False)
+    assert (report.culprit.name, set(shapes(report).values())) == ("T2", {(1, 1)})
+
+
+def test_a_stopped_search_keeps_a_wrong_piece_of_a_model_whose_outputs_agree():
+    model = parse("(float[8] x) => (float[8] y) { a = Exp(x) b = Neg(a) y = Relu(b) }")
+    report = shrink(model, target=Planted("A"), max_builds=4)
+    assert (report.verdict, report.culprit, node_names(report)) == ("inconclusive", None, ["A"])
+    assert "a piece that was cut from it gave wrong values" in text(report)
+    assert_reproduces(Planted("A"), report)

@@ -277,6 +277,15 @@ class Investigation:
                 found.doubt += " Overflow and undefined results are not ruled out."
             found.attach(problem.subject, problem.best or whole)
             result.add(found)
+        elif problem.best:
+            found = Diagnosis("inconclusive")
+            found.doubt = f"The search {stopped} before it came to one node."
+            found.reason = (
+                "The model's outputs are within rounding, but a piece that was cut from it gave "
+                "wrong values. Cutting can cause that, and so can overflow or an undefined result."
+            )
+            found.attach(problem.subject, problem.best)
+            result.add(found)
         else:
             result.verdict, result.reason = "inconclusive", f"The search {stopped}."
             result.next_step = "Run it again, and let it go on for longer."

@@ -76,10 +76,9 @@ def reproducer_cells(model, inputs, target):
     return size, "yes" if report.verdict == "wrong" else "no"
 
 
-def ours(case, folder, target, later_steps):
+def ours(case, folder, target, options):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         least, description = fresh.submit(floor, folder, target).result()
-    steps = {} if later_steps else ONLY_LOCATE
     with watching() as seen:
         logger.debug("Starting")
         report = tb.bisect(
@@ -87,7 +86,7 @@ def ours(case, folder, target, later_steps):
             folder / "inputs.npz",
             target=target,
             cache=folder / "cache",
-            **steps,
+            **options,
         )
         returned = time.perf_counter() - seen.started
         logger.debug("Returned: %s", report)
@@ -136,6 +135,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--peer-jobs", type=int, default=1, help="chains at once; 0: skip them")
     parser.add_argument("--no-later-steps", action="store_true", help="shrinking, the workaround")
+    parser.add_argument("--max-seconds", type=float, help="for each call of trt_bisect")
     parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
     parser.add_argument("--verbose", action="store_true", help="log each build with its time")
     args = parser.parse_args()
@@ -147,6 +147,7 @@ def main():
         target = tb.TensorRT(tf32=False, tactic_sources=args.tacticSources)
         flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
         flags += ["--load-timing-cache", "timings", "--save-timing-cache", "timings"]
+    options = {"max_seconds": args.max_seconds, **(ONLY_LOCATE if args.no_later_steps else {})}
     cases = {name: BENCHMARKS[name] for name in args.names or BENCHMARKS}
     columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Whole call s,"
     columns += "Builds,Nodes built,Reproducer nodes,Fails"
@@ -156,7 +157,7 @@ def main():
         folders = {name: Path(scratch, name) for name in cases}
         for name, case in cases.items():
             write_case(case, args.models, folders[name])
-            row, later, description = ours(case, folders[name], target, not args.no_later_steps)
+            row, later, description = ours(case, folders[name], target, options)
             show(f"`{name}`", "trt_bisect", *row)
             print(f"{name} on {description}. {later}", file=sys.stderr, flush=True)
         faulty = [name for name, case in cases.items() if case.tolerance and args.peer_jobs]

@@ -322,3 +322,11 @@ def test_a_stopped_search_keeps_a_wrong_piece_of_a_model_whose_outputs_agree():
     assert (report.verdict, report.culprit, node_names(report)) == ("inconclusive", None, ["A"])
     assert "a piece that was cut from it gave wrong values" in text(report)
     assert_reproduces(Planted("A"), report)
+
+
+@pytest.mark.parametrize("limit", [None, 18])
+@pytest.mark.parametrize("plant", [targets.fused, targets.downstream])
+def test_the_report_says_when_the_error_may_begin_before_the_culprit(plant, limit):
+    report = shrink(chain(4), target=plant("T1", "T2"), max_builds=limit)
+    assert report.culprit.name == "T2"
+    assert ("may begin in any of these nodes" in text(report)) == (plant is targets.fused)

@@ -195,6 +195,8 @@ def _needs(found: Diagnosis) -> Iterator[str]:
         yield "A dynamic shape: with fixed shapes it is gone."
     if found.hidden_by_marking:
         yield "Inner tensors that are not marked: with them as outputs it is gone."
+    if found.may_start_earlier and found.verdict == "wrong" and found.culprit is not None:
+        yield "The culprit's result is wrong, but the error may begin in any of these nodes."
 
 
 def _proof(found: Diagnosis) -> Iterator[str]:

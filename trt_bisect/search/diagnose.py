@@ -164,6 +164,8 @@ def _look_inside(search: Narrowing, found: Diagnosis) -> None:
         return
     inside = scan(problem, best.selection)
     writer = problem.graph.producer[output]
+    is_alone = len(search.subject.main_nodes(search.nodes)) <= 1
+    found.may_start_earlier = writer not in inside.suspects and not is_alone
     if not inside.suspects:
         found.hidden_by_marking = bool(inside.own) and not inside.unseen and problem.tries == 1
     elif writer in inside.suspects:
@@ -179,6 +181,7 @@ def _look_inside(search: Narrowing, found: Diagnosis) -> None:
         if output in wrong and wrong[0] in marks:
             search.adopt(shown)
             found.culprit, found.doubt, found.passes_without_culprit = inner, None, False
+            found.may_start_earlier = False
 
 
 def _vary_shapes(search: Narrowing, found: Diagnosis) -> None:

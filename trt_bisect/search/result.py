@@ -56,6 +56,8 @@ class Diagnosis:
     """Whether the target goes wrong with none of the user's nodes too."""
     needs_dynamic_shape: bool = False
     hidden_by_marking: bool = False
+    may_start_earlier: bool = False
+    """Whether marking could not show that the error is the culprit's own."""
     behind_another: bool = False
     """Whether it showed only once an earlier failure was cut out."""
     passes_without_culprit: bool = False

@@ -137,6 +137,7 @@ class SameFault:
         found = Diagnosis(self._found.verdict, doubt=self._found.doubt, reason=self._found.reason)
         if len(shown.suspects) == 1:
             found.culprit = shown.problem.graph.position(*shown.suspects)
+        found.may_start_earlier = self._found.may_start_earlier
         found.attach(shown.problem.subject, shown.trial)
         return self._inherit(found)
 

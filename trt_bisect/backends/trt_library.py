@@ -15,7 +15,7 @@ from trt_bisect.backends import cuda, identity, trt_options
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.errors import BisectError
-from trt_bisect.graph.profiles import first_admitting
+from trt_bisect.graph.profiles import first_admitting, spanning
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.loading.files import opened, read_file
 from trt_bisect.tensors import Profile, Tensors
@@ -162,10 +162,9 @@ class Library:
         for tensor in map(network.get_input, range(network.num_inputs)):
             name = tensor.name
             if tensor.is_shape_tensor:
-                given = [sample[name].ravel().tolist() for sample in samples]
-                sizes = list(zip(*given, strict=True))
-                spanning = (list(map(min, sizes)), given[0], list(map(max, sizes)))
-                result.set_shape_input(name, *map(list, profile.get(name, spanning)))
+                given = [tuple(sample[name].ravel().tolist()) for sample in samples]
+                bounds = profile.get(name, spanning(given[0], given))
+                result.set_shape_input(name, *map(list, bounds))
             elif -1 in tuple(tensor.shape):
                 result.set_shape(name, *profile.get(name, [samples[0][name].shape] * 3))
             else:

@@ -270,25 +270,23 @@ class Investigation:
         result.notes.append(f"The search {stopped}. This is the best result so far.")
         if result.diagnoses:
             return
+        doubt = f"The search {stopped} before it came to one node."
         if whole and (whole.failure or whole.wrong):
-            found = Diagnosis("fails" if whole.failure else "wrong")
-            found.doubt = f"The search {stopped} before it came to one node."
-            if whole.wrong:
-                found.doubt += " Overflow and undefined results are not ruled out."
-            found.attach(problem.subject, problem.best or whole)
-            result.add(found)
+            doubt += " Overflow and undefined results are not ruled out." if whole.wrong else ""
+            found = Diagnosis("fails" if whole.failure else "wrong", doubt=doubt)
+            trial = problem.best or whole
         elif problem.best:
-            found = Diagnosis("inconclusive")
-            found.doubt = f"The search {stopped} before it came to one node."
+            found, trial = Diagnosis("inconclusive", doubt=doubt), problem.best
             found.reason = (
                 "The model's outputs are within rounding, but a piece that was cut from it gave "
                 "wrong values. Cutting can cause that, and so can overflow or an undefined result."
             )
-            found.attach(problem.subject, problem.best)
-            result.add(found)
         else:
             result.verdict, result.reason = "inconclusive", f"The search {stopped}."
             result.next_step = "Run it again, and let it go on for longer."
+            return
+        found.attach(problem.subject, trial)
+        result.add(found)
 
 
 def _side_notes(search: WrongValues) -> list[str]:

@@ -54,12 +54,13 @@ def load_model(source: ModelSource) -> ModelProto:
 def _read(path: Path) -> bytes:
     with files.opened(path, "model") as file:
         files.refuse_other_format(file.peek(files.HEAD_BYTES), str(path))  # It may be gigabytes.
-        if os.fstat(file.fileno()).st_size > PROTOBUF_LIMIT:
+        if (size := os.fstat(file.fileno()).st_size) > PROTOBUF_LIMIT:
             raise BisectError(
                 f"{path} is over 2 GB, which no ONNX file can be. "
                 "Give the .onnx file, with its weights in external files beside it."
             )
-        return file.read()
+        # After a peek, a read with no size copies everything twice. A pipe has no size.
+        return file.read(size or -1)
 
 
 def _parse(data: bytes, origin: str) -> ModelProto:

@@ -85,6 +85,36 @@ def test_the_report_is_the_same_with_more_workers(target):
     assert answer(one) == answer(four)
 
 
+@pytest.mark.parametrize(
+    "fault", [Planted("add12"), targets.fused("mul12", "add12")], ids=["shown", "hidden"]
+)
+def test_a_fault_is_confirmed_while_the_marked_model_still_builds(tmp_path, fault):
+    confirmed, tally = tmp_path / "confirmed", tmp_path / "marked"
+
+    def slow_when_marked(model, inputs, profile):
+        if len(model.graph.output) == 80:
+            deadline = time.monotonic() + 60
+            while not confirmed.exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            with tally.open("a") as file:
+                print(confirmed.exists(), file=file)
+        return fault(model, inputs, profile)
+
+    with watching() as seen:
+        seen.addFilter(lambda record: "Confirmed" in record.msg and confirmed.touch())
+        report = locate(residual_model(80), target=slow_when_marked, workers=4)
+    assert [each.culprit.name for each in report.findings] == ["add12"]
+    assert tally.read_text().split() == ["True"]
+
+
+def test_a_segment_that_no_output_needs_is_not_blamed():
+    model = residual_model(80)
+    model.graph.output[0].name = "add14"
+    target = Planted("add17", shift=50, base=targets.fused("mul3", "add3"))
+    report = locate(model, target=target, workers=4)
+    assert [each.culprit.name for each in report.findings] == ["add3"]
+
+
 def test_nodes_built_stay_few_and_a_second_call_builds_nothing(tmp_path):
     options = {"target": targets.fused("mul66", "add66"), "workers": 4, "cache": tmp_path}
     with watching() as seen:

@@ -133,3 +133,18 @@ def test_a_hidden_fault_in_a_large_model_costs_few_nodes_built(block):
     assert (report.culprit.name, len(names(report))) == (f"add{block}", 2)
     assert len(seen.sizes) == report.builds
     assert seen.nodes <= 8 * 400
+
+
+def test_a_window_that_trips_over_another_fault_is_split():
+    """Only one window holds the pair, and it does not run."""
+
+    def is_that_window(model, _):
+        nodes = model.graph.node
+        return (nodes[0].name, nodes[-1].name) == ("matmul8", "add11")
+
+    pair = targets.fused("add9", "matmul10")
+    target = Planted("add11", is_that_window, effect=targets.refuse, base=pair)
+    with watching() as seen:
+        report = locate(residual_model(96), target=target)
+    assert report.culprit.name == "matmul10"
+    assert not [size for size in seen.sizes if 16 < size < 94]

@@ -17,6 +17,7 @@ from trt_bisect.search.given_outputs import check_outputs
 from trt_bisect.search.problem import Problem, Trial
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.scan import first_order
+from trt_bisect.search.segments import segment_orders
 from trt_bisect.search.shape_samples import shape_samples
 from trt_bisect.search.subject import Subject
 from trt_bisect.search.unrunnable import explain_reference_failure
@@ -123,13 +124,16 @@ class Investigation:
         if target.width == 1 or capabilities.cannot_run or not capabilities.takes_any_model:
             return
         whole, is_large = problem.subject.whole, len(problem.graph.nodes) > _WORTH_ALL_WORKERS
-        target.warm_up(2)
+        target.warm_up(None if is_large else 2)
         if len(self._case.samples) == 1:
-            problem.foresee([first_order(problem, whole)])
+            marked = first_order(problem, whole)
+            problem.foresee([marked])
+            # Cutting a dynamic model runs the reference at its largest shapes, which can be slow.
+            if not self._case.profiles:
+                problem.foresee([marked, *segment_orders(problem)])
         self._first_yardstick = problem.yardstick(problem.subject.piece(whole))
         self._first_yardstick.look_ahead(typical=True)
         if is_large:
-            target.warm_up()
             self._reference.runner.warm_up()
 
     def _add_shapes(self) -> None:

@@ -17,6 +17,8 @@ _SHORT_PATIENCE = 8
 _LARGE = 64
 # A piece of more nodes than this is first tried in windows of a sixth, which overlap by half.
 _MEDIUM, _WINDOWS_APART = 24, 6
+# If more windows than this cannot tell, the cause is one that their halves would have too.
+_MOST_UNCLEAR = 3
 
 
 class Narrowing:
@@ -84,9 +86,10 @@ class Narrowing:
         order = sorted(self.nodes)
         return order[position] if position is not None and position < len(order) else None
 
-    def first_orders(self) -> Iterator[Order]:
-        """What `run` is likely to build first."""
-        return self._orders(self._small_windows())
+    def small_windows(self) -> list[set[int]]:
+        """What `run` is likely to try first."""
+        order = self.subject.main_nodes(self.nodes)
+        return self._windows(order, _WINDOWS_APART) if len(order) > _MEDIUM else []
 
     def _closed(self, nodes: Iterable[int]) -> frozenset[int]:
         return self.subject.close(self.nodes.intersection(nodes))
@@ -118,21 +121,32 @@ class Narrowing:
         up to under twice the piece, can be built all at once, and find a fault that spans under
         a twelfth of it. The two large ones find any that spans under a quarter.
         """
-        for windows in (self._small_windows, self._large_windows):
-            while candidates := windows():
-                before = self.nodes
-                self._offer_until_one_fails([x for x in candidates if self._closed(x) != before])
-                if self.nodes == before:
-                    break
-                self._follow_hints()
+        while self._step_into(self.small_windows()) or self._step_into(self._unclear_halves()):
+            self._follow_hints()
+        while self._step_into(self._large_windows()):
+            self._follow_hints()
 
-    def _small_windows(self) -> list[set[int]]:
-        order = self.subject.main_nodes(self.nodes)
-        if len(order) <= _MEDIUM:
-            return []
-        ends = [len(order) * half // (2 * _WINDOWS_APART) for half in range(2 * _WINDOWS_APART + 1)]
+    def _step_into(self, windows: Sequence[set[int]]) -> bool:
+        before = self.nodes
+        self._offer_until_one_fails([each for each in windows if self._closed(each) != before])
+        return self.nodes != before
+
+    def _windows(self, order: Sequence[int], apart: int) -> list[set[int]]:
+        """`apart` of them side by side, and one across each seam."""
+        ends = [len(order) * half // (2 * apart) for half in range(2 * apart + 1)]
         spans = zip(ends, ends[2:], strict=False)
         return [self.subject.with_support(order[start:end]) for start, end in spans]
+
+    def _unclear_halves(self) -> list[set[int]]:
+        """A window that trips over another fault may still hold this one."""
+        unclear = [
+            self.subject.main_nodes(window)
+            for window in self.small_windows()
+            if Answer.UNKNOWN in self.problem.answers(Selection(self._closed(window)), self.fault)
+        ]
+        if len(unclear) > _MOST_UNCLEAR:
+            return []
+        return [half for order in unclear for half in self._windows(order, 2)]
 
     def _large_windows(self) -> list[set[int]]:
         order = self.subject.main_nodes(self.nodes)

@@ -140,10 +140,21 @@ class Problem:
             if yardstick := self._planned[order][0].yardstick:
                 yardstick.look_ahead()
 
+    @contextlib.contextmanager
+    def meanwhile(self, order: Order) -> Iterator[None]:
+        """Let a long build go on, whatever else is foreseen in here."""
+        plans = self._planned.pop(order, None) or [self._plan(order)]
+        yield
+        self._planned[order] = plans
+
     def has_passed(self, selection: Selection, fault: Failure | None) -> bool:
         """Whether the piece was tried, and was always clear."""
+        return self.answers(selection, fault) == {Answer.CLEAR}
+
+    def answers(self, selection: Selection, fault: Failure | None) -> set[Answer]:
+        """What the piece's trials so far have shown."""
         trials = self._history.get((selection, fault is None), [])
-        return {self.answer(trial, fault) for trial in trials} == {Answer.CLEAR}
+        return {self.answer(trial, fault) for trial in trials}
 
     def answer(self, trial: Trial, fault: Failure | None) -> Answer:
         if trial.was_refused:

@@ -65,6 +65,11 @@ class _Marks:
         return [*batch, *(cut.leaving(self._graph, self._selection.nodes) if is_last else ())]
 
 
+def fits_in_memory(subject: Subject) -> bool:
+    """Whether all the model's inner tensors can be marked at once."""
+    return _Marks(subject, subject.whole).fits
+
+
 def first_order(problem: Problem, selection: Selection) -> Order:
     """The build that `scan` starts with."""
     marks = _Marks(problem.subject, selection)
@@ -83,13 +88,12 @@ def scan(problem: Problem, selection: Selection) -> Scan:
         trial = problem.run(marked, judge=False)
         if trial.actual:
             result.seen |= trial.actual if marks.fits else on_disk(trial.actual)
-            own = _own_errors(problem, problem.subject.piece(marked), trial.actual)
+            own = own_errors(problem, problem.subject.piece(marked), trial.actual)
             judged = own if marks.fits else marks.judged_with(batch)
             result.own |= {name: own[name] for name in judged if name in own}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
             batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
-    wrong = (name for name, each in result.own.items() if each.is_wrong)
-    result.suspects = sorted(set(problem.graph.producers(wrong)))
+    result.suspects = suspects_in(problem.graph, result.own)
     result.unseen = sum(name not in result.own for name in marks.tensors)
     for each in result.own.values():
         if each.is_wrong:
@@ -97,7 +101,11 @@ def scan(problem: Problem, selection: Selection) -> Scan:
     return result
 
 
-def _own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Difference]:
+def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
+    return sorted(set(graph.producers(name for name, each in own.items() if each.is_wrong)))
+
+
+def own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Difference]:
     values = problem.subject.values
     every = {
         name: values.typed(name, array)

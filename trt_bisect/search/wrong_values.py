@@ -2,16 +2,17 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from trt_bisect.judge.difference import gap
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.diagnose import conclude, diagnose, narrowed
 from trt_bisect.search.narrow import Narrowing
-from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.problem import Answer, Order, Problem, Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.scan import Scan, first_order, scan
+from trt_bisect.search.segments import likeliest_suspect, segment_orders
 from trt_bisect.search.subject import Piece, Selection
 from trt_bisect.tensors import Tensors
 
@@ -46,10 +47,10 @@ class WrongValues:
 
     def run(self) -> None:
         problem, whole = self._problem, self._subject.whole
-        if self._whole.wrong:  # In case marking hides the fault.
-            windows = Narrowing(problem, self._whole).first_orders()
-            problem.foresee(itertools.chain([first_order(problem, whole)], windows))
+        if self._whole.wrong:
+            self._get_ahead_of(first_order(problem, whole))
         else:
+            problem.foresee([first_order(problem, whole)])
             problem.target.wind_down()
         problem.target.progress.enter("Checking each node")
         self.scan = scan(problem, whole)
@@ -58,6 +59,19 @@ class WrongValues:
             self._bisect_what_is_left()
         elif not self.found and self._marking_made_it_better():
             self._follow_the_excess()
+
+    def _get_ahead_of(self, marked: Order) -> None:
+        """The marked model takes longest to build. With workers to spare, find a fault sooner."""
+        problem = self._problem
+        windows = [each & self._left for each in Narrowing(problem, self._whole).small_windows()]
+        if segments := segment_orders(problem):
+            problem.target.progress.enter("Checking segments")
+            with problem.meanwhile(marked):
+                suspect = likeliest_suspect(problem, segments)
+                if suspect not in self._left or not self._confirm(suspect):
+                    self._follow_first_wrong(windows)
+        # The windows are for a fault that marking hides.
+        problem.foresee(itertools.chain([marked], self._orders([] if segments else windows)))
 
     def _confirm_suspects(self) -> None:
         for suspect in self.scan.suspects:
@@ -68,13 +82,19 @@ class WrongValues:
             if len(self.found) >= _MOST_FINDINGS or self.unconfirmed >= _MOST_UNCONFIRMED:
                 self.is_complete = False
                 return
-            pieces = [self._around(suspect, radius) for radius in _RADII]
-            self._foresee(pieces)
-            trials = map(self._check, pieces)
-            if trial := next((each for each in trials if each and each.wrong), None):
-                self._follow(trial)
-            else:
+            if not self._confirm(suspect):
                 self.unconfirmed += 1
+
+    def _confirm(self, suspect: int) -> bool:
+        return self._follow_first_wrong([self._around(suspect, radius) for radius in _RADII])
+
+    def _follow_first_wrong(self, pieces: Sequence[set[int]]) -> bool:
+        for position, nodes in enumerate(pieces):
+            self._foresee(pieces[position:])
+            if (trial := self._check(nodes)) and trial.wrong:
+                self._follow(trial)
+                return True
+        return False
 
     def _bisect_what_is_left(self) -> None:
         for _ in range(_MOST_FINDINGS):
@@ -129,9 +149,12 @@ class WrongValues:
         subject = self._subject
         return subject.close(subject.with_support(subject.main_nodes(nodes)))
 
-    def _foresee(self, pieces: Iterable[Iterable[int]]) -> None:
+    def _orders(self, pieces: Iterable[Iterable[int]]) -> Iterator[Order]:
         distinct = dict.fromkeys(filter(None, map(self._closed, pieces)))
-        self._problem.foresee(self._problem.orders_to_check(map(Selection, distinct), None))
+        yield from self._problem.orders_to_check(map(Selection, distinct), None)
+
+    def _foresee(self, pieces: Iterable[Iterable[int]]) -> None:
+        self._problem.foresee(self._orders(pieces))
 
     def _check(self, nodes: Iterable[int]) -> Trial | None:
         chosen = self._closed(nodes)

@@ -2,7 +2,7 @@
 
 A search is written as if builds ran one at a time. It may announce those that it is likely to
 need, and idle workers then start on them. Only a build that is asked for reaches the cache or
-the search, so the answer does not depend on the number of workers.
+the search, so the answer does not depend on which build ends first.
 """
 
 import concurrent.futures
@@ -86,7 +86,7 @@ class Runner:
         self.weight_bytes = 0
         """The size of the largest model to come, which limits the number of workers."""
         self.trials = 0
-        """Builds asked for. Unlike `builds`, it is the same with any cache and any workers."""
+        """Builds asked for. Unlike `builds`, it leaves out the unwanted and counts the recalled."""
         self.recalled = 0
         """How many builds the cache saved."""
 
@@ -115,12 +115,17 @@ class Runner:
         return self._pool.builds
 
     @property
-    def width(self) -> int:
-        """How many builds are worth announcing at once. At 1, none starts before it is needed."""
-        if self._is_replaying or self._budget.counts_builds:
+    def workers(self) -> int:
+        """How many builds may run at once. Unlike `width`, it is the same with any cache."""
+        if self._budget.counts_builds:
             return 1
         chosen = self._workers.choose(self.capabilities, self.weight_bytes)
         return int(min(chosen, self._pool.most))
+
+    @property
+    def width(self) -> int:
+        """How many builds are worth announcing at once. At 1, none starts before it is needed."""
+        return 1 if self._is_replaying else self.workers
 
     def start(self) -> None:
         """Start one worker, without waiting for it."""

@@ -148,3 +148,13 @@ def test_a_window_that_trips_over_another_fault_is_split():
         report = locate(residual_model(96), target=target)
     assert report.culprit.name == "matmul10"
     assert not [size for size in seen.sizes if 16 < size < 94]
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_segments_lead_to_every_fault_in_graph_order(seed):
+    model, inputs, profile = random_graph(seed, steps=70, dynamic=seed % 2, structures=True)
+    nodes = float_nodes(model)
+    first, second = (nodes[at].name for at in sorted(random.Random(seed).sample(range(60), 2)))
+    target = Planted(second, shift=20, base=Planted(first))
+    report = locate(model, inputs, profile=profile, target=target, workers=4)
+    assert [each.culprit.name for each in report.findings] == [first, second]

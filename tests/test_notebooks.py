@@ -50,10 +50,12 @@ def test_fp16_or_my_own_code():
 
 
 def test_cells_that_need_a_gpu_are_skipped_and_keep_their_output():
-    notebook = read("dynamic_width")
-    notebook.cells[-1].outputs = [nbformat.v4.new_output("stream", text="stored")]
-    ops, *_, last = shown(notebooks.execute(notebook, skip_gpu_cells=True))
-    assert "Softmax" in ops and last == "stored"
+    stored, fresh = map(shown, stored_and_fresh("dynamic_width"))
+    ops, before, report, bug, after = fresh
+    assert fresh == stored and "Softmax" in ops
+    assert before.startswith("wrong") and after.startswith("match")
+    assert "at 'image' (Reshape)" in report
+    assert all("TensorRT 8.5.1.7" in each for each in (before, report, bug, after))
 
 
 def test_the_code_of_those_cells_with_a_planted_fault():

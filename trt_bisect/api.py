@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
 from trt_bisect.report.live import live_progress
+from trt_bisect.report.record import Record
 from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.story import Sides
@@ -98,33 +99,17 @@ def bisect(
     Raises:
         BisectError: The model, inputs or set-up need mending.
     """
-    check_seconds("timeout", timeout)
-    budget = Budget(max_seconds, max_builds)
-    tolerance = Tolerance(atol, rtol, accept)
-    steps = Steps(shrink_nodes, shrink_tensors, workaround, neutral)
-    room, crew = Room(max_marked_bytes), Workers(workers, executor)
-    backend, trusted = _target_backend(target), _reference_backend(reference)
-    with (
-        contextlib.ExitStack() as files,
-        live_progress(progress) as live,
-        Runner(backend, timeout, budget, Cache.open(cache), crew, live) as tested,
-        Runner(trusted, None, budget.time_only(), None, crew.for_reference(), live) as first,
-        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only(), progress=live) as second,
-    ):
-        live.count_builds = lambda: tested.builds
-        tested.start()
-        first.start()
-        case = load_case(model, inputs, profile)
-        _note_reference(trusted, case)
-        tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
-        if executor is None:  # Another machine could not read the file.
-            light = files.enter_context(spilled(case.graph.model))
-            case = case if light is case.graph.model else replace(case, graph=Graph(light))
-        evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
-        search = Investigation(case, tested, Reference(first, room), evaluator, tolerance, steps)
-        result = search.run()
-        sides = Sides(tested.as_started, first.as_started, tested.builds, backend, timeout)
-        return Report(result, case, sides)
+    plan = _Plan(
+        Steps(shrink_nodes, shrink_tensors, workaround, neutral),
+        timeout,
+        progress,
+        cache,
+        Budget(max_seconds, max_builds),
+        Tolerance(atol, rtol, accept),
+        Room(max_marked_bytes),
+        Workers(workers, executor),
+    )
+    return _search(model, inputs, profile, target, reference, plan)
 
 
 def rerun(
@@ -145,19 +130,19 @@ def rerun(
     The other arguments are those of `bisect`.
     """
     saved = Reproducer.load(folder)
-    return bisect(
+    record = saved._record
+    return _search(
         Path(folder, "model.onnx"),
         saved.inputs,
-        profile=saved.profile,
-        target=from_settings(saved._record.settings) if target is None else target,
-        reference=reference,
-        timeout=saved._record.timeout if timeout is None else timeout,
-        cache=None,
-        shrink_nodes=False,
-        shrink_tensors=False,
-        workaround=False,
-        neutral=neutral,
-        progress=progress,
+        saved.profile,
+        from_settings(record.settings) if target is None else target,
+        reference,
+        _Plan(
+            Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=neutral),
+            record.timeout if timeout is None else timeout,
+            progress,
+            saved=record,
+        ),
     )
 
 
@@ -239,6 +224,55 @@ def assert_match(result: Report | Sweep) -> None:
         raise BisectError("assert_match takes a result. Write tb.assert_match(tb.bisect(model)).")
     if result.verdict != "match":
         raise AssertionError(str(result))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How one search is to be run."""
+
+    steps: Steps
+    timeout: float | None
+    progress: bool
+    cache: CacheChoice = None
+    budget: Budget = field(default_factory=Budget)
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    room: Room = field(default_factory=Room)
+    crew: Workers = field(default_factory=Workers)
+    saved: Record | None = None
+
+
+def _search(
+    model: ModelSource,
+    inputs: Any,
+    profile: Any,
+    target: Backend | RunFunction | None,
+    reference: Backend | RunFunction | None,
+    plan: _Plan,
+) -> Report:
+    timeout, budget, crew = plan.timeout, plan.budget, plan.crew
+    check_seconds("timeout", timeout)
+    backend, trusted = _target_backend(target), _reference_backend(reference)
+    with (
+        contextlib.ExitStack() as files,
+        live_progress(plan.progress) as live,
+        Runner(backend, timeout, budget, Cache.open(plan.cache), crew, live) as tested,
+        Runner(trusted, None, budget.time_only(), None, crew.for_reference(), live) as first,
+        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only(), progress=live) as second,
+    ):
+        live.count_builds = lambda: tested.builds
+        tested.start()
+        first.start()
+        case = load_case(model, inputs, profile)
+        _note_reference(trusted, case)
+        tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
+        if crew.executor is None:  # Another machine could not read the file.
+            light = files.enter_context(spilled(case.graph.model))
+            case = case if light is case.graph.model else replace(case, graph=Graph(light))
+        evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
+        judge = Reference(first, plan.room)
+        result = Investigation(case, tested, judge, evaluator, plan.tolerance, plan.steps).run()
+        started = tested.as_started, first.as_started
+        return Report(result, case, Sides(*started, tested.builds, backend, timeout, plan.saved))
 
 
 def _backend(given: Backend | RunFunction) -> Backend:

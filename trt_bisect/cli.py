@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import difflib
 import logging
 import os
 import sys
@@ -32,6 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         "doctor": (parsers.doctor_parser, _doctor),
     }
     words = foreign.without_program(list(sys.argv[1:] if argv is None else argv))
+    if words and words[0] not in commands and _is_bare(words[0]):
+        for near in difflib.get_close_matches(words[0], commands, 1, 0.65):
+            _tell(f"trt-bisect: There is no command or file '{words[0]}'. Did you mean '{near}'?")
+            return _BAD_INPUT
     parser, action = commands[words.pop(0) if words and words[0] in commands else "run"]
     args = parser().read(words)
     if args.passed_over:
@@ -50,6 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def _is_bare(word: str) -> bool:
+    """Whether it is neither a flag nor a path."""
+    return word.isalpha() and not os.path.lexists(word)
 
 
 def _run(args: argparse.Namespace) -> Report:

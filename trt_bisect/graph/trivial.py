@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from trt_bisect.tensors import Tensors
 
 TRIVIAL_SHAPE = (2, 4)
 
@@ -27,5 +29,22 @@ def copying(model: ModelProto, copied: Sequence[ValueInfoProto]) -> ModelProto:
         helper.make_node("Identity", [source.name], [result.name], result.name)
         for source, result in zip(copied, results, strict=True)
     ]
-    graph = helper.make_graph(nodes, "probe", model.graph.input, results)
+    return _with_inputs_of(model, nodes, results)
+
+
+def returning(model: ModelProto, outputs: Tensors) -> ModelProto:
+    """It has the inputs of `model`, and these of its outputs as constants."""
+    nodes = [
+        helper.make_node("Constant", [], [name], f"probe_{n}", value=numpy_helper.from_array(array))
+        for n, (name, array) in enumerate(outputs.items())
+    ]
+    return _with_inputs_of(model, nodes, [x for x in model.graph.output if x.name in outputs])
+
+
+def _with_inputs_of(
+    model: ModelProto, nodes: Sequence[NodeProto], outputs: Sequence[ValueInfoProto]
+) -> ModelProto:
+    weights = {weight.name for weight in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    graph = helper.make_graph(nodes, "probe", inputs, outputs)
     return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)

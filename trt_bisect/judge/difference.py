@@ -82,6 +82,11 @@ def gap(expected: Array, actual: Array) -> float:
     return norm(error) if error.max(initial=0) < math.inf else math.inf
 
 
+def relative_gap(expected: Array, actual: Array) -> float:
+    size = gap(expected, actual)
+    return size / (norm(expected) or 1.0) if size < math.inf else size
+
+
 def describe(
     tensor: str, expected: Array, actual: Array, error: Array, allowance: Array, noise: float
 ) -> Difference:

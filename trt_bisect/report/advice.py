@@ -1,5 +1,7 @@
 """What to do next, in one sentence."""
 
+from trt_bisect.report.data import culprit_as_data
+from trt_bisect.report.record import Record
 from trt_bisect.search.result import Diagnosis, Result, Verdict
 
 _FOR_A_SWEEP: dict[Verdict, str] = {
@@ -20,7 +22,7 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function
     if found.verdict == "inconclusive":
         return "Do not report this as a defect before you have ruled out the cause below."
     if result.hints:
-        return "Mend your own code, as the hint below says."
+        return f"Mend your {'function' if is_function else 'own code'}, as the hint below says."
     if not can_search:
         return "Bisect the model on these inputs, to see whether a new engine does the same."
     if found.blames_setup and is_function:
@@ -52,6 +54,19 @@ def without_fault(result: Result, *, is_own_code: bool, has_other_shapes: bool) 
     if has_other_shapes:
         return "Other shapes of the profile may be wrong, so run `sweep` too."
     return "If your application still goes wrong, give its own outputs to `compare`."
+
+
+def for_rerun(result: Result, saved: Record, usual: str) -> str:
+    if result.verdict == "match":
+        return "The saved fault is gone, so bisect the whole model to see whether it is right too."
+    if not result.diagnoses or result.verdict == "inconclusive":
+        return usual
+    found = result.diagnoses[0]
+    failure = found.trial.failure if found.trial else None
+    now = (found.verdict, failure and failure.phase, culprit_as_data(found))
+    if now == (saved.verdict, saved.phase, saved.culprit):
+        return "The saved fault is still there."
+    return f"This is not the fault that was saved. {usual}"
 
 
 def for_sweep(verdict: Verdict) -> str:

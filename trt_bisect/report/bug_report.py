@@ -22,6 +22,10 @@ _ENVIRONMENT = {
 _KINDS = {"parse": "Parse", "build": "Build", "run": "Runtime", None: "Accuracy"}
 _MOST_NODES = 40
 _TO_FILL_IN = "_to be filled in_"
+_NOT_TENSORRT = (
+    "**The fault was found with {}.** The scripts below run TensorRT with its default settings, "
+    "and may not show it. To replay it as found, call `trt_bisect.rerun(folder, target=...)`."
+)
 
 
 def bug_report(
@@ -41,6 +45,8 @@ def bug_report(
     nodes = list(map(_as_call, model.graph.node[:_MOST_NODES]))
     if extra := len(model.graph.node[_MOST_NODES:]):
         nodes.append(f"and {extra} more")
+    is_tensorrt = "tensorrt" in about
+    unknown = "none found" if is_tensorrt else _TO_FILL_IN
     ran = f"Yes: {_plain(record.reference)} gave `expected.npz`." if expected else "Not checked."
     parts = [
         f"# {title}{'' if gpu == 'none' else f' on GPU {gpu}'}",
@@ -59,18 +65,19 @@ def bug_report(
         ),
         "**Actual**: "
         + ("The failure above." if record.phase else "The outputs in `actual.npz`.")
-        + (" The verbose log is `target.log`." if "tensorrt" in about else ""),
+        + (" The verbose log is `target.log`." if is_tensorrt else ""),
         "## Environment",
         *(
-            f"**{label}**: {_plain(about.get(key, 'none found'))}"
+            f"**{label}**: {_plain(about[key]) if key in about else unknown}"
             for key, label in _ENVIRONMENT.items()
         ),
         f"**Baremetal or Container**: {_TO_FILL_IN}",
         "## Relevant Files",
         "**Model link**: `model.onnx`, in the attached folder with its inputs.",
         "## Steps To Reproduce",
+        *(() if is_tensorrt else [_NOT_TENSORRT.format(_plain(record.target))]),
         "**Commands or scripts**: `python3 reproduce.py` needs only TensorRT, cuda-python and "
-        "NumPy, and exits with an error while the fault exists. `trtexec.sh` builds the same "
+        "NumPy, and exits with an error if TensorRT has the fault. `trtexec.sh` builds the same "
         "engine, and `polygraphy.sh` is:",
         _block([command.rstrip()], "sh"),
         f"**Have you tried the latest release?**: {_TO_FILL_IN}",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge.difference import Difference, gap, norm
+from trt_bisect.judge.difference import Difference, relative_gap
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.search.result import Seen
 from trt_bisect.tensors import Array, Shape
@@ -66,7 +66,7 @@ class TensorRecord:
                 actual = (seen.marked if name in seen.own else seen.outputs).get(name)
                 if actual is None or name not in seen.expected:
                     continue
-                carried[name] = total = _error(seen.expected[name], actual)
+                carried[name] = total = relative_gap(seen.expected[name], actual)
                 own = seen.own.get(name)
                 yield Layer(
                     node,
@@ -92,11 +92,6 @@ class TensorRecord:
         if found[0] is None and found[1] is None:
             raise BisectError(f"Neither side gave a value for '{name}'. The report says why.")
         return Values(*(None if each is None else each.copy() for each in found))
-
-
-def _error(expected: Array, actual: Array) -> float:
-    size = gap(expected, actual)
-    return size / (norm(expected) or 1.0) if size < _INFINITE else size
 
 
 def _own_error(own: Difference) -> float:

@@ -58,7 +58,8 @@ class Report:
         reproducer: A small model that was run and failed, or None.
         findings: Every independent fault, in graph order. The first sets the four above.
         workaround: A change with which the whole model agreed, or None.
-        hints: Mistakes in the calling code that would explain the outputs given to `compare`.
+        hints: Mistakes in the calling code that would explain the outputs given to `compare`,
+            or those of a function.
         builds: How many times the target built a model.
         log: What the target printed for the untouched model.
     """
@@ -84,7 +85,10 @@ class Report:
         blamed = (found.inside or finding.culprit for found, finding in pairs)
         self._tensors = TensorRecord(case.graph, result.seen, {x.name for x in blamed if x})
         self._figures = [
-            Figures(finding.reproducer, (found.before_shrinking or found).trial)
+            Figures(
+                None if found.blames_setup else finding.reproducer,
+                (found.before_shrinking or found).trial,
+            )
             for found, finding in pairs
         ]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
-from trt_bisect.backends.custom import Custom
 from trt_bisect.loading.case import Case
 from trt_bisect.report import advice, words, workaround
 from trt_bisect.report.layout import Section
+from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
 
 
@@ -20,6 +20,8 @@ class Sides:
     builds: int = 0
     backend: Backend | None = None
     timeout: float | None = None
+    saved: Record | None = None
+    """For a rerun, what the reproducer showed when it was saved."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,22 @@ class Story:
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
     can_search = sides.backend is not None and sides.target.takes_any_model
-    is_function = isinstance(sides.backend, Custom)
+    is_function = sides.target.is_function
     sections = [
         Section(
             found.verdict,
             words.headline(found),
             advice.for_fault(found, result, can_search=can_search, is_function=is_function),
-            list(words.details(found)),
+            list(words.details(found, is_rerun=sides.saved is not None)),
         )
         for found in result.diagnoses
     ] or [_without_fault(result, case, sides)]
+    if sides.saved:
+        step = advice.for_rerun(result, sides.saved, sections[0].next_step)
+        sections[0] = replace(sections[0], next_step=step)
+    if len(sections) > 1:
+        for number, section in enumerate(sections, 1):
+            section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))
     sections[0].paragraphs[:0] = [("Hint", hint) for hint in result.hints]
     if result.skipped:
         sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))

@@ -84,7 +84,9 @@ def headline(found: Diagnosis) -> str:
     return f"The target computes wrong values{at}."
 
 
-def details(found: Diagnosis, *, of_reproducer: bool = False) -> Iterator[tuple[str, str]]:
+def details(
+    found: Diagnosis, *, of_reproducer: bool = False, is_rerun: bool = False
+) -> Iterator[tuple[str, str]]:
     """Labelled paragraphs. The figures are for the user's own values, unless `of_reproducer`."""
     trial = found.trial
     measured = found if of_reproducer else found.before_shrinking or found
@@ -99,10 +101,10 @@ def details(found: Diagnosis, *, of_reproducer: bool = False) -> Iterator[tuple[
         yield "How far off", " ".join(map(_how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
-    if found.piece:
+    if found.piece and not found.blames_setup:
         if needs := " ".join(_needs(found)):
             yield "Also needs" if found.culprit is not None else "Narrowed to", needs
-        yield "Confirmed", " ".join(_proof(found))
+        yield "Confirmed", " ".join(_proof(found, is_rerun))
     if found.neutral:
         kept = "; ".join(found.neutral.kept)
         yield "Neutral", f"The reproducer has neutral names and values. Still original: {kept}."
@@ -199,12 +201,13 @@ def _needs(found: Diagnosis) -> Iterator[str]:
         yield "The culprit's result is wrong, but the error may begin in any of these nodes."
 
 
-def _proof(found: Diagnosis) -> Iterator[str]:
+def _proof(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
     size = count(len(found.others) + (found.culprit is not None), "node")
     if found.before_shrinking and found.piece and not found.neutral and found.piece.inputs:
         size += f" (fed {shapes(found.piece.inputs)})"
     yield f"A reproducer of {size} {_how_often(found.repeats)}"
-    yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
+    if not is_rerun:
+        yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.nodes):
         yield "Q/DQ pairs were not cut apart."
     if found.behind_another:

@@ -62,7 +62,7 @@ def describe(fix: Fix) -> str:
     else:
         proof = "With that the whole model builds. Its values could not be checked here."
     patched = (
-        " The patched model is `report.workaround.model`, or use --save-workaround."
+        " The patched model is report.workaround.model, or use --save-workaround."
         if fix.model
         else ""
     )

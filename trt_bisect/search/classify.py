@@ -66,6 +66,7 @@ def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
                 trial, cause = longer, overflow.cause_of(origin, subject.values)
     found.passes_without_culprit &= found.culprit == graph.position(cause.node)
     found.verdict, found.reason, found.doubt = cause.verdict, cause.reason, None
+    found.blames_setup = False
     found.culprit = graph.position(cause.node)
     found.attach(subject, trial)
     found.needed = [index for index in found.needed if index in found.others]

@@ -7,16 +7,27 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.trivial import TRIVIAL_SHAPE, copying, trivial_model
+from trt_bisect.graph.trivial import TRIVIAL_SHAPE, copying, returning, trivial_model
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.search.narrow import Narrowing
-from trt_bisect.search.problem import Answer, Problem, Trial
+from trt_bisect.search.problem import Answer, Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.subject import Piece, Selection
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.tensors import Profile
 
 # A time-out that needs more nodes than this is more likely a slow build than a hang.
 _LARGEST_HANG = 4
+# A model must stay under protobuf's limit.
+_LARGEST_CONSTANTS = 2**30
+_CHANGES_OUTPUTS = (
+    "The function also goes wrong on a model that only holds the right outputs. "
+    "It may change them, or not run the model that it is given."
+)
+_CHANGES_INPUTS = "The function also goes wrong on a model that only copies these inputs."
+_TAKES_NO_OTHER = (
+    "The function cannot run models with other inputs and outputs, "
+    "so its own part in the result cannot be told from a node's."
+)
 
 
 def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
@@ -38,9 +49,8 @@ def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
         found.doubt = (
             "The target also goes wrong on a trivial model of this opset, type and kind of shape."
         )
-    elif size <= 1 and not fault and _changes_its_inputs(search):
+    elif search.problem.target.capabilities.is_function and _suspect_the_function(search, found):
         found.blames_setup = True
-        found.doubt = "The function also goes wrong on a model that only copies these inputs."
     elif fault and size > 1 and found.culprit is not None:
         _try_stand_ins(search, found)
     if found.doubt:
@@ -66,35 +76,52 @@ def _try_stand_ins(search: Narrowing, found: Diagnosis) -> None:
 
 def _fails_on_anything(search: Narrowing) -> bool:
     """A broken set-up fails on every piece, and the search then ends at the first node."""
-    problem = search.problem
-    piece = _trivial_like(search.subject.piece(search.best.selection))
-    outcome = problem.attempt(piece)
-    if outcome is None:
-        return True
-    if search.fault or not outcome.results:
-        control = Trial(search.best.selection, outcome.failure)
-        return problem.answer(control, search.fault) is Answer.SAME
-    return _is_wrong(problem, piece, outcome.results[0])
+    piece = search.subject.piece(search.best.selection)
+    return _answer(search, _trivial_like(piece)) in (Answer.SAME, None)
 
 
-def _changes_its_inputs(search: Narrowing) -> bool:
-    """A function that preprocesses an input, by its name, makes its first reader look wrong."""
-    problem, piece = search.problem, search.subject.piece(search.best.selection)
+def _suspect_the_function(search: Narrowing, found: Diagnosis) -> bool:
+    """What a function does to a tensor by its name or shape looks like its writer's or reader's.
+
+    So it is given models with the reproducer's own names and shapes, and none of its nodes.
+    """
+    piece, values = search.subject.piece(search.best.selection), search.subject.values
     graph = piece.model.graph
-    given = [value for value in graph.input if value.name in problem.graph.inputs]
-    copies = any(node.op_type == "Identity" for node in graph.node)
-    if problem.target.capabilities.builds_once or copies or not given:
+    written = (value.name for value in graph.output if value.name in search.subject.graph.producer)
+    right = {name: values.typed(name) for name in written if name in values}
+    copied = [value for value in graph.input if value.name in piece.inputs]
+    controls = {}
+    if right and sum(array.nbytes for array in right.values()) <= _LARGEST_CONSTANTS:
+        controls[_CHANGES_OUTPUTS] = returning(piece.model, right)
+    if copied and not search.fault:
+        controls[_CHANGES_INPUTS] = copying(piece.model, copied)
+    answers = set()
+    for doubt, model in controls.items():
+        for _ in range(search.problem.tries):
+            answers.add(answer := _answer(search, replace(piece, model=model)))
+            if answer is Answer.SAME:
+                found.doubt = doubt
+                return True
+    # If it runs a trivial model, what stopped a control is a limit of its runtime.
+    if answers <= {Answer.CLEAR} or _answer(search, _trivial_like(piece)) is Answer.CLEAR:
         return False
-    control = replace(piece, model=copying(piece.model, given))
+    found.doubt = _TAKES_NO_OTHER
+    return True
+
+
+def _answer(search: Narrowing, control: Piece) -> Answer | None:
+    """Whether a model without the user's nodes shows the fault. None if it was refused."""
+    problem = search.problem
     outcome = problem.attempt(control)
-    return bool(outcome and outcome.first and _is_wrong(problem, control, outcome.first))
-
-
-def _is_wrong(problem: Problem, control: Piece, actual: Tensors) -> bool:
+    if outcome is None:
+        return None
+    if search.fault or not outcome.results:
+        return problem.answer(Trial(search.best.selection, outcome.failure), search.fault)
     try:
-        return not problem.yardstick(control).agrees(actual)
+        agrees = problem.yardstick(control).agrees(outcome.results[0])
     except ReferenceFailed:
-        return False
+        return Answer.UNKNOWN
+    return Answer.CLEAR if agrees else Answer.SAME
 
 
 def _trivial_like(piece: Piece) -> Piece:

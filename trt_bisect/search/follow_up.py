@@ -124,7 +124,8 @@ def _hangs(found: Diagnosis) -> bool:
 
 
 def _is_worth_shrinking(found: Diagnosis) -> bool:
-    if found.verdict == "inconclusive":
+    # A smaller model could pass the controls that this one failed, and then blame a node.
+    if found.verdict == "inconclusive" or found.blames_setup:
         return False
     is_steady = found.repeats is not None and not found.repeats.is_flaky
     return found.culprit is not None or (is_steady and not _hangs(found))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trt_bisect.judge.hints import Hints
 from trt_bisect.judge.overflow import overflow_is_harmless
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.tolerance import Tolerance
@@ -64,7 +65,7 @@ class Investigation:
             found.is_withheld = self._steps.neutral and not found.neutral
         if recalled := self._target.recalled:
             self._result.notes.append(
-                f"{recalled} of the builds were not made again, but read from the cache. "
+                f"The cache answered for {recalled} of the builds. "
                 "For new ones, pass cache=None or --no-cache."
             )
         if self._problem.refusal:
@@ -219,6 +220,10 @@ class Investigation:
         result.notes += _side_notes(search)
         breach = self._tolerance.breach(yardstick.expected, whole.actual)
         if search.found:
+            if search.blames_setup and self._target.capabilities.is_function and whole.wrong:
+                self._target.progress.enter("Trying common mistakes")
+                given = {name: Given(array) for name, array in whole.actual.items()}
+                result.hints = Hints(yardstick, given).find(yardstick.precision)
             if self._tolerance.is_given and not breach:
                 result.notes.append("The outputs are within your tolerance all the same.")
             return

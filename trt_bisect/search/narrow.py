@@ -99,8 +99,7 @@ class Narrowing:
         return self.problem.orders_to_check(map(Selection, smaller), self.fault)
 
     def _offer_until_one_fails(self, candidates: Sequence[Iterable[int]]) -> None:
-        for position, nodes in enumerate(candidates):
-            self.problem.foresee(self._orders(candidates[position:]))
+        for nodes in self.problem.in_turn(candidates, self._orders):
             if self.offer(nodes):
                 return
 

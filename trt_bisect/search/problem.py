@@ -5,9 +5,9 @@ import enum
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from trt_bisect.errors import BisectError
 from trt_bisect.judge import failures
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Running a built engine again is cheap, and shows faults that come and go.
 _RUNS_PER_BUILD = 3
+_Item = TypeVar("_Item")
 
 
 class Order(NamedTuple):
@@ -139,6 +140,14 @@ class Problem:
         for order in wanted:
             if yardstick := self._planned[order][0].yardstick:
                 yardstick.look_ahead()
+
+    def in_turn(
+        self, items: Sequence[_Item], orders: Callable[[Sequence[_Item]], Iterable[Order]]
+    ) -> Iterator[_Item]:
+        """Each item, with the builds for it and for those after it foreseen."""
+        for position, item in enumerate(items):
+            self.foresee(orders(items[position:]))
+            yield item
 
     @contextlib.contextmanager
     def meanwhile(self, order: Order) -> Iterator[None]:

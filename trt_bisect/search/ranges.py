@@ -11,6 +11,7 @@ from trt_bisect.graph.profiles import (
     extent,
     first_admitting,
     ranged_by_value,
+    spanning,
     with_size,
 )
 from trt_bisect.judge.values import ModelValues
@@ -72,8 +73,7 @@ class Ranges:
         seen = [shape for shape in corners if shape is not None]
         if profile == self.active or not seen:
             seen.append(actual)
-        sizes = list(zip(*seen, strict=True))
-        return tuple(map(min, sizes)), corners[1] or seen[-1], tuple(map(max, sizes))
+        return spanning(corners[1] or seen[-1], seen)
 
     def sizes(self, name: str) -> list[Shape]:
         """For each dimension, its size in every probe that ran."""

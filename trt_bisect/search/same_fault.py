@@ -143,7 +143,8 @@ class SameFault:
 
     def _inherit(self, found: Diagnosis) -> Diagnosis:
         found.behind_another, found.reach = self._found.behind_another, self._found.reach
-        found.blames_setup |= self._found.blames_setup and found.culprit is None
+        if self._found.blames_setup:
+            found.blames_setup, found.culprit, found.doubt = True, None, self._found.doubt
         return found
 
     def _problem(self, subject: Subject) -> Problem:

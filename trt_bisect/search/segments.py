@@ -5,10 +5,9 @@ Side by side, they are built long before the whole marked model, which still has
 
 import itertools
 import math
-from collections.abc import Iterator
 
 from trt_bisect.graph import cut
-from trt_bisect.judge.difference import gap, norm
+from trt_bisect.judge.difference import relative_gap
 from trt_bisect.search.problem import Order, Problem, Trial
 from trt_bisect.search.scan import first_order, fits_in_memory, own_errors, suspects_in
 from trt_bisect.search.subject import Selection, Subject
@@ -35,23 +34,18 @@ def segment_orders(problem: Problem) -> list[Order]:
 
 def likeliest_suspect(problem: Problem, orders: list[Order]) -> int | None:
     """Judging costs more than building here, so only the segment that is furthest off is judged."""
-    worst = max(_trials(problem, orders), key=lambda trial: _relative_error(problem.subject, trial))
+    trials = (problem.run(each.selection, judge=False) for each in problem.in_turn(orders, list))
+    worst = max(trials, key=lambda trial: _relative_error(problem.subject, trial))
     if not worst.actual:
         return None
     own = own_errors(problem, problem.subject.piece(worst.selection), worst.actual)
     return next(iter(suspects_in(problem.graph, own)), None)
 
 
-def _trials(problem: Problem, orders: list[Order]) -> Iterator[Trial]:
-    for position, order in enumerate(orders):
-        problem.foresee(orders[position:])
-        yield problem.run(order.selection, judge=False)
-
-
 def _relative_error(subject: Subject, trial: Trial) -> float:
     values = subject.values
     errors = (
-        gap(values[name], trial.actual[name]) / (norm(values[name]) or 1)
+        relative_gap(values[name], trial.actual[name])
         for name in cut.leaving(subject.graph, trial.selection.nodes)
         if name in trial.actual and name in values
     )

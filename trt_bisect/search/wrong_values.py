@@ -63,19 +63,24 @@ class WrongValues:
     def _get_ahead_of(self, marked: Order) -> None:
         """The marked model takes longest to build. With workers to spare, find a fault sooner."""
         problem = self._problem
-        windows = [each & self._left for each in Narrowing(problem, self._whole).small_windows()]
         if segments := segment_orders(problem):
             problem.target.progress.enter("Checking segments")
             with problem.meanwhile(marked):
                 suspect = likeliest_suspect(problem, segments)
                 if suspect not in self._left or not self._confirm(suspect):
-                    self._follow_first_wrong(windows)
-        # The windows are for a fault that marking hides.
-        problem.foresee(itertools.chain([marked], self._orders([] if segments else windows)))
+                    self._follow_first_wrong(list(self._windows()))
+        problem.foresee(
+            itertools.chain([marked], self._orders(() if segments else self._windows()))
+        )
+
+    def _windows(self) -> Iterator[set[int]]:
+        """They are for a fault that marking hides."""
+        for window in Narrowing(self._problem, self._whole).small_windows():
+            yield window & self._left
 
     def _confirm_suspects(self) -> None:
         for suspect in self.scan.suspects:
-            if self._is_set_up_wrong():
+            if self.blames_setup:
                 return
             if suspect not in self._left:
                 continue
@@ -89,8 +94,7 @@ class WrongValues:
         return self._follow_first_wrong([self._around(suspect, radius) for radius in _RADII])
 
     def _follow_first_wrong(self, pieces: Sequence[set[int]]) -> bool:
-        for position, nodes in enumerate(pieces):
-            self._foresee(pieces[position:])
+        for nodes in self._problem.in_turn(pieces, self._orders):
             if (trial := self._check(nodes)) and trial.wrong:
                 self._follow(trial)
                 return True
@@ -98,7 +102,7 @@ class WrongValues:
 
     def _bisect_what_is_left(self) -> None:
         for _ in range(_MOST_FINDINGS):
-            if self._is_set_up_wrong():
+            if self.blames_setup:
                 break
             untouched = not self.found and not self.set_aside
             if not untouched:
@@ -128,7 +132,8 @@ class WrongValues:
                 self.found = [kept for kept in self.found if not any(kept is x for x in absent)]
                 break
 
-    def _is_set_up_wrong(self) -> bool:
+    @property
+    def blames_setup(self) -> bool:
         """Then any other piece would only show the same."""
         return any(each.blames_setup for each in self.found)
 

@@ -33,7 +33,7 @@ class Chart:
     column_width: float
     ticks: Sequence[tuple[float, str]]
     rows: Sequence[Layer]
-    """The most telling layers, in running order."""
+    """All the layers of a short model, in running order. Else the most telling, worst first."""
     count: int
     box: tuple[float, float, float, float] = (LEFT, RIGHT, TOP, BOTTOM)
 
@@ -81,8 +81,10 @@ def chart(layers: Sequence[Layer]) -> Chart | None:
         )
         for n, layer in enumerate(chosen)
     ]
-    rows = heapq.nlargest(_MOST_ROWS, range(len(layers)), key=lambda n: _interest(layers[n]))
-    return Chart(columns, width, scale.ticks(), [layers[n] for n in sorted(rows)], len(layers))
+    rows = layers
+    if len(layers) > _MOST_ROWS:
+        rows = heapq.nlargest(_MOST_ROWS, (x for x in layers if any(_interest(x))), key=_interest)
+    return Chart(columns, width, scale.ticks(), rows, len(layers))
 
 
 def _interest(layer: Layer) -> tuple[bool, bool, float, float]:

@@ -72,6 +72,15 @@ def test_a_pasted_trtexec_line(rtx, tmp_path, capfd, monkeypatch):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "p.html", "x.bin"]
 
 
+def test_a_misspelt_command(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["docter"]) == 2
+    assert "Did you mean 'doctor'?" in capfd.readouterr().err
+    (tmp_path / "docter").touch()
+    assert main(["docter"]) == 2
+    assert "empty" in capfd.readouterr().err
+
+
 def command(*words, before="", **options):
     code = f"{before}\nimport sys, trt_bisect.cli; sys.exit(trt_bisect.cli.main())"
     options = {"stdout": subprocess.PIPE} | options

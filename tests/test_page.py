@@ -103,6 +103,12 @@ def test_the_chart_keeps_one_bad_layer_in_20000(report):
     found = chart(layers)
     assert len(found.columns) + len(found.rows) < 300
     assert {bad, hidden} <= {column.layer for column in found.columns} & set(found.rows)
+    assert found.rows[:2] == [hidden, bad]
+
+
+def test_code_in_the_next_step_is_set_as_code():
+    page = tb.bisect(chain(1), target=targets.healthy)._repr_html_()
+    assert "<code>compare</code>" in page and "`" not in page
 
 
 @pytest.mark.parametrize("seed", range(10))

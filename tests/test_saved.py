@@ -15,7 +15,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, locate, normal, parse
+from tests.models import bisect_case, chain, locate, normal, parse, text
 from tests.targets import Planted
 from trt_bisect.graph import labels
 from trt_bisect.report import standalone
@@ -67,7 +67,7 @@ def replay(folder):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_it_loads_whole_and_runs_again(report, folder, tmp_path):
+def test_it_loads_whole(folder, tmp_path):
     loaded = tb.Reproducer.load(folder)
     onnx.checker.check_model(loaded.model, full_check=True)
     assert loaded.profile == PROFILE
@@ -76,8 +76,22 @@ def test_it_loads_whole_and_runs_again(report, folder, tmp_path):
     copy = loaded.save(tmp_path)
     for file in folder.iterdir():
         assert file.suffix == ".npz" or file.read_bytes() == (copy / file.name).read_bytes(), file
-    assert tb.rerun(folder, target=chatty).culprit == report.culprit
-    assert tb.rerun(folder, target=targets.healthy).verdict == "match"
+
+
+def test_a_rerun_says_what_became_of_the_saved_fault(report, folder):
+    same = tb.rerun(folder, target=chatty)
+    assert same.culprit == report.culprit and "minimal" not in text(same)
+    assert "Next: The saved fault is still there." in text(same)
+    gone = tb.rerun(folder, target=targets.healthy)
+    assert gone.verdict == "match" and "The saved fault is gone" in text(gone)
+    other = tb.rerun(folder, target=targets.Planted(report.culprit.name, effect=targets.refuse))
+    assert other.verdict == "fails" and "not the fault that was saved" in text(other)
+
+
+def test_a_functions_bug_report_claims_nothing_of_tensorrt(folder):
+    words = (folder / "bug_report.md").read_text()
+    assert "**TensorRT Version**: _to be filled in_" in words
+    assert "The fault was found with the function chatty" in words
 
 
 def test_no_file_holds_a_local_path_or_the_user_name(folder):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import trt_bisect as tb
+from tests import targets
 from tests.models import chain, locate, normal, parse
 from trt_bisect.trials.runner import Runner
 
@@ -186,3 +187,19 @@ def test_missing_device():
 def test_every_gpu(options):
     target = tb.TensorRT(device="all", **options)
     assert tb.bisect(chain(), target=target, workers=2).verdict == "match"
+
+
+@pytest.mark.parametrize("is_the_nodes", [False, True])
+def test_a_function_around_tensorrt_is_told_from_a_node(options, is_the_nodes):
+    """The mistake is planted in both. It shows that TensorRT builds the control models."""
+
+    def target(model, inputs, profile):
+        if is_the_nodes and targets.find(model, "T2"):
+            targets.corrupt(model, "T2")
+        with Runner(tb.TensorRT(**options)) as runner:
+            results = runner.run(model, [inputs]).results[0]
+        return {n: x * 2 if n == "t2" and not is_the_nodes else x for n, x in results.items()}
+
+    report = locate(chain(3), target=target)
+    culprit = report.culprit and report.culprit.name
+    assert (report.verdict, culprit) == ("wrong", "T2" if is_the_nodes else None), report

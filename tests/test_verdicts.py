@@ -14,11 +14,13 @@ FP16 = tb.Custom(targets.fp16, "fp16")
 
 
 def after(name, change):
-    """A target that alters one tensor wherever it is an output."""
+    """A target that alters one output wherever a node writes it."""
 
     def target(model, inputs, profile):
         outputs = targets.healthy(model, inputs, profile)
-        return {key: change(x.copy()) if key == name else x for key, x in outputs.items()}
+        if name in outputs and any(name in node.output for node in model.graph.node):
+            outputs[name] = change(outputs[name].copy())
+        return outputs
 
     return target
 

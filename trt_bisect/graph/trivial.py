@@ -7,6 +7,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from trt_bisect.tensors import Tensors
 
 TRIVIAL_SHAPE = (2, 4)
+_FIRST_IR_WITH_PLAIN_WEIGHTS = 4
 
 
 def trivial_model(
@@ -33,12 +34,11 @@ def copying(model: ModelProto, copied: Sequence[ValueInfoProto]) -> ModelProto:
 
 
 def returning(model: ModelProto, outputs: Tensors) -> ModelProto:
-    """It has the inputs of `model`, and these of its outputs as constants."""
-    nodes = [
-        helper.make_node("Constant", [], [name], f"probe_{n}", value=numpy_helper.from_array(array))
-        for n, (name, array) in enumerate(outputs.items())
-    ]
-    return _with_inputs_of(model, nodes, [x for x in model.graph.output if x.name in outputs])
+    """It has the inputs of `model`, no node, and these of its outputs as weights."""
+    result = _with_inputs_of(model, [], [x for x in model.graph.output if x.name in outputs])
+    result.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in outputs.items())
+    result.ir_version = max(result.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
+    return result
 
 
 def _with_inputs_of(

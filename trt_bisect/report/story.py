@@ -45,7 +45,9 @@ class Story:
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
     can_search = sides.backend is not None and sides.target.takes_any_model
-    is_function = sides.target.is_function
+    is_function = sides.target.is_function or (
+        sides.reference.is_function and sides.backend is not None and result.verdict == "wrong"
+    )
     sections = [
         Section(
             found.verdict,

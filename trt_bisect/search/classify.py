@@ -82,6 +82,7 @@ def _ask_evaluator(
         found.evaluator_agrees = yardstick.agrees({name: second[name] for name in wrong})
         if not found.evaluator_agrees and yardstick.close_to(second, actual, wrong):
             found.verdict = "inconclusive"
+            found.doubt = None if found.blames_setup else found.doubt
             found.reason = (
                 "ONNX's own evaluator gives the target's result, so the reference is the suspect."
             )

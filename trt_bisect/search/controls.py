@@ -49,7 +49,7 @@ def rule_out_blind_blame(search: Narrowing, found: Diagnosis) -> None:
         found.doubt = (
             "The target also goes wrong on a trivial model of this opset, type and kind of shape."
         )
-    elif search.problem.target.capabilities.is_function and _suspect_the_function(search, found):
+    elif _has_function(search) and _suspect_the_function(search, found):
         found.blames_setup = True
     elif fault and size > 1 and found.culprit is not None:
         _try_stand_ins(search, found)
@@ -78,6 +78,14 @@ def _fails_on_anything(search: Narrowing) -> bool:
     """A broken set-up fails on every piece, and the search then ends at the first node."""
     piece = search.subject.piece(search.best.selection)
     return _answer(search, _trivial_like(piece)) in (Answer.SAME, None)
+
+
+def _has_function(search: Narrowing) -> bool:
+    """The reference has a part in wrong values, but none in a failure."""
+    reference = search.subject.reference.runner.capabilities
+    return search.problem.target.capabilities.is_function or (
+        reference.is_function and not search.fault
+    )
 
 
 def _suspect_the_function(search: Narrowing, found: Diagnosis) -> bool:

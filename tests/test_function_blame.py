@@ -1,0 +1,113 @@
+"""What a function does around the model is not put on a node."""
+
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import chain, locate, parse, text
+from tests.targets import Planted
+
+
+def flips_its_input(model, inputs, profile):
+    flipped = {name: x[::-1].copy() if name == "x" else x for name, x in inputs.items()}
+    return targets.healthy(model, flipped, profile)
+
+
+def rounds_to_fp16(*arguments):
+    return {name: np.float32(np.float16(x)) for name, x in targets.healthy(*arguments).items()}
+
+
+@pytest.mark.parametrize("target", [flips_its_input, rounds_to_fp16])
+def test_what_a_function_does_around_the_model_is_no_nodes_fault(target):
+    report = locate(chain(6), target=target)
+    assert (report.verdict, report.culprit, len(report.findings)) == ("wrong", None, 1)
+    assert "Mend your function, or declare its precision" in text(report)
+
+
+def changing(name, change):
+    """Runs any model, and then changes the output of that name."""
+
+    def target(model, inputs, profile):
+        results = targets.healthy(model, inputs, profile)
+        return results | ({name: change(results[name])} if name in results else {})
+
+    return target
+
+
+def runs_its_own_model(model, inputs, profile):
+    return flips_its_input(chain(6), {"x": inputs["x"]}, profile)
+
+
+def knows_its_names(model, inputs, profile):
+    return {"t5": flips_its_input(model, {"x": inputs["x"]}, profile)["t5"]}
+
+
+def needs_its_output(model, inputs, profile):
+    results = targets.healthy(model, inputs, profile)
+    results["t5"] = results["t5"] + 1
+    return results
+
+
+def flips_wide_outputs(*arguments):
+    results = targets.healthy(*arguments)
+    return {name: x[:, ::-1] if x.shape[-1] == 8 else x for name, x in results.items()}
+
+
+@pytest.mark.parametrize(
+    ("target", "verdict"),
+    [
+        (changing("t5", lambda x: x * 1.05), "wrong"),
+        (changing("t5", lambda x: x.argmax(-1)), "wrong"),
+        (changing("t5", lambda x: x.reshape(1, 1000)), "fails"),
+        (runs_its_own_model, "wrong"),
+        (knows_its_names, "wrong"),
+        (needs_its_output, "wrong"),
+        (flips_wide_outputs, "wrong"),
+    ],
+)
+def test_what_a_function_does_by_name_or_shape_is_no_nodes_fault(target, verdict):
+    report = tb.bisect(chain(6), target=target)
+    assert (report.verdict, report.culprit, len(report.findings)) == (verdict, None, 1), report
+    assert "Next: Mend your" in text(report)
+    assert "'T" not in text(report) and "Confirmed" not in text(report)
+
+
+def test_what_a_reference_does_by_name_is_no_nodes_fault():
+    """ONNX's evaluator lacks this op, so cannot speak for the target."""
+    model = parse("(float[2, 8] x) => (float[2, 8] y) { a = Neg(x) y = com.microsoft.Gelu(a) }")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    report = locate(model, target=tb.OnnxRuntime(), reference=changing("y", lambda x: x * 2))
+    assert report.culprit is None and "Next: Mend your function" in text(report), report
+
+
+def test_a_functions_usual_mistake_gets_a_hint():
+    def swaps_channels(model, inputs, profile):
+        swapped = {n: x[:, ::-1].copy() if n == "x" else x for n, x in inputs.items()}
+        return targets.healthy(model, swapped, profile)
+
+    report = tb.bisect(chain(3, "1, 3, 8, 8"), target=swaps_channels)
+    assert report.culprit is None and "BGR" in report.hints[0], report
+
+
+def test_a_function_that_knows_only_its_input_still_has_its_node_named():
+    def target(model, inputs, profile):
+        return Planted("T2")(model, {"x": inputs["x"]}, profile)
+
+    assert locate(chain(6), target=target).culprit.name == "T2"
+
+
+def test_a_runtime_that_takes_no_empty_model_still_has_its_node_named():
+    def target(model, inputs, profile):
+        assert model.graph.node
+        return Planted("T2")(model, inputs, profile)
+
+    assert locate(chain(6), target=target).culprit.name == "T2"
+
+
+def test_a_fault_in_whichever_node_writes_an_output_is_that_nodes():
+    def target(model, inputs, profile):
+        writer = next((node.name for node in model.graph.node if "t5" in node.output), None)
+        return Planted(writer)(model, inputs, profile)
+
+    assert locate(chain(6), target=target).culprit.name == "T5"

@@ -63,7 +63,8 @@ def test_fp16_is_widened_as_it_runs(tmp_path):
 
     def scaled(model, inputs, profile):
         results = targets.healthy(model, inputs, profile)
-        return {name: y * 2 if name == "tanh3" else y for name, y in results.items()}
+        is_written = targets.find(model, "tanh3")
+        return {name: y * 2 if is_written and name == "tanh3" else y for name, y in results.items()}
 
     assert locate(path, target=scaled).culprit.name == "tanh3"
 

@@ -67,7 +67,7 @@ def flips_wide_outputs(*arguments):
     ],
 )
 def test_what_a_function_does_by_name_or_shape_is_no_nodes_fault(target, verdict):
-    report = tb.bisect(chain(6), target=target)
+    report = tb.bisect(chain(6), target=target, shrink_tensors=False, workaround=False)
     assert (report.verdict, report.culprit, len(report.findings)) == (verdict, None, 1), report
     assert "Next: Mend your" in text(report)
     assert "'T" not in text(report) and "Confirmed" not in text(report)

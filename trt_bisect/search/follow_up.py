@@ -124,8 +124,7 @@ def _hangs(found: Diagnosis) -> bool:
 
 
 def _is_worth_shrinking(found: Diagnosis) -> bool:
-    # A smaller model could pass the controls that this one failed, and then blame a node.
-    if found.verdict == "inconclusive" or found.blames_setup:
+    if found.verdict == "inconclusive":
         return False
     is_steady = found.repeats is not None and not found.repeats.is_flaky
     return found.culprit is not None or (is_steady and not _hangs(found))

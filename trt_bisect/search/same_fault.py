@@ -143,7 +143,9 @@ class SameFault:
 
     def _inherit(self, found: Diagnosis) -> Diagnosis:
         found.behind_another, found.reach = self._found.behind_another, self._found.reach
-        if self._found.blames_setup:
+        if self._found.blames_setup:  # A smaller model may pass the control that this one failed.
+            if found.culprit is not None:
+                found.others = [*found.others, found.culprit]
             found.blames_setup, found.culprit, found.doubt = True, None, self._found.doubt
         return found
 

@@ -5,7 +5,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, locate, parse, text
+from tests.models import chain, locate, normal, parse, text
 from tests.targets import Planted
 
 
@@ -111,3 +111,18 @@ def test_a_fault_in_whichever_node_writes_an_output_is_that_nodes():
         return Planted(writer)(model, inputs, profile)
 
     assert locate(chain(6), target=target).culprit.name == "T5"
+
+
+def test_a_failure_on_inputs_that_the_function_spoilt_is_no_nodes_fault():
+    model = parse("(int64[3] ids) => (float[3] y) { y = Gather(table, ids) }", table=normal(5))
+
+    def target(model, inputs, profile):
+        return targets.healthy(model, {n: x + 9 * (n == "ids") for n, x in inputs.items()}, profile)
+
+    report = locate(model, np.arange(3), target=target)
+    assert (report.verdict, report.culprit) == ("fails", None), report
+
+
+def test_rounding_does_not_excuse_a_nodes_failure():
+    target = Planted("T2", effect=targets.refuse, base=rounds_to_fp16)
+    assert locate(chain(), target=target).culprit.name == "T2"

@@ -1,7 +1,5 @@
 """Control experiments: would other nodes have done as well as the one about to be blamed?"""
 
-
-
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer
 from trt_bisect.search.result import Diagnosis

@@ -54,6 +54,11 @@ def flips_wide_outputs(*arguments):
     return {name: x[:, ::-1] if x.shape[-1] == 8 else x for name, x in results.items()}
 
 
+def needs_a_node(model, inputs, profile):
+    assert model.graph.node
+    return changing("t5", lambda x: x * 1.05)(model, inputs, profile)
+
+
 @pytest.mark.parametrize(
     ("target", "verdict"),
     [
@@ -64,6 +69,7 @@ def flips_wide_outputs(*arguments):
         (knows_its_names, "wrong"),
         (needs_its_output, "wrong"),
         (flips_wide_outputs, "wrong"),
+        (needs_a_node, "wrong"),
     ],
 )
 def test_what_a_function_does_by_name_or_shape_is_no_nodes_fault(target, verdict):

@@ -41,6 +41,17 @@ def returning(model: ModelProto, outputs: Tensors) -> ModelProto:
     return result
 
 
+def behind_copies(model: ModelProto) -> ModelProto:
+    """A model from `returning`, with an Identity between each weight and its output."""
+    result = ModelProto()
+    result.CopyFrom(model)
+    for number, weight in enumerate(result.graph.initializer):
+        output, weight.name = weight.name, f"probe_weight_{number}"
+        copy = helper.make_node("Identity", [weight.name], [output], f"probe_{number}")
+        result.graph.node.append(copy)
+    return result
+
+
 def _with_inputs_of(
     model: ModelProto, nodes: Sequence[NodeProto], outputs: Sequence[ValueInfoProto]
 ) -> ModelProto:

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.trivial import TRIVIAL_SHAPE, copying, returning, trivial_model
+from trt_bisect.graph.trivial import TRIVIAL_SHAPE, behind_copies, copying, returning, trivial_model
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.narrow import Narrowing
@@ -77,7 +77,12 @@ def _hold_outputs(search: Narrowing, piece: Piece) -> Answer | None:
     right = {name: values.typed(name) for name in names if name in written and name in values}
     if not right or sum(array.nbytes for array in right.values()) > _LARGEST_WEIGHTS:
         return Answer.UNKNOWN
-    return _answer(search, replace(piece, model=returning(piece.model, right)))
+    model = returning(piece.model, right)
+    answer = _answer(search, replace(piece, model=model))
+    if answer in (Answer.SAME, Answer.CLEAR):
+        return answer
+    # Some runtimes take no model without a node.
+    return _answer(search, replace(piece, model=behind_copies(model)))
 
 
 def _copy_inputs(search: Narrowing, piece: Piece) -> Answer | None:

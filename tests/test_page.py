@@ -106,6 +106,13 @@ def test_the_chart_keeps_one_bad_layer_in_20000(report):
     assert found.rows[:2] == [hidden, bad]
 
 
+def test_only_a_reproducer_that_is_there_is_called_the_proof(report):
+    model = parse("(float[4] x) => (float[4] y) { r = RandomUniformLike(x) y = Add(x, r) }")
+    random = tb.bisect(model, target=targets.Planted("R"))
+    assert (random.culprit.name, random.reproducer) == ("R", None)
+    assert "the proof" in report._repr_html_() and "the proof" not in random._repr_html_()
+
+
 def test_code_in_the_next_step_is_set_as_code():
     page = tb.bisect(chain(1), target=targets.healthy)._repr_html_()
     assert "<code>compare</code>" in page and "`" not in page

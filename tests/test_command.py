@@ -72,6 +72,13 @@ def test_a_pasted_trtexec_line(rtx, tmp_path, capfd, monkeypatch):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "p.html", "x.bin"]
 
 
+def test_bisect_may_be_named(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bisect", "absent.onnx"]) == 2
+    named = capfd.readouterr().err
+    assert (main(["absent.onnx"]), capfd.readouterr().err) == (2, named)
+
+
 def test_a_misspelt_command(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["docter"]) == 2

@@ -83,6 +83,12 @@ def nhwc_memory(array):
         ),
         (RIGHT | {"maps": nhwc_memory(RIGHT["maps"])}, ["'maps' is laid out as NHWC"]),
         (RIGHT | {"maps": np.zeros_like(RIGHT["maps"])}, ["untouched"]),
+        (RIGHT | {"maps": np.full_like(RIGHT["maps"], -1)}, ["untouched"]),
+        (RIGHT | {"maps": b"\xcd" * RIGHT["maps"].nbytes}, ["untouched"]),
+        (RIGHT | {"maps": np.full_like(RIGHT["maps"], 0.76)}, []),
+        (RIGHT | {"maps": np.float32([7, 7])}, []),
+        (RIGHT | {"gated": np.int64(RIGHT["gated"] / 2)}, []),
+        (RIGHT | {"maps": RIGHT["maps"].swapaxes(2, 3)}, ["last two axes of 'maps'"]),
         (engine(nhwc_memory(IMAGE)), ["as NHWC, where the model has NCHW"]),
         (engine(IMAGE.ravel("F").reshape(IMAGE.shape)), ["non-contiguous"]),
         (engine(IMAGE[:, ::-1]), ["RGB against BGR"]),
@@ -103,6 +109,12 @@ def test_only_hints_that_make_the_numbers_agree(outputs, hints):
     assert len(report.hints) == len(hints), report.hints
     for words, hint in zip(hints, report.hints, strict=True):
         assert words in hint
+
+
+def test_a_raw_output_that_is_cut_off():
+    report = check(RIGHT | {"maps": RIGHT["maps"].tobytes()[:-3]})
+    assert "has 765 bytes, where 1x4x8x6 in float32 takes 768" in text(report)
+    assert "Next: Check the buffer's size" in text(report)
 
 
 def test_swapped_inputs_and_input_dtype():

@@ -1,6 +1,7 @@
 """What a function does around the model is not put on a node."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import trt_bisect as tb
@@ -22,7 +23,9 @@ def rounds_to_fp16(*arguments):
 def test_what_a_function_does_around_the_model_is_no_nodes_fault(target):
     report = locate(chain(6), target=target)
     assert (report.verdict, report.culprit, len(report.findings)) == ("wrong", None, 1)
-    assert "Mend your function, or declare its precision" in text(report)
+    assert "Mend your function" in text(report)
+    assert ("declare its precision" in text(report)) == (target is rounds_to_fp16)
+    assert "elements of 't5' are beyond" in text(report)
 
 
 def changing(name, change):
@@ -77,6 +80,87 @@ def test_what_a_function_does_by_name_or_shape_is_no_nodes_fault(target, verdict
     assert (report.verdict, report.culprit, len(report.findings)) == (verdict, None, 1), report
     assert "Next: Mend your" in text(report)
     assert "'T" not in text(report) and "Confirmed" not in text(report)
+
+
+def around(before, after):
+    """`after` also gets the first input, as the function was given it."""
+
+    def target(model, inputs, profile):
+        fed = {name: np.ascontiguousarray(before(x)) for name, x in inputs.items()}
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        names, given = [x.name for x in model.graph.output], next(iter(inputs.values()))
+        return {n: after(x, given) for n, x in zip(names, session.run(names, fed), strict=True)}
+
+    return target
+
+
+def pads(mode):
+    return around(
+        lambda x: np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 8)], mode),
+        lambda y, x: y[..., : x.shape[2]],
+    )
+
+
+def swap_three(x, _=None):
+    return x[:, ::-1] if x.shape[1] == 3 else x
+
+
+def in_halves(model, inputs, profile):
+    halves = ({n: np.array_split(x, 2, -1)[i] for n, x in inputs.items()} for i in (0, 1))
+    runs = [targets.healthy(model, half, profile) for half in halves]
+    return {name: np.concatenate([run[name] for run in runs], -1) for name in runs[0]}
+
+
+def sequence_model():
+    return parse(
+        """(float[1, 3, n] x) => (float[1, 3, n] y)
+        { a = Conv<pads=[1, 1]>(x, w) b = Softmax(a) y = Conv<pads=[1, 1]>(b, v) }""",
+        w=normal(4, 3, 3),
+        v=normal(3, 4, 3),
+    )
+
+
+SEQUENCE = {"inputs": normal(1, 3, 6), "profile": {"x": ((1, 3, 1), (1, 3, 6), (1, 3, 16))}}
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        (pads("constant"), "other shapes"),
+        (pads("edge"), "other shapes"),
+        (in_halves, "holds the right outputs"),
+        (around(swap_three, swap_three), "changes an output of the same shape back"),
+        (around(lambda x: x / 4, lambda y, _: y * 4), "holds the right outputs"),
+    ],
+)
+def test_a_change_that_the_function_undoes_is_no_nodes_fault(target, words):
+    report = locate(sequence_model(), **SEQUENCE, target=target)
+    assert (report.verdict, [x.culprit for x in report.findings]) == ("wrong", [None]), report
+    assert words in text(report)
+
+
+def test_a_fault_in_an_op_that_a_control_uses_is_still_the_nodes():
+    def target(model, inputs, profile):
+        for name in [node.name for node in model.graph.node if node.op_type == "Abs"]:
+            targets.corrupt(model, name)
+        return targets.healthy(model, inputs, profile)
+
+    model = parse("(float[1, 3, n] x) => (float[1, 3, n] y) { a = Abs(x) y = Tanh(a) }")
+    assert locate(model, **SEQUENCE, target=target).culprit.name == "A"
+
+
+def test_a_function_that_is_at_fault_once_gets_no_node_named():
+    def target(model, inputs, profile):
+        return Planted("T1", base=changing("t5", lambda x: x * 2))(model, inputs, profile)
+
+    assert [x.culprit for x in locate(chain(6), target=target).findings] == [None]
+
+
+def test_a_functions_failure_is_told_as_the_whole_model_shows_it():
+    def target(model, inputs, profile):
+        raise ValueError(f"cannot take {next(iter(inputs.values())).size} values")
+
+    assert "cannot take 16 values" in text(tb.bisect(chain(2), target=target))
 
 
 def test_what_a_reference_does_by_name_is_no_nodes_fault():

@@ -239,3 +239,14 @@ def test_a_bad_file(name, data, message):
 def test_an_image_of_bytes_is_not_converted_silently():
     (note,) = load_case(chain(1, "3, 2, 2"), np.full((3, 2, 2), 200, np.uint8)).notes
     assert "from uint8 to float32, with no scaling" in note
+
+
+def test_nested_lists_are_values_or_samples_by_their_depth():
+    x = normal(2, 8)
+    for source, count in ((x.tolist(), 1), ([x.tolist()] * 3, 3)):
+        samples = load_case(chain(1), source, None).samples
+        assert [each["x"].tolist() for each in samples] == [x.tolist()] * count
+    values = [array.tolist() for array in SAMPLE.values()]
+    for source, count in ((values, 1), ([SAMPLE[IMAGE], values[1]], 1), ([values] * 2, 2)):
+        samples = load_case(MODEL, source, None).samples
+        assert [[x.tolist() for x in each.values()] for each in samples] == [values] * count

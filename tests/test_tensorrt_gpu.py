@@ -9,7 +9,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, locate, normal, parse
+from tests.models import chain, locate, normal, parse, text
 from trt_bisect.trials.runner import Runner
 
 pytestmark = pytest.mark.gpu
@@ -203,3 +203,19 @@ def test_a_function_around_tensorrt_is_told_from_a_node(options, is_the_nodes):
     report = locate(chain(3), target=target)
     culprit = report.culprit and report.culprit.name
     assert (report.verdict, culprit) == ("wrong", "T2" if is_the_nodes else None), report
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_function_that_pads_for_tensorrt_is_told_from_a_node(options, padding):
+    def target(model, inputs, profile):
+        if not padding and targets.find(model, "Y"):
+            targets.corrupt(model, "Y")
+        fed = {name: np.pad(x, [(0, 0), (0, padding)]) for name, x in inputs.items()}
+        with Runner(tb.TensorRT(**options)) as runner:
+            results = runner.run(model, [fed], [profile] if profile else []).results[0]
+        return {name: x[:, : x.shape[1] - padding] for name, x in results.items()}
+
+    model = parse("(float[2, n] x) => (float[2, n] y) { y = Softmax(x) }")
+    report = locate(model, normal(2, 6), profile={"x": ((2, 1), (2, 6), (2, 8))}, target=target)
+    assert (report.culprit and report.culprit.name) == (None if padding else "Y"), report
+    assert ("other shapes" in text(report)) == bool(padding), report

@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "doctor": (parsers.doctor_parser, _doctor),
     }
     words = foreign.without_program(list(sys.argv[1:] if argv is None else argv))
+    if words and words[0] == "bisect" and _is_bare(words[0]):
+        words[0] = "run"
     if words and words[0] not in commands and _is_bare(words[0]):
         for near in difflib.get_close_matches(words[0], commands, 1, 0.65):
             _tell(f"trt-bisect: There is no command or file '{words[0]}'. Did you mean '{near}'?")

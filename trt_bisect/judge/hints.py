@@ -12,7 +12,7 @@ from trt_bisect.judge.difference import distance, norm, relative
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.outputs import Given
-from trt_bisect.tensors import Array, Tensors, is_float
+from trt_bisect.tensors import Array, Tensors, format_shape, is_float
 
 _MOST_MISTAKES_AT_ONCE = 3
 _BATCH = 16
@@ -47,6 +47,17 @@ class Hints:
             name: misreading.plain_reading(each, self._expected[name], self._dtypes[name])
             for name, each in self._given.items()
         }
+
+    def odd_sizes(self) -> Iterator[str]:
+        """Raw bytes have no shape, so the one that `plain` gives them says little."""
+        for name, array in self.plain().items():
+            given, expected, dtype = self._given[name], self._expected[name], self._dtypes[name]
+            if given.is_raw and array.shape != expected.shape:
+                yield (
+                    f"The raw output '{name}' has {given.array.size} bytes, where "
+                    f"{format_shape(expected.shape)} in {dtype} takes "
+                    f"{expected.size * dtype.itemsize}."
+                )
 
     def find(self, precision: Precision) -> list[str]:
         """The explanation that needs the fewest mistakes in feeding the engine, then its rivals."""

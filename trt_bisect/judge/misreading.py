@@ -40,7 +40,7 @@ def misreadings(
     if plain.shape != shape and plain.size == size:
         form = "is flat" if plain.ndim == 1 else f"has the shape {format_shape(plain.shape)}"
         yield (f"The buffer of '{name}' {form}. Reshape it to {wanted}.",), plain.reshape(shape)
-    if plain.size > size:
+    if plain.size > size > 0:
         padded = f"The buffer of '{name}' is padded."
         hint = f"{padded} Take its first {size} elements and reshape them to {wanted}."
         yield (hint,), plain.ravel()[:size].reshape(shape)
@@ -51,6 +51,10 @@ def misreadings(
             stored = plain.reshape([shape[axis] for axis in order])
             hint = f"The output '{name}' is laid out as {layouts}. Transpose it."
             yield (hint,), stored.transpose(np.argsort(order))
+        if len(shape) > 1:
+            stored = plain.reshape(*shape[:-2], shape[-1], shape[-2])
+            hint = f"The last two axes of '{name}' are swapped. Transpose it."
+            yield (hint,), stored.swapaxes(-1, -2)
     if not given.is_printed:
         for actual in dict.fromkeys((dtype, *BUFFER_TYPES)):
             held = _reinterpret(given.array, actual)
@@ -69,7 +73,7 @@ def omissions(
     plain = plain_reading(given, expected, dtype)
     if _looks_untouched(plain, expected):
         hint = (
-            f"The buffer of '{name}' is untouched: every element is {float(plain.flat[0]):g}. "
+            f"The buffer of '{name}' looks untouched: every element is {float(plain.flat[0]):g}. "
             "Check that the run succeeded, and that you copy the result back and synchronise "
             "the stream."
         )
@@ -91,11 +95,18 @@ def omissions(
 
 
 def _looks_untouched(array: Array, expected: Array) -> bool:
-    """Whether it is all zeros, or one fill value, where the result is not."""
+    """Whether a buffer for the result is all zeros, or one fill value, where the result is not."""
+    is_truncated = is_float(expected.dtype) and not is_float(array.dtype)
+    if is_truncated or array.size < min(expected.size, _TELLING_ZEROS):
+        return False
     values = np.unique(cast(array, np.float64))
     if len(values) != 1 or not np.isfinite(values[0]):  # NaN everywhere is overflow at work.
         return False
-    return bool(expected.any() if values[0] == 0 else len(np.unique(expected)) > 1)
+    if values[0] == 0:
+        return bool(expected.any())
+    # A fill is a marker such as -1, or one byte over and over. Many ops saturate at 1.
+    is_fill = (values[0] != 1 and values[0] % 1 == 0) or len(set(array.flat[0].tobytes())) == 1
+    return is_fill and array.size >= expected.size and len(np.unique(expected)) > 1
 
 
 def _reinterpret(array: Array, dtype: DType) -> Array:

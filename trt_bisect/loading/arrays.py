@@ -35,10 +35,10 @@ def as_array(value: Any, role: str) -> Array:
 def read_arrays(path: Path, role: str) -> Tensors | Array:
     """The arrays of an .npz file, or the one array of an .npy file."""
     with opened(path, role) as file:
-        return parse_arrays(file, str(path), role)
+        return parse_arrays(file, str(path))
 
 
-def parse_arrays(file: IO[bytes], origin: str, role: str) -> Tensors | Array:
+def parse_arrays(file: IO[bytes], origin: str) -> Tensors | Array:
     file = file if file.seekable() else BytesIO(file.read())
     try:
         if file.read(2) != b"PK":
@@ -51,7 +51,7 @@ def parse_arrays(file: IO[bytes], origin: str, role: str) -> Tensors | Array:
     except (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error):
         raise BisectError(
             f"{origin} is not a whole .npy or .npz file of plain arrays. "
-            f"Save the {role} with numpy.savez(path, name=array)."
+            "Save them with numpy.savez(path, name=array)."
         ) from None
 
 

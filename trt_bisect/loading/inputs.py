@@ -1,6 +1,7 @@
 """Check the user's inputs against the model."""
 
 import difflib
+import reprlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,20 +26,46 @@ from trt_bisect.tensors import (
     is_float,
 )
 
+_LARGEST_RANK = 64  # NumPy's.
+_SHORT = reprlib.Repr()
+_SHORT.maxlist, _SHORT.maxstring = 20, 200
+
 
 def load_samples(
     graph: Graph, source: Any, shapes: Mapping[str, Shape], notes: list[str]
 ) -> list[Tensors]:
     """`shapes` are for raw data, which has none of its own."""
-    named = named_samples(source, graph.inputs)
+    named = named_samples(_name_nested_lists(graph, source), graph.inputs)
     return [_load_sample(graph, each, shapes, notes) for each in named]
 
 
 def require_known(name: str, known: Collection[str], kind: str) -> None:
     if name not in known:
         near = difflib.get_close_matches(str(name), known, n=1)
-        remedy = f"Did you mean '{near[0]}'?" if near else f"Its {kind}s are {list(known)}."
+        remedy = f"Did you mean '{near[0]}'?" if near else f"It has {_SHORT.repr(list(known))}."
         raise BisectError(f"The model has no {kind} named '{name}'. {remedy}")
+
+
+def _name_nested_lists(graph: Graph, source: Any) -> Any:
+    """Lists that are as deep as their inputs' ranks are one sample's values, and not samples."""
+    values = [source] if len(graph.inputs) == 1 else source
+    if not isinstance(values, list | tuple) or len(values) != len(graph.inputs):
+        return source
+    named = dict(zip(graph.inputs, values, strict=True))
+    fits = [
+        _depth(value) == len(declared(graph.inputs[name]).dims or ())
+        for name, value in named.items()
+        if isinstance(value, list | tuple | Mapping)
+    ]
+    return named if fits and all(fits) else source
+
+
+def _depth(value: Any) -> int | None:
+    """How many lists lie around its first number. None if there is no such number."""
+    depth = 0
+    while isinstance(value, list | tuple) and value and depth <= _LARGEST_RANK:
+        value, depth = value[0], depth + 1
+    return depth if isinstance(value, int | float) else None
 
 
 def _load_sample(

@@ -72,7 +72,7 @@ def _from_polygraphy(fields: dict[str, Any], path: Path, role: str) -> Any:
         text = fields["array"]
         is_plain = text.startswith(("\x93NUMPY", "PK\x03"))
         data = text.encode("latin-1") if is_plain else base64.b64decode(text, validate=True)
-        loaded = parse_arrays(io.BytesIO(data), f"An array in {path}", role)
+        loaded = parse_arrays(io.BytesIO(data), f"An array in {path}")
         return next(iter(loaded.values()), None) if isinstance(loaded, dict) else loaded
     if kind == "Tensor":
         raise BisectError(

@@ -56,7 +56,7 @@ def read_samples(path: Path, kind: str, names: Collection[str]) -> list[Any]:
     # A pipe can be opened only once.
     with opened(path, role) as file:
         if file.peek(6).startswith((b"\x93NUMPY", b"PK\x03\x04")) or suffix in (".npy", ".npz"):
-            return [parse_arrays(file, str(path), role)]
+            return [parse_arrays(file, str(path))]
         # Text or a picture would pass for raw numbers whenever its size happened to fit.
         is_raw = suffix in _RAW_SUFFIXES or not suffix or kind == "output"
         if is_raw and suffix not in (".json", ".pb"):

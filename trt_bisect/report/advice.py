@@ -4,6 +4,8 @@ from trt_bisect.report.data import culprit_as_data
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Diagnosis, Result, Verdict
 
+# A narrower type could explain a relative error below this.
+_NEAR = 0.1
 _FOR_A_SWEEP: dict[Verdict, str] = {
     "match": "To check real inputs, and each node, bisect the model.",
     "unchecked": "Mend the cause that is given below, and sweep again.",
@@ -23,10 +25,15 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function
         return "Do not report this as a defect before you have ruled out the cause below."
     if result.hints:
         return f"Mend your {'function' if is_function else 'own code'}, as the hint below says."
+    wrong = trial.wrong if (trial := found.as_the_user_has_it) else ()
+    is_misshapen = any(each.actual_shape != each.expected_shape for each in wrong)
+    if not can_search and is_misshapen:
+        return "Check the buffer's size and shape, and bisect the model if they are the engine's."
     if not can_search:
         return "Bisect the model on these inputs, to see whether a new engine does the same."
     if found.blames_setup and is_function:
-        rounds = ", or declare its precision with tb.Custom" if found.verdict == "wrong" else ""
+        is_near = wrong and not is_misshapen and all(x.relative_error < _NEAR for x in wrong)
+        rounds = ", or declare its precision with tb.Custom" if is_near else ""
         return f"Mend your function{rounds}, since no node is to blame."
     if found.blames_setup:
         return "Check how the target is set up, since no node is to blame."

@@ -87,7 +87,7 @@ class Report:
         self._figures = [
             Figures(
                 None if found.blames_setup else finding.reproducer,
-                (found.before_shrinking or found).trial,
+                found.as_the_user_has_it,
             )
             for found, finding in pairs
         ]

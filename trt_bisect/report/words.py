@@ -88,16 +88,17 @@ def details(
     found: Diagnosis, *, of_reproducer: bool = False, is_rerun: bool = False
 ) -> Iterator[tuple[str, str]]:
     """Labelled paragraphs. The figures are for the user's own values, unless `of_reproducer`."""
-    trial = found.trial
-    measured = found if of_reproducer else found.before_shrinking or found
+    trial = found.trial if of_reproducer else found.in_the_model or found.trial
+    measured = found.trial if of_reproducer else found.as_the_user_has_it
+    reason = (found if of_reproducer else found.before_shrinking or found).reason
     if found.doubt:
         yield "No culprit", found.doubt
-    if measured.reason:
-        yield "Why", measured.reason
+    if reason:
+        yield "Why", reason
     if trial and trial.failure:
         yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
-    if measured.trial and measured.trial.wrong:
-        shown = measured.trial.wrong[: 1 if found.piece else _MOST_LISTED]
+    if measured and measured.wrong:
+        shown = measured.wrong[: 1 if found.piece else _MOST_LISTED]
         yield "How far off", " ".join(map(_how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])

@@ -95,6 +95,7 @@ def _check(
     strict = yardstick = Yardstick(reference, graph.model, sample, declared or "tf32")
     hints = Hints(strict, given)
     actual = hints.plain()
+    result.notes += hints.odd_sizes()
     differences = strict.measure(actual)
     result.seen = Seen(sample | strict.expected, actual)
     if _any_wrong(differences):

@@ -63,6 +63,8 @@ class Investigation:
         self._keep_values()
         for found in self._result.diagnoses:
             found.is_withheld = self._steps.neutral and not found.neutral
+            if found.blames_setup and self._whole and (self._whole.wrong or self._whole.failure):
+                found.in_the_model = self._whole
         if recalled := self._target.recalled:
             self._result.notes.append(
                 f"The cache answered for {recalled} of the builds. "

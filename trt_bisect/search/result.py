@@ -54,6 +54,8 @@ class Diagnosis:
     """Why no node is named."""
     blames_setup: bool = False
     """Whether the target goes wrong with none of the user's nodes too."""
+    in_the_model: Trial | None = None
+    """If so, the untouched model's trial. What goes wrong in a piece would only mislead."""
     needs_dynamic_shape: bool = False
     hidden_by_marking: bool = False
     may_start_earlier: bool = False
@@ -81,6 +83,11 @@ class Diagnosis:
     @property
     def names(self) -> list[str]:
         return [name for node in self.nodes for name in (node.name, *node.input, *node.output)]
+
+    @property
+    def as_the_user_has_it(self) -> Trial | None:
+        """The trial with the user's own values and shapes."""
+        return self.in_the_model or (self.before_shrinking or self).trial
 
     def attach(self, subject: Subject, trial: Trial) -> None:
         """Take a failed trial as the reproducer. Runs nothing, so it is safe after Ctrl-C."""

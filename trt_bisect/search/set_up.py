@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.trivial import TRIVIAL_SHAPE, behind_copies, copying, returning, trivial_model
+from trt_bisect.graph.stand_ins import behind_copies, copying, deaf, measuring, returning
+from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.narrow import Narrowing
@@ -22,9 +23,16 @@ _FAILS_ON_ANYTHING = (
 )
 _CHANGES_OUTPUTS = (
     "The function also goes wrong on a model that only holds the right outputs. "
-    "It may change them, or not run the model that it is given."
+    "It may change inputs or outputs, or not run the model that it is given."
 )
 _CHANGES_INPUTS = "The function also goes wrong on a model that only copies these inputs."
+_UNDOES_ITS_CHANGE = (
+    "The function changes these inputs, and changes an output of the same shape back."
+)
+_RESIZES_INPUTS = (
+    "The function runs the model at other shapes than it is given. "
+    "It may pad, crop or split the inputs."
+)
 _TAKES_NO_OTHER = (
     "The function cannot run models with other inputs and outputs, "
     "so its own part in the result cannot be told from a node's."
@@ -59,7 +67,12 @@ def _doubt_about_function(search: Narrowing) -> str | None:
     """
     piece = search.subject.piece(search.best.selection)
     is_settled = True
-    for doubt, control in ((_CHANGES_OUTPUTS, _hold_outputs), (_CHANGES_INPUTS, _copy_inputs)):
+    for doubt, control in (
+        (_CHANGES_OUTPUTS, _hold_outputs),
+        (_CHANGES_INPUTS, _copy_inputs),
+        (_UNDOES_ITS_CHANGE, _hold_inputs),
+        (_RESIZES_INPUTS, _measure_inputs),
+    ):
         for _ in range(search.problem.tries):
             answer = control(search, piece)
             if answer is Answer.SAME:
@@ -75,7 +88,7 @@ def _hold_outputs(search: Narrowing, piece: Piece) -> Answer | None:
     values, written = search.subject.values, search.subject.graph.producer
     names = (value.name for value in piece.model.graph.output)
     right = {name: values.typed(name) for name in names if name in written and name in values}
-    if not right or sum(array.nbytes for array in right.values()) > _LARGEST_WEIGHTS:
+    if not right or not _fit_in_a_model(right):
         return Answer.UNKNOWN
     model = returning(piece.model, right)
     answer = _answer(search, replace(piece, model=model))
@@ -86,10 +99,46 @@ def _hold_outputs(search: Narrowing, piece: Piece) -> Answer | None:
 
 
 def _copy_inputs(search: Narrowing, piece: Piece) -> Answer | None:
-    copied = [value for value in piece.model.graph.input if value.name in piece.inputs]
-    if not copied:
+    if not piece.inputs:
         return Answer.CLEAR
-    control = replace(piece, model=copying(piece.model, copied))
+    return _check_values(search, replace(piece, model=_copies(piece)))
+
+
+def _hold_inputs(search: Narrowing, piece: Piece) -> Answer | None:
+    """A copy comes out right if the function undoes, on the way out, what it did on the way in."""
+    if not piece.inputs:
+        return Answer.CLEAR
+    return _check_deaf(search, replace(piece, model=_copies(piece)))
+
+
+def _measure_inputs(search: Narrowing, piece: Piece) -> Answer | None:
+    """Padding that is cropped off again leaves no trace in a copy."""
+    shaped = {name: array for name, array in piece.inputs.items() if array.ndim}
+    if not piece.profiles or not shaped:  # A static model takes no other shape.
+        return Answer.CLEAR
+    control = replace(piece, model=measuring(piece.model, shaped))
+    answer = _check_values(search, control)
+    if answer is Answer.SAME and _check_deaf(search, control) is Answer.SAME:
+        return Answer.UNKNOWN  # It is the measuring nodes that go wrong.
+    return answer
+
+
+def _copies(piece: Piece) -> ModelProto:
+    return copying(piece.model, [x for x in piece.model.graph.input if x.name in piece.inputs])
+
+
+def _fit_in_a_model(arrays: Tensors) -> bool:
+    return sum(array.nbytes for array in arrays.values()) <= _LARGEST_WEIGHTS
+
+
+def _check_deaf(search: Narrowing, control: Piece) -> Answer | None:
+    if not _fit_in_a_model(control.inputs):
+        return Answer.UNKNOWN
+    return _check_values(search, replace(control, model=deaf(control.model, control.inputs)))
+
+
+def _check_values(search: Narrowing, control: Piece) -> Answer | None:
+    """Whether the control's values are wrong, also when the fault is a failure."""
     if not search.fault:
         return _answer(search, control)
     # A changed index or shape can make a sound node fail. Mere rounding cannot.

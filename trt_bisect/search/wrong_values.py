@@ -144,7 +144,8 @@ class WrongValues:
         assert found.trial
         self._left -= set(self._subject.main_nodes(found.trial.selection.nodes))
         if self._is_in_the_model(found):
-            self.found.append(found)
+            # What spoils one piece by itself may be what spoilt the earlier ones.
+            self.found = [found] if found.blames_setup else [*self.found, found]
             size = len(self._subject.real_nodes(found.trial.selection.nodes))
             logger.info("Confirmed a fault in %d nodes", size)
         else:

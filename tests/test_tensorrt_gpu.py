@@ -210,10 +210,11 @@ def test_a_function_that_pads_for_tensorrt_is_told_from_a_node(options, padding)
     def target(model, inputs, profile):
         if not padding and targets.find(model, "Y"):
             targets.corrupt(model, "Y")
+        width = next(iter(inputs.values())).shape[1]
         fed = {name: np.pad(x, [(0, 0), (0, padding)]) for name, x in inputs.items()}
         with Runner(tb.TensorRT(**options)) as runner:
             results = runner.run(model, [fed], [profile] if profile else []).results[0]
-        return {name: x[:, : x.shape[1] - padding] for name, x in results.items()}
+        return {name: x[:, :width] for name, x in results.items()}
 
     model = parse("(float[2, n] x) => (float[2, n] y) { y = Softmax(x) }")
     report = locate(model, normal(2, 6), profile={"x": ((2, 1), (2, 6), (2, 8))}, target=target)

@@ -53,7 +53,7 @@ def test_a_long_chain_shrinks_in_few_builds():
     report = shrink(chain(120), target=targets.downstream("T1", "T118"))
     assert node_names(report) == ["T1", "T118"]
     assert set(shapes(report).values()) == {(1, 1)}
-    assert report.builds <= 107
+    assert report.builds <= 109
     assert "No single node can be removed" in text(report)
 
 

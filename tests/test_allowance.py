@@ -7,15 +7,15 @@ import pytest
 from tests import targets
 from tests.models import chain, normal, parse
 from trt_bisect import OnnxRuntime
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.classify import explain
 from trt_bisect.trials.runner import Runner
 
 
 @pytest.fixture(scope="module")
 def judge():
-    """The yardstick for a model, and what a target that only rounds so gives for it."""
+    """The bound for a model, and what a target that only rounds so gives for it."""
     with Runner(OnnxRuntime()) as runner:
 
         def judge(model, x, precision):
@@ -23,7 +23,7 @@ def judge():
             rounded = getattr(targets, precision, targets.healthy)(
                 copy, {"x": x}, {"x": [x.shape] * 3}
             )
-            return Yardstick(Reference(runner), model, {"x": x}, precision), rounded
+            return ErrorBound(Reference(runner), model, {"x": x}, precision), rounded
 
         yield judge
 
@@ -36,10 +36,10 @@ def test_every_opset(judge, opset, rows):
         opset,
         w=normal(64, 64) / 8,
     )
-    yardstick, _ = judge(model, normal(rows, 64, seed=1), "fp32")
-    exact = yardstick.expected["y"]
-    assert yardstick.agrees({"y": exact * (1 + 5e-6)})
-    assert not yardstick.agrees({"y": exact * 1.001})
+    bound, _ = judge(model, normal(rows, 64, seed=1), "fp32")
+    exact = bound.expected["y"]
+    assert bound.agrees({"y": exact * (1 + 5e-6)})
+    assert not bound.agrees({"y": exact * 1.001})
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_every_opset(judge, opset, rows):
 def test_no_alarm(judge, result, nodes, precision, shift):
     weights = {"w": normal(64, 64), "ones": np.ones(64, np.float32)}
     model = parse(f"(float[n, 64] x) => ({result}[n, 64] y) {{ {nodes} }}", **weights)
-    yardstick, rounded = judge(model, normal(2048, 64, seed=1) + shift, precision)
-    assert yardstick.agrees(rounded)
-    assert shift or not yardstick.agrees({"y": np.roll(rounded["y"], 1)})
+    bound, rounded = judge(model, normal(2048, 64, seed=1) + shift, precision)
+    assert bound.agrees(rounded)
+    assert shift or not bound.agrees({"y": np.roll(rounded["y"], 1)})
 
 
 @pytest.mark.parametrize(
@@ -70,8 +70,8 @@ def test_no_alarm(judge, result, nodes, precision, shift):
 )
 def test_a_near_tie_does_not_excuse_garbage(judge, result, nodes, garbage):
     model = parse(f"(float[4, 64] x) => ({result} y) {{ {nodes} }}")
-    yardstick, rounded = judge(model, np.round(normal(4, 64) * 3) + 1000, "fp16")
-    assert not yardstick.agrees({"y": np.full_like(rounded["y"], garbage)})
+    bound, rounded = judge(model, np.round(normal(4, 64) * 3) + 1000, "fp16")
+    assert not bound.agrees({"y": np.full_like(rounded["y"], garbage)})
 
 
 def test_a_shape_that_ties_decide_may_move_only_a_little(judge):
@@ -81,10 +81,10 @@ def test_a_shape_that_ties_decide_may_move_only_a_little(judge):
         w=normal(64, 64),
         zero=np.float32(0),
     )
-    yardstick, rounded = judge(model, normal(512, 64, seed=1), "tf32")
-    (difference,) = yardstick.measure(rounded).values()
+    bound, rounded = judge(model, normal(512, 64, seed=1), "tf32")
+    (difference,) = bound.measure(rounded).values()
     assert (difference.is_wrong, difference.is_compared) == (False, False)
-    assert not yardstick.agrees({"y": rounded["y"][:, :1000]})
+    assert not bound.agrees({"y": rounded["y"][:, :1000]})
 
 
 def test_default_attributes_of_functions_are_kept(judge):
@@ -92,25 +92,25 @@ def test_default_attributes_of_functions_are_kept(judge):
         Leak <slope: float = 0.9> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }"""
     model = parse("(float[64] x) => (float[64] y) { y = local.Leak(x) }", functions=function)
     x = normal(64)
-    yardstick, _ = judge(model, x, "fp32")
-    assert not yardstick.agrees({"y": np.where(x > 0, x, x * 0.01)})
+    bound, _ = judge(model, x, "fp32")
+    assert not bound.agrees({"y": np.where(x > 0, x, x * 0.01)})
 
 
 def test_overflow_with_values_on_the_edge(judge):
     model = parse(
         "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=normal(64, 64) * 5e3
     )
-    yardstick, rounded = judge(model, normal(1024, 64, seed=1), "fp16")
-    assert explain(yardstick, rounded).verdict == "overflow"
+    bound, rounded = judge(model, normal(1024, 64, seed=1), "fp16")
+    assert explain(bound, rounded).verdict == "overflow"
     rounded["y"][0] = 5
-    assert explain(yardstick, rounded) is None
+    assert explain(bound, rounded) is None
 
 
 def test_an_unsorted_topk_may_only_reorder(judge):
     model = parse("(float[32] x) => (float[5] y) { y, at = TopK<sorted=0>(x, k) }", k=[5])
-    yardstick, rounded = judge(model, normal(32), "fp32")
-    assert explain(yardstick, {"y": rounded["y"][::-1]}).verdict == "undefined"
-    assert explain(yardstick, {"y": rounded["y"] + 1}) is None
+    bound, rounded = judge(model, normal(32), "fp32")
+    assert explain(bound, {"y": rounded["y"][::-1]}).verdict == "undefined"
+    assert explain(bound, {"y": rounded["y"] + 1}) is None
 
 
 def test_each_turn_of_a_loop_gets_noise_of_its_own(judge):
@@ -124,9 +124,9 @@ def test_each_turn_of_a_loop_gets_noise_of_its_own(judge):
         one=np.float32(1),
     )
     x = normal(16384)
-    yardstick, _ = judge(model, x, "fp32")
-    yardstick = Yardstick(yardstick.reference, model, {"x": x}, "fp16")
-    assert not yardstick.agrees({"y": x * 1.5})
+    bound, _ = judge(model, x, "fp32")
+    bound = ErrorBound(bound.reference, model, {"x": x}, "fp16")
+    assert not bound.agrees({"y": x * 1.5})
 
 
 INVERTED = "off = Sub(one, keep) bias = Mul(off, low)"
@@ -163,11 +163,11 @@ def test_an_attention_mask_does_not_excuse_everything(judge, dtype, nodes, preci
     )
     mask = (np.arange(16) < 12).astype(np.float32 if dtype == "float" else dtype)
     reference = judge(chain(1), normal(2, 8), "fp32")[0].reference
-    yardstick = Yardstick(reference, model, {"x": normal(16, 16), "mask": mask}, precision)
-    exact = yardstick.expected["y"]
-    assert yardstick.typical_error()["y"][1] < 0.01
-    assert yardstick.agrees({"y": exact.astype(np.float16) if precision == "fp16" else exact})
-    assert not yardstick.agrees({"y": exact * 1.05})
+    bound = ErrorBound(reference, model, {"x": normal(16, 16), "mask": mask}, precision)
+    exact = bound.expected["y"]
+    assert bound.typical_error()["y"][1] < 0.01
+    assert bound.agrees({"y": exact.astype(np.float16) if precision == "fp16" else exact})
+    assert not bound.agrees({"y": exact * 1.05})
 
 
 def test_whole_numbers_that_are_no_mask_still_round(judge):

@@ -6,7 +6,7 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import normal, parse, text
-from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.judge.error_bound.bound import ErrorBound
 
 MEAN, STD = (np.float32(x).reshape(3, 1, 1) for x in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
 PIXELS = np.random.default_rng(0).random((1, 3, 8, 6), np.float32)
@@ -194,8 +194,8 @@ def test_a_dropped_mask_is_found_without_judging_every_constant_beyond_fp16(monk
     )
     inputs = {"x": normal(8, 8), "mask": np.int64(np.arange(8) < 5)}
     outputs = targets.healthy(model, inputs | {"mask": np.ones(8, np.int64)}, None)
-    judged, measure = set(), Yardstick.measure
-    monkeypatch.setattr(Yardstick, "measure", lambda *a, **k: judged.add(a[0]) or measure(*a, **k))
+    judged, measure = set(), ErrorBound.measure
+    monkeypatch.setattr(ErrorBound, "measure", lambda *a, **k: judged.add(a[0]) or measure(*a, **k))
     (hint,) = tb.compare(model, inputs, outputs=outputs).hints
     assert "'mask' reached the engine as all ones" in hint
     assert len(judged) == 3  # As TF32, as FP16, and with that mistake.

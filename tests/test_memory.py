@@ -15,7 +15,7 @@ from tests import targets
 from tests.models import locate, normal, parse
 from tests.targets import Planted
 from trt_bisect.graph import edit, external
-from trt_bisect.judge.room import Room, on_disk
+from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.loading.spill import spilled
 from trt_bisect.tensors import BFLOAT16, identical
 
@@ -123,7 +123,7 @@ def test_batches_inside_a_reproducer_find_the_inner_culprit():
 
 
 def test_batches_keep_the_order_and_the_budget():
-    assert Room(10).batches({"a": 4, "b": 6, "c": 1, "d": 30, "e": 1}) == [
+    assert MemoryLimit(10).batches({"a": 4, "b": 6, "c": 1, "d": 30, "e": 1}) == [
         ["a", "b"],
         ["c"],
         ["d"],

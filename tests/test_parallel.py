@@ -23,8 +23,8 @@ from tests.targets import Planted
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.backends.cuda import devices_among
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
@@ -175,7 +175,7 @@ def test_the_allowance_does_not_depend_on_the_number_of_workers():
     for count in (1, 2):
         with Runner(tb.OnnxRuntime(), workers=Workers(count)) as runner:
             allowances.append(
-                Yardstick(Reference(runner), model, {"x": normal(2, 512)}, "tf32").allowance("y")
+                ErrorBound(Reference(runner), model, {"x": normal(2, 512)}, "tf32").allowance("y")
             )
     np.testing.assert_array_equal(*allowances)
 
@@ -238,7 +238,7 @@ def test_an_executor_gives_fresh_processes_and_ends_a_hung_one():
         with Runner(tb.Custom(pid), workers=Workers(3, pool)) as runner:
 
             def run(**options):
-                build = runner.announce(chain(1), [{"x": np.zeros((2, 8), np.float32)}], **options)
+                build = runner.submit(chain(1), [{"x": np.zeros((2, 8), np.float32)}], **options)
                 return int(runner.outcome(build).first["t0"])
 
             runner.warm_up()

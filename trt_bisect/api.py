@@ -16,8 +16,8 @@ from trt_bisect.backends.trt import TensorRT, from_settings
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.room import Room
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
@@ -106,7 +106,7 @@ def bisect(
         cache,
         Budget(max_seconds, max_builds),
         Tolerance(atol, rtol, accept),
-        Room(max_marked_bytes),
+        MemoryLimit(max_marked_bytes),
         Workers(workers, executor),
     )
     return _search(model, inputs, profile, target, reference, plan)
@@ -236,7 +236,7 @@ class _Plan:
     cache: CacheChoice = None
     budget: Budget = field(default_factory=Budget)
     tolerance: Tolerance = field(default_factory=Tolerance)
-    room: Room = field(default_factory=Room)
+    memory: MemoryLimit = field(default_factory=MemoryLimit)
     crew: Workers = field(default_factory=Workers)
     saved: Record | None = None
 
@@ -269,7 +269,7 @@ def _search(
             light = files.enter_context(spilled(case.graph.model))
             case = case if light is case.graph.model else replace(case, graph=Graph(light))
         evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
-        judge = Reference(first, plan.room)
+        judge = Reference(first, plan.memory)
         result = Investigation(case, tested, judge, evaluator, plan.tolerance, plan.steps).run()
         started = tested.as_started, first.as_started
         return Report(result, case, Sides(*started, tested.builds, backend, timeout, plan.saved))

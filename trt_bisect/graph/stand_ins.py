@@ -67,7 +67,7 @@ def measuring(model: ModelProto, inputs: Tensors) -> ModelProto:
     return measure
 
 
-def deaf(model: ModelProto, inputs: Tensors) -> ModelProto:
+def with_inputs_as_weights(model: ModelProto, inputs: Tensors) -> ModelProto:
     """It takes the same inputs as `model`, but its nodes read these values as weights."""
     result, held = ModelProto(), {}
     result.CopyFrom(model)

@@ -7,7 +7,7 @@ from onnx import ModelProto, ValueInfoProto
 
 from trt_bisect.graph import cut, edit, types, walk
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge.room import Room, on_disk
+from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.tensors import Array, Profile, Tensors, widened
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Build, Runner
@@ -18,19 +18,19 @@ class ReferenceFailed(Exception):
 
 
 class Reference:
-    def __init__(self, runner: Runner, room: Room | None = None) -> None:
-        self.runner, self.room = runner, room or Room()
+    def __init__(self, runner: Runner, memory: MemoryLimit | None = None) -> None:
+        self.runner, self.memory = runner, memory or MemoryLimit()
 
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         return self.run_wide(edit.widen(model), [inputs])[0]
 
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
-        return self.results(self.announce(model, samples))
+        return self.results(self.submit(model, samples))
 
-    def announce(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> Build:
+    def submit(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> Build:
         """The first half of `run_wide`. It starts at once if there are workers to spare."""
-        return self.runner.announce(model, *_feeds_and_profiles(model, samples))
+        return self.runner.submit(model, *_feeds_and_profiles(model, samples))
 
     def results(self, build: Build) -> list[Tensors]:
         outcome = self.runner.outcome(build)
@@ -65,7 +65,7 @@ class Reference:
         ]
         sizes = {name: known[name].wide_bytes for name in wanted if name in known}
         guess = max(filter(None, sizes.values()), default=0)
-        batches = self.room.batches({name: sizes.get(name) or guess for name in wanted})
+        batches = self.memory.batches({name: sizes.get(name) or guess for name in wanted})
         if len(batches) <= 1:
             marks = (ValueInfoProto(name=name) for name in wanted)
             return widened(inputs) | self.run(edit.mark(model, marks), inputs)

@@ -6,12 +6,12 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from trt_bisect.graph import edit
+from trt_bisect.judge.causes.ties import flipped_ties
+from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.difference import Difference, distance, relative
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.ties import flipped_ties
-from trt_bisect.judge.undefined import random_source
 from trt_bisect.judge.values import ModelValues
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.result import Agreement, Diagnosis, Result
 from trt_bisect.search.scan import Scan
 from trt_bisect.tensors import Tensors, is_float
@@ -22,7 +22,7 @@ _CONTRIBUTORS = 5
 
 def conclude_without_fault(
     result: Result,
-    yardstick: Yardstick,
+    bound: ErrorBound,
     differences: Mapping[str, Difference],
     values: ModelValues,
     observed: Tensors,
@@ -42,14 +42,14 @@ def conclude_without_fault(
         return
     result.agreement = agreement = Agreement(list(differences.values()), {}, breach=breach)
     with contextlib.suppress(ReferenceFailed):
-        agreement.typical = yardstick.typical_error()
-        agreement.ties = flipped_ties(values, observed, yardstick.precision)
+        agreement.typical = bound.typical_error()
+        agreement.ties = flipped_ties(values, observed, bound.precision)
     result.verdict = "rounding" if breach else "match"
     compared = {name for name, each in differences.items() if each.is_compared or name in vouched}
     if not breach and (lacking := [name for name in graph.outputs if name not in compared]):
         result.verdict = "unchecked"
         result.reason = f"No fault was found, but the outputs {lacking} were not compared."
-    _tell_of_nan(result, yardstick.expected, values)
+    _tell_of_nan(result, bound.expected, values)
 
 
 def _tell_of_nan(result: Result, expected: Tensors, values: ModelValues) -> None:
@@ -78,7 +78,7 @@ def _first_nan(values: ModelValues, outputs: list[str]) -> str:
     return ""
 
 
-def contributors(yardstick: Yardstick, values: ModelValues, scan: Scan) -> list[tuple[int, float]]:
+def contributors(bound: ErrorBound, values: ModelValues, scan: Scan) -> list[tuple[int, float]]:
     """The nodes whose own rounding, added to the reference alone, moves the outputs most."""
     graph = values.graph
     seen = {
@@ -99,7 +99,7 @@ def contributors(yardstick: Yardstick, values: ModelValues, scan: Scan) -> list[
         outputs = values.run_with({name: values[name] + own_error}) or {}
         errors = [
             relative(distance(expected, outputs[output]), expected)
-            for output, expected in yardstick.expected.items()
+            for output, expected in bound.expected.items()
             if output in outputs and outputs[output].shape == expected.shape
         ]
         effects[graph.producer[name]] = max(errors, default=0.0)

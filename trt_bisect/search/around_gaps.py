@@ -82,8 +82,8 @@ def settle(result: Result, rest: Rest, problem: Problem, whole: Trial | None) ->
     if whole is None:  # It lacks another op and has been settled, or it could not be judged.
         return
     try:
-        yardstick = problem.yardstick(problem.subject.piece(problem.subject.whole))
-        agrees = yardstick.agrees(rest.in_place)
+        bound = problem.bound(problem.subject.piece(problem.subject.whole))
+        agrees = bound.agrees(rest.in_place)
     except (ReferenceFailed, BudgetSpent, KeyboardInterrupt):
         agrees = None
     if result.diagnoses and (whole.failure or (whole.wrong and agrees is not False)):

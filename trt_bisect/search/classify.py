@@ -3,11 +3,11 @@
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.graph import edit
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge import overflow
+from trt_bisect.judge.causes import overflow
+from trt_bisect.judge.causes.undefined import explain_undefined
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.undefined import explain_undefined
 from trt_bisect.judge.values import Cause, ModelValues
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.problem import Answer, Problem
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.subject import Selection
@@ -21,12 +21,12 @@ def may_be_calibrated(target: Capabilities, graph: Graph) -> bool:
     return target.may_calibrate and not any(op.endswith("quantizelinear") for op in ops)
 
 
-def explain(yardstick: Yardstick, actual: Tensors) -> Cause | None:
+def explain(bound: ErrorBound, actual: Tensors) -> Cause | None:
     """An innocent reason for wrong values, if there is one."""
     try:
-        values = ModelValues(yardstick.reference, Graph(yardstick.model), yardstick.inputs)
-        cause = overflow.explain_overflow(yardstick, actual, values)
-        return cause or explain_undefined(yardstick, actual, values)
+        values = ModelValues(bound.reference, Graph(bound.model), bound.inputs)
+        cause = overflow.explain_overflow(bound, actual, values)
+        return cause or explain_undefined(bound, actual, values)
     except ReferenceFailed:
         return None
 
@@ -34,14 +34,14 @@ def explain(yardstick: Yardstick, actual: Tensors) -> Cause | None:
 def classify(problem: Problem, found: Diagnosis, evaluator: Reference | None) -> None:
     """Change the verdict if it is overflow, undefined, or the reference that is wrong."""
     assert found.piece and found.trial
-    yardstick, actual = problem.yardstick(found.piece), found.trial.actual
-    if cause := explain(yardstick, actual):
+    bound, actual = problem.bound(found.piece), found.trial.actual
+    if cause := explain(bound, actual):
         _accept_cause(problem, found, cause)
         return
     if may_be_calibrated(problem.target.capabilities, problem.graph):
         found.verdict, found.reason = "inconclusive", UNKNOWN_SCALES
     elif evaluator:
-        _ask_evaluator(evaluator, yardstick, actual, found)
+        _ask_evaluator(evaluator, bound, actual, found)
     if found.verdict == "inconclusive":
         found.others = problem.subject.real_nodes(found.trial.selection.nodes)
         found.culprit = None
@@ -73,14 +73,14 @@ def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
 
 
 def _ask_evaluator(
-    evaluator: Reference, yardstick: Yardstick, actual: Tensors, found: Diagnosis
+    evaluator: Reference, bound: ErrorBound, actual: Tensors, found: Diagnosis
 ) -> None:
     assert found.trial
     try:
-        second = evaluator.run_wide(edit.widen(yardstick.model), [yardstick.inputs])[0]
+        second = evaluator.run_wide(edit.widen(bound.model), [bound.inputs])[0]
         wrong = [each.tensor for each in found.trial.wrong]
-        found.evaluator_agrees = yardstick.agrees({name: second[name] for name in wrong})
-        if not found.evaluator_agrees and yardstick.close_to(second, actual, wrong):
+        found.evaluator_agrees = bound.agrees({name: second[name] for name in wrong})
+        if not found.evaluator_agrees and bound.close_to(second, actual, wrong):
             found.verdict = "inconclusive"
             found.doubt = None if found.blames_setup else found.doubt
             found.reason = (

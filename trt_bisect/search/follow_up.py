@@ -115,8 +115,8 @@ class FollowUp:
         """In full, so that a release without the fault passes the saved script."""
         assert found.piece
         with contextlib.suppress(ReferenceFailed):
-            yardstick = self._problem.yardstick(found.piece)
-            found.expected, found.allowance = yardstick.expected, yardstick.allowances(in_full=True)
+            bound = self._problem.bound(found.piece)
+            found.expected, found.allowance = bound.expected, bound.allowances(in_full=True)
 
 
 def _hangs(found: Diagnosis) -> bool:

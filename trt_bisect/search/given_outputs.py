@@ -6,11 +6,11 @@ from trt_bisect.backends.base import Precision
 from trt_bisect.graph import cut
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.hints import Hints
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge.user_errors.hints import Hints
 from trt_bisect.judge.values import ModelValues
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.agreement import conclude_without_fault
@@ -92,7 +92,7 @@ def _check(
 ) -> Result:
     result, graph = Result(), case.graph
     reference.runner.progress.enter("Comparing the outputs")
-    strict = yardstick = Yardstick(reference, graph.model, sample, declared or "tf32")
+    strict = bound = ErrorBound(reference, graph.model, sample, declared or "tf32")
     hints = Hints(strict, given)
     actual = hints.plain()
     result.notes += hints.odd_sizes()
@@ -100,11 +100,11 @@ def _check(
     result.seen = Seen(sample | strict.expected, actual)
     if _any_wrong(differences):
         if declared is None:
-            yardstick = Yardstick(reference, graph.model, sample, "fp16")
-        looser = yardstick.measure(actual)
-        if cause := explain(yardstick, actual):
+            bound = ErrorBound(reference, graph.model, sample, "fp16")
+        looser = bound.measure(actual)
+        if cause := explain(bound, actual):
             culprit = graph.position(cause.node)
-            trial = _trial(looser, yardstick, actual)
+            trial = _trial(looser, bound, actual)
             result.add(Diagnosis(cause.verdict, trial, culprit=culprit, reason=cause.reason))
             return result
         # A mistake that explains the outputs closely beats the guess that they are FP16's.
@@ -114,32 +114,32 @@ def _check(
             differences = looser
             if declared is None:
                 result.hints = result.hints or hints.find("fp16")
-        if result.hints or _any_wrong(looser) or not _is_typical(yardstick, looser):
-            judge = yardstick if differences is looser else strict
+        if result.hints or _any_wrong(looser) or not _is_typical(bound, looser):
+            judge = bound if differences is looser else strict
             result.add(Diagnosis("wrong", _trial(differences, judge, actual)))
             return result
         differences = looser
     values = ModelValues(reference, graph, sample)
     result.seen.expected = values.computed
-    breach = tolerance.breach(yardstick.expected, actual)
-    conclude_without_fault(result, yardstick, differences, values, actual, breach)
-    if yardstick is not strict and result.verdict == "match":
+    breach = tolerance.breach(bound.expected, actual)
+    conclude_without_fault(result, bound, differences, values, actual, breach)
+    if bound is not strict and result.verdict == "match":
         result.reason, result.next_step = _ONLY_FP16, _UNLESS_FP16
-    elif yardstick is not strict:
+    elif bound is not strict:
         result.notes.append(f"{_ONLY_FP16} {_UNLESS_FP16}")
     if result.verdict == "unchecked" and len(given) < len(graph.outputs):
         result.next_step = result.next_step or "Give the other outputs too."
     return result
 
 
-def _trial(differences: dict[str, Difference], yardstick: Yardstick, actual: Tensors) -> Trial:
+def _trial(differences: dict[str, Difference], bound: ErrorBound, actual: Tensors) -> Trial:
     return Trial(
         Selection(frozenset()),
         differences=differences,
         wrong=[each for each in differences.values() if each.is_wrong],
         actual=actual,
-        expected=yardstick.expected,
-        allowance=yardstick.allowances(in_full=False),
+        expected=bound.expected,
+        allowance=bound.allowances(in_full=False),
     )
 
 
@@ -147,9 +147,9 @@ def _any_wrong(differences: Mapping[str, Difference]) -> bool:
     return any(each.is_wrong for each in differences.values())
 
 
-def _is_typical(yardstick: Yardstick, differences: Mapping[str, Difference]) -> bool:
+def _is_typical(bound: ErrorBound, differences: Mapping[str, Difference]) -> bool:
     return all(
         differences[name].relative_error <= _TIMES_TYPICAL * most
-        for name, (_, most) in yardstick.typical_error().items()
-        if name in differences and most and yardstick.expected[name].size >= _ENOUGH_ELEMENTS
+        for name, (_, most) in bound.typical_error().items()
+        if name in differences and most and bound.expected[name].size >= _ENOUGH_ELEMENTS
     )

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trt_bisect.judge.hints import Hints
-from trt_bisect.judge.overflow import overflow_is_harmless
+from trt_bisect.judge.causes.overflow import overflow_is_harmless
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.judge.user_errors.hints import Hints
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.agreement import conclude_without_fault, contributors
@@ -47,7 +47,7 @@ class Investigation:
         self._problem = self._problem_for(0)
         self._whole: Trial | None = None
         self._search: WrongValues | None = None
-        self._first_yardstick: Yardstick | None = None
+        self._first_bound: ErrorBound | None = None
 
     def run(self) -> Result:
         try:
@@ -84,7 +84,7 @@ class Investigation:
         if case.is_generated and case.profiles and not self._target.capabilities.cannot_run:
             self._add_shapes()
         samples = [sample for sample in case.samples for _ in range(runs)]
-        build = self._target.announce(case.graph.model, samples, case.profiles, quick=True)
+        build = self._target.submit(case.graph.model, samples, case.profiles, quick=True)
         self._target.progress.nodes = len(case.graph.nodes)
         self._target.progress.enter("Building the model")
         self._target.ask_for(build)
@@ -134,8 +134,8 @@ class Investigation:
             # Cutting a dynamic model runs the reference at its largest shapes, which can be slow.
             if not self._case.profiles:
                 problem.foresee([marked, *segment_orders(problem)])
-        self._first_yardstick = problem.yardstick(problem.subject.piece(whole))
-        self._first_yardstick.look_ahead(typical=True)
+        self._first_bound = problem.bound(problem.subject.piece(whole))
+        self._first_bound.prefetch(typical=True)
         if is_large:
             self._reference.runner.warm_up()
 
@@ -180,25 +180,25 @@ class Investigation:
 
     def _judge(self, outcomes: Sequence[Outcome]) -> None:
         """Choose the sample to go on with: the first wrong one, or else the furthest off."""
-        best: tuple[tuple[bool, bool, float], int, Trial, Yardstick] | None = None
+        best: tuple[tuple[bool, bool, float], int, Trial, ErrorBound] | None = None
         unjudged: tuple[int, str] | None = None
         for sample, outcome in enumerate(outcomes):
             problem = self._choose(sample)
             whole = problem.subject.whole
             try:
-                ready = self._first_yardstick if sample == 0 else None
-                yardstick = ready or problem.yardstick(problem.subject.piece(whole))
-                trial = problem.judged(whole, outcome, yardstick)
+                ready = self._first_bound if sample == 0 else None
+                bound = ready or problem.bound(problem.subject.piece(whole))
+                trial = problem.judged(whole, outcome, bound)
             except ReferenceFailed as error:
                 unjudged = unjudged or (sample, str(error))
                 continue
-            breached = self._tolerance.breach(yardstick.expected, trial.actual) is not None
+            breached = self._tolerance.breach(bound.expected, trial.actual) is not None
             errors = (each.relative_error for each in (trial.differences or {}).values())
             # Of generated shapes opt comes first. At max, the inner tensors may not fit in memory.
             furthest = 0.0 if self._case.is_generated else max(errors, default=0.0)
             rank = (bool(trial.wrong), breached, furthest)
             if best is None or rank > best[0]:
-                best = (rank, sample, trial, yardstick)
+                best = (rank, sample, trial, bound)
             if trial.wrong:
                 break
         if unjudged and not (best and best[2].wrong):
@@ -210,34 +210,34 @@ class Investigation:
             self._choose(best[1])
             self._trace_values(best[2], best[3])
 
-    def _trace_values(self, whole: Trial, yardstick: Yardstick) -> None:
+    def _trace_values(self, whole: Trial, bound: ErrorBound) -> None:
         problem, result = self._problem, self._result
         self._whole = whole
         values = problem.subject.values
-        problem.forgive_overflow = not whole.wrong or overflow_is_harmless(yardstick, values)
-        self._search = search = WrongValues(problem, whole, yardstick, self._evaluator)
+        problem.forgive_overflow = not whole.wrong or overflow_is_harmless(bound, values)
+        self._search = search = WrongValues(problem, whole, bound, self._evaluator)
         search.run()
         for found in search.found:
             result.add(found)
         result.notes += _side_notes(search)
-        breach = self._tolerance.breach(yardstick.expected, whole.actual)
+        breach = self._tolerance.breach(bound.expected, whole.actual)
         if search.found:
             if search.blames_setup and self._target.capabilities.is_function and whole.wrong:
                 self._target.progress.enter("Trying common mistakes")
                 given = {name: Given(array) for name, array in whole.actual.items()}
-                result.hints = Hints(yardstick, given).find(yardstick.precision)
+                result.hints = Hints(bound, given).find(bound.precision)
             if self._tolerance.is_given and not breach:
                 result.notes.append("The outputs are within your tolerance all the same.")
             return
         observed = search.scan.seen | whole.actual
         vouched = search.scan.vouches_for(whole.actual)
         conclude_without_fault(
-            result, yardstick, whole.differences or {}, values, observed, breach, vouched
+            result, bound, whole.differences or {}, values, observed, breach, vouched
         )
         if result.agreement:
             result.agreement.tensors_checked = len(search.scan.own)
             if breach:
-                result.agreement.contributors = contributors(yardstick, values, search.scan)
+                result.agreement.contributors = contributors(bound, values, search.scan)
 
     def _explain_reference_failure(self, message: str) -> None:
         subject = self._problem.subject

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 from trt_bisect.errors import BisectError
 from trt_bisect.judge import failures
 from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.subject import Piece, Selection, Subject
 from trt_bisect.tensors import Tensors, identical
 from trt_bisect.trials.outcome import Failure, Outcome
@@ -62,7 +62,7 @@ class _Plan:
     """The work on one piece, which may already be under way."""
 
     build: Build
-    yardstick: Yardstick | None
+    bound: ErrorBound | None
 
 
 class Problem:
@@ -77,7 +77,7 @@ class Problem:
         self.refusal: str | None = None
         self._history: dict[tuple[Selection, bool], list[Trial]] = {}
         self._planned: dict[Order, list[_Plan]] = {}
-        self._last_yardstick: tuple[Selection, Yardstick] | None = None
+        self._last_bound: tuple[Selection, ErrorBound] | None = None
         self.names = [*self.graph.producer, *self.graph.consumers]
         self.names += [node.name for node in self.graph.nodes]
         """What to mask in a failure's message."""
@@ -86,8 +86,8 @@ class Problem:
     def runs_per_build(self) -> int:
         return _RUNS_PER_BUILD if self.target.capabilities.builds_once else 1
 
-    def yardstick(self, piece: Piece) -> Yardstick:
-        return Yardstick(
+    def bound(self, piece: Piece) -> ErrorBound:
+        return ErrorBound(
             self.subject.reference,
             piece.model,
             piece.inputs,
@@ -138,8 +138,8 @@ class Problem:
             plans = self._planned.setdefault(order, [])
             plans += (self._plan(order) for _ in range(count - len(plans)))
         for order in wanted:
-            if yardstick := self._planned[order][0].yardstick:
-                yardstick.look_ahead()
+            if bound := self._planned[order][0].bound:
+                bound.prefetch()
 
     def in_turn(
         self, items: Sequence[_Item], orders: Callable[[Sequence[_Item]], Iterable[Order]]
@@ -185,16 +185,16 @@ class Problem:
         outcome = self._outcome(plan.build)
         if outcome is None:
             return Trial(selection, was_refused=True)
-        if plan.yardstick and outcome.results:
+        if plan.bound and outcome.results:
             try:
-                return self.judged(selection, outcome, plan.yardstick)
+                return self.judged(selection, outcome, plan.bound)
             except ReferenceFailed as error:
                 logger.info("The reference cannot judge this piece: %s", error)
         actual = outcome.results[0] if outcome.results else {}
         return Trial(selection, outcome.failure, actual=actual, log=outcome.log)
 
     def attempt(self, piece: Piece) -> Outcome | None:
-        return self._outcome(self.target.announce(piece.model, [piece.inputs], piece.profiles))
+        return self._outcome(self.target.submit(piece.model, [piece.inputs], piece.profiles))
 
     @contextlib.contextmanager
     def confirming(self) -> Iterator[None]:
@@ -209,7 +209,7 @@ class Problem:
         selection = order.selection
         piece = self.subject.piece(selection)
         runs = 1 if len(selection.marks) > 1 else self.runs_per_build
-        build = self.target.announce(
+        build = self.target.submit(
             piece.model,
             [piece.inputs] * runs,
             piece.profiles,
@@ -219,9 +219,9 @@ class Problem:
         )
         if not order.judge:
             return _Plan(build, None)
-        if not self._last_yardstick or self._last_yardstick[0] != selection:
-            self._last_yardstick = selection, self.yardstick(piece)
-        return _Plan(build, self._last_yardstick[1])
+        if not self._last_bound or self._last_bound[0] != selection:
+            self._last_bound = selection, self.bound(piece)
+        return _Plan(build, self._last_bound[1])
 
     def _outcome(self, build: Build) -> Outcome | None:
         """None if the user's function or hook cannot handle the piece, though it did the model."""
@@ -232,12 +232,12 @@ class Problem:
             self.refusal = str(error)
             return None
 
-    def judged(self, selection: Selection, outcome: Outcome, yardstick: Yardstick) -> Trial:
+    def judged(self, selection: Selection, outcome: Outcome, bound: ErrorBound) -> Trial:
         """The trial for several runs on one sample. It is wrong if any run is."""
         first, *others = outcome.results
         distinct = [first, *(run for run in others if not identical(first, run))]
         for actual in distinct:
-            differences = yardstick.measure(actual)
+            differences = bound.measure(actual)
             wrong = [each for each in differences.values() if each.is_wrong]
             if wrong:
                 break
@@ -251,6 +251,6 @@ class Problem:
             actual,
             runs_differ,
             outcome.log,
-            yardstick.expected,
-            yardstick.allowances(in_full=False) if wrong else {},
+            bound.expected,
+            bound.allowances(in_full=False) if wrong else {},
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from trt_bisect.graph import edit, patch, profiles, walk
 from trt_bisect.graph.index import reachable
-from trt_bisect.judge import overflow
+from trt_bisect.judge.causes import overflow
 from trt_bisect.search.problem import Problem
 from trt_bisect.search.result import Diagnosis, Remedy
 from trt_bisect.search.subject import Piece, Subject

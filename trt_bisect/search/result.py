@@ -8,8 +8,8 @@ from onnx import ModelProto, NodeProto
 
 from trt_bisect.backends.base import Options
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge.causes.ties import Tie
 from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.ties import Tie
 from trt_bisect.search.problem import Trial
 from trt_bisect.search.subject import Piece, Subject
 from trt_bisect.tensors import Array, Profile, Tensors

@@ -162,7 +162,7 @@ class SameFault:
             position = trial.failure.node
             is_named = position is not None and position < len(graph.nodes)
             blamed = graph.nodes[position or 0].name if is_named else None
-        elif cause := explain(shown.problem.yardstick(shown.piece), trial.actual):
+        elif cause := explain(shown.problem.bound(shown.piece), trial.actual):
             if cause.verdict != self._found.verdict:
                 return False
             blamed = cause.node

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from trt_bisect.graph import cut, edit
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.room import Room, on_disk
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.problem import Order, Problem
 from trt_bisect.search.subject import Piece, Selection, Subject
 from trt_bisect.tensors import Tensors, identical, is_float
@@ -48,7 +48,7 @@ class _Marks:
         self._graph, self._selection = subject.graph, selection
         self.tensors = subject.markable(selection.nodes)
         sizes = {name: subject.values[name].nbytes for name in self.tensors}
-        self.batches = subject.reference.room.batches(sizes) or [[]]
+        self.batches = subject.reference.memory.batches(sizes) or [[]]
         self.fits = len(self.batches) == 1
 
     def selection_for(self, batch: list[str]) -> Selection:
@@ -118,21 +118,21 @@ def own_errors(problem: Problem, piece: Piece, actual: Tensors) -> dict[str, Dif
     outputs = {value.name: value for value in piece.model.graph.output}
     sizes = {name: array.nbytes for name, array in actual.items() if name in outputs}
     # Once pinned, no node waits for another, so the reference's workers can share them out.
-    parts = Room(_PART_BYTES).batches(sizes)
+    parts = MemoryLimit(_PART_BYTES).batches(sizes)
     for pinned in (every, safe):
         model, feeds = edit.pin(piece.model, pinned)
         graph, inputs = Graph(model), piece.inputs | feeds
-        yardsticks: deque[tuple[list[str], Yardstick]] = deque()
+        bounds: deque[tuple[list[str], ErrorBound]] = deque()
         for part in parts:
             pruned = cut.prune(graph, part, outputs)
             taken = {value.name: inputs[value.name] for value in pruned.graph.input}
-            yardsticks.append((part, problem.yardstick(Piece(pruned, taken, ()))))
-            yardsticks[-1][1].look_ahead()
+            bounds.append((part, problem.bound(Piece(pruned, taken, ()))))
+            bounds[-1][1].prefetch()
         parts = []
-        while yardsticks:  # Each is let go as soon as it has been used.
-            part, yardstick = yardsticks.popleft()
+        while bounds:  # Each is let go as soon as it has been used.
+            part, bound = bounds.popleft()
             try:
-                found |= yardstick.measure(actual)
+                found |= bound.measure(actual)
             except ReferenceFailed as error:
                 logger.info("The reference cannot run on the target's values: %s", error)
                 parts.append(part)

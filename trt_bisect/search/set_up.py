@@ -7,10 +7,16 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.stand_ins import behind_copies, copying, deaf, measuring, returning
+from trt_bisect.graph.stand_ins import (
+    behind_copies,
+    copying,
+    measuring,
+    returning,
+    with_inputs_as_weights,
+)
 from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Trial
 from trt_bisect.search.subject import Piece
@@ -134,7 +140,9 @@ def _fit_in_a_model(arrays: Tensors) -> bool:
 def _check_deaf(search: Narrowing, control: Piece) -> Answer | None:
     if not _fit_in_a_model(control.inputs):
         return Answer.UNKNOWN
-    return _check_values(search, replace(control, model=deaf(control.model, control.inputs)))
+    return _check_values(
+        search, replace(control, model=with_inputs_as_weights(control.model, control.inputs))
+    )
 
 
 def _check_values(search: Narrowing, control: Piece) -> Answer | None:
@@ -145,7 +153,7 @@ def _check_values(search: Narrowing, control: Piece) -> Answer | None:
     outcome = search.problem.attempt(control)
     if not outcome or not outcome.first:
         return Answer.UNKNOWN
-    coarse = Yardstick(search.subject.reference, control.model, control.inputs, "bf16")
+    coarse = ErrorBound(search.subject.reference, control.model, control.inputs, "bf16")
     return _judge(coarse, outcome.first)
 
 
@@ -157,12 +165,12 @@ def _answer(search: Narrowing, control: Piece) -> Answer | None:
         return None
     if search.fault or not outcome.results:
         return problem.answer(Trial(search.best.selection, outcome.failure), search.fault)
-    return _judge(problem.yardstick(control), outcome.results[0])
+    return _judge(problem.bound(control), outcome.results[0])
 
 
-def _judge(yardstick: Yardstick, actual: Tensors) -> Answer:
+def _judge(bound: ErrorBound, actual: Tensors) -> Answer:
     try:
-        return Answer.CLEAR if yardstick.agrees(actual) else Answer.SAME
+        return Answer.CLEAR if bound.agrees(actual) else Answer.SAME
     except ReferenceFailed:
         return Answer.UNKNOWN
 

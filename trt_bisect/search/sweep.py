@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trt_bisect.graph import edit, profiles
+from trt_bisect.judge.causes.undefined import random_source
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.undefined import random_source
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.search.classify import UNKNOWN_SCALES, explain, may_be_calibrated
 from trt_bisect.search.reference_gaps import lacks_op
@@ -80,15 +80,13 @@ def _judge(
         return "unchecked", None, f"It builds, but {target.capabilities.cannot_run}."
     try:
         precision = target.capabilities.precision
-        yardstick = Yardstick(
-            reference, case.graph.model, sample, precision, expected=expected.first
-        )
-        differences = yardstick.measure(actual.first).values()
+        bound = ErrorBound(reference, case.graph.model, sample, precision, expected=expected.first)
+        differences = bound.measure(actual.first).values()
     except ReferenceFailed as error:
         return "inconclusive", None, f"The reference cannot judge it: {error}"
     largest = max((each.relative_error for each in differences), default=None)
     if any(each.is_wrong for each in differences):
-        if cause := explain(yardstick, actual.first):
+        if cause := explain(bound, actual.first):
             return cause.verdict, largest, f"At '{cause.node}': {cause.reason}"
         if may_be_calibrated(target.capabilities, case.graph):
             return "inconclusive", largest, UNKNOWN_SCALES

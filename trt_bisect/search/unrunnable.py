@@ -1,7 +1,7 @@
 """The verdict on a model that the reference cannot run."""
 
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge import undefined
+from trt_bisect.judge.causes import undefined
 from trt_bisect.judge.reference import Reference
 from trt_bisect.search.reference_gaps import values_around_gaps
 from trt_bisect.search.result import Diagnosis, Result

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.loading.case import Case
 from trt_bisect.search.problem import Answer, Problem
 from trt_bisect.search.remedies import apply, remedies, static_profiles
@@ -39,7 +39,7 @@ class Workarounds:
         self._problem, self._case, self._result = problem, case, result
         self._faults = [each for each in faults if each.reach != "unseen"]
         self._tries = max(each.tries for each in faults)
-        self._yardsticks: dict[int, tuple[Tensors, Yardstick]] = {}
+        self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
         self._needed_marks: set[str] = set()
 
     def run(self) -> None:
@@ -136,7 +136,7 @@ class Workarounds:
             try:
                 outcome = problem.target.run(changed.model, runs, changed.profiles, options)
                 if outcome.failure or not all(
-                    self._yardstick(piece, sample).agrees(actual)
+                    self._bound(piece, sample).agrees(actual)
                     for sample, actual in zip(runs, outcome.results, strict=False)
                 ):
                     return False
@@ -144,11 +144,11 @@ class Workarounds:
                 return False
         return True
 
-    def _yardstick(self, piece: Piece, sample: Tensors) -> Yardstick:
-        if id(sample) not in self._yardsticks:  # The sample is kept, so its id stays its own.
-            yardstick = self._problem.yardstick(Piece(piece.model, sample, ()))
-            self._yardsticks[id(sample)] = sample, yardstick
-        return self._yardsticks[id(sample)][1]
+    def _bound(self, piece: Piece, sample: Tensors) -> ErrorBound:
+        if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.
+            bound = self._problem.bound(Piece(piece.model, sample, ()))
+            self._bounds[id(sample)] = sample, bound
+        return self._bounds[id(sample)][1]
 
 
 def _thinned(remedy: Remedy, spare: Sequence[Remedy], works: Callable[[Remedy], bool]) -> Remedy:

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 from trt_bisect.judge.difference import gap
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.search.diagnose import conclude, diagnose, narrowed
 from trt_bisect.search.narrow import Narrowing
 from trt_bisect.search.problem import Answer, Order, Problem, Trial
@@ -32,10 +32,10 @@ class WrongValues:
     """Each fault found is cut out of the model, and what is left is searched again."""
 
     def __init__(
-        self, problem: Problem, whole: Trial, yardstick: Yardstick, evaluator: Reference | None
+        self, problem: Problem, whole: Trial, bound: ErrorBound, evaluator: Reference | None
     ) -> None:
         self._problem, self._subject, self._graph = problem, problem.subject, problem.graph
-        self._whole, self._yardstick, self._evaluator = whole, yardstick, evaluator
+        self._whole, self._bound, self._evaluator = whole, bound, evaluator
         self._left = self._graph.ancestors(self._graph.producers(self._graph.outputs))
         self.found: list[Diagnosis] = []
         self.set_aside: list[Diagnosis] = []
@@ -43,7 +43,7 @@ class WrongValues:
         self.scan = Scan()
         self.unconfirmed = 0
         self.is_complete = True
-        self._plays: dict[tuple[int, ...], tuple[Tensors, Yardstick]] = {}
+        self._plays: dict[tuple[int, ...], tuple[Tensors, ErrorBound]] = {}
 
     def run(self) -> None:
         problem, whole = self._problem, self._subject.whole
@@ -107,7 +107,7 @@ class WrongValues:
             untouched = not self.found and not self.set_aside
             if not untouched:
                 self._foresee([self._left])
-            if self._explains(self.found, hastily=True):
+            if self._explains(self.found, quick=True):
                 self._foresee([])
                 break
             trial = self._whole if untouched else self._check(self._left)
@@ -120,7 +120,7 @@ class WrongValues:
             # The outputs are wrong, so something is, even if no piece behaves quite as they do.
             self.found.append(diagnose(self._problem, self._whole, self._evaluator))
         for each in self.found:
-            if self._explains([each], hastily=True):
+            if self._explains([each], quick=True):
                 each.reach = "explains"
                 # If it accounts for everything, a fault that should have shown too is not there.
                 absent = [
@@ -184,26 +184,26 @@ class WrongValues:
             if each.tensor in self._subject.values
         }
 
-    def _explains(self, faults: list[Diagnosis], *, hastily: bool = False) -> bool:
+    def _explains(self, faults: list[Diagnosis], *, quick: bool = False) -> bool:
         """Whether the reference, given these faults' wrong values, gives the target's outputs."""
         if not faults:
             return False
         try:
             played = self._played([each.trial for each in faults])
-            return played.agrees(self._whole.actual, hastily=hastily)
+            return played.agrees(self._whole.actual, quick=quick)
         except ReferenceFailed:
             return False
 
-    def _played(self, trials: Iterable[Trial | None]) -> Yardstick:
+    def _played(self, trials: Iterable[Trial | None]) -> ErrorBound:
         """For the whole model with these trials' wrong values in it."""
         wrong = self._wrong_tensors(trials)
         key = tuple(map(id, wrong.values()))
         if key not in self._plays:
             model, inputs = self._subject.values.with_values(wrong)
-            yardstick = self._problem.yardstick(Piece(model, inputs, ()))
+            bound = self._problem.bound(Piece(model, inputs, ()))
             if self._whole.wrong:
-                yardstick.look_ahead()
-            self._plays[key] = wrong, yardstick  # The arrays are kept, so their ids stay theirs.
+                bound.prefetch()
+            self._plays[key] = wrong, bound  # The arrays are kept, so their ids stay theirs.
         return self._plays[key][1]
 
     def _outputs_with(self, fault: Diagnosis) -> Tensors | None:
@@ -217,7 +217,7 @@ class WrongValues:
         if second.repeats and second.repeats.is_flaky:
             return False
         outputs = self._outputs_with(second)
-        if outputs is None or self._yardstick.agrees(outputs) or self._explains([second]):
+        if outputs is None or self._bound.agrees(outputs) or self._explains([second]):
             return False
         return not self._explains([first, second]) or not self._independent(first, second)
 
@@ -234,7 +234,7 @@ class WrongValues:
         the untouched engine's did, that engine did not compute those values.
         """
         assert found.trial
-        expected, actual = self._yardstick.expected, self._whole.actual
+        expected, actual = self._bound.expected, self._whole.actual
         wrong = {each.tensor for each in self._whole.wrong}
         if found.trial.selection.untouched or (found.repeats and found.repeats.is_flaky):
             return True
@@ -252,7 +252,7 @@ class WrongValues:
 
     def _marking_made_it_better(self) -> bool:
         """The marked run's nodes all passed, so its output error is a sample of mere rounding."""
-        expected, differences = self._yardstick.expected, self._whole.differences or {}
+        expected, differences = self._bound.expected, self._whole.differences or {}
         return any(
             each.excess
             and name in self.scan.seen

@@ -1,6 +1,6 @@
 """Run models on one backend, within the budget, and never twice.
 
-A search is written as if builds ran one at a time. It may announce those that it is likely to
+A search is written as if builds ran one at a time. It may submit those that it is likely to
 need, and idle workers then start on them. Only a build that is asked for reaches the cache or
 the search, so the answer does not depend on which build ends first.
 """
@@ -124,7 +124,7 @@ class Runner:
 
     @property
     def width(self) -> int:
-        """How many builds are worth announcing at once. At 1, none starts before it is needed."""
+        """How many builds are worth submitting at once. At 1, none starts before it is needed."""
         return 1 if self._is_replaying else self.workers
 
     def start(self) -> None:
@@ -145,7 +145,7 @@ class Runner:
         if self._cluster:
             self._cluster.renew()
 
-    def announce(
+    def submit(
         self,
         model: ModelProto,
         samples: Sequence[Tensors],
@@ -220,7 +220,7 @@ class Runner:
         timed: bool = False,
     ) -> Outcome:
         """Build the model and run every sample."""
-        return self.outcome(self.announce(model, samples, profiles, options, timed=timed))
+        return self.outcome(self.submit(model, samples, profiles, options, timed=timed))
 
     def run_each(
         self,

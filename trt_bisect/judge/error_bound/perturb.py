@@ -8,8 +8,8 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph.cut import declare
 from trt_bisect.graph.types import TensorType
-from trt_bisect.judge.masks import HUGE
-from trt_bisect.judge.rounding import Slack
+from trt_bisect.judge.error_bound.masks import HUGE
+from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.tensors import Tensors
 
 # ONNX Runtime has no RandomUniformLike from this opset on.

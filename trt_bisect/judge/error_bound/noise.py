@@ -12,10 +12,10 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, types, walk
 from trt_bisect.graph.index import Graph, reachable
-from trt_bisect.judge import rounding
-from trt_bisect.judge.masks import Masks, huge_tensors
-from trt_bisect.judge.perturb import Perturber
-from trt_bisect.judge.rounding import Slack
+from trt_bisect.judge.error_bound import rounding
+from trt_bisect.judge.error_bound.masks import Masks, huge_tensors
+from trt_bisect.judge.error_bound.perturb import Perturber
+from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.tensors import Array
 
 # The strength at which the noise has the same spread as rounding to nearest.

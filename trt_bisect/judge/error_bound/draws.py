@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import cut, external
-from trt_bisect.judge import noise
+from trt_bisect.judge.error_bound import noise
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.runner import Build
@@ -38,14 +38,14 @@ class Draws:
     def noisy(self) -> noise.NoisyModel:
         return noise.NoisyModel(self._model, self._inputs, self._precision, to_share=self._is_heavy)
 
-    def look_ahead(self, *, typical: bool = False, urgently: bool = False) -> None:
+    def prefetch(self, *, typical: bool = False, urgently: bool = False) -> None:
         """Let idle workers make the first draws, for every output."""
         if self.width == 1 or self.noisy.is_exact:
             return
         names = [value.name for value in self._model.graph.output]
-        self._first = self._first or self._announce(names, self._controls(range(FIRST), 1.0))
+        self._first = self._first or self._submit(names, self._controls(range(FIRST), 1.0))
         if typical:
-            self._typical = self._announce(names, self._typical_controls())
+            self._typical = self._submit(names, self._typical_controls())
         if urgently:
             self._hurry(self._first)
 
@@ -56,15 +56,15 @@ class Draws:
             with contextlib.suppress(ReferenceFailed):  # It ran all outputs, not only these.
                 return 1.0, self._collect(builds)
         try:
-            return 1.0, self._collect(self._announce(names, self._controls(draws, 1.0)))
+            return 1.0, self._collect(self._submit(names, self._controls(draws, 1.0)))
         except ReferenceFailed:
             # The noise may have pushed an index or a size out of range. Use less, and scale.
-            return 8.0, self._collect(self._announce(names, self._controls(draws, 1 / 8)))
+            return 8.0, self._collect(self._submit(names, self._controls(draws, 1 / 8)))
 
     def typical(self, names: Sequence[str]) -> list[Tensors]:
         """With as much noise as real rounding: if kernels round, and if they truncate."""
         builds, self._typical = self._typical, []
-        return self._collect(builds or self._announce(names, self._typical_controls()))
+        return self._collect(builds or self._submit(names, self._typical_controls()))
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
         return [self.noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws]
@@ -73,15 +73,15 @@ class Draws:
         settings = (0.0, -noise.REALISTIC_TRUNCATION)
         return [self.noisy.controls(0, noise.REALISTIC, each) for each in settings]
 
-    def _announce(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
+    def _submit(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
         model = cut.prune(self.noisy.graph, names)
         samples = [self._inputs | each for each in controls]
         share = math.ceil(len(samples) / (self.width if self.noisy.can_be_shared else 1))
         starts = range(0, len(samples), share)
-        return [self._reference.announce(model, samples[at : at + share]) for at in starts]
+        return [self._reference.submit(model, samples[at : at + share]) for at in starts]
 
     def _hurry(self, builds: Sequence[Build]) -> None:
-        """Put them before the work that was only foreseen."""
+        """Put them before the work that was only prefetched."""
         for build in builds:
             self._reference.runner.ask_for(build)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, types
-from trt_bisect.judge import misfeeding, misreading
 from trt_bisect.judge.difference import distance, norm, relative
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.yardstick import Yardstick
+from trt_bisect.judge.user_errors import misfeeding, misreading
 from trt_bisect.loading.outputs import Given
 from trt_bisect.tensors import Array, Tensors, format_shape, is_float
 
@@ -28,9 +28,9 @@ class _Explanation(NamedTuple):
 
 
 class Hints:
-    def __init__(self, yardstick: Yardstick, given: Mapping[str, Given]) -> None:
-        self._reference, self._model = yardstick.reference, yardstick.model
-        self._inputs, self._expected = yardstick.inputs, yardstick.expected
+    def __init__(self, bound: ErrorBound, given: Mapping[str, Given]) -> None:
+        self._reference, self._model = bound.reference, bound.model
+        self._inputs, self._expected = bound.inputs, bound.expected
         self._given = {name: each for name, each in given.items() if name in self._expected}
         self._dtypes = {
             value.name: types.declared(value).dtype
@@ -65,8 +65,8 @@ class Hints:
             found = []
             for hints, inputs in self._near_misfeeds(count):
                 try:
-                    yardstick = Yardstick(self._reference, self._model, inputs, precision)
-                    reading = self._read(yardstick.expected, yardstick, is_misfed=count > 0)
+                    bound = ErrorBound(self._reference, self._model, inputs, precision)
+                    reading = self._read(bound.expected, bound, is_misfed=count > 0)
                 except ReferenceFailed:
                     continue
                 if reading:
@@ -103,15 +103,15 @@ class Hints:
                     yield misfeed.hints, inputs
 
     def _read(
-        self, expected: Tensors, yardstick: Yardstick | None, *, is_misfed: bool
+        self, expected: Tensors, bound: ErrorBound | None, *, is_misfed: bool
     ) -> _Explanation | None:
-        """The mistakes in reading that make every output agree; roughly, with no yardstick."""
+        """The mistakes in reading that make every output agree; roughly, with no bound."""
         found: list[str] = []
         error, unread = 0.0, list(self._given)
         for name in self._given:
             for source, hints, array in self._readings(name, expected[name], unread, is_misfed):
                 if _roughly(expected[name], array) and (
-                    yardstick is None or yardstick.agrees({name: array})
+                    bound is None or bound.agrees({name: array})
                 ):
                     unread.remove(source)
                     found += hints

@@ -9,9 +9,9 @@ from onnx import TensorProto
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import distance
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.values import Cause, ModelValues
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.tensors import Array, Tensors, cast, is_float
 
 _FP16_MAX = 65504.0
@@ -35,31 +35,29 @@ class Loss:
     is_underflow: bool = False
 
 
-def explain_overflow(yardstick: Yardstick, actual: Tensors, values: ModelValues) -> Cause | None:
+def explain_overflow(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
     """The first loss of range that, played through the reference, gives the target's result."""
-    differences = yardstick.measure(actual)
+    differences = bound.measure(actual)
     wrong = {name: actual[name] for name, each in differences.items() if each.is_wrong}
     if not all(array.size for array in wrong.values()):
         return None
     graph = values.graph
     relevant = graph.ancestors(graph.producers(wrong))
-    found = [each for each in losses(values, yardstick.precision) if each.node in relevant]
+    found = [each for each in losses(values, bound.precision) if each.node in relevant]
     found.sort(key=lambda loss: loss.is_underflow)  # Far less often the cause.
     groups = [[loss] for loss in found[:_MOST_TRIED]] + ([found] if len(found) > 1 else [])
-    explaining = (group for group in groups if _plays_out(group, wrong, yardstick, values))
+    explaining = (group for group in groups if _plays_out(group, wrong, bound, values))
     return next((cause_of(group[0], values) for group in explaining), None)
 
 
-def _plays_out(
-    group: list[Loss], wrong: Tensors, yardstick: Yardstick, values: ModelValues
-) -> bool:
+def _plays_out(group: list[Loss], wrong: Tensors, bound: ErrorBound, values: ModelValues) -> bool:
     """Whether each wrong element is right under one of the outcomes."""
-    left = {name: yardstick.wrong_mask(name, array) for name, array in wrong.items()}
+    left = {name: bound.wrong_mask(name, array) for name, array in wrong.items()}
     for which in range(max(len(loss.outcomes) for loss in group)):
         replaced = {loss.tensor: loss.outcomes[which % len(loss.outcomes)] for loss in group}
         try:
-            played = Yardstick(values.reference, *values.with_values(replaced), yardstick.precision)
-            if not any(_may_help(yardstick, played, n, wrong[n], left[n]) for n in wrong):
+            played = ErrorBound(values.reference, *values.with_values(replaced), bound.precision)
+            if not any(_may_help(bound, played, n, wrong[n], left[n]) for n in wrong):
                 continue
             played.measure(wrong)
             for name, array in wrong.items():
@@ -71,7 +69,7 @@ def _plays_out(
     return False
 
 
-def _may_help(first: Yardstick, played: Yardstick, name: str, actual: Array, mask: Array) -> bool:
+def _may_help(first: ErrorBound, played: ErrorBound, name: str, actual: Array, mask: Array) -> bool:
     """Most losses change nothing, and judging each would take many noisy runs of the model."""
     if not first.expected[name].shape == played.expected[name].shape == actual.shape:
         return True
@@ -79,15 +77,15 @@ def _may_help(first: Yardstick, played: Yardstick, name: str, actual: Array, mas
     return bool(((after < _CLOSER * before) | np.isinf(before)).any())
 
 
-def overflow_is_harmless(yardstick: Yardstick, values: ModelValues) -> bool:
+def overflow_is_harmless(bound: ErrorBound, values: ModelValues) -> bool:
     """True if values overflow FP16 but the outputs do not care, as with attention masks."""
     clamped = {
         loss.tensor: loss.outcomes[0 if _is_computed(loss.tensor, values.graph) else 1]
-        for loss in losses(values, yardstick.precision)
+        for loss in losses(values, bound.precision)
         if is_float(loss.outcomes[0].dtype) and not loss.is_underflow
     }
     outputs = values.run_with(clamped) if clamped else None
-    return outputs is not None and yardstick.agrees(outputs)
+    return outputs is not None and bound.agrees(outputs)
 
 
 def cause_of(loss: Loss, values: ModelValues) -> Cause:

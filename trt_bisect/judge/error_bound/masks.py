@@ -15,7 +15,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from trt_bisect.graph import external, types, walk
-from trt_bisect.judge import rounding
+from trt_bisect.judge.error_bound import rounding
 from trt_bisect.tensors import Array
 
 _Values: TypeAlias = frozenset[float]

@@ -10,8 +10,8 @@ from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, walk
 from trt_bisect.graph.cut import declare
 from trt_bisect.judge.difference import distance
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.values import ModelValues
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.tensors import Array, cast, is_float
 
 _RANKING = {"ArgMax": 0, "ArgMin": 0, "TopK": -1}  # And the default axis of each.
@@ -74,8 +74,8 @@ def _tie(
     names = list(node.input[: 2 if op in _COMPARING else 1])
     marks = [declare(name, values.typed(name), values[name].shape) for name in names]
     model = edit.mark(values.graph.model, marks)
-    yardstick = Yardstick(values.reference, model, values.inputs, precision)
-    allowed = np.asarray(sum(yardstick.allowance(name) for name in names))
+    bound = ErrorBound(values.reference, model, values.inputs, precision)
+    allowed = np.asarray(sum(bound.allowance(name) for name in names))
     if op in _RANKING:
         axis = walk.attribute(node, "axis", _RANKING[op])
         ours, theirs = values[node.output[-1]], cast(observed, np.int64)

@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 _WORTH_A_FILE = 2**20  # Each one stays open, and a process may open only so many.
 
 
-class Room:
+class MemoryLimit:
     def __init__(self, most: float | None = None) -> None:
         """In bytes."""
         if most is not None and not (isinstance(most, Real) and float(most) > 0):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_bisect.judge.misreading import BUFFER_TYPES, channel_orders
+from trt_bisect.judge.user_errors.misreading import BUFFER_TYPES, channel_orders
 from trt_bisect.tensors import Array, DType, Shape, Tensors, cast, is_float
 
 _NORMALISATIONS = {

@@ -10,8 +10,8 @@ from onnx import NodeProto, TensorProto, helper
 from trt_bisect.graph import walk
 from trt_bisect.graph.index import RANDOM_OPS, Graph
 from trt_bisect.judge.difference import distance
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.values import Cause, ModelValues
-from trt_bisect.judge.yardstick import Yardstick
 from trt_bisect.tensors import Array, Tensors, cast, is_float
 
 # Ops that order or clamp values. IEEE 754 allows them to keep or drop a NaN, and ONNX is silent.
@@ -34,14 +34,14 @@ class Gap:
     """Other values for some tensors. What moves with them is undefined; with none, all is."""
 
 
-def explain_undefined(yardstick: Yardstick, actual: Tensors, values: ModelValues) -> Cause | None:
+def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
     """The first undefined use, if such uses account for every wrong element."""
-    wrong = [name for name, each in yardstick.measure(actual).items() if each.is_wrong]
+    wrong = [name for name, each in bound.measure(actual).items() if each.is_wrong]
     graph = values.graph
     found = [
         (index, gap)
         for index in sorted(graph.ancestors(graph.producers(wrong)))
-        if not _beyond_reordering(graph.nodes[index], yardstick, actual)
+        if not _beyond_reordering(graph.nodes[index], bound, actual)
         for gap in gaps(graph.nodes[index], values)
     ]
     if not found:
@@ -54,14 +54,14 @@ def explain_undefined(yardstick: Yardstick, actual: Tensors, values: ModelValues
         for turn in range(len(_STAND_INS) if wrong else 0)
     ]
     for name in wrong:
-        expected = yardstick.expected[name]
+        expected = bound.expected[name]
         results = [run[name] for run in runs if run]
         if any(result.shape != expected.shape for result in results):
             continue
         if actual[name].shape != expected.shape:
             return None
         moved = np.any([distance(expected, result) > 0 for result in results], axis=0)
-        if (yardstick.wrong_mask(name, actual[name]) & ~moved).any():
+        if (bound.wrong_mask(name, actual[name]) & ~moved).any():
             return None
     index, gap = found[0]
     return Cause("undefined", graph.nodes[index].name, gap.reason)
@@ -79,18 +79,18 @@ def _is_unsorted(node: NodeProto) -> bool:
     return walk.op(node) == "TopK" and not walk.attribute(node, "sorted", 1)
 
 
-def _beyond_reordering(node: NodeProto, yardstick: Yardstick, actual: Tensors) -> bool:
+def _beyond_reordering(node: NodeProto, bound: ErrorBound, actual: Tensors) -> bool:
     """Whether an unsorted TopK's results are wrong in any order."""
     if not _is_unsorted(node):
         return False
     axis = walk.attribute(node, "axis", -1)
     for name in set(node.output).intersection(actual):
-        expected = yardstick.expected[name]
+        expected = bound.expected[name]
         if actual[name].shape != expected.shape:
             return True
         ranks = expected.argsort(axis).argsort(axis)
         ordered = np.sort(cast(actual[name], expected.dtype), axis)
-        if not yardstick.agrees({name: np.take_along_axis(ordered, ranks, axis)}):
+        if not bound.agrees({name: np.take_along_axis(ordered, ranks, axis)}):
             return True
     return False
 

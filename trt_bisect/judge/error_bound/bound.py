@@ -11,9 +11,9 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import edit, types
-from trt_bisect.judge import noise, rounding
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
-from trt_bisect.judge.draws import FIRST, Draws
+from trt_bisect.judge.error_bound import noise, rounding
+from trt_bisect.judge.error_bound.draws import FIRST, Draws
 from trt_bisect.judge.reference import Reference
 from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
 from trt_bisect.trials.runner import Build
@@ -42,7 +42,7 @@ class _Spread:
     """How far each dimension moved, if a near tie decides the shape."""
 
 
-class Yardstick:
+class ErrorBound:
     """Any use raises ReferenceFailed if the reference cannot run the model or its noisy copy."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Yardstick:
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, _Spread] = {}
-        self._expected = expected or reference.announce(edit.widen(model), [inputs])
+        self._expected = expected or reference.submit(edit.widen(model), [inputs])
         self._draws = Draws(reference, model, inputs, precision)
 
     @property
@@ -70,21 +70,19 @@ class Yardstick:
             self._expected = self.reference.results(self._expected)[0]
         return self._expected
 
-    def look_ahead(self, *, typical: bool = False) -> None:
+    def prefetch(self, *, typical: bool = False) -> None:
         """Let idle workers make the first draws, and the runs for `typical_error`."""
         if not self._spreads:
-            self._draws.look_ahead(typical=typical)
+            self._draws.prefetch(typical=typical)
 
-    def measure(
-        self, actual: Mapping[str, Array], *, hastily: bool = False
-    ) -> dict[str, Difference]:
-        """Judge each output that both sides have. `hastily`, a pass is sure but a fault is not."""
+    def measure(self, actual: Mapping[str, Array], *, quick: bool = False) -> dict[str, Difference]:
+        """Judge each output that both sides have. If `quick`, a pass is sure but a fault is not."""
         if not self._spreads:
-            self._draws.look_ahead(urgently=True)
+            self._draws.prefetch(urgently=True)
         actual = widened({name: actual[name] for name in self.expected if name in actual})
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
-        for draws, lead in _ROUNDS[:-1] if hastily else _ROUNDS:
+        for draws, lead in _ROUNDS[:-1] if quick else _ROUNDS:
             if not pending or self._noisy.is_exact:
                 break
             self._draw(pending, draws)
@@ -92,8 +90,8 @@ class Yardstick:
             pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
         return found
 
-    def agrees(self, actual: Mapping[str, Array], *, hastily: bool = False) -> bool:
-        return not any(each.is_wrong for each in self.measure(actual, hastily=hastily).values())
+    def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
+        return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
 
     def close_to(self, other: Tensors, actual: Tensors, names: Sequence[str]) -> bool:
         """Whether `actual` would pass if `other` were the expected result."""

@@ -1,0 +1,1 @@
+"""Mistakes in the code that feeds an engine and reads its outputs."""

@@ -12,7 +12,7 @@ import trt_bisect as tb
 from tests.conftest import tensorrt_found
 from tests.models import chain, locate, normal, parse, text
 from tests.targets import Planted
-from trt_bisect.backends.trt_options import workspace_bytes
+from trt_bisect.backends.trt_settings import workspace_bytes
 
 
 def test_a_model_that_only_builds_is_unchecked(rtx):

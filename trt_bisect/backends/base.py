@@ -85,11 +85,8 @@ class Capabilities:
     most_workers: int = 1
     """How many builds at once pay off, and are known to be safe."""
     free_device_bytes: int | None = None
-
-    @property
-    def is_function(self) -> bool:
-        """Whether the user's own code stands between the model and its results."""
-        return not self.builds_once
+    is_function: bool = False
+    """Whether the user's own code stands between the model and its results."""
 
     def builds_for(self, job: Job) -> int:
         return 1 if self.builds_once else len(job.samples)

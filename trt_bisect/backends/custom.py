@@ -77,6 +77,7 @@ class Custom(Backend):
             f"the function {self._name}",
             self.precision,
             builds_once=False,
+            is_function=True,
             identity="a function",
             timing="one call, with any build that it makes",
         )

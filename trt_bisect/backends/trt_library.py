@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx import GraphProto, ModelProto
 
@@ -14,14 +14,12 @@ from trt_bisect import machine
 from trt_bisect.backends import cuda, identity, trt_options
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
+from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.profiles import first_admitting, spanning
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.loading.files import opened, read_file
 from trt_bisect.tensors import Profile, Tensors
-
-if TYPE_CHECKING:
-    from trt_bisect.backends.trt import TensorRT
 
 _OLDEST = (8, 5)
 _MOST_PER_GPU = 12
@@ -30,7 +28,7 @@ _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
 
 
 class Library:
-    def __init__(self, options: "TensorRT", worker: int) -> None:
+    def __init__(self, options: Settings, worker: int) -> None:
         self._options = options
         if options.engine:
             with opened(Path(options.engine), "engine"):
@@ -97,7 +95,7 @@ class Library:
             return len(self._devices)  # It times kernels on the GPU, so builds disturb each other.
         return min(_MOST_PER_GPU * len(self._devices), machine.cores() * 3 // 4)
 
-    def build(self, options: "TensorRT", job: Job, enter: EnterPhase) -> Run | None:
+    def build(self, options: Settings, job: Job, enter: EnterPhase) -> Run | None:
         """`options` may differ from the first ones, but not in the device or the plugins."""
         self._options = options
         self._logger.verbose = options.verbose

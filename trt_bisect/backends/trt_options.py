@@ -1,32 +1,21 @@
 """Apply the user's options to whichever TensorRT is installed, or say what it lacks."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx import GraphProto
 
 from trt_bisect.backends.base import Options
+from trt_bisect.backends.trt_settings import Settings, workspace_bytes
 from trt_bisect.errors import BisectError
 
-if TYPE_CHECKING:
-    from trt_bisect.backends.trt import TensorRT
-
-UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _PRECISION_ALTERNATIVES = {
     "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
     "or use TensorRT 10.",
     "bf16": "Convert the model to BF16 instead, or use TensorRT 10.",
     "int8": "Quantise the model with Q/DQ nodes instead; they need no flag here.",
 }
-
-
-def workspace_bytes(size: float | str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d*)?)\s*(?:([KMG])(?:I?B)?|(B))?", str(size).strip().upper())
-    if not found:
-        raise BisectError(f"The workspace {size!r} is not a size. Give MiB, or text such as '20G'.")
-    return int(float(found[1]) * UNITS[found[2] or found[3] or "M"])
 
 
 def is_rtx(trt: Any) -> bool:
@@ -41,7 +30,7 @@ def product(trt: Any) -> str:
     return f"{'TensorRT-RTX' if is_rtx(trt) else 'TensorRT'} {trt.__version__}"
 
 
-def network_flags(trt: Any, options: "TensorRT") -> int:
+def network_flags(trt: Any, options: Settings) -> int:
     flags = trt.NetworkDefinitionCreationFlag
     always_typed = is_rtx(trt) or _major(trt) >= 11
     if options.strongly_typed is False and always_typed:
@@ -56,7 +45,7 @@ def network_flags(trt: Any, options: "TensorRT") -> int:
     return result
 
 
-def apply(trt: Any, options: "TensorRT", config: Any) -> None:
+def apply(trt: Any, options: Settings, config: Any) -> None:
     for name, alternative in _PRECISION_ALTERNATIVES.items():
         if getattr(options, name):
             # Some TensorRT-RTX releases list these flags but ignore them.
@@ -104,7 +93,7 @@ def keep_in_fp32(
             config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
-def as_data(trt: Any, options: "TensorRT", config: Any) -> dict[str, Any]:
+def as_data(trt: Any, options: Settings, config: Any) -> dict[str, Any]:
     """What the options came to, once applied to `config`. Holds no path."""
     mask, sources = config.get_tactic_sources(), trt.TacticSource.__members__
     return {
@@ -124,7 +113,7 @@ def as_data(trt: Any, options: "TensorRT", config: Any) -> dict[str, Any]:
     }
 
 
-def alternatives(trt: Any, options: "TensorRT", config: Any) -> list[Options]:
+def alternatives(trt: Any, options: Settings, config: Any) -> list[Options]:
     others: list[Options] = []
     if hasattr(config, "builder_optimization_level"):
         now = config.builder_optimization_level

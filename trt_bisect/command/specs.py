@@ -4,7 +4,7 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Iterator
 
-from trt_bisect.backends.trt_options import UNITS
+from trt_bisect.backends.trt_settings import UNITS
 from trt_bisect.tensors import Shape
 
 

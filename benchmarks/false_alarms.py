@@ -22,8 +22,8 @@ from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case
 from trt_bisect.report.story import Sides
+from trt_bisect.search.check.model import Investigation
 from trt_bisect.search.follow_up import Steps
-from trt_bisect.search.investigation import Investigation
 from trt_bisect.trials.runner import Runner
 
 TIMEOUT = 60

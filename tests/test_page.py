@@ -15,8 +15,8 @@ from trt_bisect.report.page.chart import chart
 from trt_bisect.report.page.drawing import drawing
 from trt_bisect.report.page.places import places
 from trt_bisect.report.page.shape_map import shape_map
-from trt_bisect.search.problem import Trial
-from trt_bisect.search.sweep import Point
+from trt_bisect.search.check.sweep import Point
+from trt_bisect.search.oracle.trials import Trial
 
 HOSTILE = "</title></svg><img src=x onerror=alert(1)>\"'><script>alert(2)</script>{{7*7}}$a$"
 

@@ -15,7 +15,7 @@ from tests.models import chain, node_names, normal, parse, text
 from tests.targets import Planted
 from tests.test_search_properties import assert_reproduces, float_nodes, shows
 from trt_bisect.graph import walk
-from trt_bisect.search.shrink.shrinker import in_runs
+from trt_bisect.search.reduce.editor import in_runs
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "4")))
 

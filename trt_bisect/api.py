@@ -29,10 +29,10 @@ from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.story import Sides
 from trt_bisect.report.sweep import Sweep
+from trt_bisect.search.check.given_outputs import check_outputs
+from trt_bisect.search.check.model import Investigation
+from trt_bisect.search.check.sweep import sweep_shapes
 from trt_bisect.search.follow_up import Steps
-from trt_bisect.search.given_outputs import check_outputs
-from trt_bisect.search.investigation import Investigation
-from trt_bisect.search.sweep import sweep_shapes
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice

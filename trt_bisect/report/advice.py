@@ -39,7 +39,7 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function
         return "Check how the target is set up, since no node is to blame."
     if found.culprit is None and result.next_step:
         return result.next_step
-    if found.piece is None or (found.is_withheld and not found.neutral):
+    if found.test_case is None or (found.is_withheld and not found.neutral):
         return "There is no reproducer to report, for the reason given below."
     step = "Save the reproducer, which comes with a bug report"
     if found.trial and found.trial.failure and found.trial.failure.stage == "parse":

@@ -21,7 +21,7 @@ def culprit_as_data(found: Diagnosis) -> dict[str, str] | None:
 
 
 def finding_as_data(found: Diagnosis) -> dict[str, Any]:
-    trial, piece = found.trial, found.piece
+    trial, test_case = found.trial, found.test_case
     failure = trial and trial.failure
     measured = found.before_shrinking or found
     return {
@@ -37,12 +37,12 @@ def finding_as_data(found: Diagnosis) -> dict[str, Any]:
         "hidden_by_marking": found.hidden_by_marking,
         "evaluator_agrees": found.evaluator_agrees,
         "repeats": found.repeats and asdict(found.repeats),
-        "reproducer": piece
+        "reproducer": test_case
         and {
-            "nodes": len(piece.model.graph.node),
+            "nodes": len(test_case.model.graph.node),
             "differences": _differences(found),
             "is_minimal": found.is_minimal,
-            "profiles": profiles_as_data(piece.profiles),
+            "profiles": profiles_as_data(test_case.profiles),
         },
     }
 

@@ -137,7 +137,7 @@ def _finding(found: Diagnosis, sides: Sides, report: dict[str, Any]) -> Finding:
     reproducer = None
     if found.neutral:
         reproducer = _neutral_reproducer(found.neutral.diagnosis, list(found.neutral.kept), sides)
-    elif found.piece and not found.is_withheld:
+    elif found.test_case and not found.is_withheld:
         reproducer = _reproducer(found, sides, report)
     return Finding(
         found.verdict,
@@ -152,9 +152,9 @@ def _finding(found: Diagnosis, sides: Sides, report: dict[str, Any]) -> Finding:
 
 def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Reproducer:
     """Its report is about the neutral model alone, so it cannot hold a name from the other."""
-    assert found.piece
-    piece = found.piece
-    case = Case(Graph(piece.model), [piece.inputs], list(piece.profiles), [])
+    assert found.test_case
+    test_case = found.test_case
+    case = Case(Graph(test_case.model), [test_case.inputs], list(test_case.profiles), [])
     result = Result(found.verdict, [found])
     # The target's description would give away the names of plugins, nodes and functions.
     unnamed = replace(
@@ -167,13 +167,13 @@ def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Repr
 def _reproducer(
     found: Diagnosis, sides: Sides, report: dict[str, Any], kept: list[str] | None = None
 ) -> Reproducer:
-    assert found.piece and found.trial
-    piece, trial, failure = found.piece, found.trial, found.trial.failure
-    declarations = {value.name: value for value in piece.model.graph.input}
-    active = profiles.first_admitting(piece.profiles, declarations, piece.inputs) or 0
-    ranged = piece.profiles[active] if piece.profiles else {}
+    assert found.test_case and found.trial
+    test_case, trial, failure = found.test_case, found.trial, found.trial.failure
+    declarations = {value.name: value for value in test_case.model.graph.input}
+    active = profiles.first_admitting(test_case.profiles, declarations, test_case.inputs) or 0
+    ranged = test_case.profiles[active] if test_case.profiles else {}
     settings = dict(sides.target.settings or DEFAULT_SETTINGS)
-    present = {node.name for node in piece.model.graph.node}
+    present = {node.name for node in test_case.model.graph.node}
     settings["fp32_nodes"] = [name for name in settings["fp32_nodes"] if name in present]
     record = Record(
         found.verdict,
@@ -187,13 +187,13 @@ def _reproducer(
         {**sides.target.environment, **this_system()},
         settings,
         active,
-        {name: profiles.extent(declarations[name], piece.inputs[name]) for name in ranged},
+        {name: profiles.extent(declarations[name], test_case.inputs[name]) for name in ranged},
         kept,
     )
     return Reproducer(
-        edit.copy(piece.model),
-        piece.inputs,
-        as_given(list(piece.profiles)),
+        edit.copy(test_case.model),
+        test_case.inputs,
+        as_given(list(test_case.profiles)),
         found.expected,
         trial.actual,
         found.allowance,

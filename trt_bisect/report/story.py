@@ -66,13 +66,13 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     sections[0].paragraphs[:0] = [("Hint", hint) for hint in result.hints]
     if result.skipped:
         sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))
-    remedy = None
+    change = None
     if result.fix:
-        remedy = workaround.describe(result.fix)
+        change = workaround.describe(result.fix)
     elif result.fixes_tried:
-        remedy = workaround.describe_tried(result.fixes_tried)
+        change = workaround.describe_tried(result.fixes_tried)
     notes = list(dict.fromkeys([*result.notes, *case.notes]))
-    return Story(sections, remedy, notes, list(_facts(result, case, sides)))
+    return Story(sections, change, notes, list(_facts(result, case, sides)))
 
 
 def _without_fault(result: Result, case: Case, sides: Sides) -> Section:

@@ -79,7 +79,7 @@ def headline(found: Diagnosis) -> str:
         return f"ONNX defines no result{at}, so this is no defect."
     if found.verdict == "inconclusive":
         return "The two sides differ, but it is not clear that the target is the one at fault."
-    if found.piece is None:
+    if found.test_case is None:
         return "The outputs differ from the reference's by more than rounding."
     return f"The target computes wrong values{at}."
 
@@ -98,18 +98,18 @@ def details(
     if trial and trial.failure:
         yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
     if measured and measured.wrong:
-        shown = measured.wrong[: 1 if found.piece else _MOST_LISTED]
+        shown = measured.wrong[: 1 if found.test_case else _MOST_LISTED]
         yield "How far off", " ".join(map(_how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
-    if found.piece and not found.blames_setup:
+    if found.test_case and not found.blames_setup:
         if needs := " ".join(_needs(found)):
             yield "Also needs" if found.culprit is not None else "Narrowed to", needs
         yield "Confirmed", " ".join(_proof(found, is_rerun))
     if found.neutral:
         kept = "; ".join(found.neutral.kept)
         yield "Neutral", f"The reproducer has neutral names and values. Still original: {kept}."
-    elif found.is_withheld and found.piece:
+    elif found.is_withheld and found.test_case:
         yield "Neutral", "No neutral reproducer could be confirmed, so none is offered."
 
 
@@ -204,8 +204,8 @@ def _needs(found: Diagnosis) -> Iterator[str]:
 
 def _proof(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
     size = count(len(found.others) + (found.culprit is not None), "node")
-    if found.before_shrinking and found.piece and not found.neutral and found.piece.inputs:
-        size += f" (fed {shapes(found.piece.inputs)})"
+    if found.before_shrinking and found.test_case and not found.neutral and found.test_case.inputs:
+        size += f" (fed {shapes(found.test_case.inputs)})"
     yield f"A reproducer of {size} {_how_often(found.repeats)}"
     if not is_rerun:
         yield "No single node can be removed." if found.is_minimal else "It may not be minimal."

@@ -13,7 +13,7 @@ from trt_bisect.report import words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.reproducer import as_given
-from trt_bisect.search.result import Fix, Remedy
+from trt_bisect.search.result import Change, Fix
 from trt_bisect.tensors import Profile, format_shape
 
 
@@ -51,10 +51,10 @@ def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
 
 
 def describe(fix: Fix) -> str:
-    change = "; ".join(_changes(fix.remedy))
-    if "fp32_nodes" in fix.options and fix.remedy.widened:
+    change = "; ".join(_changes(fix.change))
+    if "fp32_nodes" in fix.options and fix.change.widened:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
-    if fix.remedy.changes_profile:
+    if fix.change.changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
     if fix.samples:
         shapes = list(dict.fromkeys(f"({words.shapes(sample)})" for sample in fix.samples))
@@ -69,28 +69,28 @@ def describe(fix: Fix) -> str:
     return f"{change[0].upper()}{change[1:]}. {proof}{patched}"
 
 
-def describe_tried(tried: Sequence[Remedy]) -> str:
+def describe_tried(tried: Sequence[Change]) -> str:
     return (
         f"None found. Tried: {'; '.join(dict.fromkeys(' and '.join(_changes(x)) for x in tried))}."
     )
 
 
-def _changes(remedy: Remedy) -> Iterator[str]:
+def _changes(change: Change) -> Iterator[str]:
     def names(some: frozenset[str]) -> str:
         return words.listed([f"'{name}'" for name in sorted(some)])
 
-    if remedy.folded:
-        yield f"fold {names(remedy.folded)} into initializers"
-    if remedy.marks:
-        role = "an output" if len(remedy.marks) == 1 else "outputs"
-        yield f"mark {names(remedy.marks)} as {role}"
-    if remedy.widened:
-        yield f"keep {names(remedy.widened)} in FP32"
-    if remedy.options:
-        yield f"build with {', '.join(f'{key}={value!r}' for key, value in remedy.options.items())}"
-    if remedy.is_static:
+    if change.folded:
+        yield f"fold {names(change.folded)} into initializers"
+    if change.marks:
+        role = "an output" if len(change.marks) == 1 else "outputs"
+        yield f"mark {names(change.marks)} as {role}"
+    if change.widened:
+        yield f"keep {names(change.widened)} in FP32"
+    if change.options:
+        yield f"build with {', '.join(f'{key}={value!r}' for key, value in change.options.items())}"
+    if change.is_static:
         yield "use a static profile, which admits no other shape"
-    elif remedy.split:
+    elif change.split:
         yield "split the profile"
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from trt_bisect.graph import walk
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.loading.case import Case
-from trt_bisect.search.neutral import neutralise
-from trt_bisect.search.problem import Problem, Trial
+from trt_bisect.search.oracle.trials import Problem, Trial
+from trt_bisect.search.reduce.edit_oracle import SameFault
+from trt_bisect.search.reduce.edits import Shrinking
+from trt_bisect.search.reduce.neutral import neutralise
 from trt_bisect.search.result import Diagnosis, Result
-from trt_bisect.search.same_fault import SameFault
-from trt_bisect.search.shrink.passes import Shrinking
-from trt_bisect.search.workaround import Workarounds
+from trt_bisect.search.workarounds.proof import Workarounds
 from trt_bisect.trials.budget import BudgetSpent
 
 logger = logging.getLogger(__name__)
@@ -47,14 +47,16 @@ class FollowUp:
         result, steps = self._result, self._steps
         located = list(result.diagnoses)
         for number, found in enumerate(located):
-            if found.piece is None:
+            if found.test_case is None:
                 continue
             if (steps.shrink_nodes or steps.shrink_tensors) and _is_worth_shrinking(found):
                 with self._step("Shrinking"):
                     self._shrink(number)
             with self._step("Finishing the reproducer"):
                 self._finish(result.diagnoses[number])
-        avoidable = located and all(each.piece and each.verdict in _AVOIDABLE for each in located)
+        avoidable = located and all(
+            each.test_case and each.verdict in _AVOIDABLE for each in located
+        )
         # If the whole model agrees as it is, no change can be shown to have helped.
         if steps.workaround and avoidable and (whole.failure or whole.wrong):
             with self._step("The search for a workaround"):
@@ -113,9 +115,9 @@ class FollowUp:
 
     def _set_allowance(self, found: Diagnosis) -> None:
         """In full, so that a release without the fault passes the saved script."""
-        assert found.piece
+        assert found.test_case
         with contextlib.suppress(ReferenceFailed):
-            bound = self._problem.bound(found.piece)
+            bound = self._problem.bound(found.test_case)
             found.expected, found.allowance = bound.expected, bound.allowances(in_full=True)
 
 

@@ -10,8 +10,8 @@ from trt_bisect.backends.base import Options
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.causes.ties import Tie
 from trt_bisect.judge.difference import Difference
-from trt_bisect.search.problem import Trial
-from trt_bisect.search.subject import Piece, Subject
+from trt_bisect.search.oracle.trials import Trial
+from trt_bisect.search.subgraph.cutter import Cutter, TestCase
 from trt_bisect.tensors import Array, Profile, Tensors
 
 Verdict: TypeAlias = Literal[
@@ -38,7 +38,7 @@ class Diagnosis:
     verdict: Verdict
     trial: Trial | None = None
     """The failed run of the reproducer or, with no `piece`, of the whole model."""
-    piece: Piece | None = None
+    test_case: TestCase | None = None
     expected: Tensors = field(default_factory=dict)
     allowance: Tensors = field(default_factory=dict)
     nodes: Sequence[NodeProto] = ()
@@ -89,14 +89,14 @@ class Diagnosis:
         """The trial with the user's own values and shapes."""
         return self.in_the_model or (self.before_shrinking or self).trial
 
-    def attach(self, subject: Subject, trial: Trial) -> None:
+    def attach(self, cutter: Cutter, trial: Trial) -> None:
         """Take a failed trial as the reproducer. Runs nothing, so it is safe after Ctrl-C."""
-        self.trial, self.piece = trial, subject.piece_to_keep(trial.selection)
-        self.nodes, self.allowance = subject.graph.nodes, trial.allowance
-        nodes = trial.selection.nodes - {self.culprit}
-        self.others = list(dict.fromkeys(subject.main_nodes(nodes) + subject.real_nodes(nodes)))
-        names = [value.name for value in self.piece.model.graph.output]
-        known: Mapping[str, Array] = subject.values_so_far or {}
+        self.trial, self.test_case = trial, cutter.standalone(trial.subgraph)
+        self.nodes, self.allowance = cutter.graph.nodes, trial.allowance
+        nodes = trial.subgraph.nodes - {self.culprit}
+        self.others = list(dict.fromkeys(cutter.main_nodes(nodes) + cutter.real_nodes(nodes)))
+        names = [value.name for value in self.test_case.model.graph.output]
+        known: Mapping[str, Array] = cutter.values_so_far or {}
         self.expected = trial.expected or {name: known[name] for name in names if name in known}
 
 
@@ -110,7 +110,7 @@ class Neutral:
 
 
 @dataclass(frozen=True)
-class Remedy:
+class Change:
     """Changes that may avoid a fault."""
 
     folded: frozenset[str] = frozenset()
@@ -121,8 +121,8 @@ class Remedy:
     split: tuple[Profile, ...] = ()
     is_static: bool = False
 
-    def __or__(self, other: "Remedy") -> "Remedy":
-        return Remedy(
+    def __or__(self, other: "Change") -> "Change":
+        return Change(
             self.folded | other.folded,
             self.marks | other.marks,
             self.widened | other.widened,
@@ -140,7 +140,7 @@ class Remedy:
 class Fix:
     """A change with which the whole model was built again, and agreed."""
 
-    remedy: Remedy
+    change: Change
     model: ModelProto | None
     """None if the user's model is unchanged."""
     profiles: Sequence[Profile]
@@ -188,7 +188,7 @@ class Result:
     hints: list[str] = field(default_factory=list)
     log: str = ""
     fix: Fix | None = None
-    fixes_tried: list[Remedy] = field(default_factory=list)
+    fixes_tried: list[Change] = field(default_factory=list)
     seen: Seen = field(default_factory=Seen)
     skipped: list[NodeProto] = field(default_factory=list)
     """The nodes whose ops the reference lacks."""

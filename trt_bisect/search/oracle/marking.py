@@ -1,0 +1,141 @@
+"""Mark inner tensors and judge each node by its own error. The result is a guess, never proof."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from trt_bisect.graph import cut, edit
+from trt_bisect.graph.index import Graph
+from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.memory import MemoryLimit, on_disk
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.search.oracle.trials import Order, Problem
+from trt_bisect.search.subgraph.cutter import Cutter, Subgraph, TestCase
+from trt_bisect.tensors import Tensors, identical, is_float
+
+logger = logging.getLogger(__name__)
+
+_MOST_BUILDS = 9
+_PART_BYTES = 2**25
+
+
+@dataclass
+class Scan:
+    own: dict[str, Difference] = field(default_factory=dict)
+    """Each seen tensor against what the reference makes of the target's own operands."""
+    seen: Tensors = field(default_factory=dict)
+    suspects: list[int] = field(default_factory=list)
+    """The nodes whose own error is beyond rounding, in order."""
+    unseen: int = 0
+    """How many tensors could not be marked or judged."""
+
+    def vouches_for(self, outputs: Tensors) -> list[str]:
+        """The outputs that the marked run gave too, if every node of that run passed."""
+        if self.suspects or self.unseen or not all(x.is_compared for x in self.own.values()):
+            return []
+        return [
+            name
+            for name, array in outputs.items()
+            if name in self.own and identical({name: array}, {name: self.seen[name]})
+        ]
+
+
+class _Marks:
+    """The inner tensors of a piece, in batches that fit in memory."""
+
+    def __init__(self, cutter: Cutter, subgraph: Subgraph) -> None:
+        self._graph, self._subgraph = cutter.graph, subgraph
+        self.tensors = cutter.markable(subgraph.nodes)
+        sizes = {name: cutter.values[name].nbytes for name in self.tensors}
+        self.batches = cutter.reference.memory.batches(sizes) or [[]]
+        self.fits = len(self.batches) == 1
+
+    def subgraph_for(self, batch: list[str]) -> Subgraph:
+        """A node's own error shows only if its operands are marked too."""
+        graph, wanted = self._graph, set(batch)
+        if not self.fits:
+            writers = graph.producers(self.judged_with(batch))
+            wanted.update(name for index in writers for name in graph.reads[index])
+        return replace(self._subgraph, marks=tuple(n for n in self.tensors if n in wanted))
+
+    def judged_with(self, batch: list[str]) -> list[str]:
+        """The piece's outputs go with the last of several batches."""
+        is_last = self.tensors[-1] in batch
+        return [*batch, *(cut.leaving(self._graph, self._subgraph.nodes) if is_last else ())]
+
+
+def fits_in_memory(cutter: Cutter) -> bool:
+    """Whether all the model's inner tensors can be marked at once."""
+    return _Marks(cutter, cutter.whole).fits
+
+
+def first_order(problem: Problem, subgraph: Subgraph) -> Order:
+    """The build that `scan` starts with."""
+    marks = _Marks(problem.cutter, subgraph)
+    return Order(marks.subgraph_for(marks.batches[0]), judge=False)
+
+
+def scan(problem: Problem, subgraph: Subgraph) -> Scan:
+    """If the marked piece will not build, mark each half of the tensors in turn, and so on."""
+    marks = _Marks(problem.cutter, subgraph)
+    result, batches = Scan(), deque(marks.batches)
+    for _ in range(len(batches) - 1 + _MOST_BUILDS):
+        if not batches:
+            break
+        batch = batches.popleft()
+        marked = marks.subgraph_for(batch)
+        trial = problem.run(marked, judge=False)
+        if trial.actual:
+            result.seen |= trial.actual if marks.fits else on_disk(trial.actual)
+            own = own_errors(problem, problem.cutter.test_case(marked), trial.actual)
+            judged = own if marks.fits else marks.judged_with(batch)
+            result.own |= {name: own[name] for name in judged if name in own}
+        elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
+            batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
+    result.suspects = suspects_in(problem.graph, result.own)
+    result.unseen = sum(name not in result.own for name in marks.tensors)
+    for each in result.own.values():
+        if each.is_wrong:
+            logger.info("Own error when marked: %s", each)
+    return result
+
+
+def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
+    return sorted(set(graph.producers(name for name, each in own.items() if each.is_wrong)))
+
+
+def own_errors(problem: Problem, test_case: TestCase, actual: Tensors) -> dict[str, Difference]:
+    values = problem.cutter.values
+    every = {
+        name: values.typed(name, array)
+        for name, array in actual.items()
+        if name in values and name in problem.graph.producer
+    }
+    # A wrong shape or a wild index would stop the reference at the next node.
+    safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
+    found: dict[str, Difference] = {}
+    outputs = {value.name: value for value in test_case.model.graph.output}
+    sizes = {name: array.nbytes for name, array in actual.items() if name in outputs}
+    # Once pinned, no node waits for another, so the reference's workers can share them out.
+    parts = MemoryLimit(_PART_BYTES).batches(sizes)
+    for pinned in (every, safe):
+        model, feeds = edit.pin(test_case.model, pinned)
+        graph, inputs = Graph(model), test_case.inputs | feeds
+        bounds: deque[tuple[list[str], ErrorBound]] = deque()
+        for part in parts:
+            pruned = cut.prune(graph, part, outputs)
+            taken = {value.name: inputs[value.name] for value in pruned.graph.input}
+            bounds.append((part, problem.bound(TestCase(pruned, taken, ()))))
+            bounds[-1][1].prefetch()
+        parts = []
+        while bounds:  # Each is let go as soon as it has been used.
+            part, bound = bounds.popleft()
+            try:
+                found |= bound.measure(actual)
+            except ReferenceFailed as error:
+                logger.info("The reference cannot run on the target's values: %s", error)
+                parts.append(part)
+        if not parts:
+            break
+    return found

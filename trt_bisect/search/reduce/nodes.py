@@ -1,0 +1,128 @@
+"""Passes that remove nodes. Each goes from the last node to the first."""
+
+from collections.abc import Hashable, Iterator
+from functools import partial
+
+from trt_bisect.graph import bodies, rewire, walk
+from trt_bisect.search.reduce.editor import Editor, in_runs
+from trt_bisect.search.subgraph.cutter import Cutter, Subgraph
+
+_BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
+
+
+def drop_outputs(editor: Editor) -> None:
+    names = list(editor.cutter.graph.outputs)[::-1]
+    in_runs([partial(rewire.drop_output, name) for name in names], editor.offer_edits)
+
+
+def cut_out(editor: Editor) -> None:
+    graph = editor.cutter.graph
+    names = [graph.nodes[index].name for index in _removable(editor)]
+    in_runs(names, lambda run: editor.offer(editor.without(run)))
+
+
+def turn_into_inputs(editor: Editor) -> None:
+    """Unlike a cut, this drops all that only the node needed, and so adds no output."""
+    for name in _removable_results(editor):
+        cutter = editor.cutter
+        readers = cutter.graph.consumers.get(name)
+        if readers and name in cutter.graph.producer and name not in cutter.graph.outputs:
+            like = cutter.test_case(Subgraph(cutter.close(readers)))
+            feeds = [
+                partial(rewire.feed, each) for each in like.model.graph.input if each.name == name
+            ]
+            editor.offer(editor.edited(feeds, like))
+
+
+def turn_into_weights(editor: Editor) -> None:
+    for name in _removable_results(editor):
+        values = editor.cutter.values
+        if name in values:
+            editor.offer_edits([partial(rewire.freeze, name, values.typed(name))])
+
+
+def skip_blocks(editor: Editor) -> None:
+    """Read an earlier tensor of the same type and shape: the first there is, or else the nearest.
+
+    That skips nodes which cannot go singly, such as a Reshape and its inverse, or a Q/DQ pair.
+    """
+    cutter = editor.cutter
+    alike: dict[Hashable, list[str]] = {}
+    for name in (*cutter.graph.inputs, *cutter.graph.producer):
+        if name in cutter.values and name not in cutter.data_free:
+            alike.setdefault(_kind(cutter, name), []).append(name)
+    for name in _removable_results(editor):
+        if name in cutter.values and name not in cutter.data_free:
+            group = alike[_kind(cutter, name)]
+            earlier = group[: group.index(name)]
+            for source in dict.fromkeys(earlier[:1] + earlier[-1:]):
+                editor.offer_edits([partial(rewire.redirect, name, source)])
+
+
+def bypass_alike(editor: Editor) -> None:
+    """Read a node's operand in place of its result, where they have one shape. Most such work."""
+    cutter, edits = editor.cutter, []
+    for name, operands in _operands(editor):
+        known = (
+            each for each in operands if each not in cutter.data_free and name in cutter.values
+        )
+        if alike := next((n for n in known if _kind(cutter, n) == _kind(cutter, name)), None):
+            edits.append(partial(rewire.redirect, name, alike))
+    in_runs(edits, editor.offer_edits)
+
+
+def bypass(editor: Editor) -> None:
+    """The same with any operand of that type. The reference refuses what does not fit."""
+    pairs = [(name, each) for name, operands in _operands(editor) for each in operands]
+    in_runs([partial(rewire.redirect, *pair) for pair in pairs], editor.offer_edits)
+
+
+def inline_bodies(editor: Editor) -> None:
+    """If the fault survives without the If or Loop that was blamed, it lies in the body."""
+    failure = editor.fault.failure
+    is_compiled_only = failure is not None and failure.phase != "run"
+    for node in reversed(editor.cutter.graph.nodes):
+        for body in _BODIES.get(walk.op(node), ()):
+            # A body that never ran may have a fault of its own, but not the user's.
+            if body != editor.bodies_run[node.name] and not is_compiled_only:
+                continue
+            inline: rewire.Edit = partial(bodies.inline_branch, node.name, body)
+            if body == "body":
+                inline = partial(bodies.inline_first_turn, node.name)
+            test_case, suspects = editor.edited([inline]), editor.best.suspects
+            if node.name in suspects:
+                old = {outer.name for outer in editor.cutter.graph.nodes}
+                suspects |= {inner.name for inner in test_case.model.graph.node} - old
+            editor.offer(test_case, suspects)
+
+
+def thin_bodies(editor: Editor) -> None:
+    pairs = bodies.inner_operands(editor.best.test_case.model)
+    in_runs([partial(bodies.bypass_inner, *pair) for pair in pairs], editor.offer_edits)
+
+
+def _removable(editor: Editor) -> Iterator[int]:
+    cutter, suspects = editor.cutter, editor.best.suspects
+    for index in reversed(cutter.real_nodes(cutter.whole.nodes)):
+        if {cutter.graph.nodes[index].name} != suspects:
+            yield index
+
+
+def _removable_results(editor: Editor) -> list[str]:
+    return [name for index in _removable(editor) for name in editor.cutter.graph.writes[index]]
+
+
+def _operands(editor: Editor) -> Iterator[tuple[str, list[str]]]:
+    """Each result, with those operands of its node that may have its type."""
+    graph, values = editor.cutter.graph, editor.cutter.values
+    for name in _removable_results(editor):
+        reads = graph.reads[graph.producer[name]]
+        if name in values:
+            dtype = values.typed(name).dtype
+            reads = [each for each in reads if each in values and values.typed(each).dtype == dtype]
+        yield name, reads
+
+
+def _kind(cutter: Cutter, name: str) -> Hashable:
+    array = cutter.values.typed(name)
+    return array.dtype, tuple(cutter.ranges.sizes(name)) if cutter.profiles else array.shape

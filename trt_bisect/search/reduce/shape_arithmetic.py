@@ -1,0 +1,94 @@
+"""Passes that simplify what is computed from weights and shapes. They change no value.
+
+Exporters spend most of a dynamic model's nodes on this. Most such edits work, so each pass
+starts by offering all of them at once.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+import numpy as np
+
+from trt_bisect.graph import rewire, walk
+from trt_bisect.search.reduce.editor import Editor, in_runs
+from trt_bisect.search.subgraph.cutter import Cutter
+from trt_bisect.tensors import Shape
+
+_LARGEST_FOLDED = 2**20
+
+
+def fold_constants(editor: Editor) -> None:
+    cutter = editor.cutter
+    graph = cutter.graph
+    fixed = {name for name in graph.producer if _is_fixed(cutter, name)}
+    last = [
+        name
+        for name in reversed(graph.producer)
+        if name in fixed
+        and not all(fixed.issuperset(graph.writes[i]) for i in graph.consumers.get(name, ()))
+    ]
+    _offer_all(editor, [partial(rewire.freeze, n, cutter.values.typed(n)) for n in last])
+
+
+def fix_reshapes(editor: Editor) -> None:
+    """Write a computed target with 0, which copies a dimension, and one -1."""
+    cutter, edits = editor.cutter, []
+    for node in reversed(cutter.graph.nodes):
+        if walk.op(node) != "Reshape" or not _varies(cutter, node.input[-1]):
+            continue
+        before, after = (cutter.ranges.sizes(name) for name in (node.input[0], node.output[0]))
+        copies = not walk.attribute(node, "allowzero", 0)
+        target = []
+        for axis, sizes in enumerate(after):
+            if len(set(sizes)) == 1:
+                target.append(sizes[0])
+            else:
+                target.append(0 if copies and [sizes] == before[axis : axis + 1] else -1)
+        if target.count(-1) <= 1:
+            edits.append(partial(rewire.fix_operand, node.output[0], 1, np.array(target, np.int64)))
+    _offer_all(editor, edits)
+
+
+def merge_equal(editor: Editor) -> None:
+    """Keep the first of the shape tensors that are equal at every shape tried."""
+    cutter, edits = editor.cutter, []
+    first: dict[Hashable, str] = {}
+    for name in cutter.graph.producer:
+        if _varies(cutter, name):
+            key = tuple((x.dtype, x.shape, x.tobytes()) for x in cutter.ranges.contents(name))
+            if first.setdefault(key, name) != name:
+                edits.append(partial(rewire.redirect, name, first[key]))
+    _offer_all(editor, edits[::-1])
+
+
+def read_from_inputs(editor: Editor) -> None:
+    """Take a vector of sizes straight from an input's shape."""
+    cutter, edits = editor.cutter, []
+    for name in reversed(cutter.graph.producer):
+        if not _varies(cutter, name) or cutter.values[name].ndim != 1:
+            continue
+        wanted: list[Shape] = list(
+            zip(*(x.tolist() for x in cutter.ranges.contents(name)), strict=False)
+        )
+        for source in cutter.graph.inputs:
+            sizes = cutter.ranges.sizes(source)
+            if cutter.values[name].dtype == np.int64 and all(each in sizes for each in wanted):
+                axes = [sizes.index(each) for each in wanted]
+                edits.append(partial(rewire.take_from_shape, name, source, axes))
+    in_runs(edits, editor.offer_edits)
+
+
+def _offer_all(editor: Editor, edits: Sequence[rewire.Edit]) -> None:
+    in_runs(edits, editor.offer_edits, len(edits))
+
+
+def _varies(cutter: Cutter, name: str) -> bool:
+    return bool(cutter.profiles) and cutter.is_shape_tensor(name) and cutter.ranges.varies(name)
+
+
+def _is_fixed(cutter: Cutter, name: str) -> bool:
+    if name not in cutter.values or cutter.values[name].size > _LARGEST_FOLDED:
+        return False
+    if cutter.profiles and name not in cutter.constant:
+        return cutter.is_shape_tensor(name) and not cutter.ranges.varies(name)
+    return name in cutter.data_free

@@ -1,0 +1,177 @@
+"""Passes that make inputs, weights and the profile smaller."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+
+from trt_bisect.graph import bodies, edit, profiles, resize
+from trt_bisect.graph.index import Graph
+from trt_bisect.graph.profiles import Place
+from trt_bisect.graph.resize import Slot
+from trt_bisect.search.reduce.editor import Editor
+from trt_bisect.search.subgraph.cutter import Subgraph, TestCase
+from trt_bisect.tensors import Shape
+
+# Which dimensions must move together is found by asking the reference, at most this many times
+# for each size. That needs no knowledge of any op.
+_MOST_GROUPS = 48
+
+
+def make_static(editor: Editor) -> None:
+    cutter = editor.cutter
+    editor.offer(cutter.test_case(Subgraph(cutter.whole.nodes, static=True)))
+
+
+def narrow_profile(editor: Editor) -> None:
+    test_case = editor.best.test_case
+    if len(test_case.profiles) != 1:
+        return
+    declarations = editor.cutter.graph.inputs
+    for group in profiles.dynamic_groups(test_case.profiles[0], declarations):
+        if not profiles.ranged_by_value(declarations[group[0][0]]):
+            while any(map(editor.offer, _narrower(editor.best.test_case, group))):
+                pass
+
+
+def shrink_dimensions(editor: Editor) -> None:
+    # Many faults need no size at all, which one build shows.
+    if editor.offer(_smallest_valid(editor)):
+        return
+    done: set[int] = set()
+    while left := {slot.size for slot in _slots(editor.best.test_case)} - done:
+        size = max(left)
+        while any(
+            _shrink_group(editor, g, size) for g in _groups(editor, editor.best.test_case, size)
+        ):
+            pass
+        done.add(size)
+
+
+def _narrower(test_case: TestCase, group: Sequence[Place]) -> Iterator[TestCase]:
+    """One dynamic dimension with other values for its min, opt, max and actual size."""
+    (name, axis), profile = group[0], test_case.profiles[0] if test_case.profiles else {}
+    if name not in profile:
+        return
+    now = low, usual, high, actual = (
+        *profiles.bounds_at(profile, group[0]),
+        test_case.inputs[name].shape[axis],
+    )
+    order = sorted(set(now))
+    candidates: list[Shape] = [(size,) * 4 for size in (1, 2, actual)]
+    # A fault may turn on which of them are equal, and 1 is often a special case.
+    candidates += [tuple(first + order.index(size) for size in now) for first in (1, 2)]
+    candidates.append(tuple(-(-size // 2) for size in now))
+    candidates.append((min(usual, actual), usual, max(usual, actual), actual))
+    candidates += [(low, actual, actual, actual), (actual, actual, high, actual)]
+    for sizes in dict.fromkeys(candidates):
+        if sizes[3] <= actual:
+            yield _with_range(test_case, group, sizes)
+
+
+def _with_range(test_case: TestCase, group: Sequence[Place], sizes: Shape) -> TestCase:
+    model, inputs, profile = (
+        edit.copy(test_case.model),
+        dict(test_case.inputs),
+        dict(test_case.profiles[0]),
+    )
+    declarations = {value.name: value for value in model.graph.input}
+    bodies.forget_sizes(model)
+    for name, axis in group:
+        profiles.set_bounds(profile, (name, axis), sizes[:3])
+        inputs[name] = inputs[name].take(range(sizes[3]), axis, mode="wrap")
+        dims = declarations[name].type.tensor_type.shape.dim
+        if dims and len(set(sizes)) == 1:
+            dims[axis].dim_value = sizes[0]
+    profile = {n: bounds for n, bounds in profile.items() if profiles.needs_entry(declarations[n])}
+    return TestCase(model, inputs, [profile] if profile else [])
+
+
+def _smallest_valid(editor: Editor) -> TestCase:
+    test_case = editor.best.test_case
+    done: set[int] = set()
+    while left := {slot.size for slot in _slots(test_case)} - done:
+        size = max(left)
+        candidates = (
+            _resized(test_case, group, size, smaller, 0)
+            for group in _groups(editor, test_case, size)
+            for smaller in _possible_sizes(group, size)[:1]
+        )
+        if valid := next(filter(editor.fault.valid, candidates), None):
+            test_case = valid
+        else:
+            done.add(size)
+    return test_case
+
+
+def _groups(editor: Editor, test_case: TestCase, size: int) -> Iterator[Sequence[Slot]]:
+    """Sets of slots that can shrink together: all of this size, then the smallest sets."""
+    every = _slots(test_case)
+    equal = [slot for slot in every if slot.size == size]
+    # A Reshape may split the dimension into factors, or merge it with others.
+    related = [
+        slot
+        for slot in every
+        if slot.is_entry and slot.size != size and not max(size, slot.size) % min(size, slot.size)
+    ]
+    subsets = itertools.chain(
+        [equal],
+        ([*equal, slot] for slot in related),
+        (
+            g
+            for count in (1, 2, 3)
+            for g in itertools.combinations(equal + related, count)
+            if g[0] in equal
+        ),
+    )
+    found: list[set[Slot]] = []
+    for group in itertools.islice(subsets if equal else (), _MOST_GROUPS):
+        smaller = [each for each in _possible_sizes(group, size) if 2 * each <= size][-1:]
+        is_new = not any(known.issubset(group) for known in found)
+        if (
+            smaller
+            and is_new
+            and editor.fault.valid(_resized(test_case, group, size, smaller[0], 0))
+        ):
+            found.append(set(group))
+            yield group
+
+
+def _slots(test_case: TestCase) -> list[Slot]:
+    return list(resize.slots(Graph(test_case.model), test_case.profiles))
+
+
+def _possible_sizes(group: Sequence[Slot], size: int) -> list[int]:
+    return [new for new in range(1, size) if not any(slot.size * new % size for slot in group)]
+
+
+def _shrink_group(editor: Editor, group: Sequence[Slot], size: int) -> bool:
+    start, sizes, keep = editor.best, _possible_sizes(group, size), _positions(editor, size)
+
+    def works(new: int) -> bool:
+        return any(editor.offer(_resized(start.test_case, group, size, new, each)) for each in keep)
+
+    # If neither half nor one less works, the fault needs this very size.
+    if not any(map(works, sizes[:2])):
+        if works(sizes[(len(sizes) - 1) // 2]):
+            bisect.bisect_left(sizes[2 : (len(sizes) - 1) // 2], True, key=works)
+        elif works(sizes[-1]):
+            bisect.bisect_left(sizes[len(sizes) // 2 : -1], True, key=works)
+    return editor.best is not start
+
+
+def _positions(editor: Editor, size: int) -> list[int]:
+    """Where, along an axis of this size, the values that bring out the fault may lie."""
+    first = next(iter(editor.best.trial.wrong), None)
+    if first is None or first.worst is None or 2 * first.wrong_elements > first.size:
+        return [0]
+    along = zip(first.worst.index, first.expected_shape, strict=True)
+    return list(dict.fromkeys(index for index, length in along if length == size)) or [0, size]
+
+
+def _resized(
+    test_case: TestCase, group: Sequence[Slot], size: int, new: int, keep: int
+) -> TestCase:
+    sizes = {slot: slot.size * new // size for slot in group}
+    return TestCase(
+        *resize.resized(Graph(test_case.model), test_case.inputs, test_case.profiles, sizes, keep)
+    )

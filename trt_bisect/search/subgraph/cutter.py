@@ -1,0 +1,232 @@
+"""The model under investigation, at one sample, and the pieces that can be cut from it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+
+from trt_bisect.graph import cut, edit, external, types
+from trt_bisect.graph.index import Graph, reachable
+from trt_bisect.graph.profiles import ranged_by_value
+from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.values import ModelValues
+from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
+from trt_bisect.search.subgraph.ranges import Ranges
+from trt_bisect.tensors import Profile, Tensors, is_float
+
+# A piece of a large model holds its own weights if they are this small.
+_LARGEST_TAKEN_IN = 2**27
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A recipe for a piece."""
+
+    nodes: frozenset[int]
+    marks: tuple[str, ...] = ()
+    """Inner tensors to add to the outputs."""
+    untouched: bool = False
+    """The user's own model, with its annotations and unused inputs."""
+    static: bool = False
+    one_profile: bool = False
+    padded: bool = False
+    """With Identity nodes standing in for the neighbours that were cut away."""
+
+
+@dataclass(frozen=True)
+class TestCase:
+    """A model with its inputs and profiles: all that one build and run needs."""
+
+    __test__ = False  # Or pytest would collect it.
+
+    model: ModelProto
+    inputs: Tensors
+    profiles: Sequence[Profile]
+
+
+class Cutter:
+    def __init__(
+        self, graph: Graph, sample: Tensors, profiles: Sequence[Profile], reference: Reference
+    ) -> None:
+        self.graph, self.sample, self.profiles = graph, sample, profiles
+        self.reference = reference
+        self.whole = Subgraph(frozenset(range(len(graph.nodes))), untouched=True)
+        self.constant = graph.data_free(shapes=False)
+        """The tensors that are computed from weights alone."""
+        ranged = {n for profile in profiles for n in profile if ranged_by_value(graph.inputs[n])}
+        self.data_free = graph.data_free(shapes=True, also=ranged)
+        """And those that are computed from weights and shapes."""
+        self._values: ModelValues | None = None
+        self._gaps: list[ReferenceGap] = []
+
+    @classmethod
+    def of(cls, test_case: TestCase, reference: Reference) -> "Cutter":
+        return cls(Graph(test_case.model), test_case.inputs, test_case.profiles, reference)
+
+    @property
+    def values(self) -> ModelValues:
+        if self._values is None:
+            self._values, self._gaps = values_around_gaps(self.reference, self.graph, self.sample)
+        return self._values
+
+    def require_every_value(self) -> None:
+        """Raises ReferenceFailed, in place of looking for the gaps."""
+        self._values = ModelValues(self.reference, self.graph, self.sample)
+
+    @property
+    def values_so_far(self) -> ModelValues | None:
+        """None if the reference has not run yet."""
+        return self._values
+
+    @property
+    def gaps(self) -> list[ReferenceGap]:
+        """The nodes that the reference cannot run. What follows them has no values."""
+        _ = self.values
+        return self._gaps
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        watched = [name for name in self.graph.producer if self.is_shape_tensor(name)]
+        return Ranges(self.values, self.profiles, watched)
+
+    def main_nodes(self, nodes: Iterable[int]) -> list[int]:
+        """In order, without those that only prepare weights or shapes for other nodes."""
+        return [index for index in sorted(nodes) if not self._is_support(index)]
+
+    def real_nodes(self, nodes: Iterable[int]) -> list[int]:
+        """In order, without Constant nodes, which are weights by another name."""
+        return [index for index in sorted(nodes) if self.graph.op(index) != "Constant"]
+
+    def with_support(self, nodes: Iterable[int]) -> set[int]:
+        """The nodes, and those that prepare their weights and shapes."""
+        graph = self.graph
+        return reachable(
+            nodes, lambda i: graph.producers(self.data_free.intersection(graph.reads[i]))
+        )
+
+    def close(self, nodes: Iterable[int], *, keep_pairs: bool = True) -> frozenset[int]:
+        """The nodes, and those that cannot be cut away from them."""
+        graph = self.graph
+        chosen = set(nodes)
+        while True:
+            chosen = reachable(
+                chosen, lambda i: graph.producers(filter(self._cannot_enter, graph.reads[i]))
+            )
+            loose = [n for n in cut.leaving(graph, chosen) if n not in graph.outputs]
+            stuck = [
+                n for n in loose if self._is_opaque(n) or (keep_pairs and self._is_quantised(n))
+            ]
+            readers = {reader for name in stuck for reader in graph.consumers.get(name, ())}
+            if readers <= chosen:
+                return frozenset(chosen)
+            chosen |= readers
+
+    def markable(self, nodes: frozenset[int]) -> list[str]:
+        """The inner tensors of a piece that a target can be asked for, in order."""
+        outputs = set(cut.leaving(self.graph, nodes))
+        return [
+            name
+            for index in sorted(nodes)
+            for name in self.graph.writes[index]
+            if name in self.graph.consumers and name in self.values
+            if name not in outputs and name not in self.data_free
+            if is_float(dtype := self.values[name].dtype) or dtype in (np.int32, np.int64, np.bool_)
+        ]
+
+    def test_case(self, subgraph: Subgraph) -> TestCase:
+        graph = self.graph
+        marks = [self.declare_output(name) for name in subgraph.marks]
+        if subgraph.untouched:
+            model = edit.mark(graph.model, marks) if marks else graph.model
+            return TestCase(model, self.sample, self.profiles)
+        inputs: Tensors = {}
+        constants: Tensors = {}
+        for name in cut.entering(graph, subgraph.nodes):
+            # An integer that sets a shape must stay known to the parser.
+            known = name in self.constant or self.is_shape_tensor(name)
+            (constants if known else inputs)[name] = self.values.typed(name)
+        declarations = [self._declare_input(name, subgraph.static) for name in inputs]
+        outputs = [self.declare_output(name) for name in cut.leaving(graph, subgraph.nodes)]
+        model = cut.extract(graph, subgraph.nodes, declarations, outputs + marks, constants)
+        if not external.has_spill(model):
+            external.take_in(model, _LARGEST_TAKEN_IN)
+        if subgraph.padded:
+            model = edit.pad(model)
+        return TestCase(model, inputs, self._profiles_for(declarations, subgraph))
+
+    def standalone(self, subgraph: Subgraph) -> TestCase:
+        """As `piece`, but it outlasts the call."""
+        test_case = self.test_case(subgraph)
+        inputs = {n: x if x.flags.writeable else x.copy() for n, x in test_case.inputs.items()}
+        return TestCase(external.without_spill(test_case.model), inputs, test_case.profiles)
+
+    def _is_support(self, index: int) -> bool:
+        written = self.graph.writes[index]
+        return (
+            self.data_free.issuperset(written)
+            and bool(self.graph.children(index))
+            and not any(name in self.graph.outputs for name in written)
+        )
+
+    def is_shape_tensor(self, name: str) -> bool:
+        """Whether it is a vector or scalar that nodes compute from shapes."""
+        return (
+            name in self.data_free
+            and name not in self.constant
+            and name not in self.graph.inputs
+            and name in self.values
+            and self.values[name].ndim <= 1
+        )
+
+    def _is_opaque(self, name: str) -> bool:
+        kind = self.values.types.get(name)
+        return kind is not None and kind.element not in types.PORTABLE_TYPES
+
+    def _is_quantised(self, name: str) -> bool:
+        sources = map(self.graph.op, self.graph.producers([name]))
+        return any(op.endswith("QuantizeLinear") for op in sources)
+
+    def _cannot_enter(self, name: str) -> bool:
+        """Whether a piece that reads the tensor must hold the node that writes it."""
+        if name not in self.graph.producer:
+            return False
+        if name not in self.values or self._is_quantised(name):
+            return True
+        if self.graph.op(self.graph.producer[name]) == "Constant":
+            return True
+        return bool(self.profiles) and self.is_shape_tensor(name) and self.ranges.varies(name)
+
+    def _declare_input(self, name: str, static: bool) -> ValueInfoProto:
+        if name in self.graph.inputs and not static:
+            return self.graph.inputs[name]
+        array = self.values.typed(name)
+        dynamic = self.profiles and not static
+        return cut.declare(name, array, self.ranges.dims(name) if dynamic else array.shape)
+
+    def declare_output(self, name: str) -> ValueInfoProto:
+        """Only the rank is given. Sizes may depend on the data, or on a profile that is gone."""
+        if name in self.values:
+            return cut.declare(name, self.values.typed(name), [None] * self.values[name].ndim)
+        if name in self.graph.outputs:
+            return self.graph.outputs[name]
+        kind = self.values.types.get(name) or types.TensorType(TensorProto.FLOAT, None)
+        return helper.make_tensor_value_info(name, kind.element, kind.dims)
+
+    def _profiles_for(
+        self, declarations: Sequence[ValueInfoProto], subgraph: Subgraph
+    ) -> list[Profile]:
+        if subgraph.static or not self.profiles:
+            return []
+        kept = [self.ranges.active] if subgraph.one_profile else range(len(self.profiles))
+        profiles = []
+        for index in kept:
+            given, profile = self.profiles[index], {}
+            for value in declarations:
+                if value.name in given:
+                    profile[value.name] = given[value.name]
+                elif types.declared(value).size is None:
+                    profile[value.name] = self.ranges.bounds(value.name, index)
+            profiles.append(profile)
+        return profiles if any(profiles) else []

@@ -1,0 +1,156 @@
+"""The cheap changes that may avoid a fault, in the order in which a user would want them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trt_bisect.graph import edit, patch, profiles, walk
+from trt_bisect.graph.index import reachable
+from trt_bisect.judge.causes import overflow
+from trt_bisect.search.oracle.trials import Problem
+from trt_bisect.search.result import Change, Diagnosis
+from trt_bisect.search.subgraph.cutter import Cutter, TestCase
+from trt_bisect.tensors import Profile, Tensors
+
+_MOST_MARKS, _MOST_SPLITS = 8, 2
+_MARK_RADII = (1, 3)
+
+
+def changes(problem: Problem, found: Diagnosis) -> Iterator[Change]:
+    assert found.trial
+    cutter, nodes = problem.cutter, found.trial.subgraph.nodes
+    if found.verdict == "fails":
+        yield from _folds(cutter, nodes)
+    # If the fault is still there with every tensor marked, fewer marks will not remove it.
+    if found.verdict == "fails" or found.hidden_by_marking or found.tries > 1:
+        inner = cutter.markable(nodes)[::-1]
+        yield from (Change(marks=frozenset([name])) for name in inner[:_MOST_MARKS])
+    if found.hidden_by_marking:
+        yield from (Change(marks=marks) for marks in _marks_around(cutter, nodes))
+    for wider in _node_sets(problem, found):
+        if problem.target.capabilities.has_layer_precision or _has_narrow_types(cutter, wider):
+            yield Change(widened=wider)
+    is_unparsed = found.trial.failure and found.trial.failure.phase == "parse"
+    for options in () if is_unparsed else problem.target.capabilities.alternatives:
+        if found.verdict != "overflow" or "fp16" in options:
+            yield Change(options=dict(options))
+    if found.needs_dynamic_shape:
+        yield from (Change(split=halves) for halves in _splits(cutter))
+        yield Change(is_static=True)
+
+
+def apply(change: Change, problem: Problem, test_case: TestCase) -> tuple[TestCase, dict[str, Any]]:
+    """The changed piece, and the target's changed options."""
+    cutter, model, options = problem.cutter, test_case.model, dict(change.options)
+    capabilities = problem.target.capabilities
+    written = {name for node in model.graph.node for name in node.output}
+    if folded := sorted(change.folded & written):
+        model = patch.fold(model, {name: cutter.values.typed(name) for name in folded})
+    if change.widened and _has_narrow_types(cutter, change.widened):
+        model = patch.in_fp32(model, change.widened, cutter.values.types)
+    if change.widened and capabilities.has_layer_precision:
+        options.setdefault("fp32_nodes", (*capabilities.fp32_nodes, *sorted(change.widened)))
+    if marks := [name for node in model.graph.node for name in node.output if name in change.marks]:
+        model = edit.mark(model, map(cutter.declare_output, marks))
+    return TestCase(model, test_case.inputs, change.split or test_case.profiles), options
+
+
+def static_profiles(cutter: Cutter, samples: Sequence[Tensors]) -> list[Profile]:
+    each = (profiles.exact(cutter.graph.inputs, cutter.profiles[0], sample) for sample in samples)
+    return list({repr(profile): profile for profile in each}.values())
+
+
+def _folds(cutter: Cutter, nodes: frozenset[int]) -> Iterator[Change]:
+    """The computed constants that the failing nodes read, then those of the whole model."""
+    graph = cutter.graph
+    known = cutter.constant if cutter.profiles else cutter.data_free
+    # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
+    quantising = [
+        i for i in range(len(graph.nodes)) if graph.op(i).lower().endswith("quantizelinear")
+    ]
+    skipped = graph.descendants(quantising)
+    computed = {
+        name
+        for name, index in graph.producer.items()
+        if name in known
+        and name in cutter.values
+        and name not in graph.outputs
+        and index not in skipped
+    }
+    choices = (
+        frozenset(
+            name
+            for index in readers
+            if not computed.issuperset(graph.writes[index])
+            for name in computed.intersection(graph.reads[index])
+        )
+        for readers in (nodes, cutter.whole.nodes)
+    )
+    yield from (Change(folded=names) for names in dict.fromkeys(choices) if names)
+
+
+def _marks_around(cutter: Cutter, nodes: frozenset[int]) -> Iterator[frozenset[str]]:
+    """In the whole model a fusion can reach past the piece, or form again around one mark."""
+    graph, every = cutter.graph, frozenset(cutter.markable(cutter.whole.nodes))
+    near, choices = set(nodes), []
+    for radius in range(1, _MARK_RADII[-1] + 1):
+        near |= graph.neighbours(near)
+        if radius in _MARK_RADII:
+            choices.append(
+                every.intersection(name for index in near for name in graph.writes[index])
+            )
+    yield from (marks for marks in dict.fromkeys([*choices, every]) if len(marks) > 1)
+
+
+def _node_sets(problem: Problem, found: Diagnosis) -> Iterator[frozenset[str]]:
+    """The fewest nodes that FP32 could help, then those and their neighbours."""
+    assert found.trial
+    cutter, graph = problem.cutter, problem.graph
+    if found.culprit is None:
+        return
+    core = {found.culprit}
+    if found.verdict == "overflow":
+        losses = overflow.losses(cutter.values, problem.target.capabilities.precision)
+        lost = {loss.tensor for loss in losses if not loss.is_underflow}
+        lost = (
+            lost.union(graph.writes[found.culprit])
+            if lost.isdisjoint(graph.reads[found.culprit])
+            else lost
+        )
+        core = reachable(
+            core,
+            lambda i: (
+                other
+                for name in lost.intersection((*graph.reads[i], *graph.writes[i]))
+                for other in (*graph.producers([name]), *graph.consumers.get(name, ()))
+            ),
+        )
+    wider = core.union(cutter.main_nodes(graph.neighbours(core) | found.trial.subgraph.nodes))
+    yield from dict.fromkeys(
+        frozenset(graph.nodes[i].name for i in nodes if not any(walk.bodies(graph.nodes[i])))
+        for nodes in (core, wider)
+    )
+
+
+def _has_narrow_types(cutter: Cutter, names: frozenset[str]) -> bool:
+    known = cutter.values.types
+    return any(
+        name in known and known[name].element in edit.NARROW_FLOATS
+        for node in cutter.graph.nodes
+        if node.name in names
+        for name in (*node.input, *node.output)
+    )
+
+
+def _splits(cutter: Cutter) -> Iterator[tuple[Profile, ...]]:
+    """The profile in use, cut in two along one dimension."""
+    active = cutter.ranges.active
+    profile = cutter.profiles[active]
+    groups = profiles.dynamic_groups(profile, cutter.graph.inputs)
+    wide = [g for g in groups if len(set(profiles.bounds_at(profile, g[0]))) > 1]
+    for group in wide[:_MOST_SPLITS]:
+        low, usual, high = profiles.bounds_at(profile, group[0])
+        middle, halves = (low + high) // 2, (dict(profile), dict(profile))
+        for half, (least, most) in zip(halves, ((low, middle), (middle + 1, high)), strict=True):
+            for place in group:
+                profiles.set_bounds(half, place, (least, min(max(usual, least), most), most))
+        yield (*cutter.profiles[:active], *halves, *cutter.profiles[active + 1 :])

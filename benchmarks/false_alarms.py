@@ -21,9 +21,9 @@ from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case
+from trt_bisect.pipeline import search
 from trt_bisect.report.story import Sides
-from trt_bisect.search.check.model import Investigation
-from trt_bisect.search.follow_up import Steps
+from trt_bisect.search.session import Session, Steps
 from trt_bisect.trials.runner import Runner
 
 TIMEOUT = 60
@@ -40,7 +40,7 @@ def run_seeds(seeds, save):
         references = Reference(first), Reference(second)
         for seed in seeds:
             case, before = load_case(*random_graph(seed, dynamic=seed % 4 == 3)), target.builds
-            result = Investigation(case, target, *references, Tolerance(), ONLY_LOCATE).run()
+            result = search(Session(case, target, *references, Tolerance(), ONLY_LOCATE))
             builds = target.builds - before
             sides = Sides(target.as_started, first.as_started, builds, backend, TIMEOUT)
             reports.append(shown(seed, tb.Report(result, case, sides), save))

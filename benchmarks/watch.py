@@ -27,7 +27,7 @@ class Seen(logging.Handler):
         elif record.msg.startswith("Confirmed"):
             so_far = (time.perf_counter() - self.started, len(self.sizes), self.nodes)
             self.first = self.first or (*so_far, *record.args)
-        elif record.name.endswith("follow_up") and record.levelno == logging.INFO:
+        elif record.name.endswith("findings") and record.levelno == logging.INFO:
             step, seconds = record.args
             self.steps[step] += seconds
 

@@ -7,9 +7,9 @@ import pytest
 from tests import targets
 from tests.models import chain, normal, parse
 from trt_bisect import OnnxRuntime
+from trt_bisect.judge.causes.explain import explain
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
-from trt_bisect.search.classify.faults import explain
 from trt_bisect.trials.runner import Runner
 
 

@@ -33,7 +33,7 @@ class Killer(logging.Handler):
         if not self.left:
             os.kill(os.getpid(), signal.SIGKILL)
 
-log = logging.getLogger("trt_bisect.search.oracle.trials")
+log = logging.getLogger("trt_bisect.search.oracle.oracle")
 log.setLevel(logging.INFO)
 log.addHandler(Killer())
 model, inputs, profile = random_graph(7, dynamic=True, structures=True)

@@ -15,7 +15,7 @@ from tests.models import chain, node_names, normal, parse, text
 from tests.targets import Planted
 from tests.test_search_properties import assert_reproduces, float_nodes, shows
 from trt_bisect.graph import walk
-from trt_bisect.search.reduce.editor import in_runs
+from trt_bisect.search.reduce import in_runs
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "4")))
 
@@ -222,7 +222,11 @@ def test_runs_take_every_item_that_can_go(seed):
         calls.append(run)
         return stuck.isdisjoint(run) and not taken.extend(run)
 
-    in_runs(items, attempt, rng.choice([1, len(items)]))
+    in_runs(
+        items,
+        lambda runs: next((n for n, x in enumerate(runs) if attempt(x)), None),
+        rng.choice([1, len(items)]),
+    )
     assert taken == [each for each in items if each not in stuck]
     assert len(calls) <= 16 + min(2 * len(items), 16 * len(stuck))
 
@@ -275,7 +279,7 @@ def test_a_shape_tensor_keeps_its_length():
 
 
 def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
-    monkeypatch.setattr("trt_bisect.search.shrink.tensors.shrink_dimensions", lambda _: 1 / 0)
+    monkeypatch.setattr("trt_bisect.search.reduce.tensors.shrink_dimensions", lambda _: 1 / 0)
     report = tb.bisect(chain(6), target=targets.fused("T1", "T2"))
     assert (report.culprit.name, node_names(report)) == ("T2", ["T1", "T2"])
     assert "Shrinking stopped early, on ZeroDivisionError" in text(report)

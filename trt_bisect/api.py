@@ -23,16 +23,15 @@ from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
+from trt_bisect.pipeline import search
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.record import Record
 from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.story import Sides
 from trt_bisect.report.sweep import Sweep
-from trt_bisect.search.check.given_outputs import check_outputs
-from trt_bisect.search.check.model import Investigation
-from trt_bisect.search.check.sweep import sweep_shapes
-from trt_bisect.search.follow_up import Steps
+from trt_bisect.search.check import check_outputs, sweep_shapes
+from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
@@ -270,7 +269,7 @@ def _search(
             case = case if light is case.graph.model else replace(case, graph=Graph(light))
         evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
         judge = Reference(first, plan.memory)
-        result = Investigation(case, tested, judge, evaluator, plan.tolerance, plan.steps).run()
+        result = search(Session(case, tested, judge, evaluator, plan.tolerance, plan.steps))
         started = tested.as_started, first.as_started
         return Report(result, case, Sides(*started, tested.builds, backend, timeout, plan.saved))
 

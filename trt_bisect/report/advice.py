@@ -1,8 +1,10 @@
 """What to do next, in one sentence."""
 
+from trt_bisect.judge.verdict import Verdict
+from trt_bisect.report import reasons
 from trt_bisect.report.data import culprit_as_data
 from trt_bisect.report.record import Record
-from trt_bisect.search.result import Diagnosis, Result, Verdict
+from trt_bisect.search.result import Diagnosis, Result
 
 # A narrower type could explain a relative error below this.
 _NEAR = 0.1
@@ -25,21 +27,21 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function
         return "Do not report this as a defect before you have ruled out the cause below."
     if result.hints:
         return f"Mend your {'function' if is_function else 'own code'}, as the hint below says."
-    wrong = trial.wrong if (trial := found.as_the_user_has_it) else ()
+    wrong = trial.wrong if (trial := result.as_the_user_has_it(found)) else ()
     is_misshapen = any(each.actual_shape != each.expected_shape for each in wrong)
     if not can_search and is_misshapen:
         return "Check the buffer's size and shape, and bisect the model if they are the engine's."
     if not can_search:
         return "Bisect the model on these inputs, to see whether a new engine does the same."
-    if found.blames_setup and is_function:
+    if found.blame.is_set_up and is_function:
         is_near = wrong and not is_misshapen and all(x.relative_error < _NEAR for x in wrong)
         rounds = ", or declare its precision with tb.Custom" if is_near else ""
         return f"Mend your function{rounds}, since no node is to blame."
-    if found.blames_setup:
+    if found.blame.is_set_up:
         return "Check how the target is set up, since no node is to blame."
-    if found.culprit is None and result.next_step:
-        return result.next_step
-    if found.test_case is None or (found.is_withheld and not found.neutral):
+    if found.culprit is None and result.refusal:
+        return "Make your function or hook take any model, as noted below."
+    if found.test_case is None or found.is_withheld:
         return "There is no reproducer to report, for the reason given below."
     step = "Save the reproducer, which comes with a bug report"
     if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
@@ -48,8 +50,8 @@ def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function
 
 
 def without_fault(result: Result, *, is_own_code: bool, has_other_shapes: bool) -> str:
-    if result.next_step:
-        return result.next_step
+    if step := reasons.of_result(result)[1]:
+        return step
     if result.verdict == "rounding":
         return "Loosen the tolerance, or build the model, or a part of it, in a wider type."
     if result.skipped:

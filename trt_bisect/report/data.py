@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import NodeProto
 
-from trt_bisect.report import words
+from trt_bisect.report import reasons, words
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.tensors import Profile
 
@@ -17,26 +17,27 @@ def node_as_data(node: NodeProto) -> dict[str, str]:
 
 
 def culprit_as_data(found: Diagnosis) -> dict[str, str] | None:
-    return None if found.culprit is None else node_as_data(found.nodes[found.culprit])
+    return None if found.culprit is None else node_as_data(found.culprit)
 
 
 def finding_as_data(found: Diagnosis) -> dict[str, Any]:
     trial, test_case = found.trial, found.test_case
     failure = trial and trial.failure
-    measured = found.before_shrinking or found
+    measured = found.measured or found
+    evidence = found.evidence
     return {
         "verdict": found.verdict,
         "stage": failure and failure.stage,
         "culprit": culprit_as_data(found),
         "inside": found.inside and node_as_data(found.inside),
         "summary": words.headline(found),
-        "message": failure.message if failure else measured.reason,
+        "message": failure.message if failure else reasons.why(measured.evidence),
         "differences": _differences(measured),
-        "needs": [node_as_data(found.nodes[index]) for index in found.others],
-        "needs_dynamic_shape": found.needs_dynamic_shape,
-        "hidden_by_marking": found.hidden_by_marking,
-        "evaluator_agrees": found.evaluator_agrees,
-        "repeats": found.repeats and asdict(found.repeats),
+        "needs": list(map(node_as_data, found.others)),
+        "needs_dynamic_shape": evidence.needs_dynamic_shape,
+        "hidden_by_marking": evidence.marking.hides_fault,
+        "evaluator_agrees": evidence.evaluator_gives and evidence.evaluator_gives == "expected",
+        "repeats": evidence.repeats and asdict(evidence.repeats),
         "reproducer": test_case
         and {
             "nodes": len(test_case.model.graph.node),

@@ -8,7 +8,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference, relative_gap
 from trt_bisect.loading.inputs import require_known
-from trt_bisect.search.result import Seen
+from trt_bisect.search.result import Result
 from trt_bisect.tensors import Array, Shape
 
 _INFINITE = float("inf")
@@ -49,8 +49,9 @@ class Values(NamedTuple):
 class TensorRecord:
     """Keeps the graph's names, and none of its weights."""
 
-    def __init__(self, graph: Graph, seen: Seen, culprits: set[str]) -> None:
-        self._seen, self._culprits = seen, culprits
+    def __init__(self, graph: Graph, result: Result, culprits: set[str]) -> None:
+        self._expected, self._outputs, self._scan = result.expected, result.outputs, result.scan
+        self._culprits = culprits
         self._nodes = [
             (node.name, node.op_type, reads, writes)
             for node, reads, writes in zip(graph.nodes, graph.reads, graph.writes, strict=True)
@@ -58,16 +59,16 @@ class TensorRecord:
         self._names = [*graph.inputs, *graph.producer]
 
     def layers(self) -> Iterator[Layer]:
-        seen, carried = self._seen, dict[str, float]()
+        carried: dict[str, float] = {}
         for node, op_type, reads, writes in self._nodes:
             inherited = max((carried.get(name, 0.0) for name in reads), default=0.0)
             for name in writes:
                 # The row must be of one run, and the own error is the marked run's.
-                actual = (seen.marked if name in seen.own else seen.outputs).get(name)
-                if actual is None or name not in seen.expected:
+                actual = (self._scan.seen if name in self._scan.own else self._outputs).get(name)
+                if actual is None or name not in self._expected:
                     continue
-                carried[name] = total = relative_gap(seen.expected[name], actual)
-                own = seen.own.get(name)
+                carried[name] = total = relative_gap(self._expected[name], actual)
+                own = self._scan.own.get(name)
                 yield Layer(
                     node,
                     op_type,
@@ -82,13 +83,12 @@ class TensorRecord:
                 )
 
     def values(self, name: str) -> Values:
-        seen = self._seen
-        if name not in seen.expected:
+        if name not in self._expected:
             writer = next((writes for node, _, _, writes in self._nodes if node == name), None)
             if writer and name not in self._names:
                 raise BisectError(f"'{name}' is a node. Name a tensor that it writes: {writer}.")
             require_known(name, self._names, "input or computed tensor")
-        found = seen.expected.get(name), seen.outputs.get(name, seen.marked.get(name))
+        found = self._expected.get(name), self._outputs.get(name, self._scan.seen.get(name))
         if found[0] is None and found[1] is None:
             raise BisectError(f"Neither side gave a value for '{name}'. The report says why.")
         return Values(*(None if each is None else each.copy() for each in found))

@@ -12,6 +12,7 @@ from onnx import NodeProto
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
 from trt_bisect.report import data, words, workaround
 from trt_bisect.report.layers import Layer, TensorRecord, Values
@@ -20,7 +21,7 @@ from trt_bisect.report.page.figures import Figures, report_html
 from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
 from trt_bisect.report.story import Sides, Story, tell
-from trt_bisect.search.result import Diagnosis, Result, Verdict
+from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.trials.outcome import Stage
 
 FORMAT_VERSION = 1
@@ -65,12 +66,10 @@ class Report:
     """
 
     def __init__(self, result: Result, case: Case, sides: Sides) -> None:
-        for found in result.diagnoses:
-            found.nodes = found.nodes or case.graph.nodes
         self._story = tell(result, case, sides)
         self._data = _as_data(result, case, sides, self._story)
         self.verdict: Verdict = result.verdict
-        self.findings = [_finding(each, sides, self._data) for each in result.diagnoses]
+        self.findings = [_finding(each, result, sides, self._data) for each in result.diagnoses]
         first = self.findings[0] if self.findings else None
         self.stage: Stage | None = first.stage if first else None
         self.culprit: Node | None = first.culprit if first else None
@@ -83,11 +82,11 @@ class Report:
         self.log = result.log
         pairs = list(zip(result.diagnoses, self.findings, strict=True))
         blamed = (found.inside or finding.culprit for found, finding in pairs)
-        self._tensors = TensorRecord(case.graph, result.seen, {x.name for x in blamed if x})
+        self._tensors = TensorRecord(case.graph, result, {x.name for x in blamed if x})
         self._figures = [
             Figures(
-                None if found.blames_setup else finding.reproducer,
-                found.as_the_user_has_it,
+                None if found.blame.is_set_up else finding.reproducer,
+                result.as_the_user_has_it(found),
             )
             for found, finding in pairs
         ]
@@ -133,18 +132,18 @@ def _node(node: NodeProto) -> Node:
     return Node(node.name, node.op_type)
 
 
-def _finding(found: Diagnosis, sides: Sides, report: dict[str, Any]) -> Finding:
+def _finding(found: Diagnosis, result: Result, sides: Sides, report: dict[str, Any]) -> Finding:
     reproducer = None
     if found.neutral:
-        reproducer = _neutral_reproducer(found.neutral.diagnosis, list(found.neutral.kept), sides)
+        reproducer = _neutral_reproducer(found.neutral[0], list(found.neutral[1]), sides)
     elif found.test_case and not found.is_withheld:
-        reproducer = _reproducer(found, sides, report)
+        reproducer = _reproducer(found, result, sides, report)
     return Finding(
         found.verdict,
         found.trial.failure.stage if found.trial and found.trial.failure else None,
-        None if found.culprit is None else _node(found.nodes[found.culprit]),
+        None if found.culprit is None else _node(found.culprit),
         reproducer,
-        tuple(_node(found.nodes[index]) for index in found.others),
+        tuple(map(_node, found.others)),
         words.headline(found),
         found.is_minimal,
     )
@@ -155,17 +154,23 @@ def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Repr
     assert found.test_case
     test_case = found.test_case
     case = Case(Graph(test_case.model), [test_case.inputs], list(test_case.profiles), [])
-    result = Result(found.verdict, [found])
+    result = Result([found])
     # The target's description would give away the names of plugins, nodes and functions.
     unnamed = replace(
         sides.target, description=sides.target.environment.get("tensorrt", "the target")
     )
     sides = replace(sides, target=unnamed)
-    return _reproducer(found, sides, _as_data(result, case, sides, tell(result, case, sides)), kept)
+    return _reproducer(
+        found, result, sides, _as_data(result, case, sides, tell(result, case, sides)), kept
+    )
 
 
 def _reproducer(
-    found: Diagnosis, sides: Sides, report: dict[str, Any], kept: list[str] | None = None
+    found: Diagnosis,
+    result: Result,
+    sides: Sides,
+    report: dict[str, Any],
+    kept: list[str] | None = None,
 ) -> Reproducer:
     assert found.test_case and found.trial
     test_case, trial, failure = found.test_case, found.trial, found.trial.failure
@@ -178,7 +183,7 @@ def _reproducer(
     record = Record(
         found.verdict,
         words.headline(found),
-        list(words.details(found, of_reproducer=True)),
+        list(words.details(found, result, of_reproducer=True)),
         data.culprit_as_data(found),
         failure.phase if failure else None,
         sides.timeout if failure and failure.stage == "timeout" else None,
@@ -214,7 +219,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "culprit": findings[0]["culprit"] if findings else None,
             "summary": story.sections[0].headline,
             "next_step": story.sections[0].next_step,
-            "hints": result.hints,
+            "hints": list(result.hints),
             "builds": sides.builds,
             "target": sides.target.description,
             "reference": sides.reference.description,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.loading.case import Case
-from trt_bisect.report import advice, words, workaround
+from trt_bisect.report import advice, reasons, words, workaround
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
@@ -53,7 +53,7 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
             found.verdict,
             words.headline(found),
             advice.for_fault(found, result, can_search=can_search, is_function=is_function),
-            list(words.details(found, is_rerun=sides.saved is not None)),
+            list(words.details(found, result, is_rerun=sides.saved is not None)),
         )
         for found in result.diagnoses
     ] or [_without_fault(result, case, sides)]
@@ -71,16 +71,25 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         change = workaround.describe(result.fix)
     elif result.fixes_tried:
         change = workaround.describe_tried(result.fixes_tried)
-    notes = list(dict.fromkeys([*result.notes, *case.notes]))
+    notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
     return Story(sections, change, notes, list(_facts(result, case, sides)))
+
+
+def _further_notes(result: Result) -> Iterator[str]:
+    if result.agreement and result.agreement.needs_fp16 and result.verdict != "match":
+        yield f"{reasons.ONLY_FP16} {reasons.UNLESS_FP16}"
+    if result.refusal:
+        yield f"Some pieces could not be tried. {result.refusal}"
 
 
 def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     agreement = result.agreement
-    headline = result.reason or "The differences are what the target's precision explains."
+    headline = (
+        reasons.of_result(result)[0] or "The differences are what the target's precision explains."
+    )
     if agreement and agreement.breach:
         headline = f"The differences are only rounding, but {agreement.breach}."
-    paragraphs = list(words.agreement(agreement, case.graph.nodes)) if agreement else []
+    paragraphs = list(words.agreement(agreement)) if agreement else []
     ranges = (bounds for profile in case.profiles for bounds in profile.values())
     untried = not case.is_generated and any(low != high for low, _, high in ranges)
     step = advice.without_fault(result, is_own_code=sides.backend is None, has_other_shapes=untried)

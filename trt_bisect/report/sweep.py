@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trt_bisect.backends.base import Capabilities
+from trt_bisect.judge.verdict import Verdict
 from trt_bisect.report import advice, layout, words
 from trt_bisect.report.data import json_safe
 from trt_bisect.report.page import render
 from trt_bisect.report.page.shape_map import shape_map
-from trt_bisect.search.check.sweep import Point
-from trt_bisect.search.result import Verdict
+from trt_bisect.search.check import Point
 from trt_bisect.tensors import format_shape
 
 FORMAT_VERSION = 1

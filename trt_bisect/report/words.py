@@ -8,7 +8,10 @@ from onnx import NodeProto, TensorProto, helper
 from trt_bisect.backends.base import NOTICE
 from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
-from trt_bisect.search.result import Agreement, Diagnosis, Repeats
+from trt_bisect.judge.evidence import Agreement, Doubt, Repeats
+from trt_bisect.judge.verdict import passes_without_culprit
+from trt_bisect.report import reasons
+from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Tensors, format_shape
 from trt_bisect.trials.outcome import Failure
 
@@ -68,7 +71,7 @@ def notices(log: str) -> list[str]:
 
 
 def headline(found: Diagnosis) -> str:
-    at = "" if found.culprit is None else f" at {node_name(found.nodes[found.culprit])}"
+    at = "" if found.culprit is None else f" at {node_name(found.culprit)}"
     at += f", inside {node_name(found.inside)}" if found.inside else ""
     failure = found.trial.failure if found.trial else None
     if failure:
@@ -85,14 +88,17 @@ def headline(found: Diagnosis) -> str:
 
 
 def details(
-    found: Diagnosis, *, of_reproducer: bool = False, is_rerun: bool = False
+    found: Diagnosis, result: Result, *, of_reproducer: bool = False, is_rerun: bool = False
 ) -> Iterator[tuple[str, str]]:
     """Labelled paragraphs. The figures are for the user's own values, unless `of_reproducer`."""
-    trial = found.trial if of_reproducer else found.in_the_model or found.trial
-    measured = found.trial if of_reproducer else found.as_the_user_has_it
-    reason = (found if of_reproducer else found.before_shrinking or found).reason
-    if found.doubt:
-        yield "No culprit", found.doubt
+    measured = found.trial if of_reproducer else result.as_the_user_has_it(found)
+    trial = measured if measured is result.whole else found.trial
+    reason = reasons.why((found if of_reproducer else found.measured or found).evidence)
+    if doubt := found.blame.doubt:
+        text = reasons.DOUBTS[doubt].format(stopped=result.stopped)
+        if doubt is Doubt.STOPPED and found.verdict == "wrong":
+            text += " Overflow and undefined results are not ruled out."
+        yield "No culprit", text
     if reason:
         yield "Why", reason
     if trial and trial.failure:
@@ -102,18 +108,18 @@ def details(
         yield "How far off", " ".join(map(_how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
-    if found.test_case and not found.blames_setup:
+    if found.test_case and not found.blame.is_set_up:
         if needs := " ".join(_needs(found)):
             yield "Also needs" if found.culprit is not None else "Narrowed to", needs
         yield "Confirmed", " ".join(_proof(found, is_rerun))
     if found.neutral:
-        kept = "; ".join(found.neutral.kept)
+        kept = "; ".join(found.neutral[1])
         yield "Neutral", f"The reproducer has neutral names and values. Still original: {kept}."
     elif found.is_withheld and found.test_case:
         yield "Neutral", "No neutral reproducer could be confirmed, so none is offered."
 
 
-def agreement(found: Agreement, nodes: Sequence[NodeProto]) -> Iterator[tuple[str, str]]:
+def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
     largest = sorted(found.differences, key=lambda each: -each.relative_error)
     for each in largest[:_MOST_LISTED]:
         yield "Difference", _how_close(each, found.typical.get(each.tensor))
@@ -124,7 +130,7 @@ def agreement(found: Agreement, nodes: Sequence[NodeProto]) -> Iterator[tuple[st
             f"margin was {tie.margin:.2g}, and rounding can move it by {tie.allowed:.2g}.",
         )
     if found.contributors:
-        shares = [f"{node_name(nodes[index])} {error:.2g}" for index, error in found.contributors]
+        shares = [f"{node_name(node)} {error:.2g}" for node, error in found.contributors]
         yield "Mostly from", f"{', '.join(shares)}: the relative output error from each alone."
     if found.tensors_checked:
         yield "Node by node", f"{count(found.tensors_checked, 'tensor')} marked and checked."
@@ -184,43 +190,47 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
 
 
 def _needs(found: Diagnosis) -> Iterator[str]:
-    nodes = found.nodes
-    needed = () if found.culprit is None or found.is_minimal else found.needed
-    rest = [index for index in found.others if index not in needed]
+    evidence = found.evidence
+    is_plain = found.culprit is None or found.is_minimal
+    needed = [] if is_plain else [node for node in found.others if node.name in evidence.needed]
+    rest = [node for node in found.others if node not in needed]
     if needed:
         which = "that node" if len(needed) == 1 else "any one of these"
-        yield f"{listed([node_name(nodes[i]) for i in needed])}: without {which} it is gone."
+        yield f"{listed(list(map(node_name, needed)))}: without {which} it is gone."
     if rest:
-        names = listed([node_name(nodes[index]) for index in rest])
-        is_plain = found.culprit is None or found.is_minimal
+        names = listed(list(map(node_name, rest)))
         yield f"{names}." if is_plain else f"Perhaps {names}: not tested one by one."
-    if found.needs_dynamic_shape:
+    if evidence.needs_dynamic_shape:
         yield "A dynamic shape: with fixed shapes it is gone."
-    if found.hidden_by_marking:
+    if evidence.marking.hides_fault:
         yield "Inner tensors that are not marked: with them as outputs it is gone."
-    if found.may_start_earlier and found.verdict == "wrong" and found.culprit is not None:
+    if (
+        evidence.confirmed.marking.may_start_earlier
+        and found.verdict == "wrong"
+        and found.culprit is not None
+    ):
         yield "The culprit's result is wrong, but the error may begin in any of these nodes."
 
 
 def _proof(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
     size = count(len(found.others) + (found.culprit is not None), "node")
-    if found.before_shrinking and found.test_case and not found.neutral and found.test_case.inputs:
+    if found.measured and found.test_case and not found.neutral and found.test_case.inputs:
         size += f" (fed {shapes(found.test_case.inputs)})"
-    yield f"A reproducer of {size} {_how_often(found.repeats)}"
+    yield f"A reproducer of {size} {_how_often(found.evidence.repeats)}"
     if not is_rerun:
         yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
-    if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.nodes):
+    if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.graph.nodes):
         yield "Q/DQ pairs were not cut apart."
-    if found.behind_another:
+    if found.evidence.effect == "behind":
         yield "It showed only once the failure above was cut out."
-    if found.passes_without_culprit:
+    if passes_without_culprit(found.evidence):
         yield "Without the culprit it passes."
-    if found.evaluator_agrees:
+    if found.evidence.evaluator_gives == "expected":
         yield "ONNX's own evaluator agrees with the reference."
-    elif found.evaluator_agrees is False and found.verdict == "wrong":
+    elif found.evidence.evaluator_gives == "neither":
         yield "ONNX's own evaluator gives a third result, so check the expected values too."
-    if found.reach:
-        yield _REACH[found.reach]
+    if found.evidence.effect in _REACH and not found.inside:
+        yield _REACH[found.evidence.effect]
 
 
 def _how_often(repeats: Repeats | None) -> str:

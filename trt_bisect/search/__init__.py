@@ -1,1 +1,1 @@
-"""Choose what to run next. Knows nothing of TensorRT, files or HTML."""
+"""The steps that `pipeline.py` runs, and what they share."""

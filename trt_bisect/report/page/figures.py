@@ -10,7 +10,7 @@ from trt_bisect.report.page.drawing import Drawing, drawing
 from trt_bisect.report.page.places import Places, places
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.story import Story
-from trt_bisect.search.oracle.trials import Trial
+from trt_bisect.search.oracle import Trial
 
 
 @dataclass(frozen=True)

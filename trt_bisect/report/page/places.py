@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_bisect.judge.difference import distance
 from trt_bisect.report import words
-from trt_bisect.search.oracle.trials import Trial
+from trt_bisect.search.oracle import Trial
 from trt_bisect.tensors import Array, Shape
 
 _MOST_ROWS, _MOST_COLUMNS = 48, 96

@@ -1,0 +1,7 @@
+"""Run the untouched model on both sides. `compare` and `sweep` consist of this step alone."""
+
+from trt_bisect.search.check.given_outputs import check_outputs
+from trt_bisect.search.check.model import check
+from trt_bisect.search.check.sweep import Point, sweep_shapes
+
+__all__ = ["Point", "check", "check_outputs", "sweep_shapes"]

@@ -3,34 +3,49 @@
 The target's own results for those nodes become inputs of the rest, which can then be checked.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 from onnx import TensorProto, ValueInfoProto, helper
 
 from trt_bisect.graph import cut, edit, types
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import spanning
+from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.generate import generate
-from trt_bisect.search.oracle.trials import Problem, Trial
+from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.result import Result
-from trt_bisect.search.subgraph.cutter import Cutter, TestCase
+from trt_bisect.search.session import Session
+from trt_bisect.search.subgraph import Cutter, TestCase
 from trt_bisect.tensors import Profile, Tensors, cast, is_float
 from trt_bisect.trials.budget import BudgetSpent
 
-
-@dataclass(frozen=True)
-class Rest:
-    case: Case
-    in_place: Tensors
-    """What the target made of the rest's outputs with every node in the model."""
+Search: TypeAlias = Callable[[Session], Result]
 
 
-def without_gaps(problem: Problem, lacking: Sequence[int]) -> Rest | None:
-    """None if no node is left, or the target will not give those nodes' results."""
-    cutter, graph = problem.cutter, problem.graph
+def check_around_gaps(oracle: Oracle, gap: Result, search: Search) -> Result | None:
+    """None if no node is left, or the target will not give the skipped nodes' results."""
+    session, graph = oracle.session, oracle.cutter.graph
+    if not (rest := _without(oracle, [graph.position(node.name) for node in gap.skipped])):
+        return None
+    # A workaround is proven on the whole model, which the reference cannot run.
+    case, steps = rest[0], replace(session.steps, workaround=False)
+    result = search(replace(session, case=case, tolerance=Tolerance(), steps=steps))
+    result = _borne_out(result, oracle, *rest).as_part_of(graph, gap.skipped)
+    if session.tolerance.is_given:
+        result = result.noting("Your tolerance was not applied: the outputs have no reference.")
+    if len(session.case.samples) > 1:
+        result = result.noting("Only that one sample was checked.")
+    return replace(result, sample=gap.sample, log=gap.log)
+
+
+def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | None:
+    """The rest, and what the target made of its outputs with every node in the model."""
+    cutter, graph = oracle.cutter, oracle.cutter.graph
     needed = graph.ancestors(graph.producers(graph.outputs))
     kept = needed.difference(lacking)
     used = dict.fromkeys(cut.entering(graph, kept))
@@ -46,7 +61,7 @@ def without_gaps(problem: Problem, lacking: Sequence[int]) -> Rest | None:
         return None
     declared = _declarations(cutter, [*taken, *checked])
     marked = edit.mark(graph.model, declared.values())
-    outcome = problem.attempt(TestCase(marked, cutter.sample, cutter.profiles))
+    outcome = oracle.trials.attempt(TestCase(marked, cutter.sample, cutter.profiles))
     if outcome is None or outcome.first is None:
         return None
     fed = {n: cast(outcome.first[n], types.declared(declared[n]).dtype) for n in taken}
@@ -58,7 +73,7 @@ def without_gaps(problem: Problem, lacking: Sequence[int]) -> Rest | None:
             generate(graph, {name: (bounds[end],) * 3 for name, bounds in profile.items()})
             for end in range(3)
         ]
-        runs = problem.target.run_each(marked, corners if taken else [], cutter.profiles)
+        runs = oracle.session.target.run_each(marked, corners if taken else [], cutter.profiles)
         if not all(run.first for run in runs):
             return None
         shapes += ({name: run.results[0][name].shape for name in taken} for run in runs)
@@ -74,35 +89,24 @@ def without_gaps(problem: Problem, lacking: Sequence[int]) -> Rest | None:
     )
     sample = {name: x for name, x in (cutter.sample | fed).items() if name in used}
     profile = {name: bounds for name, bounds in profile.items() if name in used}
-    return Rest(Case(Graph(model), [sample], [profile] if profile else [], []), outcome.first)
+    return Case(Graph(model), [sample], [profile] if profile else [], []), outcome.first
 
 
-def settle(result: Result, rest: Rest, problem: Problem, whole: Trial | None) -> None:
-    """Let the rest's verdict stand only where the model with every node in it bears it out."""
-    if whole is None:  # It lacks another op and has been settled, or it could not be judged.
-        return
+def _borne_out(result: Result, oracle: Oracle, rest: Case, in_place: Tensors) -> Result:
+    """Let the rest's result stand only where the model with every node in it bears it out."""
+    whole = result.whole
+    if whole is None or result.skipped:  # It could not be judged, or has been through this.
+        return result
     try:
-        bound = problem.bound(problem.cutter.test_case(problem.cutter.whole))
-        agrees = bound.agrees(rest.in_place)
+        test_case = TestCase(rest.graph.model, rest.samples[0], ())
+        agrees = oracle.trials.error_bound(test_case, result.forgives_overflow).agrees(in_place)
     except (ReferenceFailed, BudgetSpent, KeyboardInterrupt):
         agrees = None
     if result.diagnoses and (whole.failure or (whole.wrong and agrees is not False)):
-        result.verdict, result.diagnoses = "unchecked", []
-        result.reason = (
-            "With the ops that the reference lacks cut out, the target goes wrong, but your "
-            "model is not shown to have that fault."
-        )
-    elif result.verdict == "match" and agrees is False:
-        result.verdict, result.agreement = "inconclusive", None
-        result.reason = (
-            "With the ops that the reference lacks cut out, the other nodes are right, but with "
-            "them in place they are beyond rounding."
-        )
-    elif result.verdict == "match":
-        result.verdict = "unchecked"
-        result.reason = (
-            "The reference lacks some ops, and given their results every other node agrees."
-        )
+        return replace(result, diagnoses=(), obstacle=Obstacle.REST_WRONG_ONLY_ALONE)
+    if result.verdict == "match" and agrees is False:
+        return replace(result, agreement=None, obstacle=Obstacle.REST_RIGHT_ONLY_ALONE)
+    return replace(result, obstacle=Obstacle.REST_AGREES) if result.verdict == "match" else result
 
 
 def _declarations(cutter: Cutter, names: Sequence[str]) -> dict[str, ValueInfoProto]:

@@ -1,32 +1,32 @@
 """Judge outputs that were computed elsewhere. There is no target to run, so no search."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from trt_bisect.backends.base import Precision
 from trt_bisect.graph import cut
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge.causes.explain import explain
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.evidence import Evidence, Obstacle
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.judge.user_errors.hints import Hints
-from trt_bisect.judge.values import ModelValues
+from trt_bisect.judge.values import Cause, ModelValues
+from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.unrunnable import explain_reference_failure
-from trt_bisect.search.classify.faults import explain
-from trt_bisect.search.classify.outputs import conclude_without_fault
-from trt_bisect.search.oracle.trials import Trial
-from trt_bisect.search.result import Diagnosis, Result, Seen
-from trt_bisect.search.subgraph.cutter import Subgraph
+from trt_bisect.search.classify import agreeing, in_detail
+from trt_bisect.search.oracle import Trial
+from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.tensors import Tensors
 
 # FP16 is only a guess when no precision was declared, so the error must also be of its size.
 _TIMES_TYPICAL = 8.0
 _ENOUGH_ELEMENTS = 16
-_ONLY_FP16 = "The difference is what FP16 explains, and more than FP32 or TF32 does."
-_UNLESS_FP16 = "If the engine was built without FP16, this is no match, so bisect the model."
-_MILDEST_FIRST = ("match", "unchecked", "inconclusive", "rounding")
 
 
 def check_outputs(
@@ -39,108 +39,85 @@ def check_outputs(
     """The result for the first sample with a fault, or else for the least good one."""
     results = []
     for index, (sample, given) in enumerate(zip(case.samples, outputs, strict=True)):
-        try:
-            result = _check(case, reference, sample, given, tolerance, precision)
-        except ReferenceFailed as error:
-            result = explain_reference_failure(reference, case.graph, sample, str(error))
-            if result.skipped:
-                result = _check_the_rest(
-                    result, case, reference, index, given, tolerance, precision
-                )
-        result.sample = index
+        result = _check_sample(case.graph, reference, sample, given, tolerance, precision)
+        results.append(replace(result, sample=index))
         if result.diagnoses:
-            return result
-        results.append(result)
-    return max(results, key=lambda each: (_MILDEST_FIRST.index(each.verdict), bool(each.reason)))
+            break
+    return min(results, key=_worst_first)
 
 
-def _check_the_rest(
-    gap: Result,
-    case: Case,
-    reference: Reference,
-    index: int,
-    given: Mapping[str, Given],
-    tolerance: Tolerance,
-    precision: Precision | None,
-) -> Result:
-    """The outputs that do not depend on an op that the reference lacks."""
-    graph = case.graph
-    lost = graph.descendants(graph.position(node.name) for node in gap.skipped)
-    left = {n: x for n, x in given.items() if n in graph.producer and graph.producer[n] not in lost}
-    if not left or tolerance.accept:  # The user's function expects every output.
-        return gap
-    rest = Graph(cut.prune(graph, list(left), graph.outputs))
-    sample = {name: case.samples[index][name] for name in rest.inputs}
-    result = check_outputs(Case(rest, [sample], [], []), reference, [left], tolerance, precision)
-    result.as_part_of(graph, rest, gap.skipped)
-    if result.verdict == "match":
-        result.notes += [f"{result.reason} {result.next_step}"] if result.reason else []
-        result.verdict, result.next_step = "unchecked", None
-        result.reason = (
-            f"The outputs {list(left)} agree, and the rest need ops that the reference lacks."
-        )
-    return result
+def _worst_first(result: Result) -> tuple[int, bool]:
+    needs_fp16 = result.verdict == "match" and result.agreement and result.agreement.needs_fp16
+    return WORST_FIRST.index(result.verdict), not needs_fp16
 
 
-def _check(
-    case: Case,
+def _check_sample(
+    graph: Graph,
     reference: Reference,
     sample: Tensors,
     given: Mapping[str, Given],
     tolerance: Tolerance,
-    declared: Precision | None,
+    precision: Precision | None,
 ) -> Result:
-    result, graph = Result(), case.graph
+    try:
+        bound = ErrorBound(reference, graph.model, sample, precision or "tf32")
+        return _judge(graph, bound, given, tolerance, may_be_fp16=precision is None)
+    except ReferenceFailed as error:
+        gap = explain_reference_failure(reference, graph, sample, str(error))
+    # Check the outputs that do not depend on an op that the reference lacks.
+    lost = graph.descendants(graph.position(node.name) for node in gap.skipped)
+    left = {n: x for n, x in given.items() if n in graph.producer and graph.producer[n] not in lost}
+    if not gap.skipped or not left or tolerance.accept:  # The user's function expects every output.
+        return gap
+    rest = Graph(cut.prune(graph, list(left), graph.outputs))
+    sample = {name: sample[name] for name in rest.inputs}
+    result = _check_sample(rest, reference, sample, left, tolerance, precision)
+    if result.verdict == "match":
+        result = replace(result, obstacle=Obstacle.OTHER_OUTPUTS_AGREE, detail=str(list(left)))
+    return result.as_part_of(graph, gap.skipped)
+
+
+def _judge(
+    graph: Graph,
+    strict: ErrorBound,
+    given: Mapping[str, Given],
+    tolerance: Tolerance,
+    *,
+    may_be_fp16: bool,
+) -> Result:
+    reference, sample, bound = strict.reference, strict.inputs, strict
     reference.runner.progress.enter("Comparing the outputs")
-    strict = bound = ErrorBound(reference, graph.model, sample, declared or "tf32")
     hints = Hints(strict, given)
-    actual = hints.plain()
-    result.notes += hints.odd_sizes()
+    actual, notes = hints.plain(), list(hints.odd_sizes())
     differences = strict.measure(actual)
-    result.seen = Seen(sample | strict.expected, actual)
+
+    def faulty(judge: ErrorBound, cause: Cause | None, found: Sequence[str] = ()) -> Result:
+        measured = differences if judge is strict else looser
+        wrong = [each for each in measured.values() if each.is_wrong]
+        trial = Trial(Subgraph(frozenset()), None, measured, wrong, actual, expected=judge.expected)
+        trial = replace(trial, allowance=judge.allowances(in_full=False))
+        result = Result([Diagnosis(Evidence(cause=cause), graph, trial)], notes=notes, hints=found)
+        return replace(result, expected=sample | strict.expected, outputs=actual)
+
     if _any_wrong(differences):
-        if declared is None:
+        if may_be_fp16:
             bound = ErrorBound(reference, graph.model, sample, "fp16")
         looser = bound.measure(actual)
         if cause := explain(bound, actual):
-            culprit = graph.position(cause.node)
-            trial = _trial(looser, bound, actual)
-            result.add(Diagnosis(cause.verdict, trial, culprit=culprit, reason=cause.reason))
-            return result
+            return faulty(bound, cause)
         # A mistake that explains the outputs closely beats the guess that they are FP16's.
         reference.runner.progress.enter("Trying common mistakes")
-        result.hints = hints.find(strict.precision)
+        found = hints.find(strict.precision)
         if _any_wrong(looser):
-            differences = looser
-            if declared is None:
-                result.hints = result.hints or hints.find("fp16")
-        if result.hints or _any_wrong(looser) or not _is_typical(bound, looser):
-            judge = bound if differences is looser else strict
-            result.add(Diagnosis("wrong", _trial(differences, judge, actual)))
-            return result
+            return faulty(bound, None, found or (hints.find("fp16") if may_be_fp16 else ()))
+        if found or not _is_typical(bound, looser):
+            return faulty(strict, None, found)
         differences = looser
     values = ModelValues(reference, graph, sample)
-    result.seen.expected = values.computed
-    breach = tolerance.breach(bound.expected, actual)
-    conclude_without_fault(result, bound, differences, values, actual, breach)
-    if bound is not strict and result.verdict == "match":
-        result.reason, result.next_step = _ONLY_FP16, _UNLESS_FP16
-    elif bound is not strict:
-        result.notes.append(f"{_ONLY_FP16} {_UNLESS_FP16}")
-    if result.verdict == "unchecked" and len(given) < len(graph.outputs):
-        result.next_step = result.next_step or "Give the other outputs too."
-    return result
-
-
-def _trial(differences: dict[str, Difference], bound: ErrorBound, actual: Tensors) -> Trial:
-    return Trial(
-        Subgraph(frozenset()),
-        differences=differences,
-        wrong=[each for each in differences.values() if each.is_wrong],
-        actual=actual,
-        expected=bound.expected,
-        allowance=bound.allowances(in_full=False),
-    )
+    result = agreeing(graph, bound.expected, differences, tolerance.breach(bound.expected, actual))
+    result = in_detail(replace(result, notes=notes), bound, values, actual)
+    agreement = result.agreement and replace(result.agreement, needs_fp16=bound is not strict)
+    return replace(result, agreement=agreement, expected=values.computed, outputs=actual)
 
 
 def _any_wrong(differences: Mapping[str, Difference]) -> bool:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trt_bisect.graph import edit, profiles
+from trt_bisect.judge.causes.explain import explain
 from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.search.classify.faults import UNKNOWN_SCALES, explain, may_be_calibrated
-from trt_bisect.search.result import Verdict
-from trt_bisect.search.subgraph.gaps import lacks_op
+from trt_bisect.search.classify import has_unknown_scales
+from trt_bisect.search.subgraph import lacks_op
 from trt_bisect.tensors import Shape, Tensors
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
@@ -88,8 +89,12 @@ def _judge(
     if any(each.is_wrong for each in differences):
         if cause := explain(bound, actual.first):
             return cause.verdict, largest, f"At '{cause.node}': {cause.reason}"
-        if may_be_calibrated(target.capabilities, case.graph):
-            return "inconclusive", largest, UNKNOWN_SCALES
+        if has_unknown_scales(target.capabilities, case.graph):
+            return (
+                "inconclusive",
+                largest,
+                "INT8 without Q/DQ nodes rounds by scales that are not in the model.",
+            )
         return "wrong", largest, None
     if cause := random_source(case.graph, [x.tensor for x in differences if x.unequal_elements]):
         return cause.verdict, largest, f"At '{cause.node}': {cause.reason}"

@@ -1,90 +1,63 @@
-"""Before blaming the target for wrong values, look for an innocent reason."""
+"""Before the target is blamed for wrong values, look for a cause that is no defect."""
+
+from dataclasses import replace
+from typing import Literal
 
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.graph import edit
-from trt_bisect.graph.index import Graph
+from trt_bisect.graph.index import Graph, reachable
 from trt_bisect.judge.causes import overflow
-from trt_bisect.judge.causes.undefined import explain_undefined
+from trt_bisect.judge.causes.explain import explain
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.values import Cause, ModelValues
-from trt_bisect.search.oracle.trials import Answer, Problem
-from trt_bisect.search.result import Diagnosis
-from trt_bisect.search.subgraph.cutter import Subgraph
-from trt_bisect.tensors import Tensors
-
-UNKNOWN_SCALES = "INT8 without Q/DQ nodes rounds by scales that are not in the model."
+from trt_bisect.judge.values import Cause
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.oracle import Trial
+from trt_bisect.search.subgraph import Subgraph
 
 
-def may_be_calibrated(target: Capabilities, graph: Graph) -> bool:
+def classify(fault: Fault) -> Fault:
+    if fault.trial.failure:
+        return fault
+    session, bound = fault.oracle.session, fault.oracle.error_bound(fault.test_case)
+    if cause := explain(bound, fault.trial.actual):
+        found = fault.knowing(cause=cause)
+        return _back_to_first_overflow(found, cause) if cause.verdict == "overflow" else found
+    if has_unknown_scales(session.target.capabilities, fault.cutter.graph):
+        return fault.knowing(has_unknown_scales=True)
+    second = session.evaluator and _second_opinion(session.evaluator, bound, fault.trial)
+    return fault.knowing(evaluator_gives=second)
+
+
+def has_unknown_scales(target: Capabilities, graph: Graph) -> bool:
+    """INT8 without Q/DQ nodes rounds by scales that are not in the model."""
     ops = (node.op_type.lower() for node in graph.nodes)
     return target.may_calibrate and not any(op.endswith("quantizelinear") for op in ops)
 
 
-def explain(bound: ErrorBound, actual: Tensors) -> Cause | None:
-    """An innocent reason for wrong values, if there is one."""
-    try:
-        values = ModelValues(bound.reference, Graph(bound.model), bound.inputs)
-        cause = overflow.explain_overflow(bound, actual, values)
-        return cause or explain_undefined(bound, actual, values)
-    except ReferenceFailed:
-        return None
+def _back_to_first_overflow(fault: Fault, cause: Cause) -> Fault:
+    """A value may have been too large already when it entered the test case."""
+    cutter, graph = fault.cutter, fault.cutter.graph
+    losses = overflow.losses(cutter.values, fault.oracle.session.target.capabilities.precision)
+    large = [loss for loss in losses if not loss.is_underflow]
+    nodes = {loss.node for loss in large}
+    chain = reachable([graph.position(cause.node)], lambda i: nodes.intersection(graph.parents(i)))
+    if chain <= fault.nodes:
+        return fault
+    if not (trial := fault.oracle.failing(Subgraph(cutter.close(fault.nodes | chain)))):
+        return fault
+    first = next(loss for loss in large if loss.node == min(chain))
+    return replace(fault, trial=trial).knowing(cause=overflow.cause_of(first, cutter.values))
 
 
-def classify(problem: Problem, found: Diagnosis, evaluator: Reference | None) -> None:
-    """Change the verdict if it is overflow, undefined, or the reference that is wrong."""
-    assert found.test_case and found.trial
-    bound, actual = problem.bound(found.test_case), found.trial.actual
-    if cause := explain(bound, actual):
-        _accept_cause(problem, found, cause)
-        return
-    if may_be_calibrated(problem.target.capabilities, problem.graph):
-        found.verdict, found.reason = "inconclusive", UNKNOWN_SCALES
-    elif evaluator:
-        _ask_evaluator(evaluator, bound, actual, found)
-    if found.verdict == "inconclusive":
-        found.others = problem.cutter.real_nodes(found.trial.subgraph.nodes)
-        found.culprit = None
-
-
-def _accept_cause(problem: Problem, found: Diagnosis, cause: Cause) -> None:
-    assert found.trial
-    graph, cutter, trial = problem.graph, problem.cutter, found.trial
-    if cause.verdict == "overflow":
-        # A value may have been too large already when it entered the reproducer.
-        precision = problem.target.capabilities.precision
-        large = [x for x in overflow.losses(cutter.values, precision) if not x.is_underflow]
-        path = graph.ancestors([graph.position(cause.node)]) & {loss.node for loss in large}
-        chain = {graph.position(cause.node)}
-        while more := {p for i in chain for p in graph.parents(i) if p in path} - chain:
-            chain |= more
-        if not chain <= trial.subgraph.nodes:
-            wider = Subgraph(cutter.close(trial.subgraph.nodes | chain))
-            answer, longer = problem.check(wider, None)
-            if answer is Answer.SAME:
-                origin = next(loss for loss in large if loss.node == min(chain))
-                trial, cause = longer, overflow.cause_of(origin, cutter.values)
-    found.passes_without_culprit &= found.culprit == graph.position(cause.node)
-    found.verdict, found.reason, found.doubt = cause.verdict, cause.reason, None
-    found.blames_setup = False
-    found.culprit = graph.position(cause.node)
-    found.attach(cutter, trial)
-    found.needed = [index for index in found.needed if index in found.others]
-
-
-def _ask_evaluator(
-    evaluator: Reference, bound: ErrorBound, actual: Tensors, found: Diagnosis
-) -> None:
-    assert found.trial
+def _second_opinion(
+    evaluator: Reference, bound: ErrorBound, trial: Trial
+) -> Literal["expected", "actual", "neither"] | None:
     try:
         second = evaluator.run_wide(edit.widen(bound.model), [bound.inputs])[0]
-        wrong = [each.tensor for each in found.trial.wrong]
-        found.evaluator_agrees = bound.agrees({name: second[name] for name in wrong})
-        if not found.evaluator_agrees and bound.close_to(second, actual, wrong):
-            found.verdict = "inconclusive"
-            found.doubt = None if found.blames_setup else found.doubt
-            found.reason = (
-                "ONNX's own evaluator gives the target's result, so the reference is the suspect."
-            )
+        wrong = [each.tensor for each in trial.wrong]
+        if bound.agrees({name: second[name] for name in wrong}):
+            return "expected"
+        return "actual" if bound.close_to(second, trial.actual, wrong) else "neither"
     except (ReferenceFailed, KeyError):
-        return
+        return None

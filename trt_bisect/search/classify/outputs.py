@@ -1,70 +1,98 @@
-"""For a model with no fault: how close it is, and where the difference comes from."""
+"""The evidence on a model's outputs: how close they are, and where the difference comes from."""
 
 import contextlib
 from collections.abc import Container, Mapping
+from dataclasses import replace
 
 import numpy as np
+from onnx import NodeProto
 
 from trt_bisect.graph import edit
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.causes.ties import flipped_ties
 from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.difference import Difference, distance, relative
 from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.evidence import Agreement, Evidence, Obstacle
 from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge.user_errors.hints import Hints
 from trt_bisect.judge.values import ModelValues
+from trt_bisect.judge.verdict import obstacle_in
+from trt_bisect.loading.outputs import Given
+from trt_bisect.search.fault import Whole
+from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle.marking import Scan
-from trt_bisect.search.result import Agreement, Diagnosis, Result
+from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Tensors, is_float
 
 _CANDIDATES = 16
 _CONTRIBUTORS = 5
 
 
-def conclude_without_fault(
-    result: Result,
-    bound: ErrorBound,
+def classify_outputs(whole: Whole, findings: Findings) -> None:
+    """What the outputs of the untouched model add to the faults that were found, if any."""
+    session, trial, bound, scan = (
+        whole.oracle.session,
+        whole.trial,
+        whole.bound,
+        findings.facts.scan,
+    )
+    if bound is None:
+        return
+    breach = session.tolerance.breach(bound.expected, trial.actual)
+    if faults := [each.best for each in findings.reducers]:
+        is_function = session.target.capabilities.is_function
+        if trial.wrong and is_function and any(each.blame.is_set_up for each in faults):
+            session.target.progress.enter("Trying common mistakes")
+            given = {name: Given(array) for name, array in trial.actual.items()}
+            findings.record(hints=Hints(bound, given).find(bound.precision))
+        if session.tolerance.is_given and not breach:
+            findings.note("The outputs are within your tolerance all the same.")
+        return
+    values, vouched = whole.oracle.cutter.values, scan.vouches_for(trial.actual)
+    result = agreeing(values.graph, bound.expected, trial.differences or {}, breach, vouched)
+    result = in_detail(result, bound, values, scan.seen | trial.actual)
+    if agreement := result.agreement:
+        shares = _contributors(bound, values, scan) if breach else []
+        agreement = replace(agreement, tensors_checked=len(scan.own), contributors=shares)
+    findings.record(diagnoses=result.diagnoses, agreement=agreement)
+    findings.note(*result.notes)
+
+
+def agreeing(
+    graph: Graph,
+    expected: Tensors,
     differences: Mapping[str, Difference],
-    values: ModelValues,
-    observed: Tensors,
-    breach: str | None,
+    breach: str | None = None,
     vouched: Container[str] = (),
-) -> None:
-    """Set the verdict. `breach` says how the user's own tolerance is exceeded, if it is.
-
-    `vouched` are outputs that were checked node by node, and so need no comparing of their own.
-    """
-    graph = values.graph
-    unequal = [name for name, each in differences.items() if each.unequal_elements]
-    if cause := random_source(graph, unequal):
-        result.add(
-            Diagnosis(cause.verdict, culprit=graph.position(cause.node), reason=cause.reason)
-        )
-        return
-    result.agreement = agreement = Agreement(list(differences.values()), {}, breach=breach)
-    with contextlib.suppress(ReferenceFailed):
-        agreement.typical = bound.typical_error()
-        agreement.ties = flipped_ties(values, observed, bound.precision)
-    result.verdict = "rounding" if breach else "match"
+) -> Result:
+    """For outputs within their error bound. `vouched` were checked node by node instead."""
+    if cause := random_source(graph, [n for n, x in differences.items() if x.unequal_elements]):
+        return Result([Diagnosis(Evidence(cause=cause), graph)])
     compared = {name for name, each in differences.items() if each.is_compared or name in vouched}
-    if not breach and (lacking := [name for name in graph.outputs if name not in compared]):
-        result.verdict = "unchecked"
-        result.reason = f"No fault was found, but the outputs {lacking} were not compared."
-    _tell_of_nan(result, bound.expected, values)
+    floats = [np.isnan(x).all() for x in expected.values() if is_float(x.dtype) and x.size]
+    lacking, is_all_nan = (
+        [n for n in graph.outputs if n not in compared],
+        any(floats) and all(floats),
+    )
+    return Result(agreement=Agreement(list(differences.values()), breach, lacking, is_all_nan))
 
 
-def _tell_of_nan(result: Result, expected: Tensors, values: ModelValues) -> None:
-    """NaN on both sides agrees, but it hides any fault, and may be what the user came about."""
-    floats = {name: np.isnan(x) for name, x in expected.items() if is_float(x.dtype) and x.size}
-    spoilt = [name for name, is_nan in floats.items() if is_nan.any()]
-    if not spoilt:
-        return
-    origin = _first_nan(values, spoilt)
-    if result.verdict == "match" and all(is_nan.all() for is_nan in floats.values()):
-        result.verdict = "unchecked"
-        result.reason = f"The reference gives only NaN too, so a fault could not show.{origin}"
-        result.next_step = "Mend the inputs or the model, and try again."
-    else:
-        result.notes.append(f"The reference gives NaN in {spoilt} too.{origin}")
+def in_detail(result: Result, bound: ErrorBound, values: ModelValues, observed: Tensors) -> Result:
+    """With what a report says of the agreement. None of that bears on the verdict."""
+    if not (agreement := result.agreement):
+        return result
+    with contextlib.suppress(ReferenceFailed):
+        agreement = replace(agreement, typical=bound.typical_error())
+        agreement = replace(agreement, ties=flipped_ties(values, observed, bound.precision))
+    # NaN on both sides agrees, but it hides any fault, and may be what the user came about.
+    if spoilt := [n for n, x in bound.expected.items() if is_float(x.dtype) and np.isnan(x).any()]:
+        agreement = replace(agreement, nan_source=_first_nan(values, spoilt))
+        if obstacle_in(agreement) is not Obstacle.ALL_NAN:
+            result = result.noting(
+                f"The reference gives NaN in {spoilt} too.{agreement.nan_source}"
+            )
+    return replace(result, agreement=agreement)
 
 
 def _first_nan(values: ModelValues, outputs: list[str]) -> str:
@@ -78,7 +106,9 @@ def _first_nan(values: ModelValues, outputs: list[str]) -> str:
     return ""
 
 
-def contributors(bound: ErrorBound, values: ModelValues, scan: Scan) -> list[tuple[int, float]]:
+def _contributors(
+    bound: ErrorBound, values: ModelValues, scan: Scan
+) -> list[tuple[NodeProto, float]]:
     """The nodes whose own rounding, added to the reference alone, moves the outputs most."""
     graph = values.graph
     seen = {
@@ -104,4 +134,4 @@ def contributors(bound: ErrorBound, values: ModelValues, scan: Scan) -> list[tup
         ]
         effects[graph.producer[name]] = max(errors, default=0.0)
     ranked = sorted(effects.items(), key=lambda pair: -pair[1])
-    return ranked[:_CONTRIBUTORS]
+    return [(graph.nodes[index], error) for index, error in ranked[:_CONTRIBUTORS]]

@@ -1,0 +1,5 @@
+"""Run the experiments that may back a culprit. Each gives its own piece of evidence."""
+
+from trt_bisect.search.confirm.confirm import confirm
+
+__all__ = ["confirm"]

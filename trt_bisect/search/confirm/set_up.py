@@ -16,115 +16,86 @@ from trt_bisect.graph.stand_ins import (
 )
 from trt_bisect.graph.trivial import TRIVIAL_SHAPE, trivial_model
 from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.evidence import Doubt
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.search.oracle.trials import Answer, Trial
-from trt_bisect.search.reduce.cuts import Narrowing
-from trt_bisect.search.subgraph.cutter import TestCase
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.oracle import Answer, Trial
+from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Profile, Tensors
 
 # A model must stay under protobuf's limit.
 _LARGEST_WEIGHTS = 2**30
-_FAILS_ON_ANYTHING = (
-    "The target also goes wrong on a trivial model of this opset, type and kind of shape."
-)
-_CHANGES_OUTPUTS = (
-    "The function also goes wrong on a model that only holds the right outputs. "
-    "It may change inputs or outputs, or not run the model that it is given."
-)
-_CHANGES_INPUTS = "The function also goes wrong on a model that only copies these inputs."
-_UNDOES_ITS_CHANGE = (
-    "The function changes these inputs, and changes an output of the same shape back."
-)
-_RESIZES_INPUTS = (
-    "The function runs the model at other shapes than it is given. "
-    "It may pad, crop or split the inputs."
-)
-_TAKES_NO_OTHER = (
-    "The function cannot run models with other inputs and outputs, "
-    "so its own part in the result cannot be told from a node's."
-)
 
 
-def doubt_about_set_up(search: Narrowing) -> str | None:
-    is_one_node = len(search.cutter.main_nodes(search.nodes)) <= 1
-    if is_one_node and any(_fails_on_anything(search) for _ in range(search.problem.tries)):
-        return _FAILS_ON_ANYTHING
-    return _doubt_about_function(search) if _has_function(search) else None
+def check_set_up(fault: Fault) -> Doubt | None:
+    """A broken set-up fails on every subgraph, and the search then ends at the first node."""
+    for _ in range(fault.oracle.tries if fault.evidence.size <= 1 else 0):
+        if _answer(fault, _trivial_like(fault.test_case)) in (Answer.SAME, None):
+            return Doubt.ANY_MODEL
+    session = fault.oracle.session
+    # The reference has a part in wrong values, but none in a failure.
+    sides = [session.target] if fault.trial.failure else [session.target, session.reference.runner]
+    return _doubt_about_function(fault) if any(x.capabilities.is_function for x in sides) else None
 
 
-def _fails_on_anything(search: Narrowing) -> bool:
-    """A broken set-up fails on every piece, and the search then ends at the first node."""
-    test_case = search.cutter.test_case(search.best.subgraph)
-    return _answer(search, _trivial_like(test_case)) in (Answer.SAME, None)
-
-
-def _has_function(search: Narrowing) -> bool:
-    """The reference has a part in wrong values, but none in a failure."""
-    reference = search.cutter.reference.runner.capabilities
-    return search.problem.target.capabilities.is_function or (
-        reference.is_function and not search.fault
-    )
-
-
-def _doubt_about_function(search: Narrowing) -> str | None:
+def _doubt_about_function(fault: Fault) -> Doubt | None:
     """What a function does to a tensor by its name or shape looks like its writer's or reader's.
 
     So it is given models with the reproducer's own names and shapes, and none of its nodes.
     """
-    test_case = search.cutter.test_case(search.best.subgraph)
-    is_settled = True
+    test_case, is_settled = fault.test_case, True
     for doubt, control in (
-        (_CHANGES_OUTPUTS, _hold_outputs),
-        (_CHANGES_INPUTS, _copy_inputs),
-        (_UNDOES_ITS_CHANGE, _hold_inputs),
-        (_RESIZES_INPUTS, _measure_inputs),
+        (Doubt.CHANGES_OUTPUTS, _hold_outputs),
+        (Doubt.CHANGES_INPUTS, _copy_inputs),
+        (Doubt.UNDOES_ITS_CHANGE, _hold_inputs),
+        (Doubt.RESIZES_INPUTS, _measure_inputs),
     ):
-        for _ in range(search.problem.tries):
-            answer = control(search, test_case)
+        for _ in range(fault.oracle.tries):
+            answer = control(fault, test_case)
             if answer is Answer.SAME:
                 return doubt
             is_settled &= answer is Answer.CLEAR
     # If it runs a trivial model, what stopped a control is a limit of its runtime.
-    if is_settled or _answer(search, _trivial_like(test_case)) is Answer.CLEAR:
+    if is_settled or _answer(fault, _trivial_like(test_case)) is Answer.CLEAR:
         return None
-    return _TAKES_NO_OTHER
+    return Doubt.TAKES_NO_CONTROL
 
 
-def _hold_outputs(search: Narrowing, test_case: TestCase) -> Answer | None:
-    values, written = search.cutter.values, search.cutter.graph.producer
+def _hold_outputs(fault: Fault, test_case: TestCase) -> Answer | None:
+    values, written = fault.cutter.values, fault.cutter.graph.producer
     names = (value.name for value in test_case.model.graph.output)
     right = {name: values.typed(name) for name in names if name in written and name in values}
     if not right or not _fit_in_a_model(right):
         return Answer.UNKNOWN
     model = returning(test_case.model, right)
-    answer = _answer(search, replace(test_case, model=model))
+    answer = _answer(fault, replace(test_case, model=model))
     if answer in (Answer.SAME, Answer.CLEAR):
         return answer
     # Some runtimes take no model without a node.
-    return _answer(search, replace(test_case, model=behind_copies(model)))
+    return _answer(fault, replace(test_case, model=behind_copies(model)))
 
 
-def _copy_inputs(search: Narrowing, test_case: TestCase) -> Answer | None:
+def _copy_inputs(fault: Fault, test_case: TestCase) -> Answer | None:
     if not test_case.inputs:
         return Answer.CLEAR
-    return _check_values(search, replace(test_case, model=_copies(test_case)))
+    return _check_values(fault, replace(test_case, model=_copies(test_case)))
 
 
-def _hold_inputs(search: Narrowing, test_case: TestCase) -> Answer | None:
+def _hold_inputs(fault: Fault, test_case: TestCase) -> Answer | None:
     """A copy comes out right if the function undoes, on the way out, what it did on the way in."""
     if not test_case.inputs:
         return Answer.CLEAR
-    return _check_deaf(search, replace(test_case, model=_copies(test_case)))
+    return _check_held(fault, replace(test_case, model=_copies(test_case)))
 
 
-def _measure_inputs(search: Narrowing, test_case: TestCase) -> Answer | None:
+def _measure_inputs(fault: Fault, test_case: TestCase) -> Answer | None:
     """Padding that is cropped off again leaves no trace in a copy."""
     shaped = {name: array for name, array in test_case.inputs.items() if array.ndim}
     if not test_case.profiles or not shaped:  # A static model takes no other shape.
         return Answer.CLEAR
     control = replace(test_case, model=measuring(test_case.model, shaped))
-    answer = _check_values(search, control)
-    if answer is Answer.SAME and _check_deaf(search, control) is Answer.SAME:
+    answer = _check_values(fault, control)
+    if answer is Answer.SAME and _check_held(fault, control) is Answer.SAME:
         return Answer.UNKNOWN  # It is the measuring nodes that go wrong.
     return answer
 
@@ -139,35 +110,34 @@ def _fit_in_a_model(arrays: Tensors) -> bool:
     return sum(array.nbytes for array in arrays.values()) <= _LARGEST_WEIGHTS
 
 
-def _check_deaf(search: Narrowing, control: TestCase) -> Answer | None:
+def _check_held(fault: Fault, control: TestCase) -> Answer | None:
     if not _fit_in_a_model(control.inputs):
         return Answer.UNKNOWN
     return _check_values(
-        search, replace(control, model=with_inputs_as_weights(control.model, control.inputs))
+        fault, replace(control, model=with_inputs_as_weights(control.model, control.inputs))
     )
 
 
-def _check_values(search: Narrowing, control: TestCase) -> Answer | None:
+def _check_values(fault: Fault, control: TestCase) -> Answer | None:
     """Whether the control's values are wrong, also when the fault is a failure."""
-    if not search.fault:
-        return _answer(search, control)
+    if not fault.trial.failure:
+        return _answer(fault, control)
     # A changed index or shape can make a sound node fail. Mere rounding cannot.
-    outcome = search.problem.attempt(control)
+    outcome = fault.oracle.trials.attempt(control)
     if not outcome or not outcome.first:
         return Answer.UNKNOWN
-    coarse = ErrorBound(search.cutter.reference, control.model, control.inputs, "bf16")
+    coarse = ErrorBound(fault.cutter.reference, control.model, control.inputs, "bf16")
     return _judge(coarse, outcome.first)
 
 
-def _answer(search: Narrowing, control: TestCase) -> Answer | None:
+def _answer(fault: Fault, control: TestCase) -> Answer | None:
     """Whether a model without the user's nodes shows the fault. None if it was refused."""
-    problem = search.problem
-    outcome = problem.attempt(control)
+    outcome = fault.oracle.trials.attempt(control)
     if outcome is None:
         return None
-    if search.fault or not outcome.results:
-        return problem.answer(Trial(search.best.subgraph, outcome.failure), search.fault)
-    return _judge(problem.bound(control), outcome.results[0])
+    if fault.trial.failure or not outcome.results:
+        return fault.oracle.answer(Trial(fault.trial.subgraph, outcome.failure))
+    return _judge(fault.oracle.error_bound(control), outcome.results[0])
 
 
 def _judge(bound: ErrorBound, actual: Tensors) -> Answer:

@@ -1,0 +1,23 @@
+"""Find a subgraph that goes wrong, for each independent fault."""
+
+from collections.abc import Iterator
+
+from trt_bisect.search.fault import Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.failures import each_failure
+from trt_bisect.search.locate.replay import Replay
+from trt_bisect.search.locate.segments import segment_requests
+from trt_bisect.search.locate.wrong_values import WrongValues
+from trt_bisect.search.reduce import Reducer
+
+__all__ = ["Replay", "locate", "segment_requests"]
+
+
+def locate(whole: Whole, replay: Replay, findings: Findings) -> Iterator[Reducer]:
+    """A Reducer for each fault. The caller confirms it before asking for the next.
+
+    Its effect on the user's model is then recorded, and the rest is searched without it.
+    """
+    if whole.trial.failure:
+        return each_failure(whole, findings)
+    return WrongValues(whole, replay, findings).each()

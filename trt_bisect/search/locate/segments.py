@@ -8,9 +8,9 @@ import math
 
 from trt_bisect.graph import cut
 from trt_bisect.judge.difference import relative_gap
-from trt_bisect.search.oracle.marking import first_order, fits_in_memory, own_errors, suspects_in
-from trt_bisect.search.oracle.trials import Order, Problem, Trial
-from trt_bisect.search.subgraph.cutter import Cutter, Subgraph
+from trt_bisect.search.oracle import Oracle, Request, Trial
+from trt_bisect.search.oracle.marking import first_request, fits_in_memory, own_errors, suspects_in
+from trt_bisect.search.subgraph import Cutter
 
 # Not the number of workers, which may differ in the next call, when the cache should answer.
 _SEGMENTS = 8
@@ -18,28 +18,29 @@ _FEWEST_WORKERS = 4
 _FEWEST_NODES = 64
 
 
-def segment_orders(problem: Problem) -> list[Order]:
+def segment_requests(oracle: Oracle) -> list[Request]:
     """Empty if they would save no time."""
-    cutter = problem.cutter
+    cutter = oracle.cutter
     nodes = cutter.main_nodes(cutter.whole.nodes)
-    if problem.target.workers < _FEWEST_WORKERS or len(nodes) < _FEWEST_NODES:
+    if oracle.session.target.workers < _FEWEST_WORKERS or len(nodes) < _FEWEST_NODES:
         return []
     if cutter.gaps or not fits_in_memory(cutter):
         return []
     ends = [len(nodes) * part // _SEGMENTS for part in range(_SEGMENTS + 1)]
     spans = (nodes[start:end] for start, end in itertools.pairwise(ends))
-    closed = dict.fromkeys(cutter.close(cutter.with_support(span)) for span in spans)
-    return [first_order(problem, Subgraph(each)) for each in closed]
+    return [first_request(oracle, each) for each in dict.fromkeys(map(cutter.runnable, spans))]
 
 
-def likeliest_suspect(problem: Problem, orders: list[Order]) -> int | None:
+def likeliest_suspect(oracle: Oracle, segments: list[Request]) -> int | None:
     """Judging costs more than building here, so only the segment that is furthest off is judged."""
-    trials = (problem.run(each.subgraph, judge=False) for each in problem.in_turn(orders, list))
-    worst = max(trials, key=lambda trial: _relative_error(problem.cutter, trial))
-    if not worst.actual:
-        return None
-    own = own_errors(problem, problem.cutter.test_case(worst.subgraph), worst.actual)
-    return next(iter(suspects_in(problem.graph, own)), None)
+
+    def run(position: int) -> Trial:
+        oracle.trials.prefetch(segments[position:])
+        return oracle.trials.run(segments[position])
+
+    worst = max(map(run, range(len(segments))), key=lambda x: _relative_error(oracle.cutter, x))
+    own = own_errors(oracle, worst) if worst.actual else {}
+    return next(iter(suspects_in(oracle.cutter.graph, own)), None)
 
 
 def _relative_error(cutter: Cutter, trial: Trial) -> float:

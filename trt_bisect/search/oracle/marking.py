@@ -1,4 +1,4 @@
-"""Mark inner tensors and judge each node by its own error. The result is a guess, never proof."""
+"""Mark inner tensors as outputs, and judge each node by its own error: a guess, never proof."""
 
 import logging
 from collections import deque
@@ -10,8 +10,9 @@ from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.search.oracle.trials import Order, Problem
-from trt_bisect.search.subgraph.cutter import Cutter, Subgraph, TestCase
+from trt_bisect.search.oracle.oracle import Oracle
+from trt_bisect.search.oracle.trials import Request, Trial
+from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 from trt_bisect.tensors import Tensors, identical, is_float
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _MOST_BUILDS = 9
 _PART_BYTES = 2**25
 
 
-@dataclass
+@dataclass(frozen=True)
 class Scan:
     own: dict[str, Difference] = field(default_factory=dict)
     """Each seen tensor against what the reference makes of the target's own operands."""
@@ -42,7 +43,7 @@ class Scan:
 
 
 class _Marks:
-    """The inner tensors of a piece, in batches that fit in memory."""
+    """The inner tensors of a subgraph, in batches that fit in memory."""
 
     def __init__(self, cutter: Cutter, subgraph: Subgraph) -> None:
         self._graph, self._subgraph = cutter.graph, subgraph
@@ -60,7 +61,7 @@ class _Marks:
         return replace(self._subgraph, marks=tuple(n for n in self.tensors if n in wanted))
 
     def judged_with(self, batch: list[str]) -> list[str]:
-        """The piece's outputs go with the last of several batches."""
+        """The subgraph's outputs go with the last of several batches."""
         is_last = self.tensors[-1] in batch
         return [*batch, *(cut.leaving(self._graph, self._subgraph.nodes) if is_last else ())]
 
@@ -70,47 +71,48 @@ def fits_in_memory(cutter: Cutter) -> bool:
     return _Marks(cutter, cutter.whole).fits
 
 
-def first_order(problem: Problem, subgraph: Subgraph) -> Order:
+def first_request(oracle: Oracle, subgraph: Subgraph) -> Request:
     """The build that `scan` starts with."""
-    marks = _Marks(problem.cutter, subgraph)
-    return Order(marks.subgraph_for(marks.batches[0]), judge=False)
+    marks = _Marks(oracle.cutter, subgraph)
+    return Request(marks.subgraph_for(marks.batches[0]), is_proof=oracle.is_proof)
 
 
-def scan(problem: Problem, subgraph: Subgraph) -> Scan:
-    """If the marked piece will not build, mark each half of the tensors in turn, and so on."""
-    marks = _Marks(problem.cutter, subgraph)
-    result, batches = Scan(), deque(marks.batches)
+def scan(oracle: Oracle, subgraph: Subgraph) -> Scan:
+    """If the marked subgraph will not build, mark each half of the tensors in turn, and so on."""
+    marks = _Marks(oracle.cutter, subgraph)
+    batches = deque(marks.batches)
+    own: dict[str, Difference] = {}
+    seen: Tensors = {}
     for _ in range(len(batches) - 1 + _MOST_BUILDS):
         if not batches:
             break
         batch = batches.popleft()
-        marked = marks.subgraph_for(batch)
-        trial = problem.run(marked, judge=False)
+        trial = oracle.trials.run(Request(marks.subgraph_for(batch), is_proof=oracle.is_proof))
         if trial.actual:
-            result.seen |= trial.actual if marks.fits else on_disk(trial.actual)
-            own = own_errors(problem, problem.cutter.test_case(marked), trial.actual)
-            judged = own if marks.fits else marks.judged_with(batch)
-            result.own |= {name: own[name] for name in judged if name in own}
+            seen |= trial.actual if marks.fits else on_disk(trial.actual)
+            errors = own_errors(oracle, trial)
+            judged = errors if marks.fits else marks.judged_with(batch)
+            own |= {name: errors[name] for name in judged if name in errors}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
             batches += (batch[: len(batch) // 2], batch[len(batch) // 2 :])
-    result.suspects = suspects_in(problem.graph, result.own)
-    result.unseen = sum(name not in result.own for name in marks.tensors)
-    for each in result.own.values():
+    for each in own.values():
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
-    return result
+    unseen = sum(name not in own for name in marks.tensors)
+    return Scan(own, seen, suspects_in(oracle.cutter.graph, own), unseen)
 
 
 def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
     return sorted(set(graph.producers(name for name, each in own.items() if each.is_wrong)))
 
 
-def own_errors(problem: Problem, test_case: TestCase, actual: Tensors) -> dict[str, Difference]:
-    values = problem.cutter.values
+def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
+    values, actual = oracle.cutter.values, marked.actual
+    test_case = oracle.cutter.test_case(marked.subgraph)
     every = {
         name: values.typed(name, array)
         for name, array in actual.items()
-        if name in values and name in problem.graph.producer
+        if name in values and name in values.graph.producer
     }
     # A wrong shape or a wild index would stop the reference at the next node.
     safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
@@ -126,7 +128,7 @@ def own_errors(problem: Problem, test_case: TestCase, actual: Tensors) -> dict[s
         for part in parts:
             pruned = cut.prune(graph, part, outputs)
             taken = {value.name: inputs[value.name] for value in pruned.graph.input}
-            bounds.append((part, problem.bound(TestCase(pruned, taken, ()))))
+            bounds.append((part, oracle.error_bound(TestCase(pruned, taken, ()))))
             bounds[-1][1].prefetch()
         parts = []
         while bounds:  # Each is let go as soon as it has been used.

@@ -1,53 +1,49 @@
-"""Try pieces on the target. Owns the trials, so that none is run twice without reason."""
+"""Build and run subgraphs of one model, some of them ahead of need."""
 
-import contextlib
-import enum
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trt_bisect.errors import BisectError
-from trt_bisect.judge import failures
+from trt_bisect.graph.index import Graph
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.search.subgraph.cutter import Cutter, Subgraph, TestCase
+from trt_bisect.search.session import Session
+from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 from trt_bisect.tensors import Tensors, identical
 from trt_bisect.trials.outcome import Failure, Outcome
-from trt_bisect.trials.runner import Build, Runner
+from trt_bisect.trials.runner import Build
 
 logger = logging.getLogger(__name__)
 
 # Running a built engine again is cheap, and shows faults that come and go.
 _RUNS_PER_BUILD = 3
-_Item = TypeVar("_Item")
 
 
-class Order(NamedTuple):
-    """The arguments of `Problem.run`."""
-
+class Request(NamedTuple):
     subgraph: Subgraph
-    judge: bool
-    fresh: bool = False
-
-
-class Answer(enum.Enum):
-    SAME = "the same fault"
-    CLEAR = "no fault"
-    UNKNOWN = "could not tell"
+    is_judged: bool = False
+    forgives_overflow: bool = False
+    is_proof: bool = False
+    """Whether it may become the reproducer, and so needs a full log and no timing cache."""
+    is_fresh: bool = False
+    """Whether it needs a process that has built nothing."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One build of a subgraph, and its runs."""
+
     subgraph: Subgraph
     failure: Failure | None = None
     differences: dict[str, Difference] | None = None
     """None if the values were not judged."""
     wrong: Sequence[Difference] = ()
-    """Those beyond rounding, in running order."""
+    """Those beyond the error bound, in running order."""
     actual: Tensors = field(default_factory=dict)
     runs_differ: bool = False
     log: str = ""
@@ -56,203 +52,111 @@ class Trial:
     """For a wrong trial, by as many draws as it took to judge."""
     was_refused: bool = False
 
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self.failure or self.wrong)
 
-@dataclass(frozen=True)
-class _Plan:
-    """The work on one piece, which may already be under way."""
 
+class _Started(NamedTuple):
     build: Build
     bound: ErrorBound | None
 
 
-class Problem:
-    def __init__(self, cutter: Cutter, target: Runner) -> None:
-        self.cutter, self.target, self.graph = cutter, target, cutter.graph
-        self.forgive_overflow = False
-        self._is_confirming = False
-        self.tries = 1
-        """How many builds must pass before a piece counts as clear."""
-        self.best: Trial | None = None
-        """The smallest piece so far that shows the fault being followed."""
+class Trials:
+    """Starting a build early changes no answer, and dropping one cancels it."""
+
+    def __init__(self, session: Session, cutter: Cutter) -> None:
+        self.session, self.cutter, graph = session, cutter, cutter.graph
+        self.names = [*graph.producer, *graph.consumers, *(node.name for node in graph.nodes)]
+        self.history: dict[tuple[Subgraph, bool], list[Trial]] = {}
+        """By subgraph, and whether its values were judged."""
         self.refusal: str | None = None
-        self._history: dict[tuple[Subgraph, bool], list[Trial]] = {}
-        self._planned: dict[Order, list[_Plan]] = {}
+        """Why the user's function or hook could not take a subgraph, though it took the model."""
+        self._prefetched: dict[Request, list[_Started]] = {}
+        self._held: dict[Request, list[_Started]] = {}
         self._last_bound: tuple[Subgraph, ErrorBound] | None = None
-        self.names = [*self.graph.producer, *self.graph.consumers]
-        self.names += [node.name for node in self.graph.nodes]
-        """What to mask in a failure's message."""
 
     @property
     def runs_per_build(self) -> int:
-        return _RUNS_PER_BUILD if self.target.capabilities.builds_once else 1
+        return _RUNS_PER_BUILD if self.session.target.capabilities.builds_once else 1
 
-    def bound(self, test_case: TestCase) -> ErrorBound:
-        return ErrorBound(
-            self.cutter.reference,
-            test_case.model,
-            test_case.inputs,
-            self.target.capabilities.precision,
-            forgive_overflow=self.forgive_overflow,
-        )
-
-    def check(
-        self, subgraph: Subgraph, fault: Failure | None, tries: int = 1
-    ) -> tuple[Answer, Trial]:
-        """Does the piece show the fault? `fault` is None for wrong values."""
-        history = self._history.setdefault((subgraph, fault is None), [])
-        for attempt in range(max(tries, self.tries, len(history))):
-            if attempt == len(history):
-                trial = self.run(subgraph, judge=fault is None)
-                history.append(trial if trial.wrong else replace(trial, actual={}, expected={}))
-            answer = self.answer(history[attempt], fault)
-            if answer is not Answer.CLEAR:
-                break
-        logger.info("%d nodes: %s", len(subgraph.nodes), answer.value)
-        return answer, history[attempt]
-
-    def orders_to_check(
-        self, subgraphs: Iterable[Subgraph], fault: Failure | None, tries: int = 1
-    ) -> Iterator[Order]:
-        """The builds that `check` would make of these, if each were clear."""
-        for subgraph in subgraphs:
-            history = self._history.get((subgraph, fault is None), [])
-            if all(self.answer(trial, fault) is Answer.CLEAR for trial in history):
-                yield from [Order(subgraph, fault is None)] * (
-                    max(tries, self.tries) - len(history)
-                )
-
-    def foresee(self, orders: Iterable[Order]) -> None:
-        """Start on what may be run next, the likeliest first, and stop all else.
-
-        It changes no answer. With one worker it does nothing, and does not read `orders`.
-        """
-        if (width := self.target.width) == 1:
+    def prefetch(self, requests: Iterable[Request]) -> None:
+        """Start on these, the likeliest first, and stop all others. One worker reads none."""
+        if (width := self.session.target.width) == 1:
             return
-        wanted = Counter(itertools.islice(orders, width))
-        self._planned = {
-            order: plans[: wanted[order]]
-            for order, plans in self._planned.items()
-            if order in wanted
-        }
-        for order, count in wanted.items():
-            plans = self._planned.setdefault(order, [])
-            plans += (self._plan(order) for _ in range(count - len(plans)))
-        for order in wanted:
-            if bound := self._planned[order][0].bound:
+        wanted = Counter(x for x in itertools.islice(requests, width) if not self._held.get(x))
+        self._prefetched = {x: self._prefetched.get(x, [])[:count] for x, count in wanted.items()}
+        for request, started in self._prefetched.items():
+            started += (self._start(request) for _ in range(wanted[request] - len(started)))
+        for started in self._prefetched.values():
+            if bound := started[0].bound:
                 bound.prefetch()
 
-    def in_turn(
-        self, items: Sequence[_Item], orders: Callable[[Sequence[_Item]], Iterable[Order]]
-    ) -> Iterator[_Item]:
-        """Each item, with the builds for it and for those after it foreseen."""
-        for position, item in enumerate(items):
-            self.foresee(orders(items[position:]))
-            yield item
+    def hold(self, request: Request) -> None:
+        """Start a long build, and let it go on whatever is prefetched later."""
+        self._held[request] = self._prefetched.pop(request, []) or [self._start(request)]
 
-    @contextlib.contextmanager
-    def meanwhile(self, order: Order) -> Iterator[None]:
-        """Let a long build go on, whatever else is foreseen in here."""
-        plans = self._planned.pop(order, None) or [self._plan(order)]
-        yield
-        self._planned[order] = plans
-
-    def has_passed(self, subgraph: Subgraph, fault: Failure | None) -> bool:
-        """Whether the piece was tried, and was always clear."""
-        return self.answers(subgraph, fault) == {Answer.CLEAR}
-
-    def answers(self, subgraph: Subgraph, fault: Failure | None) -> set[Answer]:
-        """What the piece's trials so far have shown."""
-        trials = self._history.get((subgraph, fault is None), [])
-        return {self.answer(trial, fault) for trial in trials}
-
-    def answer(self, trial: Trial, fault: Failure | None) -> Answer:
-        if trial.was_refused:
-            return Answer.UNKNOWN
-        if fault is None:
-            if trial.differences is None:
-                return Answer.UNKNOWN
-            return Answer.SAME if trial.wrong else Answer.CLEAR
-        if trial.failure is None or failures.got_further(trial.failure, fault):
-            return Answer.CLEAR
-        same = failures.same_failure(trial.failure, fault, self.names)
-        return Answer.SAME if same else Answer.UNKNOWN
-
-    def run(self, subgraph: Subgraph, *, judge: bool, fresh: bool = False) -> Trial:
-        """Build and run the piece anew. With `fresh`, in a process that has built nothing."""
-        order = Order(subgraph, judge, fresh)
-        plans = self._planned.get(order)
-        plan = plans.pop(0) if plans else self._plan(order)
-        outcome = self._outcome(plan.build)
+    def run(self, request: Request) -> Trial:
+        """Always a new build."""
+        waiting = self._held.get(request) or self._prefetched.get(request)
+        build, bound = waiting.pop(0) if waiting else self._start(request)
+        outcome = self._outcome(build)
         if outcome is None:
-            return Trial(subgraph, was_refused=True)
-        if plan.bound and outcome.results:
+            return Trial(request.subgraph, was_refused=True)
+        if bound and outcome.results:
             try:
-                return self.judged(subgraph, outcome, plan.bound)
+                return judged(self.cutter.graph, request.subgraph, outcome, bound)
             except ReferenceFailed as error:
-                logger.info("The reference cannot judge this piece: %s", error)
-        actual = outcome.results[0] if outcome.results else {}
-        return Trial(subgraph, outcome.failure, actual=actual, log=outcome.log)
+                logger.info("The reference cannot judge this subgraph: %s", error)
+        return Trial(request.subgraph, outcome.failure, actual=outcome.first or {}, log=outcome.log)
 
     def attempt(self, test_case: TestCase) -> Outcome | None:
-        return self._outcome(
-            self.target.submit(test_case.model, [test_case.inputs], test_case.profiles)
-        )
+        """For a model that is no subgraph. None if it was refused."""
+        target = self.session.target
+        return self._outcome(target.submit(test_case.model, [test_case.inputs], test_case.profiles))
 
-    @contextlib.contextmanager
-    def confirming(self) -> Iterator[None]:
-        """Any trial in here may become the reproducer, so has a full log and no short cut."""
-        self._planned, self._is_confirming = {}, True
-        try:
-            yield
-        finally:
-            self._planned, self._is_confirming = {}, False
+    def error_bound(self, test_case: TestCase, forgives_overflow: bool) -> ErrorBound:
+        reference, precision = self.session.reference, self.session.target.capabilities.precision
+        model, inputs = test_case.model, test_case.inputs
+        return ErrorBound(reference, model, inputs, precision, forgive_overflow=forgives_overflow)
 
-    def _plan(self, order: Order) -> _Plan:
-        subgraph = order.subgraph
+    def _start(self, request: Request) -> _Started:
+        target, subgraph = self.session.target, request.subgraph
         test_case = self.cutter.test_case(subgraph)
-        runs = 1 if len(subgraph.marks) > 1 else self.runs_per_build
-        build = self.target.submit(
+        build = target.submit(
             test_case.model,
-            [test_case.inputs] * runs,
+            [test_case.inputs] * (1 if len(subgraph.marks) > 1 else self.runs_per_build),
             test_case.profiles,
-            self.target.capabilities.verbose if self._is_confirming else {},
-            quick=not self._is_confirming,
-            fresh=order.fresh,
+            target.capabilities.verbose if request.is_proof else {},
+            quick=not request.is_proof,
+            fresh=request.is_fresh,
         )
-        if not order.judge:
-            return _Plan(build, None)
+        if not request.is_judged:
+            return _Started(build, None)
         if not self._last_bound or self._last_bound[0] != subgraph:
-            self._last_bound = subgraph, self.bound(test_case)
-        return _Plan(build, self._last_bound[1])
+            self._last_bound = subgraph, self.error_bound(test_case, request.forgives_overflow)
+        return _Started(build, self._last_bound[1])
 
     def _outcome(self, build: Build) -> Outcome | None:
-        """None if the user's function or hook cannot handle the piece, though it did the model."""
         try:
-            return self.target.outcome(build)
+            return self.session.target.outcome(build)
         except BisectError as error:
-            logger.info("This piece cannot be tried: %s", error)
+            logger.info("This subgraph cannot be tried: %s", error)
             self.refusal = str(error)
             return None
 
-    def judged(self, subgraph: Subgraph, outcome: Outcome, bound: ErrorBound) -> Trial:
-        """The trial for several runs on one sample. It is wrong if any run is."""
-        first, *others = outcome.results
-        distinct = [first, *(run for run in others if not identical(first, run))]
-        for actual in distinct:
-            differences = bound.measure(actual)
-            wrong = [each for each in differences.values() if each.is_wrong]
-            if wrong:
-                break
-        wrong.sort(key=lambda each: self.graph.producer.get(each.tensor, len(self.graph.nodes)))
-        runs_differ = len(distinct) > 1
-        return Trial(
-            subgraph,
-            None,
-            differences,
-            wrong,
-            actual,
-            runs_differ,
-            outcome.log,
-            bound.expected,
-            bound.allowances(in_full=False) if wrong else {},
-        )
+
+def judged(graph: Graph, subgraph: Subgraph, outcome: Outcome, bound: ErrorBound) -> Trial:
+    """The trial for several runs on one sample. It is wrong if any run is."""
+    first, *others = outcome.results
+    distinct = [first, *(run for run in others if not identical(first, run))]
+    for actual in distinct:
+        differences = bound.measure(actual)
+        if wrong := [each for each in differences.values() if each.is_wrong]:
+            break
+    wrong.sort(key=lambda each: graph.producer.get(each.tensor, len(graph.nodes)))
+    allowance = bound.allowances(in_full=False) if wrong else {}
+    runs_differ, log = len(distinct) > 1, outcome.log
+    return Trial(
+        subgraph, None, differences, wrong, actual, runs_differ, log, bound.expected, allowance
+    )

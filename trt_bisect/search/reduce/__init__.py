@@ -1,1 +1,8 @@
-"""Make a reproducer as small as it can be. A pass is a function that offers candidates."""
+"""Make a failing test case smaller. A pass is a function that offers candidates."""
+
+from trt_bisect.search.reduce.cuts import reduce_by_cuts, small_windows
+from trt_bisect.search.reduce.edits import finish, reduce_by_edits
+from trt_bisect.search.reduce.reducer import Reducer
+from trt_bisect.search.reduce.runs import in_runs
+
+__all__ = ["Reducer", "finish", "in_runs", "reduce_by_cuts", "reduce_by_edits", "small_windows"]

@@ -1,111 +1,104 @@
-"""Hold the smallest model that shows the fault, and decide which candidates replace it.
+"""What a pass uses to offer edited test cases to the Reducer.
 
 Smaller means, in this order: fewer nodes (those in bodies too, Constants aside), fewer that do
 more than Identity, fewer Constants, fewer outputs, fewer dynamic dimensions, fewer elements in
-inputs and weights, a narrower profile. Each step kept is smaller, so shrinking ends.
+inputs and weights, a narrower profile. Each edit kept is smaller, so reducing ends.
 """
 
 import hashlib
 import logging
 import math
 import pickle
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Sequence
 
 from trt_bisect.graph import bodies, resize, rewire, types, walk
 from trt_bisect.graph.index import Graph
-from trt_bisect.search.reduce.edit_oracle import SameFault, Shown
-from trt_bisect.search.subgraph.cutter import Cutter, Subgraph, TestCase
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
+from trt_bisect.search.reduce.reducer import Reducer
+from trt_bisect.search.reduce.runs import in_runs
+from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 
 logger = logging.getLogger(__name__)
 
-_Item = TypeVar("_Item")
-
 
 class Editor:
-    def __init__(self, fault: SameFault, needed: Collection[str]) -> None:
-        """`needed` are the nodes that the start is known to lose the fault without."""
-        self.fault, self.best = fault, fault.start
-        self.confirms_each_step = False
-        """Whether an edit must pass all of the culprit's controls, which takes several builds."""
-        self._refused: set[bytes] = set()
+    def __init__(
+        self, reducer: Reducer, oracle: EditOracle, refused: set[bytes], *, confirms_each: bool
+    ) -> None:
+        """With `confirms_each`, an edit must pass every experiment, which takes several builds."""
+        self._reducer, self.oracle = reducer, oracle
+        self._refused, self._confirms_each = refused, confirms_each
         self.bodies_run: dict[str, str | None] = {}
         """For each If and Loop, the body that it ran before any edit could change that."""
-        self._note_bodies()
-        for name in needed:
-            self._refused.add(_digest(self.without({name})))
+        self._keep(oracle.start)
+        refused.update(_digest(self.without({name})) for name in oracle.origin.evidence.needed)
+
+    @property
+    def best(self) -> Fault:
+        return self._reducer.best
 
     @property
     def cutter(self) -> Cutter:
-        return self.best.problem.cutter
+        return self.best.cutter
 
-    def offer(self, test_case: TestCase, suspects: Collection[str] | None = None) -> bool:
-        """Whether the piece is smaller and shows the fault. If so, it becomes the best."""
-        to_beat = size(self.best.test_case)
-        if size(test_case) >= to_beat or (digest := _digest(test_case)) in self._refused:
-            return False
-        shown = self.fault.shown_by(test_case, self.best.suspects if suspects is None else suspects)
-        if shown is None or size(shown.test_case) >= to_beat or not self._keeps_the_culprit(shown):
-            self._refused.add(digest)
-            return False
-        self.best = shown
-        shown.problem.target.progress.nodes = size(shown.test_case)[0]
-        self._note_bodies()
-        logger.info("Shrunk to %d nodes and %d elements", size(test_case)[0], _elements(test_case))
-        return True
+    def first(self, test_cases: Iterable[TestCase], suspects: Collection[str] = ()) -> int | None:
+        """Keep the first that is smaller and still fails, and say which that was.
 
-    def offer_edits(self, edits: Sequence[rewire.Edit]) -> bool:
-        return self.offer(self.edited(edits))
+        `suspects` are further nodes that may be the culprit.
+        """
+        to_beat, offered = size(self.best.test_case), list[bytes]()
+
+        def candidate(test_case: TestCase) -> Candidate | None:
+            digest = _digest(test_case) if size(test_case) < to_beat else b""
+            is_new = digest and digest not in self._refused and digest not in offered
+            offered.append(digest)
+            return Candidate(test_case, self.best.suspects.union(suspects)) if is_new else None
+
+        for position, fault in enumerate(self.oracle.in_turn(map(candidate, test_cases))):
+            if fault and size(fault.test_case) < to_beat and self._keeps_the_culprit(fault):
+                self._keep(fault)
+                logger.info("Reduced to %d nodes", size(fault.test_case)[0])
+                return position
+            self._refused.add(offered[position])
+        return None
+
+    def offer(self, test_case: TestCase) -> bool:
+        return self.first([test_case]) is not None
+
+    def apply(self, edits: Sequence[rewire.Edit], together: int = 1, growth: int = 2) -> None:
+        """Keep each edit with which it still fails. See `in_runs` for how they are grouped."""
+        in_runs(edits, lambda runs: self.first(map(self.edited, runs)), together, growth)
 
     def edited(self, edits: Sequence[rewire.Edit], like: TestCase | None = None) -> TestCase:
-        """The best piece with the edits made. `like` has values and ranges for new inputs."""
+        """The best test case with the edits made. `like` has values and ranges for new inputs."""
         source = self.best.test_case
         model = rewire.applied(source.model, edits)
         inputs = source.inputs | (like.inputs if like else {})
         names = [value.name for value in model.graph.input]
+        more = (like and like.profiles) or [{}] * len(source.profiles)
         profiles = [
-            {name: bounds for name, bounds in (more | profile).items() if name in names}
-            for profile, more in zip(
-                source.profiles,
-                (like and like.profiles) or [{}] * len(source.profiles),
-                strict=True,
-            )
+            {name: bounds for name, bounds in (extra | profile).items() if name in names}
+            for profile, extra in zip(source.profiles, more, strict=True)
         ]
         return TestCase(model, {n: inputs[n] for n in names}, profiles if any(profiles) else [])
 
     def without(self, names: Collection[str]) -> TestCase:
-        """The best piece with these nodes cut out. What they wrote becomes an input."""
+        """The best test case with these nodes cut out. What they wrote becomes an input."""
         cutter = self.cutter
         real = cutter.real_nodes(cutter.whole.nodes)
         kept = [index for index in real if cutter.graph.nodes[index].name not in names]
         return cutter.test_case(Subgraph(cutter.close(kept)))
 
-    def _keeps_the_culprit(self, shown: Shown) -> bool:
-        if self.fault.has_drifted(shown):
+    def _keeps_the_culprit(self, fault: Fault) -> bool:
+        if self.oracle.has_drifted(fault):
             return False
-        return not self.confirms_each_step or bool(self.fault.confirm(shown, is_minimal=False))
+        return not self._confirms_each or bool(self.oracle.confirm(fault, is_minimal=False))
 
-    def _note_bodies(self) -> None:
+    def _keep(self, fault: Fault) -> None:
+        self._reducer.keep(fault)
         for node in self.cutter.graph.nodes:
             self.bodies_run.setdefault(node.name, bodies.body_run(node, self.cutter.values))
-
-
-def in_runs(
-    items: Sequence[_Item], attempt: Callable[[Sequence[_Item]], bool], run: int = 1
-) -> None:
-    """Attempt every item, in runs that double after a success and halve after a failure.
-
-    Starting with runs of one, it costs one attempt an item when all fail, and log2 when all work.
-    """
-    position = 0
-    while position < len(items):
-        run = min(run, len(items) - position)
-        if attempt(items[position : position + run]):
-            position, run = position + run, run * 2
-        elif run > 1:
-            run //= 2
-        else:
-            position += 1
 
 
 def size(test_case: TestCase) -> tuple[int, ...]:

@@ -1,14 +1,19 @@
-"""Run the passes until none gains anything, then confirm the result."""
+"""Run the passes that edit a test case until none gains anything, then confirm the result."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce import nodes, shape_arithmetic, tensors
-from trt_bisect.search.reduce.edit_oracle import SameFault, Shown
+from trt_bisect.search.reduce.edit_oracle import Confirm, EditOracle
 from trt_bisect.search.reduce.editor import Editor, size
-from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.reduce.neutral import neutralise
+from trt_bisect.search.reduce.reducer import Reducer
 
 # Those that gain most for a build come first.
-_NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
+NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
     shape_arithmetic.fold_constants,
     shape_arithmetic.fix_reshapes,
     shape_arithmetic.merge_equal,
@@ -25,68 +30,85 @@ _NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
 )
 
 
-class Shrinking:
-    def __init__(self, fault: SameFault, found: Diagnosis, *, nodes: bool, tensors: bool) -> None:
-        self._fault, self._found, self._nodes, self._tensors = fault, found, nodes, tensors
-        self._editor = Editor(fault, [found.nodes[index].name for index in found.needed])
-        self._stages: list[Shown] = []
+def reduce_by_edits(reducer: Reducer, confirm: Confirm) -> None:
+    origin = reducer.best
+    session, evidence = origin.oracle.session, origin.evidence
+    if origin.verdict == "inconclusive" or not any(_kinds(origin)):
+        return
+    if origin.culprit is None and (evidence.hangs or not evidence.is_steady):
+        return
+    session.target.progress.enter("Shrinking")
+    oracle, refused, found = EditOracle(origin, confirm), set[bytes](), None
+    # The controls of a flaky fault take hundreds of builds, and may fail by chance.
+    for confirms_each in (False, True) if origin.oracle.tries == 1 else (False,):
+        editor = Editor(reducer, oracle, refused, confirms_each=confirms_each)
+        if found := _last_confirmed(reducer, oracle, _run_passes(editor)):
+            break
+    # A node that an edit made is not one that the user has.
+    reducer.keep(found if found and (found.culprit is None or found.users_node) else origin)
 
-    def run(self) -> Diagnosis:
-        found = self._shrink_and_confirm()
-        # The controls of a flaky fault take hundreds of builds, and may fail by chance.
-        if found is None and self._found.tries == 1:
-            self._editor.confirms_each_step = True
-            found = self._shrink_and_confirm()
-        return found or self._found
 
-    def best_so_far(self) -> Diagnosis:
-        """Runs nothing, so it is safe after Ctrl-C."""
-        best = self._editor.best
-        return (best is not self._fault.start and self._fault.unconfirmed(best)) or self._found
+def finish(reducer: Reducer, confirm: Confirm) -> None:
+    """Make the best test case fit to be saved."""
+    session = reducer.best.oracle.session
+    session.target.progress.enter("Finishing the reproducer")
+    reducer.keep(_with_full_bound(reducer.best.reportable))
+    if session.steps.neutral and (neutral := neutralise(EditOracle(reducer.best, confirm))):
+        reducer.keep(replace(reducer.best, neutral=(_with_full_bound(neutral[0]), neutral[1])))
 
-    def _shrink_and_confirm(self) -> Diagnosis | None:
-        """If no stage passes the controls, the editor is left at its start."""
-        self._shrink()
-        editor = self._editor
-        # A step can pass by luck, as when an engine reads memory that it never wrote.
-        while self._stages:
-            shown = self._stages[-1]
-            if shown is self._fault.start:
-                self._found.is_minimal = self._nodes
-                return self._found
-            if found := self._fault.confirm(shown, is_minimal=self._nodes):
-                # The controls may have cut it further, and then nothing is known of the rest.
-                found.is_minimal = (
-                    self._nodes
-                    and size(found.test_case or shown.test_case)[0] == size(shown.test_case)[0]
-                )
-                return found
-            self._stages.pop()
-            editor.best = self._stages[-1] if self._stages else self._fault.start
-        return None
 
-    def _shrink(self) -> None:
-        editor = self._editor
-        if self._tensors and not self._found.needs_dynamic_shape:
+def _kinds(origin: Fault) -> tuple[bool, bool]:
+    """Whether to reduce nodes, and tensors. Each size that still hangs would cost a time-out."""
+    steps = origin.oracle.session.steps
+    return steps.shrink_nodes, steps.shrink_tensors and not origin.evidence.hangs
+
+
+def _run_passes(editor: Editor) -> list[Fault]:
+    """The best test case after each round of the node passes."""
+    with_nodes, with_tensors = _kinds(editor.oracle.origin)
+    if with_tensors:
+        if not editor.oracle.origin.evidence.needs_dynamic_shape:
             tensors.make_static(editor)
-        if self._tensors:
-            # Now, since later cuts make inputs whose ranges depend on each other.
-            tensors.narrow_profile(editor)
-        self._remove_nodes()
-        while self._tensors:
-            count = size(editor.best.test_case)[0]
-            tensors.narrow_profile(editor)
-            tensors.shrink_dimensions(editor)
-            self._remove_nodes()
-            if size(editor.best.test_case)[0] == count:
-                break
+        # Now, since later cuts make inputs whose ranges depend on each other.
+        tensors.narrow_profile(editor)
+    stages = [_remove_nodes(editor) if with_nodes else editor.best]
+    while with_tensors and (len(stages) == 1 or _count(stages[-1]) != _count(stages[-2])):
+        tensors.narrow_profile(editor)
+        tensors.shrink_dimensions(editor)
+        stages.append(_remove_nodes(editor) if with_nodes else editor.best)
+    return list(dict.fromkeys(stages))
 
-    def _remove_nodes(self) -> None:
-        """When this ends, every pass has been refused on the best piece itself."""
-        editor, before = self._editor, None
-        while self._nodes and editor.best is not before:
-            before = editor.best
-            for each in _NODE_PASSES:
-                each(editor)
-        if not self._stages or self._stages[-1] is not editor.best:
-            self._stages.append(editor.best)
+
+def _remove_nodes(editor: Editor) -> Fault:
+    """When this ends, every pass has been refused on the best test case itself."""
+    before = None
+    while editor.best is not before:
+        before = editor.best
+        for each in NODE_PASSES:
+            each(editor)
+    return editor.best
+
+
+def _last_confirmed(reducer: Reducer, oracle: EditOracle, stages: list[Fault]) -> Fault | None:
+    """An edit can pass by luck, as when an engine reads memory that it never wrote."""
+    is_minimal, _ = _kinds(oracle.origin)
+    for stage in reversed(stages):
+        reducer.keep(stage)
+        if stage is oracle.start:
+            return replace(oracle.origin, is_minimal=is_minimal)
+        if found := oracle.confirm(stage, is_minimal=is_minimal):
+            # The controls may have cut it further, and then nothing is known of the rest.
+            return replace(found, is_minimal=is_minimal and _count(found) == _count(stage))
+    return None
+
+
+def _count(fault: Fault) -> int:
+    return size(fault.test_case)[0]
+
+
+def _with_full_bound(fault: Fault) -> Fault:
+    """By every draw, so that a release without the fault passes the saved script."""
+    with contextlib.suppress(ReferenceFailed):
+        bound = fault.oracle.error_bound(fault.test_case)
+        return replace(fault, full_bound=(bound.expected, bound.allowances(in_full=True)))
+    return fault

@@ -1,20 +1,22 @@
 """Replace a reproducer's names and values with neutral ones, as far as the fault survives.
 
-The result is diagnosed anew, so its log and its report are made from the neutral model alone.
+The result is confirmed anew, so its log and its report are made from the neutral model alone.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph import edit, external, labels, walk
-from trt_bisect.search.reduce.edit_oracle import SameFault, Shown
-from trt_bisect.search.reduce.editor import in_runs
-from trt_bisect.search.result import Neutral
-from trt_bisect.search.subgraph.cutter import TestCase
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
+from trt_bisect.search.reduce.reducer import Reducer
+from trt_bisect.search.reduce.runs import in_runs
+from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Array, cast, is_float
 
 # A short INT64 weight is a shape, axes or bounds: part of the graph's structure.
@@ -22,76 +24,75 @@ _LONGEST_SETTING = 8
 _LARGEST_POWER = 1022
 
 
-def neutralise(fault: SameFault, *, is_minimal: bool) -> Neutral | None:
-    """None if the fault could not be confirmed on any neutral model."""
-    start = fault.start
-    model = _with_tensor_constants(labels.without_metadata(start.test_case.model))
+def neutralise(oracle: EditOracle) -> tuple[Fault, list[str]] | None:
+    """The neutral fault, and what is original all the same. None if none could be confirmed."""
+    start, is_minimal = oracle.start.test_case, oracle.origin.is_minimal
+    model = _with_tensor_constants(labels.without_metadata(start.model))
     used = {*walk.STANDARD_DOMAINS, *(node.domain for node in walk.every_node(model))}
     for owner in (model, *model.functions):
         imports = [each for each in owner.opset_import if each.domain in used]
         del owner.opset_import[:]
         owner.opset_import.extend(imports)
-    bare = TestCase(model, start.test_case.inputs, start.test_case.profiles)
-    shown = fault.shown_by(bare, start.suspects)
-    if shown is None:
+    (bare,) = oracle.in_turn([Candidate(replace(start, model=model), oracle.start.suspects)])
+    if bare is None:
         return None
-    state = _State(fault, shown)
-    names = labels.neutral_names(shown.test_case.model)
-    in_runs(list(names.items()), state.rename, len(names))
-    named = state.best
+    edits, names = _Edits(oracle, Reducer(bare)), labels.neutral_names(bare.test_case.model)
+    in_runs(list(names.items()), edits.rename, len(names))
+    named = edits.reducer.best
     originals = _values(named.test_case)
+    secret = [n for n, x in originals.items() if not _is_setting(named.test_case, n, x)]
     for scaled in (False, True):
-        left = [
-            n
-            for n in originals
-            if n not in state.replaced and not _is_setting(named.test_case, n, originals[n])
-        ]
-        in_runs(left, partial(state.replace, scaled=scaled), len(left))
-    for candidate in dict.fromkeys((state.best, named)):
-        if found := fault.confirm(candidate, is_minimal=is_minimal):
-            found.is_minimal = is_minimal
-            assert found.test_case
-            kept = list(_kept(found.test_case, names, originals, state.replaced))
-            settings = candidate.problem.target.capabilities.settings or {}
+        left = [name for name in secret if name not in edits.replaced]
+        in_runs(left, partial(edits.replace, scaled=scaled), len(left))
+    for candidate in dict.fromkeys((edits.reducer.best, named)):
+        if found := oracle.confirm(candidate, is_minimal=is_minimal):
+            kept = list(_kept(found.test_case, names, originals, edits.replaced))
+            settings = found.oracle.session.target.capabilities.settings or {}
             kept += (f"the plugin's file name '{each}'" for each in settings.get("plugins", ()))
-            return Neutral(found, kept)
+            return replace(found, origin=None, is_minimal=is_minimal), kept
     return None
 
 
-class _State:
-    def __init__(self, fault: SameFault, start: Shown) -> None:
-        self._fault, self.best = fault, start
+class _Edits:
+    def __init__(self, oracle: EditOracle, reducer: Reducer) -> None:
+        self._oracle, self.reducer = oracle, reducer
         self.replaced: dict[str, bool] = {}
         """For each value that was replaced, whether its size was copied."""
 
-    def rename(self, pairs: Sequence[tuple[str, str]]) -> bool:
-        names, test_case = dict(pairs), self.best.test_case
-        inputs = {names.get(name, name): array for name, array in test_case.inputs.items()}
-        profiles = [{names.get(n, n): b for n, b in each.items()} for each in test_case.profiles]
-        suspects = [names.get(name, name) for name in self.best.suspects]
-        return self._offer(
-            TestCase(labels.renamed(test_case.model, names), inputs, profiles), suspects
-        )
+    def rename(self, runs: Iterable[Sequence[tuple[str, str]]]) -> int | None:
+        return self._first(self._renamed(dict(pairs)) for pairs in runs)
 
-    def replace(self, names: Sequence[str], scaled: bool) -> bool:
-        test_case = self.best.test_case
-        model, inputs = edit.copy(test_case.model), dict(test_case.inputs)
-        rng = np.random.default_rng(len(self.replaced))
+    def replace(self, runs: Iterable[Sequence[str]], scaled: bool) -> int | None:
+        runs = list(runs)
+        if (taken := self._first(self._randomised(names, scaled) for names in runs)) is not None:
+            self.replaced |= dict.fromkeys(runs[taken], scaled)
+        return taken
+
+    def _renamed(self, names: dict[str, str]) -> Candidate:
+        old = self.reducer.best.test_case
+        inputs = {names.get(name, name): array for name, array in old.inputs.items()}
+        profiles = [{names.get(n, n): b for n, b in each.items()} for each in old.profiles]
+        suspects = frozenset(names.get(name, name) for name in self.reducer.best.suspects)
+        return Candidate(TestCase(labels.renamed(old.model, names), inputs, profiles), suspects)
+
+    def _randomised(self, names: Sequence[str], scaled: bool) -> Candidate:
+        old, rng = self.reducer.best.test_case, np.random.default_rng(len(self.replaced))
+        model = edit.copy(old.model)
         for name, tensor in _tensors(model):
             if name in names:
                 array = _random_like(external.to_array(tensor), rng, scaled)
                 tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-        inputs |= {n: _random_like(x, rng, scaled) for n, x in inputs.items() if n in names}
-        if accepted := self._offer(
-            TestCase(model, inputs, test_case.profiles), list(self.best.suspects)
-        ):
-            self.replaced |= dict.fromkeys(names, scaled)
-        return accepted
+        new = {n: _random_like(x, rng, scaled) for n, x in old.inputs.items() if n in names}
+        return Candidate(
+            TestCase(model, old.inputs | new, old.profiles), self.reducer.best.suspects
+        )
 
-    def _offer(self, test_case: TestCase, suspects: Sequence[str]) -> bool:
-        shown = self._fault.shown_by(test_case, suspects)
-        self.best = shown or self.best
-        return shown is not None
+    def _first(self, candidates: Iterable[Candidate]) -> int | None:
+        for position, fault in enumerate(self._oracle.in_turn(candidates)):
+            if fault:
+                self.reducer.keep(fault)
+                return position
+        return None
 
 
 def _with_tensor_constants(model: ModelProto) -> ModelProto:

@@ -1,44 +1,46 @@
 """Passes that remove nodes. Each goes from the last node to the first."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from trt_bisect.graph import bodies, rewire, walk
-from trt_bisect.search.reduce.editor import Editor, in_runs
-from trt_bisect.search.subgraph.cutter import Cutter, Subgraph
+from trt_bisect.search.reduce.editor import Editor
+from trt_bisect.search.reduce.runs import in_runs
+from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
 
 
 def drop_outputs(editor: Editor) -> None:
     names = list(editor.cutter.graph.outputs)[::-1]
-    in_runs([partial(rewire.drop_output, name) for name in names], editor.offer_edits)
+    editor.apply([partial(rewire.drop_output, name) for name in names])
 
 
 def cut_out(editor: Editor) -> None:
     graph = editor.cutter.graph
     names = [graph.nodes[index].name for index in _removable(editor)]
-    in_runs(names, lambda run: editor.offer(editor.without(run)))
+    in_runs(names, lambda runs: editor.first(map(editor.without, runs)))
 
 
 def turn_into_inputs(editor: Editor) -> None:
     """Unlike a cut, this drops all that only the node needed, and so adds no output."""
-    for name in _removable_results(editor):
-        cutter = editor.cutter
+
+    def fed(names: Sequence[str]) -> TestCase:
+        cutter, (name,) = editor.cutter, names
         readers = cutter.graph.consumers.get(name)
-        if readers and name in cutter.graph.producer and name not in cutter.graph.outputs:
-            like = cutter.test_case(Subgraph(cutter.close(readers)))
-            feeds = [
-                partial(rewire.feed, each) for each in like.model.graph.input if each.name == name
-            ]
-            editor.offer(editor.edited(feeds, like))
+        if not readers or name not in cutter.graph.producer or name in cutter.graph.outputs:
+            return editor.best.test_case
+        like = cutter.test_case(Subgraph(cutter.close(readers)))
+        feeds = [partial(rewire.feed, x) for x in like.model.graph.input if x.name == name]
+        return editor.edited(feeds, like)
+
+    in_runs(_removable_results(editor), lambda runs: editor.first(map(fed, runs)), growth=1)
 
 
 def turn_into_weights(editor: Editor) -> None:
-    for name in _removable_results(editor):
-        values = editor.cutter.values
-        if name in values:
-            editor.offer_edits([partial(rewire.freeze, name, values.typed(name))])
+    values = editor.cutter.values
+    names = [name for name in _removable_results(editor) if name in values]
+    editor.apply([partial(rewire.freeze, name, values.typed(name)) for name in names], growth=1)
 
 
 def skip_blocks(editor: Editor) -> None:
@@ -46,7 +48,7 @@ def skip_blocks(editor: Editor) -> None:
 
     That skips nodes which cannot go singly, such as a Reshape and its inverse, or a Q/DQ pair.
     """
-    cutter = editor.cutter
+    cutter, edits = editor.cutter, []
     alike: dict[Hashable, list[str]] = {}
     for name in (*cutter.graph.inputs, *cutter.graph.producer):
         if name in cutter.values and name not in cutter.data_free:
@@ -56,7 +58,8 @@ def skip_blocks(editor: Editor) -> None:
             group = alike[_kind(cutter, name)]
             earlier = group[: group.index(name)]
             for source in dict.fromkeys(earlier[:1] + earlier[-1:]):
-                editor.offer_edits([partial(rewire.redirect, name, source)])
+                edits.append(partial(rewire.redirect, name, source))
+    editor.apply(edits, growth=1)
 
 
 def bypass_alike(editor: Editor) -> None:
@@ -68,18 +71,18 @@ def bypass_alike(editor: Editor) -> None:
         )
         if alike := next((n for n in known if _kind(cutter, n) == _kind(cutter, name)), None):
             edits.append(partial(rewire.redirect, name, alike))
-    in_runs(edits, editor.offer_edits)
+    editor.apply(edits)
 
 
 def bypass(editor: Editor) -> None:
     """The same with any operand of that type. The reference refuses what does not fit."""
     pairs = [(name, each) for name, operands in _operands(editor) for each in operands]
-    in_runs([partial(rewire.redirect, *pair) for pair in pairs], editor.offer_edits)
+    editor.apply([partial(rewire.redirect, *pair) for pair in pairs])
 
 
 def inline_bodies(editor: Editor) -> None:
     """If the fault survives without the If or Loop that was blamed, it lies in the body."""
-    failure = editor.fault.failure
+    failure = editor.best.trial.failure
     is_compiled_only = failure is not None and failure.phase != "run"
     for node in reversed(editor.cutter.graph.nodes):
         for body in _BODIES.get(walk.op(node), ()):
@@ -89,16 +92,14 @@ def inline_bodies(editor: Editor) -> None:
             inline: rewire.Edit = partial(bodies.inline_branch, node.name, body)
             if body == "body":
                 inline = partial(bodies.inline_first_turn, node.name)
-            test_case, suspects = editor.edited([inline]), editor.best.suspects
-            if node.name in suspects:
-                old = {outer.name for outer in editor.cutter.graph.nodes}
-                suspects |= {inner.name for inner in test_case.model.graph.node} - old
-            editor.offer(test_case, suspects)
+            inlined, old = editor.edited([inline]), {x.name for x in editor.cutter.graph.nodes}
+            inner = {x.name for x in inlined.model.graph.node} - old
+            editor.first([inlined], inner if node.name in editor.best.suspects else ())
 
 
 def thin_bodies(editor: Editor) -> None:
     pairs = bodies.inner_operands(editor.best.test_case.model)
-    in_runs([partial(bodies.bypass_inner, *pair) for pair in pairs], editor.offer_edits)
+    editor.apply([partial(bodies.bypass_inner, *pair) for pair in pairs])
 
 
 def _removable(editor: Editor) -> Iterator[int]:

@@ -4,14 +4,14 @@ Exporters spend most of a dynamic model's nodes on this. Most such edits work, s
 starts by offering all of them at once.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 
 import numpy as np
 
 from trt_bisect.graph import rewire, walk
-from trt_bisect.search.reduce.editor import Editor, in_runs
-from trt_bisect.search.subgraph.cutter import Cutter
+from trt_bisect.search.reduce.editor import Editor
+from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import Shape
 
 _LARGEST_FOLDED = 2**20
@@ -27,7 +27,7 @@ def fold_constants(editor: Editor) -> None:
         if name in fixed
         and not all(fixed.issuperset(graph.writes[i]) for i in graph.consumers.get(name, ()))
     ]
-    _offer_all(editor, [partial(rewire.freeze, n, cutter.values.typed(n)) for n in last])
+    editor.apply([partial(rewire.freeze, n, cutter.values.typed(n)) for n in last], len(last))
 
 
 def fix_reshapes(editor: Editor) -> None:
@@ -46,7 +46,7 @@ def fix_reshapes(editor: Editor) -> None:
                 target.append(0 if copies and [sizes] == before[axis : axis + 1] else -1)
         if target.count(-1) <= 1:
             edits.append(partial(rewire.fix_operand, node.output[0], 1, np.array(target, np.int64)))
-    _offer_all(editor, edits)
+    editor.apply(edits, together=len(edits))
 
 
 def merge_equal(editor: Editor) -> None:
@@ -58,7 +58,7 @@ def merge_equal(editor: Editor) -> None:
             key = tuple((x.dtype, x.shape, x.tobytes()) for x in cutter.ranges.contents(name))
             if first.setdefault(key, name) != name:
                 edits.append(partial(rewire.redirect, name, first[key]))
-    _offer_all(editor, edits[::-1])
+    editor.apply(edits[::-1], together=len(edits))
 
 
 def read_from_inputs(editor: Editor) -> None:
@@ -75,11 +75,7 @@ def read_from_inputs(editor: Editor) -> None:
             if cutter.values[name].dtype == np.int64 and all(each in sizes for each in wanted):
                 axes = [sizes.index(each) for each in wanted]
                 edits.append(partial(rewire.take_from_shape, name, source, axes))
-    in_runs(edits, editor.offer_edits)
-
-
-def _offer_all(editor: Editor, edits: Sequence[rewire.Edit]) -> None:
-    in_runs(edits, editor.offer_edits, len(edits))
+    editor.apply(edits)
 
 
 def _varies(cutter: Cutter, name: str) -> bool:

@@ -9,7 +9,7 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import Place
 from trt_bisect.graph.resize import Slot
 from trt_bisect.search.reduce.editor import Editor
-from trt_bisect.search.subgraph.cutter import Subgraph, TestCase
+from trt_bisect.search.subgraph import Subgraph, TestCase
 from trt_bisect.tensors import Shape
 
 # Which dimensions must move together is found by asking the reference, at most this many times
@@ -29,7 +29,7 @@ def narrow_profile(editor: Editor) -> None:
     declarations = editor.cutter.graph.inputs
     for group in profiles.dynamic_groups(test_case.profiles[0], declarations):
         if not profiles.ranged_by_value(declarations[group[0][0]]):
-            while any(map(editor.offer, _narrower(editor.best.test_case, group))):
+            while editor.first(_narrower(editor.best.test_case, group)) is not None:
                 pass
 
 
@@ -96,7 +96,7 @@ def _smallest_valid(editor: Editor) -> TestCase:
             for group in _groups(editor, test_case, size)
             for smaller in _possible_sizes(group, size)[:1]
         )
-        if valid := next(filter(editor.fault.valid, candidates), None):
+        if valid := next(filter(editor.oracle.valid, candidates), None):
             test_case = valid
         else:
             done.add(size)
@@ -130,7 +130,7 @@ def _groups(editor: Editor, test_case: TestCase, size: int) -> Iterator[Sequence
         if (
             smaller
             and is_new
-            and editor.fault.valid(_resized(test_case, group, size, smaller[0], 0))
+            and editor.oracle.valid(_resized(test_case, group, size, smaller[0], 0))
         ):
             found.append(set(group))
             yield group

@@ -1,4 +1,4 @@
-"""The model under investigation, at one sample, and the pieces that can be cut from it."""
+"""A model at one sample, and the test cases that can be cut from it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
 from trt_bisect.search.subgraph.ranges import Ranges
 from trt_bisect.tensors import Profile, Tensors, is_float
 
-# A piece of a large model holds its own weights if they are this small.
+# A subgraph of a large model holds its own weights if they are this small.
 _LARGEST_TAKEN_IN = 2**27
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A recipe for a piece."""
+    """Some of a model's nodes, by position, and how to make a test case of them."""
 
     nodes: frozenset[int]
     marks: tuple[str, ...] = ()
@@ -106,6 +106,10 @@ class Cutter:
             nodes, lambda i: graph.producers(self.data_free.intersection(graph.reads[i]))
         )
 
+    def runnable(self, nodes: Iterable[int]) -> Subgraph:
+        """The nodes, with all that they need."""
+        return Subgraph(self.close(self.with_support(nodes)))
+
     def close(self, nodes: Iterable[int], *, keep_pairs: bool = True) -> frozenset[int]:
         """The nodes, and those that cannot be cut away from them."""
         graph = self.graph
@@ -124,7 +128,7 @@ class Cutter:
             chosen |= readers
 
     def markable(self, nodes: frozenset[int]) -> list[str]:
-        """The inner tensors of a piece that a target can be asked for, in order."""
+        """The inner tensors of a subgraph that a target can be asked for, in order."""
         outputs = set(cut.leaving(self.graph, nodes))
         return [
             name
@@ -157,7 +161,7 @@ class Cutter:
         return TestCase(model, inputs, self._profiles_for(declarations, subgraph))
 
     def standalone(self, subgraph: Subgraph) -> TestCase:
-        """As `piece`, but it outlasts the call."""
+        """As `test_case`, but it outlasts the call."""
         test_case = self.test_case(subgraph)
         inputs = {n: x if x.flags.writeable else x.copy() for n, x in test_case.inputs.items()}
         return TestCase(external.without_spill(test_case.model), inputs, test_case.profiles)
@@ -189,7 +193,7 @@ class Cutter:
         return any(op.endswith("QuantizeLinear") for op in sources)
 
     def _cannot_enter(self, name: str) -> bool:
-        """Whether a piece that reads the tensor must hold the node that writes it."""
+        """Whether a subgraph that reads the tensor must hold the node that writes it."""
         if name not in self.graph.producer:
             return False
         if name not in self.values or self._is_quantised(name):

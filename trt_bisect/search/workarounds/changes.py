@@ -6,42 +6,32 @@ from typing import Any
 from trt_bisect.graph import edit, patch, profiles, walk
 from trt_bisect.graph.index import reachable
 from trt_bisect.judge.causes import overflow
-from trt_bisect.search.oracle.trials import Problem
-from trt_bisect.search.result import Change, Diagnosis
-from trt_bisect.search.subgraph.cutter import Cutter, TestCase
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.oracle import Oracle
+from trt_bisect.search.result import Change
+from trt_bisect.search.subgraph import Cutter, TestCase
 from trt_bisect.tensors import Profile, Tensors
 
 _MOST_MARKS, _MOST_SPLITS = 8, 2
 _MARK_RADII = (1, 3)
 
 
-def changes(problem: Problem, found: Diagnosis) -> Iterator[Change]:
-    assert found.trial
-    cutter, nodes = problem.cutter, found.trial.subgraph.nodes
-    if found.verdict == "fails":
-        yield from _folds(cutter, nodes)
-    # If the fault is still there with every tensor marked, fewer marks will not remove it.
-    if found.verdict == "fails" or found.hidden_by_marking or found.tries > 1:
-        inner = cutter.markable(nodes)[::-1]
-        yield from (Change(marks=frozenset([name])) for name in inner[:_MOST_MARKS])
-    if found.hidden_by_marking:
-        yield from (Change(marks=marks) for marks in _marks_around(cutter, nodes))
-    for wider in _node_sets(problem, found):
-        if problem.target.capabilities.has_layer_precision or _has_narrow_types(cutter, wider):
-            yield Change(widened=wider)
-    is_unparsed = found.trial.failure and found.trial.failure.phase == "parse"
-    for options in () if is_unparsed else problem.target.capabilities.alternatives:
-        if found.verdict != "overflow" or "fp16" in options:
-            yield Change(options=dict(options))
-    if found.needs_dynamic_shape:
-        yield from (Change(split=halves) for halves in _splits(cutter))
-        yield Change(is_static=True)
+def changes(fault: Fault) -> Iterator[Change]:
+    kinds = (
+        fold_constants,
+        mark_one_tensor,
+        mark_around,
+        keep_in_fp32,
+        other_settings,
+        new_profile,
+    )
+    return (change for kind in kinds for change in kind(fault))
 
 
-def apply(change: Change, problem: Problem, test_case: TestCase) -> tuple[TestCase, dict[str, Any]]:
+def apply(change: Change, oracle: Oracle, test_case: TestCase) -> tuple[TestCase, dict[str, Any]]:
     """The changed piece, and the target's changed options."""
-    cutter, model, options = problem.cutter, test_case.model, dict(change.options)
-    capabilities = problem.target.capabilities
+    cutter, model, options = oracle.cutter, test_case.model, dict(change.options)
+    capabilities = oracle.session.target.capabilities
     written = {name for node in model.graph.node for name in node.output}
     if folded := sorted(change.folded & written):
         model = patch.fold(model, {name: cutter.values.typed(name) for name in folded})
@@ -59,9 +49,11 @@ def static_profiles(cutter: Cutter, samples: Sequence[Tensors]) -> list[Profile]
     return list({repr(profile): profile for profile in each}.values())
 
 
-def _folds(cutter: Cutter, nodes: frozenset[int]) -> Iterator[Change]:
+def fold_constants(fault: Fault) -> Iterator[Change]:
     """The computed constants that the failing nodes read, then those of the whole model."""
-    graph = cutter.graph
+    cutter, graph, nodes = fault.cutter, fault.cutter.graph, fault.nodes
+    if not fault.trial.failure:
+        return
     known = cutter.constant if cutter.profiles else cutter.data_free
     # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
     quantising = [
@@ -88,32 +80,40 @@ def _folds(cutter: Cutter, nodes: frozenset[int]) -> Iterator[Change]:
     yield from (Change(folded=names) for names in dict.fromkeys(choices) if names)
 
 
-def _marks_around(cutter: Cutter, nodes: frozenset[int]) -> Iterator[frozenset[str]]:
-    """In the whole model a fusion can reach past the piece, or form again around one mark."""
-    graph, every = cutter.graph, frozenset(cutter.markable(cutter.whole.nodes))
-    near, choices = set(nodes), []
+def mark_one_tensor(fault: Fault) -> Iterator[Change]:
+    """If the fault is still there with every tensor marked, fewer marks will not remove it."""
+    if fault.trial.failure or fault.evidence.marking.hides_fault or fault.oracle.tries > 1:
+        inner = fault.cutter.markable(fault.nodes)[::-1]
+        yield from (Change(marks=frozenset([name])) for name in inner[:_MOST_MARKS])
+
+
+def mark_around(fault: Fault) -> Iterator[Change]:
+    """In the whole model a fusion can reach past the subgraph, or form again around one mark."""
+    if not fault.evidence.marking.hides_fault:
+        return
+    graph, every = fault.cutter.graph, frozenset(fault.cutter.markable(fault.cutter.whole.nodes))
+    near, choices = set(fault.nodes), []
     for radius in range(1, _MARK_RADII[-1] + 1):
         near |= graph.neighbours(near)
         if radius in _MARK_RADII:
             choices.append(
                 every.intersection(name for index in near for name in graph.writes[index])
             )
-    yield from (marks for marks in dict.fromkeys([*choices, every]) if len(marks) > 1)
+    yield from (Change(marks=marks) for marks in dict.fromkeys([*choices, every]) if len(marks) > 1)
 
 
-def _node_sets(problem: Problem, found: Diagnosis) -> Iterator[frozenset[str]]:
+def keep_in_fp32(fault: Fault) -> Iterator[Change]:
     """The fewest nodes that FP32 could help, then those and their neighbours."""
-    assert found.trial
-    cutter, graph = problem.cutter, problem.graph
-    if found.culprit is None:
+    cutter, graph, target = fault.cutter, fault.cutter.graph, fault.oracle.session.target
+    if fault.culprit is None:
         return
-    core = {found.culprit}
-    if found.verdict == "overflow":
-        losses = overflow.losses(cutter.values, problem.target.capabilities.precision)
+    core = {fault.culprit}
+    if fault.verdict == "overflow":
+        losses = overflow.losses(cutter.values, target.capabilities.precision)
         lost = {loss.tensor for loss in losses if not loss.is_underflow}
         lost = (
-            lost.union(graph.writes[found.culprit])
-            if lost.isdisjoint(graph.reads[found.culprit])
+            lost.union(graph.writes[fault.culprit])
+            if lost.isdisjoint(graph.reads[fault.culprit])
             else lost
         )
         core = reachable(
@@ -124,11 +124,26 @@ def _node_sets(problem: Problem, found: Diagnosis) -> Iterator[frozenset[str]]:
                 for other in (*graph.producers([name]), *graph.consumers.get(name, ()))
             ),
         )
-    wider = core.union(cutter.main_nodes(graph.neighbours(core) | found.trial.subgraph.nodes))
-    yield from dict.fromkeys(
+    wider = core.union(cutter.main_nodes(graph.neighbours(core) | fault.nodes))
+    for names in dict.fromkeys(
         frozenset(graph.nodes[i].name for i in nodes if not any(walk.bodies(graph.nodes[i])))
         for nodes in (core, wider)
-    )
+    ):
+        if target.capabilities.has_layer_precision or _has_narrow_types(cutter, names):
+            yield Change(widened=names)
+
+
+def other_settings(fault: Fault) -> Iterator[Change]:
+    is_unparsed = fault.trial.failure and fault.trial.failure.phase == "parse"
+    for options in () if is_unparsed else fault.oracle.session.target.capabilities.alternatives:
+        if fault.verdict != "overflow" or "fp16" in options:
+            yield Change(options=dict(options))
+
+
+def new_profile(fault: Fault) -> Iterator[Change]:
+    if fault.evidence.needs_dynamic_shape:
+        yield from (Change(split=halves) for halves in _splits(fault.cutter))
+        yield Change(is_static=True)
 
 
 def _has_narrow_types(cutter: Cutter, names: frozenset[str]) -> bool:

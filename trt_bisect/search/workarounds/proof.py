@@ -1,49 +1,54 @@
-"""Find a change with which the whole model agrees.
+"""Try each change on a subgraph around its fault, which is quick, and then on the whole model.
 
-A remedy is first tried on a piece around its fault, which is quick. Only one that works there is
-worth a build of the whole model, and only the whole model can prove it.
+Only the whole model can prove a workaround.
 """
 
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.loading.case import Case
-from trt_bisect.search.oracle.trials import Answer, Problem
-from trt_bisect.search.reduce.editor import in_runs
-from trt_bisect.search.result import Change, Diagnosis, Fix, Result
-from trt_bisect.search.subgraph.cutter import Subgraph, TestCase
-from trt_bisect.search.subgraph.samples import shape_samples
+from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.reduce import in_runs
+from trt_bisect.search.result import Change, Fix
+from trt_bisect.search.subgraph import TestCase, shape_samples
 from trt_bisect.search.workarounds.changes import apply, changes, static_profiles
 from trt_bisect.tensors import Tensors
 
 _MOST_ROUNDS = 20
 _MOST_THINNED = 16
-# A piece with this much of the model is no quicker to build.
+# A subgraph with this much of the model is no quicker to build.
 _NEARLY_WHOLE = 0.8
-# A fusion can reach past the fault's own nodes, so in a large model the piece is this much wider.
+# A fusion can reach past the fault's own nodes, so in a large model this many more are taken.
 _RADIUS, _LARGEST_SURROUNDINGS = 4, 0.25
 
 
-class Workarounds:
-    def __init__(
-        self, problem: Problem, case: Case, faults: Sequence[Diagnosis], result: Result
-    ) -> None:
-        """`faults` are as they were found in the user's graph, before any shrinking."""
-        self._problem, self._case, self._result = problem, case, result
-        self._faults = [each for each in faults if each.reach != "unseen"]
-        self._tries = max(each.tries for each in faults)
+def work_around(whole: Whole, findings: Findings) -> None:
+    faults = [each.best.origin or each.best for each in findings.reducers]
+    is_avoidable = faults and all(each.verdict in ("wrong", "fails", "overflow") for each in faults)
+    # If the whole model agrees as it is, no change can be shown to have helped.
+    if whole.oracle.session.steps.workaround and is_avoidable and whole.trial.is_faulty:
+        whole.oracle.session.target.progress.enter("The search for a workaround")
+        _Search(whole, faults, findings).run()
+
+
+class _Search:
+    def __init__(self, whole: Whole, faults: Sequence[Fault], findings: Findings) -> None:
+        """`faults` are as they were found in the user's graph, before any edit."""
+        self._oracle, self._cutter, self._findings = whole.oracle, whole.oracle.cutter, findings
+        self._faults = [each for each in faults if each.evidence.effect != "unseen"]
+        self._tries = max(each.oracle.tries for each in faults)
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
         self._needed_marks: set[str] = set()
 
     def run(self) -> None:
-        """Each round takes, for every fault, the next remedy that works on its piece."""
+        """Each round takes, for every fault, the next change that works on its subgraph."""
         streams = [self._promising(each) for each in self._faults]
         chosen: dict[int, Change] = {}
         for _ in range(_MOST_ROUNDS):
@@ -57,22 +62,26 @@ class Workarounds:
             if self._prove(change):
                 self._thin(change)
                 return
-            self._result.fixes_tried.append(change)
+            self._give_up_on(change)
 
-    def _promising(self, found: Diagnosis) -> Iterator[Change]:
-        assert found.test_case
-        problem, around = self._problem, self._surroundings(found)
-        test_case = around or found.test_case
-        is_small = len(test_case.model.graph.node) < _NEARLY_WHOLE * len(problem.graph.nodes)
+    def _give_up_on(self, change: Change) -> None:
+        self._findings.record(fixes_tried=[*self._findings.facts.fixes_tried, change])
+
+    def _promising(self, fault: Fault) -> Iterator[Change]:
+        around = self._surroundings(fault)
+        test_case = around or fault.cutter.standalone(fault.trial.subgraph)
+        is_small = len(test_case.model.graph.node) < _NEARLY_WHOLE * len(self._cutter.graph.nodes)
 
         def works(change: Change) -> bool:
-            return self._agrees(test_case, *apply(change, problem, test_case), [test_case.inputs])
+            return self._agrees(
+                test_case, *apply(change, self._oracle, test_case), [test_case.inputs]
+            )
 
-        for change in changes(problem, found):
-            # The output of an overflowing piece is itself too large, whatever computes it.
-            skips = not is_small or found.verdict == "overflow" or change.changes_profile
+        for change in changes(fault):
+            # The output of an overflowing subgraph is itself too large, whatever computes it.
+            skips = not is_small or fault.verdict == "overflow" or change.changes_profile
             if not skips and not works(change):
-                self._result.fixes_tried.append(change)
+                self._give_up_on(change)
                 continue
             if around and len(change.marks) > 1:
                 fewer = _thinned(change, self._each_mark(change), works)
@@ -81,60 +90,55 @@ class Workarounds:
                     yield fewer
             yield change
 
-    def _surroundings(self, found: Diagnosis) -> TestCase | None:
-        """A wider piece that has the fault too, if the model is much larger still."""
-        assert found.trial
-        cutter, graph = self._problem.cutter, self._problem.graph
-        near = set(found.trial.subgraph.nodes)
+    def _surroundings(self, fault: Fault) -> TestCase | None:
+        """A wider subgraph that has the fault too, if the model is much larger still."""
+        cutter, graph, near = self._cutter, self._cutter.graph, set(fault.nodes)
         for _ in range(_RADIUS):
             near.update(cutter.main_nodes(graph.neighbours(cutter.main_nodes(near))))
-        wider = Subgraph(cutter.close(cutter.with_support(near)))
-        if found.verdict == "overflow" or len(wider.nodes) > _LARGEST_SURROUNDINGS * len(
-            graph.nodes
-        ):
+        wider, most = cutter.runnable(near), _LARGEST_SURROUNDINGS * len(graph.nodes)
+        if fault.verdict == "overflow" or len(wider.nodes) > most:
             return None
-        answer, _ = self._problem.check(wider, found.trial.failure, found.tries)
-        return cutter.test_case(wider) if answer is Answer.SAME else None
+        oracle = replace(fault.oracle, is_proof=False)
+        return cutter.test_case(wider) if oracle.failing(wider) else None
 
     def _prove(self, change: Change) -> bool:
-        cutter, case = self._problem.cutter, self._case
+        cutter, case = self._cutter, self._oracle.session.case
         whole, samples = cutter.test_case(cutter.whole), case.samples
         if change.is_static:
             samples = [cutter.sample] if case.is_generated else samples
             whole = replace(whole, profiles=static_profiles(cutter, samples))
         elif change.split:  # It claims a whole range, which the user's few shapes cannot show.
             samples = [*samples, *shape_samples(case.graph, change.split, cutter.reference)]
-        changed, options = apply(change, self._problem, whole)
+        changed, options = apply(change, self._oracle, whole)
         if not self._agrees(whole, changed, options, samples):
             return False
         model = None if changed.model is whole.model else changed.model
-        can_run = not self._problem.target.capabilities.cannot_run
-        self._result.fix = Fix(change, model, changed.profiles, options, samples if can_run else [])
+        can_run = not self._oracle.session.target.capabilities.cannot_run
+        fix = Fix(change, model, changed.profiles, options, samples if can_run else [])
+        self._findings.record(fix=fix)
         return True
 
     def _thin(self, change: Change) -> None:
         """Drop the marks and the FP32 nodes that the whole model can do without."""
-        culprits = {
-            each.nodes[each.culprit].name for each in self._faults if each.culprit is not None
-        }
+        culprits = {each.blame.node for each in self._faults}
         spare = [Change(widened=frozenset([name])) for name in sorted(change.widened - culprits)]
         if len(change.marks) > len(self._faults) and not change.marks <= self._needed_marks:
             spare += self._each_mark(change)
         _thinned(change, spare, self._prove)
 
     def _each_mark(self, change: Change) -> list[Change]:
-        in_order = (name for name in self._problem.graph.producer if name in change.marks)
+        in_order = (name for name in self._cutter.graph.producer if name in change.marks)
         return [Change(marks=frozenset([name])) for name in in_order]
 
     def _agrees(
         self, test_case: TestCase, changed: TestCase, options: Options, samples: Sequence[Tensors]
     ) -> bool:
-        """The outputs are held to the piece as it was, since that is what the user wants."""
-        problem = self._problem
-        runs = [sample for sample in samples for _ in range(problem.runs_per_build)]
+        """The outputs are held to the subgraph as it was, since that is what the user wants."""
+        target = self._oracle.session.target
+        runs = [sample for sample in samples for _ in range(self._oracle.trials.runs_per_build)]
         for _ in range(self._tries):
             try:
-                outcome = problem.target.run(changed.model, runs, changed.profiles, options)
+                outcome = target.run(changed.model, runs, changed.profiles, options)
                 if outcome.failure or not all(
                     self._bound(test_case, sample).agrees(actual)
                     for sample, actual in zip(runs, outcome.results, strict=False)
@@ -146,13 +150,13 @@ class Workarounds:
 
     def _bound(self, test_case: TestCase, sample: Tensors) -> ErrorBound:
         if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.
-            bound = self._problem.bound(TestCase(test_case.model, sample, ()))
+            bound = self._oracle.error_bound(TestCase(test_case.model, sample, ()))
             self._bounds[id(sample)] = sample, bound
         return self._bounds[id(sample)][1]
 
 
 def _thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], bool]) -> Change:
-    """The remedy without those of the spare parts that it works without."""
+    """The change without those of the spare parts that it works without."""
     attempts = itertools.count()
 
     def drop(run: Sequence[Change]) -> bool:
@@ -165,5 +169,8 @@ def _thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], 
             change = fewer
         return is_kept
 
-    in_runs(spare, drop, max(1, len(spare) // 2))
+    def first(runs: Iterable[Sequence[Change]]) -> int | None:
+        return next((position for position, run in enumerate(runs) if drop(run)), None)
+
+    in_runs(spare, first, max(1, len(spare) // 2))
     return change

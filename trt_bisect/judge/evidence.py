@@ -1,0 +1,166 @@
+"""What the experiments showed, as frozen facts. Nodes go by name."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from onnx import NodeProto
+
+from trt_bisect.judge.causes.ties import Tie
+from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.values import Cause
+from trt_bisect.trials.outcome import Failure
+
+# What a fault does to the user's own model. It is "absent" if cutting caused it, "behind" if an
+# earlier failure hides it, and "unseen" if it barely moves the outputs.
+Effect: TypeAlias = Literal["explains", "present", "behind", "unseen", "absent"]
+
+
+class Doubt(enum.Enum):
+    """Why no node is blamed."""
+
+    STOPPED = enum.auto()
+    BUILT_ENGINE = enum.auto()
+    NO_SINGLE_SAMPLE = enum.auto()
+    NO_WRITER = enum.auto()
+    INSEPARABLE = enum.auto()
+    ONLY_ONCE = enum.auto()
+    SLOW_BUILD = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    TOO_MANY_NODES = enum.auto()
+    ANY_NODES = enum.auto()
+    # The rest come from controls that hold none of the user's nodes.
+    ANY_MODEL = enum.auto()
+    CHANGES_OUTPUTS = enum.auto()
+    CHANGES_INPUTS = enum.auto()
+    UNDOES_ITS_CHANGE = enum.auto()
+    RESIZES_INPUTS = enum.auto()
+    TAKES_NO_CONTROL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """The test case, built again."""
+
+    failed: int
+    total: int
+    runs_differ: bool = False
+    builds_differ: bool = False
+
+    @property
+    def is_flaky(self) -> bool:
+        return self.failed < self.total
+
+
+@dataclass(frozen=True)
+class Removal:
+    """The test case without its suspect, which is None if no node writes the wrong tensor."""
+
+    suspect: str | None
+    outcome: Literal["passes", "unknown", "alone", "named"]
+    """Nothing is built if the suspect is the only node, or the target's error names it."""
+
+
+@dataclass(frozen=True)
+class Marking:
+    """The test case with its inner tensors as marked outputs."""
+
+    writer: str | None = None
+    """The writer of the wrong output, if it is the first node with an error of its own."""
+    inner: str | None = None
+    """An earlier node with an error of its own, which the writer passes on."""
+    hides_fault: bool = False
+    may_start_earlier: bool = False
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """The failing test case with an Identity in the place of each node in turn."""
+
+    needed: str | None
+    """The node that no Identity can replace. None if all can be."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """About one fault. An experiment that has not been run leaves its default."""
+
+    failure: Failure | None = None
+    """None for wrong values."""
+    untraced: Doubt | None = None
+    """Why the experiments could not be run."""
+    outputs_agree: bool = False
+    """Whether only a subgraph was seen to go wrong before the search stopped."""
+    is_fully_cut: bool = False
+    """Whether each node has been cut out, to no gain."""
+    size: int = 0
+    """How many nodes the test case has, without its weight and shape arithmetic."""
+    needed: Sequence[str] = ()
+    """The other nodes without which it passed."""
+    needs_dynamic_shape: bool = False
+    repeats: Repeats | None = None
+    removal: Removal | None = None
+    marking: Marking = Marking()
+    set_up: Doubt | None = None
+    stand_ins: StandIns | None = None
+    cause: Cause | None = None
+    has_unknown_scales: bool = False
+    evaluator_gives: Literal["expected", "actual", "neither"] | None = None
+    effect: Effect | None = None
+    reduced_from: "Evidence | None" = None
+    """For an edited test case, the evidence on the one that it was made from."""
+
+    @property
+    def confirmed(self) -> "Evidence":
+        """An edited test case rests on the earlier evidence until it has been through its own."""
+        return self.reduced_from.confirmed if self.reduced_from and not self.repeats else self
+
+    @property
+    def is_flaky(self) -> bool:
+        return self.repeats is not None and self.repeats.is_flaky
+
+    @property
+    def is_steady(self) -> bool:
+        return self.repeats is not None and not self.repeats.is_flaky
+
+    @property
+    def hangs(self) -> bool:
+        return self.failure is not None and self.failure.stage == "timeout"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How close the outputs are, where none is beyond its error bound."""
+
+    differences: Sequence[Difference] = ()
+    breach: str | None = None
+    """How the user's own tolerance is exceeded."""
+    not_compared: Sequence[str] = ()
+    is_all_nan: bool = False
+    # The rest is for the report alone.
+    nan_source: str = ""
+    needs_fp16: bool = False
+    """Whether no precision was declared, and only FP16 explains the differences."""
+    typical: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    ties: Sequence[Tie] = ()
+    tensors_checked: int = 0
+    contributors: Sequence[tuple[NodeProto, float]] = ()
+    """Each with the relative output error that its own rounding causes."""
+
+
+class Obstacle(enum.Enum):
+    """What keeps a model with no fault from being a `match`."""
+
+    STOPPED = enum.auto()
+    CANNOT_RUN = enum.auto()
+    REFERENCE_FAILS = enum.auto()
+    INVALID_MODEL = enum.auto()
+    NOT_COMPARED = enum.auto()
+    ALL_NAN = enum.auto()
+    # The reference lacks some ops, and the rest of the model...
+    REST_NOT_CHECKED = enum.auto()
+    REST_AGREES = enum.auto()
+    REST_WRONG_ONLY_ALONE = enum.auto()
+    REST_RIGHT_ONLY_ALONE = enum.auto()
+    OTHER_OUTPUTS_AGREE = enum.auto()

@@ -1,0 +1,114 @@
+"""Evidence in, verdict and blame out. Nothing here runs a model, and every entry point calls it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Obstacle
+
+Verdict: TypeAlias = Literal[
+    "fails", "wrong", "overflow", "undefined", "rounding", "inconclusive", "unchecked", "match"
+]
+WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+
+_INCONCLUSIVE = (
+    Obstacle.STOPPED,
+    Obstacle.REFERENCE_FAILS,
+    Obstacle.INVALID_MODEL,
+    Obstacle.REST_RIGHT_ONLY_ALONE,
+)
+# A time-out that needs more nodes than this is more likely a slow build than a hang.
+_LARGEST_HANG = 4
+
+
+class Blame(NamedTuple):
+    node: str | None = None
+    doubt: Doubt | None = None
+    is_set_up: bool = False
+    """Whether the target goes wrong with none of the user's nodes too."""
+
+
+def verdict(
+    faults: Sequence[Evidence], agreement: Agreement | None = None, obstacle: Obstacle | None = None
+) -> Verdict:
+    """On a model, or one sample of it. Of several faults, the first decides."""
+    if not faults:
+        if obstacle := obstacle or obstacle_in(agreement):
+            return "inconclusive" if obstacle in _INCONCLUSIVE else "unchecked"
+        return "rounding" if agreement and agreement.breach else "match"
+    first = faults[0].confirmed
+    if first.failure:
+        return "fails"
+    if first.cause:
+        return first.cause.verdict
+    if first.outputs_agree or first.has_unknown_scales or first.evaluator_gives == "actual":
+        return "inconclusive"
+    return "wrong"
+
+
+def obstacle_in(agreement: Agreement | None) -> Obstacle | None:
+    """Why outputs that agree prove nothing, if so."""
+    if agreement is None:
+        return Obstacle.NOT_COMPARED
+    if agreement.breach:
+        return None
+    if agreement.not_compared:
+        return Obstacle.NOT_COMPARED
+    return Obstacle.ALL_NAN if agreement.is_all_nan else None
+
+
+def counts_against_model(evidence: Evidence) -> bool:
+    """Overflow or an undefined value that changes no output is nothing to mend."""
+    if evidence.effect == "unseen":
+        return verdict([evidence]) == "wrong"
+    return evidence.effect not in (None, "absent")
+
+
+def blame(evidence: Evidence) -> Blame:
+    evidence = evidence.confirmed
+    if evidence.cause:
+        return Blame(evidence.cause.node)
+    # A smaller model may pass the control that the larger one failed.
+    if evidence.reduced_from and (earlier := blame(evidence.reduced_from)).is_set_up:
+        return earlier
+    if doubt := evidence.untraced or too_weak(evidence):
+        return Blame(doubt=doubt)
+    if evidence.set_up:  # If the evaluator takes the target's side, the reference is the suspect.
+        return Blame(None, None if evidence.evaluator_gives == "actual" else evidence.set_up, True)
+    found = _from_experiments(evidence)
+    return Blame(doubt=found.doubt) if verdict([evidence]) == "inconclusive" else found
+
+
+def too_weak(evidence: Evidence) -> Doubt | None:
+    """Why the test case cannot single out a node, whatever the controls would show."""
+    failure, repeats = evidence.failure, evidence.repeats
+    if repeats and repeats.failed == 1 < repeats.total:
+        return Doubt.ONLY_ONCE
+    if not failure or (evidence.removal and evidence.removal.outcome == "named"):
+        return None
+    if evidence.hangs and evidence.size > _LARGEST_HANG:
+        return Doubt.SLOW_BUILD
+    if failure.is_out_of_memory and evidence.size > 1:
+        return Doubt.OUT_OF_MEMORY
+    return None if evidence.is_fully_cut else Doubt.TOO_MANY_NODES
+
+
+def _from_experiments(evidence: Evidence) -> Blame:
+    removal, marking = evidence.removal, evidence.marking
+    if evidence.stand_ins:
+        needed = evidence.stand_ins.needed
+        return Blame(needed, None if needed else Doubt.ANY_NODES)
+    if marking.inner or not removal:
+        return Blame(marking.inner)
+    if removal.suspect and removal.outcome != "unknown":
+        return Blame(removal.suspect)
+    if marking.writer:
+        return Blame(marking.writer)
+    return Blame(doubt=Doubt.INSEPARABLE if removal.suspect else Doubt.NO_WRITER)
+
+
+def passes_without_culprit(evidence: Evidence) -> bool:
+    removal, cause = evidence.removal, evidence.cause
+    if not removal or removal.outcome != "passes" or evidence.marking.inner:
+        return False
+    return not cause or cause.node == blame(replace(evidence, cause=None)).node

@@ -1,0 +1,49 @@
+"""The whole search. Each step is a folder in `search/`."""
+
+from trt_bisect.search.check import check
+from trt_bisect.search.classify import classify, classify_outputs
+from trt_bisect.search.confirm import confirm
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate import Replay, locate
+from trt_bisect.search.reduce import Reducer, finish, reduce_by_cuts, reduce_by_edits
+from trt_bisect.search.result import Result
+from trt_bisect.search.session import Session
+from trt_bisect.search.workarounds import work_around
+from trt_bisect.trials.budget import BudgetSpent
+
+
+def search(session: Session) -> Result:
+    """Ctrl-C, or a budget that is spent, gives the best result so far."""
+    findings = Findings(session)
+    try:
+        _steps(session, findings)
+    except KeyboardInterrupt:
+        return findings.result(stopped="was interrupted")
+    except BudgetSpent as limit:
+        return findings.result(stopped=f"reached {limit}")
+    return findings.result()
+
+
+def _steps(session: Session, findings: Findings) -> None:
+    whole = check(session, findings, search)
+    if whole is None:
+        return
+    replay = Replay(whole)
+    for reducer in locate(whole, replay, findings):
+        reduce_by_cuts(reducer)
+        replay.prefetch(reducer.best)  # For `locate`, which asks whether the model has this fault.
+        reducer.keep(classify(confirm(reducer)))
+    classify_outputs(whole, findings)
+    # Edits take many builds, so they wait until every fault has a confirmed test case.
+    for reducer in findings.reducers:
+        with findings.extra_step("Shrinking"):
+            reduce_by_edits(reducer, _confirm_and_classify)
+        with findings.extra_step("Finishing the reproducer"):
+            finish(reducer, _confirm_and_classify)
+    with findings.extra_step("The search for a workaround"):
+        work_around(whole, findings)
+
+
+def _confirm_and_classify(edited: Fault) -> Fault:
+    return classify(confirm(Reducer(edited)))

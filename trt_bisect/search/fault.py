@@ -1,0 +1,117 @@
+"""What the steps hand to each other."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from onnx import NodeProto
+
+from trt_bisect.graph import walk
+from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.evidence import Evidence
+from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
+from trt_bisect.search.oracle import Oracle, Trial
+from trt_bisect.search.subgraph import Cutter, TestCase
+from trt_bisect.tensors import Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """The run of the untouched model, on the sample that the search is about."""
+
+    oracle: Oracle
+    trial: Trial
+    bound: ErrorBound | None = None
+    """None if the target failed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """A test case that has been run and has gone wrong, and the evidence on it."""
+
+    oracle: Oracle
+    trial: Trial
+    evidence: Evidence
+    origin: "Fault | None" = None
+    """For an edited test case, the fault as it was confirmed in the user's graph."""
+    suspects: frozenset[str] = frozenset()
+    """For an edited test case, the culprit is one of these. Empty if it may be any node."""
+    is_minimal: bool = False
+    """Whether every way to remove one more node has been tried."""
+    full_bound: tuple[Tensors, Tensors] | None = None
+    """The expected values, and their allowance by every draw."""
+    neutral: "tuple[Fault, Collection[str]] | None" = None
+    """The same fault without the user's names and values, and what is original all the same."""
+
+    @classmethod
+    def of(cls, oracle: Oracle, trial: Trial) -> "Fault":
+        return cls(replace(oracle, failure=trial.failure), trial, Evidence(trial.failure))
+
+    @property
+    def cutter(self) -> Cutter:
+        return self.oracle.cutter
+
+    @property
+    def nodes(self) -> frozenset[int]:
+        return self.trial.subgraph.nodes
+
+    @cached_property
+    def test_case(self) -> TestCase:
+        return self.cutter.test_case(self.trial.subgraph)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict([self.evidence])
+
+    @property
+    def blame(self) -> Blame:
+        return blame(self.evidence)
+
+    @cached_property
+    def culprit(self) -> int | None:
+        name = self.blame.node
+        return None if name is None else self.cutter.graph.position(name)
+
+    @property
+    def named_node(self) -> int | None:
+        """The node that the target's own error points to."""
+        position = self.trial.failure.node if self.trial.failure else None
+        order = sorted(self.nodes)
+        return order[position] if position is not None and position < len(order) else None
+
+    @property
+    def users_node(self) -> NodeProto | None:
+        """The culprit in the user's graph, or the If or Loop there whose body holds it."""
+        origin, name = self.origin or self, self.blame.node
+        nodes = origin.cutter.graph.nodes
+        holders = (
+            *(node for node in nodes if node.name == name),
+            *(() if origin.culprit is None else [nodes[origin.culprit]]),
+            *(node for node in nodes if any(x.name == name for x in walk.nested_nodes([node]))),
+        )
+        return holders[0] if name and holders else None
+
+    @property
+    def reportable(self) -> "Fault":
+        """Itself, unless it is an unconfirmed edit that gains nothing or may move the culprit."""
+        is_unsure = self.trial.subgraph.untouched or len(self.suspects) > 1
+        return self.origin if self.origin and not self.evidence.repeats and is_unsure else self
+
+    def knowing(self, **evidence: Any) -> "Fault":
+        """A copy with these fields of Evidence set."""
+        return replace(self, evidence=replace(self.evidence, **evidence))
+
+    def suspect_and_rest(self) -> tuple[int | None, frozenset[int]]:
+        """The writer of the first wrong tensor or a failure's last node, and the other nodes."""
+        cutter, wrong = self.cutter, self.trial.wrong
+        real = cutter.real_nodes(self.nodes) or sorted(self.nodes)
+        writers = cutter.graph.producers(each.tensor for each in wrong)
+        if wrong and not writers:
+            return None, frozenset()
+        suspect = writers[0] if writers else real[-1]
+        # What follows the suspect cannot be fed, if the tensor between them cannot be cut.
+        gone = {suspect}
+        if suspect in cutter.close(set(real) - gone, keep_pairs=False):
+            gone = cutter.graph.descendants(gone)
+        return suspect, cutter.close(set(real) - gone, keep_pairs=False)

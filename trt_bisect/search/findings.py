@@ -1,0 +1,137 @@
+"""All that a search has found so far. Reading it runs nothing, so that is safe after Ctrl-C."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from trt_bisect.judge.evidence import Doubt, Evidence, Obstacle
+from trt_bisect.judge.verdict import counts_against_model
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.oracle import Oracle, Trial
+from trt_bisect.search.reduce import Reducer
+from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.session import Session
+from trt_bisect.tensors import Array
+from trt_bisect.trials.budget import BudgetSpent
+
+logger = logging.getLogger(__name__)
+
+
+class Findings:
+    """A Reducer for each fault, which owns its best test case, and the facts on the model."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._facts = session, Result()
+        self._oracle: Oracle | None = None
+        self._reducers: list[Reducer] = []
+
+    @property
+    def facts(self) -> Result:
+        return self._facts
+
+    @property
+    def reducers(self) -> list[Reducer]:
+        """Those whose fault is confirmed in the user's model, in graph order."""
+        standing = (each for each in self._reducers if counts_against_model(each.best.evidence))
+        return sorted(standing, key=lambda each: _position(each.best.origin or each.best))
+
+    def record(self, **facts: Any) -> None:
+        """Takes the fields of Result."""
+        self._facts = replace(self._facts, **facts)
+
+    def note(self, *notes: str) -> None:
+        self._facts = self._facts.noting(*notes)
+
+    def conclude(self, result: Result) -> None:
+        """For a model that cannot be searched."""
+        self._facts = result
+
+    def choose(self, sample: int, oracle: Oracle) -> None:
+        self._facts, self._oracle = replace(self._facts, sample=sample), oracle
+
+    def follow(self, oracle: Oracle, trial: Trial) -> Reducer:
+        self._reducers.append(Reducer(Fault.of(oracle, trial)))
+        return self._reducers[-1]
+
+    @contextlib.contextmanager
+    def extra_step(self, name: str) -> Iterator[None]:
+        """A fault that took an hour to confirm must not be lost to an error in a later step."""
+        started = time.monotonic()
+        try:
+            yield
+            logger.info("%s took %.1f s", name, time.monotonic() - started)
+        except BudgetSpent:
+            raise
+        except Exception as error:
+            logger.warning("%s stopped early.", name, exc_info=True)
+            self.note(f"{name} stopped early, on {error!r}.")
+
+    def result(self, stopped: str | None = None) -> Result:
+        result, faults = self._facts, [each.best.reportable for each in self.reducers]
+        if stopped:
+            note = f"The search {stopped}. This is the best result so far."
+            result = replace(result, stopped=stopped).noting(note)
+            if not faults and not result.diagnoses:
+                result, faults = replace(result, obstacle=Obstacle.STOPPED), self._unconfirmed()
+        if recalled := self._session.target.recalled:
+            result = result.noting(
+                f"The cache answered for {recalled} of the builds. "
+                "For new ones, pass cache=None or --no-cache."
+            )
+        if not self._oracle:
+            return result
+        cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
+        wants_neutral = self._session.steps.neutral
+        return replace(
+            result,
+            diagnoses=result.diagnoses or [_diagnosis(each, wants_neutral) for each in faults],
+            expected=result.expected or (values.computed if values else {}),
+            outputs=cutter.sample | result.outputs,
+            refusal=self._oracle.trials.refusal or result.refusal,
+        )
+
+    def _unconfirmed(self) -> list[Fault]:
+        """The smallest test case that has gone wrong, or else the whole model if that has."""
+        whole = self._facts.whole
+        faults = [each.best for each in self._reducers if each.best.evidence.effect is None]
+        if not faults and self._oracle and whole and whole.is_faulty:
+            faults = [Fault.of(self._oracle, whole)]
+        agrees = not (whole and whole.is_faulty)
+        return [
+            replace(each, evidence=Evidence(each.trial.failure, Doubt.STOPPED, agrees))
+            for each in faults
+        ]
+
+
+def _position(fault: Fault) -> float:
+    if fault.culprit is not None:
+        return fault.culprit
+    return max(fault.cutter.real_nodes(fault.nodes), default=math.inf)
+
+
+def _diagnosis(fault: Fault, wants_neutral: bool = False) -> Diagnosis:
+    cutter, trial, outer = fault.cutter, fault.trial, fault.users_node
+    test_case, nodes = cutter.standalone(trial.subgraph), fault.nodes - {fault.culprit}
+    others = dict.fromkeys(cutter.main_nodes(nodes) + cutter.real_nodes(nodes))
+    known: Mapping[str, Array] = cutter.values_so_far or {}
+    outputs = (value.name for value in test_case.model.graph.output if value.name in known)
+    expected, allowance = fault.full_bound or (trial.expected, trial.allowance)
+    origin, neutral = fault.origin, fault.neutral
+    return Diagnosis(
+        fault.evidence,
+        cutter.graph,
+        trial,
+        test_case,
+        [cutter.graph.nodes[index] for index in others],
+        expected or {name: known[name] for name in outputs},
+        allowance,
+        fault.is_minimal,
+        inside=outer if outer and outer.name != fault.blame.node else None,
+        measured=Diagnosis(origin.evidence, origin.cutter.graph, origin.trial) if origin else None,
+        neutral=neutral and (_diagnosis(neutral[0]), neutral[1]),
+        is_withheld=wants_neutral and not neutral,
+    )

@@ -1,0 +1,86 @@
+"""Put a fault's wrong values into the reference, to see what they do to the model's outputs.
+
+Cutting, like marking, can cause a fault that the user's engine does not have.
+"""
+
+from collections.abc import Sequence
+
+from trt_bisect.judge.difference import gap
+from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.evidence import Effect
+from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.subgraph import TestCase
+from trt_bisect.tensors import Tensors
+
+CLEARLY = 3.0
+"""One error is clearly larger than another if it is this many times it."""
+
+
+class Replay:
+    def __init__(self, whole: Whole) -> None:
+        self._whole, self._cutter = whole, whole.oracle.cutter
+        self._bounds: dict[tuple[int, ...], tuple[Tensors, ErrorBound]] = {}
+
+    def prefetch(self, fault: Fault) -> None:
+        if fault.trial.wrong:
+            self._bound([fault])
+
+    def effect(self, fault: Fault) -> Effect:
+        """If the outputs move clearly further than the engine's did, it lacks those values."""
+        whole = self._whole.trial
+        expected, actual, wrong = whole.expected, whole.actual, [x.tensor for x in whole.wrong]
+        if fault.trial.subgraph.untouched or fault.evidence.is_flaky:
+            return "present"
+        if (predicted := self._outputs_with(fault)) is None:
+            return "present" if wrong else "absent"
+        moved = {name: gap(x, predicted[name]) for name, x in expected.items() if name in actual}
+        if any(moved[name] for name in wrong):
+            return "present"
+        is_absent = any(far > CLEARLY * gap(expected[n], actual[n]) for n, far in moved.items())
+        return "absent" if is_absent else "unseen"
+
+    def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
+        """Whether the reference, given these faults' wrong values, gives the target's outputs."""
+        try:
+            return bool(faults) and self._bound(faults).agrees(
+                self._whole.trial.actual, quick=quick
+            )
+        except ReferenceFailed:
+            return False
+
+    def rules_out(self, first: Fault, second: Fault) -> bool:
+        """If the first explains the outputs, whether the second would have shown in them too."""
+        assert self._whole.bound
+        outputs = None if second.evidence.is_flaky else self._outputs_with(second)
+        if outputs is None or self._whole.bound.agrees(outputs) or self.explains([second]):
+            return False
+        # If the second comes before the first, the first one's values hide its effect.
+        graph = self._cutter.graph
+        ours, theirs = (graph.producers(self._wrong_tensors([each])) for each in (first, second))
+        return not self.explains([first, second]) or not graph.ancestors(ours).isdisjoint(theirs)
+
+    def _wrong_tensors(self, faults: Sequence[Fault]) -> Tensors:
+        return {
+            each.tensor: fault.trial.actual[each.tensor]
+            for fault in faults
+            for each in fault.trial.wrong
+            if each.tensor in self._cutter.values
+        }
+
+    def _bound(self, faults: Sequence[Fault]) -> ErrorBound:
+        wrong = self._wrong_tensors(faults)
+        key = tuple(map(id, wrong.values()))
+        if key not in self._bounds:
+            test_case = TestCase(*self._cutter.values.with_values(wrong), ())
+            bound = self._whole.oracle.error_bound(test_case)
+            if self._whole.trial.wrong:
+                bound.prefetch()
+            self._bounds[key] = wrong, bound  # The arrays are kept, so their ids stay theirs.
+        return self._bounds[key][1]
+
+    def _outputs_with(self, fault: Fault) -> Tensors | None:
+        try:
+            return self._bound([fault]).expected
+        except ReferenceFailed:
+            return None

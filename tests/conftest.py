@@ -1,11 +1,15 @@
 import functools
 import importlib.util
 import json
+import sys
 
 import pytest
 
 import trt_bisect as tb
 from tests.models import chain
+from trt_bisect.trials import process
+
+LAUNCH = process._launch
 
 
 @functools.cache
@@ -18,6 +22,22 @@ def tensorrt_found():
     except tb.BisectError as error:
         return str(error), False
     return json.loads(report.to_json())["target"], report.verdict != "unchecked"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":
+            from tests.forked import Forked
+
+            patch.setattr(process, "_launch", Forked)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def real_workers(request, monkeypatch):
+    if any(map(request.node.get_closest_marker, ("real_workers", "gpu"))):
+        monkeypatch.setattr(process, "_launch", LAUNCH)
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,8 @@ from onnx import numpy_helper
 
 import trt_bisect as tb
 
-CASES = Path(__file__).parent / "cases"
+TESTS = Path(__file__).parent
+ROOT, CASES, SAVED = TESTS.parent, TESTS / "cases", TESTS / "saved"
 ONLY_LOCATE = {"shrink_nodes": False, "shrink_tensors": False, "workaround": False}
 
 

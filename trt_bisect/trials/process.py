@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trt_bisect.errors import BisectError
 
@@ -48,8 +48,6 @@ class Abandoned(Exception):
 
 class Process:
     def __init__(self) -> None:
-        package_root = str(Path(__file__).resolve().parents[2])
-        inherited = [*sys.path, package_root, "--", *sys.argv]
         try:
             self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
         except OSError as error:
@@ -58,13 +56,7 @@ class Process:
                 "Free some space, or set TMPDIR to another disk."
             ) from None
         self._log_read = 0
-        self._child = subprocess.Popen(
-            [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, inherited)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            start_new_session=True,  # Ctrl-C is the parent's to handle.
-        )
+        self._child = _launch(self._log)
         self._widen_pipes()
         self._replies: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, daemon=True).start()
@@ -135,6 +127,18 @@ class Process:
                     self._replies.put(pickle.load(pipe))
         finally:
             self._replies.put(None)
+
+
+def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
+    package_root = str(Path(__file__).resolve().parents[2])
+    inherited = [*sys.path, package_root, "--", *sys.argv]
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, inherited)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        start_new_session=True,  # Ctrl-C is the parent's to handle.
+    )
 
 
 def _describe_exit(status: int) -> str:

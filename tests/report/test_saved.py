@@ -15,13 +15,12 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, locate, normal, parse, text
+from tests.models import SAVED, bisect_case, chain, locate, normal, parse, text
 from tests.targets import Planted
 from trt_bisect.graph import labels
 from trt_bisect.report import standalone
 from trt_bisect.report.commands import Tolerance
 
-SAVED = Path(__file__).parent / "saved"
 HOSTILE = '$(touch hacked)`touch hacked`" ``` <b>:0/../x'
 PROFILE = {HOSTILE: ((1, 8), (2, 8), (4, 8))}
 # Hides the library, as on a machine that has only TensorRT.

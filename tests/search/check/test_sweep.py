@@ -3,14 +3,13 @@
 import itertools
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, locate, parse, text
+from tests.models import TESTS, chain, locate, parse, text
 from tests.targets import Planted
 from trt_bisect.graph.index import Graph
 from trt_bisect.loading.shape_grid import grid
@@ -46,7 +45,7 @@ def test_one_engine_serves_and_both_sides_are_timed():
 
 
 def test_json_keeps_every_key_of_version_1():
-    old = json.loads((Path(__file__).parent / "saved/sweep-v1.json").read_text())
+    old = json.loads((TESTS / "saved/sweep-v1.json").read_text())
     new = json.loads(tb.sweep(chain(1), target=targets.healthy).to_json())
     assert old.keys() <= new.keys()
     assert old["points"][0].keys() <= new["points"][0].keys()

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, locate, normal, text
+from tests.models import ROOT, bisect_case, chain, locate, normal, text
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import Job
 from trt_bisect.trials import cache as cache_module
@@ -24,7 +23,7 @@ import logging, os, signal, sys
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from tests import targets
-from tests.test_search_properties import float_nodes
+from tests.search.locate.test_properties import float_nodes
 
 class Killer(logging.Handler):
     left = int(sys.argv[2])
@@ -46,7 +45,7 @@ print(report.verdict, report.builds)
 def start(folder, killed_after=0, hash_seed=0):
     return subprocess.Popen(
         [sys.executable, "-c", SCRIPT, folder, str(killed_after)],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": str(hash_seed)},
         stdout=subprocess.PIPE,
         text=True,

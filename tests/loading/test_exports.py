@@ -1,7 +1,5 @@
 """Models as exporters write them go through with no options."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -9,9 +7,9 @@ from onnx import helper
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, locate, node_names, normal, parse
+from tests.models import TESTS, chain, locate, node_names, normal, parse
 
-EXPORTS = sorted(Path(__file__).parent.glob("exports/*.onnx"))
+EXPORTS = sorted(TESTS.glob("exports/*.onnx"))
 
 
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)

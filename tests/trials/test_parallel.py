@@ -180,6 +180,7 @@ def test_the_allowance_does_not_depend_on_the_number_of_workers():
     np.testing.assert_array_equal(*allowances)
 
 
+@pytest.mark.real_workers
 def test_no_worker_outlives_the_call():
     before = set(psutil.Process().children(recursive=True))
     report = locate(chain(30), target=Planted("T7", effect=targets.segfault), workers=3)
@@ -187,6 +188,7 @@ def test_no_worker_outlives_the_call():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.real_workers
 def test_real_tensorrt_on_several_workers(rtx):
     report = bisect_case("if_transpose_resize", workers=3, shrink_nodes=False, workaround=False)
     assert (report.stage, report.culprit.name) == ("build", "resize")
@@ -228,6 +230,7 @@ def test_a_process_pool_as_the_executor():
     assert node_names(report) == ["T1", "T2"]
 
 
+@pytest.mark.real_workers
 def test_an_executor_gives_fresh_processes_and_ends_a_hung_one():
     def pid(model, inputs, profile):
         if inputs["x"].any():

@@ -12,8 +12,8 @@ import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from tests import targets
 from tests.models import chain, node_names, normal, parse, text
+from tests.search.locate.test_properties import assert_reproduces, float_nodes, shows
 from tests.targets import Planted
-from tests.test_search_properties import assert_reproduces, float_nodes, shows
 from trt_bisect.graph import walk
 from trt_bisect.search.reduce import in_runs
 

@@ -5,9 +5,10 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.models import ROOT
 
 SCRIPT = """
 import logging, multiprocessing, time, warnings
@@ -30,7 +31,6 @@ report._repr_html_()
 assert settings() == before
 """
 LINE = r"\w[\w ]+: builds \d+, nodes left 3, \d+ s"
-ROOT = Path(__file__).parents[1]
 
 
 def test_a_pipe_gets_nothing():

@@ -3,11 +3,9 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import trt_bisect as tb
-
-ROOT = Path(__file__).parents[1]
+from tests.models import ROOT
 
 
 def run(*command, **options):

@@ -6,17 +6,16 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, node_names
+from tests.models import ROOT, chain, node_names
 from tests.targets import Planted
 
-ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.real_workers
 
 SCRIPT = """
 import os, subprocess, sys

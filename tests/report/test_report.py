@@ -1,16 +1,14 @@
 """What users read, and what they save."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, locate, normal
+from tests.models import SAVED, chain, locate, normal
 
-SAVED = Path(__file__).parent / "saved"
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
 PROFILE = {"x": ((1, 8), (2, 8), (4, 8))}
 

@@ -12,12 +12,11 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import normal, parse
+from tests.models import ROOT, normal, parse
 from trt_bisect.cli import main
 
 markdown_it = pytest.importorskip("markdown_it")
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROFILE = {"x": ((1, 2, 32, 32), (1, 2, 64, 64), (1, 2, 64, 64))}
 # These need what only the reader has.

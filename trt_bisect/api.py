@@ -19,12 +19,14 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge.verdict import worst
 from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
 from trt_bisect.pipeline import search
 from trt_bisect.report.live import live_progress
+from trt_bisect.report.points import point
 from trt_bisect.report.record import Record
 from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
@@ -173,8 +175,10 @@ def sweep(
         live.count_builds = lambda: tested.builds
         trusted.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
-        points = sweep_shapes(case, tested, Reference(trusted))
-    return Sweep(points, capabilities, trusted.as_started, tested.builds)
+        swept = sweep_shapes(case, tested, Reference(trusted))
+    points = [point(case, *each) for each in zip(case.samples, swept, strict=True)]
+    verdict = worst([(each.result.verdict, each.result.obstacle) for each in swept])
+    return Sweep(points, verdict, capabilities, trusted.as_started, tested.builds)
 
 
 def compare(

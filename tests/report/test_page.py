@@ -15,7 +15,7 @@ from trt_bisect.report.page.chart import chart
 from trt_bisect.report.page.drawing import drawing
 from trt_bisect.report.page.places import places
 from trt_bisect.report.page.shape_map import shape_map
-from trt_bisect.search.check.sweep import Point
+from trt_bisect.report.points import Point
 from trt_bisect.search.oracle.trials import Trial
 
 HOSTILE = "</title></svg><img src=x onerror=alert(1)>\"'><script>alert(2)</script>{{7*7}}$a$"
@@ -33,7 +33,7 @@ def report():
 
 def sweep(*shapes):
     points = [Point({HOSTILE: each}, "wrong" if each[-1] % 2 else "match") for each in shapes]
-    return tb.Sweep(points, Capabilities(HOSTILE), Capabilities("reference"), 1)
+    return tb.Sweep(points, "wrong", Capabilities(HOSTILE), Capabilities("reference"), 1)
 
 
 @pytest.fixture(scope="module")

@@ -156,6 +156,7 @@ class Obstacle(enum.Enum):
     CANNOT_RUN = enum.auto()
     REFERENCE_FAILS = enum.auto()
     INVALID_MODEL = enum.auto()
+    INVALID_SHAPE = enum.auto()
     NOT_COMPARED = enum.auto()
     ALL_NAN = enum.auto()
     # The reference lacks some ops, and the rest of the model...

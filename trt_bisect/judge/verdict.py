@@ -15,6 +15,7 @@ _INCONCLUSIVE = (
     Obstacle.STOPPED,
     Obstacle.REFERENCE_FAILS,
     Obstacle.INVALID_MODEL,
+    Obstacle.INVALID_SHAPE,
     Obstacle.REST_RIGHT_ONLY_ALONE,
 )
 # A time-out that needs more nodes than this is more likely a slow build than a hang.
@@ -44,6 +45,12 @@ def verdict(
     if first.outputs_agree or first.has_unknown_scales or first.evaluator_gives == "actual":
         return "inconclusive"
     return "wrong"
+
+
+def worst(samples: Sequence[tuple[Verdict, Obstacle | None]]) -> Verdict:
+    """On several samples. A generated shape that the model itself cannot take does not count."""
+    verdicts = [each for each, obstacle in samples if obstacle is not Obstacle.INVALID_SHAPE]
+    return min(verdicts, key=WORST_FIRST.index, default="inconclusive")
 
 
 def obstacle_in(agreement: Agreement | None) -> Obstacle | None:

@@ -38,6 +38,7 @@ OBSTACLES = {
     ),
     Obstacle.REFERENCE_FAILS: ("The reference cannot judge this model: {detail}", ""),
     Obstacle.INVALID_MODEL: ("The reference cannot run the model; it stops at {detail}.", ""),
+    Obstacle.INVALID_SHAPE: ("The reference cannot run it: {detail}", ""),
     Obstacle.NOT_COMPARED: ("No fault was found, but the outputs {lacking} were not compared.", ""),
     Obstacle.ALL_NAN: (
         "The reference gives only NaN too, so a fault could not show.{nan}",

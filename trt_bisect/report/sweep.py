@@ -8,24 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trt_bisect.backends.base import Capabilities
-from trt_bisect.judge.verdict import Verdict
+from trt_bisect.judge.verdict import WORST_FIRST, Verdict
 from trt_bisect.report import advice, layout, words
 from trt_bisect.report.data import json_safe
 from trt_bisect.report.page import render
 from trt_bisect.report.page.shape_map import shape_map
-from trt_bisect.search.check import Point
+from trt_bisect.report.points import Point
 from trt_bisect.tensors import format_shape
 
 FORMAT_VERSION = 1
-_WORST_FIRST: tuple[Verdict, ...] = (
-    "fails",
-    "wrong",
-    "overflow",
-    "undefined",
-    "unchecked",
-    "match",
-    "inconclusive",
-)
 _LONGEST_MESSAGE = 300
 
 
@@ -40,10 +31,15 @@ class Sweep:
     """
 
     def __init__(
-        self, points: Sequence[Point], target: Capabilities, reference: Capabilities, builds: int
+        self,
+        points: Sequence[Point],
+        verdict: Verdict,
+        target: Capabilities,
+        reference: Capabilities,
+        builds: int,
     ) -> None:
         self.points = list(points)
-        self.verdict: Verdict = min((point.verdict for point in points), key=_WORST_FIRST.index)
+        self.verdict: Verdict = verdict
         self.builds = builds
         self._target = f"{target.description}. Latency: {target.timing}."
         self._reference = (
@@ -56,7 +52,7 @@ class Sweep:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        worst_last = sorted(self.points, key=lambda each: -_WORST_FIRST.index(each.verdict))
+        worst_last = sorted(self.points, key=lambda each: -WORST_FIRST.index(each.verdict))
         grid = shape_map(worst_last)
         return render.fragment("sweep", section=self._section(), map=grid, rows=self._rows())
 
@@ -77,7 +73,7 @@ class Sweep:
 
     def _section(self) -> layout.Section:
         counts = Counter(point.verdict for point in self.points)
-        shares = ", ".join(f"{counts[each]} {each}" for each in _WORST_FIRST if counts[each])
+        shares = ", ".join(f"{counts[each]} {each}" for each in WORST_FIRST if counts[each])
         first = {point.verdict: point.message for point in reversed(self.points) if point.message}
         paragraphs = [(verdict.title(), text[:_LONGEST_MESSAGE]) for verdict, text in first.items()]
         paragraphs += [("Target", self._target), ("Reference", self._reference)]

@@ -98,7 +98,7 @@ class Result:
     """In graph order."""
     agreement: Agreement | None = None
     obstacle: Obstacle | None = None
-    detail: str = ""
+    detail: str | None = None
     """The message, node or outputs that the obstacle is about."""
     stopped: str | None = None
     sample: int = 0

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trt_bisect.search.check import Point
+from trt_bisect.report.points import Point
 from trt_bisect.tensors import Shape
 
 

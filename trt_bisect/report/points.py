@@ -1,0 +1,50 @@
+"""One shape of a sweep, as users see it."""
+
+from dataclasses import dataclass
+
+from trt_bisect.graph import profiles
+from trt_bisect.judge.verdict import Verdict
+from trt_bisect.loading.case import Case
+from trt_bisect.report import reasons
+from trt_bisect.search.check import Swept
+from trt_bisect.search.result import Result
+from trt_bisect.tensors import Shape, Tensors
+from trt_bisect.trials.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Point:
+    shapes: dict[str, Shape]
+    """By input name. For a shape tensor that the profile ranges over, its values."""
+    verdict: Verdict
+    relative_error: float | None = None
+    """The largest over the outputs."""
+    target_ms: float | None = None
+    reference_ms: float | None = None
+    message: str | None = None
+    """Why it fails, or why no values were compared."""
+
+
+def point(case: Case, sample: Tensors, swept: Swept) -> Point:
+    ranged = case.profiles[0] if case.profiles else {}
+    shapes = {
+        name: profiles.extent(case.graph.inputs[name], array) if name in ranged else array.shape
+        for name, array in sample.items()
+    }
+    times = _milliseconds(swept.actual), _milliseconds(swept.expected)
+    return Point(shapes, swept.result.verdict, swept.relative_error, *times, _message(swept.result))
+
+
+def _message(result: Result) -> str | None:
+    if not result.diagnoses:
+        return reasons.of_result(result)[0] or None
+    evidence = result.diagnoses[0].evidence
+    if evidence.failure:
+        return evidence.failure.message
+    why = reasons.why(evidence)
+    return f"At '{evidence.cause.node}': {why}" if evidence.cause else why
+
+
+def _milliseconds(outcome: Outcome) -> float | None:
+    seconds = outcome.latencies[0] if outcome.latencies else None
+    return None if seconds is None else seconds * 1e3

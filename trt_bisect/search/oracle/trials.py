@@ -80,6 +80,10 @@ class Trials:
     def runs_per_build(self) -> int:
         return _RUNS_PER_BUILD if self.session.target.capabilities.builds_once else 1
 
+    @property
+    def is_busy(self) -> bool:
+        return any(not x.build.so_far for each in self._prefetched.values() for x in each)
+
     def prefetch(self, requests: Iterable[Request]) -> None:
         """Start on these, the likeliest first, and stop all others. One worker reads none."""
         if (width := self.session.target.width) == 1:

@@ -6,6 +6,7 @@ another defect. A search that accepted any error would drift to those, and blame
 
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 # Runs the steps that come after this one, `confirm` and `classify`.
 Confirm: TypeAlias = Callable[[Fault], Fault]
+_Started: TypeAlias = tuple[Oracle, frozenset[str]]
 
 # An error this many times its allowance is beyond doubt. A smaller one may fade by half at most.
 _CLEAR_MARGIN = 10.0
@@ -83,10 +85,18 @@ class EditOracle:
         return cutter
 
     def in_turn(self, candidates: Iterable[Candidate | None]) -> Iterator[Fault | None]:
-        """For each candidate, the fault as it shows it, or None."""
+        """For each candidate, the fault as it shows it, or None.
+
+        While the next one builds, those after it are started. Leaving early cancels them.
+        """
+        width, started = self._oracle.session.target.width, deque[_Started | None]()
         for candidate in candidates:
-            oracle = candidate and self._oracle_for(candidate)
-            yield self._shown(oracle, candidate.suspects) if candidate and oracle else None
+            started.append(candidate and self._start(candidate))
+            while started and not (
+                started[0] and started[0][0].trials.is_busy and sum(map(bool, started)) < width
+            ):
+                yield self._shown(started.popleft())
+        yield from map(self._shown, started)
 
     def has_drifted(self, edited: Fault) -> bool:
         """Whether it fails without the culprit too, as the original did not.
@@ -120,7 +130,7 @@ class EditOracle:
         evidence = Evidence(trial.failure, effect=earlier.effect, reduced_from=earlier)
         return Fault(replace(oracle, failure=trial.failure), trial, evidence, self.origin, suspects)
 
-    def _oracle_for(self, candidate: Candidate) -> Oracle | None:
+    def _start(self, candidate: Candidate) -> _Started | None:
         """None if it is not worth a build."""
         test_case, suspects = candidate
         if suspects and suspects.isdisjoint(node.name for node in test_case.model.graph.node):
@@ -128,12 +138,15 @@ class EditOracle:
         cutter = self.valid(test_case)
         if cutter is None or (self._reads_inputs and not _reads_inputs(cutter, suspects)):
             return None
-        return self._oracle.on(cutter)
+        oracle = self._oracle.on(cutter)
+        oracle.prefetch([_all_of(cutter)])
+        return oracle, suspects
 
-    def _shown(self, oracle: Oracle, suspects: frozenset[str]) -> Fault | None:
-        trial = oracle.failing(_all_of(oracle.cutter))
-        fault = trial and self._fault(oracle, trial, suspects)
-        return fault if fault and self._has_same_cause(fault) else None
+    def _shown(self, started: _Started | None) -> Fault | None:
+        if not started or not (trial := started[0].failing(_all_of(started[0].cutter))):
+            return None
+        fault = self._fault(started[0], trial, started[1])
+        return fault if self._has_same_cause(fault) else None
 
     def _has_same_cause(self, edited: Fault) -> bool:
         graph, trial = edited.cutter.graph, edited.trial

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import trt_bisect as tb
+from trt_bisect.trials.counts import Counts
 
 
 def run_case(folder, save, **options):
@@ -21,7 +22,7 @@ def run_case(folder, save, **options):
     try:
         report = tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)
     except tb.BisectError as error:
-        return (f"`{folder.name}`", f"error: {error}", "", "", "", "", ""), None
+        return (f"`{folder.name}`", f"error: {error}", "", "", "", "", ""), None, Counts()
     seconds = time.perf_counter() - started
     verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
     culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
@@ -40,7 +41,7 @@ def run_case(folder, save, **options):
         (save / f"{folder.name}.json").write_text(report.to_json())
         if report.reproducer:
             report.reproducer.save(save / folder.name)
-    return row, json.loads(report.to_json())["target"]
+    return row, json.loads(report.to_json())["target"], report._counts
 
 
 def size(finding):
@@ -75,7 +76,7 @@ def main():
         args.save.mkdir(parents=True)
     print("| Case | Verdict | Culprit | Reproducer nodes | Workaround | Builds | Seconds |")
     print("|---|---|---|---|---|---|---|")
-    targets = set()
+    targets, total = set(), Counts()
     steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
     steps["workaround"] = not args.no_workaround
     limits = {"timeout": args.timeout, "max_seconds": args.max_seconds, "cache": None}
@@ -83,10 +84,15 @@ def main():
     sides = {"target": target, "reference": tb.OnnxRuntime(args.reference)}
     run = partial(run_case, save=args.save, **sides, **limits, **steps)
     with ProcessPoolExecutor(args.jobs) as pool:
-        for row, description in pool.map(run, folders):
+        for row, description, counts in pool.map(run, folders):
             print("|", " | ".join(map(str, row)), "|", flush=True)
             targets.add(description)
+            total.builds.update(counts.builds)
+            total.gains.update(counts.gains)
     print(f"\n{', '.join(targets - {None})}; {args.jobs} at once. *: not known to be minimal.")
+    print("\n| Reduction pass | Builds | Gains |\n|---|---|---|")
+    for name, builds in total.builds.items():
+        print(f"| `{name}` | {builds} | {total.gains[name]} |")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from trt_bisect.loading.case import load_case
 from trt_bisect.pipeline import search
 from trt_bisect.report.story import Sides
 from trt_bisect.search.session import Session, Steps
+from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
 
 TIMEOUT = 60
@@ -41,8 +42,8 @@ def run_seeds(seeds, save):
         for seed in seeds:
             case, before = load_case(*random_graph(seed, dynamic=seed % 4 == 3)), target.builds
             result = search(Session(case, target, *references, Tolerance(), ONLY_LOCATE))
-            builds = target.builds - before
-            sides = Sides(target.as_started, first.as_started, builds, backend, TIMEOUT)
+            counts = Counts(target.counts.sizes[before:])
+            sides = Sides(target.as_started, first.as_started, counts, backend, TIMEOUT)
             reports.append(shown(seed, tb.Report(result, case, sides), save))
     return reports
 

@@ -16,7 +16,6 @@ from onnx import TensorProto, helper, numpy_helper
 
 import trt_bisect as tb
 from benchmarks import grafts
-from benchmarks.watch import watching
 from tests import targets
 
 
@@ -64,8 +63,7 @@ def measure(nodes, is_hidden, args):
     wall, own = time.perf_counter(), time.process_time()
     with tempfile.TemporaryDirectory() as cache:
         call = partial(tb.bisect, model, target=target, cache=cache, workers=args.workers)
-        with watching() as seen:
-            report = call()
+        report = call()
         wall, own = time.perf_counter() - wall, time.process_time() - own
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         assert call().builds == 0
@@ -74,7 +72,7 @@ def measure(nodes, is_hidden, args):
     page = f"{len(report._repr_html_()) // 1000} kB in {time.perf_counter() - started:.1f} s"
     return (
         f"| {nodes} | {'hidden' if is_hidden else 'shown'} | {report.builds} "
-        f"| {seen.nodes / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} | {page} |"
+        f"| {sum(report._counts.sizes) / nodes:.1f} | {own:.1f} | {peak} | {wall:.0f} | {page} |"
     )
 
 

@@ -19,7 +19,6 @@ import onnx
 
 import trt_bisect as tb
 from benchmarks import grafts, peer
-from benchmarks.watch import watching
 from tests.models import CASES, ONLY_LOCATE
 from trt_bisect.backends.base import Job
 from trt_bisect.backends.stopwatch import Stopwatch
@@ -79,25 +78,20 @@ def reproducer_cells(model, inputs, target):
 def ours(case, folder, target, options):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         least, description = fresh.submit(floor, folder, target).result()
-    with watching() as seen:
-        logger.debug("Starting")
-        report = tb.bisect(
-            folder / "model.onnx",
-            folder / "inputs.npz",
-            target=target,
-            cache=folder / "cache",
-            **options,
-        )
-        returned = time.perf_counter() - seen.started
-        logger.debug("Returned: %s", report)
+    logger.debug("Starting")
+    model, inputs, started = folder / "model.onnx", folder / "inputs.npz", time.perf_counter()
+    report = tb.bisect(model, inputs, target=target, cache=folder / "cache", **options)
+    returned, counts = time.perf_counter(), report._counts
+    logger.debug("Returned: %s", report)
     culprit, cells, later = report.culprit and report.culprit.name, ("", ""), ""
-    seconds, builds, nodes, size = seen.first or (returned, report.builds, seen.nodes, "")
+    clock, builds, size = counts.confirmed[0] if counts.confirmed else (returned, report.builds, "")
+    seconds, returned, nodes = clock - started, returned - started, sum(counts.sizes[:builds])
     if report.reproducer:
         model, inputs = report.reproducer.model, report.reproducer.inputs
         cells = size, reproducer_cells(model, inputs, target)[1]
-        later = "; ".join(f"{step}: {took:.1f} s" for step, took in seen.steps.items())
+        later = "; ".join(f"{step}: {took:.1f} s" for step, took in counts.seconds.items())
         later += f" ({'found' if report.workaround else 'none found'})."
-        later += f" In all, {report.builds} builds of {seen.nodes} nodes."
+        later += f" In all, {report.builds} builds of {sum(counts.sizes)} nodes."
     answer = f"{report.verdict} at `{culprit}`" if culprit else report.verdict
     if case.fault and culprit != case.fault[2]:
         answer += " (not the graft)"

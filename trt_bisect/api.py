@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -275,7 +276,9 @@ def _search(
         judge = Reference(first, plan.memory)
         result = search(Session(case, tested, judge, evaluator, plan.tolerance, plan.steps))
         started = tested.as_started, first.as_started
-        return Report(result, case, Sides(*started, tested.builds, backend, timeout, plan.saved))
+        return Report(
+            result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)
+        )
 
 
 def _backend(given: Backend | RunFunction) -> Backend:

@@ -16,7 +16,6 @@ import pytest
 
 import trt_bisect as tb
 from benchmarks.scaling import residual_model
-from benchmarks.watch import watching
 from tests import targets
 from tests.models import bisect_case, chain, locate, node_names, normal, parse
 from tests.targets import Planted
@@ -25,6 +24,7 @@ from trt_bisect.backends.base import Capabilities
 from trt_bisect.backends.cuda import devices_among
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
+from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
@@ -88,7 +88,7 @@ def test_the_report_is_the_same_with_more_workers(target):
 @pytest.mark.parametrize(
     "fault", [Planted("add12"), targets.fused("mul12", "add12")], ids=["shown", "hidden"]
 )
-def test_a_fault_is_confirmed_while_the_marked_model_still_builds(tmp_path, fault):
+def test_a_fault_is_confirmed_while_the_marked_model_still_builds(tmp_path, monkeypatch, fault):
     confirmed, tally = tmp_path / "confirmed", tmp_path / "marked"
 
     def slow_when_marked(model, inputs, profile):
@@ -100,9 +100,8 @@ def test_a_fault_is_confirmed_while_the_marked_model_still_builds(tmp_path, faul
                 print(confirmed.exists(), file=file)
         return fault(model, inputs, profile)
 
-    with watching() as seen:
-        seen.addFilter(lambda record: "Confirmed" in record.msg and confirmed.touch())
-        report = locate(residual_model(80), target=slow_when_marked, workers=4)
+    monkeypatch.setattr(Counts, "confirm", lambda *_: confirmed.touch())
+    report = locate(residual_model(80), target=slow_when_marked, workers=4)
     assert [each.culprit.name for each in report.findings] == ["add12"]
     assert tally.read_text().split() == ["True"]
 
@@ -117,10 +116,9 @@ def test_a_segment_that_no_output_needs_is_not_blamed():
 
 def test_nodes_built_stay_few_and_a_second_call_builds_nothing(tmp_path):
     options = {"target": targets.fused("mul66", "add66"), "workers": 4, "cache": tmp_path}
-    with watching() as seen:
-        report = tb.bisect(residual_model(400), **options)
-    assert (report.culprit.name, len(seen.sizes)) == ("add66", report.builds)
-    assert seen.nodes <= 8 * 400
+    report = tb.bisect(residual_model(400), **options)
+    assert report.culprit.name == "add66"
+    assert sum(report._counts.sizes) <= 8 * 400
     assert tb.bisect(residual_model(400), **options).builds == 0
 
 

@@ -78,7 +78,7 @@ class Report:
         if result.fix and sides.backend:
             self.workaround = workaround.workaround_for(result.fix, case.graph.model, sides.backend)
         self.hints = list(result.hints)
-        self.builds = sides.builds
+        self.builds, self._counts = sides.builds, sides.counts
         self.log = result.log
         pairs = list(zip(result.diagnoses, self.findings, strict=True))
         blamed = (found.inside or finding.culprit for found, finding in pairs)

@@ -1,7 +1,7 @@
 """Choose what a report says, and in which order."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.loading.case import Case
@@ -9,6 +9,7 @@ from trt_bisect.report import advice, reasons, words, workaround
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
+from trt_bisect.trials.counts import Counts
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,15 @@ class Sides:
 
     target: Capabilities
     reference: Capabilities
-    builds: int = 0
+    counts: Counts = field(default_factory=Counts)
     backend: Backend | None = None
     timeout: float | None = None
     saved: Record | None = None
     """For a rerun, what the reproducer showed when it was saved."""
+
+    @property
+    def builds(self) -> int:
+        return len(self.counts.sizes)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from trt_bisect.judge.evidence import Doubt, Evidence, Obstacle
+from trt_bisect.judge.evidence import Doubt, Effect, Evidence, Obstacle
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
@@ -57,13 +57,22 @@ class Findings:
         self._reducers.append(Reducer(Fault.of(oracle, trial)))
         return self._reducers[-1]
 
+    def settle(self, reducer: Reducer, effect: Effect) -> None:
+        """Record what a confirmed fault does to the user's model."""
+        reducer.keep(reducer.best.knowing(effect=effect))
+        if counts_against_model(reducer.best.evidence):
+            self._session.target.counts.confirm(
+                size := len(reducer.cutter.real_nodes(reducer.nodes))
+            )
+            logger.info("Confirmed a fault in %d nodes", size)
+
     @contextlib.contextmanager
     def extra_step(self, name: str) -> Iterator[None]:
         """A fault that took an hour to confirm must not be lost to an error in a later step."""
         started = time.monotonic()
         try:
             yield
-            logger.info("%s took %.1f s", name, time.monotonic() - started)
+            self._session.target.counts.seconds[name] += time.monotonic() - started
         except BudgetSpent:
             raise
         except Exception as error:

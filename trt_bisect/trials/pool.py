@@ -67,7 +67,8 @@ class Pool:
         self.capabilities: Future[Capabilities] = Future()
         self.most = float("inf")
         """Lowered for good when a worker cannot start, or builds get in each other's way."""
-        self.builds = 0
+        self.sizes: list[int] = []
+        """The number of nodes in each build that was started."""
 
     def grow(self, width: int) -> None:
         """Start workers up to this many, without waiting for them."""
@@ -197,7 +198,7 @@ class Pool:
                 raise error
             seat.is_used, capabilities = True, self.capabilities.result()
             with self._changed:
-                self.builds += capabilities.builds_for(task.job)
+                self.sizes += [task.nodes] * capabilities.builds_for(task.job)
             outcome: Outcome | Exception = seat.worker.run(
                 task.job, task.timeout, is_unwanted, fresh=task.fresh
             )

@@ -20,6 +20,7 @@ from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.budget import Budget
 from trt_bisect.trials.cache import Cache
+from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
@@ -85,6 +86,7 @@ class Runner:
         self._is_replaying = self._cache is not None
         self.weight_bytes = 0
         """The size of the largest model to come, which limits the number of workers."""
+        self.counts = Counts(self._pool.sizes)
         self.trials = 0
         """Builds asked for. Unlike `builds`, it leaves out the unwanted and counts the recalled."""
         self.recalled = 0
@@ -112,7 +114,7 @@ class Runner:
     @property
     def builds(self) -> int:
         """All that were started, wanted or not."""
-        return self._pool.builds
+        return len(self._pool.sizes)
 
     @property
     def workers(self) -> int:

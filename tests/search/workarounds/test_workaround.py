@@ -6,7 +6,6 @@ import pytest
 
 import trt_bisect as tb
 from benchmarks.scaling import residual_model
-from benchmarks.watch import watching
 from tests import targets
 from tests.models import CASES, bisect_case, chain, normal, parse, text
 from tests.targets import Planted
@@ -68,10 +67,9 @@ def test_in_a_large_model_marks_are_chosen_before_the_whole_is_built():
             "mul12" in marked and targets.find(model, "matmul12") and "matmul12" not in marked
         )
 
-    with watching() as seen:
-        report = tb.bisect(residual_model(120), target=Planted("add12", when), **QUICK)
+    report = tb.bisect(residual_model(120), target=Planted("add12", when), **QUICK)
     assert "Mark 'matmul12', 'mul12' as outputs" in text(report)
-    assert seen.sizes.count(120) == 3  # Untouched, marked, and the proof.
+    assert report._counts.sizes.count(120) == 3  # Untouched, marked, and the proof.
 
 
 def test_the_fewest_nodes_go_to_fp32():

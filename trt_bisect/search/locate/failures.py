@@ -19,10 +19,10 @@ def each_failure(whole: Whole, findings: Findings) -> Iterator[Reducer]:
         found = reducer.best
         if first is not None and (found.culprit is None or found.culprit < first):
             # The verdict is about the failure that the user has. This one may come of cutting.
-            reducer.keep(found.knowing(effect="absent"))
+            findings.settle(reducer, "absent")
             findings.note(f"With that cut out, the rest fails too: {trial.failure.message}")
             return
-        reducer.keep(found.knowing(effect="present" if first is None else "behind"))
+        findings.settle(reducer, "present" if first is None else "behind")
         left, first = left - found.nodes, found.culprit if first is None else first
         rest = cutter.runnable(left)
         if found.culprit is None or found.culprit in rest.nodes or not rest.nodes:

@@ -1,6 +1,5 @@
 """Find each independent fault in a model that runs."""
 
-import logging
 from collections.abc import Generator, Iterable, Iterator
 
 from trt_bisect.judge.difference import gap
@@ -13,8 +12,6 @@ from trt_bisect.search.oracle import Trial
 from trt_bisect.search.oracle.marking import Scan, first_request, scan
 from trt_bisect.search.reduce import Reducer, small_windows
 from trt_bisect.search.subgraph import Subgraph
-
-logger = logging.getLogger(__name__)
 
 _MOST_FINDINGS = 10
 _MOST_UNCONFIRMED = 4
@@ -113,7 +110,7 @@ class WrongValues:
             # The outputs are wrong, so something is, even if no subgraph behaves quite as they do.
             self._followed.append(reducer := self._findings.follow(self._oracle, self._whole))
             yield reducer
-            reducer.keep(reducer.best.knowing(effect="present"))
+            self._findings.settle(reducer, "present")
 
     def _find_the_explanation(self) -> None:
         """If one fault accounts for everything, another that should have shown is not there."""
@@ -126,11 +123,10 @@ class WrongValues:
 
     def _follow(self, trial: Trial) -> Iterator[Reducer]:
         yield (reducer := self._findings.follow(self._oracle, trial))
-        found = reducer.best.knowing(effect=self._replay.effect(reducer.best))
-        reducer.keep(found)
+        self._findings.settle(reducer, self._replay.effect(reducer.best))
+        found = reducer.best
         self._left -= set(self._cutter.main_nodes(found.nodes))
         if counts_against_model(found.evidence):
-            logger.info("Confirmed a fault in %d nodes", len(self._cutter.real_nodes(found.nodes)))
             # What spoils one subgraph by itself may be what spoilt the earlier ones.
             for earlier in self._followed if found.blame.is_set_up else ():
                 earlier.keep(earlier.best.knowing(effect="absent"))

@@ -17,16 +17,9 @@ _MOST_UNCLEAR = 3
 
 
 def reduce_by_cuts(reducer: Reducer) -> None:
-    cutter, hangs = reducer.cutter, reducer.best.evidence.hangs
     reducer.best.oracle.session.target.progress.enter("Bisecting")
-    follow_the_error(reducer)
-    step_into_windows(reducer)
-    bisect_both_ends(reducer)
-    is_done = thin(reducer, cutter.main_nodes, cutter.with_support, is_patient=not hangs)
-    split_off_arithmetic(reducer)
-    is_done = thin(reducer, cutter.real_nodes, set, is_patient=is_done and not hangs)
-    keep_only_constants(reducer)
-    reducer.keep(reducer.best.knowing(is_fully_cut=is_done))
+    for each in CUT_PASSES:
+        reducer.run(each, reducer)
 
 
 def follow_the_error(reducer: Reducer) -> None:
@@ -62,14 +55,49 @@ def bisect_both_ends(reducer: Reducer) -> None:
         follow_the_error(reducer)
 
 
-def thin(
+def thin_main_nodes(reducer: Reducer) -> None:
+    is_done = _thin(reducer, reducer.cutter.main_nodes, reducer.cutter.with_support)
+    reducer.keep(reducer.best.knowing(is_fully_cut=is_done))
+
+
+def thin_all_nodes(reducer: Reducer) -> None:
+    is_done = _thin(reducer, reducer.cutter.real_nodes, set, reducer.best.evidence.is_fully_cut)
+    reducer.keep(reducer.best.knowing(is_fully_cut=is_done))
+
+
+def split_off_arithmetic(reducer: Reducer) -> None:
+    """The fault may need none of the weight and shape arithmetic, or lie wholly in it."""
+    main = reducer.cutter.main_nodes(reducer.nodes)
+    if reducer.cut_to(main).nodes != reducer.nodes:
+        reducer.first([main, reducer.cutter.real_nodes(reducer.nodes.difference(main))])
+
+
+def keep_only_constants(reducer: Reducer) -> None:
+    """A Constant has attributes to trip over too."""
+    constants = reducer.nodes.difference(reducer.cutter.real_nodes(reducer.nodes))
+    if reducer.best.trial.failure and reducer.offer(constants):
+        _thin(reducer, sorted, set)
+
+
+CUT_PASSES = (
+    follow_the_error,
+    step_into_windows,
+    bisect_both_ends,
+    thin_main_nodes,
+    split_off_arithmetic,
+    thin_all_nodes,
+    keep_only_constants,
+)
+
+
+def _thin(
     reducer: Reducer,
     removable: Callable[[Iterable[int]], Sequence[int]],
     complete: Callable[[Iterable[int]], set[int]],
-    *,
-    is_patient: bool,
+    is_patient: bool = True,
 ) -> bool:
     """Cut out ever shorter runs of nodes, until none can go. False if it gave up."""
+    is_patient &= not reducer.best.evidence.hangs
     patience = (_PATIENCE if is_patient else _SHORT_PATIENCE) * reducer.best.oracle.tries
     length, until, before = len(removable(reducer.nodes)), reducer.builds + patience, None
     while length > 1 or reducer.nodes != before:
@@ -87,20 +115,6 @@ def thin(
             follow_the_error(reducer)
             runs, until = runs[taken + 1 :], reducer.builds + patience
     return True
-
-
-def split_off_arithmetic(reducer: Reducer) -> None:
-    """The fault may need none of the weight and shape arithmetic, or lie wholly in it."""
-    main = reducer.cutter.main_nodes(reducer.nodes)
-    if reducer.cut_to(main).nodes != reducer.nodes:
-        reducer.first([main, reducer.cutter.real_nodes(reducer.nodes.difference(main))])
-
-
-def keep_only_constants(reducer: Reducer) -> None:
-    """A Constant has attributes to trip over too."""
-    constants = reducer.nodes.difference(reducer.cutter.real_nodes(reducer.nodes))
-    if reducer.best.trial.failure and reducer.offer(constants):
-        thin(reducer, sorted, set, is_patient=True)
 
 
 def small_windows(cutter: Cutter, nodes: Iterable[int]) -> list[set[int]]:

@@ -9,7 +9,7 @@ import hashlib
 import logging
 import math
 import pickle
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from trt_bisect.graph import bodies, resize, rewire, types, walk
 from trt_bisect.graph.index import Graph
@@ -41,6 +41,10 @@ class Editor:
     @property
     def cutter(self) -> Cutter:
         return self.best.cutter
+
+    def run(self, *passes: "Callable[[Editor], None]") -> None:
+        for each in passes:
+            self._reducer.run(each, self)
 
     def first(self, test_cases: Iterable[TestCase], suspects: Collection[str] = ()) -> int | None:
         """Keep the first that is smaller and still fails, and say which that was.

@@ -68,13 +68,12 @@ def _run_passes(editor: Editor) -> list[Fault]:
     with_nodes, with_tensors = _kinds(editor.oracle.origin)
     if with_tensors:
         if not editor.oracle.origin.evidence.needs_dynamic_shape:
-            tensors.make_static(editor)
+            editor.run(tensors.make_static)
         # Now, since later cuts make inputs whose ranges depend on each other.
-        tensors.narrow_profile(editor)
+        editor.run(tensors.narrow_profile)
     stages = [_remove_nodes(editor) if with_nodes else editor.best]
     while with_tensors and (len(stages) == 1 or _count(stages[-1]) != _count(stages[-2])):
-        tensors.narrow_profile(editor)
-        tensors.shrink_dimensions(editor)
+        editor.run(tensors.narrow_profile, tensors.shrink_dimensions)
         stages.append(_remove_nodes(editor) if with_nodes else editor.best)
     return list(dict.fromkeys(stages))
 
@@ -84,8 +83,7 @@ def _remove_nodes(editor: Editor) -> Fault:
     before = None
     while editor.best is not before:
         before = editor.best
-        for each in NODE_PASSES:
-            each(editor)
+        editor.run(*NODE_PASSES)
     return editor.best
 
 

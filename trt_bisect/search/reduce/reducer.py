@@ -8,11 +8,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph
 
+_Given = TypeVar("_Given")
 _NOTHING = Subgraph(frozenset())
 
 
@@ -22,8 +24,7 @@ class OutOfPatience(Exception):
 
 class Reducer:
     def __init__(self, start: Fault) -> None:
-        self._target = start.oracle.session.target
-        self.keep(start)
+        self._target, self._best, self._gains = start.oracle.session.target, start, 0
 
     @property
     def best(self) -> Fault:
@@ -42,7 +43,14 @@ class Reducer:
         """Those asked for, which is the same with any number of workers and any cache."""
         return self._target.trials
 
+    def run(self, reduction_pass: Callable[[_Given], object], given: _Given) -> None:
+        builds, gains, counts = self.builds, self._gains, self._target.counts
+        reduction_pass(given)
+        counts.builds[reduction_pass.__name__] += self.builds - builds
+        counts.gains[reduction_pass.__name__] += self._gains - gains
+
     def keep(self, fault: Fault) -> None:
+        self._gains += fault.trial is not self._best.trial
         self._best = fault
         self._target.progress.nodes = len(self.cutter.real_nodes(self.nodes))
 

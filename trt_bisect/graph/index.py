@@ -61,6 +61,11 @@ class Graph:
         """The nodes and all that depend on them."""
         return reachable(nodes, self.children)
 
+    def quantising(self) -> list[int]:
+        """The Q/DQ nodes."""
+        ops = (node.op_type.lower() for node in self.nodes)
+        return [index for index, op in enumerate(ops) if op.endswith("quantizelinear")]
+
     def data_free(self, *, shapes: bool, also: Collection[str] = ()) -> set[str]:
         """Tensors computed from weights alone or, with `shapes`, from weights and shapes."""
         known = {*self.weights, *self.sparse_weights, *also}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from google.protobuf.message import Message
 from onnx import ModelProto
 
-from trt_bisect.graph import edit
+from trt_bisect.graph import edit, walk
 
 _METADATA = frozenset(
     """denotation device_configurations doc_string metadata_props quantization_annotation
@@ -36,6 +36,11 @@ def without_metadata(model: ModelProto) -> ModelProto:
     for message in _messages(result):
         for name in _METADATA.intersection(message.DESCRIPTOR.fields_by_name):
             message.ClearField(name)
+    used = {*walk.STANDARD_DOMAINS, *(node.domain for node in walk.every_node(result))}
+    for owner in (result, *result.functions):
+        imports = [each for each in owner.opset_import if each.domain in used]
+        del owner.opset_import[:]
+        owner.opset_import.extend(imports)
     return result
 
 

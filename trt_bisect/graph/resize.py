@@ -1,6 +1,6 @@
-"""Make the fixed dimensions of a model's inputs and weights smaller."""
+"""Make the dimensions of a model's inputs and weights smaller."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +8,8 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from trt_bisect.graph import bodies, edit, external, types, walk
 from trt_bisect.graph.index import Graph
-from trt_bisect.graph.profiles import ranged_by_value, set_bounds
-from trt_bisect.tensors import Array, Profile, Tensors
+from trt_bisect.graph.profiles import Place, needs_entry, ranged_by_value, set_bounds
+from trt_bisect.tensors import Array, Profile, Shape, Tensors
 
 # The operand in which each op takes sizes.
 _SIZES = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Split": 1, "TopK": 1}
@@ -89,3 +89,20 @@ def resized(
             for profile in narrower:
                 set_bounds(profile, (slot.tensor, slot.index), (size, size, size))
     return model, {name: arrays.get(name, array) for name, array in inputs.items()}, narrower
+
+
+def with_range(
+    model: ModelProto, inputs: Tensors, profile: Profile, group: Sequence[Place], sizes: Shape
+) -> tuple[ModelProto, Tensors, list[Profile]]:
+    """Give one dynamic dimension this min, opt, max and actual size. If all are equal, fix it."""
+    model, inputs, profile = edit.copy(model), dict(inputs), dict(profile)
+    declarations = {value.name: value for value in model.graph.input}
+    bodies.forget_sizes(model)
+    for name, axis in group:
+        set_bounds(profile, (name, axis), sizes[:3])
+        inputs[name] = inputs[name].take(range(sizes[3]), axis, mode="wrap")
+        dims = declarations[name].type.tensor_type.shape.dim
+        if dims and len(set(sizes)) == 1:
+            dims[axis].dim_value = sizes[0]
+    profile = {name: bounds for name, bounds in profile.items() if needs_entry(declarations[name])}
+    return model, inputs, [profile] if profile else []

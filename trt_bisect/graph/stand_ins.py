@@ -1,6 +1,6 @@
 """Models that have the inputs of another, and none of its nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -11,8 +11,9 @@ _FIRST_IR_WITH_PLAIN_WEIGHTS = 4
 _FIRST_OPSET_WITH_EXPAND = 8
 
 
-def copying(model: ModelProto, copied: Sequence[ValueInfoProto]) -> ModelProto:
+def copying(model: ModelProto, names: Container[str]) -> ModelProto:
     """It has the inputs of `model`, and only copies some of them to its outputs."""
+    copied = [value for value in model.graph.input if value.name in names]
     results = [helper.make_value_info(f"probe_out_{n}", x.type) for n, x in enumerate(copied)]
     nodes = [
         helper.make_node("Identity", [source.name], [result.name], result.name)

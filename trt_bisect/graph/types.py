@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper, shape_inference
+from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper, shape_inference
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.cut import declare
@@ -95,3 +95,11 @@ def _collect(model: ModelProto) -> dict[str, TensorType]:
             if types.setdefault(name, kind).element != kind.element:
                 ambiguous.add(name)
     return {name: kind for name, kind in types.items() if name not in ambiguous}
+
+
+def passes_checker(model: ModelProto) -> bool:
+    try:
+        checker.check_model(model, full_check=True)
+    except (checker.ValidationError, shape_inference.InferenceError):
+        return False
+    return True

@@ -8,8 +8,7 @@ from typing import Any
 from onnx import NodeProto
 
 from trt_bisect.graph import walk
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.evidence import Evidence
+from trt_bisect.judge import ErrorBound, Evidence
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.search.oracle import Oracle, Trial
 from trt_bisect.search.subgraph import Cutter, TestCase

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from trt_bisect.judge.evidence import Doubt, Effect, Evidence, Obstacle
+from trt_bisect.judge import Doubt, Effect, Evidence, Obstacle
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
@@ -61,9 +61,8 @@ class Findings:
         """Record what a confirmed fault does to the user's model."""
         reducer.keep(reducer.best.knowing(effect=effect))
         if counts_against_model(reducer.best.evidence):
-            self._session.target.counts.confirm(
-                size := len(reducer.cutter.real_nodes(reducer.nodes))
-            )
+            size = len(reducer.cutter.real_nodes(reducer.nodes))
+            self._session.target.counts.confirm(size)
             logger.info("Confirmed a fault in %d nodes", size)
 
     @contextlib.contextmanager

@@ -7,11 +7,10 @@ from functools import cached_property
 from onnx import ModelProto, NodeProto
 
 from trt_bisect.backends.base import Options
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.evidence import Agreement, Evidence, Obstacle
+from trt_bisect.graph import Graph
+from trt_bisect.judge import Agreement, Evidence, Obstacle
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
-from trt_bisect.search.oracle import Trial
-from trt_bisect.search.oracle.marking import Scan
+from trt_bisect.search.oracle import Scan, Trial
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Profile, Tensors
 

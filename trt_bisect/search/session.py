@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge import Reference, Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.trials.runner import Runner
 

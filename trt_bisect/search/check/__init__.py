@@ -3,5 +3,3 @@
 from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.model import check
 from trt_bisect.search.check.sweep import Swept, sweep_shapes
-
-__all__ = ["Swept", "check", "check_outputs", "sweep_shapes"]

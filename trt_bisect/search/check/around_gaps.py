@@ -9,12 +9,9 @@ from typing import TypeAlias
 
 from onnx import TensorProto, ValueInfoProto, helper
 
-from trt_bisect.graph import cut, edit, types
-from trt_bisect.graph.index import Graph
+from trt_bisect.graph import Graph, cut, edit, types
 from trt_bisect.graph.profiles import spanning
-from trt_bisect.judge.evidence import Obstacle
-from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge import Obstacle, ReferenceFailed, Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.generate import generate
 from trt_bisect.search.oracle import Oracle
@@ -51,12 +48,8 @@ def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | N
     used = dict.fromkeys(cut.entering(graph, kept))
     taken = [name for name in used if name not in graph.inputs]
     operands = (name for index in lacking for name in graph.reads[index])
-    checked = [
-        name
-        for name in dict.fromkeys([*graph.outputs, *operands])
-        if graph.producer.get(name) in kept
-        if name in graph.outputs or name not in cutter.data_free
-    ]
+    wanted = [*graph.outputs, *(name for name in operands if name not in cutter.data_free)]
+    checked = [name for name in dict.fromkeys(wanted) if graph.producer.get(name) in kept]
     if not checked:
         return None
     declared = _declarations(cutter, [*taken, *checked])
@@ -84,9 +77,8 @@ def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | N
         dims = [least if least == most else None for least, most in zip(low, high, strict=True)]
         inputs.append(cut.declare(name, array, dims))
         profile |= {name: (low, usual, high)} if low != high else {}
-    model = cut.extract(
-        graph, kept, [x for x in inputs if x.name in used], [declared[name] for name in checked]
-    )
+    outputs = [declared[name] for name in checked]
+    model = cut.extract(graph, kept, [value for value in inputs if value.name in used], outputs)
     sample = {name: x for name, x in (cutter.sample | fed).items() if name in used}
     profile = {name: bounds for name, bounds in profile.items() if name in used}
     return Case(Graph(model), [sample], [profile] if profile else [], []), outcome.first
@@ -112,17 +104,10 @@ def _borne_out(result: Result, oracle: Oracle, rest: Case, in_place: Tensors) ->
 def _declarations(cutter: Cutter, names: Sequence[str]) -> dict[str, ValueInfoProto]:
     """Past an unknown op a type may be unknown. It is taken to be the last float type before."""
     graph, values = cutter.graph, cutter.values
-    floats = {n: kind.element for n, kind in values.types.items() if _is_float(kind)}
+    floats = {n: x.element for n, x in values.types.items() if x.element and is_float(x.dtype)}
     for reads, writes in zip(graph.reads, graph.writes, strict=True):
         element = next((floats[name] for name in reads if name in floats), TensorProto.FLOAT)
         floats |= {name: element for name in writes if name not in values.types}
-    return {
-        name: cutter.declare_output(name)
-        if name in values or name in values.types
-        else helper.make_tensor_value_info(name, floats[name], None)
-        for name in names
-    }
-
-
-def _is_float(kind: types.TensorType) -> bool:
-    return bool(kind.element) and is_float(kind.dtype)
+    guessed = {n: floats[n] for n in names if n not in values and n not in values.types}
+    declared = {name: cutter.declare_output(name) for name in names}
+    return declared | {n: helper.make_tensor_value_info(n, x, None) for n, x in guessed.items()}

@@ -4,16 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trt_bisect.backends.base import Precision
-from trt_bisect.graph import cut
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.causes.explain import explain
-from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.graph import Graph, cut
+from trt_bisect.judge import Cause, Difference, ErrorBound, Hints, ModelValues, Tolerance, explain
 from trt_bisect.judge.evidence import Evidence, Obstacle
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.judge.user_errors.hints import Hints
-from trt_bisect.judge.values import Cause, ModelValues
 from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given

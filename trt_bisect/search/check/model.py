@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trt_bisect.judge.causes.overflow import overflow_is_harmless
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.evidence import Doubt, Evidence, Obstacle
-from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge import Doubt, ErrorBound, Evidence, Obstacle, ReferenceFailed, overflow
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.around_gaps import Search, check_around_gaps
 from trt_bisect.search.check.given_outputs import check_outputs
@@ -14,8 +11,7 @@ from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import segment_requests
-from trt_bisect.search.oracle import Oracle, Request, Trial, Trials, judged
-from trt_bisect.search.oracle.marking import first_request
+from trt_bisect.search.oracle import Oracle, Request, Trial, Trials, first_request, judged
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, shape_samples
@@ -85,11 +81,8 @@ def _bound_of_whole(oracle: Oracle) -> ErrorBound:
 def _prefetch(oracle: Oracle) -> ErrorBound | None:
     """While the untouched model builds, do what will be needed if it runs."""
     case, target = oracle.session.case, oracle.session.target
-    if (
-        target.width == 1
-        or target.capabilities.cannot_run
-        or not target.capabilities.takes_any_model
-    ):
+    can = target.capabilities
+    if target.width == 1 or can.cannot_run or not can.takes_any_model:
         return None
     is_large = len(case.graph.nodes) > _WORTH_ALL_WORKERS
     target.warm_up(None if is_large else 2)
@@ -181,7 +174,7 @@ def _worst_sample(
     findings.record(whole=whole.trial, outputs=whole.trial.actual)
     assert whole.bound
     values = whole.oracle.cutter.values
-    is_harmless = not whole.trial.wrong or overflow_is_harmless(whole.bound, values)
+    is_harmless = not whole.trial.wrong or overflow.overflow_is_harmless(whole.bound, values)
     findings.record(forgives_overflow=is_harmless)
     return replace(whole, oracle=replace(whole.oracle, forgives_overflow=is_harmless))
 

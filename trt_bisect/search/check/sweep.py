@@ -2,12 +2,8 @@
 
 from typing import NamedTuple
 
-from trt_bisect.graph import edit
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.causes.explain import explain
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.evidence import Evidence, Obstacle
-from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.graph import Graph, edit
+from trt_bisect.judge import ErrorBound, Evidence, Obstacle, Reference, ReferenceFailed, explain
 from trt_bisect.loading.case import Case
 from trt_bisect.search.classify import agreeing, has_unknown_scales
 from trt_bisect.search.result import Diagnosis, Result

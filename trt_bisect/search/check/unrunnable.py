@@ -1,10 +1,7 @@
 """The evidence on a model that the reference cannot run."""
 
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.causes import undefined
-from trt_bisect.judge.evidence import Evidence, Obstacle
-from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.values import Cause
+from trt_bisect.graph import Graph
+from trt_bisect.judge import Cause, Evidence, Obstacle, Reference, undefined
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.subgraph import values_around_gaps
 from trt_bisect.tensors import Tensors

@@ -2,5 +2,3 @@
 
 from trt_bisect.search.classify.faults import classify, has_unknown_scales
 from trt_bisect.search.classify.outputs import agreeing, classify_outputs, in_detail
-
-__all__ = ["agreeing", "classify", "classify_outputs", "has_unknown_scales", "in_detail"]

@@ -4,13 +4,8 @@ from dataclasses import replace
 from typing import Literal
 
 from trt_bisect.backends.base import Capabilities
-from trt_bisect.graph import edit
-from trt_bisect.graph.index import Graph, reachable
-from trt_bisect.judge.causes import overflow
-from trt_bisect.judge.causes.explain import explain
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.values import Cause
+from trt_bisect.graph import Graph, edit, reachable
+from trt_bisect.judge import Cause, ErrorBound, Reference, ReferenceFailed, explain, overflow
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.subgraph import Subgraph
@@ -31,8 +26,7 @@ def classify(fault: Fault) -> Fault:
 
 def has_unknown_scales(target: Capabilities, graph: Graph) -> bool:
     """INT8 without Q/DQ nodes rounds by scales that are not in the model."""
-    ops = (node.op_type.lower() for node in graph.nodes)
-    return target.may_calibrate and not any(op.endswith("quantizelinear") for op in ops)
+    return target.may_calibrate and not graph.quantising()
 
 
 def _back_to_first_overflow(fault: Fault, cause: Cause) -> Fault:

@@ -7,21 +7,17 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto
 
-from trt_bisect.graph import edit
-from trt_bisect.graph.index import Graph
+from trt_bisect.graph import Graph, edit
+from trt_bisect.judge import ErrorBound, Hints, ModelValues, ReferenceFailed
 from trt_bisect.judge.causes.ties import flipped_ties
 from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.difference import Difference, distance, relative
-from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.evidence import Agreement, Evidence, Obstacle
-from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.user_errors.hints import Hints
-from trt_bisect.judge.values import ModelValues
 from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.oracle.marking import Scan
+from trt_bisect.search.oracle import Scan
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Tensors, is_float
 
@@ -31,12 +27,7 @@ _CONTRIBUTORS = 5
 
 def classify_outputs(whole: Whole, findings: Findings) -> None:
     """What the outputs of the untouched model add to the faults that were found, if any."""
-    session, trial, bound, scan = (
-        whole.oracle.session,
-        whole.trial,
-        whole.bound,
-        findings.facts.scan,
-    )
+    session, trial, bound = whole.oracle.session, whole.trial, whole.bound
     if bound is None:
         return
     breach = session.tolerance.breach(bound.expected, trial.actual)
@@ -49,11 +40,12 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
         if session.tolerance.is_given and not breach:
             findings.note("The outputs are within your tolerance all the same.")
         return
-    values, vouched = whole.oracle.cutter.values, scan.vouches_for(trial.actual)
+    values, scan = whole.oracle.cutter.values, findings.facts.scan
+    vouched = scan.vouches_for(trial.actual)
     result = agreeing(values.graph, bound.expected, trial.differences or {}, breach, vouched)
     result = in_detail(result, bound, values, scan.seen | trial.actual)
     if agreement := result.agreement:
-        shares = _contributors(bound, values, scan) if breach else []
+        shares = _shares(bound, values, scan) if breach else []
         agreement = replace(agreement, tensors_checked=len(scan.own), contributors=shares)
     findings.record(diagnoses=result.diagnoses, agreement=agreement)
     findings.note(*result.notes)
@@ -71,10 +63,8 @@ def agreeing(
         return Result([Diagnosis(Evidence(cause=cause), graph)])
     compared = {name for name, each in differences.items() if each.is_compared or name in vouched}
     floats = [np.isnan(x).all() for x in expected.values() if is_float(x.dtype) and x.size]
-    lacking, is_all_nan = (
-        [n for n in graph.outputs if n not in compared],
-        any(floats) and all(floats),
-    )
+    lacking = [name for name in graph.outputs if name not in compared]
+    is_all_nan = any(floats) and all(floats)
     return Result(agreement=Agreement(list(differences.values()), breach, lacking, is_all_nan))
 
 
@@ -87,11 +77,9 @@ def in_detail(result: Result, bound: ErrorBound, values: ModelValues, observed: 
         agreement = replace(agreement, ties=flipped_ties(values, observed, bound.precision))
     # NaN on both sides agrees, but it hides any fault, and may be what the user came about.
     if spoilt := [n for n, x in bound.expected.items() if is_float(x.dtype) and np.isnan(x).any()]:
-        agreement = replace(agreement, nan_source=_first_nan(values, spoilt))
+        agreement = replace(agreement, nan_source=(source := _first_nan(values, spoilt)))
         if obstacle_in(agreement) is not Obstacle.ALL_NAN:
-            result = result.noting(
-                f"The reference gives NaN in {spoilt} too.{agreement.nan_source}"
-            )
+            result = result.noting(f"The reference gives NaN in {spoilt} too.{source}")
     return replace(result, agreement=agreement)
 
 
@@ -106,16 +94,11 @@ def _first_nan(values: ModelValues, outputs: list[str]) -> str:
     return ""
 
 
-def _contributors(
-    bound: ErrorBound, values: ModelValues, scan: Scan
-) -> list[tuple[NodeProto, float]]:
+def _shares(bound: ErrorBound, values: ModelValues, scan: Scan) -> list[tuple[NodeProto, float]]:
     """The nodes whose own rounding, added to the reference alone, moves the outputs most."""
     graph = values.graph
-    seen = {
-        name: values.typed(name, array)
-        for name, array in scan.seen.items()
-        if name in scan.own and name in graph.producer and array.shape == values[name].shape
-    }
+    judged = {n: x for n, x in scan.seen.items() if n in scan.own and n in graph.producer}
+    seen = {n: values.typed(n, x) for n, x in judged.items() if x.shape == values[n].shape}
     rounded = [n for n in seen if is_float(seen[n].dtype) and scan.own[n].relative_error]
     rounded.sort(key=lambda name: -scan.own[name].relative_error)
     model, feeds = edit.pin(graph.model, seen)

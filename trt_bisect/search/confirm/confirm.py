@@ -9,8 +9,7 @@ from trt_bisect.judge.verdict import too_weak
 from trt_bisect.search.confirm import experiments
 from trt_bisect.search.confirm.set_up import check_set_up
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.oracle import Answer, Request
-from trt_bisect.search.oracle.marking import first_request
+from trt_bisect.search.oracle import Answer, Request, first_request
 from trt_bisect.search.reduce import Reducer, reduce_by_cuts
 from trt_bisect.search.subgraph import Subgraph
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from trt_bisect.judge.evidence import Marking, Removal, Repeats, StandIns
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.oracle import Answer, Trial
-from trt_bisect.search.oracle.marking import scan
+from trt_bisect.search.oracle import Answer, Trial, scan
 from trt_bisect.search.reduce import Reducer
 from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.tensors import identical

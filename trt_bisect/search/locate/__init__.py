@@ -10,8 +10,6 @@ from trt_bisect.search.locate.segments import segment_requests
 from trt_bisect.search.locate.wrong_values import WrongValues
 from trt_bisect.search.reduce import Reducer
 
-__all__ = ["Replay", "locate", "segment_requests"]
-
 
 def locate(whole: Whole, replay: Replay, findings: Findings) -> Iterator[Reducer]:
     """A Reducer for each fault. The caller confirms it before asking for the next.

@@ -5,10 +5,7 @@ Cutting, like marking, can cause a fault that the user's engine does not have.
 
 from collections.abc import Sequence
 
-from trt_bisect.judge.difference import gap
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.evidence import Effect
-from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge import Effect, ErrorBound, ReferenceFailed, gap
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
@@ -42,10 +39,9 @@ class Replay:
 
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
         """Whether the reference, given these faults' wrong values, gives the target's outputs."""
+        actual = self._whole.trial.actual
         try:
-            return bool(faults) and self._bound(faults).agrees(
-                self._whole.trial.actual, quick=quick
-            )
+            return bool(faults) and self._bound(faults).agrees(actual, quick=quick)
         except ReferenceFailed:
             return False
 
@@ -61,12 +57,8 @@ class Replay:
         return not self.explains([first, second]) or not graph.ancestors(ours).isdisjoint(theirs)
 
     def _wrong_tensors(self, faults: Sequence[Fault]) -> Tensors:
-        return {
-            each.tensor: fault.trial.actual[each.tensor]
-            for fault in faults
-            for each in fault.trial.wrong
-            if each.tensor in self._cutter.values
-        }
+        wrong = ((x.tensor, fault.trial.actual) for fault in faults for x in fault.trial.wrong)
+        return {name: actual[name] for name, actual in wrong if name in self._cutter.values}
 
     def _bound(self, faults: Sequence[Fault]) -> ErrorBound:
         wrong = self._wrong_tensors(faults)

@@ -44,10 +44,6 @@ def likeliest_suspect(oracle: Oracle, segments: list[Request]) -> int | None:
 
 
 def _relative_error(cutter: Cutter, trial: Trial) -> float:
-    values = cutter.values
-    errors = (
-        relative_gap(values[name], trial.actual[name])
-        for name in cut.leaving(cutter.graph, trial.subgraph.nodes)
-        if name in trial.actual and name in values
-    )
-    return max(errors, default=-math.inf)
+    values, outputs = cutter.values, cut.leaving(cutter.graph, trial.subgraph.nodes)
+    known = (name for name in outputs if name in trial.actual and name in values)
+    return max((relative_gap(values[n], trial.actual[n]) for n in known), default=-math.inf)

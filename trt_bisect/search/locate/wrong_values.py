@@ -2,14 +2,13 @@
 
 from collections.abc import Generator, Iterable, Iterator
 
-from trt_bisect.judge.difference import gap
+from trt_bisect.judge import gap
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.replay import CLEARLY, Replay
 from trt_bisect.search.locate.segments import likeliest_suspect, segment_requests
-from trt_bisect.search.oracle import Trial
-from trt_bisect.search.oracle.marking import Scan, first_request, scan
+from trt_bisect.search.oracle import Scan, Trial, first_request, scan
 from trt_bisect.search.reduce import Reducer, small_windows
 from trt_bisect.search.subgraph import Subgraph
 

@@ -1,6 +1,5 @@
 """Try a subgraph on the target. Does it show the same fault: yes, no, or could not tell?"""
 
+from trt_bisect.search.oracle.marking import Scan, first_request, scan
 from trt_bisect.search.oracle.oracle import Answer, Oracle
 from trt_bisect.search.oracle.trials import Request, Trial, Trials, judged
-
-__all__ = ["Answer", "Oracle", "Request", "Trial", "Trials", "judged"]

@@ -4,12 +4,9 @@ import logging
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from trt_bisect.graph import cut, edit
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.graph import Graph, cut, edit
+from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
 from trt_bisect.judge.memory import MemoryLimit, on_disk
-from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.search.oracle.oracle import Oracle
 from trt_bisect.search.oracle.trials import Request, Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
@@ -35,11 +32,8 @@ class Scan:
         """The outputs that the marked run gave too, if every node of that run passed."""
         if self.suspects or self.unseen or not all(x.is_compared for x in self.own.values()):
             return []
-        return [
-            name
-            for name, array in outputs.items()
-            if name in self.own and identical({name: array}, {name: self.seen[name]})
-        ]
+        judged = (name for name in outputs if name in self.own)
+        return [n for n in judged if identical({n: outputs[n]}, {n: self.seen[n]})]
 
 
 class _Marks:
@@ -109,11 +103,8 @@ def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
 def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     values, actual = oracle.cutter.values, marked.actual
     test_case = oracle.cutter.test_case(marked.subgraph)
-    every = {
-        name: values.typed(name, array)
-        for name, array in actual.items()
-        if name in values and name in values.graph.producer
-    }
+    written = values.graph.producer
+    every = {n: values.typed(n, x) for n, x in actual.items() if n in values and n in written}
     # A wrong shape or a wild index would stop the reference at the next node.
     safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
     found: dict[str, Difference] = {}

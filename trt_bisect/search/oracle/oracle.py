@@ -6,8 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trt_bisect.judge import failures
-from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge import ErrorBound, failures
 from trt_bisect.search.oracle.trials import Request, Trial, Trials
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase

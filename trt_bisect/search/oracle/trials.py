@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.graph import Graph
+from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 from trt_bisect.tensors import Tensors, identical

@@ -4,5 +4,3 @@ from trt_bisect.search.reduce.cuts import reduce_by_cuts, small_windows
 from trt_bisect.search.reduce.edits import finish, reduce_by_edits
 from trt_bisect.search.reduce.reducer import Reducer
 from trt_bisect.search.reduce.runs import in_runs
-
-__all__ = ["Reducer", "finish", "in_runs", "reduce_by_cuts", "reduce_by_edits", "small_windows"]

@@ -12,13 +12,9 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import ModelProto
 
 from trt_bisect.graph import types, walk
-from trt_bisect.judge.causes.explain import explain
-from trt_bisect.judge.evidence import Evidence
-from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge import Evidence, ReferenceFailed, explain
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
@@ -52,7 +48,7 @@ class EditOracle:
         trial = replace(origin.trial, subgraph=cutter.whole)
         self.start = self._fault(self._oracle.on(cutter), trial, suspects)
         # An edit is held to whatever the original met.
-        self._checks = _passes_checker(cutter.graph.model)
+        self._checks = types.passes_checker(cutter.graph.model)
         self._reads_inputs = _reads_inputs(cutter, suspects)
         self._runs = not cutter.gaps
         self._is_finite = _is_finite(cutter)
@@ -80,7 +76,7 @@ class EditOracle:
                     return None
             except ReferenceFailed:
                 return None
-        if self._checks and not _passes_checker(cutter.test_case(_all_of(cutter)).model):
+        if self._checks and not types.passes_checker(cutter.test_case(_all_of(cutter)).model):
             return None
         return cutter
 
@@ -186,11 +182,3 @@ def _reads_inputs(cutter: Cutter, suspects: Collection[str]) -> bool:
 def _is_finite(cutter: Cutter) -> bool:
     computed = (cutter.values[n] for n in cutter.graph.producer if n in cutter.values)
     return all(np.isfinite(array).all() for array in computed if array.dtype.kind == "f")
-
-
-def _passes_checker(model: ModelProto) -> bool:
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False
-    return True

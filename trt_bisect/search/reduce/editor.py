@@ -11,8 +11,7 @@ import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from trt_bisect.graph import bodies, resize, rewire, types, walk
-from trt_bisect.graph.index import Graph
+from trt_bisect.graph import Graph, bodies, resize, rewire, types, walk
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
 from trt_bisect.search.reduce.reducer import Reducer
@@ -127,11 +126,8 @@ def _elements(test_case: TestCase) -> int:
     """Also counts the sizes that small integer weights hold, as a Resize's or a TopK's do."""
     weights = test_case.model.graph.initializer
     asked = sum(each.size for each in resize.slots(Graph(test_case.model)) if each.is_entry)
-    return (
-        asked
-        + sum(math.prod(w.dims) for w in weights)
-        + sum(x.size for x in test_case.inputs.values())
-    )
+    stored = sum(math.prod(weight.dims) for weight in weights)
+    return asked + stored + sum(array.size for array in test_case.inputs.values())
 
 
 def _digest(test_case: TestCase) -> bytes:

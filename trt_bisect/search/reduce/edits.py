@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge import ReferenceFailed
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce import nodes, shape_arithmetic, tensors
 from trt_bisect.search.reduce.edit_oracle import Confirm, EditOracle

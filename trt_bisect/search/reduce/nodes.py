@@ -66,9 +66,7 @@ def bypass_alike(editor: Editor) -> None:
     """Read a node's operand in place of its result, where they have one shape. Most such work."""
     cutter, edits = editor.cutter, []
     for name, operands in _operands(editor):
-        known = (
-            each for each in operands if each not in cutter.data_free and name in cutter.values
-        )
+        known = (x for x in operands if x not in cutter.data_free and name in cutter.values)
         if alike := next((n for n in known if _kind(cutter, n) == _kind(cutter, name)), None):
             edits.append(partial(rewire.redirect, name, alike))
     editor.apply(edits)

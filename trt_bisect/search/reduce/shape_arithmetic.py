@@ -12,7 +12,6 @@ import numpy as np
 from trt_bisect.graph import rewire, walk
 from trt_bisect.search.reduce.editor import Editor
 from trt_bisect.search.subgraph import Cutter
-from trt_bisect.tensors import Shape
 
 _LARGEST_FOLDED = 2**20
 
@@ -21,12 +20,8 @@ def fold_constants(editor: Editor) -> None:
     cutter = editor.cutter
     graph = cutter.graph
     fixed = {name for name in graph.producer if _is_fixed(cutter, name)}
-    last = [
-        name
-        for name in reversed(graph.producer)
-        if name in fixed
-        and not all(fixed.issuperset(graph.writes[i]) for i in graph.consumers.get(name, ()))
-    ]
+    read = {n for i, names in enumerate(graph.reads) if set(graph.writes[i]) - fixed for n in names}
+    last = [name for name in reversed(graph.producer) if name in fixed and name in read]
     editor.apply([partial(rewire.freeze, n, cutter.values.typed(n)) for n in last], len(last))
 
 
@@ -38,12 +33,10 @@ def fix_reshapes(editor: Editor) -> None:
             continue
         before, after = (cutter.ranges.sizes(name) for name in (node.input[0], node.output[0]))
         copies = not walk.attribute(node, "allowzero", 0)
-        target = []
-        for axis, sizes in enumerate(after):
-            if len(set(sizes)) == 1:
-                target.append(sizes[0])
-            else:
-                target.append(0 if copies and [sizes] == before[axis : axis + 1] else -1)
+        target = [
+            x[0] if len(set(x)) == 1 else 0 if copies and [x] == before[axis : axis + 1] else -1
+            for axis, x in enumerate(after)
+        ]
         if target.count(-1) <= 1:
             edits.append(partial(rewire.fix_operand, node.output[0], 1, np.array(target, np.int64)))
     editor.apply(edits, together=len(edits))
@@ -67,9 +60,7 @@ def read_from_inputs(editor: Editor) -> None:
     for name in reversed(cutter.graph.producer):
         if not _varies(cutter, name) or cutter.values[name].ndim != 1:
             continue
-        wanted: list[Shape] = list(
-            zip(*(x.tolist() for x in cutter.ranges.contents(name)), strict=False)
-        )
+        wanted = list(zip(*(x.tolist() for x in cutter.ranges.contents(name)), strict=False))
         for source in cutter.graph.inputs:
             sizes = cutter.ranges.sizes(source)
             if cutter.values[name].dtype == np.int64 and all(each in sizes for each in wanted):

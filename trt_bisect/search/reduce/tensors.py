@@ -4,8 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
-from trt_bisect.graph import bodies, edit, profiles, resize
-from trt_bisect.graph.index import Graph
+from trt_bisect.graph import Graph, profiles, resize
 from trt_bisect.graph.profiles import Place
 from trt_bisect.graph.resize import Slot
 from trt_bisect.search.reduce.editor import Editor
@@ -40,9 +39,7 @@ def shrink_dimensions(editor: Editor) -> None:
     done: set[int] = set()
     while left := {slot.size for slot in _slots(editor.best.test_case)} - done:
         size = max(left)
-        while any(
-            _shrink_group(editor, g, size) for g in _groups(editor, editor.best.test_case, size)
-        ):
+        while any(_shrink_group(editor, x, size) for x in _groups(editor, size)):
             pass
         done.add(size)
 
@@ -52,10 +49,8 @@ def _narrower(test_case: TestCase, group: Sequence[Place]) -> Iterator[TestCase]
     (name, axis), profile = group[0], test_case.profiles[0] if test_case.profiles else {}
     if name not in profile:
         return
-    now = low, usual, high, actual = (
-        *profiles.bounds_at(profile, group[0]),
-        test_case.inputs[name].shape[axis],
-    )
+    actual = test_case.inputs[name].shape[axis]
+    now = low, usual, high, _ = (*profiles.bounds_at(profile, group[0]), actual)
     order = sorted(set(now))
     candidates: list[Shape] = [(size,) * 4 for size in (1, 2, actual)]
     # A fault may turn on which of them are equal, and 1 is often a special case.
@@ -65,25 +60,8 @@ def _narrower(test_case: TestCase, group: Sequence[Place]) -> Iterator[TestCase]
     candidates += [(low, actual, actual, actual), (actual, actual, high, actual)]
     for sizes in dict.fromkeys(candidates):
         if sizes[3] <= actual:
-            yield _with_range(test_case, group, sizes)
-
-
-def _with_range(test_case: TestCase, group: Sequence[Place], sizes: Shape) -> TestCase:
-    model, inputs, profile = (
-        edit.copy(test_case.model),
-        dict(test_case.inputs),
-        dict(test_case.profiles[0]),
-    )
-    declarations = {value.name: value for value in model.graph.input}
-    bodies.forget_sizes(model)
-    for name, axis in group:
-        profiles.set_bounds(profile, (name, axis), sizes[:3])
-        inputs[name] = inputs[name].take(range(sizes[3]), axis, mode="wrap")
-        dims = declarations[name].type.tensor_type.shape.dim
-        if dims and len(set(sizes)) == 1:
-            dims[axis].dim_value = sizes[0]
-    profile = {n: bounds for n, bounds in profile.items() if profiles.needs_entry(declarations[n])}
-    return TestCase(model, inputs, [profile] if profile else [])
+            model, inputs = test_case.model, test_case.inputs
+            yield TestCase(*resize.with_range(model, inputs, profile, group, sizes))
 
 
 def _smallest_valid(editor: Editor) -> TestCase:
@@ -93,7 +71,7 @@ def _smallest_valid(editor: Editor) -> TestCase:
         size = max(left)
         candidates = (
             _resized(test_case, group, size, smaller, 0)
-            for group in _groups(editor, test_case, size)
+            for group in _groups(editor, size, test_case)
             for smaller in _possible_sizes(group, size)[:1]
         )
         if valid := next(filter(editor.oracle.valid, candidates), None):
@@ -103,35 +81,22 @@ def _smallest_valid(editor: Editor) -> TestCase:
     return test_case
 
 
-def _groups(editor: Editor, test_case: TestCase, size: int) -> Iterator[Sequence[Slot]]:
+def _groups(editor: Editor, size: int, start: TestCase | None = None) -> Iterator[Sequence[Slot]]:
     """Sets of slots that can shrink together: all of this size, then the smallest sets."""
-    every = _slots(test_case)
+    every = _slots(test_case := start or editor.best.test_case)
     equal = [slot for slot in every if slot.size == size]
     # A Reshape may split the dimension into factors, or merge it with others.
-    related = [
-        slot
-        for slot in every
-        if slot.is_entry and slot.size != size and not max(size, slot.size) % min(size, slot.size)
-    ]
-    subsets = itertools.chain(
-        [equal],
-        ([*equal, slot] for slot in related),
-        (
-            g
-            for count in (1, 2, 3)
-            for g in itertools.combinations(equal + related, count)
-            if g[0] in equal
-        ),
-    )
+    others = (slot for slot in every if slot.is_entry and slot.size != size)
+    related = [slot for slot in others if not max(size, slot.size) % min(size, slot.size)]
+    few = (x for n in (1, 2, 3) for x in itertools.combinations(equal + related, n))
+    with_one_more = ([*equal, slot] for slot in related)
+    subsets = itertools.chain([equal], with_one_more, (x for x in few if x[0] in equal))
     found: list[set[Slot]] = []
     for group in itertools.islice(subsets if equal else (), _MOST_GROUPS):
         smaller = [each for each in _possible_sizes(group, size) if 2 * each <= size][-1:]
-        is_new = not any(known.issubset(group) for known in found)
-        if (
-            smaller
-            and is_new
-            and editor.oracle.valid(_resized(test_case, group, size, smaller[0], 0))
-        ):
+        if not smaller or any(known.issubset(group) for known in found):
+            continue
+        if editor.oracle.valid(_resized(test_case, group, size, smaller[0], 0)):
             found.append(set(group))
             yield group
 
@@ -168,10 +133,6 @@ def _positions(editor: Editor, size: int) -> list[int]:
     return list(dict.fromkeys(index for index, length in along if length == size)) or [0, size]
 
 
-def _resized(
-    test_case: TestCase, group: Sequence[Slot], size: int, new: int, keep: int
-) -> TestCase:
+def _resized(start: TestCase, group: Sequence[Slot], size: int, new: int, keep: int) -> TestCase:
     sizes = {slot: slot.size * new // size for slot in group}
-    return TestCase(
-        *resize.resized(Graph(test_case.model), test_case.inputs, test_case.profiles, sizes, keep)
-    )
+    return TestCase(*resize.resized(Graph(start.model), start.inputs, start.profiles, sizes, keep))

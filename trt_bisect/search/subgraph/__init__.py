@@ -3,5 +3,3 @@
 from trt_bisect.search.subgraph.cutter import Cutter, Subgraph, TestCase
 from trt_bisect.search.subgraph.gaps import lacks_op, values_around_gaps
 from trt_bisect.search.subgraph.samples import shape_samples
-
-__all__ = ["Cutter", "Subgraph", "TestCase", "lacks_op", "shape_samples", "values_around_gaps"]

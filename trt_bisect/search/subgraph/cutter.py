@@ -7,11 +7,9 @@ from functools import cached_property
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from trt_bisect.graph import cut, edit, external, types
-from trt_bisect.graph.index import Graph, reachable
+from trt_bisect.graph import Graph, cut, edit, external, reachable, types
 from trt_bisect.graph.profiles import ranged_by_value
-from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.values import ModelValues
+from trt_bisect.judge import ModelValues, Reference
 from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
 from trt_bisect.search.subgraph.ranges import Ranges
 from trt_bisect.tensors import Profile, Tensors, is_float
@@ -101,10 +99,8 @@ class Cutter:
 
     def with_support(self, nodes: Iterable[int]) -> set[int]:
         """The nodes, and those that prepare their weights and shapes."""
-        graph = self.graph
-        return reachable(
-            nodes, lambda i: graph.producers(self.data_free.intersection(graph.reads[i]))
-        )
+        graph, free = self.graph, self.data_free
+        return reachable(nodes, lambda i: graph.producers(free.intersection(graph.reads[i])))
 
     def runnable(self, nodes: Iterable[int]) -> Subgraph:
         """The nodes, with all that they need."""
@@ -115,13 +111,9 @@ class Cutter:
         graph = self.graph
         chosen = set(nodes)
         while True:
-            chosen = reachable(
-                chosen, lambda i: graph.producers(filter(self._cannot_enter, graph.reads[i]))
-            )
+            chosen = reachable(chosen, self._inseparable_parents)
             loose = [n for n in cut.leaving(graph, chosen) if n not in graph.outputs]
-            stuck = [
-                n for n in loose if self._is_opaque(n) or (keep_pairs and self._is_quantised(n))
-            ]
+            stuck = [n for n in loose if self._is_opaque(n) or (keep_pairs and self._is_qdq(n))]
             readers = {reader for name in stuck for reader in graph.consumers.get(name, ())}
             if readers <= chosen:
                 return frozenset(chosen)
@@ -168,35 +160,31 @@ class Cutter:
 
     def _is_support(self, index: int) -> bool:
         written = self.graph.writes[index]
-        return (
-            self.data_free.issuperset(written)
-            and bool(self.graph.children(index))
-            and not any(name in self.graph.outputs for name in written)
-        )
+        is_inner = self.graph.children(index) and self.graph.outputs.keys().isdisjoint(written)
+        return bool(is_inner) and self.data_free.issuperset(written)
 
     def is_shape_tensor(self, name: str) -> bool:
         """Whether it is a vector or scalar that nodes compute from shapes."""
-        return (
-            name in self.data_free
-            and name not in self.constant
-            and name not in self.graph.inputs
-            and name in self.values
-            and self.values[name].ndim <= 1
-        )
+        if name not in self.data_free or name in self.constant or name in self.graph.inputs:
+            return False
+        return name in self.values and self.values[name].ndim <= 1
 
     def _is_opaque(self, name: str) -> bool:
         kind = self.values.types.get(name)
         return kind is not None and kind.element not in types.PORTABLE_TYPES
 
-    def _is_quantised(self, name: str) -> bool:
+    def _is_qdq(self, name: str) -> bool:
         sources = map(self.graph.op, self.graph.producers([name]))
         return any(op.endswith("QuantizeLinear") for op in sources)
+
+    def _inseparable_parents(self, index: int) -> list[int]:
+        return self.graph.producers(filter(self._cannot_enter, self.graph.reads[index]))
 
     def _cannot_enter(self, name: str) -> bool:
         """Whether a subgraph that reads the tensor must hold the node that writes it."""
         if name not in self.graph.producer:
             return False
-        if name not in self.values or self._is_quantised(name):
+        if name not in self.values or self._is_qdq(name):
             return True
         if self.graph.op(self.graph.producer[name]) == "Constant":
             return True
@@ -218,16 +206,14 @@ class Cutter:
         kind = self.values.types.get(name) or types.TensorType(TensorProto.FLOAT, None)
         return helper.make_tensor_value_info(name, kind.element, kind.dims)
 
-    def _profiles_for(
-        self, declarations: Sequence[ValueInfoProto], subgraph: Subgraph
-    ) -> list[Profile]:
+    def _profiles_for(self, inputs: Sequence[ValueInfoProto], subgraph: Subgraph) -> list[Profile]:
         if subgraph.static or not self.profiles:
             return []
         kept = [self.ranges.active] if subgraph.one_profile else range(len(self.profiles))
         profiles = []
         for index in kept:
             given, profile = self.profiles[index], {}
-            for value in declarations:
+            for value in inputs:
                 if value.name in given:
                     profile[value.name] = given[value.name]
                 elif types.declared(value).size is None:

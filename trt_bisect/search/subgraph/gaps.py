@@ -4,10 +4,8 @@ import bisect
 import re
 from dataclasses import dataclass
 
-from trt_bisect.graph import cut
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.judge.values import ModelValues
+from trt_bisect.graph import Graph, cut
+from trt_bisect.judge import ModelValues, Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
 
 _NOT_IMPLEMENTED = re.compile(
@@ -54,9 +52,8 @@ def values_around_gaps(
     nodes = list(range(len(graph.nodes)))
     gaps: list[ReferenceGap] = []
     while len(gaps) < _MOST_GAPS and fails(nodes):
-        first = nodes[
-            bisect.bisect_left(range(len(nodes) - 1), True, key=lambda n: fails(nodes[: n + 1]))
-        ]
+        ends = range(len(nodes) - 1)
+        first = nodes[bisect.bisect_left(ends, True, key=lambda n: fails(nodes[: n + 1]))]
         is_lacking = lacks_op(messages[first])
         alike = [i for i in nodes if is_lacking and i > first and graph.op(i) == graph.op(first)]
         gaps.append(ReferenceGap(first, messages[first], tuple(alike)))

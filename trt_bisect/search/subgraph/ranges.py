@@ -5,16 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from trt_bisect.graph import cut, edit
-from trt_bisect.graph.profiles import (
-    dynamic_groups,
-    extent,
-    first_admitting,
-    ranged_by_value,
-    spanning,
-    with_size,
-)
-from trt_bisect.judge.values import ModelValues
+from trt_bisect.graph import cut, edit, profiles
+from trt_bisect.judge import ModelValues
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
 
 _MOST_SOLO_PROBES = 8
@@ -26,17 +18,15 @@ class Ranges:
     Dimensions that agree in every probe get one name, so that they stay equal in a cut.
     """
 
-    def __init__(
-        self, values: ModelValues, profiles: Sequence[Profile], watched: Collection[str]
-    ) -> None:
+    def __init__(self, values: ModelValues, given: Sequence[Profile], watched: list[str]) -> None:
         """`watched` are the shape tensors, whose values are kept."""
-        self._values, self._profiles = values, profiles
+        self._values, self._profiles = values, given
         graph = values.graph
-        self.active = first_admitting(profiles, graph.inputs, values.inputs) or 0
-        actual = {n: extent(graph.inputs[n], x) for n, x in values.inputs.items()}
+        self.active = profiles.first_admitting(given, graph.inputs, values.inputs) or 0
+        actual = {n: profiles.extent(graph.inputs[n], x) for n, x in values.inputs.items()}
         corners = [
             {name: bounds[corner] for name, bounds in profile.items()}
-            for profile in profiles
+            for profile in given
             for corner in range(3)
         ]
         probes = [actual, *corners, *self._solo_probes(actual)]
@@ -63,9 +53,7 @@ class Ranges:
         return all(self._shapes[1 : 1 + 3 * len(self._profiles)])
 
     def dims(self, name: str) -> list[int | str]:
-        return [
-            self._symbol(sizes) if len(set(sizes)) > 1 else sizes[0] for sizes in self.sizes(name)
-        ]
+        return [self._symbol(each) if len(set(each)) > 1 else each[0] for each in self.sizes(name)]
 
     def bounds(self, name: str, profile: int) -> tuple[Shape, Shape, Shape]:
         actual = self._values[name].shape
@@ -73,7 +61,7 @@ class Ranges:
         seen = [shape for shape in corners if shape is not None]
         if profile == self.active or not seen:
             seen.append(actual)
-        return spanning(corners[1] or seen[-1], seen)
+        return profiles.spanning(corners[1] or seen[-1], seen)
 
     def sizes(self, name: str) -> list[Shape]:
         """For each dimension, its size in every probe that ran."""
@@ -86,22 +74,20 @@ class Ranges:
         return shape if shape is not None and len(shape) == self._values[name].ndim else None
 
     def _symbol(self, sizes: Shape) -> str:
-        if sizes not in self._symbols:
-            self._symbols[sizes] = f"cut_dim_{len(self._symbols)}"
-        return self._symbols[sizes]
+        return self._symbols.setdefault(sizes, f"cut_dim_{len(self._symbols)}")
 
     def _solo_probes(self, actual: dict[str, Shape]) -> list[dict[str, Shape]]:
         """Move each dynamic dimension alone, to tell apart those that share a range."""
-        profile = self._profiles[self.active]
-        probes = []
-        for group in dynamic_groups(profile, self._values.graph.inputs)[:_MOST_SOLO_PROBES]:
+        profile, probes = self._profiles[self.active], []
+        groups = profiles.dynamic_groups(profile, self._values.graph.inputs)
+        for group in groups[:_MOST_SOLO_PROBES]:
             name, axis = group[0]
             now = actual[name][axis]
             # A dimension that the profile holds fixed is still dynamic to the parser.
             other = next((s[axis] for s in profile[name] if s[axis] not in (now, 0, 1)), now * 2)
             probe = dict(actual)
             for name, axis in group:
-                probe[name] = with_size(probe[name], axis, other)
+                probe[name] = profiles.with_size(probe[name], axis, other)
             probes.append(probe)
         return probes
 
@@ -126,7 +112,7 @@ class Ranges:
         inputs = dict(self._values.inputs)
         for name, numbers in probe.items():
             array = inputs[name]
-            if ranged_by_value(self._values.graph.inputs[name]):
+            if profiles.ranged_by_value(self._values.graph.inputs[name]):
                 inputs[name] = np.array(numbers, array.dtype).reshape(array.shape)
             elif numbers != array.shape:
                 # Real indices may be out of range at another size; 0 is valid at any.

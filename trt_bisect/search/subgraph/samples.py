@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from trt_bisect.graph import edit
-from trt_bisect.graph.index import Graph
-from trt_bisect.judge.reference import Reference
+from trt_bisect.graph import Graph, edit
+from trt_bisect.judge import Reference
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.shape_grid import grid
 from trt_bisect.tensors import Profile, Tensors

@@ -1,5 +1,3 @@
 """Find a change with which the whole model agrees."""
 
 from trt_bisect.search.workarounds.proof import work_around
-
-__all__ = ["work_around"]

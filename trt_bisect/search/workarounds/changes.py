@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trt_bisect.graph import edit, patch, profiles, walk
-from trt_bisect.graph.index import reachable
-from trt_bisect.judge.causes import overflow
+from trt_bisect.graph import edit, patch, profiles, reachable, walk
+from trt_bisect.judge import overflow
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.result import Change
@@ -17,19 +16,12 @@ _MARK_RADII = (1, 3)
 
 
 def changes(fault: Fault) -> Iterator[Change]:
-    kinds = (
-        fold_constants,
-        mark_one_tensor,
-        mark_around,
-        keep_in_fp32,
-        other_settings,
-        new_profile,
-    )
+    kinds = fold_constants, mark_one_tensor, mark_around, keep_in_fp32, other_settings, new_profile
     return (change for kind in kinds for change in kind(fault))
 
 
 def apply(change: Change, oracle: Oracle, test_case: TestCase) -> tuple[TestCase, dict[str, Any]]:
-    """The changed piece, and the target's changed options."""
+    """The changed test case, and the target's changed options."""
     cutter, model, options = oracle.cutter, test_case.model, dict(change.options)
     capabilities = oracle.session.target.capabilities
     written = {name for node in model.graph.node for name in node.output}
@@ -56,27 +48,13 @@ def fold_constants(fault: Fault) -> Iterator[Change]:
         return
     known = cutter.constant if cutter.profiles else cutter.data_free
     # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
-    quantising = [
-        i for i in range(len(graph.nodes)) if graph.op(i).lower().endswith("quantizelinear")
-    ]
-    skipped = graph.descendants(quantising)
-    computed = {
-        name
-        for name, index in graph.producer.items()
-        if name in known
-        and name in cutter.values
-        and name not in graph.outputs
-        and index not in skipped
-    }
-    choices = (
-        frozenset(
-            name
-            for index in readers
-            if not computed.issuperset(graph.writes[index])
-            for name in computed.intersection(graph.reads[index])
-        )
-        for readers in (nodes, cutter.whole.nodes)
-    )
+    skipped = graph.descendants(graph.quantising())
+    inner = (n for n, i in graph.producer.items() if i not in skipped and n not in graph.outputs)
+    computed = {name for name in inner if name in known and name in cutter.values}
+    choices = []
+    for readers in (nodes, cutter.whole.nodes):
+        users = (index for index in readers if not computed.issuperset(graph.writes[index]))
+        choices.append(frozenset(n for i in users for n in computed.intersection(graph.reads[i])))
     yield from (Change(folded=names) for names in dict.fromkeys(choices) if names)
 
 
@@ -96,9 +74,7 @@ def mark_around(fault: Fault) -> Iterator[Change]:
     for radius in range(1, _MARK_RADII[-1] + 1):
         near |= graph.neighbours(near)
         if radius in _MARK_RADII:
-            choices.append(
-                every.intersection(name for index in near for name in graph.writes[index])
-            )
+            choices.append(every.intersection(n for index in near for n in graph.writes[index]))
     yield from (Change(marks=marks) for marks in dict.fromkeys([*choices, every]) if len(marks) > 1)
 
 
@@ -111,19 +87,14 @@ def keep_in_fp32(fault: Fault) -> Iterator[Change]:
     if fault.verdict == "overflow":
         losses = overflow.losses(cutter.values, target.capabilities.precision)
         lost = {loss.tensor for loss in losses if not loss.is_underflow}
-        lost = (
-            lost.union(graph.writes[fault.culprit])
-            if lost.isdisjoint(graph.reads[fault.culprit])
-            else lost
-        )
-        core = reachable(
-            core,
-            lambda i: (
-                other
-                for name in lost.intersection((*graph.reads[i], *graph.writes[i]))
-                for other in (*graph.producers([name]), *graph.consumers.get(name, ()))
-            ),
-        )
+        if lost.isdisjoint(graph.reads[fault.culprit]):
+            lost.update(graph.writes[fault.culprit])
+
+        def sharing(index: int) -> Iterator[int]:
+            for name in lost.intersection((*graph.reads[index], *graph.writes[index])):
+                yield from (*graph.producers([name]), *graph.consumers.get(name, ()))
+
+        core = reachable(core, sharing)
     wider = core.union(cutter.main_nodes(graph.neighbours(core) | fault.nodes))
     for names in dict.fromkeys(
         frozenset(graph.nodes[i].name for i in nodes if not any(walk.bodies(graph.nodes[i])))
@@ -148,12 +119,8 @@ def new_profile(fault: Fault) -> Iterator[Change]:
 
 def _has_narrow_types(cutter: Cutter, names: frozenset[str]) -> bool:
     known = cutter.values.types
-    return any(
-        name in known and known[name].element in edit.NARROW_FLOATS
-        for node in cutter.graph.nodes
-        if node.name in names
-        for name in (*node.input, *node.output)
-    )
+    used = (n for x in cutter.graph.nodes if x.name in names for n in (*x.input, *x.output))
+    return any(name in known and known[name].element in edit.NARROW_FLOATS for name in used)
 
 
 def _splits(cutter: Cutter) -> Iterator[tuple[Profile, ...]]:

@@ -11,8 +11,7 @@ from dataclasses import replace
 
 from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
-from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.reference import ReferenceFailed
+from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.reduce import in_runs
@@ -52,9 +51,7 @@ class _Search:
         streams = [self._promising(each) for each in self._faults]
         chosen: dict[int, Change] = {}
         for _ in range(_MOST_ROUNDS):
-            fresh = {
-                n: change for n, stream in enumerate(streams) if (change := next(stream, None))
-            }
+            fresh = {n: change for n, each in enumerate(streams) if (change := next(each, None))}
             chosen |= fresh
             if not fresh or len(chosen) < len(streams):
                 return
@@ -73,9 +70,8 @@ class _Search:
         is_small = len(test_case.model.graph.node) < _NEARLY_WHOLE * len(self._cutter.graph.nodes)
 
         def works(change: Change) -> bool:
-            return self._agrees(
-                test_case, *apply(change, self._oracle, test_case), [test_case.inputs]
-            )
+            changed, options = apply(change, self._oracle, test_case)
+            return self._agrees(test_case, changed, options, [test_case.inputs])
 
         for change in changes(fault):
             # The output of an overflowing subgraph is itself too large, whatever computes it.
@@ -162,9 +158,8 @@ def _thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], 
     def drop(run: Sequence[Change]) -> bool:
         nonlocal change
         gone = functools.reduce(operator.or_, run)
-        fewer = replace(
-            change, marks=change.marks - gone.marks, widened=change.widened - gone.widened
-        )
+        marks, widened = change.marks - gone.marks, change.widened - gone.widened
+        fewer = replace(change, marks=marks, widened=widened)
         if is_kept := fewer != Change() and next(attempts) < _MOST_THINNED and works(fewer):
             change = fewer
         return is_kept

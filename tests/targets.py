@@ -13,7 +13,7 @@ from trt_bisect.graph.index import Graph
 
 
 def healthy(model, inputs, profile):
-    """Holds every piece to what TensorRT asks: a valid model, and inputs within the profile."""
+    """Holds every test case to what TensorRT asks: a valid model, and inputs within the profile."""
     for value in model.graph.input:
         dims, shape = value.type.tensor_type.shape.dim, inputs[value.name].shape
         if not all(dim.HasField("dim_value") for dim in dims):

@@ -99,7 +99,7 @@ def bisect(
         progress: Show a line of progress in a notebook or a terminal.
 
     Raises:
-        BisectError: The model, inputs or set-up need mending.
+        BisectError: The model, inputs or set-up need fixing.
     """
     plan = _Plan(
         Steps(shrink_nodes, shrink_tensors, workaround, neutral),
@@ -177,7 +177,7 @@ def sweep(
         trusted.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
         swept = sweep_shapes(case, tested, Reference(trusted))
-    points = [point(case, *each) for each in zip(case.samples, swept, strict=True)]
+    points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
     verdict = worst([(each.result.verdict, each.result.obstacle) for each in swept])
     return Sweep(points, verdict, capabilities, trusted.as_started, tested.builds)
 

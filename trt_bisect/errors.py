@@ -2,4 +2,4 @@
 
 
 class BisectError(Exception):
-    """Something that the user can mend. The message names the cause and the remedy."""
+    """Something that the user can fix. The message names the cause and the remedy."""

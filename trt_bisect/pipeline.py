@@ -37,7 +37,7 @@ def _steps(session: Session, findings: Findings) -> None:
     classify_outputs(whole, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
     for reducer in findings.reducers:
-        with findings.extra_step("Shrinking"):
+        with findings.extra_step("Reducing"):
             reduce_by_edits(reducer, _confirm_and_classify)
         with findings.extra_step("Finishing the reproducer"):
             finish(reducer, _confirm_and_classify)

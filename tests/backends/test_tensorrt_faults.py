@@ -26,7 +26,7 @@ def test_parser_and_builder_failures(rtx, case, stage, culprit, nodes, message):
     assert message in text(report)
     assert message in report.log
     assert message in report.reproducer.log
-    assert ("A dynamic shape" in text(report)) == (case == "if_transpose_resize")
+    assert ("needs a dynamic shape" in text(report)) == (case == "if_transpose_resize")
 
 
 @pytest.mark.gpu

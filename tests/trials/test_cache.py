@@ -63,7 +63,7 @@ def test_real_tensorrt_is_cached_by_default_and_by_its_options(rtx, own_cache):
     assert (first.builds > 0, second.builds) == (True, 0)
     assert second.reproducer.model == first.reproducer.model
     assert (second.log, second.workaround.description) == (first.log, first.workaround.description)
-    assert f"The cache answered for {first.builds} of the builds" in text(second)
+    assert f"{first.builds} of the builds came from the cache" in text(second)
     assert any(own_cache.iterdir())
     for change in ({"target": tb.TensorRT(workspace=64)}, {"cache": None}):
         assert bisect_case("axes_need_folding", max_builds=1, **change).builds == 1

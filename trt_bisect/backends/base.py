@@ -87,6 +87,8 @@ class Capabilities:
     free_device_bytes: int | None = None
     is_function: bool = False
     """Whether the user's own code stands between the model and its results."""
+    name: str = "the target"
+    """What a sentence of the report calls it."""
 
     def builds_for(self, job: Job) -> int:
         return 1 if self.builds_once else len(job.samples)

@@ -57,6 +57,7 @@ class OnnxRuntime(Backend):
         settings = self.provider.upper() + (", optimised" if self.optimize else "")
         return Capabilities(
             f"ONNX Runtime {onnxruntime.__version__} ({settings})",
+            name="ONNX Runtime",
             identity=f"{self!r} {onnxruntime.__version__}" if self.provider == "cpu" else None,
             survives_errors=self.provider == "cpu",
             timing="one run from and to host memory, graph optimisations "

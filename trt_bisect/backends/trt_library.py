@@ -74,6 +74,7 @@ class Library:
             f"{trt_options.product(trt)} ({details})",
             precision,
             self._cannot_run,
+            name="TensorRT",
             takes_any_model=options.engine is None,
             may_calibrate=options.int8,
             timing="one enqueue and synchronise, with the buffers already on the GPU",
@@ -147,7 +148,7 @@ class Library:
         return plan
 
     def _share_timings(self, config: Any) -> None:
-        """Besides saving time, a piece then gets the kernels that the whole model got."""
+        """Besides saving time, a subgraph then gets the tactics that the whole model got."""
         if self._timings is None:
             self._timings = config.create_timing_cache(b"")
         config.set_timing_cache(self._timings, ignore_mismatch=False)
@@ -179,7 +180,7 @@ class Library:
         except Exception as error:
             raise BisectError(
                 f"The configure hook raised {error!r}. "
-                "Mend it, bearing in mind that it is also called for parts of the model."
+                "Fix it, and note that it is also called for subgraphs of the model."
             ) from None
         for name in ("fp16", "bf16", "int8"):
             flag = getattr(self._trt.BuilderFlag, name.upper(), None)

@@ -1,7 +1,6 @@
 """Evidence in, verdict and blame out. Nothing here runs a model, and every entry point calls it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Obstacle
@@ -65,7 +64,7 @@ def obstacle_in(agreement: Agreement | None) -> Obstacle | None:
 
 
 def counts_against_model(evidence: Evidence) -> bool:
-    """Overflow or an undefined value that changes no output is nothing to mend."""
+    """Overflow or an undefined value that changes no output is nothing to fix."""
     if evidence.effect == "unseen":
         return verdict([evidence]) == "wrong"
     return evidence.effect not in (None, "absent")
@@ -115,7 +114,5 @@ def _from_experiments(evidence: Evidence) -> Blame:
 
 
 def passes_without_culprit(evidence: Evidence) -> bool:
-    removal, cause = evidence.removal, evidence.cause
-    if not removal or removal.outcome != "passes" or evidence.marking.inner:
-        return False
-    return not cause or cause.node == blame(replace(evidence, cause=None)).node
+    removal, culprit = evidence.removal, blame(evidence).node
+    return removal is not None and (removal.suspect, removal.outcome) == (culprit, "passes")

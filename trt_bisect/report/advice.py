@@ -10,50 +10,51 @@ from trt_bisect.search.result import Diagnosis, Result
 _NEAR = 0.1
 _FOR_A_SWEEP: dict[Verdict, str] = {
     "match": "To check real inputs, and each node, bisect the model.",
-    "unchecked": "Mend the cause that is given below, and sweep again.",
-    "inconclusive": "Mend the cause that is given below, and sweep again.",
+    "unchecked": "Fix the cause below, and sweep again.",
+    "inconclusive": "Fix the cause below, and sweep again.",
 }
 
 
-def for_fault(found: Diagnosis, result: Result, *, can_search: bool, is_function: bool) -> str:
+def for_fault(
+    found: Diagnosis, result: Result, target: str, *, can_search: bool, is_function: bool
+) -> str:
     """`can_search` is false for outputs or an engine that were made elsewhere."""
     if found.verdict == "overflow":
-        return "Keep that part in a wider type" + (
-            ", as the workaround below does." if result.fix else "."
-        )
+        how = ", as the workaround below does" if result.fix else ", such as FP32"
+        return f"Keep that node in a wider type{how}."
     if found.verdict == "undefined":
-        return "Mend the model or its inputs."
+        return "Fix the model or its inputs. This is no defect to report."
     if found.verdict == "inconclusive":
         return "Do not report this as a defect before you have ruled out the cause below."
     if result.hints:
-        return f"Mend your {'function' if is_function else 'own code'}, as the hint below says."
+        return f"Fix your {'function' if is_function else 'own code'}, as the hint below says."
     wrong = trial.wrong if (trial := result.as_the_user_has_it(found)) else ()
     is_misshapen = any(each.actual_shape != each.expected_shape for each in wrong)
     if not can_search and is_misshapen:
-        return "Check the buffer's size and shape, and bisect the model if they are the engine's."
+        return "Check your output buffer's size and shape. If they are right, bisect the model."
     if not can_search:
         return "Bisect the model on these inputs, to see whether a new engine does the same."
     if found.blame.is_set_up and is_function:
         is_near = wrong and not is_misshapen and all(x.relative_error < _NEAR for x in wrong)
         rounds = ", or declare its precision with tb.Custom" if is_near else ""
-        return f"Mend your function{rounds}, since no node is to blame."
+        return f"Fix your function{rounds}. No node is to blame."
     if found.blame.is_set_up:
-        return "Check how the target is set up, since no node is to blame."
+        return f"Check how {target} is set up. No node is to blame."
     if found.culprit is None and result.refusal:
-        return "Make your function or hook take any model, as noted below."
+        return "Make your function or hook accept subgraphs of the model. See the note below."
     if found.test_case is None or found.is_withheld:
         return "There is no reproducer to report, for the reason given below."
-    step = "Save the reproducer, which comes with a bug report"
+    step = "Save the reproducer, and file the bug report that comes with it."
     if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
-        step = "Unless the message names a known limit, save the reproducer for a bug report"
-    return step + (", and use the workaround below for now." if result.fix else ".")
+        step = "If the message names a limit, change that node. If not, report the reproducer."
+    return f"Use the workaround below. {step}" if result.fix else step
 
 
-def without_fault(result: Result, *, is_own_code: bool, has_other_shapes: bool) -> str:
-    if step := reasons.of_result(result)[1]:
+def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_shapes: bool) -> str:
+    if step := reasons.of_result(result, target)[1]:
         return step
     if result.verdict == "rounding":
-        return "Loosen the tolerance, or build the model, or a part of it, in a wider type."
+        return "Loosen the tolerance, or build all or part of the model in a wider type."
     if result.skipped:
         return "To check those ops too, give a reference function that has them."
     if result.verdict != "match":
@@ -67,7 +68,7 @@ def without_fault(result: Result, *, is_own_code: bool, has_other_shapes: bool) 
 
 def for_rerun(result: Result, saved: Record, usual: str) -> str:
     if result.verdict == "match":
-        return "The saved fault is gone, so bisect the whole model to see whether it is right too."
+        return "The saved fault is gone. Bisect the whole model to see whether that is right too."
     if not result.diagnoses or result.verdict == "inconclusive":
         return usual
     found = result.diagnoses[0]

@@ -20,7 +20,7 @@ def culprit_as_data(found: Diagnosis) -> dict[str, str] | None:
     return None if found.culprit is None else node_as_data(found.culprit)
 
 
-def finding_as_data(found: Diagnosis) -> dict[str, Any]:
+def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
     trial, test_case = found.trial, found.test_case
     failure = trial and trial.failure
     measured = found.measured or found
@@ -30,8 +30,8 @@ def finding_as_data(found: Diagnosis) -> dict[str, Any]:
         "stage": failure and failure.stage,
         "culprit": culprit_as_data(found),
         "inside": found.inside and node_as_data(found.inside),
-        "summary": words.headline(found),
-        "message": failure.message if failure else reasons.why(measured.evidence),
+        "summary": words.headline(found, target),
+        "message": failure.message if failure else reasons.why(measured.evidence, target),
         "differences": _differences(measured),
         "needs": list(map(node_as_data, found.others)),
         "needs_dynamic_shape": evidence.needs_dynamic_shape,

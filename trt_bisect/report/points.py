@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trt_bisect.graph import profiles
+from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
 from trt_bisect.report import reasons
@@ -25,23 +26,25 @@ class Point:
     """Why it fails, or why no values were compared."""
 
 
-def point(case: Case, sample: Tensors, swept: Swept) -> Point:
+def point(case: Case, sample: Tensors, swept: Swept, target: str) -> Point:
     ranged = case.profiles[0] if case.profiles else {}
     shapes = {
         name: profiles.extent(case.graph.inputs[name], array) if name in ranged else array.shape
         for name, array in sample.items()
     }
     times = _milliseconds(swept.actual), _milliseconds(swept.expected)
-    return Point(shapes, swept.result.verdict, swept.relative_error, *times, _message(swept.result))
+    message = _message(swept.result, target)
+    return Point(shapes, swept.result.verdict, swept.relative_error, *times, message)
 
 
-def _message(result: Result) -> str | None:
+def _message(result: Result, target: str) -> str | None:
     if not result.diagnoses:
-        return reasons.of_result(result)[0] or None
+        what = reasons.of_result(result, target)[0] or None
+        return f"{what} {result.detail}" if result.obstacle is Obstacle.REST_NOT_CHECKED else what
     evidence = result.diagnoses[0].evidence
     if evidence.failure:
         return evidence.failure.message
-    why = reasons.why(evidence)
+    why = reasons.why(evidence, target)
     return f"At '{evidence.cause.node}': {why}" if evidence.cause else why
 
 

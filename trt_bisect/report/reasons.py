@@ -5,76 +5,80 @@ from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.search.result import Result
 
 DOUBTS = {
-    Doubt.STOPPED: "The search {stopped} before it came to one node.",
-    Doubt.BUILT_ENGINE: "A built engine cannot be cut.",
-    Doubt.NO_SINGLE_SAMPLE: "Each sample runs alone, so the failure comes and goes "
-    "or needs several.",
+    Doubt.STOPPED: "The search {stopped} before it found the node.",
+    Doubt.BUILT_ENGINE: "A built engine cannot be cut into subgraphs.",
+    Doubt.NO_SINGLE_SAMPLE: "No sample fails by itself, so the failure is either flaky or needs "
+    "several samples in a row.",
     Doubt.NO_WRITER: "The wrong output is an input or a weight, so no node writes it.",
-    Doubt.INSEPARABLE: "These nodes could not be tested apart, so any of them may be at fault.",
+    Doubt.INSEPARABLE: "The nodes below could not be tested separately, so any may be at fault.",
     Doubt.ONLY_ONCE: "It failed once and never again, which is too seldom to trace to a node.",
-    Doubt.SLOW_BUILD: "No small part of it is slow. The time-out may just be too short.",
-    Doubt.OUT_OF_MEMORY: "It runs out of memory, which no one node does alone.",
-    Doubt.TOO_MANY_NODES: "The failure needs more nodes than could be tested one by one.",
-    Doubt.ANY_NODES: "Other nodes in their place fail too, so it is not about any one of them.",
-    Doubt.ANY_MODEL: "The target also goes wrong on a trivial model of this opset, "
-    "type and kind of shape.",
-    Doubt.CHANGES_OUTPUTS: "The function also goes wrong on a model that only "
-    "holds the right outputs. "
-    "It may change inputs or outputs, or not run the model that it is given.",
-    Doubt.CHANGES_INPUTS: "The function also goes wrong on a model that only copies these inputs.",
-    Doubt.UNDOES_ITS_CHANGE: "The function changes these inputs, and changes "
-    "an output of the same shape back.",
-    Doubt.RESIZES_INPUTS: "The function runs the model at other shapes than it is given. "
+    Doubt.SLOW_BUILD: "No small subgraph is slow, so the time-out may just be too short.",
+    Doubt.OUT_OF_MEMORY: "These nodes run out of memory together, and no node does so alone.",
+    Doubt.TOO_MANY_NODES: "The failure needs too many nodes to test them one by one.",
+    Doubt.ANY_NODES: "It still fails with an Identity in the place of any one of these nodes.",
+    Doubt.ANY_MODEL: "Even a trivial model goes wrong on {target}: one node, with your model's "
+    "opset and float type, and a dynamic shape if yours has one.",
+    Doubt.CHANGES_OUTPUTS: "Your function goes wrong even on a model that only returns the right "
+    "outputs as constants. It may change the inputs or outputs, or ignore the model that it gets.",
+    Doubt.CHANGES_INPUTS: "Your function goes wrong even on a model that only copies its inputs.",
+    Doubt.UNDOES_ITS_CHANGE: "Your function changes the inputs before the run, and undoes that "
+    "change on outputs of the same shape.",
+    Doubt.RESIZES_INPUTS: "Your function runs the model at other shapes than it is given. "
     "It may pad, crop or split the inputs.",
-    Doubt.TAKES_NO_CONTROL: "The function cannot run models with other inputs and outputs, "
-    "so its own part in the result cannot be told from a node's.",
+    Doubt.TAKES_NO_CONTROL: "Your function cannot run models with other inputs and outputs, "
+    "so a mistake in it cannot be told from a faulty node.",
 }
 # What is wrong, and what to do about it if there is more to say than usual.
 OBSTACLES = {
-    Obstacle.STOPPED: ("The search {stopped}.", "Run it again, and let it go on for longer."),
+    Obstacle.STOPPED: (
+        "The search {stopped} before it had a result.",
+        "Run it again, and let it go on for longer.",
+    ),
     Obstacle.CANNOT_RUN: (
         "The model parses and builds, but no values were compared, because {detail}.",
         "Run it on a machine whose GPU this TensorRT can use.",
     ),
-    Obstacle.REFERENCE_FAILS: ("The reference cannot judge this model: {detail}", ""),
-    Obstacle.INVALID_MODEL: ("The reference cannot run the model; it stops at {detail}.", ""),
-    Obstacle.INVALID_SHAPE: ("The reference cannot run it: {detail}", ""),
+    Obstacle.REFERENCE_FAILS: ("The reference fails on this model: {detail}", ""),
+    Obstacle.INVALID_MODEL: ("The reference cannot run the model: it stops at {detail}.", ""),
+    Obstacle.INVALID_SHAPE: ("The reference cannot run the model at this shape: {detail}", ""),
     Obstacle.NOT_COMPARED: ("No fault was found, but the outputs {lacking} were not compared.", ""),
     Obstacle.ALL_NAN: (
-        "The reference gives only NaN too, so a fault could not show.{nan}",
-        "Mend the inputs or the model, and try again.",
+        "Nothing could be checked, because even the reference gives only NaN.{nan}",
+        "Fix the inputs or the model, and try again.",
     ),
-    Obstacle.REST_NOT_CHECKED: ("The reference lacks some ops, and no values were compared.", ""),
+    Obstacle.REST_NOT_CHECKED: ("No values were compared, because the reference lacks an op.", ""),
     Obstacle.REST_AGREES: (
-        "The reference lacks some ops, and given their results every other node agrees.",
+        "Some nodes were not checked, because the reference lacks their ops. All others agree.",
         "",
     ),
     Obstacle.REST_WRONG_ONLY_ALONE: (
-        "With the ops that the reference lacks cut out, the target goes wrong, but your "
-        "model is not shown to have that fault.",
+        "The model could not be checked, because the reference lacks some ops. With those cut "
+        "out, {target} goes wrong, but the cut itself may be the cause.",
         "",
     ),
     Obstacle.REST_RIGHT_ONLY_ALONE: (
-        "With the ops that the reference lacks cut out, the other nodes are right, but with "
-        "them in place they are beyond rounding.",
+        "Some values are off by more than rounding, but only while the ops that the reference "
+        "lacks are in the model, so no node could be tested.",
         "",
     ),
     Obstacle.OTHER_OUTPUTS_AGREE: (
-        "The outputs {detail} agree, and the rest need ops that the reference lacks.",
+        "Only the outputs {detail} were checked, and they agree. The others need ops that the "
+        "reference lacks.",
         "",
     ),
 }
-ONLY_FP16 = "The difference is what FP16 explains, and more than FP32 or TF32 does."
+ONLY_FP16 = "The outputs are right for an FP16 engine, but too far off for FP32 or TF32."
 UNLESS_FP16 = "If the engine was built without FP16, this is no match, so bisect the model."
 
 
-def of_result(result: Result) -> tuple[str, str]:
+def of_result(result: Result, target: str) -> tuple[str, str]:
     agreement = result.agreement or Agreement()
     if obstacle := result.obstacle or obstacle_in(result.agreement):
         what, step = OBSTACLES[obstacle]
         if obstacle is Obstacle.NOT_COMPARED and set(agreement.not_compared) - set(result.outputs):
-            step = "Give the other outputs too."
+            step = "Give the missing outputs too."
         return what.format(
+            target=target,
             stopped=result.stopped,
             detail=result.detail,
             lacking=list(agreement.not_compared),
@@ -85,17 +89,20 @@ def of_result(result: Result) -> tuple[str, str]:
     return "", ""
 
 
-def why(evidence: Evidence) -> str | None:
+def why(evidence: Evidence, target: str) -> str | None:
     evidence = evidence.confirmed
     if evidence.cause:
         return evidence.cause.reason
     if evidence.has_unknown_scales:
-        return "INT8 without Q/DQ nodes rounds by scales that are not in the model."
+        return (
+            "With INT8 and no Q/DQ nodes, the scales are not in the model, so there is no telling "
+            "how much error is rounding."
+        )
     if evidence.evaluator_gives == "actual":
-        return "ONNX's own evaluator gives the target's result, so the reference is the suspect."
+        return f"ONNX's own evaluator agrees with {target}, so the reference may be wrong."
     if evidence.outputs_agree:
         return (
-            "The model's outputs are within rounding, but a piece that was cut from it gave "
-            "wrong values. Cutting can cause that, and so can overflow or an undefined result."
+            "A subgraph gave wrong values, but the whole model's outputs are within rounding. "
+            "The cause may be the cut itself, an overflow or an undefined result."
         )
     return None

@@ -144,7 +144,7 @@ def _finding(found: Diagnosis, result: Result, sides: Sides, report: dict[str, A
         None if found.culprit is None else _node(found.culprit),
         reproducer,
         tuple(map(_node, found.others)),
-        words.headline(found),
+        words.headline(found, sides.target.name),
         found.is_minimal,
     )
 
@@ -182,8 +182,8 @@ def _reproducer(
     settings["fp32_nodes"] = [name for name in settings["fp32_nodes"] if name in present]
     record = Record(
         found.verdict,
-        words.headline(found),
-        list(words.details(found, result, of_reproducer=True)),
+        words.headline(found, sides.target.name),
+        list(words.details(found, result, sides.target.name, of_reproducer=True)),
         data.culprit_as_data(found),
         failure.phase if failure else None,
         sides.timeout if failure and failure.stage == "timeout" else None,
@@ -209,7 +209,7 @@ def _reproducer(
 
 
 def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str, Any]:
-    findings = [data.finding_as_data(each) for each in result.diagnoses]
+    findings = [data.finding_as_data(each, sides.target.name) for each in result.diagnoses]
     fix = result.fix
     content: dict[str, Any] = data.json_safe(
         {

@@ -49,6 +49,7 @@ class Story:
 
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
+    target = sides.target.name
     can_search = sides.backend is not None and sides.target.takes_any_model
     is_function = sides.target.is_function or (
         sides.reference.is_function and sides.backend is not None and result.verdict == "wrong"
@@ -56,9 +57,9 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     sections = [
         Section(
             found.verdict,
-            words.headline(found),
-            advice.for_fault(found, result, can_search=can_search, is_function=is_function),
-            list(words.details(found, result, is_rerun=sides.saved is not None)),
+            words.headline(found, target),
+            advice.for_fault(found, result, target, can_search=can_search, is_function=is_function),
+            list(words.details(found, result, target, is_rerun=sides.saved is not None)),
         )
         for found in result.diagnoses
     ] or [_without_fault(result, case, sides)]
@@ -84,20 +85,21 @@ def _further_notes(result: Result) -> Iterator[str]:
     if result.agreement and result.agreement.needs_fp16 and result.verdict != "match":
         yield f"{reasons.ONLY_FP16} {reasons.UNLESS_FP16}"
     if result.refusal:
-        yield f"Some pieces could not be tried. {result.refusal}"
+        yield f"Some subgraphs could not be tried. {result.refusal}"
 
 
 def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     agreement = result.agreement
-    headline = (
-        reasons.of_result(result)[0] or "The differences are what the target's precision explains."
-    )
+    target = sides.target.name
+    headline = reasons.of_result(result, target)[0] or "The outputs agree, up to rounding."
     if agreement and agreement.breach:
         headline = f"The differences are only rounding, but {agreement.breach}."
     paragraphs = list(words.agreement(agreement)) if agreement else []
     ranges = (bounds for profile in case.profiles for bounds in profile.values())
     untried = not case.is_generated and any(low != high for low, _, high in ranges)
-    step = advice.without_fault(result, is_own_code=sides.backend is None, has_other_shapes=untried)
+    step = advice.without_fault(
+        result, target, is_own_code=sides.backend is None, has_other_shapes=untried
+    )
     return Section(result.verdict, headline, step, paragraphs)
 
 
@@ -106,8 +108,8 @@ def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]
         yield from (("Also seen", notice) for notice in words.notices(result.log))
     inputs = words.shapes(case.samples[result.sample]) or "none"
     if len(case.samples) > 1:
-        which = "" if case.is_generated else f" inputs[{result.sample}]:"
-        inputs = f"{len(case.samples)} samples. This is about{which} {inputs}"
+        which = "the one with" if case.is_generated else f"inputs[{result.sample}]:"
+        inputs = f"{len(case.samples)} samples. The figures are for {which} {inputs}"
         if not result.diagnoses:
             tried = dict.fromkeys(f"({words.shapes(sample)})" for sample in case.samples)
             inputs += f". Shapes tried: {words.listed(list(tried))}"

@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, helper
 from trt_bisect.backends.base import NOTICE
 from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.evidence import Agreement, Doubt, Repeats
+from trt_bisect.judge.evidence import Agreement, Doubt, Evidence
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.report import reasons
 from trt_bisect.search.result import Diagnosis, Result
@@ -21,9 +21,14 @@ _LONGEST_VALUE = 60
 _SWAMPED = 0.3
 _UNUSUAL = 2.0
 _GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
-_REACH = {
-    "explains": "Fed the real values, the fault accounts for the whole model's wrong outputs.",
-    "unseen": "On these inputs it barely shows in the model's outputs. Others may expose it.",
+_IMPACT = {
+    "explains": "This fault alone accounts for the model's wrong outputs.",
+    "unseen": "With these inputs it barely shows in the model's outputs. Others may expose it.",
+    "behind": "The failure above hides this one, which showed once that was cut out.",
+}
+_SECOND_OPINION = {
+    "expected": "ONNX's own evaluator agrees with the reference.",
+    "neither": "ONNX's own evaluator gives a third result, so check the expected values too.",
 }
 
 
@@ -70,32 +75,41 @@ def notices(log: str) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def headline(found: Diagnosis) -> str:
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def headline(found: Diagnosis, target: str) -> str:
     at = "" if found.culprit is None else f" at {node_name(found.culprit)}"
     at += f", inside {node_name(found.inside)}" if found.inside else ""
     failure = found.trial.failure if found.trial else None
     if failure:
-        return f"{_what_failed(failure)}{at and ',' + at}."
+        return f"{capitalised(target)} {_what_failed(failure)}{at and ','}{at}."
     if found.verdict == "overflow":
-        return f"A value leaves the range of its type{at}."
+        return f"A value does not fit in its type{at}."
     if found.verdict == "undefined":
-        return f"ONNX defines no result{at}, so this is no defect."
+        return f"The model's result is undefined{at}, so runtimes may differ."
     if found.verdict == "inconclusive":
-        return "The two sides differ, but it is not clear that the target is the one at fault."
+        return f"The results differ, but it is not clear that {target} is at fault."
     if found.test_case is None:
         return "The outputs differ from the reference's by more than rounding."
-    return f"The target computes wrong values{at}."
+    return f"{capitalised(target)} computes wrong values{at}."
 
 
 def details(
-    found: Diagnosis, result: Result, *, of_reproducer: bool = False, is_rerun: bool = False
+    found: Diagnosis,
+    result: Result,
+    target: str,
+    *,
+    of_reproducer: bool = False,
+    is_rerun: bool = False,
 ) -> Iterator[tuple[str, str]]:
     """Labelled paragraphs. The figures are for the user's own values, unless `of_reproducer`."""
     measured = found.trial if of_reproducer else result.as_the_user_has_it(found)
     trial = measured if measured is result.whole else found.trial
-    reason = reasons.why((found if of_reproducer else found.measured or found).evidence)
+    reason = reasons.why((found if of_reproducer else found.measured or found).evidence, target)
     if doubt := found.blame.doubt:
-        text = reasons.DOUBTS[doubt].format(stopped=result.stopped)
+        text = reasons.DOUBTS[doubt].format(stopped=result.stopped, target=target)
         if doubt is Doubt.STOPPED and found.verdict == "wrong":
             text += " Overflow and undefined results are not ruled out."
         yield "No culprit", text
@@ -105,18 +119,21 @@ def details(
         yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
     if measured and measured.wrong:
         shown = measured.wrong[: 1 if found.test_case else _MOST_LISTED]
-        yield "How far off", " ".join(map(_how_far, shown))
+        yield "Error", " ".join(map(_how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
     if found.test_case and not found.blame.is_set_up:
-        if needs := " ".join(_needs(found)):
-            yield "Also needs" if found.culprit is not None else "Narrowed to", needs
-        yield "Confirmed", " ".join(_proof(found, is_rerun))
+        if found.evidence.effect in _IMPACT and (found.evidence.failure or not found.inside):
+            yield "Impact", _IMPACT[found.evidence.effect]
+        if trigger := " ".join(_trigger(found)):
+            yield "Trigger", trigger
+        yield "Reproducer", " ".join(_reproducer(found, is_rerun))
+        yield "Confirmed", " ".join(_proof(found.evidence))
     if found.neutral:
         kept = "; ".join(found.neutral[1])
-        yield "Neutral", f"The reproducer has neutral names and values. Still original: {kept}."
+        yield "Neutral", f"The reproducer's names and values were replaced. It keeps: {kept}."
     elif found.is_withheld and found.test_case:
-        yield "Neutral", "No neutral reproducer could be confirmed, so none is offered."
+        yield "Neutral", "There is no reproducer, because no neutral one could be confirmed."
 
 
 def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
@@ -126,28 +143,30 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
     for tie in found.ties:
         yield (
             "Near tie",
-            f"{tie.flipped} of {tie.total} results of {node_name(tie.node)} flipped. The widest "
-            f"margin was {tie.margin:.2g}, and rounding can move it by {tie.allowed:.2g}.",
+            f"{tie.flipped} of {tie.total} results of {node_name(tie.node)} flipped, as rounding "
+            f"allows. Their values were at most {tie.margin:.2g} from a tie, and rounding can move "
+            f"them by {tie.allowed:.2g}.",
         )
     if found.contributors:
-        shares = [f"{node_name(node)} {error:.2g}" for node, error in found.contributors]
-        yield "Mostly from", f"{', '.join(shares)}: the relative output error from each alone."
+        shares = ", ".join(f"{node_name(x)} adds {error:.2g}" for x, error in found.contributors)
+        yield "Mostly from", f"By its own rounding, {shares} to the outputs' relative error."
     if found.tensors_checked:
-        yield "Node by node", f"{count(found.tensors_checked, 'tensor')} marked and checked."
+        checked = count(found.tensors_checked, "tensor")
+        yield "Node by node", f"Also checked {checked} as marked outputs."
 
 
 def skipped(nodes: Sequence[NodeProto]) -> str:
     ops = dict.fromkeys(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
-    return f"{listed(list(map(node_name, nodes)))}. The reference lacks {listed(list(ops))}."
+    return f"{_names(nodes)}, because the reference lacks {listed(list(ops))}."
 
 
 def _what_failed(failure: Failure) -> str:
     doing = _GERUNDS[failure.phase]
     if failure.stage == "crash":
-        return f"The target crashes while {doing} the model"
+        return f"crashes while {doing} the model"
     if failure.stage == "timeout":
-        return f"The target times out while {doing} the model"
-    return f"The target cannot {failure.stage} the model"
+        return f"times out while {doing} the model"
+    return f"cannot {failure.stage} the model"
 
 
 def _how_far(found: Difference) -> str:
@@ -155,13 +174,13 @@ def _how_far(found: Difference) -> str:
     if found.actual_shape != found.expected_shape:
         actual, expected = map(format_shape, (found.actual_shape, found.expected_shape))
         return f"{name} has the shape {actual}, not {expected}."
-    text = f"{found.wrong_elements} of {found.size} elements of {name} are beyond rounding"
+    text = f"{found.wrong_elements} of {found.size} elements of {name} are wrong"
     if found.relative_error and math.isfinite(found.largest_error):
         text += f" (relative error {found.relative_error:.2g})"
     if worst := found.worst:
         text += (
-            f". At {list(worst.index)} it is {worst.actual:.7g}, not {worst.expected:.7g}; "
-            f"rounding allows {worst.allowed:.2g}"
+            f". The worst, at {list(worst.index)}, is {worst.actual:.7g} and should be "
+            f"{worst.expected:.7g}. Rounding explains an error of at most {worst.allowed:.2g}"
         )
     return text + "."
 
@@ -169,7 +188,7 @@ def _how_far(found: Difference) -> str:
 def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     name = f"'{found.tensor}'"
     if not found.is_compared:
-        return f"A near tie can change the shape of {name}, so its elements cannot be paired."
+        return f"{name} was not compared, because a near tie can change its shape."
     if not found.unequal_elements:
         text = f"{name} is identical"
     elif found.is_discrete:
@@ -189,57 +208,50 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     return text + "."
 
 
-def _needs(found: Diagnosis) -> Iterator[str]:
+def _trigger(found: Diagnosis) -> Iterator[str]:
+    """What the fault takes, besides its culprit."""
     evidence = found.evidence
-    is_plain = found.culprit is None or found.is_minimal
-    needed = [] if is_plain else [node for node in found.others if node.name in evidence.needed]
-    rest = [node for node in found.others if node not in needed]
-    if needed:
-        which = "that node" if len(needed) == 1 else "any one of these"
-        yield f"{listed(list(map(node_name, needed)))}: without {which} it is gone."
-    if rest:
-        names = listed(list(map(node_name, rest)))
-        yield f"{names}." if is_plain else f"Perhaps {names}: not tested one by one."
+    needed = [x for x in found.others if found.is_minimal or x.name in evidence.needed]
+    untested = [node for node in found.others if node not in needed]
+    if found.culprit is None:
+        yield from [f"The fault lies among {_names(found.others)}."] if found.others else ()
+    else:
+        yield from [f"The fault shows only together with {_names(needed)}."] if needed else ()
+        yield from [f"It may also need {_names(untested)}."] if untested else ()
     if evidence.needs_dynamic_shape:
-        yield "A dynamic shape: with fixed shapes it is gone."
+        yield "It needs a dynamic shape, and goes away with fixed shapes."
     if evidence.marking.hides_fault:
-        yield "Inner tensors that are not marked: with them as outputs it is gone."
-    if (
-        evidence.confirmed.marking.may_start_earlier
-        and found.verdict == "wrong"
-        and found.culprit is not None
-    ):
-        yield "The culprit's result is wrong, but the error may begin in any of these nodes."
+        yield "It goes away when the inner tensors are marked as outputs, as a faulty fusion would."
+    if evidence.confirmed.marking.may_start_earlier and found.verdict == "wrong" and found.culprit:
+        yield "The culprit writes the wrong tensor, but the error may begin in a node before it."
 
 
-def _proof(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
-    size = count(len(found.others) + (found.culprit is not None), "node")
-    if found.measured and found.test_case and not found.neutral and found.test_case.inputs:
-        size += f" (fed {shapes(found.test_case.inputs)})"
-    yield f"A reproducer of {size} {_how_often(found.evidence.repeats)}"
+def _names(nodes: Sequence[NodeProto]) -> str:
+    return listed(list(map(node_name, nodes)))
+
+
+def _reproducer(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
+    text = f"It has {count(len(found.others) + (found.culprit is not None), 'node')}"
+    if found.measured and not found.neutral and found.test_case and found.test_case.inputs:
+        inputs = [f"'{n}' ({format_shape(x.shape)})" for n, x in found.test_case.inputs.items()]
+        text += f", and takes the input{'s' if len(inputs) > 1 else ''} {listed(inputs)}"
+    yield f"{text}."
     if not is_rerun:
         yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.graph.nodes):
-        yield "Q/DQ pairs were not cut apart."
-    if found.evidence.effect == "behind":
-        yield "It showed only once the failure above was cut out."
-    if passes_without_culprit(found.evidence):
+        yield "Q/DQ pairs were kept together."
+
+
+def _proof(evidence: Evidence) -> Iterator[str]:
+    if not (repeats := evidence.repeats):
+        yield "The reproducer failed when it was run, and was not built again."
+    else:
+        flaky = ", so the fault is flaky" if repeats.is_flaky else ""
+        yield f"The reproducer failed in {repeats.failed} of {repeats.total} builds{flaky}."
+        if repeats.runs_differ or repeats.builds_differ:
+            between = "runs of one build" if repeats.runs_differ else "builds"
+            yield f"Its results change between {between}."
+    if passes_without_culprit(evidence):
         yield "Without the culprit it passes."
-    if found.evidence.evaluator_gives == "expected":
-        yield "ONNX's own evaluator agrees with the reference."
-    elif found.evidence.evaluator_gives == "neither":
-        yield "ONNX's own evaluator gives a third result, so check the expected values too."
-    if found.evidence.effect in _REACH and not found.inside:
-        yield _REACH[found.evidence.effect]
-
-
-def _how_often(repeats: Repeats | None) -> str:
-    if repeats is None:
-        return "was run and failed."
-    text = f"failed in {repeats.failed} of {repeats.total} builds"
-    text += ", so the fault is flaky." if repeats.is_flaky else "."
-    if repeats.runs_differ:
-        return f"{text} Its results change between runs of one build."
-    if repeats.builds_differ:
-        return f"{text} Its results change between builds."
-    return text
+    if evidence.evaluator_gives in _SECOND_OPINION:
+        yield _SECOND_OPINION[evidence.evaluator_gives]

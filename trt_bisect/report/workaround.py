@@ -58,21 +58,20 @@ def describe(fix: Fix) -> str:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
     if fix.samples:
         shapes = list(dict.fromkeys(f"({words.shapes(sample)})" for sample in fix.samples))
-        proof = f"With that the whole model agrees, at {words.listed(shapes)}."
+        proof = f"With this change the whole model is right, tested at {words.listed(shapes)}."
     else:
-        proof = "With that the whole model builds. Its values could not be checked here."
+        proof = "With this change the whole model builds. Its values could not be checked here."
     patched = (
-        " The patched model is report.workaround.model, or use --save-workaround."
+        " Get the patched model from report.workaround.model, or with --save-workaround."
         if fix.model
         else ""
     )
-    return f"{change[0].upper()}{change[1:]}. {proof}{patched}"
+    return f"{words.capitalised(change)}. {proof}{patched}"
 
 
 def describe_tried(tried: Sequence[Change]) -> str:
-    return (
-        f"None found. Tried: {'; '.join(dict.fromkeys(' and '.join(_changes(x)) for x in tried))}."
-    )
+    each = dict.fromkeys(" and ".join(_changes(change)) for change in tried)
+    return f"None found. These did not help: {'; '.join(each)}."
 
 
 def _changes(change: Change) -> Iterator[str]:
@@ -89,7 +88,7 @@ def _changes(change: Change) -> Iterator[str]:
     if change.options:
         yield f"build with {', '.join(f'{key}={value!r}' for key, value in change.options.items())}"
     if change.is_static:
-        yield "use a static profile, which admits no other shape"
+        yield "use a static profile (min = opt = max)"
     elif change.split:
         yield "split the profile"
 

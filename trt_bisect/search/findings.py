@@ -87,8 +87,8 @@ class Findings:
                 result, faults = replace(result, obstacle=Obstacle.STOPPED), self._unconfirmed()
         if recalled := self._session.target.recalled:
             result = result.noting(
-                f"The cache answered for {recalled} of the builds. "
-                "For new ones, pass cache=None or --no-cache."
+                f"{recalled} of the builds came from the cache. "
+                "To build them again, pass cache=None or --no-cache."
             )
         if not self._oracle:
             return result

@@ -54,7 +54,7 @@ def test_fp16_rounding_is_a_match_unless_ruled_out():
     half = np.exp(x.astype(np.float16)).astype(np.float32)
     report = tb.compare(model, x, outputs=half)
     assert (report.verdict, report.hints) == ("match", [])
-    assert str(report).startswith("match: The difference is what FP16 explains")
+    assert str(report).startswith("match: The outputs are right for an FP16 engine")
     assert tb.compare(model, x, outputs=half, precision="fp32").verdict == "wrong"
     assert tb.compare(model, x, outputs=half, rtol=1e-5).verdict == "rounding"
 
@@ -91,8 +91,8 @@ def nhwc_memory(array):
         (RIGHT | {"maps": RIGHT["maps"].swapaxes(2, 3)}, ["last two axes of 'maps'"]),
         (engine(nhwc_memory(IMAGE)), ["as NHWC, where the model has NCHW"]),
         (engine(IMAGE.ravel("F").reshape(IMAGE.shape)), ["non-contiguous"]),
-        (engine(IMAGE[:, ::-1]), ["RGB against BGR"]),
-        (engine((PIXELS[:, ::-1] - MEAN) / STD), ["RGB against BGR"]),
+        (engine(IMAGE[:, ::-1]), ["Swap RGB and BGR"]),
+        (engine((PIXELS[:, ::-1] - MEAN) / STD), ["Swap RGB and BGR"]),
         (engine(IMAGE * 255), ["255 times too large"]),
         (engine(IMAGE / 255), ["divided by 255 once too often"]),
         (engine(PIXELS), ["not normalised with ImageNet's mean and std"]),
@@ -114,7 +114,7 @@ def test_only_hints_that_make_the_numbers_agree(outputs, hints):
 def test_a_raw_output_that_is_cut_off():
     report = check(RIGHT | {"maps": RIGHT["maps"].tobytes()[:-3]})
     assert "has 765 bytes, where 1x4x8x6 in float32 takes 768" in text(report)
-    assert "Next: Check the buffer's size" in text(report)
+    assert "Next: Check your output buffer's size" in text(report)
 
 
 def test_swapped_inputs_and_input_dtype():
@@ -227,7 +227,7 @@ def test_trtexec_json(tmp_path, encoding):
 
 def test_some_outputs_only_is_unchecked():
     report = check({"maps": RIGHT["maps"]})
-    assert report.verdict == "unchecked" and "Give the other outputs too." in text(report)
+    assert report.verdict == "unchecked" and "Give the missing outputs too." in text(report)
     with pytest.raises(tb.BisectError, match="Did you mean 'maps'"):
         check({"map": RIGHT["maps"]})
 

@@ -29,7 +29,7 @@ def runs_plugin(model, inputs, profile):
 def test_a_healthy_model_is_unchecked_and_lists_them():
     report = tb.bisect(with_plugin(), X, target=runs_plugin)
     assert report.verdict == "unchecked"
-    assert "every other node agrees" in text(report)
+    assert "All others agree" in text(report)
     assert "Not checked: 'P' (Swirl). The reference lacks local.Swirl." in text(report)
     assert json.loads(report.to_json())["skipped"] == [{"name": "P", "op_type": "Swirl"}]
     assert {layer.node for layer in report.layers} == {"A", "B", "Y", "SIDE"}
@@ -56,7 +56,7 @@ def test_a_fault_that_only_the_cut_has_does_not_count():
 
 def test_compare_checks_the_outputs_that_do_not_need_it():
     outputs = {"y": X, "side": np.abs(np.tanh(X))}
-    assert "['side'] agree" in text(tb.compare(with_plugin(), X, outputs=outputs))
+    assert "['side'] were checked" in text(tb.compare(with_plugin(), X, outputs=outputs))
     assert tb.compare(with_plugin(), X, outputs=outputs | {"side": X}).verdict == "wrong"
 
 

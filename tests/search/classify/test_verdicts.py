@@ -64,8 +64,8 @@ def test_hard_sums_raise_no_alarm(target, x, w):
     ("change", "words"),
     [
         (put((3, 17), 0.5), "1 of 262144 elements"),
-        (put((0, 0), np.nan), "it is nan"),
-        (put((0, 0), np.inf), "it is inf"),
+        (put((0, 0), np.nan), "is nan and should be"),
+        (put((0, 0), np.inf), "is inf and should be"),
         (lambda x: x[:, 1:], "has the shape 512x511"),
         (lambda x: x[None], "has the shape 1x512x512"),
     ],
@@ -138,7 +138,7 @@ def test_the_users_own_tolerance():
     )
     report = tb.bisect(model, target=targets.tf32, atol=1e-6)
     assert (report.verdict, report.culprit) == ("rounding", None)
-    assert "Mostly from: 'A' (MatMul)" in text(report)
+    assert "By its own rounding, 'A' (MatMul) adds" in text(report)
     assert tb.bisect(model, target=targets.tf32, atol=0.1, rtol=0.01).verdict == "match"
 
     def same(expected, actual):
@@ -254,7 +254,7 @@ def test_with_no_onnxruntime_the_evaluator_is_the_reference(monkeypatch):
 @pytest.mark.parametrize(
     ("x", "verdict", "words"),
     [
-        ([np.nan, np.nan], "unchecked", "only NaN too, so a fault could not show. The input 'x'"),
+        ([np.nan, np.nan], "unchecked", "even the reference gives only NaN. The input 'x'"),
         ([-1, -2], "unchecked", "It starts at 'ROOT'."),
         ([-1, 2], "match", "The reference gives NaN in ['y'] too. It starts at 'ROOT'."),
     ],

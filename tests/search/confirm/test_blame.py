@@ -104,7 +104,7 @@ def test_no_culprit_when_the_nodes_cannot_be_told_apart():
 
     report = tb.bisect(chain(5), target=target)
     assert (report.verdict, report.culprit, node_names(report)) == ("fails", None, ["T1", "T2"])
-    assert "could not be tested apart" in text(report)
+    assert "could not be tested separately" in text(report)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_no_culprit_when_the_nodes_cannot_be_told_apart():
 def test_a_target_that_gets_everything_wrong_blames_no_node(target, verdict):
     report = tb.bisect(chain(), target=target)
     assert (report.verdict, report.culprit, len(report.findings)) == (verdict, None, 1)
-    assert "trivial model" in text(report) and "Next: Mend your function" in text(report)
+    assert "trivial model" in text(report) and "Next: Fix your function" in text(report)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_a_failure_that_other_nodes_would_cause_too(when, culprit):
 def test_a_target_that_takes_only_the_whole_model():
     report = tb.bisect(chain(), target=lambda *_: {"t3": np.zeros((2, 8), np.float32)})
     assert (report.verdict, report.culprit) == ("wrong", None)
-    assert "Some pieces could not be tried" in text(report)
+    assert "Some subgraphs could not be tried" in text(report)
 
 
 def test_a_failing_constant_is_not_put_on_its_reader():
@@ -192,7 +192,7 @@ def test_builds_are_counted(tmp_path):
 def test_a_wrong_reference_is_the_suspect():
     report = tb.bisect(chain(), target=targets.healthy, reference=Planted("T2"))
     assert (report.verdict, report.culprit) == ("inconclusive", None)
-    assert "the reference is the suspect" in text(report)
+    assert "the reference may be wrong" in text(report)
 
 
 def test_unnamed_and_unsorted_nodes():

@@ -23,7 +23,7 @@ def rounds_to_fp16(*arguments):
 def test_what_a_function_does_around_the_model_is_no_nodes_fault(target):
     report = locate(chain(6), target=target)
     assert (report.verdict, report.culprit, len(report.findings)) == ("wrong", None, 1)
-    assert "Mend your function" in text(report)
+    assert "Fix your function" in text(report)
     assert ("declare its precision" in text(report)) == (target is rounds_to_fp16)
     assert "elements of 't5' are beyond" in text(report)
 
@@ -78,7 +78,7 @@ def needs_a_node(model, inputs, profile):
 def test_what_a_function_does_by_name_or_shape_is_no_nodes_fault(target, verdict):
     report = tb.bisect(chain(6), target=target, shrink_tensors=False, workaround=False)
     assert (report.verdict, report.culprit, len(report.findings)) == (verdict, None, 1), report
-    assert "Next: Mend your" in text(report)
+    assert "Next: Fix your" in text(report)
     assert "'T" not in text(report) and "Confirmed" not in text(report)
 
 
@@ -129,7 +129,7 @@ SEQUENCE = {"inputs": normal(1, 3, 6), "profile": {"x": ((1, 3, 1), (1, 3, 6), (
         (pads("constant"), "other shapes"),
         (pads("edge"), "other shapes"),
         (in_halves, "holds the right outputs"),
-        (around(swap_three, swap_three), "changes an output of the same shape back"),
+        (around(swap_three, swap_three), "undoes that change on outputs"),
         (around(lambda x: x / 4, lambda y, _: y * 4), "holds the right outputs"),
     ],
 )
@@ -168,7 +168,7 @@ def test_what_a_reference_does_by_name_is_no_nodes_fault():
     model = parse("(float[2, 8] x) => (float[2, 8] y) { a = Neg(x) y = com.microsoft.Gelu(a) }")
     model.opset_import.add(domain="com.microsoft", version=1)
     report = locate(model, target=tb.OnnxRuntime(), reference=changing("y", lambda x: x * 2))
-    assert report.culprit is None and "Next: Mend your function" in text(report), report
+    assert report.culprit is None and "Next: Fix your function" in text(report), report
 
 
 def test_a_functions_usual_mistake_gets_a_hint():

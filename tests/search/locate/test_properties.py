@@ -82,7 +82,7 @@ def test_fused_pair_that_marking_hides(seed):
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert report.culprit.name == second, report
     assert first in [node.name for node in report.findings[0].needs]
-    assert "that are not marked" in text(report)
+    assert "tensors are marked as outputs" in text(report)
     assert_reproduces(target, report)
 
 
@@ -98,7 +98,7 @@ def test_fault_that_needs_a_dynamic_shape(seed):
     assert {tuple(s[0] for s in bounds) for bounds in report.reproducer.profile.values()} == {
         (1, 2, 5)
     }
-    assert "A dynamic shape" in text(report)
+    assert "needs a dynamic shape" in text(report)
     assert_reproduces(target, report)
 
 

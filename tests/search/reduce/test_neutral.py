@@ -123,7 +123,7 @@ def test_a_real_failure_survives(rtx, tmp_path):
 def test_an_original_is_never_offered_in_its_place(builds):
     report = tb.bisect(chain(), target=targets.Planted("T1"), neutral=True, max_builds=builds)
     assert (report.verdict, report.reproducer) == ("wrong", None)
-    assert "none is offered" in text(report)
+    assert "no neutral one could be confirmed" in text(report)
 
 
 def test_function_defaults_and_unused_domains(tmp_path):

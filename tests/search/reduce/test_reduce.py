@@ -282,7 +282,7 @@ def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
     monkeypatch.setattr("trt_bisect.search.reduce.tensors.shrink_dimensions", lambda _: 1 / 0)
     report = tb.bisect(chain(6), target=targets.fused("T1", "T2"))
     assert (report.culprit.name, node_names(report)) == ("T2", ["T1", "T2"])
-    assert "Shrinking stopped early, on ZeroDivisionError" in text(report)
+    assert "Reducing stopped early, on ZeroDivisionError" in text(report)
     assert report.workaround
     caplog.clear()
 
@@ -320,11 +320,11 @@ def test_the_tensors_of_a_failure_shrink_when_its_nodes_may_not():
     assert (report.culprit.name, set(shapes(report).values())) == ("T2", {(1, 1)})
 
 
-def test_a_stopped_search_keeps_a_wrong_piece_of_a_model_whose_outputs_agree():
+def test_a_stopped_search_keeps_a_wrong_subgraph_of_a_model_whose_outputs_agree():
     model = parse("(float[8] x) => (float[8] y) { a = Exp(x) b = Neg(a) y = Relu(b) }")
     report = shrink(model, target=Planted("A"), max_builds=4)
     assert (report.verdict, report.culprit, node_names(report)) == ("inconclusive", None, ["A"])
-    assert "a piece that was cut from it gave wrong values" in text(report)
+    assert "A subgraph gave wrong values" in text(report)
     assert_reproduces(Planted("A"), report)
 
 
@@ -333,4 +333,4 @@ def test_a_stopped_search_keeps_a_wrong_piece_of_a_model_whose_outputs_agree():
 def test_the_report_says_when_the_error_may_begin_before_the_culprit(plant, limit):
     report = shrink(chain(4), target=plant("T1", "T2"), max_builds=limit)
     assert report.culprit.name == "T2"
-    assert ("may begin in any of these nodes" in text(report)) == (plant is targets.fused)
+    assert ("may begin in a node before it" in text(report)) == (plant is targets.fused)

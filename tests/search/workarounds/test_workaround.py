@@ -24,17 +24,17 @@ def assert_works(report, inputs, verdict="match"):
 def test_one_mark_breaks_a_fusion():
     report = tb.bisect(chain(12), normal(2, 8), target=targets.fused("T4", "T5"), **QUICK)
     assert [value.name for value in report.workaround.model.graph.output] == ["t11", "t4"]
-    assert "Mark 't4' as an output. With that the whole model agrees, at (x 2x8)" in text(report)
+    assert "Mark 't4' as an output. With this change the whole model is right" in text(report)
     assert_works(report, normal(2, 8))
 
 
-def test_every_fault_needs_its_remedy():
+def test_every_fault_needs_its_own_change():
     target = targets.fused("T1", "T2", base=targets.fused("T8", "T9"))
     report = tb.bisect(chain(12), normal(2, 8), target=target, **QUICK)
     assert {value.name for value in report.workaround.model.graph.output} == {"t11", "t1", "t8"}
 
 
-def test_a_remedy_that_works_only_on_the_piece_is_not_offered():
+def test_a_change_that_works_only_on_the_subgraph_is_not_offered():
     def when(model, _):
         return targets.is_fused(model, "T4", "T5") or len(model.graph.node) == 12
 
@@ -45,7 +45,7 @@ def test_a_remedy_that_works_only_on_the_piece_is_not_offered():
 
     report = tb.bisect(chain(12), target=target, **QUICK)
     assert (report.culprit.name, report.workaround) == ("T5", None)
-    assert "None found. Tried: mark 't4' as an output" in text(report)
+    assert "None found. These did not help: mark 't4' as an output" in text(report)
 
 
 def test_a_fusion_that_forms_again_around_one_mark():

@@ -116,7 +116,7 @@ def gaps(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:
     if op in _ORDERING:
         for name in filter(None, node.input):
             if is_float(values[name].dtype) and (nan := np.isnan(values[name])).any():
-                reason = f"Its operand '{name}' holds NaN, of which ONNX says nothing."
+                reason = f"Its operand '{name}' holds NaN, for which ONNX defines no result."
                 yield _varying(reason, name, values[name], nan)
     if op == "Dropout" and len(node.input) > 2 and node.input[2] and values[node.input[2]].any():
         yield Gap("In training mode it draws random numbers, which differ between runtimes.")

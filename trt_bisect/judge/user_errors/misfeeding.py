@@ -117,7 +117,7 @@ def _buffer_mistakes(name: str, array: Array) -> Iterator[tuple[tuple[str, ...],
     if 2 <= array.ndim <= _MOST_AXES_PERMUTED:
         named = [order for _, order in channel_orders(array.ndim)]
         hint = (
-            f"The input '{name}' was a non-contiguous view, and its memory was copied as it lay. "
+            f"The input '{name}' was a non-contiguous view, and its raw memory was copied. "
             "Call numpy.ascontiguousarray first."
         )
         for order in itertools.permutations(range(array.ndim)):
@@ -151,7 +151,7 @@ def _value_mistakes(
 ) -> Iterator[tuple[tuple[str, ...], _Change]]:
     flips: dict[int | None, tuple[str, ...]] = {None: ()}
     if colour is not None:
-        flips[colour] = (f"The colour channels of '{name}' are reversed: RGB against BGR.",)
+        flips[colour] = (f"The colour channels of '{name}' are reversed. Swap RGB and BGR.",)
     scales: dict[float, tuple[str, ...]] = {1.0: ()}
     neutral = (np.array(0.0), np.array(1.0))
     statistics: list[tuple[tuple[str, ...], Any, Any]] = [((), neutral, neutral)]

@@ -34,9 +34,9 @@ def check_around_gaps(oracle: Oracle, gap: Result, search: Search) -> Result | N
     result = search(replace(session, case=case, tolerance=Tolerance(), steps=steps))
     result = _borne_out(result, oracle, *rest).as_part_of(graph, gap.skipped)
     if session.tolerance.is_given:
-        result = result.noting("Your tolerance was not applied: the outputs have no reference.")
+        result = result.noting("Your tolerance was not applied, for lack of expected outputs.")
     if len(session.case.samples) > 1:
-        result = result.noting("Only that one sample was checked.")
+        result = result.noting("Only one of the samples was checked.")
     return replace(result, sample=gap.sample, log=gap.log)
 
 

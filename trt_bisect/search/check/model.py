@@ -104,8 +104,8 @@ def _check_engine(session: Session, outcome: Outcome) -> Result:
     declared = None if precision == "tf32" else precision
     result = check_outputs(session.case, session.reference, given, session.tolerance, declared)
     return replace(result, hints=(), log=outcome.log).noting(  # The buffers were ours.
-        "A built engine cannot be cut. To find a node, give tb.TensorRT the options that "
-        "it was built with, or give a function that makes a runner for any model."
+        "A built engine cannot be cut into subgraphs. To find the node, give tb.TensorRT the "
+        "options that it was built with, or give a function that makes a runner for any model."
     )
 
 
@@ -129,7 +129,7 @@ def _failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole |
         return Whole(oracle, trial)
     else:
         _explain_reference_failure(oracle, findings, "")
-        findings.note(f"The target fails too: {failure.message}")
+        findings.note(f"It fails on {session.target.capabilities.name} too: {failure.message}")
     return None
 
 

@@ -27,7 +27,7 @@ def sweep_shapes(case: Case, target: Runner, reference: Reference) -> list[Swept
     expected = reference.run_each(edit.widen(graph.model), samples, timed=True)
     # A shape that the model cannot take says nothing of the target, and could crash it.
     valid = [n for n, x in enumerate(expected) if not x.failure or lacks_op(x.failure.message)]
-    target.progress.enter("Building and timing the target")
+    target.progress.enter("Building and timing")
     runs = target.run_each(graph.model, [samples[n] for n in valid], case.profiles, timed=True)
     actual, swept = dict(zip(valid, runs, strict=True)), []
     for n, sample in enumerate(samples):

@@ -38,7 +38,7 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
             given = {name: Given(array) for name, array in trial.actual.items()}
             findings.record(hints=Hints(bound, given).find(bound.precision))
         if session.tolerance.is_given and not breach:
-            findings.note("The outputs are within your tolerance all the same.")
+            findings.note("Despite this fault, the outputs are within your tolerance.")
         return
     values, scan = whole.oracle.cutter.values, findings.facts.scan
     vouched = scan.vouches_for(trial.actual)

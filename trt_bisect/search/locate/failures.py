@@ -20,7 +20,7 @@ def each_failure(whole: Whole, findings: Findings) -> Iterator[Reducer]:
         if first is not None and (found.culprit is None or found.culprit < first):
             # The verdict is about the failure that the user has. This one may come of cutting.
             findings.settle(reducer, "absent")
-            findings.note(f"With that cut out, the rest fails too: {trial.failure.message}")
+            findings.note(f"The rest of the model may fail too: {trial.failure.message}")
             return
         findings.settle(reducer, "present" if first is None else "behind")
         left, first = left - found.nodes, found.culprit if first is None else first
@@ -29,4 +29,4 @@ def each_failure(whole: Whole, findings: Findings) -> Iterator[Reducer]:
             return
         if not (trial := whole.oracle.trials.run(Request(rest))).failure:
             return
-    findings.note("With these cut out the rest still fails, so there are more failures.")
+    findings.note("There are more failures: with these nodes cut out, the rest still fails.")

@@ -18,7 +18,7 @@ _RADII = (0, 1, 3)
 _LARGEST_NEIGHBOURHOOD = 32
 # Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
 _NOTABLE_EXCESS = 0.05
-_MORE_FAULTS = "Not every suspect was followed up, so there may be more faults."
+_MORE_FAULTS = "There may be more faults: not every suspect node was tested."
 
 
 class WrongValues:
@@ -50,8 +50,8 @@ class WrongValues:
             yield from self._follow_the_excess()
         if not self._found and (unconfirmed or self._followed):
             self._findings.note(
-                "Marking or cutting the model brought out differences that the untouched model "
-                "does not show. They do not count against it."
+                "Some values were wrong in a subgraph or with marked outputs, but not in your "
+                "model as it is, so they do not count against it."
             )
 
     @property

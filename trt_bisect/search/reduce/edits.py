@@ -37,7 +37,7 @@ def reduce_by_edits(reducer: Reducer, confirm: Confirm) -> None:
         return
     if origin.culprit is None and (evidence.hangs or not evidence.is_steady):
         return
-    session.target.progress.enter("Shrinking")
+    session.target.progress.enter("Reducing")
     oracle, refused, found = EditOracle(origin, confirm), set[bytes](), None
     # The controls of a flaky fault take hundreds of builds, and may fail by chance.
     for confirms_each in (False, True) if origin.oracle.tries == 1 else (False,):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from trt_bisect.graph import cut, edit, walk
 from trt_bisect.graph.index import Graph
@@ -65,12 +65,6 @@ def freeze(name: str, value: Array, model: ModelProto) -> None:
     """Turn a tensor that a node writes into a weight."""
     if _detach(model, name):
         model.graph.initializer.append(numpy_helper.from_array(value, name))
-
-
-def feed(declaration: ValueInfoProto, model: ModelProto) -> None:
-    """Turn a tensor that a node writes into an input."""
-    if _detach(model, declaration.name):
-        model.graph.input.append(declaration)
 
 
 def drop_output(name: str, model: ModelProto) -> None:

@@ -73,18 +73,13 @@ class Editor:
         """Keep each edit with which it still fails. See `in_runs` for how they are grouped."""
         in_runs(edits, lambda runs: self.first(map(self.edited, runs)), together, growth)
 
-    def edited(self, edits: Sequence[rewire.Edit], like: TestCase | None = None) -> TestCase:
-        """The best test case with the edits made. `like` has values and ranges for new inputs."""
+    def edited(self, edits: Sequence[rewire.Edit]) -> TestCase:
+        """The best test case with the edits made."""
         source = self.best.test_case
         model = rewire.applied(source.model, edits)
-        inputs = source.inputs | (like.inputs if like else {})
-        names = [value.name for value in model.graph.input]
-        more = (like and like.profiles) or [{}] * len(source.profiles)
-        profiles = [
-            {name: bounds for name, bounds in (extra | profile).items() if name in names}
-            for profile, extra in zip(source.profiles, more, strict=True)
-        ]
-        return TestCase(model, {n: inputs[n] for n in names}, profiles if any(profiles) else [])
+        inputs = {value.name: source.inputs[value.name] for value in model.graph.input}
+        profiles = [{n: x for n, x in each.items() if n in inputs} for each in source.profiles]
+        return TestCase(model, inputs, profiles if any(profiles) else [])
 
     def without(self, names: Collection[str]) -> TestCase:
         """The best test case with these nodes cut out. What they wrote becomes an input."""

@@ -24,7 +24,6 @@ NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
     nodes.skip_blocks,
     nodes.bypass,
     nodes.cut_out,
-    nodes.turn_into_inputs,
     nodes.turn_into_weights,
     nodes.thin_bodies,
 )

@@ -1,12 +1,12 @@
 """Passes that remove nodes. Each goes from the last node to the first."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 from trt_bisect.graph import bodies, rewire, walk
 from trt_bisect.search.reduce.editor import Editor
 from trt_bisect.search.reduce.runs import in_runs
-from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
+from trt_bisect.search.subgraph import Cutter
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
 
@@ -20,21 +20,6 @@ def cut_out(editor: Editor) -> None:
     graph = editor.cutter.graph
     names = [graph.nodes[index].name for index in _removable(editor)]
     in_runs(names, lambda runs: editor.first(map(editor.without, runs)))
-
-
-def turn_into_inputs(editor: Editor) -> None:
-    """Unlike a cut, this drops all that only the node needed, and so adds no output."""
-
-    def fed(names: Sequence[str]) -> TestCase:
-        cutter, (name,) = editor.cutter, names
-        readers = cutter.graph.consumers.get(name)
-        if not readers or name not in cutter.graph.producer or name in cutter.graph.outputs:
-            return editor.best.test_case
-        like = cutter.test_case(Subgraph(cutter.close(readers)))
-        feeds = [partial(rewire.feed, x) for x in like.model.graph.input if x.name == name]
-        return editor.edited(feeds, like)
-
-    in_runs(_removable_results(editor), lambda runs: editor.first(map(fed, runs)), growth=1)
 
 
 def turn_into_weights(editor: Editor) -> None:

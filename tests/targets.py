@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.graph.index import Graph
 
 
@@ -82,11 +83,43 @@ class Planted:
     base: object = healthy
 
     def __call__(self, model, inputs, profile):
+        self.plant(model, profile)
+        return self.base(model, inputs, profile)
+
+    def plant(self, model, profile):
         if find(model, self.node) and (self.when is None or self.when(model, profile)):
             if self.effect:
                 self.effect()
             corrupt(model, self.node, self.scale, self.shift)
-        return self.base(model, inputs, profile)
+
+
+@dataclass(frozen=True)
+class Compiled(Backend):
+    """A planted fault, on the path that TensorRT takes through the search.
+
+    It parses, builds and runs in separate phases, runs one build many times, asks for several
+    workers, and gets none of a function's controls. The fault strikes in `phase`.
+    """
+
+    fault: object
+    phase: str = "build"
+    precision: str = "fp32"
+
+    def _start(self, worker):
+        return Capabilities("a planted compiler", self.precision, most_workers=3)
+
+    def _build(self, job, enter):
+        profile, rest = job.profiles[0] if job.profiles else None, self.fault
+        model = onnx.ModelProto.FromString(job.as_given())
+        for phase in ("parse", "build"):
+            enter(phase)
+            while phase == self.phase and isinstance(rest, Planted):
+                rest.plant(model, profile)
+                rest = rest.base
+        engine = model.SerializeToString()
+        return lambda sample, timed: timed(
+            lambda: rest(onnx.ModelProto.FromString(engine), sample, profile)
+        )
 
 
 def fused(first, second, **options):

@@ -133,16 +133,20 @@ def test_outcomes_come_back_whole(tmp_path):
         np.testing.assert_array_equal(found.before_failure[0][name], array, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_a_damaged_entry_is_a_miss_or_unharmed(tmp_path, seed):
-    cache, rng = Cache.open(tmp_path), np.random.default_rng(seed)
-    cache.put("0" * 32, Outcome([{"y": normal(99)}]))
+@pytest.mark.parametrize("part", ["values", "facts", "end"])
+def test_a_damaged_entry_is_a_miss_and_can_be_written_again(tmp_path, part):
+    cache, outcome = Cache.open(tmp_path), Outcome([{"y": normal(99)}], log="the log")
+    cache.put("0" * 32, outcome)
     (entry,) = tmp_path.iterdir()
     data = bytearray(entry.read_bytes())
-    data[rng.integers(len(data))] ^= 0xFF
-    entry.write_bytes(data[: rng.integers(len(data))] if seed % 3 == 0 else data)
-    found = cache.get("0" * 32)
-    assert found is None or np.array_equal(found.results[0]["y"], normal(99))
+    if part == "end":
+        del data[-30:]
+    else:  # What is left is still a valid number, or valid JSON.
+        data[data.index(normal(99).tobytes() if part == "values" else b"the log")] ^= 1
+    entry.write_bytes(data)
+    assert cache.get("0" * 32) is None
+    cache.put("0" * 32, outcome)
+    np.testing.assert_array_equal(cache.get("0" * 32).first["y"], normal(99))
 
 
 def test_it_is_bounded_and_removes_only_its_own(tmp_path, monkeypatch):

@@ -85,6 +85,16 @@ def test_the_report_is_the_same_with_more_workers(target):
     assert answer(one) == answer(four)
 
 
+@pytest.mark.parametrize("effect", [None, targets.refuse])
+def test_reducing_takes_the_same_path_with_more_workers(effect):
+    target = targets.Compiled(targets.downstream("tanh1", "add5", effect=effect))
+    one, four = (tb.bisect(residual_model(28), target=target, workers=n) for n in (1, 4))
+    assert one.findings[0].is_minimal and answer(one) == answer(four)
+    assert one.reproducer.model == four.reproducer.model
+    assert (one._counts.builds, one._counts.gains) == (four._counts.builds, four._counts.gains)
+    assert four.builds > one.builds  # So the others did build ahead.
+
+
 @pytest.mark.parametrize(
     "fault", [Planted("add12"), targets.fused("mul12", "add12")], ids=["shown", "hidden"]
 )
@@ -150,9 +160,8 @@ def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
             self.has_built = True
             return targets.healthy(model, inputs, profile)
 
-    for workers in (1, 3):
-        report = locate(chain(), target=Tired(), workers=workers)
-        assert "failed in 4 of 4" not in str(report)
+    (finding,) = answer(locate(chain(), target=Tired(), workers=1))["findings"]
+    assert 0 < finding["repeats"]["failed"] < finding["repeats"]["total"]
 
 
 def test_a_failure_is_kept_when_time_runs_out_on_the_reference():

@@ -11,10 +11,15 @@ import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from benchmarks.scaling import residual_model
 from tests import targets
-from tests.models import locate, text
+from tests.models import chain, locate, text
 from tests.targets import Planted
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "6")))
+
+
+@pytest.fixture(params=[tb.Custom, targets.Compiled], ids=["function", "compiled"])
+def backend(request):
+    return request.param
 
 
 def graph_for(seed, dynamic=None):
@@ -53,20 +58,20 @@ def assert_reproduces(target, report):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_one_wrong_node(seed):
+def test_one_wrong_node(seed, backend):
     model, inputs, profile = graph_for(seed)
     node = random.Random(seed).choice(float_nodes(model))
     target = Planted(node.name)
-    report = tb.bisect(model, inputs, profile=profile, target=target)
+    report = tb.bisect(model, inputs, profile=profile, target=backend(target))
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert (report.culprit.name, report.culprit.op_type) == (node.name, node.op_type)
     assert len(names(report)) <= 3  # A Reshape keeps its shape arithmetic, and a DQ its Q.
-    assert report.builds <= 24
+    assert report.builds <= (24 if backend is tb.Custom else 40)  # Some are built in vain.
     assert_reproduces(target, report)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_fused_pair_that_marking_hides(seed):
+def test_fused_pair_that_marking_hides(seed, backend):
     model, inputs, profile = graph_for(seed + 1000)
     nodes = float_nodes(model)
     pairs = [
@@ -78,7 +83,7 @@ def test_fused_pair_that_marking_hides(seed):
     random.Random(seed).shuffle(pairs)
     first, second = next(x for x in pairs if shows(targets.fused(*x), model, inputs, profile))
     target = targets.fused(first, second)
-    report = tb.bisect(model, inputs, profile=profile, target=target)
+    report = tb.bisect(model, inputs, profile=profile, target=backend(target))
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert report.culprit.name == second, report
     assert first in [node.name for node in report.findings[0].needs]
@@ -87,11 +92,11 @@ def test_fused_pair_that_marking_hides(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_fault_that_needs_a_dynamic_shape(seed):
+def test_fault_that_needs_a_dynamic_shape(seed, backend):
     model, inputs, profile = graph_for(seed + 2000, dynamic=True)
     node = random.Random(seed).choice(float_nodes(model))
     target = Planted(node.name, lambda _, profile: targets.is_dynamic(profile))
-    report = locate(model, inputs, profile=profile, target=target)
+    report = locate(model, inputs, profile=profile, target=backend(target))
     assert report.verdict == "wrong"
     assert report.culprit.name == node.name, report
     assert len(names(report)) <= 3
@@ -103,23 +108,30 @@ def test_fault_that_needs_a_dynamic_shape(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_crash(seed):
+def test_crash(seed, backend):
     model, inputs, profile = graph_for(seed + 3000)
     node = random.Random(seed).choice(model.graph.node)
-    report = tb.bisect(
-        model, inputs, profile=profile, target=Planted(node.name, effect=targets.segfault)
-    )
+    target = backend(Planted(node.name, effect=targets.segfault))
+    report = tb.bisect(model, inputs, profile=profile, target=target)
     assert (report.verdict, report.stage) == ("fails", "crash")
     assert report.culprit.name == node.name, report
     assert node.name in names(report)
     assert len(names(report)) <= 3
 
 
+@pytest.mark.parametrize("phase", ["parse", "build", "run"])
+def test_a_failure_keeps_its_phase(phase):
+    target = targets.Compiled(targets.downstream("T2", "T9", effect=targets.refuse), phase)
+    report = tb.bisect(chain(12), target=target)
+    assert (report.verdict, report.stage, report.culprit.name) == ("fails", phase, "T9")
+    assert names(report) == ["T2", "T9"]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
-def test_rounding_raises_no_alarm(seed, precision):
+def test_rounding_raises_no_alarm(seed, precision, backend):
     model, inputs, profile = graph_for(seed + 4000)
-    target = tb.Custom(getattr(targets, precision), precision)
+    target = backend(getattr(targets, precision), precision=precision)
     report = tb.bisect(model, inputs, profile=profile, target=target)
     assert report.verdict == "match", report
     assert report.findings == []

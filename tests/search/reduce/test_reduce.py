@@ -1,4 +1,4 @@
-"""Reproducers shrink until nothing more can go, and keep their fault."""
+"""Reproducers are reduced until nothing more can go, and keep their fault."""
 
 import os
 import random
@@ -20,7 +20,7 @@ from trt_bisect.search.reduce import in_runs
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "4")))
 
 
-def shrink(*arguments, **options):
+def reduce(*arguments, **options):
     return tb.bisect(*arguments, workaround=False, **options)
 
 
@@ -38,7 +38,7 @@ def test_nodes_between_the_two_that_matter_are_bypassed(seed):
     first, second = next(x for x in pairs if shows(targets.downstream(*x), model, inputs, profile))
     target = targets.downstream(first, second, effect=targets.refuse if seed % 3 == 2 else None)
     before = model.SerializeToString()
-    report = shrink(model, inputs, profile=profile, target=target)
+    report = reduce(model, inputs, profile=profile, target=target)
     assert model.SerializeToString() == before
     assert report.culprit.name == second, report
     assert report.findings[0].is_minimal
@@ -49,8 +49,8 @@ def test_nodes_between_the_two_that_matter_are_bypassed(seed):
         assert_reproduces(target, report)
 
 
-def test_a_long_chain_shrinks_in_few_builds():
-    report = shrink(chain(120), target=targets.downstream("T1", "T118"))
+def test_a_long_chain_is_reduced_in_few_builds():
+    report = reduce(chain(120), target=targets.downstream("T1", "T118"))
     assert node_names(report) == ["T1", "T118"]
     assert set(shapes(report).values()) == {(1, 1)}
     assert report.builds <= 109
@@ -78,7 +78,7 @@ def test_exported_shape_arithmetic_goes_and_the_shape_stays_dynamic():
         )
 
     profile = {"x": ((1, 4, 16, 16), (1, 4, 32, 32), (1, 4, 32, 32))}
-    report = shrink(model, normal(1, 4, 32, 16), profile=profile, target=Planted("Y", when))
+    report = reduce(model, normal(1, 4, 32, 16), profile=profile, target=Planted("Y", when))
     assert report.culprit.name == "Y"
     assert len(node_names(report)) <= 4, report
     assert max(report.reproducer.profile["x"][2][2:]) == 2
@@ -93,10 +93,10 @@ def test_tied_dimensions_shrink_together_to_the_size_that_the_fault_needs():
         b=normal(32),
     )
     wide = Planted("C", lambda model, _: model.graph.initializer[0].dims[1] >= 5)
-    report = shrink(model, target=wide)
+    report = reduce(model, target=wide)
     assert shapes(report) == {"x": (1, 5, 1, 1), "w": (1, 5, 3, 3), "b": (1,)}
     assert "of 51200 elements" in text(report)  # The figures are still those of the real model.
-    assert shapes(shrink(model, target=wide, shrink_tensors=False))["w"] == (32, 32, 3, 3)
+    assert shapes(reduce(model, target=wide, shrink_tensors=False))["w"] == (32, 32, 3, 3)
 
 
 def test_tables_and_reshape_targets_shrink():
@@ -105,7 +105,7 @@ def test_tables_and_reshape_targets_shrink():
         table=normal(1000, 64),
         size=[6, 4, 16],
     )
-    report = shrink(model, target=targets.fused("E", "Y"))
+    report = reduce(model, target=targets.fused("E", "Y"))
     assert shapes(report) == {"ids": (1,), "table": (1, 1), "size": (3,)}
 
 
@@ -116,7 +116,7 @@ def test_the_values_that_bring_out_the_fault_are_kept():
 
     x = normal(40, 30)
     x[27, 11] = 99
-    report = shrink(chain(1, "40, 30"), x, target=target)
+    report = reduce(chain(1, "40, 30"), x, target=target)
     assert report.reproducer.inputs["x"].tolist() == [[99]]
 
 
@@ -143,7 +143,7 @@ def wrong_sine(only_nested):
 @pytest.mark.parametrize("op", BODIES)
 def test_a_fault_in_a_body_is_traced_into_it(op):
     inputs = {"x": normal(4), "c": np.array(True)}
-    report = shrink(parse(BODIES[op]), inputs, target=wrong_sine(only_nested=False))
+    report = reduce(parse(BODIES[op]), inputs, target=wrong_sine(only_nested=False))
     assert node_names(report) == [report.culprit.name] == ["BAD"]
     assert f"at 'BAD' (Sin), inside 'R' ({op})" in text(report)
 
@@ -151,7 +151,7 @@ def test_a_fault_in_a_body_is_traced_into_it(op):
 @pytest.mark.parametrize("op", BODIES)
 def test_a_body_that_the_fault_needs_is_thinned(op):
     inputs = {"x": normal(4), "c": np.array(True)}
-    report = shrink(parse(BODIES[op]), inputs, target=wrong_sine(only_nested=True))
+    report = reduce(parse(BODIES[op]), inputs, target=wrong_sine(only_nested=True))
     assert report.culprit.name == "R"
     ops = [node.op_type for node in walk.every_node(report.reproducer.model)]
     assert sorted(ops) == sorted([op, "Identity", "Sin"])
@@ -164,12 +164,12 @@ def test_an_edit_that_makes_a_loop_endless_is_refused():
         { y = Loop("", yes, x) < body = b (int64 i, bool go, float v) => (bool on, float next)
         { next = Add(v, one) on = Less(next, limit) } > }"""
     )
-    report = shrink(model, np.float32(0), target=Planted("Y"), shrink_tensors=False)
+    report = reduce(model, np.float32(0), target=Planted("Y"), shrink_tensors=False)
     assert (report.verdict, report.culprit.name) == ("wrong", "Y")
     assert_reproduces(Planted("Y"), report)
 
 
-def test_shrinking_does_not_drift_to_another_fault():
+def test_reducing_does_not_drift_to_another_fault():
     """With the Abs bypassed the fault is gone, and a NaN brings out an undefined result."""
     model = parse("(float[8] x) => (float[8] y) { n = Neg(x) a = Abs(n) r = Sqrt(a) y = Relu(r) }")
 
@@ -178,25 +178,33 @@ def test_shrinking_does_not_drift_to_another_fault():
         results = (Planted("Y") if needs else targets.healthy)(model, inputs, profile)
         return {name: np.where(np.isnan(y), 7, y) for name, y in results.items()}
 
-    report = shrink(model, np.abs(normal(8)), target=target)
+    report = reduce(model, np.abs(normal(8)), target=target)
     assert (report.verdict, node_names(report)) == ("wrong", ["N", "A", "R", "Y"])
 
 
-def test_a_failure_too_wide_to_cut_gets_its_culprit_by_shrinking():
-    report = shrink(chain(16), target=targets.downstream("T1", "T14", effect=targets.refuse))
+def test_a_failure_too_wide_to_cut_gets_its_culprit_by_edits():
+    report = reduce(chain(16), target=targets.downstream("T1", "T14", effect=targets.refuse))
     assert (report.culprit.name, node_names(report)) == ("T14", ["T1", "T14"])
 
 
-@pytest.mark.parametrize("builds", [1, 4, 45])
-def test_a_limit_on_builds_keeps_the_best_so_far(builds):
-    target = targets.downstream("T1", "T58")
-    report = shrink(chain(60), target=target, max_builds=builds)
-    assert report.builds == builds
-    assert report.verdict == "wrong"
-    assert report.culprit is None or report.culprit.name == "T58"
-    assert not report.findings[0].is_minimal
-    assert f"reached max_builds={builds}" in text(report)
-    assert_reproduces(target, report)
+def test_a_limit_on_builds_keeps_the_best_so_far():
+    target, found = targets.downstream("T1", "T58"), []
+    for builds in (1, 45, 75, 85):
+        report = reduce(chain(60), target=target, max_builds=builds)
+        assert (report.builds, report.verdict) == (builds, "wrong")
+        assert not report.findings[0].is_minimal
+        assert f"reached max_builds={builds}" in text(report)
+        assert_reproduces(target, report)
+        found.append((len(node_names(report)), report.culprit and report.culprit.name))
+    assert found == [(60, None), (58, None), (51, "T58"), (5, "T58")]
+
+
+def test_each_pass_is_credited_with_its_own_builds_and_gains():
+    report = reduce(chain(8), target=targets.downstream("T1", "T6"))
+    counts = report._counts
+    assert set(+counts.gains) == {"bisect_both_ends", "bypass_alike", "shrink_dimensions"}
+    assert all(counts.builds[name] >= gains for name, gains in counts.gains.items())
+    assert counts.builds["cut_out"] > 0 and counts.builds.total() < report.builds
 
 
 def test_a_limit_on_seconds_ends_a_build_that_hangs():
@@ -235,7 +243,7 @@ def test_the_culprit_is_never_made_a_constant():
     model = parse(
         "(float[4] x) => (float[4] y) { a = Add(x, w) b = Mul(a, w) y = Neg(b) }", w=normal(4)
     )
-    report = shrink(model, target=targets.fused("B", "Y"))
+    report = reduce(model, target=targets.fused("B", "Y"))
     assert node_names(report) == ["B", "Y"]
     assert list(report.reproducer.inputs) == ["a"]
 
@@ -253,7 +261,7 @@ def test_a_branch_that_never_ran_is_not_blamed():
         return targets.healthy(model, inputs, profile)
 
     assert (
-        shrink(model, {"x": normal(4), "c": np.array(False)}, target=target).culprit.name == "BAD"
+        reduce(model, {"x": normal(4), "c": np.array(False)}, target=target).culprit.name == "BAD"
     )
 
 
@@ -267,7 +275,7 @@ def test_a_fault_that_needs_one_size_in_range_becomes_static():
         )
 
     profile = {"x": ((1, 8), (2, 8), (4, 8))}
-    report = shrink(chain(1, "n, 8"), normal(3, 8), profile=profile, target=Planted("T0", when))
+    report = reduce(chain(1, "n, 8"), normal(3, 8), profile=profile, target=Planted("T0", when))
     assert (report.reproducer.profile, shapes(report)) == (None, {"x": (1, 1)})
 
 
@@ -275,7 +283,7 @@ def test_a_shape_tensor_keeps_its_length():
     model = parse("(float[1, 1] x, int64[2] s) => (float[a, b] y) { y = Expand(x, s) }")
     inputs, profile = {"x": normal(1, 1), "s": np.array([3, 5])}, {"s": ((1, 1), (2, 2), (8, 8))}
     target = Planted("Y", lambda _, profile: targets.is_dynamic(profile))
-    assert shrink(model, inputs, profile=profile, target=target).reproducer.profile == profile
+    assert reduce(model, inputs, profile=profile, target=target).reproducer.profile == profile
 
 
 def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
@@ -287,7 +295,7 @@ def test_an_error_in_a_later_step_loses_nothing(monkeypatch, caplog):
     caplog.clear()
 
 
-def test_shrinking_refuses_a_fault_that_an_edit_brought_out():
+def test_reducing_refuses_a_fault_that_an_edit_brought_out():
     def needs_both(model, _):
         return targets.feeds(model, "T1", "T7") and targets.feeds(model, "T7", "T8")
 
@@ -295,12 +303,12 @@ def test_shrinking_refuses_a_fault_that_an_edit_brought_out():
         return targets.find(model, "T7").input[0] == "t1"
 
     target = Planted("T8", needs_both, base=Planted("T7", has_lost_the_middle))
-    report = shrink(chain(9), target=target)
+    report = reduce(chain(9), target=target)
     assert (report.culprit.name, report.findings[0].is_minimal) == ("T8", True)
     assert len(node_names(report)) == 4
 
 
-def test_shrinking_starts_over_when_its_result_fails_the_controls():
+def test_reducing_starts_over_when_its_result_fails_the_controls():
     """With T2 bypassed, marking brings out a fault in T1, which would then take the blame."""
 
     def target(model, inputs, profile):
@@ -309,20 +317,20 @@ def test_shrinking_starts_over_when_its_result_fails_the_controls():
         moves = "t1" in targets.outputs(model) and not targets.find(model, "T2")
         return Planted("T1" if moves else "T7")(model, inputs, profile)
 
-    report = shrink(chain(9), target=target)
+    report = reduce(chain(9), target=target)
     assert (report.culprit.name, node_names(report)) == ("T7", ["T1", "T2", "T7"])
     assert report.findings[0].is_minimal
 
 
 def test_the_tensors_of_a_failure_shrink_when_its_nodes_may_not():
     target = targets.fused("T1", "T2", effect=targets.refuse)
-    report = shrink(chain(4), target=target, shrink_nodes=False)
+    report = reduce(chain(4), target=target, shrink_nodes=False)
     assert (report.culprit.name, set(shapes(report).values())) == ("T2", {(1, 1)})
 
 
 def test_a_stopped_search_keeps_a_wrong_subgraph_of_a_model_whose_outputs_agree():
     model = parse("(float[8] x) => (float[8] y) { a = Exp(x) b = Neg(a) y = Relu(b) }")
-    report = shrink(model, target=Planted("A"), max_builds=4)
+    report = reduce(model, target=Planted("A"), max_builds=4)
     assert (report.verdict, report.culprit, node_names(report)) == ("inconclusive", None, ["A"])
     assert "A subgraph gave wrong values" in text(report)
     assert_reproduces(Planted("A"), report)
@@ -331,6 +339,6 @@ def test_a_stopped_search_keeps_a_wrong_subgraph_of_a_model_whose_outputs_agree(
 @pytest.mark.parametrize("limit", [None, 18])
 @pytest.mark.parametrize("plant", [targets.fused, targets.downstream])
 def test_the_report_says_when_the_error_may_begin_before_the_culprit(plant, limit):
-    report = shrink(chain(4), target=plant("T1", "T2"), max_builds=limit)
+    report = reduce(chain(4), target=plant("T1", "T2"), max_builds=limit)
     assert report.culprit.name == "T2"
     assert ("may begin in a node before it" in text(report)) == (plant is targets.fused)

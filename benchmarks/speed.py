@@ -128,7 +128,7 @@ def main():
     parser.add_argument("models", type=Path)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--peer-jobs", type=int, default=1, help="chains at once; 0: skip them")
-    parser.add_argument("--no-later-steps", action="store_true", help="shrinking, the workaround")
+    parser.add_argument("--no-later-steps", action="store_true", help="reducing, the workaround")
     parser.add_argument("--max-seconds", type=float, help="for each call of trt_bisect")
     parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
     parser.add_argument("--verbose", action="store_true", help="log each build with its time")

@@ -60,7 +60,8 @@ def test_a_saved_report_in_a_browser(browser, report, tmp_path, scheme, ink):
     page = opened(browser, report.save_html(tmp_path / "report.html"), scheme)
     assert page.locator(".lead p").all_inner_texts() == [
         f"wrong: The target computes wrong values at '{HOSTILE}' (Asinh).",
-        "Use the workaround below. Save the reproducer, and file the bug report that comes with it.",
+        "Use the workaround below. "
+        "Save the reproducer, and file the bug report that comes with it.",
     ]
     assert page.locator("h4").all_inner_texts() == [
         *("Error by layer", "The reproducer", "Where the wrong elements lie"),

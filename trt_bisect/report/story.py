@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.loading.case import Case
 from trt_bisect.report import advice, reasons, words, workaround
 from trt_bisect.report.layout import Section
@@ -82,6 +83,9 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
 
 
 def _further_notes(result: Result) -> Iterator[str]:
+    is_headline = result.obstacle is Obstacle.STOPPED and not result.diagnoses
+    if result.stopped and not is_headline:
+        yield f"The search {result.stopped}. This is the best result so far."
     if result.agreement and result.agreement.needs_fp16 and result.verdict != "match":
         yield f"{reasons.ONLY_FP16} {reasons.UNLESS_FP16}"
     if result.refusal:

@@ -81,8 +81,7 @@ class Findings:
     def result(self, stopped: str | None = None) -> Result:
         result, faults = self._facts, [each.best.reportable for each in self.reducers]
         if stopped:
-            note = f"The search {stopped}. This is the best result so far."
-            result = replace(result, stopped=stopped).noting(note)
+            result = replace(result, stopped=stopped)
             if not faults and not result.diagnoses:
                 result, faults = replace(result, obstacle=Obstacle.STOPPED), self._unconfirmed()
         if recalled := self._session.target.recalled:

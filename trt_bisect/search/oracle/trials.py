@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trt_bisect.errors import BisectError
@@ -158,7 +158,5 @@ def judged(graph: Graph, subgraph: Subgraph, outcome: Outcome, bound: ErrorBound
             break
     wrong.sort(key=lambda each: graph.producer.get(each.tensor, len(graph.nodes)))
     allowance = bound.allowances(in_full=False) if wrong else {}
-    runs_differ, log = len(distinct) > 1, outcome.log
-    return Trial(
-        subgraph, None, differences, wrong, actual, runs_differ, log, bound.expected, allowance
-    )
+    trial = Trial(subgraph, None, differences, wrong, actual, len(distinct) > 1, outcome.log)
+    return replace(trial, expected=bound.expected, allowance=allowance)

@@ -83,9 +83,8 @@ class Editor:
 
     def without(self, names: Collection[str]) -> TestCase:
         """The best test case with these nodes cut out. What they wrote becomes an input."""
-        cutter = self.cutter
-        real = cutter.real_nodes(cutter.whole.nodes)
-        kept = [index for index in real if cutter.graph.nodes[index].name not in names]
+        cutter, nodes = self.cutter, self.cutter.graph.nodes
+        kept = [i for i in cutter.real_nodes(cutter.whole.nodes) if nodes[i].name not in names]
         return cutter.test_case(Subgraph(cutter.close(kept)))
 
     def _keeps_the_culprit(self, fault: Fault) -> bool:

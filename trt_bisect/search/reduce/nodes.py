@@ -33,7 +33,7 @@ def skip_blocks(editor: Editor) -> None:
 
     That skips nodes which cannot go singly, such as a Reshape and its inverse, or a Q/DQ pair.
     """
-    cutter, edits = editor.cutter, []
+    cutter, edits = editor.cutter, list[rewire.Edit]()
     alike: dict[Hashable, list[str]] = {}
     for name in (*cutter.graph.inputs, *cutter.graph.producer):
         if name in cutter.values and name not in cutter.data_free:
@@ -42,8 +42,8 @@ def skip_blocks(editor: Editor) -> None:
         if name in cutter.values and name not in cutter.data_free:
             group = alike[_kind(cutter, name)]
             earlier = group[: group.index(name)]
-            for source in dict.fromkeys(earlier[:1] + earlier[-1:]):
-                edits.append(partial(rewire.redirect, name, source))
+            sources = dict.fromkeys(earlier[:1] + earlier[-1:])
+            edits += (partial(rewire.redirect, name, source) for source in sources)
     editor.apply(edits, growth=1)
 
 

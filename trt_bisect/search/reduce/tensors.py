@@ -17,8 +17,7 @@ _MOST_GROUPS = 48
 
 
 def make_static(editor: Editor) -> None:
-    cutter = editor.cutter
-    editor.offer(cutter.test_case(Subgraph(cutter.whole.nodes, static=True)))
+    editor.offer(editor.cutter.test_case(Subgraph(editor.cutter.whole.nodes, static=True)))
 
 
 def narrow_profile(editor: Editor) -> None:

@@ -17,7 +17,7 @@ from trt_bisect.cli import main
 
 markdown_it = pytest.importorskip("markdown_it")
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PROFILE = {"x": ((1, 2, 32, 32), (1, 2, 64, 64), (1, 2, 64, 64))}
 # These need what only the reader has.
 NOT_RUN = ("model.engine", "tcp://scheduler")

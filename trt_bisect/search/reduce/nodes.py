@@ -1,4 +1,4 @@
-"""Passes that remove nodes. Each goes from the last node to the first."""
+"""Passes that edit nodes away. Each goes from the last node to the first."""
 
 from collections.abc import Hashable, Iterator
 from functools import partial

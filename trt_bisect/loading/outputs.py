@@ -12,7 +12,7 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.loading.arrays import as_array
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.loading.json_files import from_trtexec, is_from_trtexec, read_json
-from trt_bisect.loading.samples import from_json, is_path, read_samples, read_value
+from trt_bisect.loading.samples import from_json, is_path, named, read_samples, read_value
 from trt_bisect.tensors import Array
 
 
@@ -57,6 +57,7 @@ def _load_one(graph: Graph, source: Any) -> dict[str, Given]:
         source = dict(zip(graph.outputs, listed, strict=True))
     if not source:
         raise BisectError("No outputs were given. Give the arrays that your code produced.")
+    source = named(source, graph.outputs)
     for name in source:
         require_known(name, graph.outputs, "output")
     return {name: _given(name, value) for name, value in source.items()}

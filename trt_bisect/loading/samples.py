@@ -98,14 +98,18 @@ def from_json(content: Any, path: Path) -> list[Any]:
     ]
 
 
+def named(arrays: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+    """Arrays from `numpy.savez(path, a, b)` have no names of their own, so they go by position."""
+    unnamed = [f"arr_{number}" for number in range(len(names))]
+    if set(arrays) != set(unnamed) or not set(arrays).isdisjoint(names):
+        return arrays
+    return {name: arrays[key] for name, key in zip(names, unnamed, strict=True)}
+
+
 def _by_name(sample: Any, names: Collection[str]) -> Mapping[str, Any]:
     if isinstance(sample, Mapping):
-        unnamed = [f"arr_{number}" for number in range(len(names))]  # From numpy.savez(path, a, b).
-        if set(sample) != set(unnamed) or not set(sample).isdisjoint(names):
-            return sample
-        values = [sample[key] for key in unnamed]
-    else:
-        values = list(sample) if len(names) > 1 and isinstance(sample, list | tuple) else [sample]
+        return named(sample, names)
+    values = list(sample) if len(names) > 1 and isinstance(sample, list | tuple) else [sample]
     if len(values) != len(names):
         raise BisectError(f"The model has the inputs {list(names)}. Give a dict of arrays by name.")
     return dict(zip(names, values, strict=True))

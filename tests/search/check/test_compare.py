@@ -111,6 +111,15 @@ def test_only_hints_that_make_the_numbers_agree(outputs, hints):
         assert words in hint
 
 
+def test_outputs_that_were_saved_without_names_go_by_position(tmp_path):
+    model, x = (
+        parse("(float[4] x) => (float[4] b, float[4] a) { b = Neg(x) a = Abs(x) }"),
+        normal(4),
+    )
+    np.savez(tmp_path / "outputs.npz", -x, abs(x))
+    assert tb.compare(model, x, outputs=tmp_path / "outputs.npz").verdict == "match"
+
+
 def test_a_raw_output_that_is_cut_off():
     report = check(RIGHT | {"maps": RIGHT["maps"].tobytes()[:-3]})
     assert "has 765 bytes, where 1x4x8x6 in float32 takes 768" in text(report)

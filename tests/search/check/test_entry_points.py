@@ -48,3 +48,11 @@ def test_one_verdict(model, target, verdict, tmp_path):
         "sweep": tb.sweep(model, PROFILE, target=backend).verdict,
         "rerun": tb.rerun(folder, target=backend).verdict,
     } == dict.fromkeys(("bisect", "compare", "sweep", "rerun"), verdict)
+
+
+@pytest.mark.parametrize("order", [(1, -1), (-1, 1)])
+def test_a_sample_that_proves_nothing_counts_wherever_it_stands(order):
+    model, samples = model_of("y = Sqrt(x)"), [np.full((1, 4), x, np.float32) for x in order]
+    outputs = [targets.healthy(model, {"x": x}, PROFILE) for x in samples]
+    assert tb.compare(model, samples, outputs=outputs).verdict == "unchecked"
+    assert tb.bisect(model, samples, target=targets.healthy).verdict == "unchecked"

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, Obstacle, ReferenceFailed, overflow
+from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.around_gaps import Search, check_around_gaps
 from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.unrunnable import explain_reference_failure
+from trt_bisect.search.classify import agreeing
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import segment_requests
@@ -140,9 +142,9 @@ def _worst_sample(
     findings: Findings,
     search: Search,
 ) -> Whole | None:
-    """The first that is wrong, or else the furthest off."""
+    """The first that is wrong, or else the one with the worst verdict that is furthest off."""
     session, graph = oracle.session, oracle.cutter.graph
-    worst: tuple[tuple[bool, bool, float], int, Whole] | None = None
+    worst: tuple[tuple[int, float], int, Whole] | None = None
     unjudged: tuple[int, str] | None = None
     for sample, outcome in enumerate(outcomes):
         if sample:
@@ -153,12 +155,13 @@ def _worst_sample(
         except ReferenceFailed as error:
             unjudged = unjudged or (sample, str(error))
             continue
-        is_breached = session.tolerance.breach(bound.expected, trial.actual) is not None
+        breach = session.tolerance.breach(bound.expected, trial.actual)
+        agreed = agreeing(graph, bound.expected, trial.differences or {}, breach)
         errors = (each.relative_error for each in (trial.differences or {}).values())
         # Of generated shapes opt comes first. At max, the inner tensors may not fit in memory.
         furthest = 0.0 if session.case.is_generated else max(errors, default=0.0)
-        rank = bool(trial.wrong), is_breached, furthest
-        if worst is None or rank > worst[0]:
+        rank = WORST_FIRST.index("wrong" if trial.wrong else agreed.verdict), -furthest
+        if worst is None or rank < worst[0]:
             worst = rank, sample, Whole(oracle, trial, bound)
         if trial.wrong:
             break

@@ -20,7 +20,6 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.judge.verdict import worst
 from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
@@ -178,8 +177,8 @@ def sweep(
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
         swept = sweep_shapes(case, tested, Reference(trusted))
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
-    verdict = worst([(each.result.verdict, each.result.obstacle) for each in swept])
-    return Sweep(points, verdict, capabilities, trusted.as_started, tested.builds)
+    results = [each.result for each in swept]
+    return Sweep(points, capabilities, trusted.as_started, tested.builds, results)
 
 
 def compare(

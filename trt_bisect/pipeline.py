@@ -30,9 +30,10 @@ def _steps(session: Session, findings: Findings) -> None:
     if whole is None:
         return
     replay = Replay(whole)
+    # `locate` reads each confirmed fault from its Reducer, and then looks for the next.
     for reducer in locate(whole, replay, findings):
         reduce_by_cuts(reducer)
-        replay.prefetch(reducer.best)  # For `locate`, which asks whether the model has this fault.
+        replay.prefetch(reducer.best)  # Overlaps the reference's runs with the builds below.
         reducer.keep(classify(confirm(reducer)))
     classify_outputs(whole, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.

@@ -33,7 +33,7 @@ def report():
 
 def sweep(*shapes):
     points = [Point({HOSTILE: each}, "wrong" if each[-1] % 2 else "match") for each in shapes]
-    return tb.Sweep(points, "wrong", Capabilities(HOSTILE), Capabilities("reference"), 1)
+    return tb.Sweep(points, Capabilities(HOSTILE), Capabilities("reference"), 1)
 
 
 @pytest.fixture(scope="module")

@@ -87,6 +87,13 @@ def test_a_rerun_says_what_became_of_the_saved_fault(report, folder):
     assert other.verdict == "fails" and "not the fault that was saved" in text(other)
 
 
+def test_a_stopped_search_asks_for_no_bug_report_and_its_fault_is_known_again(tmp_path):
+    stopped = tb.bisect(chain(), target=targets.Planted("T1"), max_builds=4)
+    assert stopped.culprit is None and "Next: Run the search again" in text(stopped)
+    again = tb.rerun(stopped.reproducer.save(tmp_path), target=targets.Planted("T1"))
+    assert again.culprit.name == "T1" and "The saved fault is still there" in text(again)
+
+
 def test_a_functions_bug_report_claims_nothing_of_tensorrt(folder):
     words = (folder / "bug_report.md").read_text()
     assert "**TensorRT Version**: _to be filled in_" in words

@@ -1,5 +1,6 @@
-"""What to do next, in one sentence."""
+"""What to do next."""
 
+from trt_bisect.judge.evidence import Doubt
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.report import reasons
 from trt_bisect.report.data import culprit_as_data
@@ -24,6 +25,8 @@ def for_fault(
         return f"Keep that node in a wider type{how}."
     if found.verdict == "undefined":
         return "Fix the model or its inputs. This is no defect to report."
+    if found.blame.doubt is Doubt.STOPPED:
+        return "Run the search again and let it finish. Nothing here is confirmed yet."
     if found.verdict == "inconclusive":
         return "Do not report this as a defect before you have ruled out the cause below."
     if result.hints:
@@ -34,6 +37,8 @@ def for_fault(
         return "Check your output buffer's size and shape. If they are right, bisect the model."
     if not can_search:
         return "Bisect the model on these inputs, to see whether a new engine does the same."
+    if found.blame.is_set_up and found.evidence.hangs:
+        return "Raise the time-out, since even one node exceeds it. No node is to blame."
     if found.blame.is_set_up and is_function:
         is_near = wrong and not is_misshapen and all(x.relative_error < _NEAR for x in wrong)
         rounds = ", or declare its precision with tb.Custom" if is_near else ""
@@ -46,7 +51,8 @@ def for_fault(
         return "There is no reproducer to report, for the reason given below."
     step = "Save the reproducer, and file the bug report that comes with it."
     if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
-        step = "If the message names a limit, change that node. If not, report the reproducer."
+        step = "Change the model to avoid what the message names, or report it with the reproducer."
+        return "Use the workaround below." if result.fix else step
     return f"Use the workaround below. {step}" if result.fix else step
 
 
@@ -73,7 +79,8 @@ def for_rerun(result: Result, saved: Record, usual: str) -> str:
         return usual
     found = result.diagnoses[0]
     failure = found.trial.failure if found.trial else None
-    now = (found.verdict, failure and failure.phase, culprit_as_data(found))
+    # A search that was stopped early saved no culprit.
+    now = (found.verdict, failure and failure.phase, saved.culprit and culprit_as_data(found))
     if now == (saved.verdict, saved.phase, saved.culprit):
         return "The saved fault is still there."
     return f"This is not the fault that was saved. {usual}"

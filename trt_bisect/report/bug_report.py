@@ -36,7 +36,7 @@ def bug_report(
     op = (
         re.sub(r"[^A-Za-z0-9]", "", record.culprit["op_type"])
         if record.culprit
-        else "a small model"
+        else f"a model of {words.count(len(model.graph.node), 'node')}"
     )
     gpu = about.get("gpu", "none")
     product = about.get("tensorrt") or _plain(record.target)

@@ -5,7 +5,7 @@ from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.search.result import Result
 
 DOUBTS = {
-    Doubt.STOPPED: "The search {stopped} before it found the node.",
+    Doubt.STOPPED: "The search was stopped before it had confirmed a node.",
     Doubt.BUILT_ENGINE: "A built engine cannot be cut into subgraphs.",
     Doubt.NO_SINGLE_SAMPLE: "No sample fails by itself, so the failure is either flaky or needs "
     "several samples in a row.",

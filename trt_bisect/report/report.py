@@ -156,9 +156,8 @@ def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Repr
     case = Case(Graph(test_case.model), [test_case.inputs], list(test_case.profiles), [])
     result = Result([found])
     # The target's description would give away the names of plugins, nodes and functions.
-    unnamed = replace(
-        sides.target, description=sides.target.environment.get("tensorrt", "the target")
-    )
+    kind = "a Python function" if sides.target.is_function else sides.target.name
+    unnamed = replace(sides.target, description=sides.target.environment.get("tensorrt", kind))
     sides = replace(sides, target=unnamed)
     return _reproducer(
         found, result, sides, _as_data(result, case, sides, tell(result, case, sides)), kept

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
-from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.loading.case import Case
 from trt_bisect.report import advice, reasons, words, workaround
 from trt_bisect.report.layout import Section
@@ -83,8 +82,7 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
 
 
 def _further_notes(result: Result) -> Iterator[str]:
-    is_headline = result.obstacle is Obstacle.STOPPED and not result.diagnoses
-    if result.stopped and not is_headline:
+    if result.stopped:
         yield f"The search {result.stopped}. This is the best result so far."
     if result.agreement and result.agreement.needs_fp16 and result.verdict != "match":
         yield f"{reasons.ONLY_FP16} {reasons.UNLESS_FP16}"
@@ -98,7 +96,7 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     headline = reasons.of_result(result, target)[0] or "The outputs agree, up to rounding."
     if agreement and agreement.breach:
         headline = f"The differences are only rounding, but {agreement.breach}."
-    paragraphs = list(words.agreement(agreement)) if agreement else []
+    paragraphs = list(words.agreement(agreement)) if agreement and not agreement.is_all_nan else []
     ranges = (bounds for profile in case.profiles for bounds in profile.values())
     untried = not case.is_generated and any(low != high for low, _, high in ranges)
     step = advice.without_fault(

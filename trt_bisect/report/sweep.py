@@ -5,15 +5,17 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 
 from trt_bisect.backends.base import Capabilities
-from trt_bisect.judge.verdict import WORST_FIRST, Verdict
+from trt_bisect.judge.verdict import WORST_FIRST, Verdict, worst
 from trt_bisect.report import advice, layout, words
 from trt_bisect.report.data import json_safe
 from trt_bisect.report.page import render
 from trt_bisect.report.page.shape_map import shape_map
 from trt_bisect.report.points import Point
+from trt_bisect.search.result import Result
 from trt_bisect.tensors import format_shape
 
 FORMAT_VERSION = 1
@@ -33,15 +35,19 @@ class Sweep:
     def __init__(
         self,
         points: Sequence[Point],
-        verdict: Verdict,
         target: Capabilities,
         reference: Capabilities,
         builds: int,
+        results: Sequence[Result] = (),
     ) -> None:
         self.points = list(points)
-        self.verdict: Verdict = verdict
+        verdicts, obstacles = (x.verdict for x in points), (x.obstacle for x in results)
+        self.verdict: Verdict = worst(list(zip_longest(verdicts, obstacles)))
+        faults = (found for x in results if x.verdict == self.verdict for found in x.diagnoses)
+        self._lead = next((f"{words.headline(found, target.name)} " for found in faults), "")
         self.builds = builds
-        self._target = f"{target.description}. Latency: {target.timing}."
+        latency = "" if target.cannot_run else f" Latency: {target.timing}."
+        self._target = f"{target.description}.{latency}"
         self._reference = (
             f"{reference.description}, with FP16 and BF16 as FP32. Latency: {reference.timing}."
         )
@@ -78,7 +84,7 @@ class Sweep:
         paragraphs = [(verdict.title(), text[:_LONGEST_MESSAGE]) for verdict, text in first.items()]
         paragraphs += [("Target", self._target), ("Reference", self._reference)]
         paragraphs.append(("Note", "The inputs were generated. Latencies are warmed-up medians."))
-        headline = f"Of {words.count(len(self.points), 'shape')}: {shares}."
+        headline = f"{self._lead}Of {words.count(len(self.points), 'shape')}: {shares}."
         return layout.Section(self.verdict, headline, advice.for_sweep(self.verdict), paragraphs)
 
     def _rows(self) -> list[list[str]]:

@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, helper
 from trt_bisect.backends.base import NOTICE
 from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.evidence import Agreement, Doubt, Evidence
+from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.report import reasons
 from trt_bisect.search.result import Diagnosis, Result
@@ -24,7 +24,7 @@ _GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
     "unseen": "With these inputs it barely shows in the model's outputs. Others may expose it.",
-    "behind": "The failure above hides this one, which showed once that was cut out.",
+    "behind": "This failure shows only once the one above is out of the way.",
 }
 _SECOND_OPINION = {
     "expected": "ONNX's own evaluator agrees with the reference.",
@@ -82,8 +82,7 @@ def capitalised(text: str) -> str:
 def headline(found: Diagnosis, target: str) -> str:
     at = "" if found.culprit is None else f" at {node_name(found.culprit)}"
     at += f", inside {node_name(found.inside)}" if found.inside else ""
-    failure = found.trial.failure if found.trial else None
-    if failure:
+    if failure := found.trial.failure if found.trial else found.evidence.failure:
         return f"{capitalised(target)} {_what_failed(failure)}{at and ','}{at}."
     if found.verdict == "overflow":
         return f"A value does not fit in its type{at}."
@@ -109,7 +108,7 @@ def details(
     trial = measured if measured is result.whole else found.trial
     reason = reasons.why((found if of_reproducer else found.measured or found).evidence, target)
     if doubt := found.blame.doubt:
-        text = reasons.DOUBTS[doubt].format(stopped=result.stopped, target=target)
+        text = reasons.DOUBTS[doubt].format(target=target)
         if doubt is Doubt.STOPPED and found.verdict == "wrong":
             text += " Overflow and undefined results are not ruled out."
         yield "No culprit", text
@@ -127,11 +126,13 @@ def details(
             yield "Impact", _IMPACT[found.evidence.effect]
         if trigger := " ".join(_trigger(found)):
             yield "Trigger", trigger
-        yield "Reproducer", " ".join(_reproducer(found, is_rerun))
-        yield "Confirmed", " ".join(_proof(found.evidence))
+        if not found.is_withheld:
+            yield "Reproducer", " ".join(_reproducer(found, is_rerun))
+        if repeats := found.evidence.repeats:
+            yield "Confirmed", " ".join(_proof(found.evidence, repeats))
     if found.neutral:
-        kept = "; ".join(found.neutral[1])
-        yield "Neutral", f"The reproducer's names and values were replaced. It keeps: {kept}."
+        kept = "; ".join(reversed(found.neutral[1]))
+        yield "Neutral", f"Still original in the reproducer: {kept}. All else was replaced."
     elif found.is_withheld and found.test_case:
         yield "Neutral", "There is no reproducer, because no neutral one could be confirmed."
 
@@ -152,7 +153,7 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
         yield "Mostly from", f"By its own rounding, {shares} to the outputs' relative error."
     if found.tensors_checked:
         checked = count(found.tensors_checked, "tensor")
-        yield "Node by node", f"Also checked {checked} as marked outputs."
+        yield "Node by node", f"Each node was also checked by itself: {checked} in all."
 
 
 def skipped(nodes: Sequence[NodeProto]) -> str:
@@ -174,13 +175,13 @@ def _how_far(found: Difference) -> str:
     if found.actual_shape != found.expected_shape:
         actual, expected = map(format_shape, (found.actual_shape, found.expected_shape))
         return f"{name} has the shape {actual}, not {expected}."
-    text = f"{found.wrong_elements} of {found.size} elements of {name} are wrong"
+    text = f"{found.wrong_elements} of {found.size} elements of {name} differ beyond rounding"
     if found.relative_error and math.isfinite(found.largest_error):
         text += f" (relative error {found.relative_error:.2g})"
     if worst := found.worst:
         text += (
-            f". The worst, at {list(worst.index)}, is {worst.actual:.7g} and should be "
-            f"{worst.expected:.7g}. Rounding explains an error of at most {worst.allowed:.2g}"
+            f". The worst, at {list(worst.index)}, is {worst.actual:.7g} where the reference has "
+            f"{worst.expected:.7g}. Rounding explains a difference of at most {worst.allowed:.2g}"
         )
     return text + "."
 
@@ -214,7 +215,7 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
     needed = [x for x in found.others if found.is_minimal or x.name in evidence.needed]
     untested = [node for node in found.others if node not in needed]
     if found.culprit is None:
-        yield from [f"The fault lies among {_names(found.others)}."] if found.others else ()
+        yield from [f"It was narrowed down to {_names(found.others)}."] if found.others else ()
     else:
         yield from [f"The fault shows only together with {_names(needed)}."] if needed else ()
         yield from [f"It may also need {_names(untested)}."] if untested else ()
@@ -231,26 +232,26 @@ def _names(nodes: Sequence[NodeProto]) -> str:
 
 
 def _reproducer(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
-    text = f"It has {count(len(found.others) + (found.culprit is not None), 'node')}"
+    nodes = len(found.others) + (found.culprit is not None)
+    text = f"It has {count(nodes, 'node')}"
     if found.measured and not found.neutral and found.test_case and found.test_case.inputs:
         inputs = [f"'{n}' ({format_shape(x.shape)})" for n, x in found.test_case.inputs.items()]
         text += f", and takes the input{'s' if len(inputs) > 1 else ''} {listed(inputs)}"
     yield f"{text}."
-    if not is_rerun:
+    if not found.evidence.repeats:
+        yield "It failed once, and the search stopped before it was built again."
+    if not is_rerun and (nodes > 1 or not found.is_minimal):
         yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.graph.nodes):
         yield "Q/DQ pairs were kept together."
 
 
-def _proof(evidence: Evidence) -> Iterator[str]:
-    if not (repeats := evidence.repeats):
-        yield "The reproducer failed when it was run, and was not built again."
-    else:
-        flaky = ", so the fault is flaky" if repeats.is_flaky else ""
-        yield f"The reproducer failed in {repeats.failed} of {repeats.total} builds{flaky}."
-        if repeats.runs_differ or repeats.builds_differ:
-            between = "runs of one build" if repeats.runs_differ else "builds"
-            yield f"Its results change between {between}."
+def _proof(evidence: Evidence, repeats: Repeats) -> Iterator[str]:
+    flaky = ", so the fault is flaky" if repeats.is_flaky else ""
+    yield f"It failed in {repeats.failed} of {repeats.total} builds{flaky}."
+    if repeats.runs_differ or repeats.builds_differ:
+        between = "runs of one build" if repeats.runs_differ else "builds"
+        yield f"Its results change between {between}."
     if passes_without_culprit(evidence):
         yield "Without the culprit it passes."
     if evidence.evaluator_gives in _SECOND_OPINION:

@@ -1,6 +1,6 @@
 """What the steps hand to each other."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -40,7 +40,7 @@ class Fault:
     """Whether every way to remove one more node has been tried."""
     full_bound: tuple[Tensors, Tensors] | None = None
     """The expected values, and their allowance by every draw."""
-    neutral: "tuple[Fault, Collection[str]] | None" = None
+    neutral: "tuple[Fault, Sequence[str]] | None" = None
     """The same fault without the user's names and values, and what is original all the same."""
 
     @classmethod

@@ -1,6 +1,6 @@
 """What a search found, as facts. Putting them in words is the report's job."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -33,7 +33,7 @@ class Diagnosis:
     """The If or Loop of the user's graph whose body holds the culprit."""
     measured: "Diagnosis | None" = None
     """The fault with the user's own values and shapes, if the test case has others."""
-    neutral: "tuple[Diagnosis, Collection[str]] | None" = None
+    neutral: "tuple[Diagnosis, Sequence[str]] | None" = None
     is_withheld: bool = False
     """Whether a neutral test case was asked for and could not be made."""
 

@@ -1,7 +1,9 @@
 """What a search has cost, for benchmarks and tests."""
 
+import contextlib
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +28,18 @@ class Counts:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By step, for those that follow the last confirmed fault."""
     confirmed: list[Confirmed] = field(default_factory=list)
+    kept: int = 0
+    """How often a Reducer has taken another test case."""
+
+    @contextlib.contextmanager
+    def counting(self, name: str, builds: Callable[[], int]) -> Iterator[None]:
+        """Credit a pass with what happens inside, also if the search is stopped there."""
+        built, kept = builds(), self.kept
+        try:
+            yield
+        finally:
+            self.builds[name] += builds() - built
+            self.gains[name] += self.kept - kept
 
     def confirm(self, nodes: int) -> None:
         self.confirmed.append(Confirmed(time.perf_counter(), len(self.sizes), nodes))

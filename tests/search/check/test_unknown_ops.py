@@ -30,7 +30,7 @@ def test_a_healthy_model_is_unchecked_and_lists_them():
     report = tb.bisect(with_plugin(), X, target=runs_plugin)
     assert report.verdict == "unchecked"
     assert "All others agree" in text(report)
-    assert "Not checked: 'P' (Swirl). The reference lacks local.Swirl." in text(report)
+    assert "Not checked: 'P' (Swirl), because the reference lacks local.Swirl." in text(report)
     assert json.loads(report.to_json())["skipped"] == [{"name": "P", "op_type": "Swirl"}]
     assert {layer.node for layer in report.layers} == {"A", "B", "Y", "SIDE"}
 

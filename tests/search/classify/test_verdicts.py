@@ -64,8 +64,8 @@ def test_hard_sums_raise_no_alarm(target, x, w):
     ("change", "words"),
     [
         (put((3, 17), 0.5), "1 of 262144 elements"),
-        (put((0, 0), np.nan), "is nan and should be"),
-        (put((0, 0), np.inf), "is inf and should be"),
+        (put((0, 0), np.nan), "is nan where"),
+        (put((0, 0), np.inf), "is inf where"),
         (lambda x: x[:, 1:], "has the shape 512x511"),
         (lambda x: x[None], "has the shape 1x512x512"),
     ],

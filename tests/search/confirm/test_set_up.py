@@ -25,7 +25,7 @@ def test_what_a_function_does_around_the_model_is_no_nodes_fault(target):
     assert (report.verdict, report.culprit, len(report.findings)) == ("wrong", None, 1)
     assert "Fix your function" in text(report)
     assert ("declare its precision" in text(report)) == (target is rounds_to_fp16)
-    assert "elements of 't5' are beyond" in text(report)
+    assert "elements of 't5' differ beyond" in text(report)
 
 
 def changing(name, change):
@@ -128,9 +128,9 @@ SEQUENCE = {"inputs": normal(1, 3, 6), "profile": {"x": ((1, 3, 1), (1, 3, 6), (
     [
         (pads("constant"), "other shapes"),
         (pads("edge"), "other shapes"),
-        (in_halves, "holds the right outputs"),
+        (in_halves, "returns the right outputs"),
         (around(swap_three, swap_three), "undoes that change on outputs"),
-        (around(lambda x: x / 4, lambda y, _: y * 4), "holds the right outputs"),
+        (around(lambda x: x / 4, lambda y, _: y * 4), "returns the right outputs"),
     ],
 )
 def test_a_change_that_the_function_undoes_is_no_nodes_fault(target, words):

@@ -52,8 +52,7 @@ def remove_suspect(reducer: Reducer, passes: int) -> Removal:
 
 def mark_inside(reducer: Reducer) -> Marking:
     """The wrong output may only pass on what an inner node got wrong."""
-    best, graph = reducer.best, reducer.cutter.graph
-    output = best.trial.wrong[0].tensor
+    best, graph, output = reducer.best, reducer.cutter.graph, reducer.best.trial.wrong[0].tensor
     if not best.cutter.markable(best.nodes) or output not in graph.producer:
         return Marking()
     inside, writer = scan(best.oracle, best.trial.subgraph), graph.producer[output]

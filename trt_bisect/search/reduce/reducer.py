@@ -24,7 +24,7 @@ class OutOfPatience(Exception):
 
 class Reducer:
     def __init__(self, start: Fault) -> None:
-        self._target, self._best, self._gains = start.oracle.session.target, start, 0
+        self._target, self._best = start.oracle.session.target, start
 
     @property
     def best(self) -> Fault:
@@ -44,13 +44,11 @@ class Reducer:
         return self._target.trials
 
     def run(self, reduction_pass: Callable[[_Given], object], given: _Given) -> None:
-        builds, gains, counts = self.builds, self._gains, self._target.counts
-        reduction_pass(given)
-        counts.builds[reduction_pass.__name__] += self.builds - builds
-        counts.gains[reduction_pass.__name__] += self._gains - gains
+        with self._target.counts.counting(reduction_pass.__name__, lambda: self.builds):
+            reduction_pass(given)
 
     def keep(self, fault: Fault) -> None:
-        self._gains += fault.trial is not self._best.trial
+        self._target.counts.kept += fault.trial is not self._best.trial
         self._best = fault
         self._target.progress.nodes = len(self.cutter.real_nodes(self.nodes))
 

@@ -17,8 +17,7 @@ _LARGEST_FOLDED = 2**20
 
 
 def fold_constants(editor: Editor) -> None:
-    cutter = editor.cutter
-    graph = cutter.graph
+    cutter, graph = editor.cutter, editor.cutter.graph
     fixed = {name for name in graph.producer if _is_fixed(cutter, name)}
     read = {n for i, names in enumerate(graph.reads) if set(graph.writes[i]) - fixed for n in names}
     last = [name for name in reversed(graph.producer) if name in fixed and name in read]

@@ -12,7 +12,7 @@ from multiprocessing.reduction import DupFd
 from trt_bisect.trials.worker import serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "onnx.reference.ops", "tests.forked", "tests.targets"])
+_CONTEXT.set_forkserver_preload(["pytest", "tests.forked", "tests.warm_up"])
 
 
 class Forked:

@@ -94,6 +94,27 @@ def test_a_stopped_search_asks_for_no_bug_report_and_its_fault_is_known_again(tm
     assert again.culprit.name == "T1" and "The saved fault is still there" in text(again)
 
 
+def places_in(data):
+    for key, each in data.items() if isinstance(data, dict) else enumerate(data):
+        yield data, key
+        yield from places_in(each) if isinstance(each, dict | list) else ()
+
+
+def test_a_value_of_the_wrong_kind_is_refused_on_loading(folder, tmp_path):
+    copy = tb.Reproducer.load(folder).save(tmp_path / "copy")
+    manifest = json.loads((copy / "reproducer.json").read_text())
+    for holder, key in places_in(manifest):
+        right = holder[key]
+        for holder[key] in ([[1.5]], {"a": [None]}, 7 if isinstance(right, str) else "7"):
+            (copy / "reproducer.json").write_text(json.dumps(manifest))
+            with pytest.raises(tb.BisectError, match="damaged"):
+                tb.Reproducer.load(copy)
+        holder[key] = right
+    (copy / "reproducer.json").write_text(json.dumps(manifest | {"active_profile": 3}))
+    with pytest.raises(tb.BisectError, match="'active_profile' is missing or of the wrong kind"):
+        tb.rerun(copy)
+
+
 def test_a_functions_bug_report_claims_nothing_of_tensorrt(folder):
     words = (folder / "bug_report.md").read_text()
     assert "**TensorRT Version**: _to be filled in_" in words

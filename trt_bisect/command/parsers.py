@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from trt_bisect.command import building, foreign, specs
+from trt_bisect.command import building, foreign, output, specs
 
 
 class Parser(argparse.ArgumentParser):
     """Says what is wrong in one line, in place of the whole usage."""
 
+    _wants_json = False
+
     def read(self, words: Sequence[str]) -> argparse.Namespace:
+        self._wants_json = "--json" in words
         # First, since the value of an unknown flag would be taken for the model.
         flags = [word.partition("=")[0] for word in words if word.startswith("--")]
         flags = flags[: flags.index("--")] if "--" in flags else flags
         unknown = [flag for flag in flags if flag not in self._option_string_actions]
         if refusal := foreign.refusal(words[0] if words else "", unknown):
-            self.exit(2, f"trt-bisect: {refusal}\n")
+            self.exit(output.refuse(refusal, as_json=self._wants_json))
         if unknown:
             near = difflib.get_close_matches(unknown[0], self._option_string_actions, 1, 0.75)
             self.error(
@@ -27,7 +30,8 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(words)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"trt-bisect: {message[0].upper()}{message[1:]}. See --help.\n")
+        text = f"{message[0].upper()}{message[1:]}. See --help."
+        self.exit(output.refuse(text, as_json=self._wants_json))
 
 
 def run_parser() -> Parser:

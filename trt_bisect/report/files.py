@@ -18,6 +18,14 @@ def require_free(place: str | os.PathLike[str], *, may_be_folder: bool = True) -
     return path
 
 
+def require_writable(place: str | os.PathLike[str]) -> None:
+    """Try it out in the nearest folder that exists, and leave nothing behind."""
+    path = Path(os.path.realpath(place))
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    with _draft(nearest, Path(place)) as draft:
+        (draft / path.relative_to(nearest)).mkdir(parents=True, exist_ok=True)
+
+
 @contextlib.contextmanager
 def new_folder(folder: str | os.PathLike[str], last: str) -> Iterator[Path]:
     """Yields a draft to fill. An empty folder is kept, and gets the file `last` after the rest."""

@@ -19,6 +19,7 @@ from trt_bisect.report import commands
 from trt_bisect.report.bug_report import bug_report
 from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_json
+from trt_bisect.report.manifest import first_bad_key
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.privacy import Scrubber
 from trt_bisect.report.record import Record
@@ -75,6 +76,11 @@ class Reproducer:
             manifest = json.loads(read_file(source / _MANIFEST, "reproducer"))
             if manifest["format_version"] > FORMAT_VERSION:
                 raise BisectError(f"{source} was saved by a newer trt_bisect. Upgrade to open it.")
+            if key := first_bad_key(manifest):
+                raise BisectError(
+                    f"{source / _MANIFEST} is damaged: '{key}' is missing or of the wrong kind. "
+                    "Correct it, or save the folder again."
+                )
             profiles: list[Profile] = [
                 {n: (tuple(b["min"]), tuple(b["opt"]), tuple(b["max"])) for n, b in each.items()}
                 for each in manifest["profiles"]

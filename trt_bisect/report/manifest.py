@@ -1,0 +1,55 @@
+"""Check reproducer.json as it is loaded, since people edit it by hand."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trt_bisect.judge.verdict import WORST_FIRST
+
+# A type, or a set of values; a list of one form; a dict of given keys, or of any under `str`;
+# or a tuple of a form and None.
+_FLAGS = ("tf32", "narrows_int64", "fp16", "bf16", "int8", "strongly_typed", "has_hook")
+_FORM = {
+    "profiles": [{str: {"min": [int], "opt": [int], "max": [int]}}],
+    **dict.fromkeys(("summary", "target", "reference"), str),
+    "verdict": set(WORST_FIRST),
+    "details": [[str]],
+    "culprit": ({"name": str, "op_type": str}, None),
+    "phase": ({"parse", "build", "run"}, None),
+    "timeout": (int | float, None),
+    "environment": {str: str},
+    "settings": {
+        "product": {"tensorrt", "tensorrt_rtx"},
+        **dict.fromkeys(_FLAGS, bool),
+        **dict.fromkeys(("workspace", "optimization_level"), (int, None)),
+        **dict.fromkeys(("fp32_nodes", "plugins"), [str]),  # noqa: RUF024
+        "tactic_sources": ({str: bool}, None),
+    },
+    "active_profile": int,
+    "extents": {str: [int]},
+    "kept": ([str], None),
+}
+
+
+def first_bad_key(manifest: Any) -> str | None:
+    """The path of the first value that is missing or of the wrong kind."""
+    if path := next(_misfits(manifest, _FORM, ""), None):
+        return path.removeprefix(".")
+    if any(len(each) != 2 for each in manifest["details"]):
+        return "details"
+    is_known = manifest["active_profile"] in range(len(manifest["profiles"]) or 1)
+    return None if is_known else "active_profile"
+
+
+def _misfits(value: Any, form: Any, path: str) -> Iterator[str]:
+    if isinstance(form, tuple):
+        yield from () if value is None else _misfits(value, form[0], path)
+    elif isinstance(form, list | dict) and not isinstance(value, type(form)):
+        yield path
+    elif isinstance(form, list):
+        for index, each in enumerate(value):
+            yield from _misfits(each, form[0], f"{path}[{index}]")
+    elif isinstance(form, dict):
+        for key, inner in (dict.fromkeys(value, form[str]) if str in form else form).items():
+            yield from _misfits(value.get(key, ...), inner, f"{path}.{key}")
+    elif not (value in list(form) if isinstance(form, set) else isinstance(value, form)):
+        yield path

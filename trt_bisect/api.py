@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,7 +35,7 @@ from trt_bisect.report.sweep import Sweep
 from trt_bisect.search.check import check_outputs, sweep_shapes
 from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
-from trt_bisect.trials.budget import Budget, check_seconds
+from trt_bisect.trials.budget import Budget, MachineFault, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
 from trt_bisect.trials.remote import Executor
 from trt_bisect.trials.runner import Runner
@@ -168,6 +168,7 @@ def sweep(
     check_seconds("timeout", timeout)
     case = load_sweep(model, profile, shapes)
     with (
+        _needing_a_sound_machine(),
         live_progress(progress) as live,
         Runner(_target_backend(target), timeout, progress=live) as tested,
         Runner(_reference_backend(reference), progress=live) as trusted,
@@ -212,7 +213,11 @@ def compare(
     given = load_outputs(case.graph, outputs, len(case.samples))
     trusted = _reference_backend(reference)
     _note_reference(trusted, case)
-    with live_progress(progress) as live, Runner(trusted, progress=live) as runner:
+    with (
+        _needing_a_sound_machine(),
+        live_progress(progress) as live,
+        Runner(trusted, progress=live) as runner,
+    ):
         result = check_outputs(case, Reference(runner), given, tolerance, precision)
     return Report(result, case, Sides(Capabilities("the outputs given"), runner.as_started))
 
@@ -278,6 +283,15 @@ def _search(
         return Report(
             result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)
         )
+
+
+@contextlib.contextmanager
+def _needing_a_sound_machine() -> Iterator[None]:
+    """For a call that has no best result so far to give."""
+    try:
+        yield
+    except MachineFault as fault:
+        raise BisectError(f"The check {fault}. Fix that, and try again.") from None
 
 
 def _backend(given: Backend | RunFunction) -> Backend:

@@ -21,7 +21,7 @@ def search(session: Session) -> Result:
     except KeyboardInterrupt:
         return findings.result(stopped="was interrupted")
     except BudgetSpent as limit:
-        return findings.result(stopped=f"reached {limit}")
+        return findings.result(stopped=str(limit))
     return findings.result()
 
 

@@ -31,8 +31,8 @@ DOUBTS = {
 # What is wrong, and what to do about it if there is more to say than usual.
 OBSTACLES = {
     Obstacle.STOPPED: (
-        "The search {stopped} before it had a result.",
-        "Run it again, and let it go on for longer.",
+        "There is no result, because the search {stopped}.",
+        "Run it again, and let it finish.",
     ),
     Obstacle.CANNOT_RUN: (
         "The model parses and builds, but no values were compared, because {detail}.",

@@ -7,7 +7,11 @@ from trt_bisect.errors import BisectError
 
 
 class BudgetSpent(Exception):
-    """The message names the limit."""
+    """The search must stop. The message goes on from "The search", and names the limit."""
+
+
+class MachineFault(BudgetSpent):
+    """Trying again did not help, so nothing more can be learnt on this machine for now."""
 
 
 class Budget:
@@ -27,9 +31,9 @@ class Budget:
     def check(self, builds: int = 0) -> None:
         """Raise if the time is up, or if this many builds in all would be too many."""
         if self._builds is not None and builds > self._builds:
-            raise BudgetSpent(f"max_builds={self._builds}")
+            raise BudgetSpent(f"reached max_builds={self._builds}")
         if self.deadline is not None and time.monotonic() >= self.deadline:
-            raise BudgetSpent(f"max_seconds={self._seconds:g}")
+            raise BudgetSpent(f"reached max_seconds={self._seconds:g}")
 
     def time_only(self) -> "Budget":
         """For the reference, whose builds are not counted."""

@@ -10,6 +10,9 @@ from trt_bisect.tensors import Tensors
 Stage: TypeAlias = Literal["parse", "build", "run", "crash", "timeout"]
 
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc|SIGKILL", re.IGNORECASE)
+# No runtime sends these signals to itself, and no model fills a disk.
+_FROM_OUTSIDE = re.compile(r"\((SIGTERM|SIGHUP|SIGINT|SIGQUIT|SIGXFSZ)\)")
+_DISK_IS_FULL = re.compile(r"No space left on device|Disk quota exceeded", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,16 @@ class Outcome:
     """Seconds for each sample, if the run was timed."""
     before_failure: list[Tensors] = field(default_factory=list)
     """Outputs for the samples that ran before the one that failed."""
+
+    @property
+    def machine_fault(self) -> str | None:
+        """What went wrong with the machine, if that is why it failed."""
+        if not self.failure:
+            return None
+        if full := _DISK_IS_FULL.search(f"{self.failure.message} {self.log}"):
+            return f"a full disk ({full[0]})"
+        signal = self.failure.stage == "crash" and _FROM_OUTSIDE.search(self.failure.message)
+        return f"a signal from outside ({signal[1]})" if signal else None
 
     @property
     def first(self) -> Tensors | None:

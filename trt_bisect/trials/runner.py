@@ -18,7 +18,7 @@ from trt_bisect.backends.base import Backend, Capabilities, Job, Options
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
-from trt_bisect.trials.budget import Budget
+from trt_bisect.trials.budget import Budget, MachineFault
 from trt_bisect.trials.cache import Cache
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.local import LocalWorker
@@ -31,6 +31,7 @@ from trt_bisect.trials.workers import Workers
 
 _BUDGET_POLL_SECONDS = 0.05
 _KEPT_WARM = 2
+_TRIES_ON_A_FAULTY_MACHINE = 3
 
 
 class Build:
@@ -176,7 +177,8 @@ class Runner:
         if self._cache and capabilities.identity and not task.job.timed:
             facts = (capabilities.identity, self._code, task.timeout, build.files)
             build.key = self._cache.key(repr(facts), task.job)
-            build.recalled = self._cache.get(build.key)
+            kept = self._cache.get(build.key)  # An earlier release may have kept a machine's fault.
+            build.recalled = kept if kept and not kept.machine_fault else None
         if build.recalled:
             self.recalled += builds
             task.drop()
@@ -188,7 +190,7 @@ class Runner:
         self.trials += builds
 
     def outcome(self, build: Build) -> Outcome:
-        """Wait for it. Whatever went wrong with the model is in the outcome."""
+        """Wait for it. What went wrong with the model is in the outcome, and nothing else is."""
         self.ask_for(build)
         if build.recalled:
             return build.recalled
@@ -207,6 +209,13 @@ class Runner:
             self._pool.most = 1
             self._pool.close()
             outcome = self._alone(task)
+        elif failure and failure.stage == "crash" and failure.is_out_of_memory:
+            outcome = self._alone(task)  # SIGKILL may have come from a person, not the kernel.
+        tries = 1
+        while cause := outcome.machine_fault:
+            if tries == _TRIES_ON_A_FAULTY_MACHINE:
+                raise MachineFault(f"was stopped {tries} times in a row by {cause}")
+            outcome, tries = self._alone(task), tries + 1
         # How much memory is free depends on what else is running.
         if self._cache and build.key and not (outcome.failure and outcome.failure.is_out_of_memory):
             self._cache.put(build.key, outcome)
@@ -246,6 +255,7 @@ class Runner:
         return outcomes
 
     def _alone(self, task: Task) -> Outcome:
+        self._budget.check(self.builds + self.capabilities.builds_for(task.job))
         again = Task(task.job, task.timeout, task.nodes, task.fresh)
         self._pool.put(again, 1, first=True)
         return self._finish(again)

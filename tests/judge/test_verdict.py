@@ -137,6 +137,8 @@ def test_each_doubt_has_its_words():
         ([("match", None), ("inconclusive", Obstacle.REFERENCE_FAILS)], "inconclusive"),
         ([("match", None), ("inconclusive", Obstacle.INVALID_SHAPE)], "match"),
         ([("inconclusive", Obstacle.INVALID_SHAPE)], "inconclusive"),
+        ([("match", None), *[("inconclusive", Obstacle.INVALID_SHAPE)] * 2], "inconclusive"),
+        ([("wrong", None), *[("inconclusive", Obstacle.INVALID_SHAPE)] * 2], "wrong"),
     ],
 )
 def test_several_samples(samples, expected):

@@ -1,4 +1,4 @@
-"""The user's own idea of close enough."""
+"""How much rounding the user can ship."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,11 @@ from numbers import Real
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.judge.difference import distance
-from trt_bisect.tensors import Tensors, cast, widened
+from trt_bisect.judge.difference import distance, relative
+from trt_bisect.tensors import Tensors, cast, is_float, widened
+
+# With no tolerance given, the largest relative L2 error of an output that is still a match.
+_SHIPPABLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Tolerance:
     def breach(self, expected: Tensors, actual: Tensors) -> str | None:
         """How the outputs fall short of the tolerance, if they do."""
         actual = widened({name: actual[name] for name in expected if name in actual})
+        if not self.is_given:
+            return _too_far(expected, actual)
         if self.atol is not None or self.rtol is not None:
             for name, array in actual.items():
                 if array.shape != expected[name].shape:
@@ -55,3 +60,16 @@ class Tolerance:
                 f"accept raised {error!r}. It is given two dicts of outputs, expected and actual."
             ) from error
         return None if accepted else "your accept function rejects the outputs"
+
+
+def _too_far(expected: Tensors, actual: Tensors) -> str | None:
+    """Indices have no relative error: one that flips on a near tie may land anywhere."""
+    errors = {
+        name: relative(distance(expected[name], array), expected[name])
+        for name, array in actual.items()
+        if is_float(expected[name].dtype) and array.shape == expected[name].shape
+    }
+    name = max(errors, key=errors.__getitem__, default=None)
+    if name is None or errors[name] <= _SHIPPABLE:
+        return None
+    return f"'{name}' has a relative error of {errors[name]:.2g}, and a match allows {_SHIPPABLE}"

@@ -47,8 +47,9 @@ def verdict(
 
 
 def worst(samples: Sequence[tuple[Verdict, Obstacle | None]]) -> Verdict:
-    """On several samples. A generated shape that the model itself cannot take does not count."""
-    verdicts = [each for each, obstacle in samples if obstacle is not Obstacle.INVALID_SHAPE]
+    """On several samples. Shapes that the model itself cannot take count only if most are such."""
+    valid = [each for each, obstacle in samples if obstacle is not Obstacle.INVALID_SHAPE]
+    verdicts = valid if 2 * len(valid) >= len(samples) else [each for each, _ in samples]
     return min(verdicts, key=WORST_FIRST.index, default="inconclusive")
 
 

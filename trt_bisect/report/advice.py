@@ -12,7 +12,7 @@ _NEAR = 0.1
 _FOR_A_SWEEP: dict[Verdict, str] = {
     "match": "To check real inputs, and each node, bisect the model.",
     "unchecked": "Fix the cause below, and sweep again.",
-    "inconclusive": "Fix the cause below, and sweep again.",
+    "inconclusive": "Fix the cause below, or pass `shapes` that the model takes, and sweep again.",
 }
 
 
@@ -60,7 +60,10 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
     if step := reasons.of_result(result, target)[1]:
         return step
     if result.verdict == "rounding":
-        return "Loosen the tolerance, or build all or part of the model in a wider type."
+        part = (
+            "nodes named below" if result.agreement and result.agreement.contributors else "model"
+        )
+        return f"Keep the {part} in a wider type, or give a tolerance that accepts this error."
     if result.skipped:
         return "To check those ops too, give a reference function that has them."
     if result.verdict != "match":

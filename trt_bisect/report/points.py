@@ -23,7 +23,7 @@ class Point:
     target_ms: float | None = None
     reference_ms: float | None = None
     message: str | None = None
-    """Why it fails, or why no values were compared."""
+    """Why it is no match, unless its values are plainly wrong."""
 
 
 def point(case: Case, sample: Tensors, swept: Swept, target: str) -> Point:
@@ -39,6 +39,8 @@ def point(case: Case, sample: Tensors, swept: Swept, target: str) -> Point:
 
 def _message(result: Result, target: str) -> str | None:
     if not result.diagnoses:
+        if result.agreement and result.agreement.breach:
+            return f"It is only rounding, but {result.agreement.breach}."
         what = reasons.of_result(result, target)[0] or None
         return f"{what} {result.detail}" if result.obstacle is Obstacle.REST_NOT_CHECKED else what
     evidence = result.diagnoses[0].evidence

@@ -94,7 +94,7 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     agreement = result.agreement
     target = sides.target.name
     headline = reasons.of_result(result, target)[0] or "The outputs agree, up to rounding."
-    if agreement and agreement.breach:
+    if agreement and result.verdict == "rounding":
         headline = f"The differences are only rounding, but {agreement.breach}."
     paragraphs = list(words.agreement(agreement)) if agreement and not agreement.is_all_nan else []
     ranges = (bounds for profile in case.profiles for bounds in profile.values())

@@ -28,7 +28,8 @@ class Sweep:
     Attributes:
         points: One for each shape, with `shapes`, `verdict`, `relative_error`, `target_ms`,
             `reference_ms` and `message`.
-        verdict: The worst of theirs. A shape that the model itself cannot take does not count.
+        verdict: The worst of theirs. Shapes that the model itself cannot take count only if
+            most are such.
         builds: How many times the target built the model.
     """
 

@@ -8,9 +8,10 @@ from onnx import NodeProto, TensorProto, helper
 from trt_bisect.backends.base import NOTICE
 from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
-from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Repeats
+from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.report import reasons
+from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Tensors, format_shape
 from trt_bisect.trials.outcome import Failure
@@ -23,7 +24,6 @@ _UNUSUAL = 2.0
 _GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
-    "unseen": "With these inputs it barely shows in the model's outputs. Others may expose it.",
     "behind": "This failure shows only once the one above is out of the way.",
 }
 _SECOND_OPINION = {
@@ -122,8 +122,9 @@ def details(
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
     if found.test_case and not found.blame.is_set_up:
-        if found.evidence.effect in _IMPACT and (found.evidence.failure or not found.inside):
-            yield "Impact", _IMPACT[found.evidence.effect]
+        effect = found.evidence.effect
+        if effect in (*_IMPACT, "unseen") and (found.evidence.failure or not found.inside):
+            yield "Impact", _impact(effect, result.whole)
         if trigger := " ".join(_trigger(found)):
             yield "Trigger", trigger
         if not found.is_withheld:
@@ -207,6 +208,19 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
         elif found.relative_error > _UNUSUAL * typical[1]:
             text += ". That is more than usual, but no element is beyond what rounding could do"
     return text + "."
+
+
+def _impact(effect: Effect | None, whole: Trial | None) -> str:
+    if effect in _IMPACT:
+        return _IMPACT[effect]
+    outputs = (whole and whole.differences) or {}
+    if not outputs or (whole and whole.wrong):
+        return "With these inputs it does not reach the wrong outputs. Other inputs may expose it."
+    worst = max(outputs.values(), key=lambda each: each.relative_error)
+    return (
+        f"With these inputs the output '{worst.tensor}' has a relative error of "
+        f"{worst.relative_error:.2g}, which rounding could also cause. Others may give more."
+    )
 
 
 def _trigger(found: Diagnosis) -> Iterator[str]:

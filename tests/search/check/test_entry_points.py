@@ -22,11 +22,12 @@ def model_of(nodes, **weights):
     [
         (onnx.load(CASES / "all_nan/model.onnx"), targets.healthy, "unchecked"),
         (chain(2, "1, n"), targets.healthy, "match"),
+        (model_of("a = Add(x, w) y = Sub(a, w)", w=np.float32(3000)), targets.fp16, "rounding"),
         (chain(2, "1, n"), targets.Planted("T1"), "wrong"),
         (model_of("r = RandomNormalLike(x) y = Add(x, r)"), targets.Planted("R"), "undefined"),
         (model_of("a = Exp(x) y = Mul(a, w)", w=np.float32(1e6)), targets.fp16, "overflow"),
     ],
-    ids=["all NaN", "healthy", "wrong", "random", "overflow"],
+    ids=["all NaN", "healthy", "ruined", "wrong", "random", "overflow"],
 )
 def test_one_verdict(model, target, verdict, tmp_path):
     inputs = generate(Graph(model), PROFILE)

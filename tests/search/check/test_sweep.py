@@ -9,7 +9,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import TESTS, chain, locate, parse, text
+from tests.models import CASES, TESTS, chain, locate, parse, text
 from tests.targets import Planted
 from trt_bisect.graph.index import Graph
 from trt_bisect.loading.shape_grid import grid
@@ -71,6 +71,16 @@ def test_crashes_and_shapes_that_the_model_cannot_take():
         2: "match", 3: "inconclusive", 4: "fails", 5: "inconclusive", 6: "match"
     }  # fmt: skip
     assert tb.bisect(model, profile={"x": ((5,), (6,), (9,))}, target=target).verdict == "match"
+
+
+def test_no_match_if_most_shapes_could_not_be_checked():
+    folder = CASES / "mask_longer_than_tokens"
+    profile = json.loads((folder / "case.json").read_text())["profile"]
+    result = tb.sweep(folder / "model.onnx", profile, target=targets.healthy)
+    checked = [point.shapes for point in result.points if point.verdict == "match"]
+    assert (result.verdict, len(checked), len(result.points)) == ("inconclusive", 3, 49)
+    again = tb.sweep(folder / "model.onnx", profile, shapes=checked, target=targets.healthy)
+    assert again.verdict == "match"
 
 
 def test_chosen_shapes():

@@ -147,6 +147,25 @@ def test_the_users_own_tolerance():
     assert tb.bisect(model, target=targets.tf32, accept=same).verdict == "rounding"
 
 
+def test_rounding_that_ruins_an_output_is_no_match():
+    model = parse(
+        "(float[256] x) => (float[256] y) { n = Neg(x) angle = Mul(n, w) y = Sin(angle) }",
+        w=np.float32(2999),
+    )
+    x, target = normal(256).astype(np.float16), tb.Custom(targets.fp16, "fp16")
+    report = tb.bisect(model, x, target=target)
+    assert (report.verdict, report.culprit) == ("rounding", None)
+    assert "By its own rounding, 'ANGLE' (Mul) adds" in text(report)
+    assert tb.bisect(model, x, target=target, atol=2).verdict == "match"
+
+
+def test_a_fault_that_the_outputs_hide_comes_with_their_error():
+    model = parse("(float[8] x) => (float[8] y) { a = Neg(x) y = Add(a, w) }", w=np.float32(1e5))
+    report = locate(model, target=Planted("A"))
+    assert report.culprit.name == "A"
+    assert "the output 'y' has a relative error of 7.5e-06" in text(report)
+
+
 def test_overflow_in_an_fp16_model():
     def in_real_fp16(model, inputs, profile):
         wanted = targets.outputs(model)

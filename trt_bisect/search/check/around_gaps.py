@@ -30,8 +30,8 @@ def check_around_gaps(oracle: Oracle, gap: Result, search: Search) -> Result | N
     if not (rest := _without(oracle, [graph.position(node.name) for node in gap.skipped])):
         return None
     # A workaround is proven on the whole model, which the reference cannot run.
-    case, steps = rest[0], replace(session.steps, workaround=False)
-    result = search(replace(session, case=case, tolerance=Tolerance(), steps=steps))
+    steps = replace(session.steps, workaround=False)
+    result = search(replace(session, case=rest[0], tolerance=Tolerance(), steps=steps))
     result = _borne_out(result, oracle, *rest).as_part_of(graph, gap.skipped)
     if session.tolerance.is_given:
         result = result.noting("Your tolerance was not applied, for lack of expected outputs.")
@@ -96,9 +96,10 @@ def _borne_out(result: Result, oracle: Oracle, rest: Case, in_place: Tensors) ->
         agrees = None
     if result.diagnoses and (whole.failure or (whole.wrong and agrees is not False)):
         return replace(result, diagnoses=(), obstacle=Obstacle.REST_WRONG_ONLY_ALONE)
-    if result.verdict == "match" and agrees is False:
+    is_sound = result.verdict in ("match", "rounding")  # Nobody ships the outputs of the rest.
+    if is_sound and agrees is False:
         return replace(result, agreement=None, obstacle=Obstacle.REST_RIGHT_ONLY_ALONE)
-    return replace(result, obstacle=Obstacle.REST_AGREES) if result.verdict == "match" else result
+    return replace(result, obstacle=Obstacle.REST_AGREES) if is_sound else result
 
 
 def _declarations(cutter: Cutter, names: Sequence[str]) -> dict[str, ValueInfoProto]:

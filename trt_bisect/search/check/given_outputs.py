@@ -55,7 +55,7 @@ def _check_sample(
 ) -> Result:
     try:
         bound = ErrorBound(reference, graph.model, sample, precision or "tf32")
-        return _judge(graph, bound, given, tolerance, may_be_fp16=precision is None)
+        return _judge(graph, bound, given, tolerance, precision)
     except ReferenceFailed as error:
         gap = explain_reference_failure(reference, graph, sample, str(error))
     # Check the outputs that do not depend on an op that the reference lacks.
@@ -76,12 +76,11 @@ def _judge(
     strict: ErrorBound,
     given: Mapping[str, Given],
     tolerance: Tolerance,
-    *,
-    may_be_fp16: bool,
+    precision: Precision | None,
 ) -> Result:
     reference, sample, bound = strict.reference, strict.inputs, strict
     reference.runner.progress.enter("Comparing the outputs")
-    hints = Hints(strict, given)
+    hints, may_be_fp16 = Hints(strict, given), precision is None
     actual, notes = hints.plain(), list(hints.odd_sizes())
     differences = strict.measure(actual)
 

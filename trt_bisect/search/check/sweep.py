@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from trt_bisect.graph import Graph, edit
-from trt_bisect.judge import ErrorBound, Evidence, Obstacle, Reference, ReferenceFailed, explain
+from trt_bisect.judge import ErrorBound, Reference, ReferenceFailed, Tolerance, explain
+from trt_bisect.judge.evidence import Evidence, Obstacle
 from trt_bisect.loading.case import Case
 from trt_bisect.search.classify import agreeing, has_unknown_scales
 from trt_bisect.search.result import Diagnosis, Result
@@ -57,7 +58,8 @@ def _judge(
         return Result(obstacle=Obstacle.REFERENCE_FAILS, detail=str(error)), None
     largest = max((each.relative_error for each in differences.values()), default=None)
     if not any(each.is_wrong for each in differences.values()):
-        return agreeing(graph, bound.expected, differences), largest
+        breach = Tolerance().breach(bound.expected, actual)
+        return agreeing(graph, bound.expected, differences, breach), largest
     is_unscaled = has_unknown_scales(target.capabilities, graph)
     evidence = Evidence(cause=explain(bound, actual), has_unknown_scales=is_unscaled)
     return Result([Diagnosis(evidence, graph)]), largest

@@ -20,8 +20,7 @@ _FEWEST_NODES = 64
 
 def segment_requests(oracle: Oracle) -> list[Request]:
     """Empty if they would save no time."""
-    cutter = oracle.cutter
-    nodes = cutter.main_nodes(cutter.whole.nodes)
+    cutter, nodes = oracle.cutter, oracle.cutter.main_nodes(oracle.cutter.whole.nodes)
     if oracle.session.target.workers < _FEWEST_WORKERS or len(nodes) < _FEWEST_NODES:
         return []
     if cutter.gaps or not fits_in_memory(cutter):

@@ -30,8 +30,7 @@ class WrongValues:
 
     def each(self) -> Iterator[Reducer]:
         target = self._oracle.session.target
-        marked = first_request(self._oracle, self._cutter.whole)
-        self._oracle.trials.hold(marked)
+        self._oracle.trials.hold(first_request(self._oracle, self._cutter.whole))
         if self._whole.wrong:
             yield from self._get_ahead()
         else:
@@ -125,9 +124,9 @@ class WrongValues:
         self._findings.settle(reducer, self._replay.effect(reducer.best))
         found = reducer.best
         self._left -= set(self._cutter.main_nodes(found.nodes))
-        if counts_against_model(found.evidence):
+        if counts_against_model(found.evidence) and found.blame.is_set_up:
             # What spoils one subgraph by itself may be what spoilt the earlier ones.
-            for earlier in self._followed if found.blame.is_set_up else ():
+            for earlier in self._followed:
                 earlier.keep(earlier.best.knowing(effect="absent"))
         self._followed.append(reducer)
 

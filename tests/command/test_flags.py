@@ -35,6 +35,11 @@ def read(line):
             "--strongly-typed",
             {"workspace": "2048B", "optimization_level": 1, "strongly_typed": True},
         ),
+        ("--onnx=model.onnx --noCudaGraph --noSpinWait --includeDataTransfers", {}),
+        (
+            "--plugins a.so lib/b.so.1 c.dll model.onnx",
+            {"plugins": ("a.so", "lib/b.so.1", "c.dll")},
+        ),
     ],
 )
 def test_the_engine(line, options):
@@ -89,3 +94,9 @@ def test_a_bad_flag_gets_one_line(line, message, capsys):
         read(line)
     (said,) = capsys.readouterr().err.splitlines()
     assert message in said
+
+
+@pytest.mark.parametrize(("size", "warns"), [("4096MiB", True), ("4GB", True), ("4096M", False)])
+def test_a_pool_size_that_trtexec_reads_as_bytes_gets_a_warning(size, warns, caplog):
+    assert building.target(read(f"m.onnx --memPoolSize=workspace:{size}")).workspace == size
+    assert (f"trtexec reads {size} as {size.rstrip('MGiB')} bytes" in caplog.text) == warns

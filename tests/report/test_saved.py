@@ -115,6 +115,16 @@ def test_a_value_of_the_wrong_kind_is_refused_on_loading(folder, tmp_path):
         tb.rerun(copy)
 
 
+@pytest.mark.parametrize(("fp16", "status"), [(False, 0), (True, 3)])
+def test_the_script_cannot_clear_a_fault_without_its_flag(rtx, tmp_path, fp16, status):
+    target = targets.Compiled(targets.Planted("T0", effect=targets.refuse))
+    saved = tb.bisect(chain(1), target=target).reproducer.save(tmp_path)
+    manifest = json.loads((saved / "reproducer.json").read_text())
+    manifest["settings"]["fp16"] = fp16
+    (saved / "reproducer.json").write_text(json.dumps(manifest))
+    assert replay(saved).returncode == status
+
+
 def test_a_functions_bug_report_claims_nothing_of_tensorrt(folder):
     words = (folder / "bug_report.md").read_text()
     assert "**TensorRT Version**: _to be filled in_" in words

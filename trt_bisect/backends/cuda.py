@@ -45,8 +45,33 @@ def device_names() -> list[str]:
     except RuntimeFailure as error:
         raise NoGpu(f"no GPU was found ({error})") from None
     except (RuntimeError, OSError):
-        raise NoGpu("no NVIDIA driver was found") from None
+        raise NoGpu(why_no_driver(_driver_major(), _bindings_version())) from None
     return [_name(ordinal) for ordinal in range(count)]
+
+
+def why_no_driver(driver: int | None, bindings: str) -> str:
+    """The bindings find no function in a driver of an earlier major release than their own."""
+    if driver is None:
+        return "no NVIDIA driver was found"
+    if driver >= int(bindings.partition(".")[0]):
+        return f"cuda-bindings {bindings} cannot use the NVIDIA driver"
+    return (
+        f"the NVIDIA driver is for CUDA {driver}, which is too old for cuda-bindings {bindings} "
+        f"(run `pip install 'cuda-bindings=={driver}.*'`, or upgrade the driver)"
+    )
+
+
+def _driver_major() -> int | None:
+    """Asked without the bindings."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+def _bindings_version() -> str:
+    return str(getattr(sys.modules["cuda.bindings"], "__version__", "0"))
 
 
 def devices_among(names: Sequence[str], wanted: int | Sequence[int] | str) -> list[int]:

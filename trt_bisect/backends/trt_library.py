@@ -11,7 +11,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto
 
 from trt_bisect import machine
-from trt_bisect.backends import cuda, identity, trt_options
+from trt_bisect.backends import cuda, identity, trt_messages, trt_options
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.backends.trt_settings import Settings
@@ -109,6 +109,7 @@ class Library:
         if self._cannot_run:
             return None
         enter("run")
+        self._errors.clear()  # The build survived those.
         engine = self._load(plan)
         declarations = {each.name: each for each in graph.input}
         return lambda sample, timed: engine.run(
@@ -128,7 +129,7 @@ class Library:
                 raise self._failure("the parser gave no reason")
             error = parser.get_error(0)
             raise RuntimeFailure(
-                _parser_message(error), error.node() if error.node() >= 0 else None
+                trt_messages.from_parser(error), error.node() if error.node() >= 0 else None
             )
         enter("build")
         self._errors.clear()
@@ -244,22 +245,12 @@ class Library:
                 registry.load_library(path)
 
     def _failure(self, otherwise: str) -> RuntimeFailure:
-        # Later errors only report that the first one happened.
-        return RuntimeFailure(self._errors[0] if self._errors else otherwise)
+        return RuntimeFailure(trt_messages.first_cause(self._errors) or otherwise)
 
 
 def _has_runtime_shapes(network: Any) -> bool:
     tensors = (layer.get_output(slot) for layer in network for slot in range(layer.num_outputs))
     return any("-1" in str(tensor.shape) for tensor in tensors if tensor is not None)
-
-
-def _parser_message(error: Any) -> str:
-    """For an op that it lacks, the parser's whole description is a failed `false`."""
-    if (text := str(error.desc()).strip()) not in ("", "false"):
-        return text
-    code = error.code().name
-    advice = " Replace this op, or give a plugin for it." if code == "UNSUPPORTED_NODE" else ""
-    return f"{code}, from {error.func()}.{advice}"
 
 
 def _import_tensorrt() -> Any:

@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import logging
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ from trt_bisect.command import specs
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.samples import Recipe
 from trt_bisect.tensors import Profile, Shape
+
+logger = logging.getLogger(__name__)
 
 _ENDS = ("min", "opt", "max")
 
@@ -83,6 +87,12 @@ def add_building(parser: argparse.ArgumentParser) -> None:
 def target(args: argparse.Namespace) -> TensorRT:
     if args.noTF32 and args.tf32:
         raise BisectError("--tf32 and --noTF32 contradict each other. Drop one.")
+    if size := re.fullmatch(r"([\d.]+)\s*([KMG])I?B", args.memPoolSize or "", re.IGNORECASE):
+        logger.warning(
+            "From 10.3, trtexec reads %s as %s bytes, so your engine may have had that limit. "
+            "Here it is %s%s. To check that engine, give workspace:%sB.",
+            *(size[0], size[1], size[1], size[2].upper(), size[1]),
+        )
     in_bytes = args.pool_limit or (args.trt and args.workspace)
     return TensorRT(
         fp16=args.fp16,

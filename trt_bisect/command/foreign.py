@@ -5,6 +5,7 @@ since the engine that is checked must be the one that the user gets.
 """
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 _HARMLESS: dict[int | str, str] = {
     0: "--explicitBatch --buildOnly --skipInference --dumpOutput --dumpProfile --dumpLayerInfo "
     "--separateProfileRun --noDataTransfers --useSpinWait --useCudaGraph --threads "
+    "--noCudaGraph --noSpinWait --includeDataTransfers "
     "--noBuilderCache --validate --fail-fast --use-subprocess",
     1: "--saveEngine --exportOutput --exportProfile --exportTimes --exportLayerInfo --iterations "
     "--warmUp --duration --avgRuns --percentile --streams --infStreams --idleTime --sleepTime "
@@ -45,6 +47,7 @@ _REFUSED = {
         "with tb.TensorRT(configure=...)."
     ),
 }
+_LIBRARY = re.compile(r"[^-].*\.(so(\.\d+)*|dll)", re.IGNORECASE)
 _PROGRAMS = ("trtexec", "polygraphy")
 _OTHER_TOOLS = ("check", "convert", "data", "debug", "inspect", "plugin", "surgeon", "template")
 
@@ -58,6 +61,15 @@ def without_program(words: list[str]) -> list[str]:
     """A pasted line may begin with its program's name."""
     is_program = len(words) > 1 and Path(words[0]).name.removesuffix(".exe") in _PROGRAMS
     return words[1:] if is_program else words
+
+
+def one_plugin_each(words: list[str]) -> list[str]:
+    """Polygraphy takes several libraries after one `--plugins`. The model may follow them too."""
+    result: list[str] = []
+    for word in words:
+        is_further = result[-2:-1] == ["--plugins"] and _LIBRARY.fullmatch(word)
+        result += ["--plugins", word] if is_further else [word]
+    return result
 
 
 def add_harmless(parser: argparse.ArgumentParser) -> None:

@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"there is no flag {unknown[0]}" + "".join(f", but there is {x}" for x in near)
             )
-        return self.parse_args(words)
+        return self.parse_args(foreign.one_plugin_each(list(words)))
 
     def error(self, message: str) -> NoReturn:
         text = f"{message[0].upper()}{message[1:]}. See --help."

@@ -17,6 +17,11 @@ from trt_bisect.tensors import Array, Tensors
 
 # C++ streams print these, which JSON does not allow. Strings are matched only to skip them.
 _NON_FINITE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|(-?)(nan(?:\(ind\))?|inf(?:inity)?)', re.I)
+# trtexec prints this before the values of an output whose shape depends on the data.
+_FINAL_SHAPE = re.compile(
+    r'"dimensions" : "[^"]*"(\s*, "values" : \[ )'
+    r"Final shape is ([^\n]*) reported by the output allocator\."
+)
 _CLASS, _OLD_MARK = "polygraphy_class", "polygraphy_serialized_json_type"
 
 
@@ -31,7 +36,8 @@ def read_json(path: Path, role: str) -> Any:
         return _from_polygraphy(fields, path, role)
 
     try:
-        text = _NON_FINITE.sub(_as_json, data.decode(json.detect_encoding(data)))
+        text = _FINAL_SHAPE.sub(r'"dimensions" : "\2"\1', data.decode(json.detect_encoding(data)))
+        text = _NON_FINITE.sub(_as_json, text)
         return json.loads(text, object_pairs_hook=as_object)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BisectError(

@@ -47,7 +47,10 @@ def read_samples(path: Path, kind: str, names: Collection[str]) -> list[Any]:
     """What a file or folder holds for each sample: a mapping, an array or raw bytes."""
     role, suffix = f"{kind}s", path.suffix.lower()
     if path.is_dir():
-        return read_sets(path, kind, names)
+        # Polygraphy saves one file for each sample, with a padded number for its name.
+        files = sorted(each for each in path.glob("*.json") if each.stem.isdecimal())
+        samples = [sample for each in files for sample in from_json(read_json(each, role), each)]
+        return samples or read_sets(path, kind, names)
     if suffix in _PICKLE_SUFFIXES:
         raise BisectError(
             f"{path} is a pickle, which could run code and is never opened. "

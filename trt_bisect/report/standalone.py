@@ -20,6 +20,7 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 RUNS = 5  # Some faults come and go.
+FLAGS = ("fp16", "bf16", "int8")
 DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
 DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
 
@@ -50,12 +51,15 @@ def has_gpu() -> bool:
     return True
 
 
+def has_flag(trt: Any, name: str) -> bool:
+    """Some TensorRT-RTX releases list the precision flags but ignore them."""
+    return trt.__name__ == "tensorrt" and hasattr(trt.BuilderFlag, name.upper())
+
+
 def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
-    for name in ("fp16", "bf16", "int8"):
-        if settings[name] and hasattr(trt.BuilderFlag, name.upper()):
+    for name in FLAGS:
+        if settings[name] and has_flag(trt, name):
             config.set_flag(getattr(trt.BuilderFlag, name.upper()))
-        elif settings[name]:
-            print(f"This TensorRT has no {name.upper()} flag, so the fault may not show.")
     if not settings["tf32"]:
         config.clear_flag(trt.BuilderFlag.TF32)
     if settings["workspace"] is not None:
@@ -197,6 +201,13 @@ def mismatch(expected: Any, actual: Any, allowed: Any) -> str | None:
     )
 
 
+def passed(how: str, lacking: list[str]) -> int:
+    print(how)
+    if lacking:
+        print(f"Cannot tell: the fault was found with the {lacking[0]} flag, which this lacks.")
+    return 3 if lacking else 0
+
+
 def main() -> int:
     case = json.loads((HERE / "reproducer.json").read_text(encoding="utf-8"))
     inputs, expected, allowance = (
@@ -221,12 +232,12 @@ def main() -> int:
     if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
         print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")
         return 3
+    lacking = [name.upper() for name in FLAGS if case["settings"][name] and not has_flag(trt, name)]
     if case["timeout"]:
         faulthandler.dump_traceback_later(case["timeout"], exit=True)
     plan = build(trt, logger, case, inputs)
     if not gpu:
-        print("It parses and builds.")
-        return 0
+        return passed("It parses and builds.", lacking)
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan) or fail(case, "run", "the engine does not load")
     for _ in range(RUNS):
@@ -235,8 +246,8 @@ def main() -> int:
             if found := mismatch(expected[name], outputs[name], allowance[name]):
                 print(f"FAULT: {name!a} {found}")
                 return 1
-    print(f"It runs, and {len(allowance)} of {len(outputs)} outputs were checked and agree.")
-    return 0
+    checked = f"{len(allowance)} of {len(outputs)} outputs"
+    return passed(f"It runs, and {checked} were checked and agree.", lacking)
 
 
 if __name__ == "__main__":

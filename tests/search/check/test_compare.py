@@ -5,7 +5,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import normal, parse, text
+from tests.models import chain, normal, parse, text
 from trt_bisect.judge.error_bound.bound import ErrorBound
 
 MEAN, STD = (np.float32(x).reshape(3, 1, 1) for x in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
@@ -217,6 +217,31 @@ def trtexec_json(outputs):
         for name, x in outputs.items()
     )
     return f"[\n  {', '.join(entries)}]\n"
+
+
+@pytest.mark.parametrize("found", [[1, 3], []])
+def test_trtexec_json_of_a_shape_that_depends_on_the_data(tmp_path, found):
+    model = parse("(float[4] x) => (int64[1, n] y) { y = NonZero(x) }")
+    x = np.isin(range(4), found).astype(np.float32)
+    line = f"Final shape is 1x{len(found)} reported by the output allocator.\n"
+    printed = trtexec_json({"y": np.array([found], int)}).replace(f'"1x{len(found)}"', '"1x-1"')
+    (tmp_path / "y.json").write_text(printed.replace(": [ ", f": [ {line}"), newline="\r\n")
+    assert tb.compare(model, x, outputs=tmp_path / "y.json").verdict == "match"
+
+
+def test_folders_that_polygraphy_saved(tmp_path):
+    comparator = pytest.importorskip("polygraphy.comparator")
+    from polygraphy.json import save_json
+
+    for role in ("in", "out"):
+        (tmp_path / role).mkdir()
+    for number in range(3):
+        x, results = normal(2, 8, seed=number), comparator.RunResults()
+        results.add([{"t0": -x + (number == 2)}], runner_name="trt-runner")
+        save_json({"x": x}, str(tmp_path / f"in/{number:010}.json"))
+        save_json(results, str(tmp_path / f"out/{number:010}.json"))
+    report = tb.compare(chain(1), tmp_path / "in", outputs=tmp_path / "out")
+    assert report.verdict == "wrong" and "3 samples. The figures are for inputs[2]" in text(report)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

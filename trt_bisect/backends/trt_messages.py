@@ -1,0 +1,26 @@
+"""Pick the cause of a failure out of what TensorRT says."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# TensorRT 10 logs these as errors, and then goes on with the next tactic.
+_SURVIVED = re.compile(r"Skipping tactic", re.IGNORECASE)
+# With no GPU, TensorRT-RTX logs this at the start, and the parser repeats it after its own error.
+_NO_DRIVER = re.compile(r"cudaError 35\b")
+
+
+def first_cause(errors: Sequence[str]) -> str | None:
+    """Later errors only report that the first one happened."""
+    causes = (each for each in errors if not _SURVIVED.search(each) and not _NO_DRIVER.search(each))
+    return next(causes, errors[0] if errors else None)
+
+
+def from_parser(error: Any) -> str:
+    """For an op that it lacks, the parser's whole description is a failed `false`."""
+    lines = (line for line in str(error.desc()).splitlines() if not _NO_DRIVER.search(line))
+    if (text := "\n".join(lines).strip()) not in ("", "false"):
+        return text
+    code = error.code().name
+    advice = " Replace this op, or give a plugin for it." if code == "UNSUPPORTED_NODE" else ""
+    return f"{code}, from {error.func()}.{advice}"

@@ -39,6 +39,7 @@ def test_parser_and_builder_failures(rtx, case, stage, culprit, nodes, message):
         (RTX_1_4, "generated_487", "wrong", {"slice11"}),
         (RTX_1_4, "generated_980", "wrong", {"softmax5", "reducemin6"}),
         (RTX_1_4, "fp16_layernorm_overflow", "overflow", {"square"}),
+        (RTX_1_4, "rope_angle_bf16", "rounding", None),
         (RTX_1_4, "topk_ties", "match", None),
         (TRT_8_5, "dynamic_hw_attention", "wrong", {"image"}),
         (TRT_8_5, "gather_heads_dot", "wrong", {"product", "dot"}),

@@ -219,7 +219,8 @@ def _impact(effect: Effect | None, whole: Trial | None) -> str:
     worst = max(outputs.values(), key=lambda each: each.relative_error)
     return (
         f"With these inputs the output '{worst.tensor}' has a relative error of "
-        f"{worst.relative_error:.2g}, which rounding could also cause. Others may give more."
+        f"{worst.relative_error:.2g}, which rounding could also cause. "
+        "Other inputs may make it larger."
     )
 
 

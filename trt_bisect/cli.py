@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _showing_trials() if args.verbose else contextlib.nullcontext():
             result = action(args)
         return _deliver(result, args)
-    except BisectError as error:
+    except (BisectError, PermissionError) as error:
         return output.refuse(str(error), as_json=args.json)
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -29,7 +29,15 @@ def status_of(words):
 
 
 @pytest.mark.parametrize(
-    "words", ["missing.onnx", "m.onnx --fp61", "m.onnx --best", "m.onnx --workers x", "swep m.onnx"]
+    "words",
+    [
+        "missing.onnx",
+        "m.onnx --fp61",
+        "m.onnx --best",
+        "m.onnx --workers x",
+        "swep m.onnx",
+        "m.onnx -o a --html ./a",
+    ],
 )
 def test_bad_input_is_json_too(words, capfd):
     assert status_of([*words.split(), "--json"]) == 2

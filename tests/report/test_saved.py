@@ -110,9 +110,12 @@ def test_a_value_of_the_wrong_kind_is_refused_on_loading(folder, tmp_path):
             with pytest.raises(tb.BisectError, match="damaged"):
                 tb.Reproducer.load(copy)
         holder[key] = right
-    (copy / "reproducer.json").write_text(json.dumps(manifest | {"active_profile": 3}))
-    with pytest.raises(tb.BisectError, match="'active_profile' is missing or of the wrong kind"):
-        tb.rerun(copy)
+    stranger = {"nobody": {"min": [1], "opt": [1], "max": [1]}}
+    edits = {"active_profile": 3, "extents": {}, "profiles": [stranger], "timeout": np.nan}
+    for key, value in edits.items():
+        (copy / "reproducer.json").write_text(json.dumps(manifest | {key: value}))
+        with pytest.raises(tb.BisectError, match=f"'{key}' is missing or of the wrong kind"):
+            tb.rerun(copy)
 
 
 @pytest.mark.parametrize(("fp16", "status"), [(False, 0), (True, 3)])

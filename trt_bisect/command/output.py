@@ -49,8 +49,12 @@ def refuse(message: str, *, as_json: bool) -> int:
 
 def check_places(args: argparse.Namespace) -> None:
     """Before the search, not after it."""
-    for flag in ("output", "save_workaround", "html"):
-        if place := getattr(args, flag, None):
+    places = {flag: getattr(args, flag, None) for flag in ("output", "save_workaround", "html")}
+    given = [os.path.realpath(place) for place in places.values() if place]
+    if len(set(given)) < len(given):
+        raise BisectError("-o, --html and --save-workaround name one place. Give each its own.")
+    for flag, place in places.items():
+        if place:
             require_writable(require_free(place, may_be_folder=flag == "output"))
 
 

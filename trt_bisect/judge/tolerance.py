@@ -12,6 +12,8 @@ from trt_bisect.tensors import Tensors, cast, is_float, widened
 
 # With no tolerance given, the largest relative L2 error of an output that is still a match.
 _SHIPPABLE = 0.1
+# An output that should be 0 holds only noise on both sides, so its relative error means nothing.
+_NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,13 @@ class Tolerance:
 
 def _too_far(expected: Tensors, actual: Tensors) -> str | None:
     """Indices have no relative error: one that flips on a near tie may land anywhere."""
-    errors = {
-        name: relative(distance(expected[name], array), expected[name])
-        for name, array in actual.items()
-        if is_float(expected[name].dtype) and array.shape == expected[name].shape
-    }
-    name = max(errors, key=errors.__getitem__, default=None)
-    if name is None or errors[name] <= _SHIPPABLE:
+    errors = {}
+    for name, array in actual.items():
+        if is_float(expected[name].dtype) and array.shape == expected[name].shape:
+            error = distance(expected[name], array)
+            if error.max(initial=0) > _NEGLIGIBLE:
+                errors[name] = relative(error, expected[name])
+    if max(errors.values(), default=0) <= _SHIPPABLE:
         return None
+    name = max(errors, key=errors.__getitem__)
     return f"'{name}' has a relative error of {errors[name]:.2g}, and a match allows {_SHIPPABLE}"

@@ -21,7 +21,7 @@ TOO_DEEP = (
 
 def check_array(what: str, shape: Sequence[int], itemsize: int) -> None:
     """For an array that is about to be read or made."""
-    _check_elements(what, shape, _INPUT_BITS)
+    check_elements(what, shape)
     if (size := math.prod(shape) * itemsize) > machine.memory():
         raise BisectError(
             f"{what} ({format_shape(shape)}) needs {size / 2**30:.0f} GiB, which is more than "
@@ -45,7 +45,7 @@ def check_structure(model: ModelProto) -> None:
         shapes = [(each.name, each.dims) for each in graph.initializer]
         shapes += ((each.values.name, each.dims) for each in graph.sparse_initializer)
         for name, dims in shapes:
-            _check_elements(f"The weight '{name}'", dims, _TENSOR_BITS)
+            check_elements(f"The weight '{name}'", dims, _TENSOR_BITS)
 
 
 def check_inner_tensors(model: ModelProto, samples: Sequence[Tensors]) -> None:
@@ -53,10 +53,10 @@ def check_inner_tensors(model: ModelProto, samples: Sequence[Tensors]) -> None:
     largest = max(samples, key=lambda each: sum(array.size for array in each.values()))
     for name, kind in types.infer(model, largest).items():
         if kind.dims and kind.size:
-            _check_elements(f"The tensor '{name}'", [x or 0 for x in kind.dims], _TENSOR_BITS)
+            check_elements(f"The tensor '{name}'", [x or 0 for x in kind.dims], _TENSOR_BITS)
 
 
-def _check_elements(what: str, shape: Sequence[int], bits: int) -> None:
+def check_elements(what: str, shape: Sequence[int], bits: int = _INPUT_BITS) -> None:
     if min(shape, default=0) < 0 or math.prod(shape) > 2**bits:
         raise BisectError(
             f"{what} has the shape {format_shape(shape)}, and the limit is 0 to 2**{bits} "

@@ -11,7 +11,7 @@ from trt_bisect.graph import profiles as ranges
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.inputs import require_known
-from trt_bisect.loading.limits import check_array
+from trt_bisect.loading.limits import check_elements
 from trt_bisect.tensors import Profile, Shape, Tensors, format_shape
 
 _FORM = "Give {'input': (min_shape, opt_shape, max_shape)}, or a list of such dicts."
@@ -32,8 +32,8 @@ def load_profiles(graph: Graph, source: Any) -> list[Profile]:
             if _matters(graph.inputs[name], bounds):
                 profile[name] = bounds
         for name, (_, _, high) in share_named_dims(graph, profile).items():
-            if not ranges.ranged_by_value(value := graph.inputs[name]):
-                check_array(f"At the profile's max, '{name}'", high, declared(value).dtype.itemsize)
+            if not ranges.ranged_by_value(graph.inputs[name]):
+                check_elements(f"At the profile's max, '{name}'", high)
         profiles.append(profile)
     return [profile for profile in profiles if profile]
 

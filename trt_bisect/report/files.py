@@ -13,7 +13,10 @@ from trt_bisect.errors import BisectError
 
 def require_free(place: str | os.PathLike[str], *, may_be_folder: bool = True) -> Path:
     path = Path(place)
-    if os.path.lexists(path) and not (may_be_folder and path.is_dir() and not any(path.iterdir())):
+    is_free = not os.path.lexists(path)
+    with contextlib.suppress(OSError):
+        is_free = is_free or (may_be_folder and not any(path.iterdir()))
+    if not is_free:
         raise BisectError(f"{path} is in use and will not be overwritten. Choose a new name.")
     return path
 

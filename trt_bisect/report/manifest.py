@@ -1,6 +1,7 @@
 """Check reproducer.json as it is loaded, since people edit it by hand."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Set
 from typing import Any
 
 from trt_bisect.judge.verdict import WORST_FIRST
@@ -30,14 +31,20 @@ _FORM = {
 }
 
 
-def first_bad_key(manifest: Any) -> str | None:
+def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     """The path of the first value that is missing or of the wrong kind."""
     if path := next(_misfits(manifest, _FORM, ""), None):
         return path.removeprefix(".")
-    if any(len(each) != 2 for each in manifest["details"]):
-        return "details"
-    is_known = manifest["active_profile"] in range(len(manifest["profiles"]) or 1)
-    return None if is_known else "active_profile"
+    profiles, active, timeout = (manifest[x] for x in ("profiles", "active_profile", "timeout"))
+    if active not in range(len(profiles) or 1):
+        return "active_profile"
+    fits = {
+        "details": all(len(each) == 2 for each in manifest["details"]),
+        "profiles": all(each.keys() <= inputs for each in profiles),
+        "extents": not profiles or profiles[active].keys() <= manifest["extents"].keys(),
+        "timeout": timeout is None or 0 < timeout < math.inf,
+    }
+    return next((key for key, is_right in fits.items() if not is_right), None)
 
 
 def _misfits(value: Any, form: Any, path: str) -> Iterator[str]:

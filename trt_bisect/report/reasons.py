@@ -32,7 +32,7 @@ DOUBTS = {
 OBSTACLES = {
     Obstacle.STOPPED: (
         "There is no result, because the search {stopped}.",
-        "Run it again, and let it finish.",
+        "Remove what stopped it, and run it again.",
     ),
     Obstacle.CANNOT_RUN: (
         "The model parses and builds, but no values were compared, because {detail}.",

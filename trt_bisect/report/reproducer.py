@@ -76,7 +76,8 @@ class Reproducer:
             manifest = json.loads(read_file(source / _MANIFEST, "reproducer"))
             if manifest["format_version"] > FORMAT_VERSION:
                 raise BisectError(f"{source} was saved by a newer trt_bisect. Upgrade to open it.")
-            if key := first_bad_key(manifest):
+            model = load_model(source / "model.onnx")
+            if key := first_bad_key(manifest, {value.name for value in model.graph.input}):
                 raise BisectError(
                     f"{source / _MANIFEST} is damaged: '{key}' is missing or of the wrong kind. "
                     "Correct it, or save the folder again."
@@ -87,7 +88,6 @@ class Reproducer:
             ]
             record = Record(**{each.name: manifest[each.name] for each in fields(Record)})
             report = json.loads(read_file(source / "report.json", "report"))
-            model = load_model(source / "model.onnx")
             inputs, expected, actual, allowance = (
                 dict(read_arrays(source / f"{role}.npz", role)) for role in _ARRAYS
             )

@@ -45,8 +45,9 @@ class Outcome:
         """What went wrong with the machine, if that is why it failed."""
         if not self.failure:
             return None
-        if full := _DISK_IS_FULL.search(f"{self.failure.message} {self.log}"):
-            return f"a full disk ({full[0]})"
+        # A runtime may log the cause, and then fail with an error that does not name it.
+        if _DISK_IS_FULL.search(f"{self.failure.message} {self.log}"):
+            return f"a full disk ({self.failure.message})"
         signal = self.failure.stage == "crash" and _FROM_OUTSIDE.search(self.failure.message)
         return f"a signal from outside ({signal[1]})" if signal else None
 

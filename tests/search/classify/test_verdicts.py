@@ -159,6 +159,13 @@ def test_rounding_that_ruins_an_output_is_no_match():
     assert tb.bisect(model, x, target=target, atol=2).verdict == "match"
 
 
+def test_an_output_that_should_be_zero_is_not_ruined_by_noise():
+    model = parse(
+        "(float[300] x) => (float[1] y) { m = ReduceMean(x) c = Sub(x, m) y = ReduceMean(c) }"
+    )
+    assert tb.compare(model, normal(300), outputs=np.float32([3e-8])).verdict == "match"
+
+
 def test_a_fault_that_the_outputs_hide_comes_with_their_error():
     model = parse("(float[8] x) => (float[8] y) { a = Neg(x) y = Add(a, w) }", w=np.float32(1e5))
     report = locate(model, target=Planted("A"))

@@ -128,6 +128,14 @@ def test_the_script_cannot_clear_a_fault_without_its_flag(rtx, tmp_path, fp16, s
     assert replay(saved).returncode == status
 
 
+def test_the_saved_model_has_the_opsets_of_the_one_that_failed(tmp_path):
+    model = chain(1)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    found = tb.bisect(model, target=targets.Planted("T0")).reproducer
+    saved = onnx.load(found.save(tmp_path) / "model.onnx")
+    assert list(saved.opset_import) == list(found.model.opset_import) == list(model.opset_import)
+
+
 def test_a_functions_bug_report_claims_nothing_of_tensorrt(folder):
     words = (folder / "bug_report.md").read_text()
     assert "**TensorRT Version**: _to be filled in_" in words

@@ -36,6 +36,12 @@ def without_metadata(model: ModelProto) -> ModelProto:
     for message in _messages(result):
         for name in _METADATA.intersection(message.DESCRIPTOR.fields_by_name):
             message.ClearField(name)
+    return result
+
+
+def without_unused_opsets(model: ModelProto) -> ModelProto:
+    """The domain of a private plugin is a name too."""
+    result = edit.copy(model)
     used = {*walk.STANDARD_DOMAINS, *(node.domain for node in walk.every_node(result))}
     for owner in (result, *result.functions):
         imports = [each for each in owner.opset_import if each.domain in used]

@@ -24,7 +24,8 @@ _LONGEST_SETTING = 8
 def neutralise(oracle: EditOracle) -> tuple[Fault, list[str]] | None:
     """The neutral fault, and what is original all the same. None if none could be confirmed."""
     start, is_minimal = oracle.start.test_case, oracle.origin.is_minimal
-    model = stored.with_tensor_constants(labels.without_metadata(start.model))
+    model = labels.without_unused_opsets(labels.without_metadata(start.model))
+    model = stored.with_tensor_constants(model)
     (bare,) = oracle.in_turn([Candidate(replace(start, model=model), oracle.start.suspects)])
     if bare is None:
         return None

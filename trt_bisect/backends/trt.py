@@ -55,22 +55,17 @@ class TensorRT(Settings, Backend):
 
 def from_settings(settings: Mapping[str, Any]) -> TensorRT:
     """The target of a saved reproducer. A folder may come from anyone, so it loads no code."""
-    try:
-        if settings["plugins"] or settings["has_hook"]:
-            raise BisectError(
-                "This reproducer was built with plugins or a configure hook, which are not saved. "
-                "Give the target yourself."
-            )
-        sources, workspace = settings["tactic_sources"], settings["workspace"]
-        return TensorRT(
-            **{name: settings[name] for name in ("fp16", "bf16", "int8", "fp32_nodes")},
-            tf32=None if settings["tf32"] else False,
-            strongly_typed=settings["strongly_typed"] or None,
-            workspace=None if workspace is None else f"{workspace}B",
-            optimization_level=settings["optimization_level"],
-            tactic_sources=None
-            if sources is None
-            else [n for n, is_on in sources.items() if is_on],
+    if settings["plugins"] or settings["has_hook"]:
+        raise BisectError(
+            "This reproducer was built with plugins or a configure hook, which are not saved. "
+            "Give the target yourself."
         )
-    except (KeyError, TypeError, AttributeError):
-        raise BisectError("The saved settings are damaged. Give the target yourself.") from None
+    sources, workspace = settings["tactic_sources"], settings["workspace"]
+    return TensorRT(
+        **{name: settings[name] for name in ("fp16", "bf16", "int8", "fp32_nodes")},
+        tf32=None if settings["tf32"] else False,
+        strongly_typed=settings["strongly_typed"] or None,
+        workspace=None if workspace is None else f"{workspace}B",
+        optimization_level=settings["optimization_level"],
+        tactic_sources=None if sources is None else [n for n, is_on in sources.items() if is_on],
+    )

@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from trt_bisect.command import building, foreign, output, specs
+from trt_bisect.report.words import capitalised
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,7 +31,7 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(foreign.one_plugin_each(list(words)))
 
     def error(self, message: str) -> NoReturn:
-        text = f"{message[0].upper()}{message[1:]}. See --help."
+        text = f"{capitalised(message)}. See --help."
         self.exit(output.refuse(text, as_json=self._wants_json))
 
 

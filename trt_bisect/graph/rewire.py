@@ -63,7 +63,8 @@ def replace_uses(graph: GraphProto, old: str, new: str) -> None:
 
 def freeze(name: str, value: Array, model: ModelProto) -> None:
     """Turn a tensor that a node writes into a weight."""
-    if _detach(model, name):
+    if node := writer(model.graph, name):
+        node.output[list(node.output).index(name)] = edit.unused_prefix(model, name) + "unused"
         model.graph.initializer.append(numpy_helper.from_array(value, name))
 
 
@@ -98,11 +99,3 @@ def take_from_shape(name: str, source: str, axes: Sequence[int], model: ModelPro
 
 def writer(graph: GraphProto, name: str) -> NodeProto | None:
     return next((node for node in graph.node if name in node.output), None)
-
-
-def _detach(model: ModelProto, name: str) -> bool:
-    """Have the node that writes the tensor write an unused one instead."""
-    node = writer(model.graph, name)
-    if node is not None:
-        node.output[list(node.output).index(name)] = edit.unused_prefix(model, name) + "unused"
-    return node is not None

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from trt_bisect.judge.verdict import WORST_FIRST
+from trt_bisect.report.record import DEFAULT_SETTINGS
 
+_FLAGS = [name for name, default in DEFAULT_SETTINGS.items() if isinstance(default, bool)]
 # A type, or a set of values; a list of one form; a dict of given keys, or of any under `str`;
 # or a tuple of a form and None.
-_FLAGS = ("tf32", "narrows_int64", "fp16", "bf16", "int8", "strongly_typed", "has_hook")
 _FORM = {
     "profiles": [{str: {"min": [int], "opt": [int], "max": [int]}}],
     **dict.fromkeys(("summary", "target", "reference"), str),

@@ -229,11 +229,12 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
     evidence = found.evidence
     needed = [x for x in found.others if found.is_minimal or x.name in evidence.needed]
     untested = [node for node in found.others if node not in needed]
-    if found.culprit is None:
-        yield from [f"It was narrowed down to {_names(found.others)}."] if found.others else ()
-    else:
-        yield from [f"The fault shows only together with {_names(needed)}."] if needed else ()
-        yield from [f"It may also need {_names(untested)}."] if untested else ()
+    if found.culprit is None and found.others:
+        yield f"It was narrowed down to {_names(found.others)}."
+    if found.culprit is not None and needed:
+        yield f"The fault shows only together with {_names(needed)}."
+    if found.culprit is not None and untested:
+        yield f"It may also need {_names(untested)}."
     if evidence.needs_dynamic_shape:
         yield "It needs a dynamic shape, and goes away with fixed shapes."
     if evidence.marking.hides_fault:

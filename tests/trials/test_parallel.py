@@ -17,7 +17,7 @@ import pytest
 import trt_bisect as tb
 from benchmarks.scaling import residual_model
 from tests import targets
-from tests.models import bisect_case, chain, locate, node_names, normal, parse
+from tests.models import bisect_case, chain, locate, node_names, normal, parse, text
 from tests.targets import Planted
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
@@ -162,6 +162,7 @@ def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
 
     (finding,) = answer(locate(chain(), target=Tired(), workers=1))["findings"]
     assert 0 < finding["repeats"]["failed"] < finding["repeats"]["total"]
+    assert "failed in 4 of 4" not in text(locate(chain(), target=Tired(), workers=3))
 
 
 def test_a_failure_is_kept_when_time_runs_out_on_the_reference():

@@ -56,7 +56,8 @@ def test_a_fault_that_only_the_cut_has_does_not_count():
 
 def test_compare_checks_the_outputs_that_do_not_need_it():
     outputs = {"y": X, "side": np.abs(np.tanh(X))}
-    assert "['side'] were checked" in text(tb.compare(with_plugin(), X, outputs=outputs))
+    report = tb.compare(with_plugin(), X, outputs=outputs)
+    assert "['side'] were checked, and they agree" in text(report)
     assert tb.compare(with_plugin(), X, outputs=outputs | {"side": X}).verdict == "wrong"
 
 

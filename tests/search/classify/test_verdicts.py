@@ -75,7 +75,7 @@ def test_nothing_is_averaged_away(change, words):
         "(float[512, 64] x) => (float[512, 512] y) { a = Neg(x) y = MatMul(a, w) }",
         w=normal(64, 512),
     )
-    report = locate(model, target=after("y", change))
+    report = tb.bisect(model, target=after("y", change))
     assert (report.verdict, report.culprit.name) == ("wrong", "Y")
     assert words in text(report)
 

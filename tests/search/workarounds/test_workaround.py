@@ -24,7 +24,8 @@ def assert_works(report, inputs, verdict="match"):
 def test_one_mark_breaks_a_fusion():
     report = tb.bisect(chain(12), normal(2, 8), target=targets.fused("T4", "T5"), **QUICK)
     assert [value.name for value in report.workaround.model.graph.output] == ["t11", "t4"]
-    assert "Mark 't4' as an output. With this change the whole model is right" in text(report)
+    proof = "With this change the whole model is right, tested at (x 2x8)"
+    assert f"Mark 't4' as an output. {proof}" in text(report)
     assert_works(report, normal(2, 8))
 
 

@@ -122,6 +122,24 @@ class Compiled(Backend):
         )
 
 
+@dataclass(frozen=True)
+class FoldsNans(Backend):
+    """Takes x - x for 0, unless its flag is set."""
+
+    strict_nans: bool = False
+
+    def _start(self, worker):
+        return Capabilities("a folding compiler", alternatives=[{"strict_nans": True}])
+
+    def _build(self, job, enter):
+        model = onnx.ModelProto.FromString(job.as_given())
+        for node in model.graph.node:
+            if node.op_type == "Sub" and len(set(node.input)) == 1 and not self.strict_nans:
+                zeros = helper.make_node("RandomUniformLike", node.input[:1], node.output, high=0.0)
+                node.CopyFrom(zeros)
+        return lambda sample, timed: healthy(model, sample, None)
+
+
 def fused(first, second, **options):
     return Planted(second, lambda model, _: is_fused(model, first, second), **options)
 

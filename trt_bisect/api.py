@@ -166,16 +166,17 @@ def sweep(
     The other arguments are those of `bisect`.
     """
     check_seconds("timeout", timeout)
-    case = load_sweep(model, profile, shapes)
+    case, backend = load_sweep(model, profile, shapes), _target_backend(target)
     with (
         _needing_a_sound_machine(),
         live_progress(progress) as live,
-        Runner(_target_backend(target), timeout, progress=live) as tested,
+        Runner(backend, timeout, progress=live) as tested,
         Runner(_reference_backend(reference), progress=live) as trusted,
     ):
         live.count_builds = lambda: tested.builds
         trusted.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
+        backend._check_model(case.graph.model, lambda: capabilities)
         swept = sweep_shapes(case, tested, Reference(trusted))
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
     results = [each.result for each in swept]
@@ -272,6 +273,7 @@ def _search(
         first.start()
         case = load_case(model, inputs, profile)
         _note_reference(trusted, case)
+        backend._check_model(case.graph.model, lambda: tested.capabilities)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if crew.executor is None:  # Another machine could not read the file.
             light = files.enter_context(spilled(case.graph.model))

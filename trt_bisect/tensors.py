@@ -15,6 +15,7 @@ Shape: TypeAlias = tuple[int, ...]
 Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FP16_MAX = 65504.0
 
 
 def is_float(dtype: DType) -> bool:

@@ -162,6 +162,28 @@ def test_saved_engine(tmp_path, options):
         tb.bisect(chain(3, "n, 8"), {"x": normal(9, 8)}, target=target)
 
 
+def test_a_version_compatible_engine_loads_only_if_allowed(rtx, tmp_path):
+    path = tmp_path / "engine"
+
+    def save(builder, network, config):
+        import tensorrt_rtx
+
+        config.set_flag(tensorrt_rtx.BuilderFlag.VERSION_COMPATIBLE)
+        path.write_bytes(bytes(builder.build_serialized_network(network, config) or b""))
+
+    tb.bisect(chain(3), target=tb.TensorRT(configure=save), max_builds=1)
+    if not path.read_bytes():
+        pytest.skip("this TensorRT builds no version-compatible engine")
+    allowed = tb.TensorRT(engine=path, engine_host_code_allowed=True)
+    assert tb.bisect(chain(3), target=allowed).verdict == "match"
+    try:
+        assert tb.bisect(chain(3), target=tb.TensorRT(engine=path)).verdict == "match"
+    except tb.BisectError as error:
+        assert "engine_host_code_allowed=True" in str(error)
+    else:
+        pytest.skip("this TensorRT puts no host code into the engine")
+
+
 def test_real_wrong_values(options, tmp_path):
     """TensorRT 8.5 and TensorRT-RTX 1.4 compute ReduceLogSumExp without subtracting the maximum."""
     model = parse(

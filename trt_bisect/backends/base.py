@@ -17,6 +17,8 @@ from trt_bisect.tensors import Profile, Tensors
 
 Phase: TypeAlias = Literal["parse", "build", "run"]
 Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
+# With both builder flags, a layer may round as BF16 does or overflow as FP16 does.
+Arithmetic: TypeAlias = Precision | Literal["fp16+bf16"]
 EnterPhase: TypeAlias = Callable[[Phase], None]
 # Runs one sample on a built model. It calls the part that is worth timing through the stopwatch.
 Run: TypeAlias = Callable[[Tensors, Stopwatch], Tensors]
@@ -55,7 +57,7 @@ class Job:
 class Capabilities:
     description: str
     """The product, version, device and settings, for the report."""
-    precision: Precision = "fp32"
+    precision: Arithmetic = "fp32"
     """The coarsest arithmetic that the runtime may use on FP32 tensors."""
     cannot_run: str | None = None
     """Why it can only parse and build, if so."""
@@ -82,6 +84,8 @@ class Capabilities:
     """Versions, for a bug report."""
     settings: Mapping[str, Any] | None = None
     """For TensorRT, what another program needs to build the same engine, as JSON types."""
+    plugins: frozenset[str] = frozenset()
+    """The names in the worker's registry."""
     most_workers: int = 1
     """How many builds at once pay off, and are known to be safe."""
     free_device_bytes: int | None = None
@@ -111,6 +115,9 @@ class Backend(ABC):
     def _functions(self) -> Sequence[object]:
         """The user's own code that it calls."""
         return ()
+
+    def _check_model(self, model: ModelProto, started: Callable[[], Capabilities]) -> None:  # noqa: B027
+        """Raises BisectError if a worker lacks what the user's own process has for this model."""
 
     @abstractmethod
     def _start(self, worker: int) -> Capabilities:

@@ -1,9 +1,12 @@
 """TensorRT 8.5 to 11 and TensorRT-RTX, as a backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from onnx import ModelProto
+
+from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
@@ -26,13 +29,16 @@ class TensorRT(Settings, Backend):
         fp32_nodes: Names of nodes to keep in FP32 in spite of those flags.
         tf32: False clears the TF32 flag.
         strongly_typed: Take every type from the model.
+        strict_nans: Set STRICT_NANS, so that 0 * x, x - x and x / x keep a NaN.
         workspace: The workspace limit in MiB, or text with a unit such as "20G".
         optimization_level: The builder optimisation level, 0 to 5.
         tactic_sources: Names such as "CUBLAS". With "+" or "-" they change the default set.
-        plugins: Paths of plugin libraries to load.
+        plugins: Plugin libraries, and .py files or functions that register Python plugins.
         device: The GPU's number. With a list of them, or "all", builds are spread over them.
         configure: Called as `configure(builder, network, config)` just before each build.
         engine: The path of a built engine to check. It is compared, but cannot be bisected.
+        engine_host_code_allowed: Let that engine run code of its own, as a version-compatible
+            one must. Only for a file that you trust.
         verbose: Keep TensorRT's verbose messages in the log too.
     """
 
@@ -40,7 +46,11 @@ class TensorRT(Settings, Backend):
         return f"TensorRT({', '.join(self._settings())})"
 
     def _functions(self) -> list[object]:
-        return [self.configure] if self.configure else []
+        return [each for each in (self.configure, *self.plugins) if callable(each)]
+
+    def _check_model(self, model: ModelProto, started: Callable[[], Capabilities]) -> None:
+        if self.engine is None:
+            trt_plugins.refuse_local(model, lambda: started().plugins)
 
     def _start(self, worker: int) -> Capabilities:
         from trt_bisect.backends.trt_library import Library
@@ -65,6 +75,7 @@ def from_settings(settings: Mapping[str, Any]) -> TensorRT:
         **{name: settings[name] for name in ("fp16", "bf16", "int8", "fp32_nodes")},
         tf32=None if settings["tf32"] else False,
         strongly_typed=settings["strongly_typed"] or None,
+        strict_nans=settings.get("strict_nans") is True,
         workspace=None if workspace is None else f"{workspace}B",
         optimization_level=settings["optimization_level"],
         tactic_sources=None if sources is None else [n for n, is_on in sources.items() if is_on],

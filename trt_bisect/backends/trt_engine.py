@@ -27,13 +27,13 @@ _DTYPES: dict[str, Any] = {
 
 class Engine:
     def __init__(
-        self, trt: Any, logger: Any, plan: Any, failure: Callable[[str], RuntimeFailure]
+        self, trt: Any, runtime: Any, plan: Any, failure: Callable[[str], RuntimeFailure]
     ) -> None:
         self._trt, self._failure = trt, failure
         self._context: Any = None  # First, so that it is released before the engine and runtime.
         self._engine: Any = None
         self._data_dependent: set[str] = set()
-        self._runtime = trt.Runtime(logger)
+        self._runtime = runtime
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             raise failure("the engine could not be loaded")

@@ -1,6 +1,5 @@
 """TensorRT as loaded in a worker: parse and build."""
 
-import ctypes
 import importlib
 import os
 import sys
@@ -11,8 +10,8 @@ from typing import Any
 from onnx import GraphProto, ModelProto
 
 from trt_bisect import machine
-from trt_bisect.backends import cuda, identity, trt_messages, trt_options
-from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Precision, Run, RuntimeFailure
+from trt_bisect.backends import cuda, identity, trt_messages, trt_options, trt_plugins
+from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
@@ -50,7 +49,9 @@ class Library:
                     "machine that has one. Without one, tensorrt-rtx can still parse and build."
                 ) from None
             self._cannot_run = str(reason)
-        self._load_plugins()
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(self._logger, "")
+        self._plugins = [trt_plugins.load(trt, each) for each in options.plugins]
         self._builder = trt.Builder(self._logger)
         if self._gpu and trt_options.is_rtx(trt) and not options.engine:
             self._cannot_run = self._why_gpu_is_refused()
@@ -61,18 +62,16 @@ class Library:
         trt_options.network_flags(trt, options)
         config = self._builder.create_builder_config()
         trt_options.apply(trt, options, config)
-        # TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless.
-        precision: Precision = "bf16" if options.bf16 else "fp16" if options.fp16 else "tf32"
         details = ", ".join([self._gpu or "no GPU", *options._settings()])
         environment = {"tensorrt": trt_options.product(trt), "gpu": self._gpu or "none"}
         environment |= cuda.versions() if self._gpu else {}
         settings = trt_options.as_data(trt, options, config)
-        plugins = [identity.of_file(str(path)) for path in options.plugins]
+        plugins = [identity.of_file(str(each)) for each in options.plugins if not callable(each)]
         switches = sorted(x for x in os.environ.items() if x[0].startswith(_VARIABLES))
         facts = (environment, settings, plugins, switches, options.verbose, self._cannot_run)
         return Capabilities(
             f"{trt_options.product(trt)} ({details})",
-            precision,
+            trt_options.arithmetic(options),
             self._cannot_run,
             name="TensorRT",
             takes_any_model=options.engine is None,
@@ -84,6 +83,7 @@ class Library:
             fp32_nodes=options.fp32_nodes,
             environment=environment,
             settings=settings,
+            plugins=trt_plugins.registered(trt),
             identity=repr(facts) if all(plugins) and not options.engine else None,
             most_workers=self._most_workers(),
             free_device_bytes=cuda.free_bytes() * len(self._devices) if self._gpu else None,
@@ -192,15 +192,17 @@ class Library:
                 )
 
     def _load(self, plan: Any) -> Engine:
-        return Engine(self._trt, self._logger, plan, self._failure)
+        runtime = self._trt.Runtime(self._logger)
+        if self._options.engine_host_code_allowed and hasattr(runtime, "engine_host_code_allowed"):
+            runtime.engine_host_code_allowed = True
+        return Engine(self._trt, runtime, plan, self._failure)
 
     def _load_saved(self, graph: GraphProto, path: Path) -> Run:
         try:
             engine = self._load(read_file(path, "engine"))
         except RuntimeFailure as error:
-            raise BisectError(
-                f"Cannot load {path}: {error}. Use the TensorRT and GPU that it was built for."
-            ) from None
+            remedy = trt_messages.remedy_for_loading(self._errors)
+            raise BisectError(f"Cannot load {path}: {error}. {remedy}") from None
         theirs, ours = set(engine.inputs), {value.name for value in graph.input}
         lacking = {value.name for value in graph.output} - set(engine.outputs)
         if differing := (theirs - ours) | lacking:
@@ -224,25 +226,6 @@ class Library:
         except RuntimeFailure as error:
             return f"it does not run engines on this GPU ({error})"
         return None
-
-    def _load_plugins(self) -> None:
-        trt = self._trt
-        if hasattr(trt, "init_libnvinfer_plugins"):
-            trt.init_libnvinfer_plugins(self._logger, "")
-        for path in map(str, self._options.plugins):
-            if Path(path).exists():
-                path = str(Path(path).resolve())
-            try:
-                # Most libraries register their plugins as they load. Newer ones wait to be asked.
-                library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-            except OSError as error:
-                raise BisectError(
-                    f"Cannot load the plugin library {path}: {error}. "
-                    "Check the path, and that it was built for this TensorRT."
-                ) from None
-            registry = trt.get_plugin_registry()
-            if hasattr(library, "setLoggerFinder") and hasattr(registry, "load_library"):
-                registry.load_library(path)
 
     def _failure(self, otherwise: str) -> RuntimeFailure:
         return RuntimeFailure(trt_messages.first_cause(self._errors) or otherwise)

@@ -16,6 +16,15 @@ def first_cause(errors: Sequence[str]) -> str | None:
     return next(causes, errors[0] if errors else None)
 
 
+def remedy_for_loading(errors: Sequence[str]) -> str:
+    if any("HostCodeAllowed" in each for each in errors):
+        return (
+            "It is version-compatible, so loading it runs code from the file. If you trust the "
+            "file, pass engine_host_code_allowed=True, or --engine-host-code-allowed."
+        )
+    return "Use the TensorRT and GPU that it was built for."
+
+
 def from_parser(error: Any) -> str:
     """For an op that it lacks, the parser's whole description is a failed `false`."""
     lines = (line for line in str(error.desc()).splitlines() if not _NO_DRIVER.search(line))

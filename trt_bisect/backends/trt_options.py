@@ -1,13 +1,12 @@
 """Apply the user's options to whichever TensorRT is installed, or say what it lacks."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from onnx import GraphProto
 
-from trt_bisect.backends.base import Options
-from trt_bisect.backends.trt_settings import Settings, workspace_bytes
+from trt_bisect.backends.base import Arithmetic, Options
+from trt_bisect.backends.trt_settings import Settings, plugin_name, workspace_bytes
 from trt_bisect.errors import BisectError
 
 _PRECISION_ALTERNATIVES = {
@@ -28,6 +27,13 @@ def is_legacy(trt: Any) -> bool:
 
 def product(trt: Any) -> str:
     return f"{'TensorRT-RTX' if is_rtx(trt) else 'TensorRT'} {trt.__version__}"
+
+
+def arithmetic(options: Settings) -> Arithmetic:
+    """TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless."""
+    if options.fp16:
+        return "fp16+bf16" if options.bf16 else "fp16"
+    return "bf16" if options.bf16 else "tf32"
 
 
 def network_flags(trt: Any, options: Settings) -> int:
@@ -54,6 +60,10 @@ def apply(trt: Any, options: Settings, config: Any) -> None:
             config.set_flag(getattr(trt.BuilderFlag, name.upper()))
     if options.tf32 is not None:
         (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.strict_nans:
+        if not hasattr(trt.BuilderFlag, "STRICT_NANS"):
+            raise _lacks(trt, "the STRICT_NANS flag", "Drop the option, or use a later release.")
+        config.set_flag(trt.BuilderFlag.STRICT_NANS)
     if options.workspace is not None:
         limit = workspace_bytes(options.workspace)
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, limit)
@@ -103,18 +113,21 @@ def as_data(trt: Any, options: Settings, config: Any) -> dict[str, Any]:
         "fp32_nodes": list(options.fp32_nodes),
         "tf32": options.tf32 is not False,
         "strongly_typed": bool(options.strongly_typed),
+        "strict_nans": options.strict_nans,
         "workspace": None if options.workspace is None else workspace_bytes(options.workspace),
         "optimization_level": options.optimization_level,
         "tactic_sources": None
         if options.tactic_sources is None
         else {name: bool(mask >> int(bit) & 1) for name, bit in sources.items()},
-        "plugins": [Path(path).name for path in options.plugins],
+        "plugins": list(map(plugin_name, options.plugins)),
         "has_hook": options.configure is not None,
     }
 
 
 def alternatives(trt: Any, options: Settings, config: Any) -> list[Options]:
     others: list[Options] = []
+    if hasattr(trt.BuilderFlag, "STRICT_NANS") and not options.strict_nans:
+        others.append({"strict_nans": True})
     if hasattr(config, "builder_optimization_level"):
         now = config.builder_optimization_level
         others += [{"optimization_level": level} for level in (2, 0) if level != now]

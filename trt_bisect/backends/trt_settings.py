@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, Literal
 
 from trt_bisect.errors import BisectError
@@ -23,13 +24,15 @@ class Settings:
     fp32_nodes: Sequence[str] = ()
     tf32: bool | None = None
     strongly_typed: bool | None = None
+    strict_nans: bool = False
     workspace: float | str | None = None
     optimization_level: int | None = None
     tactic_sources: Sequence[str] | None = None
-    plugins: Sequence[str | os.PathLike[str]] = ()
+    plugins: Sequence[str | os.PathLike[str] | Callable[[], object]] = ()
     device: int | Sequence[int] | Literal["all"] = 0
     configure: Callable[[Any, Any, Any], object] | None = None
     engine: str | os.PathLike[str] | None = None
+    engine_host_code_allowed: bool = False
     verbose: bool = False
 
     def __post_init__(self) -> None:
@@ -39,7 +42,7 @@ class Settings:
         object.__setattr__(self, "fp32_nodes", tuple(names))
         if self.fp32_nodes and not (self.fp16 or self.bf16 or self.int8):
             raise BisectError("fp32_nodes has no effect without fp16, bf16 or int8. Drop it.")
-        if isinstance(self.plugins, str | os.PathLike):
+        if isinstance(self.plugins, str | os.PathLike) or callable(self.plugins):
             object.__setattr__(self, "plugins", [self.plugins])
         if self.workspace is not None and workspace_bytes(self.workspace) >= _TERABYTE:
             logger.warning(
@@ -56,6 +59,8 @@ class Settings:
             )
         if self.configure is not None and not callable(self.configure):
             raise BisectError("configure must be a function of (builder, network, config).")
+        if self.engine_host_code_allowed and self.engine is None:
+            raise BisectError("engine_host_code_allowed is for a built engine. Give engine too.")
         if self.strongly_typed and (self.fp16 or self.bf16 or self.int8):
             raise BisectError(
                 "A strongly typed network takes its types from the model. "
@@ -64,11 +69,18 @@ class Settings:
 
     def _settings(self) -> list[str]:
         given = {each.name: getattr(self, each.name) for each in fields(self)}
+        if any(map(callable, self.plugins)):
+            given["plugins"] = list(map(plugin_name, self.plugins))
         return [
             f"{each.name}={'...' if callable(given[each.name]) else repr(given[each.name])}"
             for each in fields(self)
             if given[each.name] != each.default
         ]
+
+
+def plugin_name(plugin: str | os.PathLike[str] | Callable[[], object]) -> str:
+    """With no folder."""
+    return getattr(plugin, "__name__", "function") if callable(plugin) else Path(plugin).name
 
 
 def workspace_bytes(size: float | str) -> int:

@@ -67,6 +67,8 @@ def add_building(parser: argparse.ArgumentParser) -> None:
     add("--plugins", "--staticPlugins", action="append", default=[], metavar="LIBRARY")
     add("--device", type=specs.devices, default=0, metavar="N", help="or several, as 0,1, or all")
     add("--loadEngine", metavar="FILE", help="check this built engine; it cannot be bisected")
+    add("--engine-host-code-allowed", action="store_true", help="let that engine run its own code")
+    add("--strict-nans", action="store_true", help="set the STRICT_NANS flag")
 
     add = parser.add_argument_group("build flags, as in Polygraphy").add_argument
     add("--trt", action="store_true", help="its defaults: TF32 is off, and --workspace is bytes")
@@ -106,6 +108,8 @@ def target(args: argparse.Namespace) -> TensorRT:
         plugins=tuple(args.plugins),
         device=args.device,
         engine=args.loadEngine,
+        engine_host_code_allowed=args.engine_host_code_allowed,
+        strict_nans=args.strict_nans,
         verbose=args.verbose,
     )
 

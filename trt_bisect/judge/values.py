@@ -19,6 +19,7 @@ class Cause:
     verdict: Literal["overflow", "undefined"]
     node: str
     reason: str
+    is_folded_nan: bool = False
 
 
 class ModelValues(Mapping[str, Array]):

@@ -23,6 +23,8 @@ def for_fault(
     if found.verdict == "overflow":
         how = ", as the workaround below does" if result.fix else ", such as FP32"
         return f"Keep that node in a wider type{how}."
+    if (cause := found.evidence.cause) and cause.is_folded_nan:
+        return "Keep the NaN out of the model or, if you need it, build with strict_nans=True."
     if found.verdict == "undefined":
         return "Fix the model or its inputs. This is no defect to report."
     if found.blame.doubt is Doubt.STOPPED:

@@ -177,10 +177,12 @@ def _trtexec_flags(settings: Mapping[str, Any]) -> Iterator[str]:
 def _shared_notes(record: Record) -> Iterator[str]:
     if record.settings["has_hook"]:
         yield "The original build also had settings made by code, which are not here."
+    if record.settings.get("strict_nans"):
+        yield "The original build also had the STRICT_NANS flag. reproduce.py sets it."
     if record.settings["fp32_nodes"]:
         yield "Only layers named as the FP32 nodes are pinned, not their helper layers."
     if record.settings["plugins"]:
-        yield "Copy the plugin libraries into this folder first."
+        yield "Copy the plugin libraries into this folder first. Python ones need reproduce.py."
 
 
 def _dims(shape: Shape) -> str:

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Build and run model.onnx from this folder on TensorRT, and compare with the expected outputs.
 
-Needs only TensorRT (or TensorRT-RTX), cuda-python and NumPy. Give plugin libraries as arguments.
+Needs only TensorRT (or TensorRT-RTX), cuda-python and NumPy. Give plugin files as arguments.
 Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
 """
 
@@ -12,6 +12,7 @@ import faulthandler
 import importlib
 import importlib.util
 import json
+import runpy
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 RUNS = 5  # Some faults come and go.
 FLAGS = ("fp16", "bf16", "int8")
+PYTHON_PLUGINS: list[object] = []  # The registry does not keep their creators alive.
 DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
 DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
 
@@ -62,6 +64,8 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
             config.set_flag(getattr(trt.BuilderFlag, name.upper()))
     if not settings["tf32"]:
         config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.get("strict_nans") and hasattr(trt.BuilderFlag, "STRICT_NANS"):
+        config.set_flag(trt.BuilderFlag.STRICT_NANS)
     if settings["workspace"] is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace"])
     if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
@@ -227,7 +231,9 @@ def main() -> int:
     if hasattr(trt, "init_libnvinfer_plugins"):
         trt.init_libnvinfer_plugins(logger, "")
     for path in (str(Path(each).resolve()) for each in sys.argv[1:]):
-        if hasattr(ctypes.CDLL(path, ctypes.RTLD_GLOBAL), "setLoggerFinder"):
+        if path.endswith(".py"):
+            PYTHON_PLUGINS.append(runpy.run_path(path))
+        elif hasattr(ctypes.CDLL(path, ctypes.RTLD_GLOBAL), "setLoggerFinder"):
             trt.get_plugin_registry().load_library(path)
     if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
         print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")

@@ -142,7 +142,14 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
     largest = sorted(found.differences, key=lambda each: -each.relative_error)
     for each in largest[:_MOST_LISTED]:
         yield "Difference", _how_close(each, found.typical.get(each.tensor))
-    for tie in found.ties:
+    for tie in (each for each in found.ties if each.exact):
+        yield (
+            "Exact tie",
+            f"In {tie.exact} of {tie.total} results, {node_name(tie.node)} chose another of the "
+            "values that are equal in the reference. ONNX takes the lowest index. Rounding may "
+            "have made them unequal, so do not rely on that order.",
+        )
+    for tie in (each for each in found.ties if each.exact < each.flipped):
         yield (
             "Near tie",
             f"{tie.flipped} of {tie.total} results of {node_name(tie.node)} flipped, as rounding "
@@ -195,7 +202,7 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
         text = f"{name} is identical"
     elif found.is_discrete:
         return (
-            f"{name} differs in {found.unequal_elements} of {found.size} elements, each a near tie."
+            f"{name} differs in {found.unequal_elements} of {found.size} elements, each at a tie."
         )
     else:
         text = f"{name} has a relative error of {found.relative_error:.2g}"

@@ -1,8 +1,11 @@
 """Before the target is blamed for wrong values, look for a cause that is no defect."""
 
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge.causes.overflow import explain_overflow
-from trt_bisect.judge.causes.undefined import explain_undefined
+from trt_bisect.judge.causes.folding import folded_nans
+from trt_bisect.judge.causes.inner_overflow import inner_overflows
+from trt_bisect.judge.causes.overflow import overflows
+from trt_bisect.judge.causes.undefined import explain_undefined, other_lengths
+from trt_bisect.judge.causes.what_if import first_explaining
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.values import Cause, ModelValues
@@ -12,6 +15,22 @@ from trt_bisect.tensors import Tensors
 def explain(bound: ErrorBound, actual: Tensors) -> Cause | None:
     try:
         values = ModelValues(bound.reference, Graph(bound.model), bound.inputs)
-        return explain_overflow(bound, actual, values) or explain_undefined(bound, actual, values)
+        return _played_out(bound, actual, values) or explain_undefined(bound, actual, values)
     except ReferenceFailed:
         return None
+
+
+def _played_out(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
+    wrong = {name: actual[name] for name, each in bound.measure(actual).items() if each.is_wrong}
+    if not all(array.size for array in wrong.values()):
+        return None
+    nodes = values.graph.ancestors(values.graph.producers(wrong))
+    for kind in (
+        overflows(values, nodes, bound.precision),
+        inner_overflows(values, nodes, bound.precision),
+        folded_nans(values, nodes),
+        other_lengths(values, nodes),
+    ):
+        if cause := first_explaining(list(kind), wrong, bound, values):
+            return cause
+    return None

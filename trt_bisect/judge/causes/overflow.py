@@ -1,24 +1,20 @@
 """Recognise differences that come from a value leaving the range of a narrow type."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph.index import Graph
-from trt_bisect.judge.difference import distance
+from trt_bisect.judge.causes.what_if import WhatIf
 from trt_bisect.judge.error_bound.bound import ErrorBound
-from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.values import Cause, ModelValues
-from trt_bisect.tensors import Array, Tensors, cast, is_float
+from trt_bisect.tensors import FP16_MAX, Array, cast, is_float
 
-_FP16_MAX = 65504.0
 # A computed value this near the limit may round to either side of it.
 _NEAR = 0.02
-_MOST_TRIED = 6
-_CLOSER = 0.95
 
 
 @dataclass(frozen=True)
@@ -35,46 +31,10 @@ class Loss:
     is_underflow: bool = False
 
 
-def explain_overflow(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
-    """The first loss of range that, played through the reference, gives the target's result."""
-    differences = bound.measure(actual)
-    wrong = {name: actual[name] for name, each in differences.items() if each.is_wrong}
-    if not all(array.size for array in wrong.values()):
-        return None
-    graph = values.graph
-    relevant = graph.ancestors(graph.producers(wrong))
-    found = [each for each in losses(values, bound.precision) if each.node in relevant]
+def overflows(values: ModelValues, nodes: Container[int], precision: Arithmetic) -> list[WhatIf]:
+    found = [each for each in losses(values, precision) if each.node in nodes]
     found.sort(key=lambda loss: loss.is_underflow)  # Far less often the cause.
-    groups = [[loss] for loss in found[:_MOST_TRIED]] + ([found] if len(found) > 1 else [])
-    explaining = (group for group in groups if _plays_out(group, wrong, bound, values))
-    return next((cause_of(group[0], values) for group in explaining), None)
-
-
-def _plays_out(group: list[Loss], wrong: Tensors, bound: ErrorBound, values: ModelValues) -> bool:
-    """Whether each wrong element is right under one of the outcomes."""
-    left = {name: bound.wrong_mask(name, array) for name, array in wrong.items()}
-    for which in range(max(len(loss.outcomes) for loss in group)):
-        replaced = {loss.tensor: loss.outcomes[which % len(loss.outcomes)] for loss in group}
-        try:
-            played = ErrorBound(values.reference, *values.with_values(replaced), bound.precision)
-            if not any(_may_help(bound, played, n, wrong[n], left[n]) for n in wrong):
-                continue
-            played.measure(wrong)
-            for name, array in wrong.items():
-                left[name] &= played.wrong_mask(name, array)
-        except ReferenceFailed:
-            continue
-        if not any(mask.any() for mask in left.values()):
-            return True
-    return False
-
-
-def _may_help(first: ErrorBound, played: ErrorBound, name: str, actual: Array, mask: Array) -> bool:
-    """Most losses change nothing, and judging each would take many noisy runs of the model."""
-    if not first.expected[name].shape == played.expected[name].shape == actual.shape:
-        return True
-    before, after = (distance(each.expected[name], actual)[mask] for each in (first, played))
-    return bool(((after < _CLOSER * before) | np.isinf(before)).any())
+    return [WhatIf(cause_of(each, values), each.tensor, each.outcomes) for each in found]
 
 
 def overflow_is_harmless(bound: ErrorBound, values: ModelValues) -> bool:
@@ -100,7 +60,7 @@ def _is_computed(name: str, graph: Graph) -> bool:
     return name in graph.producer and graph.op(graph.producer[name]) != "Constant"
 
 
-def losses(values: ModelValues, precision: Precision) -> Iterator[Loss]:
+def losses(values: ModelValues, precision: Arithmetic) -> Iterator[Loss]:
     """In running order."""
     graph = values.graph
     seen, exact = set(), {*graph.data_free(shapes=True), *graph.inputs}
@@ -114,7 +74,7 @@ def losses(values: ModelValues, precision: Precision) -> Iterator[Loss]:
                 holder = graph.consumers.get(name, [index])[0]
             is_fp16 = name in values.types and values.types[name].element == TensorProto.FLOAT16
             near = 0.0 if name in exact else _NEAR
-            if loss := _loss(name, holder, values[name], is_fp16 or precision == "fp16", near):
+            if loss := _loss(name, holder, values[name], is_fp16 or "fp16" in precision, near):
                 yield loss
 
 
@@ -134,11 +94,11 @@ def _loss(name: str, node: int, value: Array, may_be_fp16: bool, near: float) ->
             cast(np.asarray(cast(value, np.float64) * (1 + x)), np.float16) for x in (near, -near)
         ]
         if (lost := value[np.isinf(edges[0]) & np.isfinite(value)]).size:
-            clamped = np.asarray(np.clip(value, -_FP16_MAX, _FP16_MAX))
+            clamped = np.asarray(np.clip(value, -FP16_MAX, FP16_MAX))
             borderline = (np.where(np.isinf(edge), edge, clamped) for edge in edges if near)
             outcomes = (narrow, clamped, *borderline)
             largest = float(lost[np.abs(lost).argmax()])
-            return Loss(name, node, largest, f"FP16 ends at {_FP16_MAX:g}", outcomes)
+            return Loss(name, node, largest, f"FP16 ends at {FP16_MAX:g}", outcomes)
         if (lost := value[(narrow == 0) & (value != 0)]).size:
             limit = "FP16 holds nothing that small, so it becomes 0"
             return Loss(name, node, float(lost.flat[0]), limit, (narrow,), is_underflow=True)

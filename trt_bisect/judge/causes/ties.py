@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, walk
 from trt_bisect.graph.cut import declare
 from trt_bisect.judge.difference import distance
@@ -29,10 +29,12 @@ class Tie:
     """The widest gap between an operand and its rival, over the flipped decisions."""
     allowed: float
     """How far rounding can close that gap."""
+    exact: int = 0
+    """How many of the flips chose another of several equal values, where ONNX takes the first."""
 
 
 def flipped_ties(
-    values: ModelValues, observed: Mapping[str, Array], precision: Precision
+    values: ModelValues, observed: Mapping[str, Array], precision: Arithmetic
 ) -> list[Tie]:
     """The first few deciding nodes whose observed result is not the reference's."""
     ties = []
@@ -68,7 +70,7 @@ def _decider(node: NodeProto, values: ModelValues) -> NodeProto | None:
 
 
 def _tie(
-    node: NodeProto, flipped: Array, observed: Array, values: ModelValues, precision: Precision
+    node: NodeProto, flipped: Array, observed: Array, values: ModelValues, precision: Arithmetic
 ) -> Tie | None:
     op, operand = walk.op(node), values[node.input[0]]
     names = list(node.input[: 2 if op in _COMPARING else 1])
@@ -103,6 +105,5 @@ def _tie(
     widest = int(margin.argmax())
     if not margin[widest] <= allowed[widest]:
         return None  # It follows from an earlier flip, and is no tie itself.
-    return Tie(
-        node, int(flipped.sum()), flipped.size, float(margin[widest]), float(allowed[widest])
-    )
+    exact = int((margin == 0).sum()) if op in _RANKING else 0
+    return Tie(node, int(flipped.sum()), flipped.size, margin[widest], allowed[widest], exact)

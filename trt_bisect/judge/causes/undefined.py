@@ -9,6 +9,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.index import RANDOM_OPS, Graph
+from trt_bisect.judge.causes.what_if import WhatIf
 from trt_bisect.judge.difference import distance
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.values import Cause, ModelValues
@@ -22,6 +23,7 @@ _ORDERING = frozenset(
 )
 _BY_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 _RANDOM = "It draws random numbers, which differ between runtimes."
+_FP32_STEP = 2.0**-22
 _STAND_INS = (-1e4, -1, 1, 2, 1e4)
 
 
@@ -73,6 +75,20 @@ def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
         if _is_random(graph.nodes[index]):
             return Cause("undefined", graph.nodes[index].name, _RANDOM)
     return None
+
+
+def other_lengths(values: ModelValues, nodes: Iterable[int]) -> Iterator[WhatIf]:
+    """Each float Range whose number of steps is whole in its own type, but not in a wider one."""
+    for node in (values.graph.nodes[index] for index in sorted(nodes)):
+        if walk.op(node) != "Range" or not all(n in values for n in (*node.input, *node.output)):
+            continue
+        start, limit, step = (values[name] for name in node.input)
+        steps = (limit.item() - start.item()) / step.item()
+        if is_float(step.dtype) and 0 < abs(steps - round(steps)) < steps * _FP32_STEP:
+            count = 2 * round(steps) + 1 - values[node.output[0]].size
+            reason = f"Its limit is {steps:.10g} steps away, so rounding decides its length."
+            other = start + step * np.arange(count)
+            yield WhatIf(Cause("undefined", node.name, reason), node.output[0], [other])
 
 
 def _is_unsorted(node: NodeProto) -> bool:

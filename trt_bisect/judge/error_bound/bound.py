@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 from onnx import ModelProto
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, rounding
 from trt_bisect.judge.error_bound.draws import FIRST, Draws
 from trt_bisect.judge.reference import Reference
-from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
+from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, is_float, widened
 from trt_bisect.trials.runner import Build
 
 _Result = TypeVar("_Result")
@@ -27,7 +27,9 @@ _ROUNDS = ((FIRST, 20.0), (8, 4.0), (32, 1.0))
 _BATCH = 8
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
-_FP16_MAX = 65504.0
+# Sums in FP16 excuse a tensor only if its whole error is at most this many times their typical
+# one. Each round is (places, times): a rough figure is enough to rule out a large error.
+_TIMES_TYPICAL_SUMS = ((2, 6.0), (8, 1.5))
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -50,10 +52,11 @@ class ErrorBound:
         reference: Reference,
         model: ModelProto,
         inputs: Tensors,
-        precision: Precision,
+        precision: Arithmetic,
         *,
         forgive_overflow: bool = False,
         expected: Tensors | None = None,
+        sums_in_fp16: bool = False,
     ) -> None:
         """Waits for nothing. `expected` saves a run, if the reference's outputs are at hand."""
         self.reference, self.model, self.inputs = reference, model, inputs
@@ -62,7 +65,10 @@ class ErrorBound:
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, _Spread] = {}
         self._expected = expected or reference.submit(edit.widen(model), [inputs])
-        self._draws = Draws(reference, model, inputs, precision)
+        self._draws = Draws(reference, model, inputs, precision, sums_in_fp16=sums_in_fp16)
+        self._sums_in_fp16 = sums_in_fp16
+        self._excused: dict[str, float] = {}
+        """The outputs that only sums in FP16 explain, each with the typical norm of that error."""
 
     @property
     def expected(self) -> Tensors:
@@ -80,6 +86,7 @@ class ErrorBound:
         if not self._spreads:
             self._draws.prefetch(urgently=True)
         actual = widened({name: actual[name] for name in self.expected if name in actual})
+        self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
         for draws, lead in _ROUNDS[:-1] if quick else _ROUNDS:
@@ -88,7 +95,9 @@ class ErrorBound:
             self._draw(pending, draws)
             found |= self._differences(actual, pending)
             pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
-        return found
+        if quick or self._sums_in_fp16:
+            return found
+        return found | self._excused_by_sums({n: actual[n] for n, x in found.items() if x.is_wrong})
 
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
         return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
@@ -113,6 +122,8 @@ class ErrorBound:
 
     def allowance(self, name: str) -> Array:
         """How far each element of an output may be off."""
+        if name in self._excused:
+            return self._with_fp16_sums.allowance(name)
         if not self._noisy.is_exact:
             self._draw([name], _ROUNDS[-1][0])
         return self._allowance(name)
@@ -129,7 +140,7 @@ class ErrorBound:
             return dict.fromkeys(self.expected, (0.0, 0.0))
         runs = self._draws.typical(list(self.expected))
         return {
-            name: (min(errors), max(errors))
+            name: (min(errors), max(*errors, self._excused.get(name, 0.0) / (norm(value) or 1.0)))
             for name, value in self.expected.items()
             if all(run[name].shape == value.shape for run in runs)
             if (errors := [relative(distance(value, run[name]), value) for run in runs])
@@ -138,6 +149,46 @@ class ErrorBound:
     @property
     def _noisy(self) -> noise.NoisyModel:
         return self._draws.noisy
+
+    @cached_property
+    def _with_fp16_sums(self) -> "ErrorBound":
+        return ErrorBound(
+            self.reference,
+            self.model,
+            self.inputs,
+            self.precision,
+            forgive_overflow=self._forgive_overflow,
+            expected=self.expected,
+            sums_in_fp16=True,
+        )
+
+    def _excused_by_sums(self, wrong: Tensors) -> dict[str, Difference]:
+        """The wider bound alone would pass a node that is 1% off throughout, so norms count too."""
+        errors = {
+            name: norm(error)
+            for name, array in wrong.items()
+            if is_float(array.dtype) and array.shape == self.expected[name].shape
+            if np.isfinite(error := self._error(name, array)).all()
+        }
+        if not errors or not self._noisy.may_sum_in_fp16:
+            return {}
+        wider, typical = self._with_fp16_sums, dict[str, float]()
+        for places, times in _TIMES_TYPICAL_SUMS:
+            orders = wider._draws.typical_sums(list(errors), places)
+            typical = {n: max(self._mean_gap(n, runs) for runs in orders) for n in errors}
+            # The norm of a few elements varies more.
+            most = {n: (times + 4 / wrong[n].size ** 0.5) * typical[n] for n in errors}
+            if not (errors := {n: x for n, x in errors.items() if x <= most[n]}):
+                return {}
+        found = wider.measure({name: wrong[name] for name in errors})
+        found = {name: each for name, each in found.items() if not each.is_wrong}
+        self._excused |= {name: typical[name] for name in found}
+        return found
+
+    def _mean_gap(self, name: str, runs: Sequence[Tensors]) -> float:
+        expected = self.expected[name]
+        alike = (run[name] for run in runs if run[name].shape == expected.shape)
+        return float((sum(norm(distance(expected, x)) ** 2 for x in alike) / len(runs)) ** 0.5)
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         found = self._for_each(lambda name: self._difference(name, actual[name]), names)
@@ -177,14 +228,16 @@ class ErrorBound:
         if self._forgive_overflow and slack and slack.subnormal:
             with np.errstate(all="ignore"):
                 # Sums of a clamped mask and a score land a little short of the limit.
-                pegged = cast(actual, np.float32) * np.sign(expected) > _FP16_MAX / 2
-            error[pegged & (np.abs(expected) > _FP16_MAX)] = 0
+                pegged = cast(actual, np.float32) * np.sign(expected) > FP16_MAX / 2
+            error[pegged & (np.abs(expected) > FP16_MAX)] = 0
         return error
 
     def _storage_slack(self, name: str) -> rounding.Slack | None:
         return rounding.storage_slack(self._elements[name], self.precision)
 
     def _allowance(self, name: str) -> Array:
+        if name in self._excused:
+            return self._with_fp16_sums._allowance(name)
         expected, spread = self.expected[name], self._spreads.get(name)
         allowance = self._floor(name, expected)
         if not spread:

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from onnx import ModelProto
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import cut, external
-from trt_bisect.judge.error_bound import noise
+from trt_bisect.judge.error_bound import noise, partial_sums
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.runner import Build
@@ -18,16 +18,24 @@ FIRST = 2
 """How many draws nearly every judgement needs."""
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
 _STRENGTH = 2.5
+# Partial sums are drawn at evenly spread places, so they need less of a margin.
+_STRENGTH_OF_SUMS = 2.0
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
 _WORTH_SHARING, _PER_NODE = 2**20, 2**12
 
 
 class Draws:
     def __init__(
-        self, reference: Reference, model: ModelProto, inputs: Tensors, precision: Precision
+        self,
+        reference: Reference,
+        model: ModelProto,
+        inputs: Tensors,
+        precision: Arithmetic,
+        *,
+        sums_in_fp16: bool = False,
     ) -> None:
         self._reference, self._model, self._inputs = reference, model, inputs
-        self._precision = precision
+        self._precision, self._sums_in_fp16 = precision, sums_in_fp16
         self._first: list[Build] = []
         self._typical: list[Build] = []
         size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
@@ -36,7 +44,8 @@ class Draws:
 
     @cached_property
     def noisy(self) -> noise.NoisyModel:
-        return noise.NoisyModel(self._model, self._inputs, self._precision, to_share=self._is_heavy)
+        options = {"to_share": self._is_heavy, "sums_in_fp16": self._sums_in_fp16}
+        return noise.NoisyModel(self._model, self._inputs, self._precision, **options)
 
     def prefetch(self, *, typical: bool = False, urgently: bool = False) -> None:
         """Let idle workers make the first draws, for every output."""
@@ -66,8 +75,16 @@ class Draws:
         builds, self._typical = self._typical, []
         return self._collect(builds or self._submit(names, self._typical_controls()))
 
+    def typical_sums(self, names: Sequence[str], places: int) -> list[list[Tensors]]:
+        """The same with sums in FP16: for each order of summing, a run for each place."""
+        settings = noise.REALISTIC, -noise.REALISTIC_TRUNCATION, 1.0
+        controls = [self.noisy.controls(n, *settings) for n in range(places * partial_sums.ORDERS)]
+        runs = self._collect(self._submit(names, controls))
+        return [runs[order :: partial_sums.ORDERS] for order in range(partial_sums.ORDERS)]
+
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
-        return [self.noisy.controls(n, _STRENGTH * scale, (-1) ** (n + 1) * scale) for n in draws]
+        strength, sums = _STRENGTH * scale, _STRENGTH_OF_SUMS * scale
+        return [self.noisy.controls(n, strength, (-1) ** (n + 1) * scale, sums) for n in draws]
 
     def _typical_controls(self) -> list[Tensors]:
         settings = (0.0, -noise.REALISTIC_TRUNCATION)

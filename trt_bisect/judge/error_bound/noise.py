@@ -7,13 +7,14 @@ long sums and near ties through the real computation, which no fixed tolerance c
 import contextlib
 from collections.abc import Mapping
 
-from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version_converter
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types, walk
 from trt_bisect.graph.index import Graph, reachable
 from trt_bisect.judge.error_bound import rounding
 from trt_bisect.judge.error_bound.masks import Masks, huge_tensors
+from trt_bisect.judge.error_bound.partial_sums import PartialSum, partial_sum
 from trt_bisect.judge.error_bound.perturb import Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.tensors import Array
@@ -34,9 +35,10 @@ class NoisyModel:
         self,
         model: ModelProto,
         inputs: Mapping[str, Array],
-        precision: Precision,
+        precision: Arithmetic,
         *,
         to_share: bool = False,
+        sums_in_fp16: bool = False,
     ) -> None:
         """`to_share` asks for draws that are the same in any session, if that can be had."""
         if model.functions:
@@ -45,12 +47,13 @@ class NoisyModel:
             with contextlib.suppress(RuntimeError, version_converter.ConvertError):
                 model = version_converter.convert_version(model, _OLDEST_OPSET)
         self._known = types.infer(model, inputs)
-        self._precision = precision
+        self._precision, self._sums_in_fp16 = precision, sums_in_fp16
         source = Graph(model)
         self._steady = _steady_tensors(source, self._known)
         nodes, fixed = list(walk.every_node(model)), source.data_free(shapes=True)
         self.has_poles = any(rounding.has_pole(node, fixed) for node in nodes)
         self.is_smooth = not any(rounding.can_jump(node, self._known) for node in nodes)
+        self.may_sum_in_fp16 = any(map(self._fp16_sum, nodes))
         self._perturber = Perturber(
             edit.unused_prefix(model, "noise"), walk.opset(model), prefers_table=to_share
         )
@@ -92,6 +95,7 @@ class NoisyModel:
             rounding.operand_slack(node, slot, known, self._precision)
             for slot in range(len(inputs))
         ]
+        partial = self._fp16_sum(node) if self._sums_in_fp16 else None
         results = [rounding.result_slack(node, name, known, self._precision) for name in outputs]
         for slot, (name, slack) in enumerate(zip(inputs, operands, strict=True)):
             if not slack:
@@ -103,7 +107,13 @@ class NoisyModel:
             if exact:
                 stored[name] = node.input[slot]
                 carried |= dict.fromkeys(outputs, slack)
+        if partial:
+            node.input[partial.slot] = out.sum_in_fp16(node.input[partial.slot], partial)
         out.nodes.append(node)
+        if walk.op(node) == "Range" and self._element(outputs[0]) == TensorProto.FLOAT:
+            node.output[0] = out.fresh()
+            out.accumulate(node.output[0], inputs[0], inputs[2])
+            out.nodes[-1].output[0] = outputs[0]
         for slot, (name, slack) in enumerate(zip(outputs, results, strict=True)):
             if slack:
                 node.output[slot] = out.fresh()
@@ -115,6 +125,15 @@ class NoisyModel:
                 node.output[0] = out.fresh()
                 close = out.nearly_equal(node.input[0], node.input[1], slack, kind)
                 out.nodes.append(helper.make_node("Or", [node.output[0], close], outputs))
+
+    def _fp16_sum(self, node: NodeProto) -> PartialSum | None:
+        found = partial_sum(node, self._known)
+        element = self._element(node.input[found.slot]) if found else TensorProto.UNDEFINED
+        is_narrow = element != TensorProto.DOUBLE and rounding.may_be_fp16(element, self._precision)
+        return found if is_narrow else None
+
+    def _element(self, name: str) -> int:
+        return self._known[name].element if name in self._known else TensorProto.UNDEFINED
 
 
 def _covers(carried: Slack | None, wanted: Slack) -> bool:
@@ -132,7 +151,8 @@ def _steady_tensors(graph: Graph, known: Mapping[str, types.TensorType]) -> set[
         if graph.op(index) == "Cast" and result and result.dtype.kind in "iub":
             first = 0
         if first is not None:
-            ends += [name for name in (*node.input[first:], *node.output) if name in free]
+            results = () if graph.op(index) == "Range" else node.output
+            ends += [name for name in (*node.input[first:], *results) if name in free]
     nodes = reachable(
         graph.producers(ends), lambda i: graph.producers(free.intersection(graph.reads[i]))
     )

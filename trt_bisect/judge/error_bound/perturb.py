@@ -9,6 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from trt_bisect.graph.cut import declare
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
+from trt_bisect.judge.error_bound.partial_sums import PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.tensors import Tensors
 
@@ -16,6 +17,7 @@ from trt_bisect.tensors import Tensors
 _FIRST_OPSET_WITHOUT_RANDOM = 22
 _LARGEST_ANGLE = 1e3
 _PRIME = 2**31 - 1
+_FP32_HALF_ULP = 2.0**-24
 # Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
 # Its period is prime, so that it falls in step with no dimension.
 _PERIOD, _LARGE = 65521, 2**14
@@ -35,14 +37,18 @@ class Perturber:
         self._prefix, self._opset = prefix, opset
         self._constants: dict[tuple[float, str, int], str] = {}
         self._has_table = False
+        self._sums: list[PartialSum] = []
 
-    def controls(self, draw: int, strength: float, truncation: float) -> Tensors:
+    def controls(self, draw: int, strength: float, truncation: float, sums: float = 0) -> Tensors:
         """The extra inputs for one run. Each draw gives other noise, even in a new session."""
         values: dict[str, Any] = {
             "phase": 1 + draw * 0.618,
             "strength": strength,
             "truncation": truncation,
         }
+        signs = np.random.default_rng(draw).choice((-1, 1), len(self._sums))
+        for number, (each, sign) in enumerate(zip(self._sums, signs, strict=True)):
+            values[f"sum{number}"] = each.factors(draw, sign * sums)
         if self._has_table:
             values["table"] = np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD))
         return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
@@ -86,6 +92,19 @@ class Perturber:
             return moved
         other = next(noises)  # The same noise would cancel at -1.
         return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
+
+    def sum_in_fp16(self, operand: str, partial: PartialSum) -> str:
+        self._sums.append(partial)
+        return self.emit("Mul", operand, f"{self._prefix}sum{len(self._sums) - 1}")
+
+    def accumulate(self, exact: str, start: str, step: str) -> None:
+        """A Range may add its step again and again. Whole steps add up exactly."""
+        emit = self.emit
+        is_fraction = emit("Ceil", emit("Sub", step, emit("Floor", step)))
+        steps = emit("Mul", emit("Div", emit("Sub", exact, start), step), is_fraction)
+        largest = emit("Max", emit("Abs", exact), emit("Abs", start))
+        noise = emit("Mul", next(self._noises(exact, None)), self._scaled(_FP32_HALF_ULP))
+        emit("Add", exact, emit("Mul", emit("Mul", noise, steps), largest))
 
     def nearly_equal(self, left: str, right: str, slack: Slack, kind: TensorType) -> str:
         """Rounding makes close values equal, which noise alone never would."""

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 from onnx import NodeProto, TensorProto
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import walk
 from trt_bisect.graph.types import TensorType
 
 # Half a unit in the last place. FP32 gets 32 times that: GPU kernels use fast approximations,
 # and the reference rounds too.
 _UNIT = {"fp32": 2.0**-19, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+_UNIT["fp16+bf16"] = _UNIT["bf16"]
 _FP16_SUBNORMAL_UNIT = 2.0**-25
-_FORMAT_OF_TYPE: dict[int, Precision] = {
+_FORMAT_OF_TYPE: dict[int, Arithmetic] = {
     TensorProto.FLOAT: "fp32",
     TensorProto.DOUBLE: "fp32",  # TensorRT computes FP64 in FP32.
     TensorProto.FLOAT16: "fp16",
@@ -23,14 +24,16 @@ _FORMAT_OF_TYPE: dict[int, Precision] = {
 # A sum of this many terms is covered by the noise on its operands. Longer ones get more.
 _SHORT_SUM = 256
 _ASSUMED_SUM = 1024
+# Selu's default constants had five digits in opset 1, and TensorRT's parser still has those.
+_SELU_UNIT = 2.0**-15
 
 
 def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Ops that may run on tensor cores, and so in TF32.
-_PRODUCTS = _ops("Attention Conv ConvTranspose DeformConv Einsum GRU Gemm LSTM MatMul RNN")
+# Ops that may run on tensor cores, and so in TF32. Fourier transforms become convolutions.
+_PRODUCTS = _ops("Attention Conv ConvTranspose DFT DeformConv Einsum GRU Gemm LSTM MatMul RNN STFT")
 # Ops that only move, choose or compare values.
 _EXACT = _ops(
     """Abs ArgMax ArgMin Ceil Clip Compress Concat Constant ConstantOfShape DepthToSpace Dropout
@@ -71,7 +74,7 @@ class Slack:
 
 
 def operand_slack(
-    node: NodeProto, slot: int, known: Mapping[str, TensorType], precision: Precision
+    node: NodeProto, slot: int, known: Mapping[str, TensorType], precision: Arithmetic
 ) -> Slack | None:
     op = walk.op(node)
     stored = _format(node.input[slot], known)
@@ -91,7 +94,7 @@ def operand_slack(
 
 
 def result_slack(
-    node: NodeProto, name: str, known: Mapping[str, TensorType], precision: Precision
+    node: NodeProto, name: str, known: Mapping[str, TensorType], precision: Arithmetic
 ) -> Slack | None:
     op = walk.op(node)
     stored = _format(name, known)
@@ -101,7 +104,12 @@ def result_slack(
     if op in ("Cast", "CastLike") and lowered == "fp32":
         return None
     base = _slack(lowered, 1.0 if op in _PRODUCTS else _growth(node, known, lowered))
-    return Slack(base.relative, _UNIT[lowered] if op in _ABSOLUTE else 0.0, base.subnormal)
+    relative = max(base.relative, _SELU_UNIT if op == "Selu" else 0.0)
+    return Slack(relative, _UNIT[lowered] if op in _ABSOLUTE else 0.0, base.subnormal)
+
+
+def may_be_fp16(element: int, precision: Arithmetic) -> bool:
+    return element in _FORMAT_OF_TYPE and (element == TensorProto.FLOAT16 or "fp16" in precision)
 
 
 def can_jump(node: NodeProto, known: Mapping[str, TensorType]) -> bool:
@@ -120,7 +128,7 @@ def has_pole(node: NodeProto, fixed: Container[str]) -> bool:
     return slot is not None and node.input[slot] not in fixed
 
 
-def storage_slack(element: int, precision: Precision) -> Slack | None:
+def storage_slack(element: int, precision: Arithmetic) -> Slack | None:
     """What merely holding a tensor of this type may cost. None if it is not a float."""
     stored = _FORMAT_OF_TYPE.get(element)
     return stored and _slack(_lowered(stored, precision))
@@ -132,22 +140,22 @@ def is_exact(node: NodeProto) -> bool:
     return walk.op(node) in _EXACT
 
 
-def _format(name: str, known: Mapping[str, TensorType]) -> Precision | None:
+def _format(name: str, known: Mapping[str, TensorType]) -> Arithmetic | None:
     return _FORMAT_OF_TYPE.get(known[name].element) if name in known else None
 
 
-def _lowered(stored: Precision, precision: Precision) -> Precision:
+def _lowered(stored: Arithmetic, precision: Arithmetic) -> Arithmetic:
     """The coarsest format in which the target may hold a tensor."""
-    if precision in ("fp16", "bf16") and _UNIT[precision] > _UNIT[stored]:
+    if precision not in ("fp32", "tf32") and _UNIT[precision] > _UNIT[stored]:
         return precision
     return stored
 
 
-def _slack(form: Precision, growth: float = 1.0) -> Slack:
-    return Slack(_UNIT[form] * growth, subnormal=_FP16_SUBNORMAL_UNIT if form == "fp16" else 0.0)
+def _slack(form: Arithmetic, growth: float = 1.0) -> Slack:
+    return Slack(_UNIT[form] * growth, subnormal=_FP16_SUBNORMAL_UNIT if "fp16" in form else 0.0)
 
 
-def _growth(node: NodeProto, known: Mapping[str, TensorType], form: Precision) -> float:
+def _growth(node: NodeProto, known: Mapping[str, TensorType], form: Arithmetic) -> float:
     """BF16 sums are kept in FP32. FP16 ones may not be, but reductions add them up as a tree."""
     growth = math.sqrt(max(1.0, _terms(node, known) / _SHORT_SUM))
     if form == "fp32" or (form == "fp16" and walk.op(node) in _PRODUCTS):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import distance, norm, relative
 from trt_bisect.judge.error_bound.bound import ErrorBound
@@ -59,7 +59,7 @@ class Hints:
                     f"{expected.size * dtype.itemsize}."
                 )
 
-    def find(self, precision: Precision) -> list[str]:
+    def find(self, precision: Arithmetic) -> list[str]:
         """The explanation that needs the fewest mistakes in feeding the engine, then its rivals."""
         for count in range(_MOST_MISTAKES_AT_ONCE + 1):
             found = []

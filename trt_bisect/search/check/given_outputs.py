@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trt_bisect.backends.base import Precision
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import Graph, cut
 from trt_bisect.judge import Cause, Difference, ErrorBound, Hints, ModelValues, Tolerance, explain
 from trt_bisect.judge.evidence import Evidence, Obstacle
@@ -28,7 +28,7 @@ def check_outputs(
     reference: Reference,
     outputs: Sequence[Mapping[str, Given]],
     tolerance: Tolerance,
-    precision: Precision | None,
+    precision: Arithmetic | None,
 ) -> Result:
     """The result for the first sample with a fault, or else for the least good one."""
     results = []
@@ -51,7 +51,7 @@ def _check_sample(
     sample: Tensors,
     given: Mapping[str, Given],
     tolerance: Tolerance,
-    precision: Precision | None,
+    precision: Arithmetic | None,
 ) -> Result:
     try:
         bound = ErrorBound(reference, graph.model, sample, precision or "tf32")
@@ -76,7 +76,7 @@ def _judge(
     strict: ErrorBound,
     given: Mapping[str, Given],
     tolerance: Tolerance,
-    precision: Precision | None,
+    precision: Arithmetic | None,
 ) -> Result:
     reference, sample, bound = strict.reference, strict.inputs, strict
     reference.runner.progress.enter("Comparing the outputs")

@@ -16,6 +16,8 @@ _MARK_RADII = (1, 3)
 
 
 def changes(fault: Fault) -> Iterator[Change]:
+    if fault.verdict == "undefined":
+        return other_settings(fault)
     kinds = fold_constants, mark_one_tensor, mark_around, keep_in_fp32, other_settings, new_profile
     return (change for kind in kinds for change in kind(fault))
 
@@ -107,7 +109,9 @@ def keep_in_fp32(fault: Fault) -> Iterator[Change]:
 def other_settings(fault: Fault) -> Iterator[Change]:
     is_unparsed = fault.trial.failure and fault.trial.failure.phase == "parse"
     for options in () if is_unparsed else fault.oracle.session.target.capabilities.alternatives:
-        if fault.verdict != "overflow" or "fp16" in options:
+        # STRICT_NANS helps only with a lost NaN, and nothing else does.
+        fits = ("strict_nans" in options) == (fault.verdict == "undefined")
+        if fits and (fault.verdict != "overflow" or "fp16" in options):
             yield Change(options=dict(options))
 
 

@@ -30,11 +30,16 @@ _RADIUS, _LARGEST_SURROUNDINGS = 4, 0.25
 
 def work_around(whole: Whole, findings: Findings) -> None:
     faults = [each.best.origin or each.best for each in findings.reducers]
-    is_avoidable = faults and all(each.verdict in ("wrong", "fails", "overflow") for each in faults)
+    is_avoidable = faults and all(map(_can_be_avoided, faults))
     # If the whole model agrees as it is, no change can be shown to have helped.
     if whole.oracle.session.steps.workaround and is_avoidable and whole.trial.is_faulty:
         whole.oracle.session.target.progress.enter("The search for a workaround")
         _Search(whole, faults, findings).run()
+
+
+def _can_be_avoided(fault: Fault) -> bool:
+    cause = fault.evidence.cause
+    return fault.verdict in ("wrong", "fails", "overflow") or bool(cause and cause.is_folded_nan)
 
 
 class _Search:

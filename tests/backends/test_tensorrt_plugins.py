@@ -1,0 +1,76 @@
+"""Python plugins live in the process that registers them. Saved engines may hold code."""
+
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import trt_bisect as tb
+from tests.models import ROOT, chain, locate, parse, text
+from trt_bisect.backends import trt_messages
+
+MODEL = parse("(float[2, 8] x) => (float[2, 8] y) { a = Neg(x) y = local.Swirl(a) }")
+PLUGIN = """
+import tensorrt_rtx as trt
+
+class Creator(trt.IPluginCreatorV3One):
+    def __init__(self):
+        trt.IPluginCreatorV3One.__init__(self)
+        self.name, self.plugin_namespace, self.plugin_version = "Swirl", "", "1"
+        self.field_names = trt.PluginFieldCollection([])
+
+    def create_plugin(self, name, fields, phase):
+        print("Swirl was asked for", flush=True)
+
+creator = Creator()
+trt.get_plugin_registry().register_creator(creator, "")
+"""
+
+
+def test_a_plugin_that_only_this_process_has_is_refused_with_the_remedy(rtx, tmp_path):
+    onnx.save(MODEL, tmp_path / "model.onnx")
+    script = f"{PLUGIN}\nimport sys, trt_bisect as tb\ntb.bisect(sys.argv[1])"
+    command = [sys.executable, "-c", script, tmp_path / "model.onnx"]
+    error = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
+    assert "BisectError: The plugins ['Swirl'] are registered only in this process" in error
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_file_or_a_function_registers_it_in_the_worker(rtx, tmp_path, as_function):
+    (file := tmp_path / "swirl.py").write_text(PLUGIN)
+
+    def register():
+        exec(PLUGIN, scope := {})
+        return scope
+
+    target = tb.TensorRT(plugins=register if as_function else [file])
+    assert "Swirl was asked for" in locate(MODEL, target=target, max_builds=1).log
+
+
+def test_a_plugin_file_that_raises(rtx, tmp_path):
+    with pytest.raises(tb.BisectError, match=r"plugin gone\.py raised FileNotFoundError"):
+        tb.bisect(MODEL, target=tb.TensorRT(plugins=[tmp_path / "gone.py"]))
+
+
+def test_strict_nans_is_set_and_saved(rtx, tmp_path):
+    def print_flag(builder, network, config):
+        import tensorrt_rtx
+
+        print("strict:", config.get_flag(tensorrt_rtx.BuilderFlag.STRICT_NANS), flush=True)
+
+    target = tb.TensorRT(strict_nans=True, configure=print_flag)
+    assert "strict: True" in tb.bisect(chain(1), target=target).log
+    folder = locate(MODEL, target=tb.TensorRT(strict_nans=True)).reproducer.save(tmp_path / "r")
+    assert "strict_nans=True" in text(tb.rerun(folder))
+
+
+def test_host_code_is_the_users_own_choice():
+    refusal = (
+        "Cannot deserialize engine with lean runtime since getEngineHostCodeAllowed() is false"
+    )
+    remedy = trt_messages.remedy_for_loading([refusal])
+    assert "runs code from the file" in remedy and "engine_host_code_allowed=True" in remedy
+    assert "host_code" not in trt_messages.remedy_for_loading(["Version tag does not match"])
+    with pytest.raises(tb.BisectError, match="Give engine too"):
+        tb.TensorRT(engine_host_code_allowed=True)

@@ -1,0 +1,65 @@
+"""The error of a product whose kernel keeps its running sum in FP16.
+
+Each rounding is relative to the sum so far, which can be far larger than the result: an edge
+filter on a smooth image adds up much that it later takes away. Scaling the first terms of a sum
+moves the result by a multiple of that partial sum, so one operand is scaled up to some term.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from trt_bisect.graph import walk
+from trt_bisect.graph.types import TensorType
+from trt_bisect.tensors import Array, Shape
+
+# Tensor cores add up at least this many channels before they round.
+_AT_ONCE = 8
+_FEWEST_ROUNDINGS = 4
+# The root mean square of FP16's relative rounding error.
+_TYPICAL_ERROR = 0.42 * 2.0**-11
+_GOLDEN = (math.sqrt(5) - 1) / 2
+ORDERS = 2
+"""Successive draws sum with the channels innermost, and outermost."""
+
+
+@dataclass(frozen=True)
+class PartialSum:
+    slot: int
+    """The operand to scale."""
+    shape: Shape
+    """Of the terms, channels first, so that it broadcasts over that operand."""
+
+    @property
+    def roundings(self) -> int:
+        return math.ceil(self.shape[0] / _AT_ONCE) * math.prod(self.shape[1:])
+
+    def factors(self, draw: int, size: float) -> Array:
+        """At a `size` of 1, the draws of one order average out at the real error."""
+        terms = math.prod(self.shape)
+        place = np.arange(terms).reshape(self.shape)
+        if not draw % ORDERS:
+            place = np.moveaxis(place.reshape(*self.shape[1:], self.shape[0]), -1, 0)
+        end = terms * ((0.5 + draw // ORDERS * _GOLDEN) % 1)
+        return np.asarray(1 + (place < end) * size * _TYPICAL_ERROR * math.sqrt(self.roundings))
+
+
+def partial_sum(node: NodeProto, known: Mapping[str, TensorType]) -> PartialSum | None:
+    """None if the node adds up few terms, or their number is not known."""
+    op = walk.op(node)
+    if op not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return None
+    left, right = ((known[n].dims if n in known else None) or (None,) for n in node.input[:2])
+    slot, dims = 1, right[1:]
+    if op == "ConvTranspose":
+        dims = (right[0], 1, *right[2:])
+    elif op == "MatMul":
+        slot, dims = 0, (left[-1] or right[-2:][0],)
+    elif op == "Gemm":
+        terms = right[-1 if walk.attribute(node, "transB") else 0]
+        slot, dims = 0, (terms, 1) if walk.attribute(node, "transA") else (terms,)
+    found = PartialSum(slot, tuple(size or 0 for size in dims))
+    return found if dims and found.roundings >= _FEWEST_ROUNDINGS else None

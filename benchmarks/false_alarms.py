@@ -19,6 +19,7 @@ import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case
 from trt_bisect.pipeline import search
@@ -38,7 +39,7 @@ def run_seeds(seeds, save):
         Runner(tb.OnnxRuntime()) as first,
         Runner(Evaluator(), TIMEOUT) as second,
     ):
-        references = Reference(first), Reference(second)
+        references = Reference(first), SecondOpinion(second)
         for seed in seeds:
             case, before = load_case(*random_graph(seed, dynamic=seed % 4 == 3)), target.builds
             result = search(Session(case, target, *references, Tolerance(), ONLY_LOCATE))

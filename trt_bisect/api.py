@@ -13,18 +13,21 @@ from trt_bisect.backends.base import Backend, Capabilities, Precision
 from trt_bisect.backends.custom import Custom, RunFunction, check_precision
 from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
+from trt_bisect.backends.stand_in import WithStandIn
 from trt_bisect.backends.trt import TensorRT, from_settings
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.loading.case import Case, load_case, load_sweep
+from trt_bisect.loading.case import load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
 from trt_bisect.pipeline import search
+from trt_bisect.report import reasons
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.points import point
 from trt_bisect.report.record import Record
@@ -37,6 +40,7 @@ from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, MachineFault, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
+from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.remote import Executor
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
@@ -171,16 +175,19 @@ def sweep(
         _needing_a_sound_machine(),
         live_progress(progress) as live,
         Runner(backend, timeout, progress=live) as tested,
-        Runner(_reference_backend(reference), progress=live) as trusted,
+        _references(_reference_backend(reference), live) as (trusted, evaluator),
     ):
         live.count_builds = lambda: tested.builds
-        trusted.start()
+        trusted.runner.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
         backend._check_model(case.graph.model, lambda: capabilities)
-        swept = sweep_shapes(case, tested, Reference(trusted))
+        swept = sweep_shapes(case, tested, trusted, evaluator)
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
     results = [each.result for each in swept]
-    return Sweep(points, capabilities, trusted.as_started, tested.builds, results)
+    runs = sum(each.actual.runs for each in swept)
+    notes = [f"This rests on {runs} runs of the model."] if runs else []
+    notes += _on_reference(trusted, evaluator)
+    return Sweep(points, capabilities, trusted.runner.as_started, tested.builds, results, notes)
 
 
 def compare(
@@ -212,15 +219,14 @@ def compare(
     tolerance = Tolerance(atol, rtol, accept)
     case = load_case(model, inputs, needs_profile=False)
     given = load_outputs(case.graph, outputs, len(case.samples))
-    trusted = _reference_backend(reference)
-    _note_reference(trusted, case)
     with (
         _needing_a_sound_machine(),
         live_progress(progress) as live,
-        Runner(trusted, progress=live) as runner,
+        _references(_reference_backend(reference), live) as (trusted, evaluator),
     ):
-        result = check_outputs(case, Reference(runner), given, tolerance, precision)
-    return Report(result, case, Sides(Capabilities("the outputs given"), runner.as_started))
+        result = check_outputs(case, trusted, evaluator, given, tolerance, precision)
+    case.notes.extend(_on_reference(trusted, evaluator))
+    return Report(result, case, Sides(Capabilities("the outputs given"), trusted.runner.as_started))
 
 
 def assert_match(result: Report | Sweep) -> None:
@@ -265,26 +271,37 @@ def _search(
         contextlib.ExitStack() as files,
         live_progress(plan.progress) as live,
         Runner(backend, timeout, budget, Cache.open(plan.cache), crew, live) as tested,
-        Runner(trusted, None, budget.time_only(), None, crew.for_reference(), live) as first,
-        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget.time_only(), progress=live) as second,
+        _references(trusted, live, plan) as (judge, evaluator),
     ):
-        live.count_builds = lambda: tested.builds
+        live.count_builds, first = lambda: tested.builds, judge.runner
         tested.start()
         first.start()
         case = load_case(model, inputs, profile)
-        _note_reference(trusted, case)
         backend._check_model(case.graph.model, lambda: tested.capabilities)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if crew.executor is None:  # Another machine could not read the file.
             light = files.enter_context(spilled(case.graph.model))
             case = case if light is case.graph.model else replace(case, graph=Graph(light))
-        evaluator = None if isinstance(trusted, Evaluator) else Reference(second)
-        judge = Reference(first, plan.memory)
         result = search(Session(case, tested, judge, evaluator, plan.tolerance, plan.steps))
+        case.notes.extend(_on_reference(judge, evaluator))
         started = tested.as_started, first.as_started
         return Report(
             result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)
         )
+
+
+@contextlib.contextmanager
+def _references(
+    backend: Backend, live: Progress, plan: _Plan | None = None
+) -> Iterator[tuple[Reference, SecondOpinion | None]]:
+    """No worker starts before it is needed."""
+    budget, crew = (plan.budget.time_only(), plan.crew.for_reference()) if plan else (None, None)
+    with (
+        Runner(backend, None, budget, None, crew, live) as first,
+        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget, progress=live) as second,
+    ):
+        evaluator = None if isinstance(backend, Evaluator) else SecondOpinion(second)
+        yield Reference(first, plan.memory if plan else None), evaluator
 
 
 @contextlib.contextmanager
@@ -306,8 +323,10 @@ def _target_backend(given: Backend | RunFunction | None) -> Backend:
 
 def _reference_backend(given: Backend | RunFunction | None) -> Backend:
     if given is None:
-        return OnnxRuntime() if importlib.util.find_spec("onnxruntime") else Evaluator()
+        return WithStandIn() if importlib.util.find_spec("onnxruntime") else Evaluator()
     backend = _backend(given)
+    if type(backend) is OnnxRuntime:
+        return WithStandIn(**vars(backend))
     if isinstance(backend, Custom) and backend._holds_one_model:
         raise BisectError(
             "A runner holds one model, and the reference must run edited ones too. "
@@ -316,9 +335,11 @@ def _reference_backend(given: Backend | RunFunction | None) -> Backend:
     return backend
 
 
-def _note_reference(reference: Backend, case: Case) -> None:
-    if isinstance(reference, Evaluator):
-        case.notes.append(
+def _on_reference(reference: Reference, evaluator: SecondOpinion | None) -> Iterator[str]:
+    if evaluator is None:
+        yield (
             "ONNX Runtime is not installed, so ONNX's own evaluator is the reference. It is slow: "
             "install onnxruntime or onnxruntime-gpu."
         )
+    if reference.refusal:
+        yield reasons.stood_in(reference.refusal)

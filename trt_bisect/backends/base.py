@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from onnx import ModelProto
 
@@ -27,8 +27,11 @@ Options: TypeAlias = Mapping[str, Any]
 
 # Starts a line of the log that the report should repeat.
 NOTICE = "[trt_bisect] "
+# Starts a line of a reference's log, with the refusal for which ONNX's evaluator stood in.
+STOOD_IN = "[stand-in] "
 # Starts a line of the log that is only detail.
 VERBOSE = "[V] "
+ONCE = range(1, 2)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Job:
     """Whether the user gave those weights inside the model."""
     quick: bool = False
     """Whether the build may draw on earlier ones. A proof must not, since the user's will not."""
+    runs: range = ONCE
+    """How often to run each sample: at least the first number, and more while that is quick."""
+    survey: bool = False
+    """Whether only to parse, going on past each node that is refused."""
 
     def as_given(self) -> bytes:
         """The model, with its weights where the user had them."""
@@ -95,20 +102,32 @@ class Capabilities:
     """What a sentence of the report calls it."""
 
     def builds_for(self, job: Job) -> int:
-        return 1 if self.builds_once else len(job.samples)
+        """Calling a quick function again, on a model that it has had, counts as running."""
+        return 1 if self.builds_once else len(job.samples) * (job.runs == ONCE)
 
     def is_like(self, other: "Capabilities") -> bool:
         """Whether one search may mix the results of both."""
         return (self.description, self.identity) == (other.description, other.identity)
 
 
+class Refusal(NamedTuple):
+    """One error that names a node."""
+
+    node: int
+    """Its position."""
+    message: str
+    is_static: bool = False
+    """Whether the op and its attributes decide it, whatever the operands are."""
+
+
 class RuntimeFailure(Exception):
     """The runtime refused or failed, in the phase that was last entered."""
 
-    def __init__(self, message: str, node: int | None = None) -> None:
+    def __init__(
+        self, message: str, node: int | None = None, refusals: Sequence[Refusal] = ()
+    ) -> None:
         super().__init__(message)
-        self.node = node
-        """The position of the node that the runtime itself names, if it does."""
+        self.node, self.refusals = node, tuple(refusals)
 
 
 class Backend(ABC):

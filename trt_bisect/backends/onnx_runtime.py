@@ -86,11 +86,11 @@ class OnnxRuntime(Backend):
 
         return run
 
-    def _session(self, job: Job) -> Any:
+    def _session(self, job: Job, threads: int = 0) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = _ERRORS_ONLY
+        options.log_severity_level, options.intra_op_num_threads = _ERRORS_ONLY, threads
         # Spinning threads would slow the target, which runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if job.folder:
@@ -113,7 +113,7 @@ class OnnxRuntime(Backend):
             # Exporters stamp the newest IR version, whether or not the model needs it.
             older = ModelProto.FromString(job.model)
             older.ir_version = int(newest[1])
-            return self._session(replace(job, model=older.SerializeToString()))
+            return self._session(replace(job, model=older.SerializeToString()), threads)
         if self.provider == "cuda" and _CUDA not in session.get_providers():
             raise RuntimeFailure("the CUDA provider did not load")
         return session

@@ -10,7 +10,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto
 
 from trt_bisect import machine
-from trt_bisect.backends import cuda, identity, trt_messages, trt_options, trt_plugins
+from trt_bisect.backends import cuda, identity, trt_messages, trt_options, trt_parser, trt_plugins
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.backends.trt_settings import Settings
@@ -105,6 +105,10 @@ class Library:
         if options.engine is not None:
             enter("run")
             return self._load_saved(graph, Path(options.engine))
+        if job.survey:
+            enter("parse")
+            trt_parser.survey(job.as_given(), lambda model: self._parse(job, model)[1])
+            return None
         plan = self._make_plan(job, graph, enter)
         if self._cannot_run:
             return None
@@ -116,20 +120,23 @@ class Library:
             sample, first_admitting(job.profiles, declarations, sample) or 0, timed
         )
 
+    def _parse(self, job: Job, model: bytes) -> tuple[Any, Any, bool]:
+        network = self._builder.create_network(trt_options.network_flags(self._trt, self._options))
+        parser = self._trt.OnnxParser(network, self._logger)
+        # The parser looks for external weights beside the model's path.
+        where = [str(Path(job.folder, "model.onnx"))] if job.folder and not job.is_spilled else []
+        return network, parser, parser.parse(model, *where)
+
     def _make_plan(self, job: Job, graph: GraphProto, enter: EnterPhase) -> Any:
         trt, options, builder = self._trt, self._options, self._builder
         enter("parse")
-        network = builder.create_network(trt_options.network_flags(trt, options))
-        parser = trt.OnnxParser(network, self._logger)
-        # The parser looks for external weights beside the model's path.
-        where = [str(Path(job.folder, "model.onnx"))] if job.folder and not job.is_spilled else []
         model = job.as_given()  # Kept until the build ends, in case the parser points into it.
-        if not parser.parse(model, *where):
-            if not parser.num_errors:
-                raise self._failure("the parser gave no reason")
-            error = parser.get_error(0)
-            raise RuntimeFailure(
-                trt_messages.from_parser(error), error.node() if error.node() >= 0 else None
+        network, parser, is_parsed = self._parse(job, model)
+        if not is_parsed:
+            raise (
+                trt_parser.failure(parser)
+                if parser.num_errors
+                else self._failure("the parser gave no reason")
             )
         enter("build")
         self._errors.clear()

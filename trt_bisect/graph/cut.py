@@ -79,7 +79,7 @@ def prune(
     return extract(graph, nodes, inputs, results)
 
 
-def declare(name: str, array: Array, dims: Sequence[int | str | None]) -> ValueInfoProto:
+def declare(name: str, array: Array, dims: Sequence[int | str | None] | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), dims)
 
 

@@ -138,6 +138,8 @@ class Agreement:
     """How the user's own tolerance is exceeded."""
     not_compared: Sequence[str] = ()
     is_all_nan: bool = False
+    disputed: NodeProto | None = None
+    """A node on which the reference and ONNX's evaluator disagree."""
     # The rest is for the report alone.
     nan_source: str = ""
     needs_fp16: bool = False
@@ -145,6 +147,8 @@ class Agreement:
     typical: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     ties: Sequence[Tie] = ()
     tensors_checked: int = 0
+    runs: int = 0
+    """How often the target ran the model, over all samples."""
     contributors: Sequence[tuple[NodeProto, float]] = ()
     """Each with the relative output error that its own rounding causes."""
 
@@ -159,6 +163,7 @@ class Obstacle(enum.Enum):
     INVALID_SHAPE = enum.auto()
     NOT_COMPARED = enum.auto()
     ALL_NAN = enum.auto()
+    REFERENCES_DISAGREE = enum.auto()
     # The reference lacks some ops, and the rest of the model...
     REST_NOT_CHECKED = enum.auto()
     REST_AGREES = enum.auto()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import ModelProto, ValueInfoProto
 
+from trt_bisect.backends.base import STOOD_IN
 from trt_bisect.graph import cut, edit, types, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit, on_disk
@@ -20,6 +21,8 @@ class ReferenceFailed(Exception):
 class Reference:
     def __init__(self, runner: Runner, memory: MemoryLimit | None = None) -> None:
         self.runner, self.memory = runner, memory or MemoryLimit()
+        self.refusal: str | None = None
+        """What the runtime refused, if ONNX's evaluator has stood in for it."""
 
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         return self.run_wide(edit.widen(model), [inputs])[0]
@@ -38,13 +41,17 @@ class Reference:
             raise ReferenceFailed(outcome.failure.message)
         if not outcome.results:
             raise ReferenceFailed(self.runner.capabilities.cannot_run)
+        self._look_for_stand_in(outcome)
         return outcome.results
 
     def run_each(
         self, model: ModelProto, samples: Sequence[Tensors], *, timed: bool = False
     ) -> list[Outcome]:
         """As `run_wide`, going on past the samples that the model cannot take."""
-        return self.runner.run_each(model, *_feeds_and_profiles(model, samples), timed=timed)
+        outcomes = self.runner.run_each(model, *_feeds_and_profiles(model, samples), timed=timed)
+        for outcome in (each for each in outcomes if each.results):
+            self._look_for_stand_in(outcome)
+        return outcomes
 
     @contextlib.contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
@@ -73,6 +80,10 @@ class Reference:
         for batch in batches:
             values |= on_disk(self.run(cut.prune(graph, batch), inputs))
         return values
+
+    def _look_for_stand_in(self, outcome: Outcome) -> None:
+        if not self.refusal and (said := outcome.log.partition(STOOD_IN)[2]):
+            self.refusal = said.splitlines()[0]
 
 
 def _feeds_and_profiles(

@@ -13,6 +13,7 @@ WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 _INCONCLUSIVE = (
     Obstacle.STOPPED,
     Obstacle.REFERENCE_FAILS,
+    Obstacle.REFERENCES_DISAGREE,
     Obstacle.INVALID_MODEL,
     Obstacle.INVALID_SHAPE,
     Obstacle.REST_RIGHT_ONLY_ALONE,
@@ -59,6 +60,8 @@ def obstacle_in(agreement: Agreement | None) -> Obstacle | None:
         return Obstacle.NOT_COMPARED
     if agreement.breach:
         return None
+    if agreement.disputed is not None:
+        return Obstacle.REFERENCES_DISAGREE
     if agreement.not_compared:
         return Obstacle.NOT_COMPARED
     return Obstacle.ALL_NAN if agreement.is_all_nan else None

@@ -46,6 +46,11 @@ OBSTACLES = {
         "Nothing could be checked, because even the reference gives only NaN.{nan}",
         "Fix the inputs or the model, and try again.",
     ),
+    Obstacle.REFERENCES_DISAGREE: (
+        "The outputs agree with the reference, but ONNX's own evaluator gives another result at "
+        "{disputed}, so both may be wrong.",
+        "Compare that node's result with the framework that the model came from.",
+    ),
     Obstacle.REST_NOT_CHECKED: ("No values were compared, because the reference lacks an op.", ""),
     Obstacle.REST_AGREES: (
         "Some nodes were not checked, because the reference lacks their ops. All others agree.",
@@ -74,7 +79,7 @@ UNLESS_FP16 = "If the engine was built without FP16, this is no match, so bisect
 def of_result(result: Result, target: str) -> tuple[str, str]:
     agreement = result.agreement or Agreement()
     if obstacle := result.obstacle or obstacle_in(result.agreement):
-        what, step = OBSTACLES[obstacle]
+        (what, step), node = OBSTACLES[obstacle], agreement.disputed
         if obstacle is Obstacle.NOT_COMPARED and set(agreement.not_compared) - set(result.outputs):
             step = "Give the missing outputs too."
         return what.format(
@@ -83,10 +88,18 @@ def of_result(result: Result, target: str) -> tuple[str, str]:
             detail=result.detail,
             lacking=list(agreement.not_compared),
             nan=agreement.nan_source,
+            disputed=node and f"'{node.name}' ({node.op_type})",
         ), step
     if agreement.needs_fp16 and not agreement.breach:
         return ONLY_FP16, UNLESS_FP16
     return "", ""
+
+
+def stood_in(refusal: str) -> str:
+    return (
+        "ONNX Runtime refuses this model, so ONNX's own evaluator stood in for the nodes that it "
+        f"cannot run, and there is no second opinion. ONNX Runtime said: {refusal[-300:]}"
+    )
 
 
 def why(evidence: Evidence, target: str) -> str | None:

@@ -220,6 +220,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "next_step": story.sections[0].next_step,
             "hints": list(result.hints),
             "builds": sides.builds,
+            "runs": result.agreement.runs if result.agreement else None,
             "target": sides.target.description,
             "reference": sides.reference.description,
             "sample": result.sample,

@@ -40,13 +40,14 @@ class Sweep:
         reference: Capabilities,
         builds: int,
         results: Sequence[Result] = (),
+        notes: Sequence[str] = (),
     ) -> None:
         self.points = list(points)
         verdicts, obstacles = (x.verdict for x in points), (x.obstacle for x in results)
         self.verdict: Verdict = worst(list(zip_longest(verdicts, obstacles)))
         faults = (found for x in results if x.verdict == self.verdict for found in x.diagnoses)
         self._lead = next((f"{words.headline(found, target.name)} " for found in faults), "")
-        self.builds = builds
+        self.builds, self._notes = builds, notes
         latency = "" if target.cannot_run else f" Latency: {target.timing}."
         self._target = f"{target.description}.{latency}"
         self._reference = (
@@ -74,6 +75,7 @@ class Sweep:
             "builds": self.builds,
             "target": self._target,
             "reference": self._reference,
+            "notes": list(self._notes),
             "points": [asdict(point) for point in self.points],
         }
         return json.dumps(json_safe(data), indent=2, allow_nan=False)
@@ -85,6 +87,7 @@ class Sweep:
         paragraphs = [(verdict.title(), text[:_LONGEST_MESSAGE]) for verdict, text in first.items()]
         paragraphs += [("Target", self._target), ("Reference", self._reference)]
         paragraphs.append(("Note", "The inputs were generated. Latencies are warmed-up medians."))
+        paragraphs += [("Note", note) for note in self._notes]
         headline = f"{self._lead}Of {words.count(len(self.points), 'shape')}: {shares}."
         return layout.Section(self.verdict, headline, advice.for_sweep(self.verdict), paragraphs)
 

@@ -159,6 +159,8 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
     if found.contributors:
         shares = ", ".join(f"{node_name(x)} adds {error:.2g}" for x, error in found.contributors)
         yield "Mostly from", f"By its own rounding, {shares} to the outputs' relative error."
+    if found.runs:
+        yield "Runs", f"This rests on {count(found.runs, 'run')} of the model."
     if found.tensors_checked:
         checked = count(found.tensors_checked, "tensor")
         yield "Node by node", f"Each node was also checked by itself: {checked} in all."

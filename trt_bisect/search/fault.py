@@ -23,6 +23,7 @@ class Whole:
     trial: Trial
     bound: ErrorBound | None = None
     """None if the target failed."""
+    runs: int = 0
 
 
 @dataclass(frozen=True, eq=False)

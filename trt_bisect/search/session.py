@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trt_bisect.judge import Reference, Tolerance
+from trt_bisect.judge import Reference, SecondOpinion, Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.trials.runner import Runner
 
@@ -22,7 +22,7 @@ class Session:
     case: Case
     target: Runner
     reference: Reference
-    evaluator: Reference | None
+    evaluator: SecondOpinion | None
     """ONNX's own, for a second opinion. None if it is the reference already."""
     tolerance: Tolerance
     steps: Steps

@@ -12,23 +12,24 @@ import os
 import re
 import uuid
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from trt_bisect.backends.base import Job
+from trt_bisect.backends.base import Job, Refusal
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import Tensors, as_bytes
 from trt_bisect.trials.outcome import Failure, Outcome
+from trt_bisect.trials.reruns import Reruns
 
 logger = logging.getLogger(__name__)
 
 CacheChoice: TypeAlias = str | os.PathLike[str] | Literal[True] | None
 
 # Raise it whenever an entry's layout, or the way a backend builds or runs, changes.
-_VERSION = 2
+_VERSION = 3
 _LARGEST = 4 * 2**30
 # The folder may be the user's own, so nothing else in it is ever removed.
 _OURS = re.compile(r"trial-[0-9a-f]{32}\.(npz|part)")
@@ -63,7 +64,9 @@ class Cache:
         """The nth request for one job gets its own key: a repeat must be another build."""
         samples = [_layout(each) for each in job.samples]
         digest = hashlib.sha256(
-            repr((_VERSION, identity, samples, job.profiles, job.options)).encode()
+            repr(
+                (_VERSION, identity, samples, job.profiles, job.options, job.runs, job.survey)
+            ).encode()
         )
         digest.update(job.model)
         for array in (array for sample in job.samples for array in sample.values()):
@@ -89,12 +92,17 @@ class Cache:
                     for run, each in enumerate(facts["runs"])
                 ]
             failure = facts["failure"] and Failure(**facts["failure"])
+            if failure:
+                failure = replace(failure, refusals=tuple(Refusal(*x) for x in failure.refusals))
+            count = len(runs) - sum(differs for _, differs in facts["reruns"])
+            runs, others = runs[:count], iter(runs[count:])
             outcome = Outcome(
                 [] if failure else runs,
                 failure,
                 facts["log"],
                 [None] * len(runs),
                 runs if failure else [],
+                [Reruns(n, next(others) if differs else None) for n, differs in facts["reruns"]],
             )
         except FileNotFoundError:
             return None
@@ -106,7 +114,8 @@ class Cache:
         return outcome
 
     def put(self, key: str, outcome: Outcome) -> None:
-        runs = outcome.results or outcome.before_failure
+        others = [each.furthest for each in outcome.reruns if each.furthest is not None]
+        runs = [*(outcome.results or outcome.before_failure), *others]
         arrays = {f"{n}.{i}": x for n, run in enumerate(runs) for i, x in enumerate(run.values())}
         size = sum(array.nbytes for array in arrays.values())
         if size > _LARGEST // 2 or any(array.dtype.kind in "OSU" for array in arrays.values()):
@@ -116,6 +125,7 @@ class Cache:
             "failure": outcome.failure and asdict(outcome.failure),
             "log": outcome.log,
             "runs": [_layout(run) for run in runs],
+            "reruns": [(each.runs, each.furthest is not None) for each in outcome.reruns],
         }
         arrays["facts"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
         draft = self._folder / f"trial-{uuid.uuid4().hex}.part"

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 
-from trt_bisect.backends.base import VERBOSE, Capabilities, Job, Phase
+from trt_bisect.backends.base import ONCE, VERBOSE, Capabilities, Job, Phase
 from trt_bisect.errors import BisectError
+from trt_bisect.trials import reruns
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.process import Process, WorkerDied
 
@@ -35,10 +36,11 @@ class LocalWorker:
             self.stop()
         capabilities, self._has_built = self.start(is_unwanted), True
         assert self._process
-        deadline = timeout and time.monotonic() + timeout * capabilities.builds_for(job)
+        builds = 1 if capabilities.builds_once else len(job.samples)
+        deadline = timeout and time.monotonic() + timeout * builds
         try:
             self._process.send(job)
-            outcome = _await_outcome(self._process, timeout, deadline, is_unwanted)
+            outcome = _await_outcome(self._process, job, timeout, deadline, is_unwanted)
         except BisectError:
             raise
         except BaseException:
@@ -71,10 +73,14 @@ class LocalWorker:
 
 
 def _await_outcome(
-    process: Process, timeout: float | None, deadline: float | None, is_unwanted: Callable[[], bool]
+    process: Process,
+    job: Job,
+    timeout: float | None,
+    deadline: float | None,
+    is_unwanted: Callable[[], bool],
 ) -> Outcome:
     phase: Phase = "parse"
-    results, latencies, failure = [], [], None
+    results, latencies, again, failure = [], [], [], None
     try:
         while (reply := process.receive(is_unwanted, deadline))[0] != "done":
             kind, content = reply
@@ -85,16 +91,21 @@ def _await_outcome(
                 break
             if kind == "phase":
                 phase = content
+            elif kind == "reruns":
+                again.append(content)
             else:
                 results.append(content[0])
                 latencies.append(content[1])
+                if deadline and timeout and job.runs != ONCE:  # The limit is for one run.
+                    deadline += timeout * job.runs.start + reruns.SECONDS / len(job.samples)
     except TimeoutError:
         failure = Failure("timeout", phase, f"no result within {timeout:g} s")
     except WorkerDied as death:
         failure = Failure("crash", phase, str(death))
     if failure:
-        return Outcome([], failure, process.new_log(), latencies, before_failure=results)
-    return Outcome(results, None, process.new_log(), latencies)
+        done = len(results if job.runs == ONCE else again)
+        return Outcome([], failure, process.new_log(), latencies[:done], results[:done], again)
+    return Outcome(results, None, process.new_log(), latencies, reruns=again)
 
 
 def _is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:

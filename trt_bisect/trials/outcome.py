@@ -1,11 +1,13 @@
 """What came of running one model."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from trt_bisect.backends.base import Phase
+from trt_bisect.backends.base import Phase, Refusal
 from trt_bisect.tensors import Tensors
+from trt_bisect.trials.reruns import Reruns
 
 Stage: TypeAlias = Literal["parse", "build", "run", "crash", "timeout"]
 
@@ -23,6 +25,8 @@ class Failure:
     message: str
     node: int | None = None
     """The position of the node that the runtime itself names, if it does."""
+    refusals: Sequence[Refusal] = ()
+    """Every node that it names, that one included."""
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -39,6 +43,8 @@ class Outcome:
     """Seconds for each sample, if the run was timed."""
     before_failure: list[Tensors] = field(default_factory=list)
     """Outputs for the samples that ran before the one that failed."""
+    reruns: list[Reruns] = field(default_factory=list)
+    """For each sample, if the job asked for more than one run."""
 
     @property
     def machine_fault(self) -> str | None:
@@ -50,6 +56,20 @@ class Outcome:
             return f"a full disk ({self.failure.message})"
         signal = self.failure.stage == "crash" and _FROM_OUTSIDE.search(self.failure.message)
         return f"a signal from outside ({signal[1]})" if signal else None
+
+    @property
+    def runs(self) -> int:
+        return sum(each.runs for each in self.reruns) or len(self.results)
+
+    @property
+    def distinct(self) -> list[Tensors]:
+        """For one sample: its first result, and the one that is furthest from that."""
+        return [*self.results[:1], *(x.furthest for x in self.reruns[:1] if x.furthest is not None)]
+
+    def of_sample(self, index: int) -> "Outcome":
+        at = slice(index, index + 1)
+        ran = self.results or self.before_failure
+        return Outcome(ran[at], None, self.log, self.latencies[at], reruns=self.reruns[at])
 
     @property
     def first(self) -> Tensors | None:

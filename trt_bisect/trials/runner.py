@@ -8,13 +8,14 @@ the search, so the answer does not depend on which build ends first.
 import concurrent.futures
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import cloudpickle
 from onnx import ModelProto
 
 from trt_bisect.backends import identity
-from trt_bisect.backends.base import Backend, Capabilities, Job, Options
+from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
@@ -27,10 +28,12 @@ from trt_bisect.trials.pool import Pool, Task
 from trt_bisect.trials.process import Abandoned
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.remote import Cluster, RemoteWorker
+from trt_bisect.trials.reruns import MOST_RUNS
 from trt_bisect.trials.workers import Workers
 
 _BUDGET_POLL_SECONDS = 0.05
 _KEPT_WARM = 2
+_FEW_RUNS = 3
 _TRIES_ON_A_FAULTY_MACHINE = 3
 
 
@@ -85,6 +88,7 @@ class Runner:
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
         self._cache = cache if may_cache and all(self._code) else None
         self._is_replaying = self._cache is not None
+        self.counts_builds = self._budget.counts_builds
         self.weight_bytes = 0
         """The size of the largest model to come, which limits the number of workers."""
         self.counts = Counts(self._pool.sizes)
@@ -120,7 +124,7 @@ class Runner:
     @property
     def workers(self) -> int:
         """How many builds may run at once. Unlike `width`, it is the same with any cache."""
-        if self._budget.counts_builds:
+        if self.counts_builds:
             return 1
         chosen = self._workers.choose(self.capabilities, self.weight_bytes)
         return int(min(chosen, self._pool.most))
@@ -129,6 +133,16 @@ class Runner:
     def width(self) -> int:
         """How many builds are worth submitting at once. At 1, none starts before it is needed."""
         return 1 if self._is_replaying else self.workers
+
+    @property
+    def few_runs(self) -> range:
+        """Running a built engine again is cheap, and shows faults that come and go."""
+        return range(_FEW_RUNS, _FEW_RUNS + 1) if self.capabilities.builds_once else ONCE
+
+    @property
+    def many_runs(self) -> range:
+        """For a build on which a `match` may rest."""
+        return range(_FEW_RUNS, MOST_RUNS + 1) if self.capabilities.builds_once else ONCE
 
     def start(self) -> None:
         """Start one worker, without waiting for it."""
@@ -158,11 +172,14 @@ class Runner:
         timed: bool = False,
         quick: bool = False,
         fresh: bool = False,
+        runs: range = ONCE,
+        survey: bool = False,
     ) -> Build:
-        """A build that may be needed. See Job for `quick`, and Task for `fresh`."""
+        """A build that may be needed. See Task for `fresh`, and Job for the rest."""
         plain, folder = external.detached(model)
         data, is_spilled = plain.SerializeToString(), external.has_spill(model)
         job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, quick)
+        job = replace(job, runs=runs, survey=survey)
         build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
         if (width := self.width) > 1:
             self._pool.put(build.task, width, first=False)
@@ -229,9 +246,10 @@ class Runner:
         options: Options | None = None,
         *,
         timed: bool = False,
+        runs: range = ONCE,
     ) -> Outcome:
         """Build the model and run every sample."""
-        return self.outcome(self.submit(model, samples, profiles, options, timed=timed))
+        return self.outcome(self.submit(model, samples, profiles, options, timed=timed, runs=runs))
 
     def run_each(
         self,
@@ -240,14 +258,14 @@ class Runner:
         profiles: Sequence[Profile] = (),
         *,
         timed: bool = False,
+        runs: range = ONCE,
     ) -> list[Outcome]:
         """An outcome for each sample. Builds again only to go on past a sample that fails."""
         outcomes: list[Outcome] = []
         while left := samples[len(outcomes) :]:
             batch = left if self.capabilities.builds_once else left[:1]
-            outcome = self.run(model, batch, profiles, timed=timed)
-            ran = zip(outcome.results or outcome.before_failure, outcome.latencies, strict=True)
-            outcomes += (Outcome([result], latencies=[seconds]) for result, seconds in ran)
+            outcome = self.run(model, batch, profiles, timed=timed, runs=runs)
+            outcomes += map(outcome.of_sample, range(len(outcome.latencies)))
             if not outcome.results:
                 only_this_one = outcome.failure and outcome.failure.phase == "run"
                 count = 1 if only_this_one else len(left)

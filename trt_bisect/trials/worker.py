@@ -1,9 +1,9 @@
 """The worker process: start one backend, then serve jobs until the parent goes.
 
 Messages are pickles on standard input and output. The worker answers the backend with
-("ready", capabilities), and a job with any number of ("phase", name) and
-("result", (outputs, seconds)), and then one of ("done", None), ("failed", (message, node))
-or ("misuse", message).
+("ready", capabilities), and a job with any number of ("phase", name), ("reruns", Reruns) and
+("result", (outputs, seconds)), and then one of ("done", None), ("misuse", message) or
+("failed", (message, node, refusals)).
 """
 
 import ctypes
@@ -15,11 +15,13 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from trt_bisect.backends.base import Backend, Job, RuntimeFailure, working_in
+from trt_bisect.backends.base import ONCE, Backend, Job, RuntimeFailure, working_in
 from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
+from trt_bisect.trials import reruns
 
 _PR_SET_PDEATHSIG = 1
 
@@ -54,11 +56,15 @@ def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> 
                     stopwatch = Stopwatch(job.timed)
                     outputs = run(sample, stopwatch)
                     send("result", (outputs, stopwatch.seconds))
+                    if job.runs != ONCE:
+                        again = partial(run, sample, Stopwatch(enabled=False))
+                        seconds = reruns.SECONDS / len(job.samples)
+                        send("reruns", reruns.rerun(again, outputs, job.runs, seconds))
         send("done", None)
     except BisectError as error:
         send("misuse", str(error))
     except RuntimeFailure as error:
-        send("failed", (str(error), error.node))
+        send("failed", (str(error), error.node, error.refusals))
     except Exception as error:
         traceback.print_exc()
         send("failed", (f"{type(error).__name__}: {error}", None))

@@ -1,6 +1,6 @@
 """What a model should give, and how far rounding can take each element from that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -102,7 +102,7 @@ class ErrorBound:
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
         return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
 
-    def close_to(self, other: Tensors, actual: Tensors, names: Sequence[str]) -> bool:
+    def close_to(self, other: Tensors, actual: Tensors, names: Iterable[str]) -> bool:
         """Whether `actual` would pass if `other` were the expected result."""
         for name in names:
             if other[name].shape != actual[name].shape:

@@ -8,11 +8,12 @@ from trt_bisect.graph import Graph, cut
 from trt_bisect.judge import Cause, Difference, ErrorBound, Hints, ModelValues, Tolerance, explain
 from trt_bisect.judge.evidence import Evidence, Obstacle
 from trt_bisect.judge.reference import Reference, ReferenceFailed
+from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.unrunnable import explain_reference_failure
-from trt_bisect.search.classify import agreeing, in_detail
+from trt_bisect.search.classify import agreeing, in_detail, with_second_opinion
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.subgraph import Subgraph
@@ -26,6 +27,7 @@ _ENOUGH_ELEMENTS = 16
 def check_outputs(
     case: Case,
     reference: Reference,
+    evaluator: SecondOpinion | None,
     outputs: Sequence[Mapping[str, Given]],
     tolerance: Tolerance,
     precision: Arithmetic | None,
@@ -34,6 +36,11 @@ def check_outputs(
     results = []
     for index, (sample, given) in enumerate(zip(case.samples, outputs, strict=True)):
         result = _check_sample(case.graph, reference, sample, given, tolerance, precision)
+        if result.expected and not result.skipped:
+            expected = {n: result.expected[n] for n in case.graph.outputs if n in result.expected}
+            model, allowed = case.graph.model, precision or "tf32"
+            bound = ErrorBound(reference, model, sample, allowed, expected=expected)
+            result = with_second_opinion(result, evaluator, bound)
         results.append(replace(result, sample=index))
         if result.diagnoses:
             break

@@ -1,8 +1,11 @@
 """Build and run the untouched model, and choose the sample to go on with."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import starmap
 
+from trt_bisect.backends.base import ONCE
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, Obstacle, ReferenceFailed, overflow
 from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.outputs import Given
@@ -20,8 +23,10 @@ from trt_bisect.search.subgraph import Cutter, shape_samples
 from trt_bisect.tensors import identical
 from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.reruns import MOST_RUNS
 
 _WORTH_ALL_WORKERS = 32
+_QUICK_SECONDS = 5.0
 
 
 def check(session: Session, findings: Findings, search: Search) -> Whole | None:
@@ -31,14 +36,13 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
     """
     case, target = session.case, session.target
     oracle = _choose(session, findings, 0)
-    runs = oracle.trials.runs_per_build
     _ = session.reference.runner.capabilities  # A bad set-up should not wait for a long build.
     if case.is_generated and case.profiles and not target.capabilities.cannot_run:
         for sample in shape_samples(case.graph, case.profiles, session.reference):
             if not any(identical(sample, each) for each in case.samples):
                 case.samples.append(sample)
-    samples = [sample for sample in case.samples for _ in range(runs)]
-    build = target.submit(case.graph.model, samples, case.profiles, quick=True)
+    model, runs, started = case.graph.model, target.many_runs, time.monotonic()
+    build = target.submit(model, case.samples, case.profiles, quick=True, runs=runs)
     target.progress.nodes = len(case.graph.nodes)
     target.progress.enter("Building the model")
     target.ask_for(build)
@@ -49,17 +53,52 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
             _record(early, oracle, findings)
         raise
     outcome = target.outcome(build)
+    is_quick = time.monotonic() - started < _QUICK_SECONDS
+    whole = _judge(outcome, oracle, bound, findings, search)
+    # A function builds with each call, so only a quick one is called again, and only if need be.
+    if (
+        whole
+        and not whole.trial.is_faulty
+        and runs == ONCE
+        and is_quick
+        and not target.counts_builds
+    ):
+        again = target.run(model, case.samples, case.profiles, runs=range(1, MOST_RUNS))
+        whole = replace(whole, runs=whole.runs + again.runs)
+        firsts = zip(outcome.results, again.results, strict=False)
+        differs = any(x.furthest for x in again.reruns) or not all(starmap(identical, firsts))
+        if again.failure or differs:
+            whole = _judge(again, _choose(session, findings, 0), None, findings, search)
+            outcome = again
+    if whole and whole.trial.wrong and whole.bound:
+        findings.note(*_unsteady(whole.bound, outcome.of_sample(findings.facts.sample)))
+    return whole
+
+
+def _judge(
+    outcome: Outcome, oracle: Oracle, bound: ErrorBound | None, findings: Findings, search: Search
+) -> Whole | None:
+    session, can = oracle.session, oracle.session.target.capabilities
     if failed := _record(outcome, oracle, findings):
-        return _failing_sample(Whole(oracle, failed), len(outcome.before_failure) // runs, findings)
-    if not outcome.results:
-        findings.record(obstacle=Obstacle.CANNOT_RUN, detail=target.capabilities.cannot_run)
-    elif not target.capabilities.takes_any_model:
-        findings.conclude(_check_engine(session, replace(outcome, results=outcome.results[::runs])))
-    else:
-        starts = range(0, len(samples), runs)
-        outcomes = [replace(outcome, results=outcome.results[at : at + runs]) for at in starts]
-        return _worst_sample(oracle, bound, outcomes, findings, search)
+        return _failing_sample(Whole(oracle, failed), len(outcome.before_failure), findings)
+    outcomes = list(map(outcome.of_sample, range(len(outcome.results))))
+    if not outcomes:
+        findings.record(obstacle=Obstacle.CANNOT_RUN, detail=can.cannot_run)
+    elif not can.takes_any_model:
+        findings.conclude(_check_engine(session, outcome, outcomes))
+    elif whole := _worst_sample(oracle, bound, outcomes, findings, search):
+        return replace(whole, runs=outcome.runs)
     return None
+
+
+def _unsteady(bound: ErrorBound, outcome: Outcome) -> Iterator[str]:
+    first, *others = outcome.distinct
+    for other in others:
+        if moved := [n for n in bound.expected if not bound.close_to(first, other, {n} & {*first})]:
+            yield (
+                f"The outputs {moved} changed by more than rounding between {outcome.runs} runs "
+                "on the same inputs."
+            )
 
 
 def _choose(session: Session, findings: Findings, sample: int) -> Oracle:
@@ -100,11 +139,23 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
     return bound
 
 
-def _check_engine(session: Session, outcome: Outcome) -> Result:
-    given = [{name: Given(array) for name, array in run.items()} for run in outcome.results]
+def _check_engine(session: Session, outcome: Outcome, samples: Sequence[Outcome]) -> Result:
     precision = session.target.capabilities.precision
-    declared = None if precision == "tf32" else precision
-    result = check_outputs(session.case, session.reference, given, session.tolerance, declared)
+    declared, references = (
+        None if precision == "tf32" else precision,
+        (session.reference, session.evaluator),
+    )
+    results = []
+    for which in range(max(len(each.distinct) for each in samples)):
+        runs = (each.distinct[-which] for each in samples)
+        given = [{name: Given(array) for name, array in run.items()} for run in runs]
+        results.append(check_outputs(session.case, *references, given, session.tolerance, declared))
+    result = min(results, key=lambda each: WORST_FIRST.index(each.verdict))
+    if len({bool(each.diagnoses) for each in results}) > 1:
+        result = result.noting(f"Of {outcome.runs} runs, some were right and some were not.")
+    result = replace(
+        result, agreement=result.agreement and replace(result.agreement, runs=outcome.runs)
+    )
     return replace(result, hints=(), log=outcome.log).noting(  # The buffers were ours.
         "A built engine cannot be cut into subgraphs. To find the node, give tb.TensorRT the "
         "options that it was built with, or give a function that makes a runner for any model."

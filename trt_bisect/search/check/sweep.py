@@ -5,11 +5,12 @@ from typing import NamedTuple
 from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import ErrorBound, Reference, ReferenceFailed, Tolerance, explain
 from trt_bisect.judge.evidence import Evidence, Obstacle
+from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.loading.case import Case
-from trt_bisect.search.classify import agreeing, has_unknown_scales
+from trt_bisect.search.classify import agreeing, has_unknown_scales, with_second_opinion
+from trt_bisect.search.oracle import judged
 from trt_bisect.search.result import Diagnosis, Result
-from trt_bisect.search.subgraph import lacks_op
-from trt_bisect.tensors import Tensors
+from trt_bisect.search.subgraph import Subgraph, lacks_op
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
 
@@ -21,7 +22,9 @@ class Swept(NamedTuple):
     actual: Outcome
 
 
-def sweep_shapes(case: Case, target: Runner, reference: Reference) -> list[Swept]:
+def sweep_shapes(
+    case: Case, target: Runner, reference: Reference, evaluator: SecondOpinion | None
+) -> list[Swept]:
     """The two sides run in turn, so that neither slows the other's timing."""
     graph, samples = case.graph, case.samples
     target.progress.enter("Timing the reference")
@@ -29,7 +32,8 @@ def sweep_shapes(case: Case, target: Runner, reference: Reference) -> list[Swept
     # A shape that the model cannot take says nothing of the target, and could crash it.
     valid = [n for n, x in enumerate(expected) if not x.failure or lacks_op(x.failure.message)]
     target.progress.enter("Building and timing")
-    runs = target.run_each(graph.model, [samples[n] for n in valid], case.profiles, timed=True)
+    fed = [samples[n] for n in valid]
+    runs = target.run_each(graph.model, fed, case.profiles, timed=True, runs=target.many_runs)
     actual, swept = dict(zip(valid, runs, strict=True)), []
     for n, sample in enumerate(samples):
         target.progress.enter(f"Judging shape {n + 1} of {len(samples)}")
@@ -44,22 +48,25 @@ def sweep_shapes(case: Case, target: Runner, reference: Reference) -> list[Swept
         else:
             precision = target.capabilities.precision
             bound = ErrorBound(reference, graph.model, sample, precision, expected=right.first)
-            result, error = _judge(graph, bound, run.first, target)
+            result, error = _judge(graph, bound, run, target, evaluator)
         swept.append(Swept(result, error, right, run))
     return swept
 
 
 def _judge(
-    graph: Graph, bound: ErrorBound, actual: Tensors, target: Runner
+    graph: Graph, bound: ErrorBound, run: Outcome, target: Runner, evaluator: SecondOpinion | None
 ) -> tuple[Result, float | None]:
     try:
-        differences = bound.measure(actual)
+        trial = judged(graph, Subgraph(frozenset()), run, bound)
     except ReferenceFailed as error:
         return Result(obstacle=Obstacle.REFERENCE_FAILS, detail=str(error)), None
-    largest = max((each.relative_error for each in differences.values()), default=None)
-    if not any(each.is_wrong for each in differences.values()):
+    differences, actual = trial.differences or {}, trial.actual
+    if trial.wrong:
+        is_unscaled = has_unknown_scales(target.capabilities, graph)
+        evidence = Evidence(cause=explain(bound, actual), has_unknown_scales=is_unscaled)
+        result = Result([Diagnosis(evidence, graph, trial)])
+    else:
         breach = Tolerance().breach(bound.expected, actual)
-        return agreeing(graph, bound.expected, differences, breach), largest
-    is_unscaled = has_unknown_scales(target.capabilities, graph)
-    evidence = Evidence(cause=explain(bound, actual), has_unknown_scales=is_unscaled)
-    return Result([Diagnosis(evidence, graph)]), largest
+        result = agreeing(graph, bound.expected, differences, breach)
+    largest = max((each.relative_error for each in differences.values()), default=None)
+    return with_second_opinion(result, evaluator, bound), largest

@@ -1,4 +1,9 @@
 """Gather the evidence that tells a defect from overflow, rounding or a wrong reference."""
 
 from trt_bisect.search.classify.faults import classify, has_unknown_scales
-from trt_bisect.search.classify.outputs import agreeing, classify_outputs, in_detail
+from trt_bisect.search.classify.outputs import (
+    agreeing,
+    classify_outputs,
+    in_detail,
+    with_second_opinion,
+)

@@ -1,13 +1,11 @@
 """Before the target is blamed for wrong values, look for a cause that is no defect."""
 
 from dataclasses import replace
-from typing import Literal
 
 from trt_bisect.backends.base import Capabilities
-from trt_bisect.graph import Graph, edit, reachable
-from trt_bisect.judge import Cause, ErrorBound, Reference, ReferenceFailed, explain, overflow
+from trt_bisect.graph import Graph, reachable
+from trt_bisect.judge import Cause, explain, overflow
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.oracle import Trial
 from trt_bisect.search.subgraph import Subgraph
 
 
@@ -20,7 +18,8 @@ def classify(fault: Fault) -> Fault:
         return _back_to_first_overflow(found, cause) if cause.verdict == "overflow" else found
     if has_unknown_scales(session.target.capabilities, fault.cutter.graph):
         return fault.knowing(has_unknown_scales=True)
-    second = session.evaluator and _second_opinion(session.evaluator, bound, fault.trial)
+    wrong = [each.tensor for each in fault.trial.wrong]
+    second = session.evaluator and session.evaluator.on_wrong(bound, fault.trial.actual, wrong)
     return fault.knowing(evaluator_gives=second)
 
 
@@ -42,16 +41,3 @@ def _back_to_first_overflow(fault: Fault, cause: Cause) -> Fault:
         return fault
     first = next(loss for loss in large if loss.node == min(chain))
     return replace(fault, trial=trial).knowing(cause=overflow.cause_of(first, cutter.values))
-
-
-def _second_opinion(
-    evaluator: Reference, bound: ErrorBound, trial: Trial
-) -> Literal["expected", "actual", "neither"] | None:
-    try:
-        second = evaluator.run_wide(edit.widen(bound.model), [bound.inputs])[0]
-        wrong = [each.tensor for each in trial.wrong]
-        if bound.agrees({name: second[name] for name in wrong}):
-            return "expected"
-        return "actual" if bound.close_to(second, trial.actual, wrong) else "neither"
-    except (ReferenceFailed, KeyError):
-        return None

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto
 
 from trt_bisect.graph import Graph, edit
-from trt_bisect.judge import ErrorBound, Hints, ModelValues, ReferenceFailed
+from trt_bisect.judge import ErrorBound, Hints, ModelValues, ReferenceFailed, SecondOpinion
 from trt_bisect.judge.causes.ties import flipped_ties
 from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.difference import Difference, distance, relative
@@ -43,10 +43,12 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
     values, scan = whole.oracle.cutter.values, findings.facts.scan
     vouched = scan.vouches_for(trial.actual)
     result = agreeing(values.graph, bound.expected, trial.differences or {}, breach, vouched)
+    result = with_second_opinion(result, session.evaluator, bound, values)
     result = in_detail(result, bound, values, scan.seen | trial.actual)
     if agreement := result.agreement:
         shares = _shares(bound, values, scan) if breach else []
         agreement = replace(agreement, tensors_checked=len(scan.own), contributors=shares)
+        agreement = replace(agreement, runs=whole.runs)
     findings.record(diagnoses=result.diagnoses, agreement=agreement)
     findings.note(*result.notes)
 
@@ -66,6 +68,26 @@ def agreeing(
     lacking = [name for name in graph.outputs if name not in compared]
     is_all_nan = any(floats) and all(floats)
     return Result(agreement=Agreement(list(differences.values()), breach, lacking, is_all_nan))
+
+
+def with_second_opinion(
+    result: Result,
+    evaluator: SecondOpinion | None,
+    bound: ErrorBound,
+    values: ModelValues | None = None,
+) -> Result:
+    """For outputs that were judged as a whole. The evaluator is slow, so nodes are asked first."""
+    if not evaluator or result.verdict not in ("match", "wrong"):
+        return result
+    if (disputed := evaluator.disputed(bound, values)) is None:
+        return result
+    if result.agreement:
+        return replace(result, agreement=replace(result.agreement, disputed=disputed))
+    (found,) = result.diagnoses
+    assert found.trial
+    second = evaluator.on_wrong(bound, found.trial.actual, [x.tensor for x in found.trial.wrong])
+    evidence = replace(found.evidence, evaluator_gives=second)
+    return replace(result, diagnoses=[replace(found, evidence=evidence)])
 
 
 def in_detail(result: Result, bound: ErrorBound, values: ModelValues, observed: Tensors) -> Result:

@@ -7,19 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from trt_bisect.backends.base import ONCE
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
 from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
-from trt_bisect.tensors import Tensors, identical
+from trt_bisect.tensors import Tensors
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.runner import Build
 
 logger = logging.getLogger(__name__)
-
-# Running a built engine again is cheap, and shows faults that come and go.
-_RUNS_PER_BUILD = 3
 
 
 class Request(NamedTuple):
@@ -30,6 +28,7 @@ class Request(NamedTuple):
     """Whether it may become the reproducer, and so needs a full log and no timing cache."""
     is_fresh: bool = False
     """Whether it needs a process that has built nothing."""
+    is_survey: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,6 @@ class Trials:
         self._prefetched: dict[Request, list[_Started]] = {}
         self._held: dict[Request, list[_Started]] = {}
         self._last_bound: tuple[Subgraph, ErrorBound] | None = None
-
-    @property
-    def runs_per_build(self) -> int:
-        return _RUNS_PER_BUILD if self.session.target.capabilities.builds_once else 1
 
     @property
     def is_busy(self) -> bool:
@@ -127,11 +122,13 @@ class Trials:
         test_case = self.cutter.test_case(subgraph)
         build = target.submit(
             test_case.model,
-            [test_case.inputs] * (1 if len(subgraph.marks) > 1 else self.runs_per_build),
+            [test_case.inputs],
             test_case.profiles,
             target.capabilities.verbose if request.is_proof else {},
             quick=not request.is_proof,
             fresh=request.is_fresh,
+            runs=ONCE if len(subgraph.marks) > 1 else target.few_runs,
+            survey=request.is_survey,
         )
         if not request.is_judged:
             return _Started(build, None)
@@ -150,8 +147,7 @@ class Trials:
 
 def judged(graph: Graph, subgraph: Subgraph, outcome: Outcome, bound: ErrorBound) -> Trial:
     """The trial for several runs on one sample. It is wrong if any run is."""
-    first, *others = outcome.results
-    distinct = [first, *(run for run in others if not identical(first, run))]
+    distinct = outcome.distinct
     for actual in distinct:
         differences = bound.measure(actual)
         if wrong := [each for each in differences.values() if each.is_wrong]:

@@ -136,13 +136,15 @@ class _Search:
     ) -> bool:
         """The outputs are held to the subgraph as it was, since that is what the user wants."""
         target = self._oracle.session.target
-        runs = [sample for sample in samples for _ in range(self._oracle.trials.runs_per_build)]
         for _ in range(self._tries):
             try:
-                outcome = target.run(changed.model, runs, changed.profiles, options)
+                outcome = target.run(
+                    changed.model, samples, changed.profiles, options, runs=target.many_runs
+                )
                 if outcome.failure or not all(
                     self._bound(test_case, sample).agrees(actual)
-                    for sample, actual in zip(runs, outcome.results, strict=False)
+                    for index, sample in enumerate(samples)
+                    for actual in outcome.of_sample(index).distinct
                 ):
                     return False
             except (BisectError, ReferenceFailed):

@@ -1,0 +1,131 @@
+"""ONNX Runtime as the reference, with ONNX's evaluator standing in for the nodes that it refuses.
+
+The evaluator is slow, and misreads some ops of older opsets, so it gets no other node.
+"""
+
+import contextlib
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import ModelProto, NodeProto, ValueInfoProto, checker, defs, numpy_helper, shape_inference
+
+from trt_bisect.backends.base import STOOD_IN, EnterPhase, Job, Run, RuntimeFailure
+from trt_bisect.backends.onnx_runtime import OnnxRuntime
+from trt_bisect.graph import Graph, cut, edit, walk
+from trt_bisect.tensors import Array, Tensors
+
+_Step: TypeAlias = Callable[[dict[str, Any]], list[Any]]
+
+# ONNX Runtime cannot hand these to NumPy.
+_OPAQUE = re.compile(r"float[48]|int[24]\b|bfloat16")
+
+
+@dataclass(frozen=True)
+class WithStandIn(OnnxRuntime):
+    def _build(self, job: Job, enter: EnterPhase) -> Run:
+        try:
+            return super()._build(job, enter)
+        except RuntimeFailure as refusal:
+            model = ModelProto.FromString(job.as_given())
+            if not _is_valid(model, str(refusal)):
+                raise
+            print(STOOD_IN + " ".join(str(refusal).split()), file=sys.stderr, flush=True)
+        nodes = _NodeByNode(Graph(model), job.folder or "", self)
+        return lambda sample, timed: timed(lambda: nodes.run(sample))
+
+
+def _is_valid(model: ModelProto, refusal: str) -> bool:
+    """The evaluator checks nothing, and has no plugins either."""
+    context = checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = {each.domain: each.version for each in model.opset_import}
+    functions = {each.name for each in model.functions}
+    try:
+        for node in walk.every_node(model):
+            if not defs.has(node.op_type, node.domain):
+                if node.op_type in refusal and node.op_type not in functions:
+                    return False
+            elif not any(walk.bodies(node)) and not any(x.ref_attr_name for x in node.attribute):
+                checker.check_node(node, context)
+        shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except (checker.ValidationError, shape_inference.InferenceError, ValueError):
+        return False
+    return True
+
+
+class _NodeByNode:
+    def __init__(self, graph: Graph, folder: str, runtime: OnnxRuntime) -> None:
+        self._graph, self._runtime = graph, runtime
+        self._weights = {n: numpy_helper.to_array(x, folder) for n, x in graph.weights.items()}
+        self._steps: dict[bytes, _Step] = {}
+
+    def run(self, sample: Tensors) -> Tensors:
+        graph, values = self._graph, dict[str, Any](self._weights | sample)
+        readers = Counter(name for names in (*graph.reads, graph.outputs) for name in names)
+        for index, reads in enumerate(graph.reads):
+            model, feeds = self._alone(index, values)
+            if (key := model.SerializeToString()) not in self._steps:
+                self._steps[key] = self._step(model)
+            values.update(zip(graph.writes[index], self._steps[key](feeds), strict=False))
+            readers.subtract(reads)
+            for name in (each for each in reads if not readers[each]):
+                del values[name]
+        return {n: np.asarray(values[n]) for n in graph.outputs if not isinstance(values[n], list)}
+
+    def _alone(self, index: int, values: dict[str, Any]) -> tuple[ModelProto, dict[str, Any]]:
+        """A model of one node. It has no names or sizes of its own, so nodes alike share a step."""
+        model, reads = cut.extract(self._graph, [index], [], []), self._graph.reads[index]
+        node, renames = model.graph.node[0], {name: f"in/{n}" for n, name in enumerate(reads)}
+        walk.rename_reads(node, renames)
+        node.name, node.output[:] = "", [x and f"out/{n}" for n, x in enumerate(node.output)]
+        feeds = {new: values[old] for old, new in renames.items()}
+        del model.graph.initializer[:]
+        model.graph.input.extend(_declared(name, value) for name, value in feeds.items())
+        model.graph.output.extend(ValueInfoProto(name=name) for name in walk.writes(node))
+        return model, feeds
+
+    def _step(self, model: ModelProto) -> _Step:
+        refusals = []
+        for each in (model, _at_oldest_opset(model)):
+            try:
+                session = self._runtime._session(Job(each.SerializeToString(), [], []), threads=1)
+            except Exception as error:  # Its errors share no base class.
+                refusals.append(str(error))
+                continue
+            ends = (*session.get_inputs(), *session.get_outputs())
+            if not any(_OPAQUE.search(end.type) for end in ends):
+                return lambda feeds: session.run(None, feeds)
+        return lambda feeds: _evaluate(model, feeds, "".join(refusals[:1]))
+
+
+def _evaluate(model: ModelProto, feeds: dict[str, Any], refusal: str) -> list[Any]:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(model).run(None, feeds)
+    except Exception as error:  # It raises anything.
+        raise RuntimeFailure(refusal or repr(error)) from None
+    return [each if isinstance(each, list) else np.asarray(each) for each in results]
+
+
+def _declared(name: str, value: Array | list[Array]) -> ValueInfoProto:
+    if isinstance(value, np.ndarray):
+        return cut.declare(name, value, [None] * value.ndim)
+    return ValueInfoProto(name=name)
+
+
+def _at_oldest_opset(model: ModelProto) -> ModelProto:
+    """A new opset changes few ops, so ONNX Runtime may well know this one."""
+    older = edit.copy(model)
+    node: NodeProto = model.graph.node[0]
+    for each in () if any(walk.bodies(node)) else older.opset_import:
+        if each.domain in walk.STANDARD_DOMAINS:
+            with contextlib.suppress(defs.SchemaError):
+                each.version = defs.get_schema(node.op_type, each.version).since_version
+    return older

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -49,6 +49,11 @@ def every_node(model: ModelProto) -> Iterator[NodeProto]:
     yield from nested_nodes(model.graph.node)
     for function in model.functions:
         yield from nested_nodes(function.node)
+
+
+def called(model: ModelProto, node: NodeProto) -> FunctionProto | None:
+    key = (node.domain, node.op_type, node.overload)
+    return next((x for x in model.functions if (x.domain, x.name, x.overload) == key), None)
 
 
 def every_graph(model: ModelProto) -> list[GraphProto]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from trt_bisect.trials.outcome import Failure
 
-_PHASES = ("parse", "build", "run")
+PHASES = ("parse", "build", "run")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 # Lists of names or sizes grow and shrink with the cut.
 _LIST = re.compile(r"#(?:[\s,+x_.'\"()\[\]-]*#)+")
@@ -22,7 +22,7 @@ def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
 
 def got_further(failure: Failure, than: Failure) -> bool:
     """Whether `failure` came only after the phase of the other had passed."""
-    return _PHASES.index(failure.phase) > _PHASES.index(than.phase)
+    return PHASES.index(failure.phase) > PHASES.index(than.phase)
 
 
 def _masked(message: str, names: set[str]) -> str:

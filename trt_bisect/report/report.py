@@ -14,7 +14,7 @@ from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.report import data, words, workaround
+from trt_bisect.report import causes, data, words, workaround
 from trt_bisect.report.layers import Layer, TensorRecord, Values
 from trt_bisect.report.page import render
 from trt_bisect.report.page.figures import Figures, report_html
@@ -48,6 +48,17 @@ class Finding:
     """Whether no single node can be removed from the reproducer."""
 
 
+@dataclass(frozen=True, eq=False)
+class Cause:
+    """What goes wrong in the same way at one node or more."""
+
+    summary: str
+    nodes: list[str]
+    """Every node at which it was seen, by name."""
+    finding: Finding = field(repr=False)
+    """Its first finding, which has the reproducer."""
+
+
 class Report:
     """Print it, show it in a notebook, or read its attributes.
 
@@ -58,6 +69,8 @@ class Report:
         culprit: The node at fault, or None if there is none or it is not certain.
         reproducer: A small model that was run and failed, or None.
         findings: Every independent fault, in graph order. The first sets the four above.
+        causes: The faults grouped by cause, each with every node at which it occurs.
+        is_complete: False whenever there may be faults that are not listed.
         workaround: A change with which the whole model agreed, or None.
         hints: Mistakes in the calling code that would explain the outputs given to `compare`,
             or those of a function.
@@ -81,6 +94,11 @@ class Report:
         self.builds, self._counts = sides.builds, sides.counts
         self.log = result.log
         pairs = list(zip(result.diagnoses, self.findings, strict=True))
+        self.causes = [
+            Cause(each["summary"], list(each["nodes"]), self.findings[each["finding"]])
+            for each in self._data["causes"]
+        ]
+        self.is_complete = result.is_complete
         blamed = (found.inside or finding.culprit for found, finding in pairs)
         self._tensors = TensorRecord(case.graph, result, {x.name for x in blamed if x})
         self._figures = [
@@ -227,6 +245,15 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "notes": story.notes,
             "skipped": [data.node_as_data(node) for node in result.skipped],
             "findings": findings,
+            "causes": [
+                {
+                    "summary": causes.summary(group, sides.target.name),
+                    "nodes": causes.nodes(group),
+                    "finding": result.diagnoses.index(group[0]),
+                }
+                for group in result.causes
+            ],
+            "is_complete": result.is_complete,
             "differences": list(map(asdict, result.agreement.differences))
             if result.agreement
             else [],

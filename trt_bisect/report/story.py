@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.loading.case import Case
-from trt_bisect.report import advice, reasons, words, workaround
+from trt_bisect.report import advice, causes, reasons, words, workaround
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
@@ -36,6 +36,8 @@ class Story:
     workaround: str | None
     notes: list[str]
     facts: list[tuple[str, str]]
+    overview: Section | None = None
+    """The causes and their counts, if there are several faults."""
 
     @property
     def circumstances(self) -> list[tuple[str, str]]:
@@ -45,7 +47,7 @@ class Story:
         *earlier, last = self.sections
         ending = [("Workaround", self.workaround)] if self.workaround else []
         last = replace(last, paragraphs=[*last.paragraphs, *ending, *self.circumstances])
-        return "\n".join(section.as_text() for section in (*earlier, last))
+        return "\n".join(x.as_text() for x in (self.overview, *earlier, last) if x)
 
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
@@ -78,7 +80,8 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     elif result.fixes_tried:
         change = workaround.describe_tried(result.fixes_tried)
     notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
-    return Story(sections, change, notes, list(_facts(result, case, sides)))
+    facts = list(_facts(result, case, sides))
+    return Story(sections, change, notes, facts, causes.overview(result, target))
 
 
 def _further_notes(result: Result) -> Iterator[str]:

@@ -21,10 +21,10 @@ _LONGEST_MESSAGE = 1000
 _LONGEST_VALUE = 60
 _SWAMPED = 0.3
 _UNUSUAL = 2.0
-_GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
+GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
-    "behind": "This failure shows only once the one above is out of the way.",
+    "behind": "This failure shows only once the first is out of the way.",
 }
 _SECOND_OPINION = {
     "expected": "ONNX's own evaluator agrees with the reference.",
@@ -61,9 +61,9 @@ def _brief(value: object) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value)[:_LONGEST_VALUE]
 
 
-def listed(items: Sequence[str]) -> str:
-    extra = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + (f" and {extra} more" if extra > 0 else "")
+def listed(items: Sequence[str], most: int = _MOST_LISTED) -> str:
+    extra = len(items) - most
+    return ", ".join(items[:most]) + (f" and {extra} more" if extra > 0 else "")
 
 
 def shapes(sample: Tensors) -> str:
@@ -172,7 +172,7 @@ def skipped(nodes: Sequence[NodeProto]) -> str:
 
 
 def _what_failed(failure: Failure) -> str:
-    doing = _GERUNDS[failure.phase]
+    doing = GERUNDS[failure.phase]
     if failure.stage == "crash":
         return f"crashes while {doing} the model"
     if failure.stage == "timeout":

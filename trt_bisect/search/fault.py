@@ -82,15 +82,15 @@ class Fault:
 
     @property
     def users_node(self) -> NodeProto | None:
-        """The culprit in the user's graph, or the If or Loop there whose body holds it."""
+        """The culprit in the user's graph, or the If, Loop or call there that holds it."""
         origin, name = self.origin or self, self.blame.node
-        nodes = origin.cutter.graph.nodes
+        nodes, outer = origin.cutter.graph.nodes, origin.cutter.holders
         holders = (
             *(node for node in nodes if node.name == name),
             *(() if origin.culprit is None else [nodes[origin.culprit]]),
             *(node for node in nodes if any(x.name == name for x in walk.nested_nodes([node]))),
         )
-        return holders[0] if name and holders else None
+        return outer.get(holders[0].name, holders[0]) if name and holders else None
 
     @property
     def reportable(self) -> "Fault":

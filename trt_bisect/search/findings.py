@@ -4,11 +4,13 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from trt_bisect.judge import Doubt, Effect, Evidence, Obstacle
+from trt_bisect.judge.failures import PHASES
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
@@ -28,6 +30,7 @@ class Findings:
         self._session, self._facts = session, Result()
         self._oracle: Oracle | None = None
         self._reducers: list[Reducer] = []
+        self._places: defaultdict[Reducer, set[int]] = defaultdict(set)
 
     @property
     def facts(self) -> Result:
@@ -35,9 +38,9 @@ class Findings:
 
     @property
     def reducers(self) -> list[Reducer]:
-        """Those whose fault is confirmed in the user's model, in graph order."""
+        """Those whose fault is confirmed in the user's model, in graph order, but for the phase."""
         standing = (each for each in self._reducers if counts_against_model(each.best.evidence))
-        return sorted(standing, key=lambda each: _position(each.best.origin or each.best))
+        return sorted(standing, key=lambda each: self._rank(each.best.origin or each.best))
 
     def record(self, **facts: Any) -> None:
         """Takes the fields of Result."""
@@ -45,6 +48,14 @@ class Findings:
 
     def note(self, *notes: str) -> None:
         self._facts = self._facts.noting(*notes)
+
+    def incomplete(self, why: str) -> None:
+        """There may be faults that are not listed."""
+        self._facts = replace(self._facts.noting(why), is_partial=True)
+
+    def occurs_at(self, reducer: Reducer, nodes: Iterable[int]) -> None:
+        """For nodes of the user's graph with evidence of their own for that fault."""
+        self._places[reducer].update(nodes)
 
     def conclude(self, result: Result) -> None:
         """For a model that cannot be searched."""
@@ -80,6 +91,7 @@ class Findings:
 
     def result(self, stopped: str | None = None) -> Result:
         result, faults = self._facts, [each.best.reportable for each in self.reducers]
+        places = [self._places[each] for each in self.reducers]
         if stopped:
             result = replace(result, stopped=stopped)
             if not faults and not result.diagnoses:
@@ -92,14 +104,25 @@ class Findings:
         if not self._oracle:
             return result
         cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
-        wants_neutral = self._session.steps.neutral
+        diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
+        for number, nodes in enumerate(places):
+            names = [cutter.graph.nodes[index].name for index in sorted(nodes)]
+            diagnoses[number] = replace(diagnoses[number], occurs_at=names)
         return replace(
             result,
-            diagnoses=result.diagnoses or [_diagnosis(each, wants_neutral) for each in faults],
+            diagnoses=result.diagnoses or diagnoses,
             expected=result.expected or (values.computed if values else {}),
             outputs=cutter.sample | result.outputs,
             refusal=self._oracle.trials.refusal or result.refusal,
         )
+
+    def _rank(self, fault: Fault) -> tuple[int, float]:
+        """The first finding must be the failure that the user sees."""
+        failure, holder = fault.trial.failure, fault.users_node
+        phase = PHASES.index(failure.phase) if failure else 0
+        if self._oracle and holder and fault.cutter.holders:
+            return phase, self._oracle.cutter.graph.position(holder.name)
+        return phase, _position(fault)
 
     def _unconfirmed(self) -> list[Fault]:
         """The smallest test case that has gone wrong, or else the whole model if that has."""

@@ -7,8 +7,9 @@ from functools import cached_property
 from onnx import ModelProto, NodeProto
 
 from trt_bisect.backends.base import Options
-from trt_bisect.graph import Graph
+from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Agreement, Evidence, Obstacle
+from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.search.oracle import Scan, Trial
 from trt_bisect.search.subgraph import TestCase
@@ -36,6 +37,8 @@ class Diagnosis:
     neutral: "tuple[Diagnosis, Sequence[str]] | None" = None
     is_withheld: bool = False
     """Whether a neutral test case was asked for and could not be made."""
+    occurs_at: Sequence[str] = ()
+    """The user's nodes that the parser named for this fault, or that a build showed it in."""
 
     @property
     def verdict(self) -> Verdict:
@@ -49,6 +52,21 @@ class Diagnosis:
     def culprit(self) -> NodeProto | None:
         name = self.blame.node
         return None if name is None else self.graph.nodes[self.graph.position(name)]
+
+    def has_cause_of(self, other: "Diagnosis") -> bool:
+        """At the same op, with the same message or, for wrong values, among the same ops."""
+        if self.culprit is None or other.culprit is None or self.verdict != other.verdict:
+            return False
+        ours, theirs = (x.trial.failure if x.trial else None for x in (self, other))
+        graphs = (self.graph, other.graph)
+        names = [
+            n for x in graphs for node in x.nodes for n in (node.name, *node.input, *node.output)
+        ]
+        if ours and theirs:
+            is_alike = same_failure(ours, theirs, names)
+        else:
+            is_alike = sorted(map(walk.op, self.others)) == sorted(map(walk.op, other.others))
+        return is_alike and walk.op(self.culprit) == walk.op(other.culprit)
 
 
 @dataclass(frozen=True)
@@ -100,6 +118,8 @@ class Result:
     detail: str | None = None
     """The message, node or outputs that the obstacle is about."""
     stopped: str | None = None
+    is_partial: bool = False
+    """Whether a step left a part of the model out."""
     sample: int = 0
     whole: Trial | None = None
     """The run of the untouched model."""
@@ -119,6 +139,24 @@ class Result:
     @property
     def verdict(self) -> Verdict:
         return verdict([each.evidence for each in self.diagnoses], self.agreement, self.obstacle)
+
+    @property
+    def is_complete(self) -> bool:
+        """False whenever there may be faults that are not listed."""
+        is_cut_short = self.stopped or self.is_partial or self.refusal
+        is_traced = all(each.test_case and each.culprit is not None for each in self.diagnoses)
+        is_open = self.verdict in ("unchecked", "inconclusive") or self.skipped
+        return is_traced and not is_cut_short and not is_open
+
+    @property
+    def causes(self) -> list[list[Diagnosis]]:
+        groups: list[list[Diagnosis]] = []
+        for found in self.diagnoses:
+            if group := next((x for x in groups if x[0].has_cause_of(found)), None):
+                group.append(found)
+            else:
+                groups.append([found])
+        return groups
 
     def as_the_user_has_it(self, found: Diagnosis) -> Trial | None:
         """The trial with the user's own values and shapes. If the set-up is at fault, what goes

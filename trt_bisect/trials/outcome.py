@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from trt_bisect.backends.base import Phase, Refusal
@@ -27,6 +27,13 @@ class Failure:
     """The position of the node that the runtime itself names, if it does."""
     refusals: Sequence[Refusal] = ()
     """Every node that it names, that one included."""
+
+    def of(self, refusal: Refusal) -> "Failure":
+        """As if that node had been named first."""
+        return replace(self, message=refusal.message, node=refusal.node)
+
+    def each_named(self) -> list["Failure"]:
+        return list(map(self.of, self.refusals))
 
     @property
     def is_out_of_memory(self) -> bool:

@@ -37,6 +37,7 @@ def report_html(story: Story, figures: Sequence[Figures], layers: Sequence[Layer
     return render.fragment(
         "report",
         findings=[(section, each.drawing(), each.places()) for section, each in findings],
+        overview=story.overview,
         chart=chart(layers),
         workaround=story.workaround,
         circumstances=story.circumstances,

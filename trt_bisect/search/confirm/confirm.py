@@ -70,7 +70,7 @@ def _likely_requests(fault: Fault, passes: int) -> Iterator[Request]:
     if fault.evidence.hangs:
         return
     yield oracle.request(subgraph, is_fresh=True)
-    yield from [oracle.request(subgraph)] * (experiments.REPEATS - 2)
+    yield from [oracle.request(subgraph)] * (experiments.repeats_for(fault) - 2)
     suspect, rest = fault.suspect_and_rest()
     if suspect not in rest and fault.named_node is None:
         yield from oracle.requests([Subgraph(rest)], passes)

@@ -9,8 +9,13 @@ from trt_bisect.search.reduce import Reducer
 from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.tensors import identical
 
-REPEATS = 4
+_REPEATS = 4
 _REPEATS_IF_FLAKY = 12
+
+
+def repeats_for(fault: Fault) -> int:
+    """Each build of a hang costs a time-out, and a parser gives the same answer every time."""
+    return 2 if fault.evidence.hangs or fault.named_node is not None else _REPEATS
 
 
 def repeat(reducer: Reducer) -> Repeats:
@@ -24,7 +29,7 @@ def repeat(reducer: Reducer) -> Repeats:
     if oracle.answer(trials[-1]) is not Answer.SAME:
         oracle.prefetch([])
         oracle.session.target.renew()
-    wanted = 2 if reducer.best.evidence.hangs else REPEATS
+    wanted = repeats_for(reducer.best)
     while len(trials) < (wanted if len(failed()) == len(trials) else _REPEATS_IF_FLAKY):
         trials.append(oracle.trials.run(oracle.request(first.subgraph)))
     reducer.keep_trial(replace(first, log=failed()[-1].log))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate.failures import each_failure
+from trt_bisect.search.locate.failures import Failures
 from trt_bisect.search.locate.replay import Replay
 from trt_bisect.search.locate.segments import segment_requests
 from trt_bisect.search.locate.wrong_values import WrongValues
@@ -17,5 +17,5 @@ def locate(whole: Whole, replay: Replay, findings: Findings) -> Iterator[Reducer
     Its effect on the user's model is then recorded, and the rest is searched without it.
     """
     if whole.trial.failure:
-        return each_failure(whole, findings)
+        return Failures(whole, findings).each()
     return WrongValues(whole, replay, findings).each()

@@ -20,7 +20,7 @@ class Replay:
         self._bounds: dict[tuple[int, ...], tuple[Tensors, ErrorBound]] = {}
 
     def prefetch(self, fault: Fault) -> None:
-        if fault.trial.wrong:
+        if fault.trial.wrong and fault.cutter is self._cutter:
             self._bound([fault])
 
     def effect(self, fault: Fault) -> Effect:

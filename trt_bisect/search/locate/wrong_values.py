@@ -1,6 +1,7 @@
 """Find each independent fault in a model that runs."""
 
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 
 from trt_bisect.judge import gap
 from trt_bisect.judge.verdict import counts_against_model
@@ -10,7 +11,7 @@ from trt_bisect.search.locate.replay import CLEARLY, Replay
 from trt_bisect.search.locate.segments import likeliest_suspect, segment_requests
 from trt_bisect.search.oracle import Scan, Trial, first_request, scan
 from trt_bisect.search.reduce import Reducer, small_windows
-from trt_bisect.search.subgraph import Subgraph
+from trt_bisect.search.subgraph import Subgraph, inlined
 
 _MOST_FINDINGS = 10
 _MOST_UNCONFIRMED = 4
@@ -23,6 +24,7 @@ _MORE_FAULTS = "There may be more faults: not every suspect node was tested."
 
 class WrongValues:
     def __init__(self, whole: Whole, replay: Replay, findings: Findings) -> None:
+        self._start = whole
         self._whole, self._oracle, self._cutter = whole.trial, whole.oracle, whole.oracle.cutter
         self._replay, self._findings, graph = replay, findings, self._cutter.graph
         self._left = graph.ancestors(graph.producers(graph.outputs))
@@ -39,9 +41,8 @@ class WrongValues:
         target.progress.enter("Checking each node")
         marks = scan(self._oracle, self._cutter.whole)
         self._findings.record(scan=marks)
-        if marks.unseen:
-            self._findings.note(f"{marks.unseen} inner tensors could not be marked and checked.")
-        unconfirmed = yield from self._each_suspect(marks.suspects)
+        unconfirmed = yield from self._each_inside()
+        unconfirmed += yield from self._each_suspect(marks)
         if self._whole.wrong:
             yield from self._what_is_left()
             self._find_the_explanation()
@@ -75,14 +76,39 @@ class WrongValues:
         if trial := self._first_wrong(near) or self._first_wrong(windows):
             yield from self._follow(trial)
 
-    def _each_suspect(self, suspects: Iterable[int]) -> Generator[Reducer, None, int]:
+    def _each_inside(self) -> Generator[Reducer, None, int]:
+        """The same for the nodes in functions, Ifs and Loops, whose errors their holder drowns."""
+        cutter, closed = inlined(self._cutter, self._left)
+        if closed:
+            names = list(dict.fromkeys(node.name for node in closed))
+            self._findings.incomplete(f"The nodes inside {names} were checked only together.")
+        if not cutter.holders or self._blames_set_up:
+            return 0
+        whole = replace(self._start, oracle=self._oracle.on(cutter))
+        inside = WrongValues(whole, Replay(whole), self._findings)
+        inside._left = {i for i in inside._left if cutter.graph.nodes[i].name in cutter.holders}
+        if not (subgraph := inside._subgraph(inside._left)).nodes:
+            return 0
+        unconfirmed = yield from inside._each_suspect(scan(whole.oracle, subgraph))
+        if self._whole.wrong:
+            inside._find_the_explanation()
+        self._followed += inside._followed
+        holders = (each.users_node for each in inside._found)
+        self._left -= {self._cutter.graph.position(node.name) for node in holders if node}
+        return unconfirmed
+
+    def _each_suspect(self, marks: Scan) -> Generator[Reducer, None, int]:
         """Returns how many of them no cut confirmed."""
+        if marks.unseen:
+            self._findings.incomplete(
+                f"{marks.unseen} inner tensors could not be marked and checked."
+            )
         unconfirmed = 0
-        for suspect in suspects:
+        for suspect in marks.suspects:
             if self._blames_set_up or suspect not in self._left:
                 continue
             if len(self._found) >= _MOST_FINDINGS or unconfirmed >= _MOST_UNCONFIRMED:
-                self._findings.note(_MORE_FAULTS)
+                self._findings.incomplete(_MORE_FAULTS)
                 break
             if trial := self._first_wrong(self._around(suspect)):
                 yield from self._follow(trial)
@@ -103,7 +129,7 @@ class WrongValues:
                 break
             yield from self._follow(trial)
         else:
-            self._findings.note(_MORE_FAULTS)
+            self._findings.incomplete(_MORE_FAULTS)
         if not self._found:
             # The outputs are wrong, so something is, even if no subgraph behaves quite as they do.
             self._followed.append(reducer := self._findings.follow(self._oracle, self._whole))
@@ -112,7 +138,8 @@ class WrongValues:
 
     def _find_the_explanation(self) -> None:
         """If one fault accounts for everything, another that should have shown is not there."""
-        found = [each for each in self._followed if counts_against_model(each.best.evidence)]
+        ours = (each for each in self._followed if each.cutter is self._cutter)
+        found = [each for each in ours if counts_against_model(each.best.evidence)]
         if first := next((x for x in found if self._replay.explains([x.best], quick=True)), None):
             first.keep(first.best.knowing(effect="explains"))
             for other in found:

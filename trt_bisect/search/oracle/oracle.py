@@ -60,7 +60,7 @@ class Oracle:
             if (answer := self.answer(history[attempt])) is not Answer.CLEAR:
                 break
         logger.info("%d nodes: %s", len(subgraph.nodes), answer.value)
-        return answer, history[attempt]
+        return answer, self._focused(history[attempt])
 
     def failing(self, subgraph: Subgraph) -> Trial | None:
         answer, trial = self.check(subgraph)
@@ -100,9 +100,20 @@ class Oracle:
             return Answer.SAME if trial.wrong else Answer.CLEAR
         if trial.failure is None or failures.got_further(trial.failure, self.failure):
             return Answer.CLEAR
-        names = itertools.chain(self.trials.names, self.old_names)
-        is_same = failures.same_failure(trial.failure, self.failure, names)
-        return Answer.SAME if is_same else Answer.UNKNOWN
+        return Answer.SAME if self._matching(trial.failure) else Answer.UNKNOWN
+
+    def _matching(self, failure: Failure) -> Failure | None:
+        """Of all that one failure names, the first that is the fault to look for."""
+        if not self.failure:
+            return None
+        names = [*self.trials.names, *self.old_names]
+        named = {each.message: each for each in reversed([failure, *failure.each_named()])}
+        same = (x for x in named.values() if failures.same_failure(x, self.failure, names))
+        return min(same, key=lambda each: each.node or 0, default=None)
+
+    def _focused(self, trial: Trial) -> Trial:
+        same = trial.failure and trial.failure.refusals and self._matching(trial.failure)
+        return replace(trial, failure=same) if same else trial
 
     def _history(self, subgraph: Subgraph) -> list[Trial]:
         return self.trials.history.get((subgraph, not self.failure), [])

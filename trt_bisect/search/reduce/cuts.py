@@ -14,6 +14,7 @@ _LARGE = 64
 _MEDIUM, _WINDOWS_APART = 24, 6
 # If more windows than this cannot tell, the cause is one that their halves would have too.
 _MOST_UNCLEAR = 3
+_DEPTHS = (1, 4, 8, 32)
 
 
 def reduce_by_cuts(reducer: Reducer) -> None:
@@ -29,6 +30,19 @@ def follow_the_error(reducer: Reducer) -> None:
         reducer.offer(reducer.cutter.with_support([best.named_node]))
     elif best.trial.wrong:
         reducer.offer(graph.ancestors(graph.producers([best.trial.wrong[0].tensor])))
+
+
+def grow_from_named_node(reducer: Reducer) -> None:
+    """A parser goes through the nodes in order, so it can only trip over what came before."""
+    cutter, named = reducer.cutter, reducer.best.named_node
+    if named is None:
+        return
+    nodes, candidates = {named}, [{named}]
+    for depth in range(1, _DEPTHS[-1] + 1):
+        nodes = nodes.union(cutter.main_nodes(p for n in nodes for p in cutter.graph.parents(n)))
+        if depth in _DEPTHS:
+            candidates.append(cutter.with_support(nodes))
+    reducer.first([*candidates, cutter.graph.ancestors([named])])
 
 
 def step_into_windows(reducer: Reducer) -> None:
@@ -80,6 +94,7 @@ def keep_only_constants(reducer: Reducer) -> None:
 
 
 CUT_PASSES = (
+    grow_from_named_node,
     follow_the_error,
     step_into_windows,
     bisect_both_ends,

@@ -1,8 +1,8 @@
 """What a pass uses to offer edited test cases to the Reducer.
 
-Smaller means, in this order: fewer nodes (those in bodies too, Constants aside), fewer that do
-more than Identity, fewer Constants, fewer outputs, fewer dynamic dimensions, fewer elements in
-inputs and weights, a narrower profile. Each edit kept is smaller, so reducing ends.
+Smaller means, in this order: fewer nodes (those in bodies and functions too, Constants aside),
+fewer that do more than Identity, fewer Constants, fewer outputs, fewer dynamic dimensions, fewer
+elements in inputs and weights, a narrower profile. Each edit kept is smaller, so reducing ends.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from trt_bisect.graph import Graph, bodies, resize, rewire, types, walk
+from trt_bisect.graph import Graph, inline, resize, rewire, types, walk
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
 from trt_bisect.search.reduce.reducer import Reducer
@@ -95,12 +95,12 @@ class Editor:
     def _keep(self, fault: Fault) -> None:
         self._reducer.keep(fault)
         for node in self.cutter.graph.nodes:
-            self.bodies_run.setdefault(node.name, bodies.body_run(node, self.cutter.values))
+            self.bodies_run.setdefault(node.name, inline.body_run(node, self.cutter.values))
 
 
 def size(test_case: TestCase) -> tuple[int, ...]:
     graph = test_case.model.graph
-    ops = [walk.op(node) for node in walk.nested_nodes(graph.node)]
+    ops = [walk.op(node) for node in walk.every_node(test_case.model)]
     real = len(ops) - ops.count("Constant")
     dynamic = sum((types.declared(value).dims or ()).count(None) for value in graph.input)
     bounds = [each for profile in test_case.profiles for each in profile.values()]

@@ -59,7 +59,10 @@ def finish(reducer: Reducer, confirm: Confirm) -> None:
 def _kinds(origin: Fault) -> tuple[bool, bool]:
     """Whether to reduce nodes, and tensors. Each size that still hangs would cost a time-out."""
     steps = origin.oracle.session.steps
-    return steps.shrink_nodes, steps.shrink_tensors and not origin.evidence.hangs
+    # The parser has named the node, and the user has another failure to mend first.
+    can_wait = origin.evidence.effect == "behind" and origin.named_node is not None
+    with_nodes = steps.shrink_nodes and not (can_wait and origin.evidence.size > 1)
+    return with_nodes, steps.shrink_tensors and not origin.evidence.hangs
 
 
 def _run_passes(editor: Editor) -> list[Fault]:

@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Iterator
 from functools import partial
 
-from trt_bisect.graph import bodies, rewire, walk
+from onnx import NodeProto
+
+from trt_bisect.graph import bodies, inline, rewire, walk
 from trt_bisect.search.reduce.editor import Editor
 from trt_bisect.search.reduce.runs import in_runs
 from trt_bisect.search.subgraph import Cutter
@@ -64,20 +66,27 @@ def bypass(editor: Editor) -> None:
 
 
 def inline_bodies(editor: Editor) -> None:
-    """If the fault survives without the If or Loop that was blamed, it lies in the body."""
-    failure = editor.best.trial.failure
-    is_compiled_only = failure is not None and failure.phase != "run"
+    """If the fault survives without the If, Loop or call that was blamed, it lies inside."""
     for node in reversed(editor.cutter.graph.nodes):
-        for body in _BODIES.get(walk.op(node), ()):
-            # A body that never ran may have a fault of its own, but not the user's.
-            if body != editor.bodies_run[node.name] and not is_compiled_only:
-                continue
-            inline: rewire.Edit = partial(bodies.inline_branch, node.name, body)
-            if body == "body":
-                inline = partial(bodies.inline_first_turn, node.name)
-            inlined, old = editor.edited([inline]), {x.name for x in editor.cutter.graph.nodes}
+        for each in _ways_to_inline(editor, node):
+            inlined, old = editor.edited([each]), {x.name for x in editor.cutter.graph.nodes}
             inner = {x.name for x in inlined.model.graph.node} - old
             editor.first([inlined], inner if node.name in editor.best.suspects else ())
+
+
+def _ways_to_inline(editor: Editor, node: NodeProto) -> Iterator[rewire.Edit]:
+    failure = editor.best.trial.failure
+    is_compiled_only = failure is not None and failure.phase != "run"
+    if walk.called(editor.cutter.graph.model, node):
+        yield partial(inline.inline_call, node.name)
+    for body in _BODIES.get(walk.op(node), ()):
+        # A body that never ran may have a fault of its own, but not the user's.
+        if body != editor.bodies_run[node.name] and not is_compiled_only:
+            continue
+        if body == "body":
+            yield partial(inline.inline_first_turn, node.name)
+        else:
+            yield partial(inline.inline_branch, node.name, body)
 
 
 def thin_bodies(editor: Editor) -> None:

@@ -24,7 +24,7 @@ class OutOfPatience(Exception):
 
 class Reducer:
     def __init__(self, start: Fault) -> None:
-        self._target, self._best = start.oracle.session.target, start
+        self._target, self._best, self.start = start.oracle.session.target, start, start
 
     @property
     def best(self) -> Fault:
@@ -87,7 +87,8 @@ class Reducer:
         return (self._if_smaller(self.cut_to(nodes)) for nodes in candidates)
 
     def _if_smaller(self, subgraph: Subgraph) -> Subgraph:
-        return subgraph if subgraph.nodes < self.nodes else _NOTHING
+        has_named = self._best.named_node in (None, *subgraph.nodes)
+        return subgraph if has_named and subgraph.nodes < self.nodes else _NOTHING
 
     def _try(self, subgraph: Subgraph) -> bool:
         if trial := self._best.oracle.failing(subgraph) if subgraph.nodes else None:

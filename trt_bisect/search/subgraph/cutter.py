@@ -1,17 +1,19 @@
 """A model at one sample, and the test cases that can be cut from it."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from trt_bisect.graph import Graph, cut, edit, external, reachable, types
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.judge import ModelValues, Reference
 from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
 from trt_bisect.search.subgraph.ranges import Ranges
+from trt_bisect.search.subgraph.unknown_ops import made_up
 from trt_bisect.tensors import Profile, Tensors, is_float
 
 # A subgraph of a large model holds its own weights if they are this small.
@@ -58,10 +60,26 @@ class Cutter:
         """And those that are computed from weights and shapes."""
         self._values: ModelValues | None = None
         self._gaps: list[ReferenceGap] = []
+        self.removed: frozenset[int] = frozenset()
+        """The nodes that are known to fail, which no subgraph should take back in."""
+        self.guessed: set[str] = set()
+        """With nodes removed, the tensors whose type or shape is not known."""
+        self.holders: dict[str, NodeProto] = {}
+        """For nodes that were taken out of a body or a function, the user's node that held each."""
 
     @classmethod
     def of(cls, test_case: TestCase, reference: Reference) -> "Cutter":
         return cls(Graph(test_case.model), test_case.inputs, test_case.profiles, reference)
+
+    def without(self, nodes: Iterable[int]) -> "Cutter":
+        """For finding failures behind those nodes."""
+        behind = copy.copy(self)
+        behind.removed = self.removed.union(nodes)
+        if not self.removed:
+            behind._values, behind.guessed = made_up(self.values, self.gaps)
+            if behind._values is not self._values:
+                vars(behind).pop("ranges", None)
+        return behind
 
     @property
     def values(self) -> ModelValues:
@@ -100,7 +118,11 @@ class Cutter:
     def with_support(self, nodes: Iterable[int]) -> set[int]:
         """The nodes, and those that prepare their weights and shapes."""
         graph, free = self.graph, self.data_free
-        return reachable(nodes, lambda i: graph.producers(free.intersection(graph.reads[i])))
+
+        def support(index: int) -> set[int]:
+            return set(graph.producers(free.intersection(graph.reads[index]))) - self.removed
+
+        return reachable(nodes, support)
 
     def runnable(self, nodes: Iterable[int]) -> Subgraph:
         """The nodes, with all that they need."""
@@ -174,8 +196,12 @@ class Cutter:
         return kind is not None and kind.element not in types.PORTABLE_TYPES
 
     def _is_qdq(self, name: str) -> bool:
-        sources = map(self.graph.op, self.graph.producers([name]))
-        return any(op.endswith("QuantizeLinear") for op in sources)
+        """Whether it lies between a Q and its DQ. DynamicQuantizeLinear makes no such pair."""
+        sources = self.graph.producers([name])
+        if not self.removed.isdisjoint([*sources, *self.graph.consumers.get(name, ())]):
+            return False
+        ops = map(self.graph.op, sources)
+        return any(op.endswith("QuantizeLinear") and "Dynamic" not in op for op in ops)
 
     def _inseparable_parents(self, index: int) -> list[int]:
         return self.graph.producers(filter(self._cannot_enter, self.graph.reads[index]))

@@ -1,5 +1,6 @@
 """The cheap changes that may avoid a fault, in the order in which a user would want them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ _MARK_RADII = (1, 3)
 def changes(fault: Fault) -> Iterator[Change]:
     if fault.verdict == "undefined":
         return other_settings(fault)
+    if fault.cutter.holders:  # No edit of the main graph reaches its nodes.
+        return itertools.chain(other_settings(fault), new_profile(fault))
     kinds = fold_constants, mark_one_tensor, mark_around, keep_in_fp32, other_settings, new_profile
     return (change for kind in kinds for change in kind(fault))
 
@@ -27,7 +30,7 @@ def apply(change: Change, oracle: Oracle, test_case: TestCase) -> tuple[TestCase
     cutter, model, options = oracle.cutter, test_case.model, dict(change.options)
     capabilities = oracle.session.target.capabilities
     written = {name for node in model.graph.node for name in node.output}
-    if folded := sorted(change.folded & written):
+    if folded := sorted(n for n in change.folded & written if n in cutter.values):
         model = patch.fold(model, {name: cutter.values.typed(name) for name in folded})
     if change.widened and _has_narrow_types(cutter, change.widened):
         model = patch.in_fp32(model, change.widened, cutter.values.types)

@@ -93,7 +93,7 @@ class _Search:
 
     def _surroundings(self, fault: Fault) -> TestCase | None:
         """A wider subgraph that has the fault too, if the model is much larger still."""
-        cutter, graph, near = self._cutter, self._cutter.graph, set(fault.nodes)
+        cutter, graph, near = fault.cutter, fault.cutter.graph, set(fault.nodes)
         for _ in range(_RADIUS):
             near.update(cutter.main_nodes(graph.neighbours(cutter.main_nodes(near))))
         wider, most = cutter.runnable(near), _LARGEST_SURROUNDINGS * len(graph.nodes)

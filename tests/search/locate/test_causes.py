@@ -1,0 +1,125 @@
+"""Every blocker at once, grouped by cause, and none that our own cut made."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import bisect_case, chain, locate, normal, parse, text
+from tests.targets import Planted, refuse
+
+
+def listed(report):
+    return [cause.nodes for cause in report.causes]
+
+
+@pytest.fixture
+def rtx_1_7(rtx):
+    if not rtx.startswith("TensorRT-RTX 1.7"):
+        pytest.skip(f"not known to be refused by {rtx}")
+
+
+def test_two_causes_at_nine_nodes_each(rtx_1_7):
+    report = bisect_case("many_blockers", workaround=False)
+    assert listed(report) == [[f"{x}{n}" for n in range(9)] for x in ("antialias", "scatter")]
+    assert [cause.finding for cause in report.causes] == report.findings
+    assert report.is_complete and report.builds <= 20
+    assert text(report).startswith("fails: 2 causes at 18 nodes stop this model on TensorRT.")
+    assert "9 ScatterND nodes, while parsing" in report.causes[1].summary
+    page = report._repr_html_()
+    assert page.index("2 causes at 18 nodes") < page.index("cannot parse the model")
+    data = json.loads(report.to_json())
+    assert [x["nodes"] for x in data["causes"]] == listed(report) and data["is_complete"]
+
+
+def test_a_search_that_is_stopped_is_not_complete(rtx_1_7):
+    assert not bisect_case("many_blockers", max_builds=4).is_complete
+
+
+def test_dynamic_quantisation_is_two_causes_that_need_nothing_else(rtx_1_7):
+    report = bisect_case("dynamic_quantisation", workaround=False)
+    assert listed(report) == [[f"{x}{n}" for n in range(4)] for x in ("quantise", "matmul")]
+    assert [each.needs for each in report.findings] == [(), ()]
+
+
+def test_a_type_that_our_cut_guessed_makes_no_finding(rtx_1_7):
+    report = bisect_case("int4_qmoe", workaround=False)
+    assert (listed(report), report.is_complete) == ([["moe"]], False)
+    assert "The rest was not checked in full: 1 of its nodes, from 'skip' on" in text(report)
+
+
+def test_refusals_that_the_parser_gives_one_at_a_time_take_few_builds(rtx_1_7):
+    lines = (f"a{n} = Sin(x) z{n} = NonZero(a{n})" for n in range(30))
+    results = ", ".join(f"int64[1, n{n}] z{n}" for n in range(30))
+    report = locate(parse(f"(float[6] x) => ({results}) {{ {' '.join(lines)} }}"))
+    assert (listed(report), report.is_complete) == ([[f"Z{n}" for n in range(30)]], True)
+    assert report.builds <= 10
+
+
+def test_each_half_of_a_refused_pair_is_listed(rtx_1_7):
+    pairs = (
+        f"q{n} = QuantizeLinear(r{n}, s, z) d{n} = DequantizeLinear(q{n}, s, z)"
+        f" r{n + 1} = Sin(d{n})"
+        for n in range(3)
+    )
+    graph = f"(float[2, 8] r0) => (float[2, 8] r3) {{ {' '.join(pairs)} }}"
+    report = locate(parse(graph, s=np.float32(0.1), z=np.int8(3)))
+    assert listed(report) == [["Q0", "Q1", "Q2"], ["D0", "D1", "D2"]], report
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_the_search_goes_on_behind_ops_that_neither_side_knows(rtx_1_7, is_declared):
+    model = parse(
+        """(float[2, 8] x) => (float[n] u, int64[2, m] z) { p = local.Swirl(x) a = Sin(p)
+        z = NonZero(a) q = local.Twirl(a) r = local.Swirl(q) u = Unique(r) }"""
+    )
+    for name in "pqr" if is_declared else "":
+        model.graph.value_info.append(helper.make_tensor_value_info(name, 1, [2, 8]))
+    report = locate(model)
+    # With its operand's type unknown, only the op itself can be held against a node.
+    behind = [["Z"]] if is_declared else []
+    assert listed(report) == [["P", "R"], *behind, ["Q"], ["U"]], report
+    assert report.is_complete == is_declared
+    assert all(not each.needs for each in report.findings)
+
+
+def test_a_build_failure_behind_the_parsers_comes_second(rtx_1_7):
+    model = parse(
+        """(float[5000] x) => (float[4000] v, float[n] u) { v, i = TopK(x, k) u = Unique(x) }""",
+        k=[4000],
+    )
+    report = locate(model)
+    assert [(x.stage, x.culprit.name) for x in report.findings] == [("parse", "U"), ("build", "V")]
+
+
+def test_a_refused_node_in_a_function_is_named(rtx_1_7):
+    function = """<domain: "local", opset_import: ["" : 17]>
+        F (a) => (c) { [negate] t = Neg(a) [unique] c = Unique(t) }"""
+    model = parse("(float[6] x) => (float[n] y) { y = local.F(x) }", functions=function)
+    report = tb.bisect(model, workaround=False)
+    assert listed(report) == [["unique"]] and "inside 'Y' (F)" in text(report)
+
+
+def test_a_further_node_needs_a_build_of_its_own_and_not_only_the_same_op():
+    target = targets.healthy
+    for name in (failing := [f"T{n}" for n in (1, 4, 10, 13, 16, 22, 25)]):
+        target = Planted(name, effect=refuse, base=target)
+    report = locate(chain(27), target=target)
+    assert (listed(report), len(report.findings), report.is_complete) == ([failing], 1, True)
+
+
+def test_wrong_values_at_nodes_alike_are_one_cause():
+    report = locate(chain(6), target=Planted("T1", base=Planted("T2", base=Planted("T4"))))
+    assert (listed(report), len(report.findings)) == ([["T1", "T4"], ["T2"]], 3)
+    assert report.is_complete and text(report).startswith("wrong: 2 causes at 3 nodes")
+
+
+def test_what_is_complete():
+    x = normal(2, 8)
+    healthy = tb.bisect(chain(), x, target=targets.healthy)
+    assert (healthy.causes, healthy.is_complete) == ([], True)
+    assert not tb.compare(chain(), x, outputs={"t3": x}).is_complete
+    assert not tb.bisect(chain(), x * np.nan, target=targets.healthy).is_complete

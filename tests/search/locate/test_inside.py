@@ -1,0 +1,123 @@
+"""Nodes in functions, Ifs and Loops are checked as closely as those of the main graph."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import locate, node_names, normal, parse, text
+from trt_bisect.graph import Graph, inline, walk
+
+HALF, SHAPE = np.float16, "float16[8, 64]"
+X = normal(8, 64).astype(HALF)
+LAYERS = "[inner] m = MatMul({}, w) t = Tanh(m) " + " ".join(
+    f"m{n} = MatMul({f't{n - 1}' if n else 't'}, v) t{n} = Tanh(m{n})" for n in range(6)
+)
+LOOP = """{results} = Loop(turns, yes, {start}) <body = b (int64 i, bool go, {shape} h)
+    => (bool on, {shape} t5 {scanned}) {{ on = Identity(go) {layers} {extra} }}>"""
+
+
+def loop(results="z", start="x", scanned="", extra=""):
+    parts = {"results": results, "start": start, "scanned": scanned, "extra": extra}
+    layers = LAYERS.format("h").replace("m0 = MatMul(t,", "s = Add(t, x) m0 = MatMul(s,")
+    return LOOP.format(shape=SHAPE, layers=layers, **parts)
+
+
+BRANCH = f"""z = If(yes) <then_branch = a () => ({SHAPE} t5) {{ {LAYERS.format("x")} }},
+    else_branch = b () => ({SHAPE} n) {{ n = Neg(x) }}>"""
+FUNCTIONS = f"""
+    <domain: "local", opset_import: ["" : 17]> Block (u, w, v) => (t5) {{ {LAYERS.format("u")} }}
+    <domain: "local", opset_import: ["" : 17, "local" : 1]>
+    Outer (u, w, v) => (o) {{ r = Relu(u) o = local.Block(r, w, v) }}"""
+HOLDERS = {
+    "function": "z = local.Block(x, w, v)",
+    "nested functions": "z = local.Outer(x, w, v)",
+    "if": BRANCH,
+    "loop": loop(),
+    "loop from zeros": loop(start="zeros"),
+    "loop with a scan output": loop("z, all", "x", f", {SHAPE} seen", "seen = Neg(t5)"),
+}
+
+
+def model_with(holder, turns=30):
+    w, v = ((normal(64, 64, seed=n) / 6).astype(HALF) for n in (1, 2))
+    graph = f"({SHAPE} x) => ({SHAPE} y) {{ {holder} y = Neg(z) }}"
+    weights = {"w": w, "v": v, "turns": np.int64(turns), "yes": True, "zeros": X * 0}
+    return parse(graph, functions=FUNCTIONS if "local." in holder else "", **weights)
+
+
+def off_by(factor):
+    """Wherever the node named "inner" is."""
+
+    def target(model, inputs, profile):
+        for scope in (*walk.every_graph(model), *model.functions):
+            for position, node in enumerate(list(scope.node)):
+                if node.name == "inner":
+                    result, node.output[0] = node.output[0], "true"
+                    scale = numpy_helper.from_array(np.array(factor, HALF))
+                    scope.node.insert(
+                        position + 1, helper.make_node("Mul", ["true", "k"], [result])
+                    )
+                    scope.node.insert(0, helper.make_node("Constant", [], ["k"], value=scale))
+        return targets.healthy(model, inputs, profile)
+
+    return target
+
+
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_small_error_inside_is_traced_to_the_inner_node(holder):
+    report = locate(model_with(holder), X, target=off_by(1.02))
+    assert (report.verdict, report.culprit.name, node_names(report)) == (
+        "wrong",
+        "inner",
+        ["inner"],
+    )
+    assert [cause.nodes for cause in report.causes] == [["inner"]]
+    assert json.loads(report.to_json())["findings"][0]["inside"]["name"] == "Z"
+    assert "at 'inner' (MatMul), inside 'Z'" in text(report)
+
+
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_healthy_one_is_a_match(holder):
+    report = tb.bisect(model_with(holder, turns=3), X, target=targets.healthy)
+    assert (report.verdict, report.is_complete) == ("match", True), report
+
+
+def test_a_large_error_is_traced_too_and_reduced():
+    report = tb.bisect(model_with(HOLDERS["function"]), X, target=off_by(-3))
+    assert [each.culprit.name for each in report.findings] == ["inner"]
+    assert not report.reproducer.model.functions and report.findings[0].is_minimal
+
+
+def test_a_fault_that_only_inlining_brings_out_does_not_count():
+    def target(model, inputs, profile):
+        spoilt = off_by(-3) if targets.find(model, "inner") else targets.healthy
+        return spoilt(model, inputs, profile)
+
+    assert tb.bisect(model_with(HOLDERS["if"]), X, target=target).verdict == "match"
+
+
+def test_a_scan_is_said_to_be_checked_as_a_whole():
+    model = parse(
+        """(float[4, 8] x) => (float[4, 8] y) { y = Scan<num_scan_inputs=1,
+        body = b (float[8] row) => (float[8] o) { o = Tanh(row) }>(x) }"""
+    )
+    report = tb.bisect(model, target=targets.healthy)
+    assert (report.verdict, report.is_complete) == ("match", False)
+    assert "inside ['Y'] were checked only together" in text(report)
+
+
+@pytest.mark.parametrize("turns", [1, 2, 5])
+def test_peeling_the_last_turn_changes_no_result(turns):
+    model = model_with(HOLDERS["loop with a scan output"], turns)
+    model.graph.output.append(helper.make_tensor_value_info("all", 10, ["n", 8, 64]))
+    expected = targets.healthy(model, {"x": X}, None)
+    (numbers,) = targets.healthy(inline.count_turns(Graph(model), 0), {"x": X}, None).values()
+    inline.peel_last_turn("Z", len(numbers), model)
+    onnx.checker.check_model(model, full_check=True)
+    actual = targets.healthy(model, {"x": X}, None)
+    assert all(np.allclose(x, actual[name], atol=0.01) for name, x in expected.items())

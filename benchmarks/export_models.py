@@ -65,11 +65,17 @@ def text_model(name, tokens):
 def export(folder, tokens, name):
     import torch
 
-    warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(2)
+    save_cases(folder, name, *(text_model(name, tokens) if name in TEXT else vision_model(name)))
+
+
+def save_cases(folder, name, model, inputs, outputs=("output",)):
+    """One in FP32, and one in FP16."""
+    import torch
+
+    warnings.simplefilter("ignore")
     torch.backends.mha.set_fastpath_enabled(False)
-    model, inputs = text_model(name, tokens) if name in TEXT else vision_model(name)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for suffix, dtype in (("fp32", torch.float32), ("fp16", torch.float16)):
         case = folder / f"{name}_{suffix}"
@@ -81,7 +87,7 @@ def export(folder, tokens, name):
             tuple(x.to(device) for x in typed.values()),
             case / "model.onnx",
             input_names=list(typed),
-            output_names=["output"],
+            output_names=list(outputs),
             opset_version=17,
             dynamo=False,
         )

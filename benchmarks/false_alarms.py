@@ -12,12 +12,14 @@ import argparse
 import json
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from trt_bisect.backends.evaluator import Evaluator
+from trt_bisect.backends.stand_in import WithStandIn
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
@@ -32,21 +34,30 @@ TIMEOUT = 60
 ONLY_LOCATE = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
+class KeptWorkers:
+    """The search of `tb.bisect`, with the same workers for one model after another."""
+
+    def __init__(self, stack, timeout=TIMEOUT):
+        self.backend = tb.TensorRT()
+        self.target = stack.enter_context(Runner(self.backend, timeout))
+        self._first = stack.enter_context(Runner(WithStandIn()))
+        self._second = stack.enter_context(Runner(Evaluator(), TIMEOUT))
+
+    def locate(self, case):
+        target, before = self.target, self.target.builds
+        references = Reference(self._first), SecondOpinion(self._second)
+        result = search(Session(case, target, *references, Tolerance(), ONLY_LOCATE))
+        counts = Counts(target.counts.sizes[before:])
+        started = target.as_started, self._first.as_started
+        return tb.Report(result, case, Sides(*started, counts, self.backend, target.timeout))
+
+
 def run_seeds(seeds, save):
-    backend, reports = tb.TensorRT(), []
-    with (
-        Runner(backend, TIMEOUT) as target,
-        Runner(tb.OnnxRuntime()) as first,
-        Runner(Evaluator(), TIMEOUT) as second,
-    ):
-        references = Reference(first), SecondOpinion(second)
-        for seed in seeds:
-            case, before = load_case(*random_graph(seed, dynamic=seed % 4 == 3)), target.builds
-            result = search(Session(case, target, *references, Tolerance(), ONLY_LOCATE))
-            counts = Counts(target.counts.sizes[before:])
-            sides = Sides(target.as_started, first.as_started, counts, backend, TIMEOUT)
-            reports.append(shown(seed, tb.Report(result, case, sides), save))
-    return reports
+    with ExitStack() as stack:
+        workers = KeptWorkers(stack)
+        cases = (load_case(*random_graph(seed, dynamic=seed % 4 == 3)) for seed in seeds)
+        reports = zip(seeds, map(workers.locate, cases), strict=True)
+        return [shown(seed, report, save) for seed, report in reports]
 
 
 def shown(seed, report, save):

@@ -23,11 +23,11 @@ def failure(parser: Any) -> RuntimeFailure:
 def survey(model: bytes, parse: Callable[[bytes], Any]) -> None:
     """Parse again without the refused nodes and what follows them, until no more are named.
 
-    `parse` returns its parser. Raises RuntimeFailure if any node was named.
+    `parse` returns its parser. Raises RuntimeFailure if the model does not parse.
     """
     graph = Graph(ModelProto.FromString(model))
     left, found = list(range(len(graph.nodes))), list[Refusal]()
-    while left and (named := _refusals(parse(model))):
+    while left and (named := _refusals(parser := parse(model))):
         found += (each._replace(node=left[each.node]) for each in named)
         gone = graph.descendants(each.node for each in found)
         left = [index for index in left if index not in gone]
@@ -35,6 +35,8 @@ def survey(model: bytes, parse: Callable[[bytes], Any]) -> None:
         model = cut.extract(graph, left, list(graph.inputs.values()), outputs).SerializeToString()
     if found:
         raise RuntimeFailure(found[0].message, found[0].node, found)
+    if left and parser.num_errors:
+        raise failure(parser)
 
 
 def _refusals(parser: Any) -> list[Refusal]:

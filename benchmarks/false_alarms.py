@@ -37,9 +37,9 @@ ONLY_LOCATE = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, 
 class KeptWorkers:
     """The search of `tb.bisect`, with the same workers for one model after another."""
 
-    def __init__(self, stack, timeout=TIMEOUT):
+    def __init__(self, stack, runner=Runner):
         self.backend = tb.TensorRT()
-        self.target = stack.enter_context(Runner(self.backend, timeout))
+        self.target = stack.enter_context(runner(self.backend, TIMEOUT))
         self._first = stack.enter_context(Runner(WithStandIn()))
         self._second = stack.enter_context(Runner(Evaluator(), TIMEOUT))
 

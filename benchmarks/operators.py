@@ -1,11 +1,12 @@
 """Bisect ONNX's own operator tests on the installed TensorRT, and hold the verdicts to them.
 
 Each test's expected values and tolerance say whether TensorRT differs. The search sees neither.
-A test that does not parse is tried again with its later inputs as weights.
+A test that fails is tried again with its later inputs as weights.
 """
 
 import argparse
 import fnmatch
+import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -18,37 +19,57 @@ from benchmarks.false_alarms import KeptWorkers
 from benchmarks.operator_tests import operator_tests
 from trt_bisect.judge.difference import distance, relative_gap
 from trt_bisect.loading.case import load_case
+from trt_bisect.trials.runner import Runner
 
-TIMEOUT = 15
+TIMEOUT = 30
 AGREES, DIFFERS = "gives the expected values", "differs"
 ALARMS = ("wrong", "overflow", "undefined", "rounding")
 MOST_NAMED = 30
 
 
+class Refused(Exception):
+    """Holds the stage."""
+
+
+class Target(Runner):
+    """Can end a search whose first build fails. Such a search takes many new workers."""
+
+    stops_at_failure = False
+
+    def outcome(self, build):
+        stops, self.stops_at_failure = self.stops_at_failure, False
+        if (outcome := super().outcome(build)).failure and stops:
+            raise Refused(outcome.failure.stage)
+        return outcome
+
+
 @cache
 def workers():
-    return KeptWorkers(ExitStack(), TIMEOUT)  # They end with this process.
+    kept = KeptWorkers(ExitStack(), Target)  # They end with this process.
+    kept.target.timeout = TIMEOUT
+    return kept
 
 
-def parses(case):
-    target = workers().target
-    return not target.outcome(target.submit(case.graph.model, [], survey=True)).failure
+def locate(test, searches_failures):
+    workers().target.stops_at_failure = not searches_failures
+    return workers().locate(load_case(test.model, test.inputs or None))
 
 
-def run_test(test, searches_refused):
+def run_test(test, searches_failures):
     """Its name, what TensorRT does, the verdict, and the largest relative error."""
     try:
-        case = load_case(test.model, test.inputs or None)
-        if not (is_parsed := parses(case)) and len(test.inputs) > 1:
-            test = test.with_weights()
-            is_parsed = parses(case := load_case(test.model, test.inputs))
-        if not is_parsed and not searches_refused:
-            return test.name, "does not parse it", "not searched", 0.0
-        report = workers().locate(case)
+        try:
+            report = locate(test, searches_failures and len(test.inputs) < 2)
+        except Refused as stage:
+            if len(test.inputs) < 2 or (str(stage) == "timeout" and not searches_failures):
+                raise
+            report = locate(test := test.with_weights(), searches_failures)
+    except Refused as stage:
+        return test.name, f"fails ({stage})", "not searched", 0.0
     except tb.BisectError as error:
         return test.name, "not tried", str(error).split(". ")[-1], 0.0
     if report.verdict == "fails":
-        return test.name, "fails", f"fails ({report.stage})", 0.0
+        return test.name, f"fails ({report.stage})", "fails", 0.0
     actual = {name: report._tensors._outputs.get(name) for name in test.expected}
     if any(array is None for array in actual.values()):
         return test.name, "gives no values", report.verdict, 0.0
@@ -68,15 +89,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="glob patterns; default: all")
     parser.add_argument("--jobs", type=int, default=1, help="tests to run at once")
-    parser.add_argument("--refused", action="store_true", help="search those that do not parse too")
+    parser.add_argument("--failures", action="store_true", help="search those that fail too")
     args = parser.parse_args()
     tests, others = operator_tests()
     tests = [x for x in tests if any(fnmatch.fnmatch(x.name, each) for each in args.names)]
     groups = defaultdict(dict)
     with ProcessPoolExecutor(args.jobs) as pool:
-        run = partial(run_test, searches_refused=args.refused)
+        run = partial(run_test, searches_failures=args.failures)
         for name, what, verdict, error in pool.map(run, tests):
             groups[what, verdict][name] = error
+            print(name, what, verdict, f"{error:.2g}", sep="; ", file=sys.stderr, flush=True)
     print(f"{len(tests)} tests, and {others} more with inputs or outputs that are no tensors.\n")
     print("| TensorRT | Verdict | Tests | Which, with the relative error |\n|---|---|---|---|")
     for (what, verdict), errors in sorted(groups.items()):

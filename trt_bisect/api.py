@@ -341,5 +341,5 @@ def _on_reference(reference: Reference, evaluator: SecondOpinion | None) -> Iter
             "ONNX Runtime is not installed, so ONNX's own evaluator is the reference. It is slow: "
             "install onnxruntime or onnxruntime-gpu."
         )
-    if reference.refusal:
-        yield reasons.stood_in(reference.refusal)
+    if reference.stand_in_reason:
+        yield reasons.stood_in(reference.stand_in_reason)

@@ -80,6 +80,26 @@ def test_runs_that_differ_by_rounding_are_a_match():
     assert report.verdict == "match" and "changed" not in text(report)
 
 
+def test_a_large_harmless_change_in_one_output_hides_none_in_another():
+    runs = iter([{"index": 90, "y": 1.0}, {"index": 0, "y": 1.5}])
+    first = {"index": np.array(0), "y": np.array(1.0)}
+    found = reruns.rerun(
+        lambda: {n: np.array(x) for n, x in next(runs).items()}, first, range(3, 4), 0
+    )
+    assert found.furthest == {"index": 90, "y": 1.5}
+
+
+def test_a_tolerance_is_held_against_the_worst_run():
+    calls = itertools.count()
+
+    def target(model, inputs, profile):
+        factor = np.float32(1 if next(calls) == 7 else 1.0002)
+        return {name: x * factor for name, x in targets.healthy(model, inputs, profile).items()}
+
+    coarse = targets.Compiled(target, precision="fp16")
+    assert tb.bisect(chain(), X, target=coarse, rtol=1e-5).verdict == "rounding"
+
+
 def test_the_cache_keeps_the_run_that_differed(tmp_path):
     options = {"target": Runner(three_in_ten(0)), "cache": tmp_path}
     assert [tb.bisect(chain(), X, **options).verdict for _ in range(2)] == ["wrong"] * 2

@@ -21,6 +21,8 @@ from trt_bisect.tensors import Array, Tensors
 
 _Step: TypeAlias = Callable[[dict[str, Any]], list[Any]]
 
+# The evaluator ignores most of their attributes, so it never gets these.
+_RECURRENT = ("GRU", "LSTM", "RNN")
 # ONNX Runtime cannot hand these to NumPy.
 _OPAQUE = re.compile(r"float[48]|int[24]\b|bfloat16")
 
@@ -90,7 +92,9 @@ class _NodeByNode:
         return model, feeds
 
     def _step(self, model: ModelProto) -> _Step:
-        refusals = []
+        node, refusals = model.graph.node[0], []
+        if walk.op(node) in _RECURRENT and walk.attribute(node, "layout"):
+            return self._batch_first(model)
         for each in (model, _at_oldest_opset(model)):
             try:
                 session = self._runtime._session(Job(each.SerializeToString(), [], []), threads=1)
@@ -100,7 +104,21 @@ class _NodeByNode:
             ends = (*session.get_inputs(), *session.get_outputs())
             if not any(_OPAQUE.search(end.type) for end in ends):
                 return lambda feeds: session.run(None, feeds)
+        if any(walk.op(each) in _RECURRENT for each in walk.every_node(model)):
+            raise RuntimeFailure("".join(refusals[:1]))
         return lambda feeds: _evaluate(model, feeds, "".join(refusals[:1]))
+
+    def _batch_first(self, model: ModelProto) -> _Step:
+        """Swap the axes around a node with the usual layout."""
+        node = model.graph.node[0]
+        next(each for each in node.attribute if each.name == "layout").i = 0
+        step, swapped = self._step(model), {node.input[0], *node.input[5:7]}
+
+        def run(feeds: dict[str, Any]) -> list[Any]:
+            results = step({n: x.swapaxes(0, 1) if n in swapped else x for n, x in feeds.items()})
+            return [np.moveaxis(each, -2, 0) for each in results]
+
+        return run
 
 
 def _evaluate(model: ModelProto, feeds: dict[str, Any], refusal: str) -> list[Any]:

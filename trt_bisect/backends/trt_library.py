@@ -134,7 +134,7 @@ class Library:
         network, parser, is_parsed = self._parse(job, model)
         if not is_parsed:
             raise (
-                trt_parser.failure(parser)
+                trt_parser.failure(parser, graph.node)
                 if parser.num_errors
                 else self._failure("the parser gave no reason")
             )

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from onnx import (
@@ -21,6 +20,7 @@ from trt_bisect.tensors import Array
 
 _NUMBERED = re.compile(r"__\d+$")  # As ONNX's inliner leaves a name.
 _FIRST_OPSET_WITH_AXES_INPUT = 13
+_GLUE = "Added by trt_bisect."
 
 
 def body_run(node: NodeProto, values: Mapping[str, Array]) -> str | None:
@@ -75,47 +75,69 @@ def inline_call(name: str, model: ModelProto, *, keep_names: bool = False) -> No
     _splice(model, node, body, {}, skipped_outputs=0, keep_names=keep_names)
 
 
-def peel_last_turn(name: str, turns: int, model: ModelProto) -> None:
-    """Let the Loop of that name, which makes so many turns, stop one short. The last follows it."""
+def peel_turn(name: str, turn: int, turns: int, model: ModelProto) -> None:
+    """Split the Loop of that name, which makes so many turns, around one of them, from 0."""
     node, graph = _find(model, name), model.graph
     assert node
     prefix, body = edit.unused_prefix(model, "turn"), GraphProto()
     body.CopyFrom(walk.attribute(node, "body"))
-    results, carried = list(node.output), len(node.input) - 2
-    before, last = ([f"{prefix}{x}{n}" for n in range(len(results))] for x in ("before", "last"))
-    starts = {"count": np.array(turns - 1), "axes": np.array([0])}
-    for key, value, first in zip(
-        ("number", "goes_on"), body.input, (turns - 1, True), strict=False
-    ):
+    carried, slots = len(node.input) - 2, range(len(body.output) - 1)
+    before, during, after = ([f"{prefix}{x}/{n}" for n in slots] for x in ("before", "at", "after"))
+    numbers = {"before": turn, "after": turns - turn - 1, "offset": turn + 1, "axes": [0]}
+    starts = {key: np.array(value) for key, value in numbers.items()}
+    for key, value, first in zip(("number", "goes_on"), body.input, (turn, True), strict=False):
         starts[key] = np.array(first, ndmin=len(value.type.tensor_type.shape.dim))
     graph.initializer.extend(numpy_helper.from_array(x, prefix + n) for n, x in starts.items())
-    earlier, following = NodeProto(), []
-    earlier.CopyFrom(node)
-    earlier.input[0], earlier.output[:] = prefix + "count", before
-    for slot, result in enumerate(results):
-        parts = [last[slot]]
-        if slot >= carried:
-            unsqueeze = helper.make_node("Unsqueeze", parts, [f"{last[slot]}/stacked"], last[slot])
-            if walk.opset(model) < _FIRST_OPSET_WITH_AXES_INPUT:
-                unsqueeze.attribute.append(helper.make_attribute("axes", [0]))
-            else:
-                unsqueeze.input.append(prefix + "axes")
-            following.append(unsqueeze)
-            parts = [*([before[slot]] if turns > 1 else []), *unsqueeze.output]
-        axis: dict[str, Any] = {"axis": 0} if len(parts) > 1 else {}
-        op = "Concat" if axis else "Identity"
-        following += (
-            [helper.make_node(op, parts, [result], prefix + result, **axis)] if result else []
-        )
-    state = before[:carried] if turns > 1 else node.input[2:]
-    operands = [prefix + "number", prefix + "goes_on", *state]
-    node.output[:], position = last, list(graph.node).index(node)
-    for offset, each in enumerate(following, 1):
-        graph.node.insert(position + offset, each)
-    if turns > 1:
-        graph.node.insert(position, earlier)
+    earlier = [_loop(node, prefix + "before", node.input[2:], before)] if turn else []
+    later = [_loop(node, prefix + "after", during[:carried], after)] if numbers["after"] else []
+    for loop in later:
+        loop.name = prefix + "after"
+        _count_from(prefix + "offset", next(walk.bodies(loop)))
+    joins = []
+    for slot, result in enumerate(node.output):
+        if result and slot < carried:
+            source = (after if later else during)[slot]
+            joins.append(helper.make_node("Identity", [source], [result], prefix + result))
+        elif result:
+            joins.append(_with_first_axis(during[slot], prefix + "axes", walk.opset(model)))
+            parts = [*[before[slot]] * len(earlier), *joins[-1].output, *[after[slot]] * len(later)]
+            joins.append(helper.make_node("Concat", parts, [result], prefix + result, axis=0))
+    operands = [
+        prefix + "number",
+        prefix + "goes_on",
+        *(before[:carried] if turn else node.input[2:]),
+    ]
+    node.output[:], position = during, list(graph.node).index(node)
+    for each in reversed([*later, *joins]):
+        each.doc_string = _GLUE
+        graph.node.insert(position + 1, each)
+    for each in earlier:
+        graph.node.insert(position, each)
     renames = dict(zip((value.name for value in body.input), operands, strict=True))
     _splice(model, node, body, renames, skipped_outputs=1, keep_names=True)
+
+
+def _loop(like: NodeProto, turns: str, state: Sequence[str], results: Sequence[str]) -> NodeProto:
+    loop = NodeProto()
+    loop.CopyFrom(like)
+    loop.input[:], loop.output[:] = [turns, like.input[1], *state], results
+    return loop
+
+
+def _count_from(offset: str, body: GraphProto) -> None:
+    number, body.input[0].name = body.input[0].name, f"{offset}/from_0"
+    body.node.insert(0, helper.make_node("Add", [body.input[0].name, offset], [number]))
+
+
+def _with_first_axis(name: str, axes: str, opset: int) -> NodeProto:
+    if opset < _FIRST_OPSET_WITH_AXES_INPUT:
+        return helper.make_node("Unsqueeze", [name], [f"{name}/stacked"], name, axes=[0])
+    return helper.make_node("Unsqueeze", [name, axes], [f"{name}/stacked"], name)
+
+
+def is_glue(node: NodeProto) -> bool:
+    """Whether inlining made it, to join the user's nodes."""
+    return node.doc_string == _GLUE
 
 
 def count_turns(graph: Graph, index: int) -> ModelProto:
@@ -159,7 +181,9 @@ def _splice(
         weight.name = renames.get(weight.name, weight.name)
     results = [renames.get(value.name, value.name) for value in body.output[skipped_outputs:]]
     replaced = [(old, new) for old, new in zip(node.output, results, strict=False) if old]
-    copies = [helper.make_node("Identity", [new], [old], prefix + old) for old, new in replaced]
+    copies = [
+        helper.make_node("Identity", [new], [old], prefix + old, _GLUE) for old, new in replaced
+    ]
     nodes = [*before, *body.node, *(copies if keep_names else ()), *after]
     graph.initializer.extend(body.initializer)
     del graph.node[:]
@@ -171,5 +195,6 @@ def _splice(
 def _name_apart(nodes: Sequence[NodeProto], parent: str, taken: set[str]) -> None:
     for position, node in enumerate(nodes):
         if not node.name or node.name in taken:
-            node.name = f"{parent}/{node.name or node.op_type}_{position}"
+            plain = f"{parent}/{node.name or node.op_type}"
+            node.name = plain if node.name and plain not in taken else f"{plain}_{position}"
         taken.add(node.name)

@@ -21,7 +21,7 @@ class ReferenceFailed(Exception):
 class Reference:
     def __init__(self, runner: Runner, memory: MemoryLimit | None = None) -> None:
         self.runner, self.memory = runner, memory or MemoryLimit()
-        self.refusal: str | None = None
+        self.stand_in_reason: str | None = None
         """What the runtime refused, if ONNX's evaluator has stood in for it."""
 
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
@@ -82,8 +82,8 @@ class Reference:
         return values
 
     def _look_for_stand_in(self, outcome: Outcome) -> None:
-        if not self.refusal and (said := outcome.log.partition(STOOD_IN)[2]):
-            self.refusal = said.splitlines()[0]
+        if not self.stand_in_reason and (said := outcome.log.partition(STOOD_IN)[2]):
+            self.stand_in_reason = said.splitlines()[0]
 
 
 def _feeds_and_profiles(

@@ -38,7 +38,7 @@ class SecondOpinion(Reference):
         self, bound: ErrorBound, actual: Tensors, wrong: Sequence[str]
     ) -> Literal["expected", "actual", "neither"] | None:
         """Whose result the evaluator gives. None if it cannot say, or gave the expected one."""
-        if bound.reference.refusal:
+        if bound.reference.stand_in_reason:
             return None
         try:
             second = self.run(bound.model, bound.inputs)

@@ -24,7 +24,7 @@ def summary(group: Sequence[Diagnosis], target: str) -> str:
     found = group[0]
     if found.culprit is None:
         return words.headline(found, target)
-    where = words.count(len(nodes(group)), f"{found.culprit.op_type} node")
+    where = f"{found.culprit.op_type}, at {words.count(len(nodes(group)), 'node')}"
     if failure := found.trial.failure if found.trial else None:
         message = " ".join(failure.message.split())
         ending = "..." if len(message) > _LONGEST_MESSAGE else ""

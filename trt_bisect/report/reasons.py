@@ -1,9 +1,14 @@
 """Why no node is blamed, or why a model with no fault is no `match`."""
 
+import re
+import textwrap
+
 from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Obstacle
 from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.search.result import Result
 
+_SOURCE = re.compile(r"\S+\.(?:cc|h):\d+ ")
+_LONGEST_REFUSAL = 500
 DOUBTS = {
     Doubt.STOPPED: "The search was stopped before it had confirmed a node.",
     Doubt.BUILT_ENGINE: "A built engine cannot be cut into subgraphs.",
@@ -97,8 +102,9 @@ def of_result(result: Result, target: str) -> tuple[str, str]:
 
 def stood_in(refusal: str) -> str:
     return (
-        "ONNX Runtime refuses this model, so ONNX's own evaluator stood in for the nodes that it "
-        f"cannot run, and there is no second opinion. ONNX Runtime said: {refusal[-300:]}"
+        "ONNX Runtime refused the model, so it was run node by node. ONNX's own evaluator stood in "
+        "for any node that was still refused, and so gives no second opinion. "
+        f"ONNX Runtime said: {textwrap.shorten(_SOURCE.sub('', refusal), _LONGEST_REFUSAL)}"
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_bisect.tensors import Tensors, cast, identical
+from trt_bisect.tensors import Array, Tensors, cast, identical
 
 # A fault that shows in 3 runs of 10 then escapes less than once in a thousand times.
 MOST_RUNS = 20
@@ -18,29 +18,25 @@ class Reruns(NamedTuple):
     runs: int = 1
     """With the first."""
     furthest: Tensors | None = None
-    """The result that is furthest from the first, if any differs."""
+    """Each output from the run in which it is furthest from the first, if any differs."""
 
 
 def rerun(run: Callable[[], Tensors], first: Tensors, runs: range, seconds: float) -> Reruns:
-    count, furthest, largest, end = 1, None, -1.0, time.monotonic() + seconds
+    count, furthest, largest, end = 1, dict(first), dict[str, float](), time.monotonic() + seconds
     while count < runs.start or (count < runs[-1] and time.monotonic() < end):
-        count, result = count + 1, run()
-        if not identical(first, result) and (gap := _gap(first, result)) > largest:
-            furthest, largest = result, gap
-    return Reruns(count, furthest)
+        count += 1
+        for name, array in run().items():
+            if identical({name: first[name]}, {name: array}):
+                continue
+            if (gap := _gap(first[name], array)) > largest.get(name, -1):
+                furthest[name], largest[name] = array, gap
+    return Reruns(count, furthest if largest else None)
 
 
-def _gap(first: Tensors, other: Tensors) -> float:
-    """The largest change in one element, for the size of its tensor."""
-    gaps = [0.0]
-    for name, array in first.items():
-        if array.shape != other[name].shape or array.dtype.kind in "OSU":
-            gaps.append(0.0 if np.array_equal(array, other[name]) else np.inf)
-            continue
-        with np.errstate(all="ignore"):
-            left, right = (
-                np.nan_to_num(cast(x, np.float64), nan=1e300) for x in (array, other[name])
-            )
-            size = np.abs(left[np.abs(left) < 1e300]).max(initial=0) or 1.0
-            gaps.append(float(np.abs(left - right).max(initial=0) / size))
-    return max(gaps)
+def _gap(first: Array, other: Array) -> float:
+    """The largest change in one element."""
+    if first.shape != other.shape or first.dtype.kind in "OSU":
+        return np.inf
+    left, right = (np.nan_to_num(cast(x, np.float64), nan=1e300) for x in (first, other))
+    with np.errstate(all="ignore"):
+        return float(np.abs(left - right).max(initial=0))

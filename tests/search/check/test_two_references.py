@@ -51,6 +51,28 @@ def test_a_fault_is_found_with_the_stand_in(node):
     assert "evaluator agrees" not in text(report)
 
 
+@pytest.mark.parametrize("more", ["", ", clip=0.5", ', direction="reverse"'])
+def test_a_batch_first_lstm_keeps_its_attributes_and_states(more):
+    def lstm(layout, x, start):
+        node = f'y, h = LSTM<hidden_size=3, layout={layout}{more}>(x, w, r, "", "", start)'
+        weights = {"w": normal(1, 12, 4, seed=1), "r": normal(1, 12, 3, seed=2), "start": start}
+        return parse(f"(float{list(x.shape)} x) => (float[] y, float[] h) {{ {node} }}", **weights)
+
+    start, steps = normal(2, 1, 3), X.swapaxes(0, 1)
+    usual = targets.healthy(lstm(0, steps, start.swapaxes(0, 1)), {"x": steps}, None)
+    outputs = {"y": usual["y"].transpose(2, 0, 1, 3), "h": usual["h"].swapaxes(0, 1)}
+    assert tb.compare(lstm(1, X, start), X, outputs=outputs).verdict == "match"
+
+
+def test_the_evaluator_runs_a_type_that_onnx_runtime_lacks():
+    model = parse(
+        "(double[1, 1, 3] x) => (double[1, 1, 2] y) { y = Conv(x, w) }", w=np.ones((1, 1, 2))
+    )
+    x = np.float64([[[1, 2, 4]]])
+    verdicts = [tb.compare(model, x, outputs={"y": np.float64([[[3, n]]])}).verdict for n in (6, 7)]
+    assert verdicts == ["match", "wrong"]
+
+
 def test_an_opset_that_onnx_runtime_does_not_know():
     model, x = chain(), normal(2, 8)
     outputs = targets.healthy(model, {"x": x}, None)

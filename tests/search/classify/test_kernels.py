@@ -127,6 +127,21 @@ def test_a_sum_or_normalisation_that_overflows_inside(node, shape, result):
     assert compared(model, x, np.full(shape, 7, HALF)).verdict == "wrong"
 
 
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_an_overflow_in_a_normalisation_would_spoil_whole_rows(value):
+    graph = "(float16[4, 768] x) => (float16[4, 768] y) { y = LayerNormalization(x, ones) }"
+    model, x = parse(graph, ones=np.ones(768, HALF)), half(4, 768, scale=10)
+    y = targets.healthy(model, {"x": x}, None)["y"]
+    y[:, -8:] = value
+    assert compared(model, x, y).verdict == "wrong"
+
+
+def test_a_gemm_may_overflow_before_it_scales():
+    q, k = half(8, 64, scale=100), half(64, 8, seed=1, scale=100)
+    model = parse("(float16[8, 64] q) => (float16[8, 8] y) { y = Gemm<alpha=0.01>(q, k) }", k=k)
+    assert compared(model, q, summed_in_fp16(q, k, 16) * HALF(0.01)).verdict == "overflow"
+
+
 def test_overflow_is_seen_with_both_the_fp16_and_the_bf16_flag():
     both = trt_options.arithmetic(tb.TensorRT(fp16=True, bf16=True))
     model = parse("(float[4] x) => (float[4] y) { s = Mul(x, x) y = Sqrt(s) }")

@@ -28,7 +28,7 @@ def test_two_causes_at_nine_nodes_each(rtx_1_7):
     assert [cause.finding for cause in report.causes] == report.findings
     assert report.is_complete and report.builds <= 20
     assert text(report).startswith("fails: 2 causes at 18 nodes stop this model on TensorRT.")
-    assert "9 ScatterND nodes, while parsing" in report.causes[1].summary
+    assert "ScatterND, at 9 nodes, while parsing" in report.causes[1].summary
     page = report._repr_html_()
     assert page.index("2 causes at 18 nodes") < page.index("cannot parse the model")
     data = json.loads(report.to_json())
@@ -70,6 +70,25 @@ def test_each_half_of_a_refused_pair_is_listed(rtx_1_7):
     assert listed(report) == [["Q0", "Q1", "Q2"], ["D0", "D1", "D2"]], report
 
 
+def test_a_sound_dq_behind_a_refused_op_is_not_listed(rtx_1_7):
+    model = parse(
+        """(float[1, 1, 4, 4] x) => (float[1, 1, 4, 4] y) { q = QuantizeLinear(x, s, z)
+        c = QLinearConv(q, s, z, w, s, z, s, z) d = DequantizeLinear(c, s, z) y = Sin(d) }""",
+        s=np.float32(0.1),
+        z=np.uint8(0),
+        w=np.ones((1, 1, 1, 1), np.uint8),
+    )
+    report = locate(model)
+    assert (listed(report), report.findings[0].needs) == ([["C"]], ()), report
+
+
+def test_a_plugin_in_a_function_is_a_failure(rtx_1_7):
+    function = """<domain: "local", opset_import: ["" : 17, "local" : 1]>
+        F (a) => (c) { t = Neg(a) [swirl] c = local.Swirl(t) }"""
+    model = parse("(float[6] x) => (float[6] y) { y = local.F(x) }", functions=function)
+    assert listed(tb.bisect(model, workaround=False)) == [["swirl"]]
+
+
 @pytest.mark.parametrize("is_declared", [False, True])
 def test_the_search_goes_on_behind_ops_that_neither_side_knows(rtx_1_7, is_declared):
     model = parse(
@@ -101,6 +120,7 @@ def test_a_refused_node_in_a_function_is_named(rtx_1_7):
     model = parse("(float[6] x) => (float[n] y) { y = local.F(x) }", functions=function)
     report = tb.bisect(model, workaround=False)
     assert listed(report) == [["unique"]] and "inside 'Y' (F)" in text(report)
+    assert not report.is_complete  # Its other nodes were cut out with it.
 
 
 def test_a_further_node_needs_a_build_of_its_own_and_not_only_the_same_op():
@@ -109,6 +129,20 @@ def test_a_further_node_needs_a_build_of_its_own_and_not_only_the_same_op():
         target = Planted(name, effect=refuse, base=target)
     report = locate(chain(27), target=target)
     assert (listed(report), len(report.findings), report.is_complete) == ([failing], 1, True)
+
+
+def test_a_node_that_fails_only_when_it_is_cut_off_is_not_listed():
+    def target(model, inputs, profile):
+        last = (node for node in model.graph.node if node.output[0] in targets.outputs(model))
+        if any(node.op_type == "Softplus" for node in last):
+            refuse()
+        return targets.healthy(model, inputs, profile)
+
+    model = parse(
+        """(float[8] x) => (float[8] p, float[8] q) { p = Softplus(x) a = Softplus(x) b = Neg(a)
+        c = Softplus(b) d = Neg(c) q = Softplus(d) }"""
+    )
+    assert listed(locate(model, target=target)) == [["P", "Q"]]
 
 
 def test_wrong_values_at_nodes_alike_are_one_cause():

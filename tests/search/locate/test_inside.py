@@ -111,13 +111,29 @@ def test_a_scan_is_said_to_be_checked_as_a_whole():
     assert "inside ['Y'] were checked only together" in text(report)
 
 
-@pytest.mark.parametrize("turns", [1, 2, 5])
-def test_peeling_the_last_turn_changes_no_result(turns):
-    model = model_with(HOLDERS["loop with a scan output"], turns)
+def test_a_loop_that_ends_in_padding_is_checked_at_another_turn():
+    model = parse(
+        f"""(float16[30, 8, 64] x) => ({SHAPE} y) {{ y = Loop(turns, yes, zeros) <body = b (int64 i,
+        bool go, {SHAPE} h) => (bool on, {SHAPE} t) {{ on = Identity(go) row = Gather(x, i)
+        [inner] m = MatMul(row, w) s = MatMul(h, w) a = Add(m, s) t = Tanh(a) }}> }}""",
+        w=(normal(64, 64) / 12).astype(HALF),
+        turns=np.int64(30),
+        yes=True,
+        zeros=X * 0,
+    )
+    x = normal(30, 8, 64).astype(HALF)
+    x[-3:] = 0
+    assert locate(model, x, target=off_by(1.02)).culprit.name == "inner"
+
+
+@pytest.mark.parametrize(("turn", "turns"), [(0, 1), (1, 2), (0, 5), (2, 5), (4, 5)])
+def test_peeling_a_turn_changes_no_result(turn, turns):
+    extra = "number = Cast<to=10>(i) seen = Add(t5, number)"
+    model = model_with(loop("z, all", "x", f", {SHAPE} seen", extra), turns)
     model.graph.output.append(helper.make_tensor_value_info("all", 10, ["n", 8, 64]))
     expected = targets.healthy(model, {"x": X}, None)
     (numbers,) = targets.healthy(inline.count_turns(Graph(model), 0), {"x": X}, None).values()
-    inline.peel_last_turn("Z", len(numbers), model)
+    inline.peel_turn("Z", turn, len(numbers), model)
     onnx.checker.check_model(model, full_check=True)
     actual = targets.healthy(model, {"x": X}, None)
     assert all(np.allclose(x, actual[name], atol=0.01) for name, x in expected.items())

@@ -42,8 +42,8 @@ def inner_overflows(
         )
         with np.errstate(all="ignore"):
             outcomes = [np.where(at_risk, x, values[name]) for x in _outcomes(index, values)]
-        is_open = walk.op(node) == "Attention"
-        yield WhatIf(Cause("overflow", node.name, reason), name, outcomes, is_open)
+        cause, op = Cause("overflow", node.name, reason), walk.op(node)
+        yield WhatIf(cause, name, outcomes, op == "Attention", spoils_rows=op in _NORMALISING)
 
 
 def _peak(index: int, values: ModelValues) -> Array | None:
@@ -61,6 +61,7 @@ def _peak(index: int, values: ModelValues) -> Array | None:
     sizes = {n: np.abs(values[n]) for n in node.input if n and is_float(values[n].dtype)}
     # The terms of one sign alone add up to this.
     peak = (cast(_run_alone(index, values, sizes), np.float64) + np.abs(result)) / 2
+    peak /= min(abs(walk.attribute(node, "alpha", 1)), 1)  # A Gemm scales its sums afterwards.
     terms = np.prod(walk.attribute(node, "kernel_shape", 0)) or max(
         values[node.input[0]].size / result.size, len(node.input) if op == "Mean" else 1
     )

@@ -23,6 +23,8 @@ class WhatIf:
     """What the target may hold in that tensor."""
     is_open: bool = False
     """Whether a NaN in them stands for any value."""
+    spoils_rows: bool = False
+    """Whether one outcome must hold all along the last axis."""
 
 
 def first_explaining(
@@ -50,7 +52,9 @@ def _plays_out(
             if any(_may_help(bound, played, n, wrong[n], left[n]) for n in wrong):
                 played.measure(wrong)
                 for name, array in wrong.items():
-                    left[name] &= played.wrong_mask(name, array)
+                    mask = played.wrong_mask(name, array)
+                    by_row = mask.ndim and any(each.spoils_rows for each in group)
+                    left[name] &= mask.any(-1, keepdims=True) if by_row else mask
         except ReferenceFailed:
             continue
         if not any(mask.any() for mask in left.values()):

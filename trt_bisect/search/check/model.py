@@ -1,16 +1,15 @@
 """Build and run the untouched model, and choose the sample to go on with."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import starmap
 
-from trt_bisect.backends.base import ONCE
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, Obstacle, ReferenceFailed, overflow
 from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.around_gaps import Search, check_around_gaps
 from trt_bisect.search.check.given_outputs import check_outputs
+from trt_bisect.search.check.repeats import call_again, is_news, unsteady
 from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import agreeing
 from trt_bisect.search.fault import Whole
@@ -23,10 +22,8 @@ from trt_bisect.search.subgraph import Cutter, shape_samples
 from trt_bisect.tensors import identical
 from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.reruns import MOST_RUNS
 
 _WORTH_ALL_WORKERS = 32
-_QUICK_SECONDS = 5.0
 
 
 def check(session: Session, findings: Findings, search: Search) -> Whole | None:
@@ -53,25 +50,15 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
             _record(early, oracle, findings)
         raise
     outcome = target.outcome(build)
-    is_quick = time.monotonic() - started < _QUICK_SECONDS
+    seconds = time.monotonic() - started
     whole = _judge(outcome, oracle, bound, findings, search)
-    # A function builds with each call, so only a quick one is called again, and only if need be.
-    if (
-        whole
-        and not whole.trial.is_faulty
-        and runs == ONCE
-        and is_quick
-        and not target.counts_builds
-    ):
-        again = target.run(model, case.samples, case.profiles, runs=range(1, MOST_RUNS))
+    if whole and not whole.trial.is_faulty and (again := call_again(session, seconds)):
         whole = replace(whole, runs=whole.runs + again.runs)
-        firsts = zip(outcome.results, again.results, strict=False)
-        differs = any(x.furthest for x in again.reruns) or not all(starmap(identical, firsts))
-        if again.failure or differs:
-            whole = _judge(again, _choose(session, findings, 0), None, findings, search)
-            outcome = again
+        if is_news(again, outcome):
+            outcome, oracle = again, _choose(session, findings, 0)
+            whole = _judge(outcome, oracle, None, findings, search)
     if whole and whole.trial.wrong and whole.bound:
-        findings.note(*_unsteady(whole.bound, outcome.of_sample(findings.facts.sample)))
+        findings.note(*unsteady(whole.bound, outcome.of_sample(findings.facts.sample)))
     return whole
 
 
@@ -89,16 +76,6 @@ def _judge(
     elif whole := _worst_sample(oracle, bound, outcomes, findings, search):
         return replace(whole, runs=outcome.runs)
     return None
-
-
-def _unsteady(bound: ErrorBound, outcome: Outcome) -> Iterator[str]:
-    first, *others = outcome.distinct
-    for other in others:
-        if moved := [n for n in bound.expected if not bound.close_to(first, other, {n} & {*first})]:
-            yield (
-                f"The outputs {moved} changed by more than rounding between {outcome.runs} runs "
-                "on the same inputs."
-            )
 
 
 def _choose(session: Session, findings: Findings, sample: int) -> Oracle:

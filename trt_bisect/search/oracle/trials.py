@@ -145,13 +145,19 @@ class Trials:
             return None
 
 
+def _error(differences: dict[str, Difference]) -> float:
+    return max((each.relative_error for each in differences.values()), default=0.0)
+
+
 def judged(graph: Graph, subgraph: Subgraph, outcome: Outcome, bound: ErrorBound) -> Trial:
     """The trial for several runs on one sample. It is wrong if any run is."""
-    distinct = outcome.distinct
-    for actual in distinct:
-        differences = bound.measure(actual)
+    distinct, measured = outcome.distinct, []
+    for run in distinct:
+        measured.append((run, differences := bound.measure(run)))
         if wrong := [each for each in differences.values() if each.is_wrong]:
             break
+    # If all pass, a tolerance must be held against the one that is furthest off.
+    actual, differences = measured[-1] if wrong else max(measured, key=lambda x: _error(x[1]))
     wrong.sort(key=lambda each: graph.producer.get(each.tensor, len(graph.nodes)))
     allowance = bound.allowances(in_full=False) if wrong else {}
     trial = Trial(subgraph, None, differences, wrong, actual, len(distinct) > 1, outcome.log)

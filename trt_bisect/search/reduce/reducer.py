@@ -24,7 +24,7 @@ class OutOfPatience(Exception):
 
 class Reducer:
     def __init__(self, start: Fault) -> None:
-        self._target, self._best, self.start = start.oracle.session.target, start, start
+        self._target, self._best = start.oracle.session.target, start
 
     @property
     def best(self) -> Fault:

@@ -196,9 +196,12 @@ class Cutter:
         return kind is not None and kind.element not in types.PORTABLE_TYPES
 
     def _is_qdq(self, name: str) -> bool:
-        """Whether it lies between a Q and its DQ. DynamicQuantizeLinear makes no such pair."""
+        """Whether it lies between a Q and its DQ. Ops that compute on integers make no pair."""
         sources = self.graph.producers([name])
         if not self.removed.isdisjoint([*sources, *self.graph.consumers.get(name, ())]):
+            return False
+        readers = map(self.graph.op, self.graph.consumers.get(name, ()))
+        if all("QLinear" in op or op.endswith("Integer") for op in list(readers) or [""]):
             return False
         ops = map(self.graph.op, sources)
         return any(op.endswith("QuantizeLinear") and "Dynamic" not in op for op in ops)

@@ -4,7 +4,9 @@ import bisect
 import re
 from dataclasses import dataclass
 
-from trt_bisect.graph import Graph, cut
+from onnx import defs
+
+from trt_bisect.graph import Graph, cut, walk
 from trt_bisect.judge import ModelValues, Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
 
@@ -19,17 +21,21 @@ _MOST_GAPS = 4
 class ReferenceGap:
     node: int
     message: str
+    lacks_op: bool
+    """As opposed to finding fault with the model or its inputs."""
     alike: tuple[int, ...] = ()
     """Later nodes of the same op, if the reference lacks it."""
-
-    @property
-    def lacks_op(self) -> bool:
-        """As opposed to finding fault with the model or its inputs."""
-        return lacks_op(self.message)
 
 
 def lacks_op(message: str) -> bool:
     return bool(_NOT_IMPLEMENTED.search(message))
+
+
+def _calls_unknown_op(graph: Graph, index: int) -> bool:
+    """For a plugin in a local function, ONNX Runtime only says that a type cannot be inferred."""
+    call = cut.extract(graph, [index], [], [])
+    inner = (node for function in call.functions for node in walk.nested_nodes(function.node))
+    return any(not defs.has(x.op_type, x.domain) and not walk.called(call, x) for x in inner)
 
 
 def values_around_gaps(
@@ -54,9 +60,9 @@ def values_around_gaps(
     while len(gaps) < _MOST_GAPS and fails(nodes):
         ends = range(len(nodes) - 1)
         first = nodes[bisect.bisect_left(ends, True, key=lambda n: fails(nodes[: n + 1]))]
-        is_lacking = lacks_op(messages[first])
+        is_lacking = lacks_op(messages[first]) or _calls_unknown_op(graph, first)
         alike = [i for i in nodes if is_lacking and i > first and graph.op(i) == graph.op(first)]
-        gaps.append(ReferenceGap(first, messages[first], tuple(alike)))
+        gaps.append(ReferenceGap(first, messages[first], is_lacking, tuple(alike)))
         lost = graph.descendants([first, *alike])
         nodes = [index for index in nodes if index not in lost]
     return ModelValues(reference, graph, sample, computed), gaps

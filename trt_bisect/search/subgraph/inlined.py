@@ -11,12 +11,34 @@ from trt_bisect.graph import Graph, edit, inline, walk
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.error_bound.rounding import is_exact
 from trt_bisect.search.subgraph.cutter import Cutter
+from trt_bisect.tensors import is_float
 
 _DEEPEST = 4
 
 
 def inlined(cutter: Cutter, among: set[int]) -> tuple[Cutter, list[NodeProto]]:
-    """Its `holders` has the nodes that came out. Also gives the user's nodes that stay closed."""
+    """Its `holders` has the nodes that came out. Also gives the user's nodes that stay closed.
+
+    A Loop gives one turn. The last shows most in the outputs, but padding or a start from zeros
+    would hide an error, so the first of these with the fewest tensors of zeros is taken.
+    """
+    has_loop = any(walk.op(node) == "Loop" for node in walk.every_node(cutter.graph.model))
+    tried = []
+    for progress in (1.0, 0.5, 0.0) if has_loop else (1.0,):
+        tried.append(_inlined(cutter, among, progress))
+        if not _zeros(tried[-1][0]):
+            break
+    return min(tried, key=lambda each: _zeros(each[0]))
+
+
+def _zeros(cutter: Cutter) -> int:
+    inner = (node for node in cutter.graph.nodes if node.name in cutter.holders)
+    written = (n for node in inner for n in node.output if n not in cutter.data_free)
+    arrays = (cutter.values[name] for name in written if name in cutter.values)
+    return sum(is_float(array.dtype) and not array.any() for array in arrays)
+
+
+def _inlined(cutter: Cutter, among: set[int], progress: float) -> tuple[Cutter, list[NodeProto]]:
     wanted = {cutter.graph.nodes[i].name: cutter.graph.nodes[i] for i in sorted(among)}
     holders, closed = dict[str, NodeProto](), list[NodeProto]()
     for _ in range(_DEEPEST):
@@ -25,9 +47,11 @@ def inlined(cutter: Cutter, among: set[int]) -> tuple[Cutter, list[NodeProto]]:
         model, inner = edit.copy(cutter.graph.model), dict[str, NodeProto]()
         for node in nodes:
             known = {each.name for each in model.graph.node}
-            if not _open(cutter, node, model):
+            if not _open(cutter, node, model, progress):
                 closed.append(wanted[node.name])
-            new = (x for x in model.graph.node if x.name not in known and x.op_type != "Identity")
+            else:
+                holders.pop(node.name, None)
+            new = (x for x in model.graph.node if x.name not in known and not inline.is_glue(x))
             inner |= {each.name: wanted[node.name] for each in new}
         opened = Cutter(Graph(model), cutter.sample, cutter.profiles, cutter.reference)
         try:
@@ -50,8 +74,7 @@ def _worth_opening(cutter: Cutter, names: dict[str, NodeProto]) -> Iterator[Node
             yield node
 
 
-def _open(cutter: Cutter, node: NodeProto, model: ModelProto) -> bool:
-    """A Loop gives its last turn: its first often starts from zeros, which hide an error."""
+def _open(cutter: Cutter, node: NodeProto, model: ModelProto, progress: float) -> bool:
     op = walk.op(node)
     if walk.called(model, node):
         inline.inline_call(node.name, model, keep_names=True)
@@ -64,7 +87,7 @@ def _open(cutter: Cutter, node: NodeProto, model: ModelProto) -> bool:
         except ReferenceFailed:
             return False
         if len(numbers):
-            inline.peel_last_turn(node.name, len(numbers), model)
+            inline.peel_turn(node.name, int(progress * (len(numbers) - 1)), len(numbers), model)
     else:
         return False
     return True

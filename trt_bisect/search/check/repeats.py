@@ -1,0 +1,37 @@
+"""Look for a fault that comes and goes. A built engine has been run again in its worker already."""
+
+from collections.abc import Iterator
+from itertools import starmap
+
+from trt_bisect.judge import ErrorBound
+from trt_bisect.search.session import Session
+from trt_bisect.tensors import identical
+from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.reruns import MOST_RUNS
+
+_QUICK_SECONDS = 5.0
+
+
+def call_again(session: Session, seconds: float) -> Outcome | None:
+    """A function builds with each call, so only one that took few `seconds` is called again."""
+    case, target = session.case, session.target
+    if target.capabilities.builds_once or target.counts_builds or seconds > _QUICK_SECONDS:
+        return None
+    return target.run(case.graph.model, case.samples, case.profiles, runs=range(1, MOST_RUNS))
+
+
+def is_news(again: Outcome, first: Outcome) -> bool:
+    if again.failure or any(each.furthest for each in again.reruns):
+        return True
+    return not all(starmap(identical, zip(first.results, again.results, strict=True)))
+
+
+def unsteady(bound: ErrorBound, outcome: Outcome) -> Iterator[str]:
+    """A note, if the runs on one sample are further apart than rounding can take them."""
+    first, *others = outcome.distinct
+    for other in others:
+        if moved := [n for n in bound.expected if not bound.close_to(first, other, {n} & {*first})]:
+            yield (
+                f"The outputs {moved} changed by more than rounding between {outcome.runs} runs "
+                "on the same inputs."
+            )

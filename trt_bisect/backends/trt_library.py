@@ -132,12 +132,10 @@ class Library:
         enter("parse")
         model = job.as_given()  # Kept until the build ends, in case the parser points into it.
         network, parser, is_parsed = self._parse(job, model)
+        if not is_parsed and parser.num_errors:
+            raise trt_parser.failure(parser, graph.node)
         if not is_parsed:
-            raise (
-                trt_parser.failure(parser, graph.node)
-                if parser.num_errors
-                else self._failure("the parser gave no reason")
-            )
+            raise self._failure("the parser gave no reason")
         enter("build")
         self._errors.clear()
         config = builder.create_builder_config()

@@ -30,10 +30,9 @@ def load(trt: Any, plugin: str | os.PathLike[str] | Callable[[], object]) -> obj
 
 def registered(trt: Any) -> frozenset[str]:
     registry = trt.get_plugin_registry()
-    creators = getattr(registry, "all_creators", None) or getattr(
-        registry, "plugin_creator_list", ()
-    )
-    return frozenset(each.name for each in creators)
+    # TensorRT 10 renamed the list.
+    name = "all_creators" if hasattr(registry, "all_creators") else "plugin_creator_list"
+    return frozenset(getattr(each, "name", "") for each in getattr(registry, name) or ())
 
 
 def refuse_local(model: ModelProto, in_worker: Callable[[], frozenset[str]]) -> None:

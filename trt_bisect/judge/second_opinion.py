@@ -54,11 +54,10 @@ class SecondOpinion(Reference):
         for index in _worth_asking(graph, bound.reference.runner.capabilities.is_function):
             if graph.op(index) not in self._gave_up_on:
                 by_op[graph.op(index)].append(index)
-        if not by_op:
-            return None
-        values, found = values or ModelValues(bound.reference, graph, bound.inputs), list[int]()
+        found: list[int] = []
         for op, nodes in by_op.items():
             try:
+                values = values or ModelValues(bound.reference, graph, bound.inputs)
                 found += self._differing(values, nodes, bound)
             except ReferenceFailed:
                 self._gave_up_on.add(op)

@@ -38,7 +38,7 @@ class Findings:
 
     @property
     def reducers(self) -> list[Reducer]:
-        """Those whose fault is confirmed in the user's model, in graph order, but for the phase."""
+        """Those whose fault is confirmed in the user's model, by phase and then in graph order."""
         standing = (each for each in self._reducers if counts_against_model(each.best.evidence))
         return sorted(standing, key=lambda each: self._rank(each.best.origin or each.best))
 

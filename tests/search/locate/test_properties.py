@@ -13,6 +13,10 @@ from benchmarks.scaling import residual_model
 from tests import targets
 from tests.models import chain, locate, text
 from tests.targets import Planted
+from trt_bisect.graph import Graph
+from trt_bisect.judge import Reference
+from trt_bisect.search.subgraph import Cutter, inlined
+from trt_bisect.trials.runner import Runner
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "6")))
 
@@ -166,3 +170,27 @@ def test_segments_lead_to_every_fault_in_graph_order(seed):
     target = Planted(second, shift=20, base=Planted(first))
     report = locate(model, inputs, profile=profile, target=target, workers=4)
     assert [each.culprit.name for each in report.findings] == [first, second]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_failing_node_is_listed_and_no_other(seed):
+    model, inputs, profile = graph_for(seed + 7000)
+    failing, target = set(), targets.healthy
+    for node in random.Random(seed).sample(float_nodes(model), 3):
+        failing.add(node.name)
+        target = Planted(node.name, effect=targets.refuse, base=target)
+    report = locate(model, inputs, profile=profile, target=target)
+    listed = {name for cause in report.causes for name in cause.nodes}
+    assert listed == failing if report.is_complete else set() < listed <= failing, report
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_inlining_changes_no_output(seed):
+    model, inputs, profile = graph_for(seed + 8000, dynamic=False)
+    with Runner(tb.OnnxRuntime()) as runner:
+        cutter = Cutter(Graph(model), inputs, [], Reference(runner))
+        opened, closed = inlined(cutter, set(cutter.whole.nodes))
+    assert not closed
+    onnx.checker.check_model(opened.graph.model, full_check=True)
+    before, after = (run(targets.healthy, x, inputs, profile) for x in (model, opened.graph.model))
+    assert all(np.allclose(after[name], x, equal_nan=True) for name, x in before.items())

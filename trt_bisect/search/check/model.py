@@ -118,10 +118,8 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
 
 def _check_engine(session: Session, outcome: Outcome, samples: Sequence[Outcome]) -> Result:
     precision = session.target.capabilities.precision
-    declared, references = (
-        None if precision == "tf32" else precision,
-        (session.reference, session.evaluator),
-    )
+    declared = None if precision == "tf32" else precision
+    references = session.reference, session.evaluator
     results = []
     for which in range(max(len(each.distinct) for each in samples)):
         runs = (each.distinct[-which] for each in samples)
@@ -130,9 +128,8 @@ def _check_engine(session: Session, outcome: Outcome, samples: Sequence[Outcome]
     result = min(results, key=lambda each: WORST_FIRST.index(each.verdict))
     if len({bool(each.diagnoses) for each in results}) > 1:
         result = result.noting(f"Of {outcome.runs} runs, some were right and some were not.")
-    result = replace(
-        result, agreement=result.agreement and replace(result.agreement, runs=outcome.runs)
-    )
+    if result.agreement:
+        result = replace(result, agreement=replace(result.agreement, runs=outcome.runs))
     return replace(result, hints=(), log=outcome.log).noting(  # The buffers were ours.
         "A built engine cannot be cut into subgraphs. To find the node, give tb.TensorRT the "
         "options that it was built with, or give a function that makes a runner for any model."

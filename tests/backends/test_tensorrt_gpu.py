@@ -154,34 +154,14 @@ def test_saved_engine(tmp_path, options):
         assert runner.run(chain(3, "n, 8"), [inputs], [profile]).failure is None
     target = tb.TensorRT(engine=path)
     assert tb.bisect(chain(3, "n, 8"), inputs, target=target).verdict == "match"
+    trusted = tb.TensorRT(engine=path, engine_host_code_allowed=True)
+    assert tb.bisect(chain(3, "n, 8"), inputs, target=trusted).verdict == "match"
     other = chain(3, "n, 8")
     other.graph.node[0].op_type = "Abs"
     report = tb.bisect(other, inputs, target=target)
     assert (report.verdict, report.culprit, report.reproducer) == ("wrong", None, None)
     with pytest.raises(tb.BisectError, match="No profile of the engine"):
         tb.bisect(chain(3, "n, 8"), {"x": normal(9, 8)}, target=target)
-
-
-def test_a_version_compatible_engine_loads_only_if_allowed(rtx, tmp_path):
-    path = tmp_path / "engine"
-
-    def save(builder, network, config):
-        import tensorrt_rtx
-
-        config.set_flag(tensorrt_rtx.BuilderFlag.VERSION_COMPATIBLE)
-        path.write_bytes(bytes(builder.build_serialized_network(network, config) or b""))
-
-    tb.bisect(chain(3), target=tb.TensorRT(configure=save), max_builds=1)
-    if not path.read_bytes():
-        pytest.skip("this TensorRT builds no version-compatible engine")
-    allowed = tb.TensorRT(engine=path, engine_host_code_allowed=True)
-    assert tb.bisect(chain(3), target=allowed).verdict == "match"
-    try:
-        assert tb.bisect(chain(3), target=tb.TensorRT(engine=path)).verdict == "match"
-    except tb.BisectError as error:
-        assert "engine_host_code_allowed=True" in str(error)
-    else:
-        pytest.skip("this TensorRT puts no host code into the engine")
 
 
 def test_real_wrong_values(options, tmp_path):

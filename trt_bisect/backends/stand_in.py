@@ -21,7 +21,6 @@ from trt_bisect.tensors import Array, Tensors
 
 _Step: TypeAlias = Callable[[dict[str, Any]], list[Any]]
 
-# The evaluator ignores most of their attributes, so it never gets these.
 _RECURRENT = ("GRU", "LSTM", "RNN")
 # ONNX Runtime cannot hand these to NumPy.
 _OPAQUE = re.compile(r"float[48]|int[24]\b|bfloat16")
@@ -95,7 +94,10 @@ class _NodeByNode:
         node, refusals = model.graph.node[0], []
         if walk.op(node) in _RECURRENT and walk.attribute(node, "layout"):
             return self._batch_first(model)
-        for each in (model, _at_oldest_opset(model)):
+        is_misread = any(map(_is_misread, walk.every_node(model)))
+        # ONNX Runtime may load a body and then fail to run it, so that is a last resort.
+        older = [_at_oldest_opset(model)] if is_misread or not any(walk.bodies(node)) else []
+        for each in (model, *older):
             try:
                 session = self._runtime._session(Job(each.SerializeToString(), [], []), threads=1)
             except Exception as error:  # Its errors share no base class.
@@ -104,7 +106,7 @@ class _NodeByNode:
             ends = (*session.get_inputs(), *session.get_outputs())
             if not any(_OPAQUE.search(end.type) for end in ends):
                 return lambda feeds: session.run(None, feeds)
-        if any(walk.op(each) in _RECURRENT for each in walk.every_node(model)):
+        if is_misread:
             raise RuntimeFailure("".join(refusals[:1]))
         return lambda feeds: _evaluate(model, feeds, "".join(refusals[:1]))
 
@@ -141,9 +143,16 @@ def _declared(name: str, value: Array | list[Array]) -> ValueInfoProto:
 def _at_oldest_opset(model: ModelProto) -> ModelProto:
     """A new opset changes few ops, so ONNX Runtime may well know this one."""
     older = edit.copy(model)
-    node: NodeProto = model.graph.node[0]
-    for each in () if any(walk.bodies(node)) else older.opset_import:
-        if each.domain in walk.STANDARD_DOMAINS:
-            with contextlib.suppress(defs.SchemaError):
-                each.version = defs.get_schema(node.op_type, each.version).since_version
+    nodes = [node for node in walk.every_node(model) if node.domain in walk.STANDARD_DOMAINS]
+    imports = [*older.opset_import, *(x for each in older.functions for x in each.opset_import)]
+    with contextlib.suppress(defs.SchemaError, ValueError):
+        oldest = max(defs.get_schema(x.op_type, walk.opset(model)).since_version for x in nodes)
+        for each in (each for each in imports if each.domain in walk.STANDARD_DOMAINS):
+            each.version = oldest
     return older
+
+
+def _is_misread(node: NodeProto) -> bool:
+    """The evaluator ignores a recurrent op's attributes, and stacks a Loop's turns wrongly."""
+    has_scan_outputs = walk.op(node) == "Loop" and len(node.output) > len(node.input) - 2
+    return has_scan_outputs or walk.op(node) in _RECURRENT

@@ -81,6 +81,19 @@ def test_an_opset_that_onnx_runtime_does_not_know():
     assert report.verdict == "match" and "stood in" in text(report), report
 
 
+def test_the_evaluator_does_not_stack_the_turns_of_a_loop():
+    model = parse(
+        """(float x) => (float[3] y) {
+            last, y = Loop(turns, "", x) <body = body (int64 n, bool go, float a)
+                => (bool again, float b, float seen)
+            { again = Identity(go) b = Add(a, a) seen = Identity(a) }> }""",
+        turns=np.int64(3),
+    )
+    model.opset_import[0].version = onnx.defs.onnx_opset_version() + 1
+    reports = [tb.compare(model, np.float32(1), outputs=np.float32([1, 2, n])) for n in (4, 5)]
+    assert [each.verdict for each in reports] == ["match", "wrong"], reports[0]
+
+
 def test_it_does_not_stand_in_for_an_invalid_model():
     model = parse("(float[2] x) => (float[2] y) { y = Add(x, w) }", w=np.float64([1, 2]))
     report = tb.compare(model, np.float32([1, 2]), outputs={"y": np.float32([2, 4])})

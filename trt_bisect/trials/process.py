@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trt_bisect.errors import BisectError
+from trt_bisect.trials import messages
 
 # Takes the pipes before any import can print to them, and the parent's path before any import.
 _BOOTSTRAP = """\
@@ -65,8 +66,7 @@ class Process:
         assert self._child.stdin
         # If the worker is dead, receive() says how it died.
         with contextlib.suppress(OSError):
-            pickle.dump(message, self._child.stdin, pickle.HIGHEST_PROTOCOL)
-            self._child.stdin.flush()
+            messages.send(self._child.stdin, message)
 
     def receive(
         self, is_unwanted: Callable[[], bool], deadline: float | None = None
@@ -124,7 +124,7 @@ class Process:
         try:
             with self._child.stdout as pipe, contextlib.suppress(EOFError, pickle.PickleError):
                 while True:
-                    self._replies.put(pickle.load(pipe))
+                    self._replies.put(messages.receive(pipe))
         finally:
             self._replies.put(None)
 

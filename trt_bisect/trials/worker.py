@@ -21,7 +21,7 @@ from typing import Any
 from trt_bisect.backends.base import ONCE, Backend, Job, RuntimeFailure, working_in
 from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
-from trt_bisect.trials import reruns
+from trt_bisect.trials import messages, reruns
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,18 +31,17 @@ def serve(requests: int, replies: int) -> None:
     with os.fdopen(requests, "rb") as incoming, os.fdopen(replies, "wb") as outgoing:
 
         def send(kind: str, content: Any) -> None:
-            pickle.dump((kind, content), outgoing, pickle.HIGHEST_PROTOCOL)
-            outgoing.flush()
+            messages.send(outgoing, (kind, content))
 
         try:
-            pickled, number = pickle.load(incoming)
+            pickled, number = messages.receive(incoming)
             backend: Backend = pickle.loads(pickled)
             send("ready", backend._start(number))
         except BisectError as error:
             send("misuse", str(error))
             return
         while incoming.peek(1):
-            _serve_job(backend, pickle.load(incoming), send)
+            _serve_job(backend, messages.receive(incoming), send)
 
 
 def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:

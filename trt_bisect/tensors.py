@@ -16,6 +16,7 @@ Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FP16_MAX = 65504.0
+_EVERY_FP16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def is_float(dtype: DType) -> bool:
@@ -28,8 +29,18 @@ def is_narrow_float(dtype: DType) -> bool:
 
 def cast(array: Array, dtype: Any) -> Array:
     """Convert as hardware would: overflow gives inf, without a warning."""
+    if array.dtype == np.float16 and array.size >= _EVERY_FP16.size and dtype == np.float32:
+        return _fp16_by_table(array)
     with np.errstate(all="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def _fp16_by_table(array: Array) -> Array:
+    """NumPy converts FP16 in software, and subnormals, as after a Softmax, ten times slower."""
+    bits, result = array.reshape(-1).view(np.uint16), np.empty(array.size, np.float32)
+    for start in range(0, array.size, step := _EVERY_FP16.size):
+        _EVERY_FP16.take(bits[start : start + step], out=result[start : start + step], mode="wrap")
+    return result.reshape(array.shape)
 
 
 def widened(tensors: Mapping[str, Array]) -> Tensors:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from onnx import FunctionProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.index import SHAPE_OPS, Graph
+from trt_bisect.graph.index import SHAPE_OPS, Graph, reachable
 from trt_bisect.tensors import Array
 
 
@@ -77,6 +77,17 @@ def prune(
     inputs = [graph.inputs[name] for name in needed if name in graph.inputs]
     results = [declared[name] if declared else ValueInfoProto(name=name) for name in outputs]
     return extract(graph, nodes, inputs, results)
+
+
+def continuing(graph: Graph, outputs: Sequence[str], known: Mapping[str, Array]) -> ModelProto:
+    """As `prune`, but the `known` tensors are inputs."""
+
+    def needed(index: int) -> list[int]:
+        return graph.producers(name for name in graph.reads[index] if name not in known)
+
+    nodes = reachable(graph.producers(outputs), needed)
+    inputs = [declare(name, known[name], known[name].shape) for name in entering(graph, nodes)]
+    return extract(graph, nodes, inputs, [ValueInfoProto(name=name) for name in outputs])
 
 
 def declare(name: str, array: Array, dims: Sequence[int | str | None] | None) -> ValueInfoProto:

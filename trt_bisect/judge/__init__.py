@@ -4,6 +4,7 @@ from trt_bisect.judge.causes import overflow, undefined
 from trt_bisect.judge.causes.explain import explain
 from trt_bisect.judge.difference import Difference, gap
 from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.judge.error_bound.own_error import OwnErrors
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Obstacle
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.second_opinion import SecondOpinion

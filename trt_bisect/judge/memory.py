@@ -1,5 +1,6 @@
 """Keep the inner tensors that are in memory at once within a budget."""
 
+import math
 import tempfile
 from collections.abc import Mapping
 from numbers import Real
@@ -24,14 +25,14 @@ class MemoryLimit:
             raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
         self._most = most or machine.memory() * _SHARE_OF_MEMORY
 
-    def batches(self, sizes: Mapping[str, int]) -> list[list[str]]:
+    def batches(self, sizes: Mapping[str, int], most: float = math.inf) -> list[list[str]]:
         """In order. A tensor that is too large by itself is a batch of one."""
         batches: list[list[str]] = []
         left = 0.0
         for name, size in sizes.items():
             if not batches or size > left:
                 batches.append([])
-                left = self._most
+                left = min(self._most, most)
             batches[-1].append(name)
             left -= size
         return batches

@@ -13,6 +13,9 @@ from trt_bisect.tensors import Array, Profile, Tensors, widened
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Build, Runner
 
+# The worker holds all of one run's outputs at once, and memory that it has not used before is slow.
+_PART_BYTES = 2**27
+
 
 class ReferenceFailed(Exception):
     """The message is the reference's own."""
@@ -70,15 +73,17 @@ class Reference:
             for name in walk.writes(node)
             if name not in known or known[name].element in types.PORTABLE_TYPES
         ]
-        sizes = {name: known[name].wide_bytes for name in wanted if name in known}
-        guess = max(filter(None, sizes.values()), default=0)
-        batches = self.memory.batches({name: sizes.get(name) or guess for name in wanted})
-        if len(batches) <= 1:
+        stated = {name: known[name].wide_bytes for name in wanted if name in known}
+        guess = max(filter(None, stated.values()), default=0)
+        sizes = {name: stated.get(name) or guess for name in wanted}
+        fits = len(self.memory.batches(sizes)) <= 1
+        if len(parts := self.memory.batches(sizes, _PART_BYTES)) <= 1:
             marks = (ValueInfoProto(name=name) for name in wanted)
             return widened(inputs) | self.run(edit.mark(model, marks), inputs)
         graph, values = Graph(model), widened(inputs)
-        for batch in batches:
-            values |= on_disk(self.run(cut.prune(graph, batch), inputs))
+        for part in parts:
+            results = self.run(cut.continuing(graph, part, values), values)
+            values |= results if fits else on_disk(results)
         return values
 
     def _look_for_stand_in(self, outcome: Outcome) -> None:

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from trt_bisect.graph import edit, external, types
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
+from trt_bisect.tensors import Array, DType, Tensors, cast, is_float, widened
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ class ModelValues(Mapping[str, Array]):
 
     def typed(self, name: str, array: Array | None = None) -> Array:
         """The tensor's value, or `array` in its place, in the type that the model gives it."""
-        value = self[name]
-        narrow = name in self.types and is_float(value.dtype)
-        return cast(
-            value if array is None else array, self.types[name].dtype if narrow else value.dtype
-        )
+        return cast(self[name] if array is None else array, self.dtype(name))
+
+    def dtype(self, name: str) -> DType:
+        wide = self[name].dtype
+        return self.types[name].dtype if name in self.types and is_float(wide) else wide
 
     def with_values(self, replaced: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
         """The model and inputs in which some tensors have other values."""

@@ -28,6 +28,8 @@ class Counts:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By step, for those that follow the last confirmed fault."""
     confirmed: list[Confirmed] = field(default_factory=list)
+    waited: float = 0.0
+    """Seconds for which the search waited for a build."""
     kept: int = 0
     """How often a Reducer has taken another test case."""
 

@@ -6,6 +6,7 @@ the search, so the answer does not depend on which build ends first.
 """
 
 import concurrent.futures
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -279,6 +280,7 @@ class Runner:
         return self._finish(again)
 
     def _finish(self, task: Task) -> Outcome:
+        started = time.monotonic()
         try:
             while not concurrent.futures.wait([task.outcome], _BUDGET_POLL_SECONDS).done:
                 self._budget.check()
@@ -287,3 +289,4 @@ class Runner:
             return task.outcome.result()
         finally:
             task.drop()
+            self.counts.waited += time.monotonic() - started

@@ -13,14 +13,14 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, rounding
-from trt_bisect.judge.error_bound.draws import FIRST, Draws
+from trt_bisect.judge.error_bound.draws import FIRST, STRENGTH, Draws
 from trt_bisect.judge.reference import Reference
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, is_float, widened
 from trt_bisect.trials.runner import Build
 
 _Result = TypeVar("_Result")
 
-_MARGIN = 2.0
+MARGIN = 2.0
 # The allowance only grows with more draws, so a tensor that passes early has passed. Each round
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
 _ROUNDS = ((FIRST, 20.0), (8, 4.0), (32, 1.0))
@@ -30,6 +30,7 @@ _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 # Sums in FP16 excuse a tensor only if its whole error is at most this many times their typical
 # one. Each round is (places, times): a rough figure is enough to rule out a large error.
 _TIMES_TYPICAL_SUMS = ((2, 6.0), (8, 1.5))
+_PROPORTIONAL = 0.1
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -42,6 +43,11 @@ class _Spread:
     squares: float = 0.0
     shape_moves: Array | None = None
     """How far each dimension moved, if a near tie decides the shape."""
+
+    @property
+    def usual(self) -> float:
+        """The norm of one draw's moves."""
+        return float((self.squares / self.draws) ** 0.5) if self.draws else 0.0
 
 
 class ErrorBound:
@@ -138,6 +144,8 @@ class ErrorBound:
         """Each output's likely relative error, if kernels round and if they truncate."""
         if self._noisy.is_exact:
             return dict.fromkeys(self.expected, (0.0, 0.0))
+        if scaled := self._typical_by_scaling():
+            return scaled
         runs = self._draws.typical(list(self.expected))
         return {
             name: (min(errors), max(*errors, self._excused.get(name, 0.0) / (norm(value) or 1.0)))
@@ -145,6 +153,15 @@ class ErrorBound:
             if all(run[name].shape == value.shape for run in runs)
             if (errors := [relative(distance(value, run[name]), value) for run in runs])
         }
+
+    def _typical_by_scaling(self) -> dict[str, tuple[float, float]] | None:
+        """While they are small, moves are in proportion to the noise, so the draws can tell."""
+        if self._noisy.truncates or not self._noisy.is_smooth or self._excused:
+            return None
+        moves = {n: x.usual / (norm(self.expected[n]) or 1.0) for n, x in self._spreads.items()}
+        if len(moves) < len(self.expected) or max(moves.values(), default=0) > _PROPORTIONAL:
+            return None
+        return {name: (x * noise.REALISTIC / STRENGTH,) * 2 for name, x in moves.items()}
 
     @property
     def _noisy(self) -> noise.NoisyModel:
@@ -208,12 +225,12 @@ class ErrorBound:
             excused = (
                 moves is not None
                 and actual.ndim == expected.ndim
-                and (np.abs(np.subtract(actual.shape, expected.shape)) <= _MARGIN * moves).all()
+                and (np.abs(np.subtract(actual.shape, expected.shape)) <= MARGIN * moves).all()
             )
             return Difference(*shapes, is_wrong=not excused, is_compared=not excused)
         if np.array_equal(expected, actual):
             return Difference(*shapes, is_wrong=False)
-        usual = (spread.squares / spread.draws) ** 0.5 if spread and spread.draws else 0.0
+        usual = spread.usual if spread else 0.0
         error = self._error(name, actual)
         found = describe(name, expected, actual, error, self._allowance(name), usual)
         if found.is_wrong and moves is not None:
@@ -243,13 +260,13 @@ class ErrorBound:
         if not spread:
             return allowance
         if not is_float(expected.dtype):
-            return np.asarray(_MARGIN * spread.largest)
+            return np.asarray(MARGIN * spread.largest)
         # The modest move covers elements that the draws happened to move very little.
-        modest = _modest(spread.largest)
-        allowance = allowance + _MARGIN * (spread.largest + modest)
+        usual = modest(spread.largest)
+        allowance = allowance + MARGIN * (spread.largest + usual)
         if self._noisy.has_poles:
             # No number of draws bounds an element that is near a pole.
-            stands_out = spread.largest > _POLE_OVER_MODEST * modest * (expected.size > _FEW)
+            stands_out = spread.largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
             near = stands_out & (spread.largest > _POLE_OF_VALUE * np.abs(expected))
             allowance = np.where(near, np.inf, allowance)
         return np.asarray(allowance)
@@ -295,9 +312,13 @@ class ErrorBound:
         spread.squares += norm(moved) ** 2
 
 
-def _modest(moves: Array) -> float:
+def sample_of(array: Array) -> Array:
+    return array.ravel()[:: array.size // 65536 | 1]
+
+
+def modest(moves: Array) -> float:
     """A typical small move. Not the mean, which a mask of -1e38 or one flipped tie would set."""
-    sample = moves.ravel()[:: moves.size // 65536 | 1]
+    sample = sample_of(moves)
     moved = sample[np.isfinite(sample) & (sample > 0)]
     return (
         float(np.quantile(moved, 0.25, method="lower") * moved.size / sample.size)

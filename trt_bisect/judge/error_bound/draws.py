@@ -11,13 +11,13 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import cut, external
 from trt_bisect.judge.error_bound import noise, partial_sums
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Tensors, widened
 from trt_bisect.trials.runner import Build
 
 FIRST = 2
 """How many draws nearly every judgement needs."""
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
-_STRENGTH = 2.5
+STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
 _STRENGTH_OF_SUMS = 2.0
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
@@ -53,7 +53,7 @@ class Draws:
             return
         names = [value.name for value in self._model.graph.output]
         self._first = self._first or self._submit(names, self._controls(range(FIRST), 1.0))
-        if typical:
+        if typical and self.noisy.truncates:
             self._typical = self._submit(names, self._typical_controls())
         if urgently:
             self._hurry(self._first)
@@ -83,16 +83,20 @@ class Draws:
         return [runs[order :: partial_sums.ORDERS] for order in range(partial_sums.ORDERS)]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
-        strength, sums = _STRENGTH * scale, _STRENGTH_OF_SUMS * scale
+        strength, sums = STRENGTH * scale, _STRENGTH_OF_SUMS * scale
         return [self.noisy.controls(n, strength, (-1) ** (n + 1) * scale, sums) for n in draws]
 
     def _typical_controls(self) -> list[Tensors]:
-        settings = (0.0, -noise.REALISTIC_TRUNCATION)
+        settings = (0.0, -noise.REALISTIC_TRUNCATION) if self.noisy.truncates else (0.0,)
         return [self.noisy.controls(0, noise.REALISTIC, each) for each in settings]
 
     def _submit(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
         model = cut.prune(self.noisy.graph, names)
-        samples = [self._inputs | each for each in controls]
+        # Widened once, so that the samples share them, in a message too.
+        inputs = widened(
+            {x.name: self._inputs[x.name] for x in model.graph.input if x.name in self._inputs}
+        )
+        samples = [inputs | each for each in controls]
         share = math.ceil(len(samples) / (self.width if self.noisy.can_be_shared else 1))
         starts = range(0, len(samples), share)
         return [self._reference.submit(model, samples[at : at + share]) for at in starts]

@@ -62,7 +62,7 @@ class NoisyModel:
         self._huge = huge_tensors(noisy)
         self._rewrite(noisy.graph, Masks(inputs, self._known))
         self.can_be_shared = not self._perturber.has_state
-        self.is_exact = not self._perturber.count
+        self.is_exact, self.truncates = not self._perturber.count, self._perturber.truncates
         if not any(each.domain in walk.STANDARD_DOMAINS for each in noisy.opset_import):
             noisy.opset_import.append(helper.make_opsetid("", walk.opset(model)))
         self._perturber.finish(noisy.graph)
@@ -134,6 +134,15 @@ class NoisyModel:
 
     def _element(self, name: str) -> int:
         return self._known[name].element if name in self._known else TensorProto.UNDEFINED
+
+
+def spared(
+    graph: Graph, inputs: Mapping[str, Array], known: Mapping[str, types.TensorType]
+) -> set[str]:
+    """The tensors of the main graph whose nodes get no noise."""
+    masks = Masks(inputs, known).inside(graph.model.graph, is_body=False)
+    exact = (name for node in graph.nodes if masks.is_exact(node) for name in node.output)
+    return _steady_tensors(graph, known).union(exact)
 
 
 def _covers(carried: Slack | None, wanted: Slack) -> bool:

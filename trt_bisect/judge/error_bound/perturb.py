@@ -34,6 +34,7 @@ class Perturber:
         self._prefers_table = prefers_table
         self.nodes: list[NodeProto] = []
         self.count = 0
+        self.truncates = False
         self._prefix, self._opset = prefix, opset
         self._constants: dict[tuple[float, str, int], str] = {}
         self._has_table = False
@@ -80,6 +81,7 @@ class Perturber:
             damped = emit("Add", size, emit("Div", self._constant(2 * slack.subnormal**2), size))
             spread = emit("Add", spread, emit("Div", step, damped))
         if slack.truncation:
+            self.truncates = True
             centre = emit("Add", centre, self._scaled(slack.truncation, "truncation"))
         factor = emit("Add", emit("Mul", noise, spread), centre)
         if may_be_huge and not double:

@@ -5,17 +5,16 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.graph import Graph, cut, edit
-from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
-from trt_bisect.judge.memory import MemoryLimit, on_disk
+from trt_bisect.judge import Difference, OwnErrors
+from trt_bisect.judge.memory import on_disk
 from trt_bisect.search.oracle.oracle import Oracle
 from trt_bisect.search.oracle.trials import Request, Trial
-from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
+from trt_bisect.search.subgraph import Cutter, Subgraph
 from trt_bisect.tensors import Tensors, identical, is_float
 
 logger = logging.getLogger(__name__)
 
 _MOST_BUILDS = 9
-_PART_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -108,27 +107,10 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     # A wrong shape or a wild index would stop the reference at the next node.
     safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
     found: dict[str, Difference] = {}
-    outputs = {value.name: value for value in test_case.model.graph.output}
-    sizes = {name: array.nbytes for name, array in actual.items() if name in outputs}
-    # Once pinned, no node waits for another, so the reference's workers can share them out.
-    parts = MemoryLimit(_PART_BYTES).batches(sizes)
-    for pinned in (every, safe):
-        model, feeds = edit.pin(test_case.model, pinned)
-        graph, inputs = Graph(model), test_case.inputs | feeds
-        bounds: deque[tuple[list[str], ErrorBound]] = deque()
-        for part in parts:
-            pruned = cut.prune(graph, part, outputs)
-            taken = {value.name: inputs[value.name] for value in pruned.graph.input}
-            bounds.append((part, oracle.error_bound(TestCase(pruned, taken, ()))))
-            bounds[-1][1].prefetch()
-        parts = []
-        while bounds:  # Each is let go as soon as it has been used.
-            part, bound = bounds.popleft()
-            try:
-                found |= bound.measure(actual)
-            except ReferenceFailed as error:
-                logger.info("The reference cannot run on the target's values: %s", error)
-                parts.append(part)
-        if not parts:
-            break
+    reference, precision = oracle.session.reference, oracle.session.target.capabilities.precision
+    for pinned in (every, safe) if len(safe) < len(every) else (every,):
+        if left := {name: array for name, array in actual.items() if name not in found}:
+            model, feeds = edit.pin(test_case.model, pinned)
+            inputs, forgives = test_case.inputs | feeds, oracle.forgives_overflow
+            found |= OwnErrors(reference, model, inputs, precision, forgives).measure(left)
     return found

@@ -222,14 +222,16 @@ class Cutter:
     def _declare_input(self, name: str, static: bool) -> ValueInfoProto:
         if name in self.graph.inputs and not static:
             return self.graph.inputs[name]
-        array = self.values.typed(name)
         dynamic = self.profiles and not static
-        return cut.declare(name, array, self.ranges.dims(name) if dynamic else array.shape)
+        return self._declare(name, self.ranges.dims(name) if dynamic else self.values[name].shape)
+
+    def _declare(self, name: str, dims: Sequence[int | str | None] | None) -> ValueInfoProto:
+        return cut.declare(name, np.empty(0, self.values.dtype(name)), dims)
 
     def declare_output(self, name: str) -> ValueInfoProto:
         """Only the rank is given. Sizes may depend on the data, or on a profile that is gone."""
         if name in self.values:
-            return cut.declare(name, self.values.typed(name), [None] * self.values[name].ndim)
+            return self._declare(name, [None] * self.values[name].ndim)
         if name in self.graph.outputs:
             return self.graph.outputs[name]
         kind = self.values.types.get(name) or types.TensorType(TensorProto.FLOAT, None)

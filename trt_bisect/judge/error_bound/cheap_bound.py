@@ -1,0 +1,89 @@
+"""A bound on one node's own error that takes no draw. It can pass a tensor, and never fail one.
+
+It counts only some of the noise that the draws have, so what passes would pass those too.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trt_bisect.judge.difference import Difference, norm
+from trt_bisect.judge.error_bound.bound import MARGIN, modest, sample_of
+from trt_bisect.judge.error_bound.draws import STRENGTH
+from trt_bisect.judge.error_bound.masks import HUGE
+from trt_bisect.judge.error_bound.rounding import Slack
+from trt_bisect.tensors import Array, cast
+
+# The furthest of all draws comes at least this near to the noise's amplitude.
+_REACHED = 0.9 * STRENGTH
+# Elements at a time, so that each step finds the last one's result in the processor's cache.
+_BLOCK = 2**16
+_NO_SLACK = Slack(0.0)
+_UNDERFLOWS = 1e-25
+
+
+@dataclass(frozen=True)
+class CheapBound:
+    storage: Slack
+    result: Slack = _NO_SLACK
+    operands: Slack = _NO_SLACK
+
+    def passing(
+        self, name: str, expected: Array, actual: Array, sensitivity: Array | None = None
+    ) -> Difference | None:
+        """None if it cannot tell. `expected` is FP32, and all have one shape."""
+        flat = [x.reshape(-1) for x in (expected, actual, sensitivity) if x is not None]
+        used = largest = squares = total = 0.0
+        unequal, least = 0, None
+        with np.errstate(all="ignore"):
+            for start in range(0, expected.size, _BLOCK):
+                right, given, *more = (x[start : start + _BLOCK] for x in flat)
+                given = cast(given, np.float32)
+                error = np.abs(right - given)
+                if np.isnan(worst := error.max()):
+                    error[right == given] = 0  # The same infinity.
+                    worst = error.max()
+                total += _sum_of_squares(right)
+                if not worst:
+                    continue
+                if least is None:
+                    least = modest(self._reach(*map(sample_of, flat[::2])))
+                allowance = MARGIN * (self._reach(right, *more) + least)
+                allowance += self.storage.relative * _size(right) + self.storage.subnormal
+                if not (share := np.fmax.reduce(error / allowance)) <= 1 or np.isnan(worst):
+                    return None
+                used, largest = max(used, float(share)), max(largest, float(worst))
+                unequal += int(np.count_nonzero(error))
+                squares += _sum_of_squares(error)
+        return Difference(
+            name,
+            expected.shape,
+            actual.shape,
+            is_wrong=False,
+            unequal_elements=unequal,
+            largest_error=largest,
+            relative_error=(squares / (total or 1.0)) ** 0.5,
+            allowance_used=used,
+        )
+
+    def _reach(self, expected: Array, sensitivity: Array | None = None) -> Array:
+        """How far the draws would move each element, at the least."""
+        size = _size(expected)
+        reach = _REACHED * self.result.relative * size
+        if self.result.absolute:
+            reach = np.maximum(reach, _REACHED * self.result.absolute)
+        if sensitivity is not None:
+            moved = _REACHED * self.operands.relative * _size(sensitivity)
+            reach = np.maximum(reach, moved) + 2 * self.operands.truncation * size
+        return reach
+
+
+def _size(values: Array) -> Array:
+    """0 for NaN, infinity and a mask's huge values, which get no noise."""
+    size: Array = np.abs(values)
+    return size if size.max() < HUGE else np.where(size < HUGE, size, 0)
+
+
+def _sum_of_squares(values: Array) -> float:
+    quick = float(np.square(values).sum())
+    return quick if _UNDERFLOWS < quick < np.inf else norm(values) ** 2

@@ -29,7 +29,7 @@ OPS = (*PRODUCTS, "Add", "Erf", "LayerNormalization", "Mul", "Relu", "Softmax")
 def smallest_caught(cutter, index):
     test_case = cutter.test_case(cutter.runnable([index]))
     model, inputs, name = test_case.model, test_case.inputs, cutter.graph.writes[index][0]
-    bound = ErrorBound(cutter.reference, model, inputs, "tf32")
+    bound = ErrorBound(cutter.reference, model, inputs, "tf32", forgive_overflow=True)
     sound = cutter.values.typed(name, bound.expected[name])
     precision = "FP16" if sound.dtype == np.float16 else "FP32"
     if precision == "FP32" and cutter.graph.op(index) in PRODUCTS:

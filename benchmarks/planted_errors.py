@@ -16,7 +16,7 @@ import numpy as np
 import trt_bisect as tb
 from tests import targets
 from trt_bisect.graph import edit
-from trt_bisect.judge import ErrorBound, Reference
+from trt_bisect.judge import ErrorBound, OwnErrors, Reference
 from trt_bisect.loading.case import load_case
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.trials.runner import Runner
@@ -36,10 +36,14 @@ def smallest_caught(cutter, index):
         sound = targets.tf32(edit.copy(model), inputs, None)[name]
     assert bound.agrees({name: sound}), f"a false alarm at {name}"
 
-    def is_caught(error):
-        return not bound.agrees({name: (sound.astype(float) * (1 + error)).astype(sound.dtype)})
+    def planted(error):
+        return {name: (sound.astype(float) * (1 + error)).astype(sound.dtype)}
 
-    return precision, (*ERRORS, np.inf)[bisect.bisect_left(ERRORS, True, key=is_caught)]
+    first = bisect.bisect_left(ERRORS, True, key=lambda error: not bound.agrees(planted(error)))
+    # This is how the search judges, but it keeps no draw from one error to the next.
+    own = OwnErrors(cutter.reference, model, inputs, "tf32", forgive_overflow=True)
+    caught = (error for error in ERRORS[first:] if own.measure(planted(error))[name].is_wrong)
+    return precision, next(caught, np.inf)
 
 
 def main():

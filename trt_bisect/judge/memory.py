@@ -4,12 +4,15 @@ import math
 import tempfile
 from collections.abc import Mapping
 from numbers import Real
+from typing import TypeVar
 
 import numpy as np
 
 from trt_bisect import machine
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import Tensors, as_bytes, seek_aligned
+
+_Key = TypeVar("_Key")
 
 # Judging a tensor takes many times its size: both sides' values, the noisy draws, and
 # each of those once more in a worker.
@@ -25,9 +28,9 @@ class MemoryLimit:
             raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
         self._most = most or machine.memory() * _SHARE_OF_MEMORY
 
-    def batches(self, sizes: Mapping[str, int], most: float = math.inf) -> list[list[str]]:
+    def batches(self, sizes: Mapping[_Key, int], most: float = math.inf) -> list[list[_Key]]:
         """In order. A tensor that is too large by itself is a batch of one."""
-        batches: list[list[str]] = []
+        batches: list[list[_Key]] = []
         left = 0.0
         for name, size in sizes.items():
             if not batches or size > left:

@@ -30,7 +30,7 @@ class Findings:
         self._session, self._facts = session, Result()
         self._oracle: Oracle | None = None
         self._reducers: list[Reducer] = []
-        self._places: defaultdict[Reducer, set[int]] = defaultdict(set)
+        self._places: defaultdict[Reducer, dict[int, str]] = defaultdict(dict)
 
     @property
     def facts(self) -> Result:
@@ -54,8 +54,11 @@ class Findings:
         self._facts = replace(self._facts.noting(why), is_partial=True)
 
     def occurs_at(self, reducer: Reducer, nodes: Iterable[int]) -> None:
-        """For nodes of the user's graph with evidence of their own for that fault."""
-        self._places[reducer].update(nodes)
+        """For nodes of the graph in which it was found, with evidence of their own for it."""
+        self._places[reducer].update((i, reducer.cutter.graph.nodes[i].name) for i in nodes)
+
+    def places(self, reducer: Reducer) -> list[int]:
+        return sorted(self._places[reducer])
 
     def conclude(self, result: Result) -> None:
         """For a model that cannot be searched."""
@@ -106,7 +109,7 @@ class Findings:
         cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
         diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
         for number, nodes in enumerate(places):
-            names = [cutter.graph.nodes[index].name for index in sorted(nodes)]
+            names = [nodes[index] for index in sorted(nodes)]
             diagnoses[number] = replace(diagnoses[number], occurs_at=names)
         return replace(
             result,

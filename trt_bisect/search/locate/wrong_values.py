@@ -7,6 +7,7 @@ from trt_bisect.judge import gap
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.places import other_places
 from trt_bisect.search.locate.replay import CLEARLY, Replay
 from trt_bisect.search.locate.segments import likeliest_suspect, segment_requests
 from trt_bisect.search.oracle import Scan, Trial, first_request, scan
@@ -15,6 +16,8 @@ from trt_bisect.search.subgraph import Subgraph, inlined
 
 _MOST_FINDINGS = 10
 _MOST_UNCONFIRMED = 4
+# Two places may be alike by chance, so each gets a reproducer.
+_FEWEST_OTHER_PLACES = 2
 _RADII = (0, 1, 3)
 _LARGEST_NEIGHBOURHOOD = 32
 # Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
@@ -29,6 +32,9 @@ class WrongValues:
         self._replay, self._findings, graph = replay, findings, self._cutter.graph
         self._left = graph.ancestors(graph.producers(graph.outputs))
         self._followed: list[Reducer] = []
+        self._places: list[Fault] = []
+        self._suspects: list[int] | None = None
+        """None until the marked model has been judged."""
 
     def each(self) -> Iterator[Reducer]:
         target = self._oracle.session.target
@@ -41,6 +47,9 @@ class WrongValues:
         target.progress.enter("Checking each node")
         marks = scan(self._oracle, self._cutter.whole)
         self._findings.record(scan=marks)
+        self._suspects = marks.suspects
+        for ahead in list(self._followed):
+            yield from self._elsewhere(ahead)
         unconfirmed = yield from self._each_inside()
         unconfirmed += yield from self._each_suspect(marks)
         if self._whole.wrong:
@@ -89,11 +98,12 @@ class WrongValues:
         inside._left = {i for i in inside._left if cutter.graph.nodes[i].name in cutter.holders}
         if not (subgraph := inside._subgraph(inside._left)).nodes:
             return 0
-        unconfirmed = yield from inside._each_suspect(scan(whole.oracle, subgraph))
+        inside._suspects = (marks := scan(whole.oracle, subgraph)).suspects
+        unconfirmed = yield from inside._each_suspect(marks)
         if self._whole.wrong:
             inside._find_the_explanation()
         self._followed += inside._followed
-        holders = (each.users_node for each in inside._found)
+        holders = (each.users_node for each in (*inside._found, *inside._places))
         self._left -= {self._cutter.graph.position(node.name) for node in holders if node}
         return unconfirmed
 
@@ -122,7 +132,7 @@ class WrongValues:
                 break
             if self._followed:
                 self._oracle.prefetch([self._subgraph(self._left)])
-            if self._replay.explains(self._found, quick=True):
+            if self._replay.explains([*self._found, *self._places], quick=True):
                 self._oracle.prefetch([])
                 break
             if not (trial := self._first_wrong([self._left]) if self._followed else self._whole):
@@ -156,6 +166,33 @@ class WrongValues:
             for earlier in self._followed:
                 earlier.keep(earlier.best.knowing(effect="absent"))
         self._followed.append(reducer)
+        yield from self._elsewhere(reducer)
+
+    def _elsewhere(self, reducer: Reducer) -> Iterator[Reducer]:
+        """A fault that repeats is one cause, which needs only one reproducer."""
+        found, suspects = reducer.best, self._suspects
+        if suspects is None or not counts_against_model(found.evidence):
+            return
+        if self._whole.wrong and self._replay.explains(self._found, quick=True):
+            return
+        # If marking shows this place, it has shown the others too.
+        among = suspects if found.culprit in suspects else self._left
+        places = []
+        for place in other_places(found, among, self._left):
+            replay = Replay(self._start)  # Not kept, since it holds a copy of the model.
+            if self._whole.wrong and replay.explains([place], quick=True):
+                places = [place]
+                break
+            if counts_against_model(place.knowing(effect=replay.effect(place)).evidence):
+                places.append(place)
+        if len(places) >= _FEWEST_OTHER_PLACES:
+            self._findings.occurs_at(
+                reducer, (x.culprit for x in (found, *places) if x.culprit is not None)
+            )
+            self._left.difference_update(*(self._cutter.main_nodes(x.nodes) for x in places))
+            self._places += places
+        elif places and (trial := self._oracle.failing(places[0].trial.subgraph)):
+            yield from self._follow(trial)
 
     def _subgraph(self, nodes: Iterable[int]) -> Subgraph:
         return self._cutter.runnable(self._cutter.main_nodes(nodes))

@@ -1,10 +1,11 @@
 """The cheap changes that may avoid a fault, in the order in which a user would want them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from trt_bisect.graph import edit, patch, profiles, reachable, walk
+from trt_bisect.graph import Graph, edit, patch, profiles, reachable, walk
 from trt_bisect.judge import overflow
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle
@@ -39,6 +40,18 @@ def apply(change: Change, oracle: Oracle, test_case: TestCase) -> tuple[TestCase
     if marks := [name for node in model.graph.node for name in node.output if name in change.marks]:
         model = edit.mark(model, map(cutter.declare_output, marks))
     return TestCase(model, test_case.inputs, change.split or test_case.profiles), options
+
+
+def everywhere(change: Change, graph: Graph, places: Sequence[Mapping[int, int]]) -> Change:
+    """The change, and its like at other places. Each maps nodes to their counterparts."""
+    marks, widened = set(change.marks), set(change.widened)
+    for ours, theirs in (pair for place in places for pair in place.items()):
+        tensors = zip(graph.writes[ours], graph.writes[theirs], strict=False)
+        marks.update(other for name, other in tensors if name in change.marks)
+        if graph.nodes[ours].name in change.widened:
+            widened.add(graph.nodes[theirs].name)
+    marks.difference_update(graph.outputs)
+    return replace(change, marks=frozenset(marks), widened=frozenset(widened))
 
 
 def static_profiles(cutter: Cutter, samples: Sequence[Tensors]) -> list[Profile]:

@@ -6,18 +6,19 @@ Only the whole model can prove a workaround.
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
+from trt_bisect.graph.match import counterparts
 from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.reduce import in_runs
 from trt_bisect.search.result import Change, Fix
 from trt_bisect.search.subgraph import TestCase, shape_samples
-from trt_bisect.search.workarounds.changes import apply, changes, static_profiles
+from trt_bisect.search.workarounds.changes import apply, changes, everywhere, static_profiles
 from trt_bisect.tensors import Tensors
 
 _MOST_ROUNDS = 20
@@ -29,7 +30,7 @@ _RADIUS, _LARGEST_SURROUNDINGS = 4, 0.25
 
 
 def work_around(whole: Whole, findings: Findings) -> None:
-    faults = [each.best.origin or each.best for each in findings.reducers]
+    faults = {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
     is_avoidable = faults and all(map(_can_be_avoided, faults))
     # If the whole model agrees as it is, no change can be shown to have helped.
     if whole.oracle.session.steps.workaround and is_avoidable and whole.trial.is_faulty:
@@ -43,10 +44,12 @@ def _can_be_avoided(fault: Fault) -> bool:
 
 
 class _Search:
-    def __init__(self, whole: Whole, faults: Sequence[Fault], findings: Findings) -> None:
-        """`faults` are as they were found in the user's graph, before any edit."""
+    def __init__(
+        self, whole: Whole, faults: Mapping[Fault, Sequence[int]], findings: Findings
+    ) -> None:
+        """`faults` are as they were found in the user's graph, each with all its places."""
         self._oracle, self._cutter, self._findings = whole.oracle, whole.oracle.cutter, findings
-        self._faults = [each for each in faults if each.evidence.effect != "unseen"]
+        self._faults = {x: places for x, places in faults.items() if x.evidence.effect != "unseen"}
         self._tries = max(each.oracle.tries for each in faults)
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
         self._needed_marks: set[str] = set()
@@ -78,6 +81,7 @@ class _Search:
             changed, options = apply(change, self._oracle, test_case)
             return self._agrees(test_case, changed, options, [test_case.inputs])
 
+        at_each_place = self._at_each_place(fault)
         for change in changes(fault):
             # The output of an overflowing subgraph is itself too large, whatever computes it.
             skips = not is_small or fault.verdict == "overflow" or change.changes_profile
@@ -86,17 +90,21 @@ class _Search:
                 continue
             if around and len(change.marks) > 1:
                 fewer = _thinned(change, self._each_mark(change), works)
-                self._needed_marks |= fewer.marks
+                self._needed_marks |= at_each_place(fewer).marks
                 if fewer != change:
-                    yield fewer
-            yield change
+                    yield at_each_place(fewer)
+            yield at_each_place(change)
+
+    def _at_each_place(self, fault: Fault) -> Callable[[Change], Change]:
+        graph, culprit, near = fault.cutter.graph, fault.culprit, _near(fault)
+        others = [index for index in self._faults[fault] if index != culprit]
+        places = [counterparts(graph, culprit, i, near) for i in others if culprit is not None]
+        return functools.partial(everywhere, graph=graph, places=places)
 
     def _surroundings(self, fault: Fault) -> TestCase | None:
         """A wider subgraph that has the fault too, if the model is much larger still."""
-        cutter, graph, near = fault.cutter, fault.cutter.graph, set(fault.nodes)
-        for _ in range(_RADIUS):
-            near.update(cutter.main_nodes(graph.neighbours(cutter.main_nodes(near))))
-        wider, most = cutter.runnable(near), _LARGEST_SURROUNDINGS * len(graph.nodes)
+        cutter, graph = fault.cutter, fault.cutter.graph
+        wider, most = cutter.runnable(_near(fault)), _LARGEST_SURROUNDINGS * len(graph.nodes)
         if fault.verdict == "overflow" or len(wider.nodes) > most:
             return None
         oracle = replace(fault.oracle, is_proof=False)
@@ -122,8 +130,12 @@ class _Search:
     def _thin(self, change: Change) -> None:
         """Drop the marks and the FP32 nodes that the whole model can do without."""
         culprits = {each.blame.node for each in self._faults}
+        culprits |= {
+            x.cutter.graph.nodes[i].name for x, places in self._faults.items() for i in places
+        }
+        count = sum(len(places) or 1 for places in self._faults.values())
         spare = [Change(widened=frozenset([name])) for name in sorted(change.widened - culprits)]
-        if len(change.marks) > len(self._faults) and not change.marks <= self._needed_marks:
+        if len(change.marks) > count and not change.marks <= self._needed_marks:
             spare += self._each_mark(change)
         _thinned(change, spare, self._prove)
 
@@ -156,6 +168,13 @@ class _Search:
             bound = self._oracle.error_bound(TestCase(test_case.model, sample, ()))
             self._bounds[id(sample)] = sample, bound
         return self._bounds[id(sample)][1]
+
+
+def _near(fault: Fault) -> set[int]:
+    cutter, near = fault.cutter, set(fault.nodes)
+    for _ in range(_RADIUS):
+        near.update(cutter.main_nodes(cutter.graph.neighbours(cutter.main_nodes(near))))
+    return near
 
 
 def _thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], bool]) -> Change:

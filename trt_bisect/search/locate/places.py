@@ -1,0 +1,109 @@
+"""Find the other places at which a confirmed fault occurs, several in each build.
+
+The same ops only make a candidate. It must be wrong at the culprit's counterpart for the same
+reason, right without that node, and wrong among its neighbours too.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+
+from trt_bisect.graph import cut
+from trt_bisect.graph.match import counterparts
+from trt_bisect.search.classify import classify
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.oracle import Oracle, Trial
+from trt_bisect.search.subgraph import Cutter, Subgraph
+
+_MOST_CANDIDATES, _MOST_IN_A_BUILD = 256, 32
+_RADIUS = 2
+
+
+def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -> list[Fault]:
+    """Those with their culprit among `suspects`, and all their main nodes among `left`."""
+    removal, cutter = fault.evidence.removal, fault.cutter
+    if not removal or removal.outcome == "unknown" or fault.trial.subgraph.marks:
+        return []
+    fault = replace(fault, oracle=(oracle := replace(fault.oracle, is_proof=False)))
+    candidates = dict(islice(_candidates(fault, suspects, left), _MOST_CANDIDATES))
+    found = ((key, _as_fault(fault, key, trial)) for key, trial in _together(oracle, candidates))
+    places = {key: place for key, place in found if place}
+    rests = {key: rest for key, x in places.items() if (rest := x.suspect_and_rest()[1])}
+    passed = {key for key, trial in _together(oracle, rests) if not trial.wrong}
+    places = {key: x for key, x in places.items() if key in passed or key not in rests}
+    # Cutting a place off from its neighbours may be what makes it go wrong.
+    healthy = set(left).difference(*(each.nodes for each in places.values()))
+    wider = {key: _with_neighbours(cutter, x.nodes, healthy) for key, x in places.items()}
+    return [
+        places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
+    ]
+
+
+def _candidates(
+    fault: Fault, suspects: Iterable[int], left: Collection[int]
+) -> Iterator[tuple[int, frozenset[int]]]:
+    """Each counterpart of the culprit, with the nodes of its place."""
+    cutter, graph, culprit = fault.cutter, fault.cutter.graph, fault.culprit
+    main = set(cutter.main_nodes(fault.nodes))
+    if culprit is None or culprit not in main:
+        return
+    needs_support = cutter.close(main) != fault.nodes
+    for other in sorted(index for index in suspects if graph.op(index) == graph.op(culprit)):
+        found = counterparts(graph, culprit, other, main)
+        if found.keys() == main and all(index in left for index in found.values()):
+            nodes = cutter.with_support(found.values()) if needs_support else found.values()
+            yield other, cutter.close(nodes)
+
+
+def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
+    """None if it is right, or goes wrong at another node or for another reason."""
+    found, nodes = replace(fault, trial=trial), fault.cutter.graph.nodes
+    writer, rest = found.suspect_and_rest() if trial.wrong else (None, ())
+    if writer is None or writer in rest:
+        return None
+    assert fault.evidence.removal
+    removal = replace(fault.evidence.removal, suspect=nodes[writer].name)
+    found = classify(found.knowing(removal=removal, cause=None, effect=None))
+    return found if (found.verdict, found.culprit) == (fault.verdict, suspect) else None
+
+
+def _with_neighbours(cutter: Cutter, nodes: Iterable[int], allowed: set[int]) -> frozenset[int]:
+    near = set(cutter.main_nodes(nodes))
+    for _ in range(_RADIUS):
+        near.update(cutter.main_nodes(cutter.graph.neighbours(near) & allowed))
+    return cutter.runnable(near).nodes
+
+
+def _together(oracle: Oracle, parts: Mapping[int, frozenset[int]]) -> Iterator[tuple[int, Trial]]:
+    """Each part's share of a trial of several. It is left out if that could not tell."""
+    cutter, groups = oracle.cutter, _apart(oracle.cutter, parts)
+    joint = (Subgraph(frozenset().union(*(parts[key] for key in group))) for group in groups)
+    for group, subgraph in zip(groups, oracle.in_turn(joint), strict=True):
+        _, trial = oracle.check(subgraph)
+        for key in group:
+            outputs = set(cut.leaving(cutter.graph, parts[key])) - cutter.data_free
+            if outputs and outputs.issubset(trial.differences or ()):
+                yield key, _share(trial, Subgraph(parts[key]), outputs)
+
+
+def _share(trial: Trial, subgraph: Subgraph, outputs: Collection[str]) -> Trial:
+    wrong = [each for each in trial.wrong if each.tensor in outputs]
+    actual = {name: array for name, array in trial.actual.items() if name in outputs}
+    return Trial(subgraph, wrong=wrong, actual=actual)
+
+
+def _apart(cutter: Cutter, parts: Mapping[int, frozenset[int]]) -> list[list[int]]:
+    """Groups that fit in memory, and in which no part reads another's results, and so its error."""
+    graph, sizes = cutter.graph, {}
+    groups: list[tuple[list[int], set[int]]] = []
+    for key, nodes in parts.items():
+        main = cutter.main_nodes(nodes)
+        free = (x for x in groups if len(x[0]) < _MOST_IN_A_BUILD and x[1].isdisjoint(main))
+        if not (group := next(free, None)):
+            groups.append(group := ([], set()))
+        group[0].append(key)
+        group[1].update(main, graph.neighbours(main))
+        ends = (*cut.entering(graph, nodes), *cut.leaving(graph, nodes))
+        sizes[key] = sum(cutter.values[name].nbytes for name in ends if name in cutter.values)
+    batches = cutter.reference.memory.batches
+    return [batch for keys, _ in groups for batch in batches({key: sizes[key] for key in keys})]

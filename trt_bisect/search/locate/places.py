@@ -10,8 +10,10 @@ from itertools import islice
 
 from trt_bisect.graph import cut
 from trt_bisect.graph.match import counterparts
+from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.classify import classify
-from trt_bisect.search.fault import Fault
+from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.locate.replay import Replay
 from trt_bisect.search.oracle import Oracle, Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph
 
@@ -37,6 +39,22 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     return [
         places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
     ]
+
+
+def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
+    """Those that the outputs of the user's own engine do not speak against."""
+    kept, explaining = [], None
+    for place in places:
+        replay = Replay(whole)  # Not kept, since it holds a copy of the model.
+        if counts_against_model(place.knowing(effect=replay.effect(place)).evidence):
+            kept.append(place)
+            if not explaining and whole.trial.wrong and replay.explains([place], quick=True):
+                explaining = place
+    if not explaining:
+        return kept
+    if Replay(whole).rules_out(explaining, first):
+        return [explaining]
+    return [x for x in kept if x is explaining or not Replay(whole).rules_out(explaining, x)]
 
 
 def _candidates(

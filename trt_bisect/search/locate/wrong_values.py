@@ -3,11 +3,13 @@
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from trt_bisect.judge import gap
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate.places import other_places
+from trt_bisect.search.locate.places import in_model, other_places
 from trt_bisect.search.locate.replay import CLEARLY, Replay
 from trt_bisect.search.locate.segments import likeliest_suspect, segment_requests
 from trt_bisect.search.oracle import Scan, Trial, first_request, scan
@@ -173,18 +175,13 @@ class WrongValues:
         found, suspects = reducer.best, self._suspects
         if suspects is None or not counts_against_model(found.evidence):
             return
-        if self._whole.wrong and self._replay.explains(self._found, quick=True):
+        # Behind a NaN or an inf, no run of the whole model shows another place.
+        swamps = not all(np.isfinite(found.trial.actual[x.tensor]).all() for x in found.trial.wrong)
+        if not swamps and self._whole.wrong and self._replay.explains(self._found, quick=True):
             return
         # If marking shows this place, it has shown the others too.
-        among = suspects if found.culprit in suspects else self._left
-        places = []
-        for place in other_places(found, among, self._left):
-            replay = Replay(self._start)  # Not kept, since it holds a copy of the model.
-            if self._whole.wrong and replay.explains([place], quick=True):
-                places = [place]
-                break
-            if counts_against_model(place.knowing(effect=replay.effect(place)).evidence):
-                places.append(place)
+        among = suspects if found.culprit in suspects and not swamps else self._left
+        places = in_model(self._start, found, other_places(found, among, self._left))
         if len(places) >= _FEWEST_OTHER_PLACES:
             self._findings.occurs_at(
                 reducer, (x.culprit for x in (found, *places) if x.culprit is not None)

@@ -1,0 +1,82 @@
+"""The cheap bound saves draws, and passes nothing that they would fail."""
+
+import numpy as np
+import pytest
+
+from tests.models import normal, parse
+from trt_bisect import OnnxRuntime
+from trt_bisect.judge import ErrorBound, OwnErrors, Reference
+from trt_bisect.judge.error_bound.draws import Draws
+from trt_bisect.tensors import cast
+from trt_bisect.trials.runner import Runner
+
+NODES = [
+    "MatMul(x, w)",
+    "Gemm<alpha=0.5, transB=1>(x, w)",
+    "Softmax(x)",
+    "Softmax<axis=0>(x)",
+    "Sub(x, w)",
+    "Div(x, w)",
+    "Exp(x)",
+    "Erf(x)",
+    "Sin(x)",
+    "Relu(x)",
+    "Transpose(x)",
+]
+TYPES = {"float16": np.float16, "float": np.float32}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    with Runner(OnnxRuntime()) as runner:
+        yield Reference(runner)
+
+
+def one_node(reference, node, element):
+    dtype, shape = TYPES[element], f"{element}[64, 64]"
+    model = parse(f"({shape} x) => ({shape} y) {{ y = {node} }}", w=normal(64, 64, dtype=dtype))
+    inputs = {"x": 2 * normal(64, 64, seed=1, dtype=dtype)}
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    return bound, OwnErrors(reference, model, inputs, "tf32", forgive_overflow=False), dtype
+
+
+@pytest.mark.parametrize("element", TYPES)
+@pytest.mark.parametrize("node", NODES)
+def test_it_fails_what_the_draws_fail(reference, node, element):
+    bound, own, dtype = one_node(reference, node, element)
+    exact, allowance = bound.expected["y"], bound.allowances(in_full=True)["y"]
+    rng, failed = np.random.default_rng(0), 0
+    for at in rng.integers(0, 64, (2, 2)):
+        one_off = exact.copy()
+        one_off[tuple(at)] += 1.5 * allowance[tuple(at)] + 1e-7
+        actual = {"y": one_off.astype(dtype)}
+        if not bound.agrees(actual):
+            failed += 1
+            assert own.measure(actual)["y"].is_wrong
+    assert own.measure({"y": (exact * 1.02).astype(dtype)})["y"].is_wrong
+    assert failed or element == "float16"  # There, sums in FP16 may excuse one element.
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_a_rounded_result_takes_no_draw(reference, node, monkeypatch):
+    bound, own, dtype = one_node(reference, node, "float16")
+    actual = {"y": bound.expected["y"].astype(dtype)}
+    full = bound.measure(actual)["y"]
+    monkeypatch.delattr(Draws, "_submit")
+    cheap = own.measure(actual)["y"]
+    assert not cheap.is_wrong
+    assert cheap.unequal_elements == full.unequal_elements
+    assert cheap.relative_error == pytest.approx(full.relative_error, rel=1e-3)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_one_value_that_is_not_finite_is_wrong(reference, value):
+    bound, own, dtype = one_node(reference, "Erf(x)", "float16")
+    actual = bound.expected["y"].astype(dtype)
+    actual[40, 3] = value
+    assert own.measure({"y": actual})["y"].is_wrong
+
+
+def test_every_fp16_value_is_widened_as_numpy_does_it():
+    every = np.tile(np.arange(2**16, dtype=np.uint16), 3).view(np.float16).reshape(3, -1).T
+    np.testing.assert_array_equal(cast(every, np.float32), every.astype(np.float32), strict=True)

@@ -19,6 +19,7 @@ from trt_bisect.graph import edit
 from trt_bisect.judge import ErrorBound, OwnErrors, Reference
 from trt_bisect.loading.case import load_case
 from trt_bisect.search.subgraph import Cutter
+from trt_bisect.tensors import cast
 from trt_bisect.trials.runner import Runner
 
 ERRORS = (1e-5, 1e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -37,7 +38,7 @@ def smallest_caught(cutter, index):
     assert bound.agrees({name: sound}), f"a false alarm at {name}"
 
     def planted(error):
-        return {name: (sound.astype(float) * (1 + error)).astype(sound.dtype)}
+        return {name: cast(sound.astype(float) * (1 + error), sound.dtype)}
 
     first = bisect.bisect_left(ERRORS, True, key=lambda error: not bound.agrees(planted(error)))
     # This is how the search judges, but it keeps no draw from one error to the next.
@@ -66,7 +67,10 @@ def main():
     print("| Op | Precision | Nodes | Smallest caught: median | Worst | 1% is caught in |")
     print("|---|---|---|---|---|---|")
     for (op, precision), errors in sorted(found.items()):
-        figures = (f"{100 * x:g}%" for x in (statistics.median_high(errors), max(errors)))
+        figures = (
+            f"{100 * x:g}%" if x < np.inf else "none"
+            for x in (statistics.median_high(errors), max(errors))
+        )
         row = op, precision, len(errors), *figures, sum(error <= 0.01 for error in errors)
         print("|", " | ".join(map(str, row)), "|")
 

@@ -52,6 +52,5 @@ def overview(result: Result, target: str) -> Section | None:
         f"{what}{'s' if len(groups) == 1 else ''} this model on {target}."
     )
     more = "" if result.is_complete else " There may be more: see the notes at the end."
-    return Section(
-        result.verdict, headline, f"Mend each cause. The details follow.{more}", paragraphs
-    )
+    step = f"Mend {'it at each node' if len(groups) == 1 else 'each cause'}. The details follow."
+    return Section(result.verdict, headline, step + more, paragraphs)

@@ -26,7 +26,7 @@ class Layer:
         inherited_error: The largest total error among the node's operands.
         total_error: Against the reference's own run.
         is_suspect: Whether its own error is beyond rounding. Marking can cause that.
-        is_culprit: Whether a reproducer confirmed the node.
+        is_culprit: Whether the node is one of a confirmed cause.
     """
 
     node: str

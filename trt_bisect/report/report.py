@@ -100,7 +100,8 @@ class Report:
         ]
         self.is_complete = result.is_complete
         blamed = (found.inside or finding.culprit for found, finding in pairs)
-        self._tensors = TensorRecord(case.graph, result, {x.name for x in blamed if x})
+        culprits = {x.name for x in blamed if x}.union(*(cause.nodes for cause in self.causes))
+        self._tensors = TensorRecord(case.graph, result, culprits)
         self._figures = [
             Figures(
                 None if found.blame.is_set_up else finding.reproducer,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from onnx import NodeProto
 
 from trt_bisect.graph import walk
@@ -72,6 +73,11 @@ class Fault:
     def culprit(self) -> int | None:
         name = self.blame.node
         return None if name is None else self.cutter.graph.position(name)
+
+    @property
+    def gives_nan_or_inf(self) -> bool:
+        """Such values spread, and hide whatever goes wrong after them."""
+        return not all(np.isfinite(self.trial.actual[x.tensor]).all() for x in self.trial.wrong)
 
     @property
     def named_node(self) -> int | None:

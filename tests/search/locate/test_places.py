@@ -11,7 +11,7 @@ import pytest
 import trt_bisect as tb
 from benchmarks.attention import attention_model
 from tests import targets
-from tests.models import locate, normal, parse
+from tests.models import locate, normal, parse, text
 from tests.targets import Planted
 from trt_bisect.graph import Graph
 from trt_bisect.graph.match import counterparts
@@ -88,6 +88,38 @@ def test_a_place_that_is_wrong_only_when_cut_out_is_not_listed():
 
     target = together([*fused_in([0, 1, 2, 3]), Planted("B4", is_cut_off)])
     assert listed(locate(blocks(6), X, target=target)) == [["B0", "B1", "B2", "B3"]]
+
+
+def test_a_flaky_node_before_a_healthy_one_does_not_get_that_listed(tmp_path):
+    def is_wrong(model, _):
+        """Right in the first build that lacks the next node, as luck may have it."""
+        is_lucky = not targets.find(model, "B4") and not (tmp_path / "lucky").exists()
+        if is_lucky and len(model.graph.node) == 3 + 1:
+            (tmp_path / "lucky").touch()
+            return False
+        return len(model.graph.output) < 12
+
+    target = targets.Compiled(together([*fused_in([0, 1, 2, 3]), Planted("A4", is_wrong)]))
+    assert listed(locate(blocks(6), X, target=target)) == [["B0", "B1", "B2", "B3"], ["A4"]]
+    assert (tmp_path / "lucky").exists()
+
+
+def test_a_node_with_its_own_shape_arithmetic():
+    body = "s{n} = Shape({x}) t{n} = Abs(s{n}) a{n} = Reshape({x}, t{n}) b{n} = Sin(a{n})"
+    bad, profile = [0, 1, 3, 4], {"x0": [(1, 8), (4, 8), (6, 8)]}
+    target = together(Planted(f"A{n}", lambda m, _, n=n: targets.find(m, f"T{n}")) for n in bad)
+    report = locate(blocks(6, "n, 8", body=body), X, profile=profile, target=target)
+    assert (listed(report), len(report.findings)) == ([[f"A{n}" for n in bad]], 1)
+    assert [each.node for each in report.layers if each.is_culprit] == [f"A{n}" for n in bad]
+
+
+def test_the_model_is_searched_behind_a_nan():
+    nans = [targets.fused(f"A{n}", f"B{n}", shift=np.nan) for n in range(3)]
+    others = [targets.fused(f"B{n}", f"C{n}") for n in range(3, 6)]
+    report = locate(blocks(6), X, target=together([*nans, *others]))
+    assert listed(report) == [["B0", "B1", "B2"], ["C3", "C4", "C5"]]
+    assert len(report.findings) == 2
+    assert text(report).count("seen only in subgraphs") == 1
 
 
 def test_places_that_read_each_other_are_built_apart():

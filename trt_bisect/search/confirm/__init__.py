@@ -1,3 +1,3 @@
 """Run the experiments that may back a culprit. Each gives its own piece of evidence."""
 
-from trt_bisect.search.confirm.confirm import confirm
+from trt_bisect.search.confirm.confirm import PASSES_WITHOUT_CULPRIT, confirm

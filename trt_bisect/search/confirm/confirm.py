@@ -16,7 +16,7 @@ from trt_bisect.search.subgraph import Subgraph
 _CHANCE_OF_FALSE_PASS = 1e-3
 _MOST_TRIES = 25
 # One pass by luck would put the blame on the wrong node.
-_PASSES_WITHOUT_CULPRIT = 5
+PASSES_WITHOUT_CULPRIT = 5
 
 
 def confirm(reducer: Reducer) -> Fault:
@@ -27,7 +27,7 @@ def confirm(reducer: Reducer) -> Fault:
         session.evaluator.runner.start()
     session.target.progress.enter("Confirming")
     # With one suspect, a larger test case has been through all this.
-    passes = 1 if len(start.suspects) == 1 else _PASSES_WITHOUT_CULPRIT
+    passes = 1 if len(start.suspects) == 1 else PASSES_WITHOUT_CULPRIT
     reducer.keep(replace(start, oracle=replace(start.oracle, is_proof=True)))
     start.oracle.trials.prefetch(_likely_requests(reducer.best, passes))
     repeats = experiments.repeat(reducer)
@@ -37,7 +37,7 @@ def confirm(reducer: Reducer) -> Fault:
     removal = experiments.remove_suspect(reducer, passes)
     if reducer.nodes != start.nodes:
         reduce_by_cuts(reducer)
-        removal = experiments.remove_suspect(reducer, _PASSES_WITHOUT_CULPRIT)
+        removal = experiments.remove_suspect(reducer, PASSES_WITHOUT_CULPRIT)
         repeats = experiments.repeat(reducer)
     evidence = replace(
         reducer.best.evidence,

@@ -12,6 +12,7 @@ from trt_bisect.graph import cut
 from trt_bisect.graph.match import counterparts
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.classify import classify
+from trt_bisect.search.confirm import PASSES_WITHOUT_CULPRIT
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.locate.replay import Replay
 from trt_bisect.search.oracle import Oracle, Trial
@@ -31,7 +32,9 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     found = ((key, _as_fault(fault, key, trial)) for key, trial in _together(oracle, candidates))
     places = {key: place for key, place in found if place}
     rests = {key: rest for key, x in places.items() if (rest := x.suspect_and_rest()[1])}
-    passed = {key for key, trial in _together(oracle, rests) if not trial.wrong}
+    passed = {
+        key for key, trial in _together(oracle, rests, PASSES_WITHOUT_CULPRIT) if not trial.wrong
+    }
     places = {key: x for key, x in places.items() if key in passed or key not in rests}
     # Cutting a place off from its neighbours may be what makes it go wrong.
     healthy = set(left).difference(*(each.nodes for each in places.values()))
@@ -92,22 +95,38 @@ def _with_neighbours(cutter: Cutter, nodes: Iterable[int], allowed: set[int]) ->
     return cutter.runnable(near).nodes
 
 
-def _together(oracle: Oracle, parts: Mapping[int, frozenset[int]]) -> Iterator[tuple[int, Trial]]:
-    """Each part's share of a trial of several. It is left out if that could not tell."""
-    cutter, groups = oracle.cutter, _apart(oracle.cutter, parts)
-    joint = (Subgraph(frozenset().union(*(parts[key] for key in group))) for group in groups)
-    for group, subgraph in zip(groups, oracle.in_turn(joint), strict=True):
-        _, trial = oracle.check(subgraph)
-        for key in group:
-            outputs = set(cut.leaving(cutter.graph, parts[key])) - cutter.data_free
-            if outputs and outputs.issubset(trial.differences or ()):
-                yield key, _share(trial, Subgraph(parts[key]), outputs)
+def _together(
+    oracle: Oracle, parts: Mapping[int, frozenset[int]], tries: int = 1
+) -> Iterator[tuple[int, Trial]]:
+    """Each part's share of a trial of several: the first that is wrong, or else the last.
+
+    A part is left out if a trial could not tell.
+    """
+    cutter, tries = oracle.cutter, max(tries, oracle.tries)
+    for group in _apart(cutter, parts):
+        request = oracle.request(Subgraph(frozenset().union(*(parts[key] for key in group))))
+        for left in range(tries, 0, -1):
+            oracle.trials.prefetch([request] * left)
+            trial = oracle.trials.run(request)
+            for key in list(group):
+                share = _share(cutter, trial, parts[key])
+                if not share or share.wrong or left == 1:
+                    group.remove(key)
+                    yield from [(key, share)] if share else ()
+            if not group:
+                break
+    oracle.prefetch([])
 
 
-def _share(trial: Trial, subgraph: Subgraph, outputs: Collection[str]) -> Trial:
+def _share(cutter: Cutter, trial: Trial, nodes: frozenset[int]) -> Trial | None:
+    leaving = set(cut.leaving(cutter.graph, nodes))
+    # Parts may share their shape arithmetic, and then read what would have left it.
+    outputs = leaving - cutter.data_free or leaving
+    if not outputs.issubset(trial.differences or ()):
+        return None
     wrong = [each for each in trial.wrong if each.tensor in outputs]
     actual = {name: array for name, array in trial.actual.items() if name in outputs}
-    return Trial(subgraph, wrong=wrong, actual=actual)
+    return Trial(Subgraph(nodes), wrong=wrong, actual=actual)
 
 
 def _apart(cutter: Cutter, parts: Mapping[int, frozenset[int]]) -> list[list[int]]:

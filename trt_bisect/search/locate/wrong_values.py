@@ -3,8 +3,6 @@
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from trt_bisect.judge import gap
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault, Whole
@@ -25,6 +23,7 @@ _LARGEST_NEIGHBOURHOOD = 32
 # Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
 _NOTABLE_EXCESS = 0.05
 _MORE_FAULTS = "There may be more faults: not every suspect node was tested."
+_BEHIND_NAN = "Behind a NaN or inf, the further nodes of a cause were seen only in subgraphs."
 
 
 class WrongValues:
@@ -134,7 +133,8 @@ class WrongValues:
                 break
             if self._followed:
                 self._oracle.prefetch([self._subgraph(self._left)])
-            if self._replay.explains([*self._found, *self._places], quick=True):
+            hides = any(each.verdict == "wrong" and each.gives_nan_or_inf for each in self._found)
+            if not hides and self._replay.explains([*self._found, *self._places], quick=True):
                 self._oracle.prefetch([])
                 break
             if not (trial := self._first_wrong([self._left]) if self._followed else self._whole):
@@ -175,12 +175,16 @@ class WrongValues:
         found, suspects = reducer.best, self._suspects
         if suspects is None or not counts_against_model(found.evidence):
             return
-        # Behind a NaN or an inf, no run of the whole model shows another place.
-        swamps = not all(np.isfinite(found.trial.actual[x.tensor]).all() for x in found.trial.wrong)
-        if not swamps and self._whole.wrong and self._replay.explains(self._found, quick=True):
+        hides = any(each.gives_nan_or_inf for each in self._found)
+        may_be_unseen = hides or found.evidence.is_flaky
+        if (
+            not may_be_unseen
+            and self._whole.wrong
+            and self._replay.explains(self._found, quick=True)
+        ):
             return
         # If marking shows this place, it has shown the others too.
-        among = suspects if found.culprit in suspects and not swamps else self._left
+        among = suspects if found.culprit in suspects and not may_be_unseen else self._left
         places = in_model(self._start, found, other_places(found, among, self._left))
         if len(places) >= _FEWEST_OTHER_PLACES:
             self._findings.occurs_at(
@@ -188,6 +192,8 @@ class WrongValues:
             )
             self._left.difference_update(*(self._cutter.main_nodes(x.nodes) for x in places))
             self._places += places
+            if hides and _BEHIND_NAN not in self._findings.facts.notes:
+                self._findings.note(_BEHIND_NAN)
         elif places and (trial := self._oracle.failing(places[0].trial.subgraph)):
             yield from self._follow(trial)
 

@@ -30,7 +30,7 @@ class Findings:
         self._session, self._facts = session, Result()
         self._oracle: Oracle | None = None
         self._reducers: list[Reducer] = []
-        self._places: defaultdict[Reducer, dict[int, str]] = defaultdict(dict)
+        self._places: defaultdict[Reducer, set[int]] = defaultdict(set)
 
     @property
     def facts(self) -> Result:
@@ -55,7 +55,7 @@ class Findings:
 
     def occurs_at(self, reducer: Reducer, nodes: Iterable[int]) -> None:
         """For nodes of the graph in which it was found, with evidence of their own for it."""
-        self._places[reducer].update((i, reducer.cutter.graph.nodes[i].name) for i in nodes)
+        self._places[reducer].update(nodes)
 
     def places(self, reducer: Reducer) -> list[int]:
         return sorted(self._places[reducer])
@@ -94,7 +94,6 @@ class Findings:
 
     def result(self, stopped: str | None = None) -> Result:
         result, faults = self._facts, [each.best.reportable for each in self.reducers]
-        places = [self._places[each] for each in self.reducers]
         if stopped:
             result = replace(result, stopped=stopped)
             if not faults and not result.diagnoses:
@@ -108,8 +107,9 @@ class Findings:
             return result
         cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
         diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
-        for number, nodes in enumerate(places):
-            names = [nodes[index] for index in sorted(nodes)]
+        for number, reducer in enumerate(self.reducers):
+            nodes = (reducer.best.origin or reducer.best).cutter.graph.nodes
+            names = [nodes[index].name for index in self.places(reducer)]
             diagnoses[number] = replace(diagnoses[number], occurs_at=names)
         return replace(
             result,

@@ -38,7 +38,11 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     places = {key: x for key, x in places.items() if key in passed or key not in rests}
     # Cutting a place off from its neighbours may be what makes it go wrong.
     healthy = set(left).difference(*(each.nodes for each in places.values()))
-    wider = {key: _with_neighbours(cutter, x.nodes, healthy) for key, x in places.items()}
+    near = {
+        key: cutter.around(cutter.main_nodes(x.nodes), _RADIUS, healthy)
+        for key, x in places.items()
+    }
+    wider = {key: cutter.runnable(nodes).nodes for key, nodes in near.items()}
     return [
         places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
     ]
@@ -88,13 +92,6 @@ def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
     return found if (found.verdict, found.culprit) == (fault.verdict, suspect) else None
 
 
-def _with_neighbours(cutter: Cutter, nodes: Iterable[int], allowed: set[int]) -> frozenset[int]:
-    near = set(cutter.main_nodes(nodes))
-    for _ in range(_RADIUS):
-        near.update(cutter.main_nodes(cutter.graph.neighbours(near) & allowed))
-    return cutter.runnable(near).nodes
-
-
 def _together(
     oracle: Oracle, parts: Mapping[int, frozenset[int]], tries: int = 1
 ) -> Iterator[tuple[int, Trial]]:
@@ -110,9 +107,11 @@ def _together(
             trial = oracle.trials.run(request)
             for key in list(group):
                 share = _share(cutter, trial, parts[key])
-                if not share or share.wrong or left == 1:
-                    group.remove(key)
-                    yield from [(key, share)] if share else ()
+                if share and not share.wrong and left > 1:
+                    continue
+                group.remove(key)
+                if share:
+                    yield key, share
             if not group:
                 break
     oracle.prefetch([])

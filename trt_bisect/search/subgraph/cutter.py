@@ -1,7 +1,7 @@
 """A model at one sample, and the test cases that can be cut from it."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -123,6 +123,13 @@ class Cutter:
             return set(graph.producers(free.intersection(graph.reads[index]))) - self.removed
 
         return reachable(nodes, support)
+
+    def around(self, nodes: Iterable[int], radius: int, within: Set[int]) -> set[int]:
+        """The nodes, and the main nodes of `within` that are up to `radius` steps from them."""
+        near = set(nodes)
+        for _ in range(radius):
+            near.update(self.main_nodes(self.graph.neighbours(self.main_nodes(near)) & within))
+        return near
 
     def runnable(self, nodes: Iterable[int]) -> Subgraph:
         """The nodes, with all that they need."""

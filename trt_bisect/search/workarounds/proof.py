@@ -171,10 +171,7 @@ class _Search:
 
 
 def _near(fault: Fault) -> set[int]:
-    cutter, near = fault.cutter, set(fault.nodes)
-    for _ in range(_RADIUS):
-        near.update(cutter.main_nodes(cutter.graph.neighbours(cutter.main_nodes(near))))
-    return near
+    return fault.cutter.around(fault.nodes, _RADIUS, fault.cutter.whole.nodes)
 
 
 def _thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], bool]) -> Change:

@@ -15,9 +15,13 @@ import trt_bisect as tb
 from trt_bisect.trials.counts import Counts
 
 
-def run_case(folder, save, **options):
+def profile_of(folder):
     description = folder / "case.json"
-    profile = json.loads(description.read_text()).get("profile") if description.exists() else None
+    return json.loads(description.read_text()).get("profile") if description.exists() else None
+
+
+def run_case(folder, save, **options):
+    profile = profile_of(folder)
     started = time.perf_counter()
     try:
         report = tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)

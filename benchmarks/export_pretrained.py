@@ -13,13 +13,12 @@ from PIL import Image
 from scipy import signal
 from scipy.io import wavfile
 
-from benchmarks.export_models import save_cases
+from benchmarks.export_models import EAGER, save_cases
 
 SENTENCES = [
     "The engine gives wrong results at some widths, but only after the driver was upgraded.",
     "It turned out to be rounding.",
 ]
-EAGER = {"attn_implementation": "eager"}
 SAMPLE_RATE = 16000
 
 

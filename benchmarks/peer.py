@@ -1,12 +1,16 @@
 """Polygraphy's documented chain for reducing a model that gives wrong values."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
 
+from benchmarks.cases import profile_of
 from trt_bisect.report.polygraphy_files import write_inputs
 
 # Importing PyTorch would slow every check.
@@ -21,15 +25,34 @@ def prepare(case, folder):
     write_inputs(folder / "inputs.json", dict(np.load(case / "inputs.npz")))
 
 
-def reduce(case, folder, tolerance, flags):
-    """The reduced model, and the number of nodes in each of its builds. Call `prepare` first."""
-    model = case.resolve() / "model.onnx"
+def reduce(case, folder, tolerance, flags, seconds):
+    """The reduced model, and the number of nodes in each of its builds. Call `prepare` first.
+
+    Raises TimeoutExpired after `seconds`.
+    """
+    model, end = case.resolve() / "model.onnx", time.monotonic() + seconds
 
     def polygraphy(words, *more):
+        command = [*_POLYGRAPHY, *words.split(), *map(str, more)]
         with (folder / "log").open("a") as log:
-            command = [*_POLYGRAPHY, *words.split(), *map(str, more)]
-            subprocess.run(command, cwd=folder, stdout=log, stderr=log, check=True)
+            step = subprocess.Popen(
+                command, cwd=folder, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            if status := step.wait(end - time.monotonic()):
+                raise subprocess.CalledProcessError(status, command)
+        finally:
+            if step.poll() is None:
+                os.killpg(step.pid, signal.SIGKILL)  # With the check that it is waiting for.
+                step.wait()
 
+    if profile_of(case):  # Its guide says to freeze dynamic shapes.
+        shapes = (f"{name}:{list(x.shape)}" for name, x in np.load(case / "inputs.npz").items())
+        options = "-o frozen.onnx --fold-constants --override-input-shapes"
+        polygraphy(
+            "surgeon sanitize", model, *options.split(), *(x.replace(" ", "") for x in shapes)
+        )
+        model = "frozen.onnx"
     marked = "--onnxrt --load-inputs inputs.json --onnx-outputs mark all --save-outputs golden.json"
     polygraphy("run", model, *marked.split())
     polygraphy("data merge inputs.json golden.json -o layerwise.json")

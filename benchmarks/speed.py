@@ -1,12 +1,13 @@
 """Time trt_bisect and Polygraphy to a reproducer, on the same real faults and the same GPU.
 
-MODELS is a folder from `export_models.py MODELS bert_base resnet50 resnet18 --tokens 128`.
+MODELS is a folder of cases: see docs/internals/benchmarks.md for how to export them.
 """
 
 import argparse
 import logging
 import multiprocessing
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ import onnx
 
 import trt_bisect as tb
 from benchmarks import grafts, peer
+from benchmarks.cases import profile_of
 from tests.models import CASES, ONLY_LOCATE
 from trt_bisect.backends.base import Job
 from trt_bisect.backends.stopwatch import Stopwatch
@@ -43,6 +45,9 @@ BENCHMARKS = {
     "bert_shown": Case("bert_base_fp32", grafts.SHOWN, tolerance=0.02),
     "resnet50_shown": Case("resnet50_fp32", grafts.SHOWN, "Relu", tolerance=10),
     "resnet18_shown": Case("resnet18_fp32", grafts.SHOWN, "Relu", tolerance=0.1),
+    "segformer_b0": Case("segformer_b0_fp32", tolerance=0.02),
+    "whisper_encoder": Case("whisper_encoder_fp16"),
+    "llama": Case("llama_fp32"),
     "generated_487": Case("generated_487", tolerance=0.005),
     "generated_1349": Case("generated_1349", tolerance=0.005),
 }
@@ -59,7 +64,8 @@ def write_case(case, models, folder):
 def floor(folder, target):
     """Seconds for one build and run, in a process that is ready and holds the model."""
     inputs = dict(np.load(folder / "inputs.npz"))
-    job = Job((folder / "model.onnx").read_bytes(), [inputs], [])
+    profiles = [profile] if (profile := profile_of(folder)) else []
+    job = Job((folder / "model.onnx").read_bytes(), [inputs], profiles)
     capabilities = target._start(0)
     if capabilities.cannot_run:
         raise tb.BisectError(f"This benchmark needs a GPU, and {capabilities.cannot_run}.")
@@ -68,9 +74,9 @@ def floor(folder, target):
     return time.perf_counter() - started, capabilities.description
 
 
-def reproducer_cells(model, inputs, target):
+def reproducer_cells(model, inputs, target, profile=None):
     """Its size, and whether it fails when built once more."""
-    report = tb.bisect(model, inputs, target=target, cache=None, max_builds=1)
+    report = tb.bisect(model, inputs, profile=profile, target=target, cache=None, max_builds=1)
     size = sum(node.op_type != "Constant" for node in model.graph.node)
     return size, "yes" if report.verdict == "wrong" else "no"
 
@@ -80,6 +86,7 @@ def ours(case, folder, target, options):
         least, description = fresh.submit(floor, folder, target).result()
     logger.debug("Starting")
     model, inputs, started = folder / "model.onnx", folder / "inputs.npz", time.perf_counter()
+    options = {"profile": profile_of(folder), **options}
     report = tb.bisect(model, inputs, target=target, cache=folder / "cache", **options)
     returned, counts = time.perf_counter(), report._counts
     logger.debug("Returned: %s", report)
@@ -88,10 +95,11 @@ def ours(case, folder, target, options):
     seconds, returned, nodes = clock - started, returned - started, sum(counts.sizes[:builds])
     if report.reproducer:
         model, inputs = report.reproducer.model, report.reproducer.inputs
-        cells = size, reproducer_cells(model, inputs, target)[1]
+        cells = size, reproducer_cells(model, inputs, target, report.reproducer.profile)[1]
         later = "; ".join(f"{step}: {took:.1f} s" for step, took in counts.seconds.items())
         later += f" ({'found' if report.workaround else 'none found'})."
         later += f" In all, {report.builds} builds of {sum(counts.sizes)} nodes."
+        later += f" {report.causes} {report.kernels[:1]}"
     answer = f"{report.verdict} at `{culprit}`" if culprit else report.verdict
     if case.fault and culprit != case.fault[2]:
         answer += " (not the graft)"
@@ -100,12 +108,12 @@ def ours(case, folder, target, options):
     return (answer, f"{least:.1f}", *row), later, description
 
 
-def theirs(case, folder, flags):
+def theirs(case, folder, flags, limit):
     work = folder / "polygraphy"
     work.mkdir()
     peer.prepare(folder, work)
     started = time.perf_counter()
-    model, built = peer.reduce(folder, work, case.tolerance, flags)
+    model, built = peer.reduce(folder, work, case.tolerance, flags, limit)
     return model, built, time.perf_counter() - started
 
 
@@ -128,6 +136,7 @@ def main():
     parser.add_argument("models", type=Path)
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--peer-jobs", type=int, default=1, help="chains at once; 0: skip them")
+    parser.add_argument("--peer-seconds", type=float, default=360, help="for each chain")
     parser.add_argument("--no-later-steps", action="store_true", help="reducing, the workaround")
     parser.add_argument("--max-seconds", type=float, help="for each call of trt_bisect")
     parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
@@ -157,11 +166,14 @@ def main():
         faulty = [name for name, case in cases.items() if case.tolerance and args.peer_jobs]
         with ThreadPoolExecutor(args.peer_jobs or 1) as pool:
             chains = {
-                pool.submit(theirs, cases[name], folders[name], flags): name for name in faulty
+                pool.submit(theirs, cases[name], folders[name], flags, args.peer_seconds): name
+                for name in faulty
             }
             for chain in as_completed(chains):
                 name = chains[chain]
-                if error := chain.exception():
+                if isinstance(error := chain.exception(), subprocess.TimeoutExpired):
+                    row = ["unfinished", "", f"over {args.peer_seconds:g}"]
+                elif error:
                     log = (folders[name] / "polygraphy" / "log").read_text()
                     row = [f"stopped: {log.splitlines()[-1:] or error}"]
                 else:

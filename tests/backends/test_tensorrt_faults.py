@@ -57,6 +57,18 @@ def test_engines(tensorrt, release, case, verdict, culprits):
         assert report.findings[0].is_minimal
     if case in ("generated_487", "fp16_layernorm_overflow", "gather_heads_dot"):
         assert report.workaround, report
+    if verdict == "wrong":
+        assert report.culprit.name in report.kernels[0].nodes, report.reproducer.log[-2000:]
+        assert report.kernels[0].name in text(report)
+
+
+@pytest.mark.gpu
+def test_an_error_that_begins_before_the_culprit(tensorrt):
+    if not tensorrt.startswith(RTX_1_4):
+        pytest.skip(f"needs {RTX_1_4}")
+    report = bisect_case("generated_1751", workaround=False, shrink_tensors=False)
+    assert (report.verdict, report.culprit.name) == ("wrong", "add10")
+    assert "is wrong already" in text(report), report
 
 
 def test_an_op_that_the_parser_lacks(rtx, tmp_path):

@@ -51,6 +51,8 @@ class Job:
     """How often to run each sample: at least the first number, and more while that is quick."""
     survey: bool = False
     """Whether only to parse, going on past each node that is refused."""
+    unfused: bool = False
+    """Whether to log the kernels, and give the tensors between them with the outputs."""
 
     def as_given(self) -> bytes:
         """The model, with its weights where the user had them."""
@@ -96,6 +98,8 @@ class Capabilities:
     most_workers: int = 1
     """How many builds at once pay off, and are known to be safe."""
     free_device_bytes: int | None = None
+    shows_unfused: bool = False
+    """Whether it heeds a job's `unfused`."""
     is_function: bool = False
     """Whether the user's own code stands between the model and its results."""
     name: str = "the target"

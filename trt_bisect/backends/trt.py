@@ -39,7 +39,7 @@ class TensorRT(Settings, Backend):
         engine: The path of a built engine to check. It is compared, but cannot be bisected.
         engine_host_code_allowed: Let that engine run code of its own, as a version-compatible
             one must. Only for a file that you trust.
-        verbose: Keep TensorRT's verbose messages in the log too.
+        verbose: Keep TensorRT's verbose messages, and the engine's kernels, in the log too.
     """
 
     def __repr__(self) -> str:

@@ -1,5 +1,7 @@
 """Run a built engine, with buffers of the engine's own types and shapes."""
 
+import ctypes
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -33,6 +35,7 @@ class Engine:
         self._context: Any = None  # First, so that it is released before the engine and runtime.
         self._engine: Any = None
         self._data_dependent: set[str] = set()
+        self._unfused: Tensors = {}
         self._runtime = runtime
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
@@ -57,6 +60,18 @@ class Engine:
                 return index
         raise BisectError("No profile of the engine admits these inputs. Give other shapes.")
 
+    def inspect(self) -> str:
+        """Its layers, as JSON."""
+        inspector = self._engine.create_engine_inspector()
+        return str(inspector.get_engine_information(self._trt.LayerInformationFormat.JSON))
+
+    def show_unfused(self) -> None:
+        """From now on, a run also gives the tensors that were marked as unfused debug tensors."""
+        listener = _listener(self._trt)
+        listener.seen = self._unfused
+        self._context.set_debug_listener(listener)
+        self._context.unfused_tensors_debug_state = True
+
     def run(self, sample: Tensors, profile: int, timed: Stopwatch) -> Tensors:
         context = self._context
         with Stream() as stream:
@@ -66,7 +81,8 @@ class Engine:
                 self._bind_input(name, sample[name], stream)
             readers = {name: self._bind_output(name, stream) for name in self.outputs}
             timed(lambda: self._execute(stream))
-            return {name: read() for name, read in readers.items()}
+            inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
+            return inner | {name: read() for name, read in readers.items()}
 
     def _execute(self, stream: Stream) -> None:
         if not self._context.execute_async_v3(stream.handle):
@@ -138,6 +154,26 @@ class Engine:
 
 def _notice(message: str) -> None:
     print(NOTICE + message, file=sys.stderr)
+
+
+@functools.cache
+def _listener(trt: Any) -> Any:
+    """One for the life of the process, since it must outlive every context that has it."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address_in = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+    class Listener(trt.IDebugListener):  # type: ignore[misc]
+        seen: Tensors
+
+        def process_debug_tensor(
+            self, capsule: Any, location: Any, kind: Any, shape: Any, name: str, stream: int
+        ) -> bool:
+            if int(location) == int(trt.TensorLocation.HOST) and kind.name in _DTYPES:
+                array = self.seen[name] = np.empty(tuple(shape), _DTYPES[kind.name])
+                ctypes.memmove(array.ctypes.data, address_in(capsule, None), array.nbytes)
+            return True
+
+    return Listener()
 
 
 def _make_allocator(trt: Any, stream: Stream) -> Any:

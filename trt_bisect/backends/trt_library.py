@@ -10,11 +10,20 @@ from typing import Any
 from onnx import GraphProto, ModelProto
 
 from trt_bisect import machine
-from trt_bisect.backends import cuda, identity, trt_messages, trt_options, trt_parser, trt_plugins
+from trt_bisect.backends import (
+    cuda,
+    identity,
+    kernels,
+    trt_messages,
+    trt_options,
+    trt_parser,
+    trt_plugins,
+)
 from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Run, RuntimeFailure
 from trt_bisect.backends.trt_engine import Engine
 from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
+from trt_bisect.graph import Graph
 from trt_bisect.graph.profiles import first_admitting, spanning
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.loading.files import opened, read_file
@@ -75,6 +84,7 @@ class Library:
             self._cannot_run,
             name="TensorRT",
             takes_any_model=options.engine is None,
+            shows_unfused=hasattr(trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"),
             may_calibrate=options.int8,
             timing="one enqueue and synchronise, with the buffers already on the GPU",
             verbose={"verbose": True},
@@ -101,13 +111,14 @@ class Library:
         self._options = options
         self._logger.verbose = options.verbose
         self._errors.clear()
-        graph = ModelProto.FromString(job.model).graph
+        model = ModelProto.FromString(job.model)
+        graph = model.graph
         if options.engine is not None:
             enter("run")
             return self._load_saved(graph, Path(options.engine))
         if job.survey:
             enter("parse")
-            trt_parser.survey(job.as_given(), lambda model: self._parse(job, model)[1])
+            trt_parser.survey(job.as_given(), lambda part: self._parse(job, part)[1])
             return None
         plan = self._make_plan(job, graph, enter)
         if self._cannot_run:
@@ -115,6 +126,11 @@ class Library:
         enter("run")
         self._errors.clear()  # The build survived those.
         engine = self._load(plan)
+        if job.unfused:
+            engine.show_unfused()
+        if options.verbose or job.unfused:
+            for line in kernels.log_lines(engine.inspect(), Graph(model)):
+                print(line, file=sys.stderr)
         declarations = {each.name: each for each in graph.input}
         return lambda sample, timed: engine.run(
             sample, first_admitting(job.profiles, declarations, sample) or 0, timed
@@ -140,6 +156,10 @@ class Library:
         self._errors.clear()
         config = builder.create_builder_config()
         trt_options.apply(trt, options, config)
+        if options.verbose or job.unfused:
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
+        if job.unfused:
+            network.mark_unfused_tensors_as_debug_tensors()
         for profile in job.profiles or [{}]:
             self._add_profile(network, config, profile, job.samples)
         if options.fp32_nodes:

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from onnx import NodeProto
 
+from trt_bisect.backends.kernels import Kernel
 from trt_bisect.judge.causes.ties import Tie
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.values import Cause
@@ -75,6 +76,14 @@ class Marking:
 
 
 @dataclass(frozen=True)
+class Onset:
+    """A tensor that is wrong before the culprit runs, and that accounts for its wrong result."""
+
+    tensor: str
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
 class StandIns:
     """The failing test case with an Identity in the place of each node in turn."""
 
@@ -102,6 +111,7 @@ class Evidence:
     repeats: Repeats | None = None
     removal: Removal | None = None
     marking: Marking = Marking()
+    onset: Onset | None = None
     set_up: Doubt | None = None
     stand_ins: StandIns | None = None
     cause: Cause | None = None

@@ -34,6 +34,8 @@ def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
         "message": failure.message if failure else reasons.why(measured.evidence, target),
         "differences": _differences(measured),
         "needs": list(map(node_as_data, found.others)),
+        "kernels": list(map(asdict, found.kernels)),
+        "begins_at": evidence.onset and asdict(evidence.onset),
         "needs_dynamic_shape": evidence.needs_dynamic_shape,
         "hidden_by_marking": evidence.marking.hides_fault,
         "evaluator_agrees": evidence.evaluator_gives and evidence.evaluator_gives == "expected",

@@ -71,6 +71,8 @@ class Report:
         findings: Every independent fault, in graph order. The first sets the four above.
         causes: The faults grouped by cause, each with every node at which it occurs.
         is_complete: False whenever there may be faults that are not listed.
+        kernels: Those of the reproducer's engine, the culprit's first. Each has `name`, `tactic`
+            and `nodes`. Empty if no engine was loaded, or the target is not TensorRT.
         workaround: A change with which the whole model agreed, or None.
         hints: Mistakes in the calling code that would explain the outputs given to `compare`,
             or those of a function.
@@ -87,6 +89,7 @@ class Report:
         self.stage: Stage | None = first.stage if first else None
         self.culprit: Node | None = first.culprit if first else None
         self.reproducer: Reproducer | None = first.reproducer if first else None
+        self.kernels = list(result.diagnoses[0].kernels) if first else []
         self.workaround: workaround.Workaround | None = None
         if result.fix and sides.backend:
             self.workaround = workaround.workaround_for(result.fix, case.graph.model, sides.backend)
@@ -254,6 +257,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
                 }
                 for group in result.causes
             ],
+            "kernels": findings[0]["kernels"] if findings else [],
             "is_complete": result.is_complete,
             "differences": list(map(asdict, result.agreement.differences))
             if result.agreement

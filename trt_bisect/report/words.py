@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.backends.base import NOTICE
+from trt_bisect.backends.kernels import Kernel
 from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
@@ -16,7 +17,7 @@ from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Tensors, format_shape
 from trt_bisect.trials.outcome import Failure
 
-_MOST_LISTED = 8
+_MOST_LISTED, _MOST_KERNELS = 8, 3
 _LONGEST_MESSAGE = 1000
 _LONGEST_VALUE = 60
 _SWAMPED = 0.3
@@ -127,6 +128,11 @@ def details(
             yield "Impact", _impact(effect, result.whole)
         if trigger := " ".join(_trigger(found)):
             yield "Trigger", trigger
+        if onset := found.evidence.onset:
+            said = f"The culprit only passes the error on: '{onset.tensor}' is wrong already."
+            yield "Begins at", f"{said} The kernel {_kernel(onset.kernel)}"
+        if kernels := " ".join(_kernels(found)):
+            yield "Kernel", kernels
         if not found.is_withheld:
             yield "Reproducer", " ".join(_reproducer(found, is_rerun))
         if repeats := found.evidence.repeats:
@@ -233,6 +239,23 @@ def _impact(effect: Effect | None, whole: Trial | None) -> str:
     )
 
 
+def _kernels(found: Diagnosis) -> Iterator[str]:
+    """The culprit's. One that only moves data may have none, and those around it then matter."""
+    own = [each for each in found.kernels if found.blame.node in each.nodes]
+    if found.kernels and found.culprit is not None and not own:
+        yield "TensorRT lists the culprit in no kernel of the reproducer's engine."
+    yield from map(_kernel, (own or found.kernels)[:_MOST_KERNELS])
+
+
+def _kernel(kernel: Kernel) -> str:
+    tactic = f", with the tactic {kernel.tactic}" if kernel.tactic else ""
+    return f"'{kernel.name}' computes {listed(list(map(_quoted, kernel.nodes)))}{tactic}."
+
+
+def _quoted(name: str) -> str:
+    return f"'{name}'"
+
+
 def _trigger(found: Diagnosis) -> Iterator[str]:
     """What the fault takes, besides its culprit."""
     evidence = found.evidence
@@ -248,7 +271,8 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
         yield "It needs a dynamic shape, and goes away with fixed shapes."
     if evidence.marking.hides_fault:
         yield "It goes away when the inner tensors are marked as outputs, as a faulty fusion would."
-    if evidence.confirmed.marking.may_start_earlier and found.verdict == "wrong" and found.culprit:
+    may_start_earlier = evidence.confirmed.marking.may_start_earlier and not evidence.onset
+    if may_start_earlier and found.verdict == "wrong" and found.culprit:
         yield "The culprit writes the wrong tensor, but the error may begin in a node before it."
 
 

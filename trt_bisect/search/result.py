@@ -6,6 +6,7 @@ from functools import cached_property
 
 from onnx import ModelProto, NodeProto
 
+from trt_bisect.backends import kernels
 from trt_bisect.backends.base import Options
 from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Agreement, Evidence, Obstacle
@@ -52,6 +53,12 @@ class Diagnosis:
     def culprit(self) -> NodeProto | None:
         name = self.blame.node
         return None if name is None else self.graph.nodes[self.graph.position(name)]
+
+    @cached_property
+    def kernels(self) -> list[kernels.Kernel]:
+        """Those of the test case's engine."""
+        is_shown = self.test_case and not self.blame.is_set_up
+        return kernels.around(self.blame.node, self.trial.log) if is_shown and self.trial else []
 
     def has_cause_of(self, other: "Diagnosis") -> bool:
         """At the same op, with the same message or, for wrong values, among the same ops."""

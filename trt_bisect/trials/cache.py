@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 CacheChoice: TypeAlias = str | os.PathLike[str] | Literal[True] | None
 
 # Raise it whenever an entry's layout, or the way a backend builds or runs, changes.
-_VERSION = 3
+_VERSION = 4
 _LARGEST = 4 * 2**30
 # The folder may be the user's own, so nothing else in it is ever removed.
 _OURS = re.compile(r"trial-[0-9a-f]{32}\.(npz|part)")
@@ -63,11 +63,8 @@ class Cache:
     def key(self, identity: str, job: Job) -> str:
         """The nth request for one job gets its own key: a repeat must be another build."""
         samples = [_layout(each) for each in job.samples]
-        digest = hashlib.sha256(
-            repr(
-                (_VERSION, identity, samples, job.profiles, job.options, job.runs, job.survey)
-            ).encode()
-        )
+        asked = (job.profiles, job.options, job.runs, job.survey, job.unfused)
+        digest = hashlib.sha256(repr((_VERSION, identity, samples, *asked)).encode())
         digest.update(job.model)
         for array in (array for sample in job.samples for array in sample.values()):
             digest.update(

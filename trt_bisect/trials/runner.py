@@ -175,12 +175,13 @@ class Runner:
         fresh: bool = False,
         runs: range = ONCE,
         survey: bool = False,
+        unfused: bool = False,
     ) -> Build:
         """A build that may be needed. See Task for `fresh`, and Job for the rest."""
         plain, folder = external.detached(model)
         data, is_spilled = plain.SerializeToString(), external.has_spill(model)
         job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, quick)
-        job = replace(job, runs=runs, survey=survey)
+        job = replace(job, runs=runs, survey=survey, unfused=unfused)
         build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
         if (width := self.width) > 1:
             self._pool.put(build.task, width, first=False)

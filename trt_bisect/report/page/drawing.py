@@ -9,6 +9,7 @@ from typing import Literal
 
 from onnx import ModelProto
 
+from trt_bisect.backends.kernels import Kernel
 from trt_bisect.graph import types
 from trt_bisect.graph.index import Graph
 from trt_bisect.report import words
@@ -45,9 +46,13 @@ class Drawing:
     width: float
     height: float
     left_out: int
+    kernels: Sequence[Kernel]
+    """The boxes refer to them by number, from 1."""
 
 
-def drawing(model: ModelProto, known: Mapping[str, Array], culprit: str | None) -> Drawing:
+def drawing(
+    model: ModelProto, known: Mapping[str, Array], culprit: str | None, kernels: Sequence[Kernel]
+) -> Drawing:
     """`known` are values of its tensors. Of a large graph, the part near the culprit is drawn."""
     graph = Graph(model)
     kinds = {name: _describe(kind) for name, kind in types.infer(model, known).items()}
@@ -58,9 +63,11 @@ def drawing(model: ModelProto, known: Mapping[str, Array], culprit: str | None) 
         n for n, node in enumerate(graph.nodes) if graph.op(n) != "Constant" or node.name == culprit
     ]
     shown = _nearest(graph, real, culprit)
-    boxes = _boxes(graph, shown, kinds, culprit)
+    names = {graph.nodes[index].name for index in shown}
+    kernels = [each for each in kernels if names.intersection(each.nodes)]
+    boxes = _boxes(graph, shown, kinds, culprit, kernels)
     width, height = _place(boxes)
-    return Drawing(boxes, width, height, len(real) - len(shown))
+    return Drawing(boxes, width, height, len(real) - len(shown), kernels)
 
 
 def _describe(kind: types.TensorType) -> str:
@@ -83,7 +90,11 @@ def _nearest(graph: Graph, real: list[int], culprit: str | None) -> list[int]:
 
 
 def _boxes(
-    graph: Graph, shown: list[int], kinds: Mapping[str, str], culprit: str | None
+    graph: Graph,
+    shown: list[int],
+    kinds: Mapping[str, str],
+    culprit: str | None,
+    kernels: Sequence[Kernel],
 ) -> list[Box]:
     fixed = {*graph.weights, *graph.sparse_weights}
     fixed.update(name for name, index in graph.producer.items() if graph.op(index) == "Constant")
@@ -108,6 +119,8 @@ def _boxes(
         if node.name == culprit:
             lines += _some([clipped(each, _LONGEST_LINE) for each in settings])
         lines += [*_some(constants), *_some(results)]
+        if numbers := [str(n) for n, each in enumerate(kernels, 1) if node.name in each.nodes]:
+            lines.append(f"in kernel {words.listed(numbers, _MOST_OPERANDS)}")
         title = f"{node.name}: {', '.join(reads)} → {', '.join(graph.writes[index])}"
         title = "\n".join([title, *settings])
         box = Box("culprit" if node.name == culprit else "node", row, lines, title)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trt_bisect.backends import kernels
 from trt_bisect.report.layers import Layer
 from trt_bisect.report.page import render
 from trt_bisect.report.page.chart import chart
@@ -24,9 +25,9 @@ class Figures:
     def drawing(self) -> Drawing | None:
         if not (shown := self.reproducer):
             return None
-        culprit = shown._record.culprit
+        culprit = shown._record.culprit["name"] if shown._record.culprit else None
         known = shown.inputs | shown.expected
-        return drawing(shown.model, known, culprit["name"] if culprit else None)
+        return drawing(shown.model, known, culprit, kernels.around(culprit, shown.log))
 
     def places(self) -> Places | None:
         return places(self.trial) if self.trial else None

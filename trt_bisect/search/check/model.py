@@ -14,7 +14,7 @@ from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import agreeing
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import segment_requests
+from trt_bisect.search.locate import early_requests
 from trt_bisect.search.oracle import Oracle, Request, Trial, Trials, first_request, judged
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.session import Session
@@ -106,9 +106,7 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
     target.warm_up(None if is_large else 2)
     if len(case.samples) == 1:
         oracle.trials.prefetch([marked := first_request(oracle, oracle.cutter.whole)])
-        # Cutting a dynamic model runs the reference at its largest shapes, which can be slow.
-        if not case.profiles:
-            oracle.trials.prefetch([marked, *segment_requests(oracle)])
+        oracle.trials.prefetch([marked, *early_requests(oracle)])
     bound = _bound_of_whole(oracle)
     bound.prefetch(typical=True)
     if is_large:

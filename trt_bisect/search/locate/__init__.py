@@ -6,8 +6,7 @@ from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.failures import Failures
 from trt_bisect.search.locate.replay import Replay
-from trt_bisect.search.locate.segments import segment_requests
-from trt_bisect.search.locate.wrong_values import WrongValues
+from trt_bisect.search.locate.wrong_values import WrongValues, early_requests
 from trt_bisect.search.reduce import Reducer
 
 

@@ -18,20 +18,23 @@ _FEWEST_WORKERS = 4
 _FEWEST_NODES = 64
 
 
-def segment_requests(oracle: Oracle) -> list[Request]:
-    """Empty if they would save no time."""
+def can_get_ahead(oracle: Oracle) -> bool:
+    """Whether more builds beside the marked model would save time."""
     cutter, nodes = oracle.cutter, oracle.cutter.main_nodes(oracle.cutter.whole.nodes)
-    if oracle.session.target.workers < _FEWEST_WORKERS or len(nodes) < _FEWEST_NODES:
-        return []
-    if cutter.gaps or not fits_in_memory(cutter):
-        return []
+    is_worth_it = oracle.session.target.workers >= _FEWEST_WORKERS and len(nodes) >= _FEWEST_NODES
+    return is_worth_it and not cutter.gaps and fits_in_memory(cutter)
+
+
+def segment_requests(oracle: Oracle) -> list[Request]:
+    cutter, nodes = oracle.cutter, oracle.cutter.main_nodes(oracle.cutter.whole.nodes)
     ends = [len(nodes) * part // _SEGMENTS for part in range(_SEGMENTS + 1)]
     spans = (nodes[start:end] for start, end in itertools.pairwise(ends))
     return [first_request(oracle, each) for each in dict.fromkeys(map(cutter.runnable, spans))]
 
 
-def likeliest_suspect(oracle: Oracle, segments: list[Request]) -> int | None:
+def likeliest_suspect(oracle: Oracle) -> int | None:
     """Judging costs more than building here, so only the segment that is furthest off is judged."""
+    segments = segment_requests(oracle)
 
     def run(position: int) -> Trial:
         oracle.trials.prefetch(segments[position:])

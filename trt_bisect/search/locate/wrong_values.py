@@ -7,10 +7,11 @@ from trt_bisect.judge import gap
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.aim import aimed_windows, unfused_request
 from trt_bisect.search.locate.places import in_model, other_places
 from trt_bisect.search.locate.replay import CLEARLY, Replay
-from trt_bisect.search.locate.segments import likeliest_suspect, segment_requests
-from trt_bisect.search.oracle import Scan, Trial, first_request, scan
+from trt_bisect.search.locate.segments import can_get_ahead, likeliest_suspect, segment_requests
+from trt_bisect.search.oracle import Oracle, Request, Scan, Trial, first_request, scan
 from trt_bisect.search.reduce import Reducer, small_windows
 from trt_bisect.search.subgraph import Subgraph, inlined
 
@@ -24,6 +25,16 @@ _LARGEST_NEIGHBOURHOOD = 32
 _NOTABLE_EXCESS = 0.05
 _MORE_FAULTS = "There may be more faults: not every suspect node was tested."
 _BEHIND_NAN = "Behind a NaN or inf, the further nodes of a cause were seen only in subgraphs."
+
+
+def early_requests(oracle: Oracle) -> list[Request]:
+    """What the search starts with if the outputs are wrong, to be built beside the model."""
+    if not can_get_ahead(oracle):
+        return []
+    if oracle.session.target.capabilities.shows_unfused:
+        return [unfused_request(oracle)]
+    # Cutting a dynamic model runs the reference at its largest shapes, which can be slow.
+    return [] if oracle.cutter.profiles else segment_requests(oracle)
 
 
 class WrongValues:
@@ -77,13 +88,19 @@ class WrongValues:
         """The marked model takes longest to build. With workers to spare, find a fault sooner."""
         # The windows are for a fault that marking hides.
         windows = (x & self._left for x in small_windows(self._cutter, self._cutter.whole.nodes))
-        if not (segments := segment_requests(self._oracle)):
-            self._oracle.prefetch(map(self._subgraph, windows))
+        oracle, trial = self._oracle, None
+        if not can_get_ahead(oracle):
+            oracle.prefetch(map(self._subgraph, windows))
             return
-        self._oracle.session.target.progress.enter("Checking segments")
-        suspect = likeliest_suspect(self._oracle, segments)
-        near = self._around(suspect) if suspect in self._left else ()
-        if trial := self._first_wrong(near) or self._first_wrong(windows):
+        if oracle.session.target.capabilities.shows_unfused:
+            oracle.session.target.progress.enter("Looking inside the engine")
+            trial = self._first_wrong(self._left.intersection(x) for x in aimed_windows(oracle))
+        if not trial:
+            oracle.session.target.progress.enter("Checking segments")
+            suspect = likeliest_suspect(oracle)
+            near = self._around(suspect) if suspect in self._left else ()
+            trial = self._first_wrong(near) or self._first_wrong(windows)
+        if trial:
             yield from self._follow(trial)
 
     def _each_inside(self) -> Generator[Reducer, None, int]:

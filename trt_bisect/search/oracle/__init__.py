@@ -3,3 +3,4 @@
 from trt_bisect.search.oracle.marking import Scan, first_request, scan
 from trt_bisect.search.oracle.oracle import Answer, Oracle
 from trt_bisect.search.oracle.trials import Request, Trial, Trials, judged
+from trt_bisect.search.oracle.unfused import Unfused, unfused_in

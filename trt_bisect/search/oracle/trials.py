@@ -29,6 +29,7 @@ class Request(NamedTuple):
     is_fresh: bool = False
     """Whether it needs a process that has built nothing."""
     is_survey: bool = False
+    is_unfused: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,9 @@ class Trials:
             target.capabilities.verbose if request.is_proof else {},
             quick=not request.is_proof,
             fresh=request.is_fresh,
-            runs=ONCE if len(subgraph.marks) > 1 else target.few_runs,
+            runs=ONCE if len(subgraph.marks) > 1 or request.is_unfused else target.few_runs,
             survey=request.is_survey,
+            unfused=request.is_unfused,
         )
         if not request.is_judged:
             return _Started(build, None)

@@ -109,7 +109,7 @@ def test_the_chart_keeps_one_bad_layer_in_20000(report):
 
 def test_only_a_reproducer_that_is_there_is_called_the_proof(report):
     model = parse("(float[4] x) => (float[4] y) { r = RandomUniformLike(x) y = Add(x, r) }")
-    random = tb.bisect(model, target=targets.Planted("R"))
+    random = tb.bisect(model, target=targets.Planted("R", shift=0.01))
     assert (random.culprit.name, random.reproducer) == ("R", None)
     assert "the proof" in report._repr_html_() and "the proof" not in random._repr_html_()
 

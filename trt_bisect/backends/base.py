@@ -139,6 +139,10 @@ class Backend(ABC):
         """The user's own code that it calls."""
         return ()
 
+    def _first_workers(self) -> int:
+        """How many it is sure to allow, before any has started to say so."""
+        return 1
+
     def _check_model(self, model: ModelProto, started: Callable[[], Capabilities]) -> None:  # noqa: B027
         """Raises BisectError if a worker lacks what the user's own process has for this model."""
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
+from trt_bisect import machine
 from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_settings import Settings
@@ -14,6 +16,7 @@ from trt_bisect.errors import BisectError
 if TYPE_CHECKING:
     from trt_bisect.backends.trt_library import Library
 
+_CORES_FOR_TWO = 4
 # A worker serves one backend, and TensorRT keeps one logger for the life of the process.
 _library: "Library"
 
@@ -47,6 +50,12 @@ class TensorRT(Settings, Backend):
 
     def _functions(self) -> list[object]:
         return [each for each in (self.configure, *self.plugins) if callable(each)]
+
+    def _first_workers(self) -> int:
+        """TensorRT-RTX times no kernels, so the marked model can build beside the untouched one."""
+        is_rtx = find_spec("tensorrt_rtx") and not find_spec("tensorrt")
+        is_free = not self._functions() and not self.engine and machine.cores() >= _CORES_FOR_TWO
+        return 2 if is_rtx and is_free else 1
 
     def _check_model(self, model: ModelProto, started: Callable[[], Capabilities]) -> None:
         if self.engine is None:

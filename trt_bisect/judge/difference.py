@@ -47,14 +47,15 @@ def distance(expected: Array, actual: Array) -> Array:
     """The absolute error of each element: 0 where both are NaN, inf where only one is finite."""
     if "O" in (expected.dtype.kind, actual.dtype.kind) or actual.dtype.kind in "SU":
         return np.asarray(np.where(expected == actual, 0.0, np.inf))
-    left, right = cast(expected, np.float64), cast(actual, np.float64)
-    with np.errstate(all="ignore"):
-        error = np.asarray(np.abs(left - right))
+    with np.errstate(all="ignore"):  # Fresh memory is slow, so no operand is copied.
+        error = np.asarray(np.subtract(expected, actual, dtype=np.float64, casting="unsafe"))
+    np.abs(error, out=error)
     if not is_float(expected.dtype) and not is_float(actual.dtype):
         return np.asarray(
             np.maximum(error, expected != actual)
         )  # FP64 cannot tell large INT64s apart.
-    if not np.isfinite(error).all():
+    if not np.isfinite(error.max(initial=0)):
+        left, right = cast(expected, np.float64), cast(actual, np.float64)
         error[np.isnan(error)] = np.inf
         error[(left == right) | (np.isnan(left) & np.isnan(right))] = 0
     return error
@@ -64,9 +65,11 @@ def norm(array: Array) -> float:
     """The L2 norm of the finite elements."""
     if array.dtype.kind in "OSU":
         return 0.0
-    values = cast(array, np.float64).ravel()
+    values = (array if array.dtype == np.float32 else cast(array, np.float64)).ravel()
     with np.errstate(all="ignore"):
-        return float(np.sqrt(np.square(values[np.isfinite(values)]).sum()))
+        if not np.isfinite(squares := np.einsum("i,i", values, values, dtype=np.float64)):
+            squares = np.square(values[np.isfinite(values)], dtype=np.float64).sum()
+    return math.sqrt(squares)
 
 
 def relative(error: Array, expected: Array) -> float:
@@ -90,13 +93,14 @@ def relative_gap(expected: Array, actual: Array) -> float:
 def describe(
     tensor: str, expected: Array, actual: Array, error: Array, allowance: Array, noise: float
 ) -> Difference:
-    beyond = error > allowance
+    beyond, size = error > allowance, norm(error)
     with np.errstate(all="ignore"):
         used = np.fmax.reduce(error / allowance, axis=None, initial=0.0)  # Skips 0 / 0.
     worst = None
     if beyond.any() and expected.dtype.kind not in "OSU":
         with np.errstate(all="ignore"):
-            at = np.unravel_index(np.where(beyond, error - allowance, -1).argmax(), error.shape)
+            furthest = (error[beyond] - allowance[beyond]).argmax()
+        at = np.unravel_index(np.flatnonzero(beyond)[furthest], error.shape)
         worst = Element(
             tuple(map(int, at)), expected[at].item(), actual[at].item(), float(allowance[at])
         )
@@ -105,11 +109,11 @@ def describe(
         expected.shape,
         actual.shape,
         is_wrong=bool(beyond.any()),
-        wrong_elements=int(beyond.sum()),
+        wrong_elements=int(np.count_nonzero(beyond)),
         unequal_elements=int(np.count_nonzero(error)),
         largest_error=float(error.max(initial=0)),
-        relative_error=relative(error, expected),
-        excess=norm(error) / noise if noise else 0.0,
+        relative_error=size / (norm(expected) or 1.0),
+        excess=size / noise if noise else 0.0,
         worst=worst,
         is_discrete=not is_float(expected.dtype),
         allowance_used=float(used),

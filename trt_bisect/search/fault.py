@@ -116,8 +116,4 @@ class Fault:
         if wrong and not writers:
             return None, frozenset()
         suspect = writers[0] if writers else real[-1]
-        # What follows the suspect cannot be fed, if the tensor between them cannot be cut.
-        gone = {suspect}
-        if suspect in cutter.close(set(real) - gone, keep_pairs=False):
-            gone = cutter.graph.descendants(gone)
-        return suspect, cutter.close(set(real) - gone, keep_pairs=False)
+        return suspect, cutter.all_but(suspect, self.nodes)

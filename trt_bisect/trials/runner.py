@@ -90,6 +90,8 @@ class Runner:
         self._cache = cache if may_cache and all(self._code) else None
         self._is_replaying = self._cache is not None
         self.counts_builds = self._budget.counts_builds
+        is_alone = self.counts_builds or self._workers.count == 1 or self._cluster
+        self._first_workers = 1 if is_alone else backend._first_workers()
         self.weight_bytes = 0
         """The size of the largest model to come, which limits the number of workers."""
         self.counts = Counts(self._pool.sizes)
@@ -146,8 +148,8 @@ class Runner:
         return range(_FEW_RUNS, MOST_RUNS + 1) if self.capabilities.builds_once else ONCE
 
     def start(self) -> None:
-        """Start one worker, without waiting for it."""
-        self._pool.grow(1)
+        """Start the first workers, without waiting for them."""
+        self._pool.grow(self._first_workers)
 
     def warm_up(self, most: int | None = None) -> None:
         """Start more, or all."""
@@ -185,6 +187,8 @@ class Runner:
         build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
         if (width := self.width) > 1:
             self._pool.put(build.task, width, first=False)
+        elif self._first_workers > self.workers:  # The model has turned out too large for two.
+            self._pool.release_idle(keep=1)
         return build
 
     def ask_for(self, build: Build) -> None:

@@ -24,7 +24,8 @@ MARGIN = 2.0
 # The allowance only grows with more draws, so a tensor that passes early has passed. Each round
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
 _ROUNDS = ((FIRST, 20.0), (8, 4.0), (32, 1.0))
-_BATCH = 8
+# Each batch of draws costs each worker a session, but its results must fit in memory.
+_BATCH, _LIGHT_BYTES = 8, 2**22
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 # Sums in FP16 excuse a tensor only if its whole error is at most this many times their typical
@@ -95,15 +96,18 @@ class ErrorBound:
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
+        unasked = set() if quick or self._sums_in_fp16 else set(pending)
         for draws, lead in _ROUNDS[:-1] if quick else _ROUNDS:
             if not pending or self._noisy.is_exact:
                 break
+            if draws == _ROUNDS[-1][0]:  # These take fewer runs than the last round does.
+                found |= self._excused_by_sums(actual, unasked.intersection(pending))
+                unasked.difference_update(pending)
+                pending = [name for name in pending if found[name].is_wrong]
             self._draw(pending, draws)
             found |= self._differences(actual, pending)
             pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
-        if quick or self._sums_in_fp16:
-            return found
-        return found | self._excused_by_sums({n: actual[n] for n, x in found.items() if x.is_wrong})
+        return found | self._excused_by_sums(actual, {n for n in unasked if found[n].is_wrong})
 
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
         return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
@@ -179,15 +183,18 @@ class ErrorBound:
             sums_in_fp16=True,
         )
 
-    def _excused_by_sums(self, wrong: Tensors) -> dict[str, Difference]:
+    def _excused_by_sums(self, actual: Tensors, names: set[str]) -> dict[str, Difference]:
         """The wider bound alone would pass a node that is 1% off throughout, so norms count too."""
+        wrong = {name: array for name, array in actual.items() if name in names}
+        if not wrong or not self._noisy.may_sum_in_fp16:
+            return {}
         errors = {
             name: norm(error)
             for name, array in wrong.items()
             if is_float(array.dtype) and array.shape == self.expected[name].shape
             if np.isfinite(error := self._error(name, array)).all()
         }
-        if not errors or not self._noisy.may_sum_in_fp16:
+        if not errors:
             return {}
         wider, typical = self._with_fp16_sums, dict[str, float]()
         for places, times in _TIMES_TYPICAL_SUMS:
@@ -212,7 +219,7 @@ class ErrorBound:
         return dict(zip(names, found, strict=True))
 
     def _for_each(self, work: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
-        if self._draws.width == 1 or len(names) == 1:
+        if self._draws.width == 1 or len(names) <= 1:
             return list(map(work, names))
         with ThreadPoolExecutor(self._draws.width) as threads:  # NumPy lets go of Python's lock.
             return list(threads.map(work, names))
@@ -263,7 +270,7 @@ class ErrorBound:
             return np.asarray(MARGIN * spread.largest)
         # The modest move covers elements that the draws happened to move very little.
         usual = modest(spread.largest)
-        allowance = allowance + MARGIN * (spread.largest + usual)
+        allowance += MARGIN * (spread.largest + usual)
         if self._noisy.has_poles:
             # No number of draws bounds an element that is near a pole.
             stands_out = spread.largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
@@ -276,8 +283,12 @@ class ErrorBound:
         slack = self._storage_slack(name)
         if slack is None:
             return np.zeros(expected.shape)
-        size = np.nan_to_num(np.abs(cast(expected, np.float64)), nan=0.0, posinf=0.0)
-        return np.asarray(slack.relative * size + slack.subnormal + _FP32_TINY)
+        size = np.array(expected, np.float64)
+        if not np.isfinite(np.abs(size, out=size).max(initial=0)):
+            size[~np.isfinite(size)] = 0
+        size *= slack.relative
+        size += slack.subnormal + _FP32_TINY
+        return size
 
     def _gross(self, difference: Difference, lead: float) -> bool:
         if not self._noisy.is_smooth:
@@ -292,9 +303,11 @@ class ErrorBound:
     def _draw(self, names: Sequence[str], total: int) -> None:
         for name in names:
             self._spreads.setdefault(name, _Spread(np.zeros(self.expected[name].shape)))
+        is_light = sum(self.expected[name].nbytes for name in names) < _LIGHT_BYTES
+        batch = total if is_light and self._noisy.can_be_shared else _BATCH
         while behind := [name for name in names if self._spreads[name].draws < total]:
             first = min(self._spreads[name].draws for name in behind)
-            gain, runs = self._draws.make(behind, range(first, min(first + _BATCH, total)))
+            gain, runs = self._draws.make(behind, range(first, min(first + batch, total)))
             for run in runs:
                 self._for_each(partial(self._record, run, gain), behind)
 
@@ -307,8 +320,9 @@ class ErrorBound:
                 so_far = 0 if spread.shape_moves is None else spread.shape_moves
                 spread.shape_moves = np.maximum(so_far, moves)
             return
-        moved = distance(expected, drawn) * gain
-        spread.largest = np.maximum(spread.largest, moved)
+        moved = distance(expected, drawn)
+        moved *= gain
+        np.maximum(spread.largest, moved, out=spread.largest)
         spread.squares += norm(moved) ** 2
 
 

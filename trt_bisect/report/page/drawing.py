@@ -51,7 +51,10 @@ class Drawing:
 
 
 def drawing(
-    model: ModelProto, known: Mapping[str, Array], culprit: str | None, kernels: Sequence[Kernel]
+    model: ModelProto,
+    known: Mapping[str, Array],
+    culprit: str | None,
+    kernels: Sequence[Kernel] = (),
 ) -> Drawing:
     """`known` are values of its tensors. Of a large graph, the part near the culprit is drawn."""
     graph = Graph(model)

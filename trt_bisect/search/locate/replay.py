@@ -3,9 +3,11 @@
 Cutting, like marking, can cause a fault that the user's engine does not have.
 """
 
+import math
 from collections.abc import Sequence
 
 from trt_bisect.judge import Effect, ErrorBound, ReferenceFailed, gap
+from trt_bisect.judge.difference import relative_gap
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
@@ -21,7 +23,9 @@ class Replay:
 
     def prefetch(self, fault: Fault) -> None:
         if fault.trial.wrong and fault.cutter is self._cutter:
-            self._bound([fault])
+            bound = self._bound([fault])
+            if self._whole.trial.wrong:
+                bound.prefetch()
 
     def effect(self, fault: Fault) -> Effect:
         """If the outputs move clearly further than the engine's did, it lacks those values."""
@@ -36,6 +40,12 @@ class Replay:
             return "present"
         is_absent = any(far > CLEARLY * gap(expected[n], actual[n]) for n, far in moved.items())
         return "absent" if is_absent else "unseen"
+
+    def unexplained(self, fault: Fault) -> float:
+        """The relative error that is left in the outputs, given this fault's wrong values."""
+        actual, predicted = self._whole.trial.actual, self._outputs_with(fault) or {}
+        gaps = (relative_gap(x, actual[name]) for name, x in predicted.items() if name in actual)
+        return max(gaps, default=math.inf)
 
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
         """Whether the reference, given these faults' wrong values, gives the target's outputs."""
@@ -66,8 +76,6 @@ class Replay:
         if key not in self._bounds:
             test_case = TestCase(*self._cutter.values.with_values(wrong), ())
             bound = self._whole.oracle.error_bound(test_case)
-            if self._whole.trial.wrong:
-                bound.prefetch()
             self._bounds[key] = wrong, bound  # The arrays are kept, so their ids stay theirs.
         return self._bounds[key][1]
 

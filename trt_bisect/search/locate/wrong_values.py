@@ -52,14 +52,16 @@ class WrongValues:
         target = self._oracle.session.target
         self._oracle.trials.hold(first_request(self._oracle, self._cutter.whole))
         if self._whole.wrong:
+            target.warm_up()
             yield from self._get_ahead()
         else:
             self._oracle.prefetch([])
-            target.wind_down()
         target.progress.enter("Checking each node")
         marks = scan(self._oracle, self._cutter.whole)
         self._findings.record(scan=marks)
         self._suspects = marks.suspects
+        if not self._whole.wrong and not marks.suspects:
+            target.wind_down()
         for ahead in list(self._followed):
             yield from self._elsewhere(ahead)
         unconfirmed = yield from self._each_inside()
@@ -132,13 +134,20 @@ class WrongValues:
                 f"{marks.unseen} inner tensors could not be marked and checked."
             )
         unconfirmed = 0
-        for suspect in marks.suspects:
+        for number, suspect in enumerate(marks.suspects, 1):
             if self._blames_set_up or suspect not in self._left:
                 continue
             if len(self._found) >= _MOST_FINDINGS or unconfirmed >= _MOST_UNCONFIRMED:
                 self._findings.incomplete(_MORE_FAULTS)
                 break
-            if trial := self._first_wrong(self._around(suspect)):
+            # In a model that agrees, most suspects come of marking, and the next will be tried too.
+            later = (
+                ()
+                if self._whole.wrong
+                else marks.suspects[number:][: _MOST_UNCONFIRMED - unconfirmed - 1]
+            )
+            then = (near for each in later if each in self._left for near in self._around(each))
+            if trial := self._first_wrong(self._around(suspect), then):
                 yield from self._follow(trial)
             else:
                 unconfirmed += 1
@@ -217,8 +226,11 @@ class WrongValues:
     def _subgraph(self, nodes: Iterable[int]) -> Subgraph:
         return self._cutter.runnable(self._cutter.main_nodes(nodes))
 
-    def _first_wrong(self, candidates: Iterable[Iterable[int]]) -> Trial | None:
-        subgraphs = self._oracle.in_turn(x for x in map(self._subgraph, candidates) if x.nodes)
+    def _first_wrong(
+        self, candidates: Iterable[Iterable[int]], then: Iterable[Iterable[int]] = ()
+    ) -> Trial | None:
+        now = (x for x in map(self._subgraph, candidates) if x.nodes)
+        subgraphs = self._oracle.in_turn(now, list(map(self._subgraph, then)))
         return next(filter(None, map(self._oracle.failing, subgraphs)), None)
 
     def _around(self, centre: int) -> Iterator[set[int]]:

@@ -66,12 +66,14 @@ class Oracle:
         answer, trial = self.check(subgraph)
         return trial if answer is Answer.SAME else None
 
-    def in_turn(self, subgraphs: Iterable[Subgraph]) -> Iterator[Subgraph]:
-        """Each subgraph, to be checked, while idle workers build those after it."""
+    def in_turn(
+        self, subgraphs: Iterable[Subgraph], then: Sequence[Subgraph] = ()
+    ) -> Iterator[Subgraph]:
+        """Each subgraph, to be checked, while idle workers build those after it, and `then`."""
         rest = iter(subgraphs)
         while subgraph := next(rest, None):
             rest, ahead = itertools.tee(rest)
-            self.prefetch(itertools.chain([subgraph], ahead))
+            self.prefetch(itertools.chain([subgraph], ahead, then))
             yield subgraph
 
     def prefetch(self, subgraphs: Iterable[Subgraph]) -> None:

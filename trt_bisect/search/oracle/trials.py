@@ -86,9 +86,6 @@ class Trials:
         self._prefetched = {x: self._prefetched.get(x, [])[:count] for x, count in wanted.items()}
         for request, started in self._prefetched.items():
             started += (self._start(request) for _ in range(wanted[request] - len(started)))
-        for started in self._prefetched.values():
-            if bound := started[0].bound:
-                bound.prefetch()
 
     def hold(self, request: Request) -> None:
         """Start a long build, and let it go on whatever is prefetched later."""
@@ -98,6 +95,7 @@ class Trials:
         """Always a new build."""
         waiting = self._held.get(request) or self._prefetched.get(request)
         build, bound = waiting.pop(0) if waiting else self._start(request)
+        self._prepare_bounds(_Started(build, bound))
         outcome = self._outcome(build)
         if outcome is None:
             return Trial(request.subgraph, was_refused=True)
@@ -137,6 +135,15 @@ class Trials:
         if not self._last_bound or self._last_bound[0] != subgraph:
             self._last_bound = subgraph, self.error_bound(test_case, request.forgives_overflow)
         return _Started(build, self._last_bound[1])
+
+    def _prepare_bounds(self, awaited: _Started) -> None:
+        """That takes this process a while, so for later trials only until the build has ended."""
+        if self.session.target.width == 1:
+            return
+        self.session.target.ask_for(awaited.build)
+        for each in (awaited, *itertools.chain(*self._prefetched.values())):
+            if each.bound and (each is awaited or not awaited.build.so_far):
+                each.bound.prefetch()
 
     def _outcome(self, build: Build) -> Outcome | None:
         try:

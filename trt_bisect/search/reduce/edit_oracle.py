@@ -139,10 +139,20 @@ class EditOracle:
         return oracle, suspects
 
     def _shown(self, started: _Started | None) -> Fault | None:
+        if started and started[0].trials.is_busy:
+            started[0].prefetch([_all_of(started[0].cutter), *self._drift_control(*started)])
         if not started or not (trial := started[0].failing(_all_of(started[0].cutter))):
             return None
         fault = self._fault(started[0], trial, started[1])
         return fault if self._has_same_cause(fault) else None
+
+    def _drift_control(self, oracle: Oracle, suspects: frozenset[str]) -> Iterator[Subgraph]:
+        """What `has_drifted` will ask for, if the candidate fails."""
+        cutter = oracle.cutter
+        if passes_without_culprit(self.origin.evidence) and len(suspects) == 1:
+            culprit = cutter.graph.position(*suspects)
+            if culprit not in (rest := cutter.all_but(culprit, cutter.whole.nodes)):
+                yield Subgraph(rest)
 
     def _has_same_cause(self, edited: Fault) -> bool:
         graph, trial = edited.cutter.graph, edited.trial

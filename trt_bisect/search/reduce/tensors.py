@@ -111,16 +111,18 @@ def _possible_sizes(group: Sequence[Slot], size: int) -> list[int]:
 def _shrink_group(editor: Editor, group: Sequence[Slot], size: int) -> bool:
     start, sizes, keep = editor.best, _possible_sizes(group, size), _positions(editor, size)
 
-    def works(new: int) -> bool:
-        return any(editor.offer(_resized(start.test_case, group, size, new, each)) for each in keep)
+    def first(news: Sequence[int]) -> int | None:
+        taken = editor.first(
+            _resized(start.test_case, group, size, n, x) for n in news for x in keep
+        )
+        return None if taken is None else taken // len(keep)
 
     # If neither half nor one less works, the fault needs this very size.
-    if not any(map(works, sizes[:2])):
-        if works(sizes[(len(sizes) - 1) // 2]):
-            bisect.bisect_left(sizes[2 : (len(sizes) - 1) // 2], True, key=works)
-        elif works(sizes[-1]):
-            bisect.bisect_left(sizes[len(sizes) // 2 : -1], True, key=works)
-    return editor.best is not start
+    middle = (len(sizes) - 1) // 2
+    between = [(), (), sizes[2:middle], sizes[len(sizes) // 2 : -1]]
+    if (taken := first([*sizes[:2], sizes[middle], sizes[-1]])) is not None:
+        bisect.bisect_left(between[taken], True, key=lambda new: first([new]) is not None)
+    return taken is not None
 
 
 def _positions(editor: Editor, size: int) -> list[int]:

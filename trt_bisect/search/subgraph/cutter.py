@@ -148,6 +148,13 @@ class Cutter:
                 return frozenset(chosen)
             chosen |= readers
 
+    def all_but(self, node: int, nodes: Iterable[int]) -> frozenset[int]:
+        """What follows the node goes too, if the tensor between them cannot be cut."""
+        rest = set(self.real_nodes(nodes) or nodes) - {node}
+        if node in self.close(rest, keep_pairs=False):
+            rest -= self.graph.descendants([node])
+        return self.close(rest, keep_pairs=False)
+
     def markable(self, nodes: frozenset[int]) -> list[str]:
         """The inner tensors of a subgraph that a target can be asked for, in order."""
         outputs = set(cut.leaving(self.graph, nodes))

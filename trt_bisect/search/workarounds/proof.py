@@ -6,8 +6,10 @@ Only the whole model can prove a workaround.
 import functools
 import itertools
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from trt_bisect.backends.base import Options
 from trt_bisect.errors import BisectError
@@ -20,7 +22,9 @@ from trt_bisect.search.result import Change, Fix
 from trt_bisect.search.subgraph import TestCase, shape_samples
 from trt_bisect.search.workarounds.changes import apply, changes, everywhere, static_profiles
 from trt_bisect.tensors import Tensors
+from trt_bisect.trials.runner import Build
 
+_Item = TypeVar("_Item")
 _MOST_ROUNDS = 20
 _MOST_THINNED = 16
 # A subgraph with this much of the model is no quicker to build.
@@ -77,15 +81,21 @@ class _Search:
         test_case = around or fault.cutter.standalone(fault.trial.subgraph)
         is_small = len(test_case.model.graph.node) < _NEARLY_WHOLE * len(self._cutter.graph.nodes)
 
-        def works(change: Change) -> bool:
-            changed, options = apply(change, self._oracle, test_case)
-            return self._agrees(test_case, changed, options, [test_case.inputs])
+        def start(change: Change) -> Build:
+            return self._submit(*apply(change, self._oracle, test_case), [test_case.inputs])
 
+        def works(change: Change, first: Build | None = None) -> bool:
+            builds = (first if first and not n else start(change) for n in range(self._tries))
+            return self._agrees(test_case, [test_case.inputs], builds)
+
+        # The output of an overflowing subgraph is itself too large, whatever computes it.
+        is_tried = is_small and fault.verdict != "overflow"
+        started = (
+            (x, start(x) if is_tried and not x.changes_profile else None) for x in changes(fault)
+        )
         at_each_place = self._at_each_place(fault)
-        for change in changes(fault):
-            # The output of an overflowing subgraph is itself too large, whatever computes it.
-            skips = not is_small or fault.verdict == "overflow" or change.changes_profile
-            if not skips and not works(change):
+        for change, build in _ahead(started, self._oracle.session.target.width):
+            if build and not works(change, build):
                 self._give_up_on(change)
                 continue
             if around and len(change.marks) > 1:
@@ -119,7 +129,8 @@ class _Search:
         elif change.split:  # It claims a whole range, which the user's few shapes cannot show.
             samples = [*samples, *shape_samples(case.graph, change.split, cutter.reference)]
         changed, options = apply(change, self._oracle, whole)
-        if not self._agrees(whole, changed, options, samples):
+        builds = (self._submit(changed, options, samples) for _ in range(self._tries))
+        if not self._agrees(whole, samples, builds):
             return False
         model = None if changed.model is whole.model else changed.model
         can_run = not self._oracle.session.target.capabilities.cannot_run
@@ -143,16 +154,19 @@ class _Search:
         in_order = (name for name in self._cutter.graph.producer if name in change.marks)
         return [Change(marks=frozenset([name])) for name in in_order]
 
+    def _submit(self, changed: TestCase, options: Options, samples: Sequence[Tensors]) -> Build:
+        target = self._oracle.session.target
+        return target.submit(
+            changed.model, samples, changed.profiles, options, runs=target.many_runs
+        )
+
     def _agrees(
-        self, test_case: TestCase, changed: TestCase, options: Options, samples: Sequence[Tensors]
+        self, test_case: TestCase, samples: Sequence[Tensors], builds: Iterable[Build]
     ) -> bool:
         """The outputs are held to the subgraph as it was, since that is what the user wants."""
-        target = self._oracle.session.target
-        for _ in range(self._tries):
+        for build in builds:
             try:
-                outcome = target.run(
-                    changed.model, samples, changed.profiles, options, runs=target.many_runs
-                )
+                outcome = self._oracle.session.target.outcome(build)
                 if outcome.failure or not all(
                     self._bound(test_case, sample).agrees(actual)
                     for index, sample in enumerate(samples)
@@ -168,6 +182,15 @@ class _Search:
             bound = self._oracle.error_bound(TestCase(test_case.model, sample, ()))
             self._bounds[id(sample)] = sample, bound
         return self._bounds[id(sample)][1]
+
+
+def _ahead(items: Iterator[_Item], width: int) -> Iterator[_Item]:
+    """Each item, with the next few made already."""
+    made = deque(itertools.islice(items, width - 1))
+    for item in items:
+        made.append(item)
+        yield made.popleft()
+    yield from made
 
 
 def _near(fault: Fault) -> set[int]:

@@ -80,3 +80,15 @@ def test_one_value_that_is_not_finite_is_wrong(reference, value):
 def test_every_fp16_value_is_widened_as_numpy_does_it():
     every = np.tile(np.arange(2**16, dtype=np.uint16), 3).view(np.float16).reshape(3, -1).T
     np.testing.assert_array_equal(cast(every, np.float32), every.astype(np.float32), strict=True)
+
+
+def test_subnormal_results_that_are_rounded_twice_take_no_draw(reference, monkeypatch):
+    x = normal(256, 64, dtype=np.float16) / np.float16(2)
+    x[:, :2] += np.float16(16)
+    powers = np.exp((x - x.max(-1, keepdims=True)).astype("f")).astype(np.float16).astype("f")
+    y = (powers / powers.sum(-1, keepdims=True)).astype(np.float16)
+    model = parse("(float16[256, 64] x) => (float16[256, 64] y) { y = Softmax(x) }")
+    assert ErrorBound(reference, model, {"x": x}, "tf32").agrees({"y": y})
+    monkeypatch.delattr(Draws, "_submit")
+    own = OwnErrors(reference, model, {"x": x}, "tf32", forgive_overflow=False)
+    assert not own.measure({"y": y})["y"].is_wrong

@@ -159,18 +159,17 @@ def _notice(message: str) -> None:
 @functools.cache
 def _listener(trt: Any) -> Any:
     """One for the life of the process, since it must outlive every context that has it."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address_in = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
 
     class Listener(trt.IDebugListener):  # type: ignore[misc]
         seen: Tensors
 
         def process_debug_tensor(
-            self, capsule: Any, location: Any, kind: Any, shape: Any, name: str, stream: int
+            self, address: int, location: Any, kind: Any, shape: Any, name: str, stream: int
         ) -> bool:
             if int(location) == int(trt.TensorLocation.HOST) and kind.name in _DTYPES:
-                array = self.seen[name] = np.empty(tuple(shape), _DTYPES[kind.name])
-                ctypes.memmove(array.ctypes.data, address_in(capsule, None), array.nbytes)
+                array = np.empty(tuple(shape), _DTYPES[kind.name])
+                ctypes.memmove(array.ctypes.data, address, array.nbytes)
+                self.seen[name] = array
             return True
 
     return Listener()

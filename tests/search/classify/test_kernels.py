@@ -7,6 +7,7 @@ import trt_bisect as tb
 from tests import targets
 from tests.models import normal, parse, text
 from trt_bisect.backends import trt_options
+from trt_bisect.judge.error_bound.noise import NoisyModel
 
 HALF = np.float16
 
@@ -209,3 +210,10 @@ def test_the_higher_index_of_an_exact_tie_is_wrong_or_else_said():
     x, last = np.float32([[1, 3, 3], [2, 0, 1]]), np.array([[2], [0]])
     assert compared(model, x, last, "tf32").verdict == "wrong"
     assert "Exact tie: In 1 of 2 results, 'Y' (ArgMax) chose" in text(compared(model, x, last))
+
+
+def test_sums_in_fp16_excuse_no_output_that_does_not_depend_on_one():
+    graph = """(float16[32, 64] x) => (float16[32, 32] y, float16[32, 64] other) {
+        y = MatMul(x, w) other = Softmax(x) }"""
+    noisy = NoisyModel(parse(graph, w=half(64, 32)), {"x": half(32, 64)}, "tf32")
+    assert noisy.after_fp16_sums == {"y"}

@@ -185,9 +185,7 @@ class ErrorBound:
 
     def _excused_by_sums(self, actual: Tensors, names: set[str]) -> dict[str, Difference]:
         """The wider bound alone would pass a node that is 1% off throughout, so norms count too."""
-        wrong = {name: array for name, array in actual.items() if name in names}
-        if not wrong or not self._noisy.may_sum_in_fp16:
-            return {}
+        wrong = {n: x for n, x in actual.items() if n in names and n in self._noisy.after_fp16_sums}
         errors = {
             name: norm(error)
             for name, array in wrong.items()

@@ -70,6 +70,9 @@ class CheapBound:
         """How far the draws would move each element, at the least."""
         size = _size(expected)
         reach = _REACHED * self.result.relative * size
+        # As in `Perturber.perturb`. It is slow, so the first try does without.
+        if sensitivity is not None and (step := self.result.subnormal):
+            reach += _REACHED * step * size / (size + 2 * step**2 / size)
         if self.result.absolute:
             reach = np.maximum(reach, _REACHED * self.result.absolute)
         if sensitivity is not None:

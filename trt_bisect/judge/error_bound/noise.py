@@ -53,7 +53,13 @@ class NoisyModel:
         nodes, fixed = list(walk.every_node(model)), source.data_free(shapes=True)
         self.has_poles = any(rounding.has_pole(node, fixed) for node in nodes)
         self.is_smooth = not any(rounding.can_jump(node, self._known) for node in nodes)
-        self.may_sum_in_fp16 = any(map(self._fp16_sum, nodes))
+        sums = (
+            i
+            for i, x in enumerate(source.nodes)
+            if any(map(self._fp16_sum, walk.nested_nodes([x])))
+        )
+        self.after_fp16_sums = {n for i in source.descendants(sums) for n in source.writes[i]}
+        """The tensors that a sum in FP16 could move."""
         self._perturber = Perturber(
             edit.unused_prefix(model, "noise"), walk.opset(model), prefers_table=to_share
         )

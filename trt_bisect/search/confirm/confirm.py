@@ -76,6 +76,8 @@ def _likely_requests(fault: Fault, passes: int) -> Iterator[Request]:
         yield from oracle.requests([Subgraph(rest)], passes)
     if not oracle.failure and fault.cutter.markable(fault.nodes):
         yield first_request(oracle, subgraph)
+    if fault.test_case.profiles:
+        yield from oracle.requests([replace(subgraph, untouched=False, static=True)])
 
 
 def _needed(fault: Fault) -> Iterator[str]:

@@ -1,14 +1,13 @@
 """Polygraphy's documented chain for reducing a model that gives wrong values."""
 
-import os
 import re
-import signal
 import subprocess
 import sys
 import time
 
 import numpy as np
 import onnx
+import psutil
 
 from benchmarks.cases import profile_of
 from trt_bisect.report.polygraphy_files import write_inputs
@@ -35,15 +34,14 @@ def reduce(case, folder, tolerance, flags, seconds):
     def polygraphy(words, *more):
         command = [*_POLYGRAPHY, *words.split(), *map(str, more)]
         with (folder / "log").open("a") as log:
-            step = subprocess.Popen(
-                command, cwd=folder, stdout=log, stderr=log, start_new_session=True
-            )
+            step = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             if status := step.wait(end - time.monotonic()):
                 raise subprocess.CalledProcessError(status, command)
         finally:
             if step.poll() is None:
-                os.killpg(step.pid, signal.SIGKILL)  # With the check that it is waiting for.
+                for each in [step, *psutil.Process(step.pid).children(recursive=True)]:
+                    each.kill()
                 step.wait()
 
     if profile_of(case):  # Its guide says to freeze dynamic shapes.

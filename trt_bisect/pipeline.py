@@ -1,7 +1,7 @@
 """The whole search. Each step is a folder in `search/`."""
 
 from trt_bisect.search.check import check
-from trt_bisect.search.classify import classify, classify_outputs, find_onset
+from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.findings import Findings
@@ -42,7 +42,7 @@ def _steps(session: Session, findings: Findings) -> None:
             reduce_by_edits(reducer, _confirm_and_classify)
         with findings.extra_step("Finishing the reproducer"):
             finish(reducer, _confirm_and_classify)
-            reducer.keep(reducer.best.knowing(onset=find_onset(reducer.best)))
+            reducer.keep(with_onset(reducer.best))
     with findings.extra_step("The search for a workaround"):
         work_around(whole, findings)
 

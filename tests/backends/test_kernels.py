@@ -56,5 +56,6 @@ def test_without_metadata_the_name_gives_them(name, nodes):
 
 def test_what_cannot_be_read_gives_no_kernel():
     assert read("only a name") == []
-    assert list(kernels.log_lines('{"Layers": [{"Alpha": inf}]}', Graph(MODEL))) == []
+    for odd in ('{"Layers": [{"Alpha": inf}]}', '{"Layers": null}', '{"Layers": [{}]}', "[]"):
+        assert list(kernels.log_lines(odd, Graph(MODEL))) == []
     assert kernels.around("A", '[kernel] {"name": "cut sh\n[kernel] 3') == []

@@ -9,7 +9,7 @@ from onnx import helper
 import trt_bisect as tb
 from tests import targets
 from tests.fusing import Fusing
-from tests.models import normal, parse, text
+from tests.models import locate, normal, parse, text
 
 GRAPH = """(float[4, 4] x) => (float[4, 4] secret_y) {
     secret_a = Neg(x) secret_b = Softplus(secret_a) secret_y = Mul(secret_b, x) }"""
@@ -90,6 +90,7 @@ def test_a_neutral_reproducer_leaks_no_name_through_them(tmp_path):
     report.reproducer.save(tmp_path / "saved")
     files = {path.name: path.read_bytes().lower() for path in (tmp_path / "saved").iterdir()}
     assert b"mul_kernel" in files["bug_report.md"]
+    assert b"begins at" in files["bug_report.md"]
     assert [name for name, content in files.items() if b"secret" in content] == []
 
 
@@ -111,3 +112,25 @@ def test_none_without_an_inspector():
     assert "Kernel" not in text(report)
     outputs = {"secret_y": np.zeros((4, 4), np.float32)}
     assert tb.compare(parse(GRAPH), INPUTS, outputs=outputs).kernels == []
+
+
+def spoils_an_activation(model, profile):
+    if nodes := by_op(model, "Sin", "Relu", "Mul"):
+        targets.corrupt(model, nodes[1].name)
+
+
+def repeats_an_activation(model, profile):
+    if nodes := by_op(model, "Sin", "Sigmoid", "Mul"):
+        nodes[2].input[0] = "again"
+        model.graph.node.append(helper.make_node("Sigmoid", nodes[1].output, ["again"]))
+
+
+@pytest.mark.parametrize(
+    ("op", "fault", "tensor"),
+    [("Relu", spoils_an_activation, "b"), ("Sigmoid", repeats_an_activation, None)],
+)
+def test_an_unfused_tensor_is_not_taken_for_one_inside_its_kernel(op, fault, tensor):
+    model = parse(f"(float[4, 4] x) => (float[4, 4] y) {{ a = Sin(x) b = {op}(a) y = Mul(b, x) }}")
+    report = locate(model, INPUTS, target=Fusing(fault, fused=("A",)))
+    onset = json.loads(report.to_json())["findings"][0]["begins_at"]
+    assert (report.culprit.name, onset and onset["tensor"]) == ("Y", tensor)

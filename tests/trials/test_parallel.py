@@ -299,3 +299,19 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
     assert (wrong.verdict, wrong.culprit.name) == ("wrong", "T2")
     assert "4 of 4 builds" in str(wrong)
     assert (crash.stage, crash.culprit.name) == ("crash", "T1")
+
+
+@dataclass(frozen=True)
+class HasRoomForOne(targets.Compiled):
+    def _first_workers(self):
+        return 2
+
+    def _start(self, worker):
+        if worker:
+            raise tb.BisectError("The device is busy.")
+        time.sleep(0.5)
+        return super()._start(worker)
+
+
+def test_a_second_worker_that_fails_before_the_first_has_started_is_done_without():
+    assert tb.bisect(chain(2), target=HasRoomForOne(targets.healthy)).verdict == "match"

@@ -18,6 +18,7 @@ _METADATA = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", 
 _JOINTS = re.compile(r" \+ | \|\| |, |PWN\(|\)")
 _FOREIGN_NODE = re.compile(r"\{ForeignNode\[(.*)\]\}")
 _REFORMAT = "Reformatting CopyNode"
+_UNREADABLE = (ValueError, TypeError, KeyError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,13 @@ class Kernel:
 
 def log_lines(inspected: str, graph: Graph) -> Iterator[str]:
     """One for each layer in the inspector's JSON."""
-    try:
-        layers = json.loads(inspected, strict=False)["Layers"]
-    except (ValueError, KeyError):  # Naming kernels must not fail a build.
-        return
     order = {node.name: index for index, node in enumerate(walk.every_node(graph.model))}
-    for layer in (each for each in layers if isinstance(each, dict)):
-        writes = [each["Name"] for each in layer.get("Outputs", ())]
-        nodes = sorted(order.keys() & _nodes(layer, writes, graph), key=order.__getitem__)
-        tactic = layer.get("TacticName") or layer.get("TacticValue") or None
-        yield log_line(Kernel(layer["Name"], tactic, nodes), writes)
+    with contextlib.suppress(*_UNREADABLE):  # Naming kernels must not fail a build.
+        for layer in json.loads(inspected, strict=False)["Layers"]:
+            writes = [each["Name"] for each in layer.get("Outputs", ())]
+            nodes = sorted(order.keys() & _nodes(layer, writes, graph), key=order.__getitem__)
+            tactic = layer.get("TacticName") or layer.get("TacticValue") or None
+            yield log_line(Kernel(layer["Name"], tactic, nodes), writes)
 
 
 def log_line(kernel: Kernel, writes: list[str]) -> str:
@@ -50,7 +48,7 @@ def log_line(kernel: Kernel, writes: list[str]) -> str:
 def in_log(log: str) -> Iterator[tuple[Kernel, list[str]]]:
     """In running order, each with the engine's names for the tensors that it writes."""
     for line in (each for each in log.splitlines() if each.startswith(_PREFIX)):
-        with contextlib.suppress(ValueError, TypeError, KeyError):  # A saved log may be edited.
+        with contextlib.suppress(*_UNREADABLE):  # A saved log may be edited.
             found = json.loads(line.removeprefix(_PREFIX))
             yield Kernel(found["name"], found["tactic"], list(found["nodes"])), found["writes"]
 

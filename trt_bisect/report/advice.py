@@ -71,7 +71,10 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
     if result.verdict != "match":
         return "Check the model, its inputs and the reference, and try again."
     if is_own_code:
-        return "If results still look wrong, check the export and what you do with the outputs."
+        return (
+            "If results still look wrong, check the export and what you do with the outputs. "
+            "To check each node too, bisect the model."
+        )
     if has_other_shapes:
         return "Other shapes of the profile may be wrong, so run `sweep` too."
     return "If your application still goes wrong, give its own outputs to `compare`."

@@ -24,7 +24,12 @@ def summary(group: Sequence[Diagnosis], target: str) -> str:
     found = group[0]
     if found.culprit is None:
         return words.headline(found, target)
-    where = f"{found.culprit.op_type}, at {words.count(len(nodes(group)), 'node')}"
+    ops = found.culprit.op_type
+    if found.verdict == "wrong" and found.evidence.confirmed.marking.may_start_earlier:
+        ops += (
+            f" together with {words.listed(list(dict.fromkeys(x.op_type for x in found.others)))}"
+        )
+    where = f"{ops}, at {words.count(len(nodes(group)), 'node')}"
     if failure := found.trial.failure if found.trial else None:
         message = " ".join(failure.message.split())
         ending = "..." if len(message) > _LONGEST_MESSAGE else ""
@@ -52,5 +57,7 @@ def overview(result: Result, target: str) -> Section | None:
         f"{what}{'s' if len(groups) == 1 else ''} this model on {target}."
     )
     more = "" if result.is_complete else " There may be more: see the notes at the end."
-    step = f"Mend {'it at each node' if len(groups) == 1 else 'each cause'}. The details follow."
-    return Section(result.verdict, headline, step + more, paragraphs)
+    step = f"Mend {'it at each node' if len(groups) == 1 else 'each cause'}."
+    if result.fix or result.verdict == "wrong":
+        step = "Use the workaround at the end." if result.fix else "Report each cause."
+    return Section(result.verdict, headline, f"{step} The details follow.{more}", paragraphs)

@@ -125,7 +125,8 @@ def details(
     if found.test_case and not found.blame.is_set_up:
         effect = found.evidence.effect
         if effect in (*_IMPACT, "unseen") and (found.evidence.failure or not found.inside):
-            yield "Impact", _impact(effect, result.whole)
+            hides = effect == "explains" and len(result.diagnoses) > 1
+            yield "Impact", _impact(effect, result.whole) + " It may hide the others." * hides
         if trigger := " ".join(_trigger(found)):
             yield "Trigger", trigger
         if onset := found.evidence.onset:

@@ -161,14 +161,14 @@ class Pool:
         except Exception as error:
             seat.worker.stop()
             with self._changed:
-                if not self.capabilities.done():
-                    self.capabilities.set_exception(error)
                 others = [x for x in self._seats if x is not seat and not x.is_spare]
                 if others and not seat.is_closed:
                     logger.info("Going on with %d workers: %s", len(others), error)
                     self._seats.remove(seat)
                     self.most, seat.is_closed = len(others), True
                     self._changed.notify_all()
+                elif not self.capabilities.done():
+                    self.capabilities.set_exception(error)
             return error
         return None
 

@@ -157,3 +157,15 @@ def test_what_is_complete():
     assert (healthy.causes, healthy.is_complete) == ([], True)
     assert not tb.compare(chain(), x, outputs={"t3": x}).is_complete
     assert not tb.bisect(chain(), x * np.nan, target=targets.healthy).is_complete
+
+
+def test_the_list_is_not_complete_if_a_refused_op_reads_a_computed_uint8(rtx):
+    model = parse(
+        """(float[4] x) => (float[4] y) { d = Unique(x) narrow = Cast<to=2>(x)
+        shifted = BitShift<direction="LEFT">(narrow, narrow) wide = Cast<to=1>(shifted)
+        most = ReduceMax(d) y = Add(wide, most) }"""
+    )
+    report = locate(model, np.arange(4, dtype=np.float32))
+    assert [cause.nodes for cause in report.causes] == [["D"], ["SHIFTED"]]
+    assert not report.is_complete
+    assert "from 'NARROW' on" in text(report)

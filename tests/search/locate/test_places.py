@@ -146,3 +146,31 @@ def test_counterparts_tell_siblings_apart_by_their_order():
     found = counterparts(graph, graph.position("b0/key"), graph.position("b2/key"), first)
     names = {graph.nodes[ours].name: graph.nodes[theirs].name for ours, theirs in found.items()}
     assert names == {graph.nodes[i].name: graph.nodes[i].name.replace("b0", "b2") for i in first}
+
+
+def test_only_the_place_that_explains_the_outputs_is_listed():
+    """The others are wrong only when cut or marked. Rounding in `z` outweighs the fault."""
+    body = "a{n} = Sin(x{n}) b{n} = Tanh(a{n}) c{n} = Mul(b{n}, k) x{m} = Sub(x{n}, c{n})"
+    lines = " ".join(body.format(n=n, m=n + 1) for n in range(6))
+    model = parse(
+        f"""(float[4, 8] x0) => (float[4, 8] x6, float[4, 8] z) {{
+        {lines} p = Add(x0, big) z = Sub(p, big) }}""",
+        k=np.float32(0.3),
+        big=np.float32(1e5),
+    )
+    size = len(model.graph.node), 2
+
+    def target(given, inputs, profile):
+        is_untouched = (len(given.graph.node), len(given.graph.output)) == size
+        for name in (f"B{n}" for n in ([4] if is_untouched else range(6))):
+            if targets.find(given, name):
+                targets.corrupt(given, name, shift=1e-3)
+        results = targets.healthy(given, inputs, profile)
+        return results | {"z": inputs["x0"]} if is_untouched else results
+
+    assert listed(locate(model, X, target=target)) == [["B4"]]
+
+
+def test_the_cause_of_a_fused_fault_names_all_its_ops():
+    report = locate(blocks(3), X, target=together(fused_in(range(3))))
+    assert report.causes[0].summary == "Tanh together with Sin, at 3 nodes: wrong values."

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
 from trt_bisect.backends import kernels
+from trt_bisect.graph import Graph
 from trt_bisect.judge import ModelValues, ReferenceFailed
 from trt_bisect.judge.evidence import Onset
 from trt_bisect.search.fault import Fault
@@ -16,26 +18,37 @@ from trt_bisect.tensors import Array
 _MOST_TRIED = 16
 
 
-def find_onset(fault: Fault) -> Onset | None:
+def with_onset(fault: Fault) -> Fault:
+    if fault.neutral:
+        fault = replace(fault, neutral=(with_onset(fault.neutral[0]), fault.neutral[1]))
+    with contextlib.suppress(ReferenceFailed):
+        return fault.knowing(onset=_find(fault)) if _is_worth_a_build(fault) else fault
+    return fault
+
+
+def _find(fault: Fault) -> Onset | None:
     """The first unfused tensor from which the reference computes the target's wrong outputs."""
-    if not _is_worth_a_build(fault):
-        return None
     oracle, alone = fault.oracle, Cutter.of(fault.test_case, fault.cutter.reference)
     trial = oracle.trials.run(Request(fault.trial.subgraph, is_unfused=True))
     values, bound = alone.values, oracle.error_bound(fault.test_case)
+    if bound.agrees(trial.actual):
+        return None
     earlier = (x for x in unfused_in(alone, trial) if fault.blame.node not in x.kernel.nodes)
-    guesses = ((each, name) for each in earlier for name in each.candidates)
-    with contextlib.suppress(ReferenceFailed):
-        if bound.agrees(trial.actual):
-            return None
-        for seen, name in itertools.islice(guesses, _MOST_TRIED):
-            # Right values in another order may be a layout that the next kernel should know of.
-            if bound.agrees(values.run_with({name: _in_order(seen.array, values, name)}) or {}):
-                continue
+    for seen in itertools.islice(earlier, _MOST_TRIED):
+        names = [name for name in seen.candidates if _leaves(alone.graph, name, seen.kernel)]
+        # Right values in another order may be a layout that the next kernel should know of.
+        at_best = ({name: _in_order(seen.array, values, name)} for name in names)
+        if any(bound.agrees(values.run_with(each) or {}) for each in at_best):
+            continue
+        for name in names:
             given = values.with_values({name: seen.array.reshape(values[name].shape)})
             if oracle.error_bound(TestCase(*given, ())).agrees(trial.actual, quick=True):
                 return Onset(name, seen.kernel)
     return None
+
+
+def _leaves(graph: Graph, name: str, kernel: kernels.Kernel) -> bool:
+    return any(graph.nodes[i].name not in kernel.nodes for i in graph.consumers.get(name, ()))
 
 
 def _is_worth_a_build(fault: Fault) -> bool:

@@ -50,15 +50,18 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
 
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
     """Those that the outputs of the user's own engine do not speak against."""
-    left: dict[Fault, float] = {}
+    kept, explaining = [], None
     for place in places:
         replay = Replay(whole)  # Not kept, since it holds a copy of the model.
         if counts_against_model(place.knowing(effect=replay.effect(place)).evidence):
-            left[place] = replay.unexplained(place)
-    kept = list(left)
-    # Draws are slow, and if any place explains the outputs then the nearest does.
-    explaining = min(kept, key=left.__getitem__, default=None) if whole.trial.wrong else None
-    if not explaining or not Replay(whole).explains([explaining], quick=True):
+            kept.append(place)
+            if (
+                not explaining
+                and replay.may_explain(place)
+                and replay.explains([place], quick=True)
+            ):
+                explaining = place
+    if not explaining:
         return kept
     if Replay(whole).rules_out(explaining, first):
         return [explaining]

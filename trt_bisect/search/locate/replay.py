@@ -3,11 +3,9 @@
 Cutting, like marking, can cause a fault that the user's engine does not have.
 """
 
-import math
 from collections.abc import Sequence
 
 from trt_bisect.judge import Effect, ErrorBound, ReferenceFailed, gap
-from trt_bisect.judge.difference import relative_gap
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
@@ -41,11 +39,17 @@ class Replay:
         is_absent = any(far > CLEARLY * gap(expected[n], actual[n]) for n, far in moved.items())
         return "absent" if is_absent else "unseen"
 
-    def unexplained(self, fault: Fault) -> float:
-        """The relative error that is left in the outputs, given this fault's wrong values."""
-        actual, predicted = self._whole.trial.actual, self._outputs_with(fault) or {}
-        gaps = (relative_gap(x, actual[name]) for name, x in predicted.items() if name in actual)
-        return max(gaps, default=math.inf)
+    def may_explain(self, fault: Fault) -> bool:
+        """A test that takes no new draws: its values give most of the error, or all that counts."""
+        whole, bound = self._whole.trial, self._whole.bound
+        if not bound or not whole.wrong or (predicted := self._outputs_with(fault)) is None:
+            return False
+        return all(
+            gap(predicted[name], whole.actual[name])
+            <= gap(whole.expected[name], whole.actual[name]) / 2
+            or bound.close_to(predicted, whole.actual, [name])
+            for name in (each.tensor for each in whole.wrong)
+        )
 
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
         """Whether the reference, given these faults' wrong values, gives the target's outputs."""

@@ -1,7 +1,7 @@
 """What is left of a model once the failing nodes are cut out, and what cutting may do to it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -19,9 +19,12 @@ class Rest:
         self.oracle, self._graph = oracle, oracle.cutter.graph
         self._first: tuple[int, Failure] | None = None
         self._unchecked: set[int] = set()
+        self._not_imported: set[int] = set()
 
-    def remove(self, nodes: Iterable[int], failure: Failure) -> None:
+    def remove(self, nodes: Collection[int], failure: Failure) -> None:
         """The first call must be for the failure of the user's own model."""
+        if any(each.is_static and each.node == failure.node for each in failure.refusals):
+            self._not_imported.update(nodes)
         self.oracle = Oracle(Trials(self.oracle.session, self.oracle.cutter.without(nodes)))
         self._first = self._first or (min(self.oracle.cutter.removed), failure)
 
@@ -76,11 +79,16 @@ class Rest:
         if holders := [x.name for x in gone if any(walk.bodies(x)) or walk.called(graph.model, x)]:
             yield f"More nodes may fail inside {holders}."
         readers = {index for name in cutter.guessed for index in graph.consumers.get(name, ())}
-        if nodes := sorted(self._unchecked | (readers - cutter.removed)):
+        # Whether a node may write UINT8 depends on its reader, which is gone.
+        operands = (name for index in self._not_imported for name in graph.reads[index])
+        narrow = (n for n in operands if n not in cutter.constant and self._holds(n, np.uint8))
+        if nodes := sorted(
+            self._unchecked | readers.union(graph.producers(narrow)) - cutter.removed
+        ):
             yield (
                 f"The rest was not checked in full: {len(nodes)} of its nodes, from "
-                f"'{graph.nodes[nodes[0]].name}' on, need a type, a shape or a tensor that only a "
-                "failing or unknown op can give."
+                f"'{graph.nodes[nodes[0]].name}' on, depend on a failing or unknown op for a "
+                "type, a shape or a tensor. Mend the causes above, and run it again."
             )
 
     def _holds(self, name: str, dtype: type) -> bool:

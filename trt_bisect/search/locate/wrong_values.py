@@ -203,11 +203,8 @@ class WrongValues:
             return
         hides = any(each.gives_nan_or_inf for each in self._found)
         may_be_unseen = hides or found.evidence.is_flaky
-        if (
-            not may_be_unseen
-            and self._whole.wrong
-            and self._replay.explains(self._found, quick=True)
-        ):
+        accounts = (self._replay.explains(x, quick=True) for x in ([found], self._found))
+        if not may_be_unseen and self._whole.wrong and any(accounts):
             return
         # If marking shows this place, it has shown the others too.
         among = suspects if found.culprit in suspects and not may_be_unseen else self._left

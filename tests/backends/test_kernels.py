@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.models import normal, parse
-from trt_bisect.backends import kernels
+from trt_bisect.backends import kernels, trt_engine
 from trt_bisect.graph import Graph
 
 MODEL = parse(
@@ -59,3 +60,14 @@ def test_what_cannot_be_read_gives_no_kernel():
     for odd in ('{"Layers": [{"Alpha": inf}]}', '{"Layers": null}', '{"Layers": [{}]}', "[]"):
         assert list(kernels.log_lines(odd, Graph(MODEL))) == []
     assert kernels.around("A", '[kernel] {"name": "cut sh\n[kernel] 3') == []
+
+
+def test_the_debug_listener_copies_what_is_on_the_host():
+    trt = pytest.importorskip("tensorrt_rtx")
+    listener, given, where = trt_engine._listener(trt), normal(2, 3), trt.TensorLocation
+    listener.seen = seen = {}
+    for name, location in (("host", where.HOST), ("device", where.DEVICE)):
+        shape = trt.Dims(given.shape)
+        listener.process_debug_tensor(given.ctypes.data, location, trt.float32, shape, name, 0)
+    assert list(seen) == ["host"]
+    np.testing.assert_array_equal(seen["host"], given, strict=True)

@@ -64,6 +64,27 @@ def test_a_product_whose_terms_cancel_may_sum_in_fp16(node):
     assert compared(model, x, summed_in_fp16(x, weights["w"], 16)).verdict == "match"
 
 
+def test_each_sum_is_rounded_by_itself_so_a_later_node_cannot_cancel_that():
+    """The columns' partial sums are alike, but their errors are not."""
+    x = half(32, 1536, scale=0.3, shift=2)
+    w = (0.02 * (np.linspace(-1, 1, 1536)[:, None] + 0.1 * normal(1536, 16))).astype(HALF)
+    graph = """(float16[32, 1536] x) => (float16[32, 16] y) {
+        p = MatMul(x, w) mean = ReduceMean<axes=[1]>(p) y = Sub(p, mean) }"""
+    product = summed_in_fp16(x, w, 16).astype("f")
+    y = product - product.mean(1, keepdims=True)
+    assert compared(parse(graph, w=w), x, y.astype(HALF), "tf32").verdict != "wrong"
+    assert compared(parse(graph, w=w), x, (1.5 * y).astype(HALF), "tf32").verdict == "wrong"
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_a_gemm_with_a_bias_may_sum_in_fp16(opset):
+    x, bias = half(32, 1536, scale=0.3, shift=2), half(16, scale=0.01)
+    w = (0.02 * np.linspace(-1, 1, 1536)[:, None] * normal(16, seed=1)).astype(HALF)
+    graph = "(float16[32, 1536] x) => (float16[32, 16] y) { y = Gemm(x, w, bias) }"
+    model = parse(graph, opset, w=w, bias=bias)
+    assert compared(model, x, summed_in_fp16(x, w, 16) + bias).verdict != "wrong"
+
+
 def test_an_fp32_product_may_not(patches):
     _, x, y = patches
     weight = patches[0].graph.initializer[0]

@@ -113,9 +113,10 @@ class NoisyModel:
             if exact:
                 stored[name] = node.input[slot]
                 carried |= dict.fromkeys(outputs, slack)
-        if partial:
-            node.input[partial.slot] = out.sum_in_fp16(node.input[partial.slot], partial)
         out.nodes.append(node)
+        if partial and outputs[0] in known:
+            out.sum_in_fp16(node, partial, known[outputs[0]])
+            node = out.nodes[-1]
         if walk.op(node) == "Range" and self._element(outputs[0]) == TensorProto.FLOAT:
             node.output[0] = out.fresh()
             out.accumulate(node.output[0], inputs[0], inputs[2])

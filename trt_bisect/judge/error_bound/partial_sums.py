@@ -1,8 +1,8 @@
 """The error of a product whose kernel keeps its running sum in FP16.
 
 Each rounding is relative to the sum so far, which can be far larger than the result: an edge
-filter on a smooth image adds up much that it later takes away. Scaling the first terms of a sum
-moves the result by a multiple of that partial sum, so one operand is scaled up to some term.
+filter on a smooth image adds up much that it later takes away. So the error is drawn as a
+multiple of a partial sum: the same product, with one operand scaled down and 0 from some term on.
 """
 
 import math
@@ -37,14 +37,14 @@ class PartialSum:
     def roundings(self) -> int:
         return math.ceil(self.shape[0] / _AT_ONCE) * math.prod(self.shape[1:])
 
-    def factors(self, draw: int, size: float) -> Array:
+    def shares(self, draw: int, size: float) -> Array:
         """At a `size` of 1, the draws of one order average out at the real error."""
         terms = math.prod(self.shape)
         place = np.arange(terms).reshape(self.shape)
         if not draw % ORDERS:
             place = np.moveaxis(place.reshape(*self.shape[1:], self.shape[0]), -1, 0)
         end = terms * ((0.5 + draw // ORDERS * _GOLDEN) % 1)
-        return np.asarray(1 + (place < end) * size * _TYPICAL_ERROR * math.sqrt(self.roundings))
+        return np.asarray((place < end) * size * _TYPICAL_ERROR * math.sqrt(self.roundings))
 
 
 def partial_sum(node: NodeProto, known: Mapping[str, TensorType]) -> PartialSum | None:

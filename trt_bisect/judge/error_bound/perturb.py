@@ -21,6 +21,7 @@ _FP32_HALF_ULP = 2.0**-24
 # Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
 # Its period is prime, so that it falls in step with no dimension.
 _PERIOD, _LARGE = 65521, 2**14
+_FIRST_OPSET_WITHOUT_BIAS = 11
 _FIRST_OPSET_WITH_SLICE, _FIRST_OPSET_WITH_ALLOWZERO = 10, 14
 
 
@@ -47,9 +48,8 @@ class Perturber:
             "strength": strength,
             "truncation": truncation,
         }
-        signs = np.random.default_rng(draw).choice((-1, 1), len(self._sums))
-        for number, (each, sign) in enumerate(zip(self._sums, signs, strict=True)):
-            values[f"sum{number}"] = each.factors(draw, sign * sums)
+        for number, each in enumerate(self._sums):
+            values[f"sum{number}"] = each.shares(draw, sums)
         if self._has_table:
             values["table"] = np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD))
         return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
@@ -95,9 +95,24 @@ class Perturber:
         other = next(noises)  # The same noise would cancel at -1.
         return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
 
-    def sum_in_fp16(self, operand: str, partial: PartialSum) -> str:
+    def sum_in_fp16(self, product: NodeProto, partial: PartialSum, kind: TensorType) -> None:
+        """Follow the product with its error. Each element is rounded by itself, and later nodes
+        may magnify such errors far more than ones of a single sign."""
         self._sums.append(partial)
-        return self.emit("Mul", operand, f"{self._prefix}sum{len(self._sums) - 1}")
+        result, product.output[0] = product.output[0], self.fresh()
+        operands, share = product.input[:2], f"{self._prefix}sum{len(self._sums) - 1}"
+        operands[partial.slot] = self.emit("Mul", operands[partial.slot], share)
+        if product.op_type == "Gemm" and self._opset < _FIRST_OPSET_WITHOUT_BIAS:
+            operands.append(self._constant(0))
+        error = self.emit(product.op_type, *operands)
+        self.nodes[-1].attribute.extend(product.attribute)
+        noise = next(self._noises(error, kind.size))
+        is_up = self.emit(
+            "Cast", self.emit("Greater", noise, self._constant(0)), to=TensorProto.FLOAT
+        )
+        signs = self.emit("Sub", self.emit("Add", is_up, is_up), self._constant(1))
+        self.emit("Add", product.output[0], self.emit("Mul", error, signs))
+        self.nodes[-1].output[0] = result
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
         """A Range may add its step again and again. Whole steps add up exactly."""

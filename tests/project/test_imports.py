@@ -11,7 +11,7 @@ from tests.models import ROOT
 ORDERS = {
     "trt_bisect": [
         *("__main__", "cli", "command", "api", "report", "pipeline", "search", "judge"),
-        *("trials", "backends", "loading", "graph", "machine", "tensors", "errors"),
+        *("trials", "backends", "loading", "rewrites", "graph", "machine", "tensors", "errors"),
     ],
     "trt_bisect.search": [
         *("check", "locate", "workarounds", "classify", "confirm", "findings", "reduce"),

@@ -15,8 +15,13 @@ def fold(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     result = edit.copy(model)
     for name, value in values.items():
         rewire.freeze(name, value, result)
-    _keep_annotations(result, rewire.drop_unused(result.graph))
+    drop_unused(result)
     return result
+
+
+def drop_unused(model: ModelProto) -> None:
+    """In place."""
+    _keep_annotations(model, rewire.drop_unused(model.graph))
 
 
 def in_fp32(

@@ -1,0 +1,36 @@
+"""Every rewrite. Of those that apply to a node, the search tries the smallest first."""
+
+from types import ModuleType
+
+from trt_bisect.rewrites.ops import (
+    axes,
+    barriers,
+    bodies,
+    einsum,
+    elementwise,
+    grid_sample,
+    indexing,
+    normalisations,
+    operands,
+    pooling,
+    products,
+    quantisation,
+    recurrent,
+    reductions,
+    resize,
+    sorting,
+    types,
+)
+from trt_bisect.rewrites.rewrite import Rewrite
+
+
+def _defined_in(*modules: ModuleType) -> list[Rewrite]:
+    return [x for module in modules for x in vars(module).values() if isinstance(x, Rewrite)]
+
+
+REWRITES = _defined_in(
+    *(operands, axes, types, quantisation, elementwise, reductions, normalisations, products),
+    *(einsum, pooling, resize, grid_sample, indexing, sorting, recurrent, bodies),
+)
+BARRIERS = _defined_in(barriers)
+"""These keep the node, and put nodes after it that a compiler may not fuse through."""

@@ -1,0 +1,1 @@
+"""The rewrites, by family of ops. `library.py` lists these modules."""

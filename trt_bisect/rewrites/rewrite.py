@@ -1,0 +1,115 @@
+"""What a rewrite is, and how its nodes take the place of the user's."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import onnx_graphsurgeon as gs
+from onnx import GraphProto, ModelProto, NodeProto
+
+from trt_bisect.graph import edit, patch, walk
+from trt_bisect.rewrites.site import DoesNotApply, Known, Site, Tensor, require
+
+# Gives a tensor for each of the node's outputs. None will do for one that it leaves out.
+Form: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
+
+_LOSSLESS = "This Cast changes no value."
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    name: str
+    ops: tuple[str, ...] = field(compare=False)
+    """Empty if it may apply to any."""
+    words: str = field(compare=False)
+    """What to do, with {} for the nodes."""
+    form: Form = field(compare=False)
+
+    def replacement(self, model: ModelProto, node: NodeProto, known: Known) -> GraphProto | None:
+        """The nodes and weights to put in the node's place. None if it does not apply."""
+        return self._replacement(model, node, known, f"{node.name}/")
+
+    def _replacement(
+        self, model: ModelProto, node: NodeProto, known: Known, prefix: str
+    ) -> GraphProto | None:
+        if self.ops and walk.op(node) not in self.ops:
+            return None
+        site = Site(model, node, known, prefix)
+        try:
+            results = self.form(site)
+            return _exported(site, [results] if isinstance(results, gs.Tensor) else results)
+        except DoesNotApply:
+            return None
+
+
+def rewrite(*ops: str, words: str) -> Callable[[Form], Rewrite]:
+    return lambda form: Rewrite(form.__name__, ops, words, form)
+
+
+def rewritten(model: ModelProto, chosen: Mapping[str, Rewrite], known: Known) -> ModelProto:
+    """A copy with each rewrite made at the node of that name, if that is there and it applies."""
+    result, nodes = edit.copy(model), list[NodeProto]()
+    taken = [x for node in walk.every_node(model) for x in (node.name, *node.output)]
+    taken += walk.given_names(model.graph)
+    for node in model.graph.node:
+        new = None
+        if node.name in chosen:
+            prefix = f"{node.name}/rewritten/"
+            while any(name.startswith(prefix) for name in taken):
+                prefix += "again/"
+            new = chosen[node.name]._replacement(model, node, known, prefix)
+        nodes += new.node if new else [node]
+        result.graph.initializer.extend(new.initializer if new else ())
+    del result.graph.node[:]
+    result.graph.node.extend(nodes)
+    _skip_lossless_casts(result.graph.node)
+    _import_domains(result)
+    patch.drop_unused(result)
+    return result
+
+
+def _exported(site: Site, results: Sequence[Tensor | None]) -> GraphProto:
+    node, graph = site.node, site.graph
+    # A body holds the names of the tensors that it reads, so those cannot be renamed.
+    has_bodies = any(isinstance(x, GraphProto) for new in graph.nodes for x in new.attrs.values())
+    for slot, name in enumerate(node.output):
+        if not name:
+            continue
+        require(slot < len(results) and results[slot] is not None)
+        tensor = results[slot]
+        assert tensor is not None
+        if has_bodies or not tensor.inputs or tensor.name in node.output:
+            copy = gs.Node("Identity", f"{tensor.name}/{node.name}/{slot}", {}, [tensor], [])
+            copy.outputs.append(tensor := gs.Variable(name))
+            graph.nodes.append(copy)
+        tensor.name = name
+    try:
+        exported: GraphProto = gs.export_onnx(graph, do_type_check=False).graph
+    except ValueError:  # An empty list, as an attribute, has lost its type.
+        raise DoesNotApply from None
+    lossless = {tensor.name for tensor in site.lossless}
+    for new in exported.node:
+        if new.op_type == "Cast" and new.output[0] in lossless:
+            new.doc_string = _LOSSLESS
+    # Settings such as fp32_nodes, and the user's own search, know the node by its name.
+    heir = next((x for x in exported.node if x.op_type == node.op_type), exported.node[-1])
+    heir.name = node.name
+    heir.metadata_props.extend(node.metadata_props)
+    return exported
+
+
+def _skip_lossless_casts(nodes: Iterable[NodeProto]) -> None:
+    sources: dict[str, str] = {}
+    for node in nodes:
+        if walk.op(node) == "Cast":
+            node.input[0] = sources.get(node.input[0], node.input[0])
+            if node.doc_string == _LOSSLESS:
+                sources[node.output[0]] = node.input[0]
+
+
+def _import_domains(model: ModelProto) -> None:
+    """The body of a function may use a domain that the model does not name."""
+    wanted = {node.domain for node in walk.nested_nodes(model.graph.node)}
+    wanted.difference_update(each.domain for each in model.opset_import)
+    offered = {x.domain: x for function in model.functions for x in function.opset_import}
+    model.opset_import.extend(each for domain, each in offered.items() if domain in wanted)

@@ -3,13 +3,13 @@
 from trt_bisect.search.check import check
 from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
-from trt_bisect.search.fault import Fault
+from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import Replay, locate
 from trt_bisect.search.reduce import Reducer, finish, reduce_by_cuts, reduce_by_edits
 from trt_bisect.search.result import Result
 from trt_bisect.search.session import Session
-from trt_bisect.search.workarounds import work_around
+from trt_bisect.search.workarounds import fall_back, work_around
 from trt_bisect.trials.budget import BudgetSpent
 
 
@@ -26,16 +26,8 @@ def search(session: Session) -> Result:
 
 
 def _steps(session: Session, findings: Findings) -> None:
-    whole = check(session, findings, search)
-    if whole is None:
+    if not (whole := _find_faults(session, findings)):
         return
-    replay = Replay(whole)
-    # `locate` reads each confirmed fault from its Reducer, and then looks for the next.
-    for reducer in locate(whole, replay, findings):
-        reduce_by_cuts(reducer)
-        replay.prefetch(reducer.best)  # Overlaps the reference's runs with the builds below.
-        reducer.keep(classify(confirm(reducer)))
-    classify_outputs(whole, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
     for reducer in findings.reducers:
         with findings.extra_step("Reducing"):
@@ -44,7 +36,23 @@ def _steps(session: Session, findings: Findings) -> None:
             finish(reducer, _confirm_and_classify)
             reducer.keep(with_onset(reducer.best))
     with findings.extra_step("The search for a workaround"):
-        work_around(whole, findings)
+        work_around(whole, findings, _find_faults)
+    with findings.extra_step("The search for a fallback"):
+        fall_back(whole, findings, _find_faults)
+
+
+def _find_faults(session: Session, findings: Findings) -> Whole | None:
+    """The last two steps call it again, on a patched model or on a part."""
+    if not (whole := check(session, findings, search)):
+        return None
+    replay = Replay(whole)
+    # `locate` reads each confirmed fault from its Reducer, and then looks for the next.
+    for reducer in locate(whole, replay, findings):
+        reduce_by_cuts(reducer)
+        replay.prefetch(reducer.best)  # Overlaps the reference's runs with the builds below.
+        reducer.keep(classify(confirm(reducer)))
+    classify_outputs(whole, findings)
+    return whole
 
 
 def _confirm_and_classify(edited: Fault) -> Fault:

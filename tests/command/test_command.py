@@ -25,7 +25,9 @@ def test_it_saves_a_reproducer_and_a_workaround_and_reruns(rtx, tmp_path, capfd)
     printed = json.loads(capfd.readouterr().out)
     assert printed == json.loads((saved / "report.json").read_text())
     assert tb.Reproducer.load(saved).profile["x"] == ((4, 1, 8, 8), (4, 1, 32, 32), (4, 1, 64, 64))
-    assert len(onnx.load(tmp_path / "w.onnx").graph.node) == 3
+    assert onnx.load(tmp_path / "w.onnx").graph.input == onnx.load(case / "model.onnx").graph.input
+    assert printed["workaround"]["patches_model"]
+    assert printed["workaround"]["profiles"][0]["x"]["max"] == [4, 1, 64, 64]
 
     assert main(["rerun", str(saved), "--json"]) == 1
     again = json.loads(capfd.readouterr().out)

@@ -3,10 +3,12 @@
 import ast
 import graphlib
 import importlib.util
+import sys
 
 import pytest
 
 from tests.models import ROOT
+from trt_bisect.report.scripts import script
 
 ORDERS = {
     "trt_bisect": [
@@ -56,5 +58,9 @@ def test_there_is_no_cycle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 
 
-def test_the_saved_script_needs_nothing_from_the_package():
-    assert IMPORTS["trt_bisect.report.standalone"] == set()
+@pytest.mark.parametrize("name", ["reproduce", "run_parts"])
+def test_the_saved_scripts_need_nothing_from_the_package(name):
+    nodes = list(ast.walk(ast.parse(script(name))))
+    sources = [each.module for each in nodes if isinstance(each, ast.ImportFrom)]
+    sources += [x.name for each in nodes if isinstance(each, ast.Import) for x in each.names]
+    assert {each.partition(".")[0] for each in sources} - sys.stdlib_module_names == {"numpy"}

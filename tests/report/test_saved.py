@@ -18,8 +18,8 @@ from tests import targets
 from tests.models import SAVED, bisect_case, chain, locate, normal, parse, text
 from tests.targets import Planted
 from trt_bisect.graph import labels
-from trt_bisect.report import standalone
 from trt_bisect.report.commands import Tolerance
+from trt_bisect.report.scripts import reproduce
 
 HOSTILE = '$(touch hacked)`touch hacked`" ``` <b>:0/../x'
 PROFILE = {HOSTILE: ((1, 8), (2, 8), (4, 8))}
@@ -221,7 +221,7 @@ def test_a_real_failure_replays_by_script_and_by_polygraphy(rtx, tmp_path):
     ],
 )
 def test_the_script_judges_as_the_library_does(actual, is_wrong):
-    found = standalone.mismatch(np.array([1, np.nan, np.inf]), np.array(actual), np.full(3, 0.1))
+    found = reproduce.mismatch(np.array([1, np.nan, np.inf]), np.array(actual), np.full(3, 0.1))
     assert (found is not None) == is_wrong
 
 

@@ -69,8 +69,13 @@ def save(result: Report | Sweep, args: argparse.Namespace) -> bool:
             tell("There is no reproducer, so nothing was saved.")
         elif has_reproducer and not hasattr(args, "folder"):  # A rerun has one already.
             tell("To save the reproducer, add -o FOLDER.")
-        if result.workaround and (file := getattr(args, "save_workaround", None)):
-            saved.append(_save("the model for the workaround as", result.workaround.save, file))
+        place = getattr(args, "save_workaround", None)
+        if place and result.workaround:
+            saved.append(_save("the model for the workaround as", result.workaround.save, place))
+        elif place and result.fallback:
+            saved.append(_save("the model in parts in the folder", result.fallback.save, place))
+        elif place and result.findings:
+            tell("There is no workaround or fallback, so no model was saved.")
     if args.html:  # Last, since it may go in the reproducer's folder.
         saved.append(_save("the page as", result.save_html, args.html))
     return all(saved)

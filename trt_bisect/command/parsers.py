@@ -47,7 +47,11 @@ def run_parser() -> Parser:
     _add_saving(parser)
     add = parser.add_argument
     add("--version", action="version", version=f"trt-bisect {_version()}")
-    add("--save-workaround", metavar="FILE", help="save the patched whole model in this new file")
+    add(
+        "--save-workaround",
+        metavar="PATH",
+        help="a new file for the patched model, or else a new folder for the model in parts",
+    )
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
     add("--max-marked-bytes", type=float, metavar="N", help="mark inner tensors in such batches")

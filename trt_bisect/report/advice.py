@@ -52,10 +52,11 @@ def for_fault(
     if found.test_case is None or found.is_withheld:
         return "There is no reproducer to report, for the reason given below."
     step = "Save the reproducer, and file the bug report that comes with it."
+    remedy = "workaround" if result.fix else result.fallback and "fallback"
     if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
         step = "Change the model to avoid what the message names, or report it with the reproducer."
-        return "Use the workaround below." if result.fix else step
-    return f"Use the workaround below. {step}" if result.fix else step
+        return f"Use the {remedy} below." if remedy else step
+    return f"Use the {remedy} below. {step}" if remedy else step
 
 
 def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_shapes: bool) -> str:

@@ -58,6 +58,8 @@ def overview(result: Result, target: str) -> Section | None:
     )
     more = "" if result.is_complete else " There may be more: see the notes at the end."
     step = f"Mend {'it at each node' if len(groups) == 1 else 'each cause'}."
-    if result.fix or result.verdict == "wrong":
-        step = "Use the workaround at the end." if result.fix else "Report each cause."
+    if result.fix or result.fallback:
+        step = f"Use the {'workaround' if result.fix else 'fallback'} at the end."
+    elif result.verdict == "wrong":
+        step = "Report each cause."
     return Section(result.verdict, headline, f"{step} The details follow.{more}", paragraphs)

@@ -14,9 +14,10 @@ from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.report import causes, data, words, workaround
+from trt_bisect.report import causes, data, fallback, words, workaround
 from trt_bisect.report.layers import Layer, TensorRecord, Values
 from trt_bisect.report.page import render
+from trt_bisect.report.page.before_and_after import before_and_after
 from trt_bisect.report.page.figures import Figures, report_html
 from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
@@ -74,6 +75,7 @@ class Report:
         kernels: Those of the reproducer's engine, the culprit's first. Each has `name`, `tactic`
             and `nodes`. Empty if no engine was loaded, or the target is not TensorRT.
         workaround: A change with which the whole model agreed, or None.
+        fallback: With no workaround, the model in parts that agreed, or None.
         hints: Mistakes in the calling code that would explain the outputs given to `compare`,
             or those of a function.
         builds: How many times the target built a model.
@@ -93,6 +95,12 @@ class Report:
         self.workaround: workaround.Workaround | None = None
         if result.fix and sides.backend:
             self.workaround = workaround.workaround_for(result.fix, case.graph.model, sides.backend)
+        self.fallback: fallback.Fallback | None = None
+        if result.fallback and sides.backend:
+            self.fallback = fallback.fallback_for(
+                result.fallback, case.graph, sides.backend, sides.target.name, sides.target.settings
+            )
+        self._before_and_after = before_and_after(result, case, sides.target.name)
         self.hints = list(result.hints)
         self.builds, self._counts = sides.builds, sides.counts
         self.log = result.log
@@ -119,7 +127,7 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return report_html(self._story, self._figures, self.layers)
+        return report_html(self._story, self._figures, self.layers, self._before_and_after)
 
     def save_html(self, file: str | os.PathLike[str]) -> Path:
         """Write what a notebook shows to a new file, which needs no network."""
@@ -266,9 +274,12 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             and {
                 "description": workaround.describe(fix),
                 "patches_model": fix.model is not None,
+                "nodes": list(fix.nodes),
+                "slowdown": fix.slowdown,
                 "options": dict(fix.options),
                 "profiles": data.profiles_as_data(fix.profiles),
             },
+            "fallback": result.fallback and fallback.as_data(result.fallback, sides.target.name),
             "text": story.as_text(),
         }
     )

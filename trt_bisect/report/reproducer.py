@@ -3,7 +3,6 @@
 import json
 import os
 from dataclasses import asdict, dataclass, field, fields, replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from trt_bisect.report.manifest import first_bad_key
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.privacy import Scrubber
 from trt_bisect.report.record import Record
+from trt_bisect.report.scripts import script
 from trt_bisect.tensors import Profile, Tensors, cast
 
 FORMAT_VERSION = 1
@@ -113,8 +113,7 @@ class Reproducer:
             write_arrays(folder / f"{role}.npz", getattr(self, role))
         (folder / "target.log").write_bytes(scrubber.text(self.log).encode())
         write_json(folder / "report.json", scrubber.data(self._report))
-        script = resources.files(__package__).joinpath("standalone.py").read_bytes()
-        (folder / "reproduce.py").write_bytes(script)
+        (folder / "reproduce.py").write_bytes(script("reproduce"))
         tolerance = commands.Tolerance(self.expected, self.actual, self.allowance)
         checked = {name: self.expected[name] for name in self.allowance}
         commands.write_polygraphy(folder, record, profiles, self.inputs, checked, tolerance)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.loading.case import Case
-from trt_bisect.report import advice, causes, reasons, words, workaround
+from trt_bisect.report import advice, causes, fallback, reasons, words, workaround
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
@@ -38,6 +38,7 @@ class Story:
     facts: list[tuple[str, str]]
     overview: Section | None = None
     """The causes and their counts, if there are several faults."""
+    fallback: str | None = None
 
     @property
     def circumstances(self) -> list[tuple[str, str]]:
@@ -46,6 +47,7 @@ class Story:
     def as_text(self) -> str:
         *earlier, last = self.sections
         ending = [("Workaround", self.workaround)] if self.workaround else []
+        ending += [("Fallback", self.fallback)] if self.fallback else []
         last = replace(last, paragraphs=[*last.paragraphs, *ending, *self.circumstances])
         return "\n".join(x.as_text() for x in (self.overview, *earlier, last) if x)
 
@@ -81,7 +83,8 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         change = workaround.describe_tried(result.fixes_tried)
     notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
     facts = list(_facts(result, case, sides))
-    return Story(sections, change, notes, facts, causes.overview(result, target))
+    parts = fallback.describe(result.fallback, target) if result.fallback else None
+    return Story(sections, change, notes, facts, causes.overview(result, target), parts)
 
 
 def _further_notes(result: Result) -> Iterator[str]:
@@ -116,8 +119,7 @@ def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]
         which = "the one with" if case.is_generated else f"inputs[{result.sample}]:"
         inputs = f"{len(case.samples)} samples. The figures are for {which} {inputs}"
         if not result.diagnoses:
-            tried = dict.fromkeys(f"({words.shapes(sample)})" for sample in case.samples)
-            inputs += f". Shapes tried: {words.listed(list(tried))}"
+            inputs += f". Shapes tried: {words.shapes_of_each(case.samples)}"
     yield "Inputs", inputs
     yield "Target", sides.target.description
     yield "Reference", sides.reference.description

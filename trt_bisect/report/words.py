@@ -71,6 +71,10 @@ def shapes(sample: Tensors) -> str:
     return listed([f"{name} {format_shape(array.shape)}" for name, array in sample.items()])
 
 
+def shapes_of_each(samples: Sequence[Tensors]) -> str:
+    return listed(list(dict.fromkeys(f"({shapes(sample)})" for sample in samples)))
+
+
 def notices(log: str) -> list[str]:
     lines = (line.removeprefix(NOTICE) for line in log.splitlines() if line.startswith(NOTICE))
     return list(dict.fromkeys(lines))

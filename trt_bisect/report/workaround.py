@@ -1,8 +1,8 @@
 """A change with which the whole model agrees."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import ModelProto
@@ -26,12 +26,16 @@ class Workaround:
         model: The whole model, patched if the workaround needs it.
         profile: The profile to build it with.
         target: The target, with the settings to use.
+        nodes: The names of your nodes that it changes, marks or keeps in a wider type.
+        slowdown: The latency with it over the latency without. None if that was not measured.
     """
 
     description: str
     model: ModelProto
     profile: Profile | list[Profile] | None
     target: Backend
+    nodes: list[str] = field(default_factory=list)
+    slowdown: float | None = None
 
     def __repr__(self) -> str:
         return f"<Workaround: {words.printable(self.description)}>"
@@ -47,44 +51,59 @@ def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
     changed = replace(target, **fix.options) if fix.options else target  # type: ignore[type-var]
     # Copied first, while spilled weights are still only references.
     patched = external.without_spill(edit.copy(fix.model or model))
-    return Workaround(describe(fix), patched, as_given(list(fix.profiles)), changed)
+    profile = as_given(list(fix.profiles))
+    return Workaround(describe(fix), patched, profile, changed, list(fix.nodes), fix.slowdown)
 
 
 def describe(fix: Fix) -> str:
-    change = "; ".join(_changes(fix.change))
-    if "fp32_nodes" in fix.options and fix.change.widened:
+    change = "; then ".join("; ".join(_changes(each, is_brief=False)) for each in fix.changes)
+    if "fp32_nodes" in fix.options and fix.changes[-1].widened:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
-    if fix.change.changes_profile:
+    if fix.changes[-1].changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
-    if fix.samples:
-        shapes = list(dict.fromkeys(f"({words.shapes(sample)})" for sample in fix.samples))
-        proof = f"With this change the whole model is right, tested at {words.listed(shapes)}."
-    else:
-        proof = "With this change the whole model builds. Its values could not be checked here."
-    patched = (
-        " Get the patched model from report.workaround.model, or with --save-workaround."
-        if fix.model
-        else ""
-    )
-    return f"{words.capitalised(change)}. {proof}{patched}"
+    return " ".join([f"{words.capitalised(change)}.", *_what_was_shown(fix)])
 
 
 def describe_tried(tried: Sequence[Change]) -> str:
-    each = dict.fromkeys(" and ".join(_changes(change)) for change in tried)
-    return f"None found. These did not help: {'; '.join(each)}."
+    """There may be dozens of rewrites, so they are only counted."""
+    each = [" and ".join(_changes(x)) for x in tried if not x.rewritten]
+    if rewrites := [change for change in tried if change.rewritten]:
+        nodes = _names({name for change in rewrites for name in change.rewritten})
+        each.append(f"{len(rewrites)} other form{'s' * (len(rewrites) > 1)} of {nodes}")
+    return f"None found. These did not help: {'; '.join(dict.fromkeys(each))}."
 
 
-def _changes(change: Change) -> Iterator[str]:
-    def names(some: frozenset[str]) -> str:
-        return words.listed([f"'{name}'" for name in sorted(some)])
+def _what_was_shown(fix: Fix) -> Iterator[str]:
+    if fix.samples:
+        shapes = words.shapes_of_each(fix.samples)
+        yield f"With this change the whole model is right, tested at {shapes}."
+    else:
+        yield "With this change the whole model builds. Its values could not be checked here."
+        if any(each.rewritten or each.folded for each in fix.changes):
+            yield "On the reference it equals the original."
+    if fix.leaves_out:
+        yield f"It leaves the fault at {_names(fix.leaves_out)}, which the outputs barely show."
+    if fix.slowdown:
+        yield f"A run takes {fix.slowdown:.2f} times as long as without it."
+    if fix.model:
+        yield "Get the patched model from report.workaround.model, or with --save-workaround."
 
+
+def _names(some: Iterable[str]) -> str:
+    return words.listed([f"'{name}'" for name in sorted(some)])
+
+
+def _changes(change: Change, *, is_brief: bool = True) -> Iterator[str]:
     if change.folded:
-        yield f"fold {names(change.folded)} into initializers"
-    if change.marks:
-        role = "an output" if len(change.marks) == 1 else "outputs"
-        yield f"mark {names(change.marks)} as {role}"
+        yield f"fold {_names(change.folded)} into initializers"
+    for form in dict.fromkeys(change.rewritten.values()):
+        yield form.words.format(_names(n for n, x in change.rewritten.items() if x == form))
+    if marks := [f"'{name}'" for name in sorted(change.marks)]:
+        # Code that reads the outputs must know of each one that is added.
+        listed = words.listed(marks) if is_brief else ", ".join(marks)
+        yield f"mark {listed} as {'an output' if len(marks) == 1 else 'outputs'}"
     if change.widened:
-        yield f"keep {names(change.widened)} in FP32"
+        yield f"keep {_names(change.widened)} in FP32"
     if change.options:
         yield f"build with {', '.join(f'{key}={value!r}' for key, value in change.options.items())}"
     if change.is_static:

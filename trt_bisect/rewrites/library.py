@@ -34,3 +34,5 @@ REWRITES = _defined_in(
 )
 BARRIERS = _defined_in(barriers)
 """These keep the node, and put nodes after it that a compiler may not fuse through."""
+INLINING = [bodies.inline_function, bodies.inline_decided_branch]
+"""These bring nodes into the main graph, where the other rewrites can reach them."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import onnx_graphsurgeon as gs
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from trt_bisect.graph import edit, patch, walk
+from trt_bisect.graph import edit, patch, rewire, walk
 from trt_bisect.rewrites.site import DoesNotApply, Known, Site, Tensor, require
 
 # Gives a tensor for each of the node's outputs. None will do for one that it leaves out.
@@ -87,12 +87,15 @@ def _exported(site: Site, results: Sequence[Tensor | None]) -> GraphProto:
         exported: GraphProto = gs.export_onnx(graph, do_type_check=False).graph
     except ValueError:  # An empty list, as an attribute, has lost its type.
         raise DoesNotApply from None
+    exported.output.extend(ValueInfoProto(name=name) for name in walk.writes(node))
+    rewire.drop_unused(exported)
     lossless = {tensor.name for tensor in site.lossless}
     for new in exported.node:
         if new.op_type == "Cast" and new.output[0] in lossless:
             new.doc_string = _LOSSLESS
     # Settings such as fp32_nodes, and the user's own search, know the node by its name.
-    heir = next((x for x in exported.node if x.op_type == node.op_type), exported.node[-1])
+    lasting = [new for new in exported.node if new.doc_string != _LOSSLESS] or exported.node
+    heir = next((new for new in lasting if new.op_type == node.op_type), lasting[-1])
     heir.name = node.name
     heir.metadata_props.extend(node.metadata_props)
     return exported

@@ -1,5 +1,6 @@
 """One node to replace: what is known of it, and a GraphSurgeon graph for its replacement."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -196,9 +197,13 @@ class Site:
             walk.rename_reads(node, renames)
             node.output[:] = [renames.get(name, name) for name in node.output]
             attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-            sides = ([self._tensor(name) for name in side] for side in (node.input, node.output))
+            inputs, outputs = (list(map(self._tensor, side)) for side in (node.input, node.output))
             name = self._name(inner.name or node.op_type)
-            self.graph.nodes.append(gs.Node(node.op_type, name, attributes, *sides, node.domain))
+            self.graph.nodes.append(
+                gs.Node(node.op_type, name, attributes, inputs, outputs, node.domain)
+            )
+            with contextlib.suppress(DoesNotApply):  # A type that nothing asks for may be unknown.
+                self._infer(self._schema(walk.op(node)), inputs, outputs, attributes)
             # GraphSurgeon exports only the constants that it sees a node read.
             for name in set(walk.reads(node)).difference(node.input):
                 if isinstance(self._tensor(name), gs.Constant):
@@ -214,10 +219,9 @@ class Site:
 
     def _schema(self, op: str) -> defs.OpSchema:
         try:
-            schema = defs.get_schema(op, self.opset)
+            return defs.get_schema(op, self.opset)
         except defs.SchemaError:
             raise DoesNotApply from None
-        return schema
 
     def _type(self, tensor: Tensor) -> TensorType:
         if isinstance(tensor, gs.Constant):

@@ -1,6 +1,6 @@
 """What a search found, as facts. Putting them in words is the report's job."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,9 +9,11 @@ from onnx import ModelProto, NodeProto
 from trt_bisect.backends import kernels
 from trt_bisect.backends.base import Options
 from trt_bisect.graph import Graph, walk
+from trt_bisect.graph.partition import Part
 from trt_bisect.judge import Agreement, Evidence, Obstacle
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
+from trt_bisect.rewrites import Rewrite
 from trt_bisect.search.oracle import Scan, Trial
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Profile, Tensors
@@ -81,6 +83,8 @@ class Change:
     """What may avoid a fault."""
 
     folded: frozenset[str] = frozenset()
+    rewritten: Mapping[str, Rewrite] = field(default_factory=dict)
+    """By the name of the node."""
     marks: frozenset[str] = frozenset()
     widened: frozenset[str] = frozenset()
     """The nodes to keep in FP32."""
@@ -91,12 +95,19 @@ class Change:
     def __or__(self, other: "Change") -> "Change":
         return Change(
             self.folded | other.folded,
+            {**other.rewritten, **self.rewritten},
             self.marks | other.marks,
             self.widened | other.widened,
             {**self.options, **other.options},
             self.split or other.split,
             self.is_static or other.is_static,
         )
+
+    def without(self, other: "Change") -> "Change":
+        """Only what is done at single nodes and tensors can go."""
+        rewritten = {n: x for n, x in self.rewritten.items() if n not in other.rewritten}
+        marks, widened = self.marks - other.marks, self.widened - other.widened
+        return replace(self, rewritten=rewritten, marks=marks, widened=widened)
 
     @property
     def changes_profile(self) -> bool:
@@ -105,15 +116,32 @@ class Change:
 
 @dataclass(frozen=True)
 class Fix:
-    """A change with which the whole model was built again, and agreed."""
+    """Changes with which the whole model was built again, and agreed."""
 
-    change: Change
+    changes: Sequence[Change]
+    """Each is made to the model that the one before it gives."""
     model: ModelProto | None
     """None if the user's model is unchanged."""
+    nodes: Sequence[str]
+    """The user's nodes that it changes, marks or keeps in FP32."""
     profiles: Sequence[Profile]
     options: Options
     samples: Sequence[Tensors]
     """What it agreed on. Empty if the target could only build it."""
+    slowdown: float | None = None
+    leaves_out: Sequence[str] = ()
+    """The culprits of faults that hardly show in the outputs, and that it does not avoid."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The model in parts, which were run one after another, and agreed."""
+
+    parts: Sequence[Part]
+    moved: Sequence[str]
+    """The user's nodes that run on ONNX Runtime because of a fault."""
+    samples: Sequence[Tensors]
+    """What they agreed on. Empty if the target could only build them."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +170,7 @@ class Result:
     log: str = ""
     fix: Fix | None = None
     fixes_tried: Sequence[Change] = ()
+    fallback: Parts | None = None
 
     @property
     def verdict(self) -> Verdict:

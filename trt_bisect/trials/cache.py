@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 CacheChoice: TypeAlias = str | os.PathLike[str] | Literal[True] | None
 
 # Raise it whenever an entry's layout, or the way a backend builds or runs, changes.
-_VERSION = 4
+_VERSION = 5
 _LARGEST = 4 * 2**30
 # The folder may be the user's own, so nothing else in it is ever removed.
 _OURS = re.compile(r"trial-[0-9a-f]{32}\.(npz|part)")
@@ -63,7 +63,7 @@ class Cache:
     def key(self, identity: str, job: Job) -> str:
         """The nth request for one job gets its own key: a repeat must be another build."""
         samples = [_layout(each) for each in job.samples]
-        asked = (job.profiles, job.options, job.runs, job.survey, job.unfused)
+        asked = (job.profiles, job.options, job.runs, job.survey, job.unfused, job.timed)
         digest = hashlib.sha256(repr((_VERSION, identity, samples, *asked)).encode())
         digest.update(job.model)
         for array in (array for sample in job.samples for array in sample.values()):
@@ -97,7 +97,7 @@ class Cache:
                 [] if failure else runs,
                 failure,
                 facts["log"],
-                [None] * len(runs),
+                facts["latencies"],
                 runs if failure else [],
                 [Reruns(n, next(others) if differs else None) for n, differs in facts["reruns"]],
             )
@@ -121,6 +121,7 @@ class Cache:
             "key": key,
             "failure": outcome.failure and asdict(outcome.failure),
             "log": outcome.log,
+            "latencies": outcome.latencies,
             "runs": [_layout(run) for run in runs],
             "reruns": [(each.runs, each.furthest is not None) for each in outcome.reruns],
         }

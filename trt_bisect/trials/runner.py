@@ -197,7 +197,7 @@ class Runner:
             return
         task, capabilities = build.task, self.capabilities
         builds = capabilities.builds_for(task.job)
-        if self._cache and capabilities.identity and not task.job.timed:
+        if self._cache and capabilities.identity:
             facts = (capabilities.identity, self._code, task.timeout, build.files)
             build.key = self._cache.key(repr(facts), task.job)
             kept = self._cache.get(build.key)  # An earlier release may have kept a machine's fault.

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -55,8 +55,9 @@ def drawing(
     known: Mapping[str, Array],
     culprit: str | None,
     kernels: Sequence[Kernel] = (),
+    only: Collection[str] | None = None,
 ) -> Drawing:
-    """`known` are values of its tensors. Of a large graph, the part near the culprit is drawn."""
+    """`known` are values of its tensors. Of many nodes, those near the culprit are drawn."""
     graph = Graph(model)
     kinds = {name: _describe(kind) for name, kind in types.infer(model, known).items()}
     for name, array in known.items():
@@ -65,6 +66,7 @@ def drawing(
     real = [
         n for n, node in enumerate(graph.nodes) if graph.op(n) != "Constant" or node.name == culprit
     ]
+    real = [n for n in real if only is None or graph.nodes[n].name in only]
     shown = _nearest(graph, real, culprit)
     names = {graph.nodes[index].name for index in shown}
     kernels = [each for each in kernels if names.intersection(each.nodes)]

@@ -33,7 +33,12 @@ class Figures:
         return places(self.trial) if self.trial else None
 
 
-def report_html(story: Story, figures: Sequence[Figures], layers: Sequence[Layer]) -> str:
+def report_html(
+    story: Story,
+    figures: Sequence[Figures],
+    layers: Sequence[Layer],
+    before_and_after: tuple[Drawing, Drawing] | None,
+) -> str:
     findings = zip(story.sections, figures or [Figures()], strict=True)
     return render.fragment(
         "report",
@@ -41,5 +46,7 @@ def report_html(story: Story, figures: Sequence[Figures], layers: Sequence[Layer
         overview=story.overview,
         chart=chart(layers),
         workaround=story.workaround,
+        fallback=story.fallback,
+        before_and_after=before_and_after,
         circumstances=story.circumstances,
     )

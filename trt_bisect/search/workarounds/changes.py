@@ -1,62 +1,45 @@
-"""The cheap changes that may avoid a fault, in the order in which a user would want them."""
+"""The changes that may avoid a fault, in the order in which a user would want them."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from trt_bisect.graph import Graph, edit, patch, profiles, reachable, walk
+from trt_bisect.graph import profiles, reachable, walk
 from trt_bisect.judge import overflow
+from trt_bisect.rewrites import BARRIERS, REWRITES, Known, Rewrite
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.result import Change
-from trt_bisect.search.subgraph import Cutter, TestCase
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.search.subgraph import Cutter
+from trt_bisect.search.workarounds.applying import has_narrow_types
+from trt_bisect.tensors import Profile
 
+_MOST_REWRITES = 24
 _MOST_MARKS, _MOST_SPLITS = 8, 2
 _MARK_RADII = (1, 3)
 
 
-def changes(fault: Fault) -> Iterator[Change]:
+class _Form(NamedTuple):
+    nodes: list[int]
+    size: int
+    rewrite: Rewrite
+
+
+def kinds_of_change(fault: Fault, known: Known) -> list[Iterator[Change]]:
+    """All of them keep the profile."""
     if fault.verdict == "undefined":
-        return other_settings(fault)
+        return [other_settings(fault)]
     if fault.cutter.holders:  # No edit of the main graph reaches its nodes.
-        return itertools.chain(other_settings(fault), new_profile(fault))
-    kinds = fold_constants, mark_one_tensor, mark_around, keep_in_fp32, other_settings, new_profile
-    return (change for kind in kinds for change in kind(fault))
-
-
-def apply(change: Change, oracle: Oracle, test_case: TestCase) -> tuple[TestCase, dict[str, Any]]:
-    """The changed test case, and the target's changed options."""
-    cutter, model, options = oracle.cutter, test_case.model, dict(change.options)
-    capabilities = oracle.session.target.capabilities
-    written = {name for node in model.graph.node for name in node.output}
-    if folded := sorted(n for n in change.folded & written if n in cutter.values):
-        model = patch.fold(model, {name: cutter.values.typed(name) for name in folded})
-    if change.widened and _has_narrow_types(cutter, change.widened):
-        model = patch.in_fp32(model, change.widened, cutter.values.types)
-    if change.widened and capabilities.has_layer_precision:
-        options.setdefault("fp32_nodes", (*capabilities.fp32_nodes, *sorted(change.widened)))
-    if marks := [name for node in model.graph.node for name in node.output if name in change.marks]:
-        model = edit.mark(model, map(cutter.declare_output, marks))
-    return TestCase(model, test_case.inputs, change.split or test_case.profiles), options
-
-
-def everywhere(change: Change, graph: Graph, places: Sequence[Mapping[int, int]]) -> Change:
-    """The change, and its like at other places. Each maps nodes to their counterparts."""
-    marks, widened = set(change.marks), set(change.widened)
-    for ours, theirs in (pair for place in places for pair in place.items()):
-        tensors = zip(graph.writes[ours], graph.writes[theirs], strict=False)
-        marks.update(other for name, other in tensors if name in change.marks)
-        if graph.nodes[ours].name in change.widened:
-            widened.add(graph.nodes[theirs].name)
-    marks.difference_update(graph.outputs)
-    return replace(change, marks=frozenset(marks), widened=frozenset(widened))
-
-
-def static_profiles(cutter: Cutter, samples: Sequence[Tensors]) -> list[Profile]:
-    each = (profiles.exact(cutter.graph.inputs, cutter.profiles[0], sample) for sample in samples)
-    return list({repr(profile): profile for profile in each}.values())
+        return [other_settings(fault)]
+    if fault.verdict == "overflow":
+        return [keep_in_fp32(fault), other_forms(fault, known), other_settings(fault)]
+    return [
+        fold_constants(fault),
+        other_forms(fault, known),
+        barriers(fault, known),
+        mark_one_tensor(fault),
+        mark_around(fault),
+        keep_in_fp32(fault),
+        other_settings(fault),
+    ]
 
 
 def fold_constants(fault: Fault) -> Iterator[Change]:
@@ -76,9 +59,40 @@ def fold_constants(fault: Fault) -> Iterator[Change]:
     yield from (Change(folded=names) for names in dict.fromkeys(choices) if names)
 
 
+def other_forms(fault: Fault, known: Known) -> Iterator[Change]:
+    """Of one node, or of all that are alike. The fewest new nodes first."""
+    graph = fault.cutter.graph
+    culprits = [] if fault.culprit is None else [fault.culprit]
+    others = [] if fault.verdict == "overflow" else fault.cutter.main_nodes(fault.nodes)
+    found: list[_Form] = []
+    for rewrite in REWRITES:
+        sizes = {
+            index: len(new.node)
+            for index in dict.fromkeys([*culprits, *others])
+            if (new := rewrite.replacement(graph.model, graph.nodes[index], known))
+        }
+        found += (_Form([index], size, rewrite) for index, size in sizes.items())
+        if len(sizes) > 1 and rewrite.ops:
+            found.append(_Form(list(sizes), sum(sizes.values()), rewrite))
+    # Those of the culprit are sure of a turn, however many the other nodes have.
+    found.sort(key=lambda each: (each.nodes != culprits, each.size))
+    for each in sorted(found[:_MOST_REWRITES], key=lambda each: each.size):
+        yield Change(rewritten={graph.nodes[index].name: each.rewrite for index in each.nodes})
+
+
+def barriers(fault: Fault, known: Known) -> Iterator[Change]:
+    """At every inner tensor at once. Those that are not needed are dropped later."""
+    graph, failure = fault.cutter.graph, fault.trial.failure
+    if not _may_be_fusion(fault) or (failure and failure.phase == "parse"):
+        return
+    writers = [graph.nodes[i] for i in graph.producers(fault.cutter.markable(fault.nodes))]
+    for barrier in BARRIERS:
+        if names := [x.name for x in writers if barrier.replacement(graph.model, x, known)]:
+            yield Change(rewritten=dict.fromkeys(names, barrier))
+
+
 def mark_one_tensor(fault: Fault) -> Iterator[Change]:
-    """If the fault is still there with every tensor marked, fewer marks will not remove it."""
-    if fault.trial.failure or fault.evidence.marking.hides_fault or fault.oracle.tries > 1:
+    if _may_be_fusion(fault):
         inner = fault.cutter.markable(fault.nodes)[::-1]
         yield from (Change(marks=frozenset([name])) for name in inner[:_MOST_MARKS])
 
@@ -118,7 +132,7 @@ def keep_in_fp32(fault: Fault) -> Iterator[Change]:
         frozenset(graph.nodes[i].name for i in nodes if not any(walk.bodies(graph.nodes[i])))
         for nodes in (core, wider)
     ):
-        if target.capabilities.has_layer_precision or _has_narrow_types(cutter, names):
+        if target.capabilities.has_layer_precision or has_narrow_types(cutter, names):
             yield Change(widened=names)
 
 
@@ -137,10 +151,9 @@ def new_profile(fault: Fault) -> Iterator[Change]:
         yield Change(is_static=True)
 
 
-def _has_narrow_types(cutter: Cutter, names: frozenset[str]) -> bool:
-    known = cutter.values.types
-    used = (n for x in cutter.graph.nodes if x.name in names for n in (*x.input, *x.output))
-    return any(name in known and known[name].element in edit.NARROW_FLOATS for name in used)
+def _may_be_fusion(fault: Fault) -> bool:
+    """If the fault is still there with every tensor marked, fewer marks will not remove it."""
+    return bool(fault.trial.failure) or fault.evidence.marking.hides_fault or fault.oracle.tries > 1
 
 
 def _splits(cutter: Cutter) -> Iterator[tuple[Profile, ...]]:

@@ -1,37 +1,45 @@
-#!/usr/bin/env python3
-"""Build and run model.onnx from this folder on TensorRT, and compare with the expected outputs.
-
-Needs only TensorRT (or TensorRT-RTX), cuda-python and NumPy. Give plugin files as arguments.
-Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
-"""
+"""Build and run one ONNX file on TensorRT. This text is put into each script that is saved."""
 
 from __future__ import annotations
 
 import ctypes
-import faulthandler
 import importlib
 import importlib.util
-import json
 import runpy
-import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-HERE = Path(__file__).resolve().parent
-RUNS = 5  # Some faults come and go.
 FLAGS = ("fp16", "bf16", "int8")
 PYTHON_PLUGINS: list[object] = []  # The registry does not keep their creators alive.
 DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
 DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
 
 
-def fail(case: dict[str, Any], phase: str, message: object) -> NoReturn:
-    """A failure at another stage says nothing of the saved fault."""
-    is_same = phase == case["phase"]
-    print(f"{'FAULT' if is_same else 'Cannot tell'}: the {phase} step fails: {message}")
-    sys.exit(1 if is_same else 3)
+class StepFailed(Exception):
+    """Its arguments are the step and the message."""
+
+
+def fail(step: str, message: object) -> NoReturn:
+    raise StepFailed(step, message)
+
+
+def installed(product: str) -> str | None:
+    return next(filter(importlib.util.find_spec, (product, "tensorrt", "tensorrt_rtx")), None)
+
+
+def start(trt: Any, plugins: list[str]) -> Any:
+    """Gives the logger."""
+    logger = trt.Logger(trt.Logger.WARNING)
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(logger, "")
+    for path in (str(Path(each).resolve()) for each in plugins):
+        if path.endswith(".py"):
+            PYTHON_PLUGINS.append(runpy.run_path(path))
+        elif hasattr(ctypes.CDLL(path, ctypes.RTLD_GLOBAL), "setLoggerFinder"):
+            trt.get_plugin_registry().load_library(path)
+    return logger
 
 
 def cuda(function: str, *arguments: Any) -> Any:
@@ -86,7 +94,8 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
         print("The original build also had settings made by code. Add them to configure().")
 
 
-def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -> Any:
+def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[str, Any]) -> Any:
+    """`case` has the settings and the profiles."""
     flags, wanted = trt.NetworkDefinitionCreationFlag.__members__, []
     is_legacy = trt.__name__ == "tensorrt" and int(trt.__version__.split(".")[0]) < 10
     if is_legacy:
@@ -96,8 +105,8 @@ def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -
     builder = trt.Builder(logger)
     network = builder.create_network(sum(1 << int(flags[name]) for name in wanted))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse((HERE / "model.onnx").read_bytes(), str(HERE / "model.onnx")):
-        fail(case, "parse", parser.get_error(0) if parser.num_errors else "see the log")
+    if not parser.parse(file.read_bytes(), str(file)):
+        fail("parse", parser.get_error(0) if parser.num_errors else "see the log")
     config = builder.create_builder_config()
     configure(trt, network, config, case["settings"])
     for ranges in case["profiles"] or [{}]:
@@ -116,18 +125,28 @@ def build(trt: Any, logger: Any, case: dict[str, Any], inputs: dict[str, Any]) -
         # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
         if is_needed or (is_legacy and any(x and "-1" in str(x.shape) for x in results)):
             config.add_optimization_profile(profile)
-    return builder.build_serialized_network(network, config) or fail(case, "build", "see the log")
+    return builder.build_serialized_network(network, config) or fail("build", "see the log")
 
 
-def allocate(size: int) -> int:
-    address = int(cuda("cuMemAlloc", size + 2**16))
-    cuda("cuMemsetD8", address, 0xFF, size + 2**16)  # NaN, to show what is never written.
-    return address
+def new_context(engine: Any, profile: int = 0) -> tuple[Any, int]:
+    """With its stream."""
+    context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
+    if context is None:
+        fail("run", "no execution context can be made")
+    if profile:
+        context.set_optimization_profile_async(profile, stream)
+    return context, stream
 
 
-def run(trt: Any, engine: Any, case: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+def run(trt: Any, engine: Any, context: Any, stream: int, inputs: dict[str, Any]) -> dict[str, Any]:
     addresses: dict[str, int] = {}
     shapes: dict[str, Any] = {}
+    on_device: list[int] = []
+
+    def allocate(size: int) -> int:
+        on_device.append(address := int(cuda("cuMemAlloc", size + 2**16)))
+        cuda("cuMemsetD8", address, 0xFF, size + 2**16)  # NaN, to show what is never written.
+        return address
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
@@ -137,11 +156,6 @@ def run(trt: Any, engine: Any, case: dict[str, Any], inputs: dict[str, Any]) -> 
         def notify_shape(self, name: str, shape: Any) -> None:
             shapes[name] = tuple(shape)
 
-    context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
-    if context is None:
-        fail(case, "run", "no execution context can be made")
-    if case["active_profile"]:
-        context.set_optimization_profile_async(case["active_profile"], stream)
     names = [engine.get_tensor_name(n) for n in range(engine.num_io_tensors)]
     kinds = {name: engine.get_tensor_dtype(name).name for name in names}
     allocator = Allocator()
@@ -180,81 +194,15 @@ def run(trt: Any, engine: Any, case: dict[str, Any], inputs: dict[str, Any]) -> 
             bind(name, np.empty(shape, DTYPES[kinds[name]]).nbytes)
     cuda("cuCtxSynchronize")
     if not context.execute_async_v3(stream):
-        fail(case, "run", "see the log")
+        fail("run", "see the log")
     cuda("cuStreamSynchronize", stream)
     outputs = {}
     for name, shape in shapes.items():
         array = np.empty(shape, DTYPES[kinds[name]])
         copy(name, "DtoH", array.ctypes.data, addresses[name], array.nbytes)
         outputs[name] = (array.astype("u4") << 16).view("f4") if kinds[name] == "BF16" else array
+    for address in on_device:
+        cuda("cuMemFree", address)
+    for name in on_host.intersection(addresses):
+        cuda("cuMemFreeHost", addresses[name])
     return outputs
-
-
-def mismatch(expected: Any, actual: Any, allowed: Any) -> str | None:
-    if actual.shape != expected.shape:
-        return f"has the shape {actual.shape}, not {expected.shape}"
-    want, got = expected.astype("f8"), actual.astype("f8")
-    with np.errstate(invalid="ignore"):
-        error = np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)
-    error = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, error)
-    if not (wrong := error > allowed).any():
-        return None
-    at = tuple(map(int, np.unravel_index(np.where(wrong, error, -1).argmax(), error.shape)))
-    return (
-        f"has {wrong.sum()} of {wrong.size} elements wrong; at {at} it is {got[at]}, not {want[at]}"
-    )
-
-
-def passed(how: str, lacking: list[str]) -> int:
-    print(how)
-    if lacking:
-        print(f"Cannot tell: the fault was found with the {lacking[0]} flag, which this lacks.")
-    return 3 if lacking else 0
-
-
-def main() -> int:
-    case = json.loads((HERE / "reproducer.json").read_text(encoding="utf-8"))
-    inputs, expected, allowance = (
-        dict(np.load(HERE / f"{role}.npz")) for role in ("inputs", "expected", "allowance")
-    )
-    installed = filter(
-        importlib.util.find_spec, (case["settings"]["product"], "tensorrt", "tensorrt_rtx")
-    )
-    if not (product := next(installed, None)):
-        print("Install tensorrt or tensorrt-rtx.")
-        return 3
-    trt, gpu = importlib.import_module(product), has_gpu()
-    if not gpu and (product == "tensorrt" or case["phase"] not in ("parse", "build")):
-        return 3
-    print(product, trt.__version__)
-    logger = trt.Logger(trt.Logger.WARNING)
-    if hasattr(trt, "init_libnvinfer_plugins"):
-        trt.init_libnvinfer_plugins(logger, "")
-    for path in (str(Path(each).resolve()) for each in sys.argv[1:]):
-        if path.endswith(".py"):
-            PYTHON_PLUGINS.append(runpy.run_path(path))
-        elif hasattr(ctypes.CDLL(path, ctypes.RTLD_GLOBAL), "setLoggerFinder"):
-            trt.get_plugin_registry().load_library(path)
-    if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
-        print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")
-        return 3
-    lacking = [name.upper() for name in FLAGS if case["settings"][name] and not has_flag(trt, name)]
-    if case["timeout"]:
-        faulthandler.dump_traceback_later(case["timeout"], exit=True)
-    plan = build(trt, logger, case, inputs)
-    if not gpu:
-        return passed("It parses and builds.", lacking)
-    runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(plan) or fail(case, "run", "the engine does not load")
-    for _ in range(RUNS):
-        outputs = run(trt, engine, case, inputs)
-        for name in allowance:
-            if found := mismatch(expected[name], outputs[name], allowance[name]):
-                print(f"FAULT: {name!a} {found}")
-                return 1
-    checked = f"{len(allowance)} of {len(outputs)} outputs"
-    return passed(f"It runs, and {checked} were checked and agree.", lacking)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,13 @@
+from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick, random_shape
+from trt_bisect.rewrites.ops import barriers
+
+
+@checks(barriers.cumulative_sum_after, barriers.gather_after, barriers.branch_after)
+def test_a_barrier_changes_no_value(rng):
+    x, opset = floats(rng, random_shape(rng, 0)), pick(rng, 14, 17, 21)
+    return pick(
+        rng,
+        Drawn("Neg", [fed(rng, x)], opset=opset),
+        Drawn("Less", [fed(rng, x), Weight(x.dtype.type(0))], opset=opset),
+        Drawn("Split", [fed(rng, floats(rng, (3, 2))), Weight([1, 2])], opset=opset, outputs=2),
+    )

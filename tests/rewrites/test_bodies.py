@@ -1,0 +1,80 @@
+import numpy as np
+import onnx
+
+from tests.models import normal, parse
+from tests.rewrites.harness import (
+    Drawn,
+    Weight,
+    checks,
+    fed,
+    floats,
+    known_of,
+    pick,
+    random_shape,
+    run,
+)
+from trt_bisect.rewrites import rewritten
+from trt_bisect.rewrites.ops import bodies
+
+FUNCTIONS = """
+<domain: "local", opset_import: ["" : 17, "local" : 1]>
+outer <slope: float = 0.25> (x, y) => (a, b) {
+    t = local.inner <slope: float = @slope> (x) a = Add(t, y) b = Neg(t)
+}
+<domain: "local", opset_import: ["" : 17]>
+inner <slope> (x) => (y) { y = LeakyRelu <alpha: float = @slope> (x) }
+"""
+
+
+def branch(text):
+    return onnx.parser.parse_graph(f"branch () => (result) {{ {text} }}")
+
+
+@checks(bodies.inline_function)
+def test_local_functions(rng):
+    functions = parse("(float x) => (y) { y = local.inner(x) }", functions=FUNCTIONS).functions
+    x, slope = floats(rng, random_shape(rng, 0)), pick(rng, None, 0.5)
+    operands = [fed(rng, x), pick(rng, x, Weight(x))]
+    return Drawn("outer", operands, {"slope": slope}, 17, 2, "local", tuple(functions))
+
+
+@checks(bodies.standard_body)
+def test_the_bodies_of_standard_ops(rng):
+    x = floats(rng, random_shape(rng, may_be_empty=False))
+    return pick(
+        rng,
+        Drawn("HardSwish", [fed(rng, floats(rng, random_shape(rng)))], opset=pick(rng, 14, 18)),
+        Drawn("Mish", [fed(rng, x)], opset=18),
+        Drawn("Gelu", [fed(rng, x)], {"approximate": pick(rng, None, "tanh")}, 20),
+        Drawn("Elu", [fed(rng, x)], {"alpha": pick(rng, None, 2.0)}, 18),
+        Drawn("Softmax", [fed(rng, x)], {"axis": pick(rng, None, 0)}, pick(rng, 13, 17, 18)),
+        Drawn("Clip", [fed(rng, x), None, Weight(x.dtype.type(0.5))], opset=18),
+        Drawn("LayerNormalization", [fed(rng, x), floats(rng, x.shape[-1], x.dtype)], opset=18),
+    )
+
+
+@checks(bodies.inline_decided_branch, bodies.both_branches)
+def test_branches(rng):
+    """The harness can only give the If its condition, so the branches compute from that."""
+    flag, texts = np.array(rng.random() < 0.5, ndmin=pick(rng, 0, 1)), []
+    for op in ("Exp", "Cos"):
+        texts.append(branch(f"number = Cast <to = 1> (in0) result = {op}(number)"))
+    branches = dict(zip(("then_branch", "else_branch"), texts, strict=True))
+    return Drawn("If", [pick(rng, flag, Weight(flag))], branches)
+
+
+def test_branches_of_different_shapes_are_not_merged():
+    def model(otherwise):
+        return parse(
+            f"""(bool flag, float[n, 4] x) => (float[n, ?] y) {{
+                y = If(flag) <then_branch = a () => (float[n, 4] t) {{ t = Relu(x) }},
+                              else_branch = b () => (float[n, ?] e) {{ e = {otherwise} }}> }}"""
+        )
+
+    alike, narrower = model("Neg(x)"), model("ReduceMax <axes = [1]> (x)")
+    assert rewritten(narrower, {"Y": bodies.both_branches}, known_of(narrower)) == narrower
+    merged = rewritten(alike, {"Y": bodies.both_branches}, known_of(alike))
+    assert "If" not in [node.op_type for node in merged.graph.node]
+    for flag in (True, False):
+        feeds = {"flag": np.array(flag), "x": normal(3, 4)}
+        np.testing.assert_array_equal(run(merged, feeds), run(alike, feeds))

@@ -1,0 +1,104 @@
+#!/usr/bin/env python3
+"""Build and run model.onnx from this folder on TensorRT, and compare with the expected outputs.
+
+Needs only TensorRT (or TensorRT-RTX), cuda-python and NumPy. Give plugin files as arguments.
+Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trt_bisect.report.scripts.engine import (
+    FLAGS,
+    StepFailed,
+    build,
+    fail,
+    has_flag,
+    has_gpu,
+    installed,
+    new_context,
+    run,
+    start,
+)
+
+HERE = Path(__file__).resolve().parent
+RUNS = 5  # Some faults come and go.
+
+
+def mismatch(expected: Any, actual: Any, allowed: Any) -> str | None:
+    if actual.shape != expected.shape:
+        return f"has the shape {actual.shape}, not {expected.shape}"
+    want, got = expected.astype("f8"), actual.astype("f8")
+    with np.errstate(invalid="ignore"):
+        error = np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)
+    error = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, error)
+    if not (wrong := error > allowed).any():
+        return None
+    at = tuple(map(int, np.unravel_index(np.where(wrong, error, -1).argmax(), error.shape)))
+    return (
+        f"has {wrong.sum()} of {wrong.size} elements wrong; at {at} it is {got[at]}, not {want[at]}"
+    )
+
+
+def passed(how: str, lacking: list[str]) -> int:
+    print(how)
+    if lacking:
+        print(f"Cannot tell: the fault was found with the {lacking[0]} flag, which this lacks.")
+    return 3 if lacking else 0
+
+
+def check(case: dict[str, Any]) -> int:
+    inputs, expected, allowance = (
+        dict(np.load(HERE / f"{role}.npz")) for role in ("inputs", "expected", "allowance")
+    )
+    if not (product := installed(case["settings"]["product"])):
+        print("Install tensorrt or tensorrt-rtx.")
+        return 3
+    trt, gpu = importlib.import_module(product), has_gpu()
+    if not gpu and (product == "tensorrt" or case["phase"] not in ("parse", "build")):
+        return 3
+    print(product, trt.__version__)
+    logger = start(trt, sys.argv[1:])
+    if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
+        print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")
+        return 3
+    lacking = [name.upper() for name in FLAGS if case["settings"][name] and not has_flag(trt, name)]
+    if case["timeout"]:
+        faulthandler.dump_traceback_later(case["timeout"], exit=True)
+    plan = build(trt, logger, HERE / "model.onnx", case, inputs)
+    if not gpu:
+        return passed("It parses and builds.", lacking)
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(plan) or fail("run", "the engine does not load")
+    for _ in range(RUNS):
+        context, stream = new_context(engine, case["active_profile"])
+        outputs = run(trt, engine, context, stream, inputs)
+        for name in allowance:
+            if found := mismatch(expected[name], outputs[name], allowance[name]):
+                print(f"FAULT: {name!a} {found}")
+                return 1
+    checked = f"{len(allowance)} of {len(outputs)} outputs"
+    return passed(f"It runs, and {checked} were checked and agree.", lacking)
+
+
+def main() -> int:
+    case = json.loads((HERE / "reproducer.json").read_text(encoding="utf-8"))
+    try:
+        return check(case)
+    except StepFailed as error:
+        step, message = error.args
+        is_same = step == case["phase"]  # A failure in another step says nothing of the fault.
+        print(f"{'FAULT' if is_same else 'Cannot tell'}: the {step} step fails: {message}")
+        return 1 if is_same else 3
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+#!/usr/bin/env python3
+"""Run the model whose parts are in this folder, each on TensorRT or on ONNX Runtime.
+
+    python run.py inputs.npz outputs.npz
+
+    from run import Model
+    outputs = Model()({"x": x})
+
+Needs only NumPy, ONNX Runtime, TensorRT (or TensorRT-RTX) and cuda-python. Each engine is built
+on the first call. It is built again, with a wider profile, if a shape falls outside its profile.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trt_bisect.report.scripts.engine import (
+    StepFailed,
+    build,
+    fail,
+    has_gpu,
+    installed,
+    new_context,
+    run,
+    start,
+)
+
+HERE = Path(__file__).resolve().parent
+
+
+class OnOnnxRuntime:
+    def __init__(self, part: dict[str, Any]) -> None:
+        runtime = importlib.import_module("onnxruntime")
+        options = runtime.SessionOptions()  # As it was checked.
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        file, self.names = str(HERE / part["file"]), list(part["outputs"])
+        self.session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.names, self.session.run(self.names, inputs)))  # noqa: B905
+
+
+class OnTensorRT:
+    def __init__(self, part: dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
+        self.file, self.trt, self.logger = HERE / part["file"], trt, logger
+        self.profile = dict(part["profile"])
+        self.case = {"settings": settings, "profiles": [self.profile]}
+        self.runtime, self.engine = trt.Runtime(logger), None
+        self.by_value: list[str] = []  # The inputs whose values set a shape.
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self.widen(inputs) or self.engine is None:
+            plan = build(self.trt, self.logger, self.file, self.case, inputs)
+            engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
+            (self.context, self.stream), self.engine = new_context(engine), engine
+            self.by_value = list(filter(engine.is_shape_inference_io, inputs))
+            self.widen(inputs)
+        return run(self.trt, self.engine, self.context, self.stream, inputs)
+
+    def widen(self, inputs: dict[str, Any]) -> bool:
+        """Whether the profile had to grow. It at least doubles, so that builds stay rare."""
+        before = dict(self.profile)
+        for name in dict.fromkeys([*self.profile, *self.by_value]):
+            now = np.array(inputs[name].ravel() if name in self.by_value else inputs[name].shape)
+            old = self.profile.get(name, dict.fromkeys(("min", "opt", "max"), now.tolist()))
+            low = np.where(now < old["min"], np.minimum(now, 1), old["min"])
+            high = np.where(now > old["max"], 2 * now, old["max"])
+            self.profile[name] = {"min": low.tolist(), "opt": old["opt"], "max": high.tolist()}
+        return self.profile != before
+
+
+class Model:
+    def __init__(self, plugins: Sequence[str] = (), *, only_onnxruntime: bool = False) -> None:
+        """`only_onnxruntime` is for trying the parts on a machine with no GPU."""
+        self.manifest = json.loads((HERE / "fallback.json").read_text(encoding="utf-8"))
+        settings = None if only_onnxruntime else self.manifest["settings"]
+        if settings:
+            if not (product := installed(settings["product"])) or not has_gpu():
+                sys.exit("This needs TensorRT and a GPU. Without them, add --only-onnxruntime.")
+            trt = importlib.import_module(product)
+            logger = start(trt, list(plugins))
+        self.parts = [
+            OnTensorRT(part, settings, trt, logger)
+            if settings and part["runtime"] == "target"
+            else OnOnnxRuntime(part)
+            for part in self.manifest["parts"]
+        ]
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        values = typed(inputs, self.manifest["inputs"])
+        for number, part in enumerate(self.manifest["parts"]):
+            values.update(self.parts[number](typed(values, part["inputs"])))
+        return typed(values, self.manifest["outputs"])
+
+
+def typed(values: dict[str, Any], dtypes: dict[str, str]) -> dict[str, Any]:
+    if lacking := [name for name in dtypes if name not in values]:
+        raise ValueError(f"There is no array for {lacking!a}. Give one for each input, by name.")
+    return {name: np.asarray(values[name], dtype) for name, dtype in dtypes.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the model in parts.")
+    parser.add_argument("inputs", help="an .npz file with an array for each input")
+    parser.add_argument("outputs", help="the new .npz file to write")
+    parser.add_argument("--plugins", nargs="+", default=(), help="plugin libraries")
+    parser.add_argument("--only-onnxruntime", action="store_true", help="use no GPU")
+    args = parser.parse_args()
+    try:
+        model = Model(args.plugins, only_onnxruntime=args.only_onnxruntime)
+        outputs = model(dict(np.load(args.inputs)))
+        with Path(args.outputs).open("xb") as file:
+            np.savez(file, **outputs)
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    except StepFailed as error:
+        sys.exit("The {} step fails: {}".format(*error.args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Make a change to a model, at one place or at all."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Options
+from trt_bisect.graph import Graph, edit, patch
+from trt_bisect.rewrites import Known, rewritten
+from trt_bisect.search.oracle import Oracle
+from trt_bisect.search.result import Change
+from trt_bisect.search.subgraph import Cutter
+
+
+class Changed(NamedTuple):
+    model: ModelProto
+    options: Options
+    """Those of the target that differ."""
+
+
+def apply(change: Change, oracle: Oracle, known: Known, model: ModelProto) -> Changed:
+    """`model` is the oracle's own, or a subgraph of it."""
+    cutter, options = oracle.cutter, dict(change.options)
+    capabilities = oracle.session.target.capabilities
+    written = {name for node in model.graph.node for name in node.output}
+    if folded := sorted(n for n in change.folded & written if n in cutter.values):
+        model = patch.fold(model, {name: cutter.values.typed(name) for name in folded})
+    if change.rewritten:
+        model = rewritten(model, change.rewritten, known)
+    if change.widened and has_narrow_types(cutter, change.widened):
+        model = patch.in_fp32(model, change.widened, cutter.values.types)
+    if change.widened and capabilities.has_layer_precision:
+        options.setdefault("fp32_nodes", (*capabilities.fp32_nodes, *sorted(change.widened)))
+    if marks := [name for node in model.graph.node for name in node.output if name in change.marks]:
+        model = edit.mark(model, map(cutter.declare_output, marks))
+    return Changed(model, options)
+
+
+def everywhere(
+    change: Change, graph: Graph, known: Known, places: Sequence[Mapping[int, int]]
+) -> Change:
+    """The change, and its like at other places. Each maps nodes to their counterparts."""
+    marks, widened, forms = set(change.marks), set(change.widened), dict(change.rewritten)
+    for ours, theirs in (pair for place in places for pair in place.items()):
+        name, other = graph.nodes[ours].name, graph.nodes[theirs]
+        tensors = zip(graph.writes[ours], graph.writes[theirs], strict=False)
+        marks.update(second for first, second in tensors if first in change.marks)
+        if name in change.widened:
+            widened.add(other.name)
+        if (form := change.rewritten.get(name)) and form.replacement(graph.model, other, known):
+            forms.setdefault(other.name, form)
+    marks.difference_update(graph.outputs)
+    return replace(change, rewritten=forms, marks=frozenset(marks), widened=frozenset(widened))
+
+
+def has_narrow_types(cutter: Cutter, names: frozenset[str]) -> bool:
+    known = cutter.values.types
+    used = (n for x in cutter.graph.nodes if x.name in names for n in (*x.input, *x.output))
+    return any(name in known and known[name].element in edit.NARROW_FLOATS for name in used)

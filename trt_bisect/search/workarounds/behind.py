@@ -1,0 +1,44 @@
+"""Search a patched model, or a part, for the faults that it still has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from onnx import ModelProto
+
+from trt_bisect.graph import Graph
+from trt_bisect.judge import Tolerance
+from trt_bisect.loading.case import Case
+from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.session import Session, Steps
+from trt_bisect.tensors import Profile, Tensors
+
+FindFaults: TypeAlias = Callable[[Session, Findings], Whole | None]
+# Each as it was found in the model's own graph, with all its places.
+Faults: TypeAlias = dict[Fault, Sequence[int]]
+
+
+def faults_of(findings: Findings) -> Faults:
+    return {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
+
+
+def faults_in(
+    model: ModelProto,
+    samples: Sequence[Tensors],
+    profiles: Sequence[Profile],
+    session: Session,
+    find: FindFaults,
+) -> tuple[Whole | None, Faults]:
+    case = Case(Graph(model), list(samples), list(profiles), [])
+    steps = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
+    inner = replace(session, case=case, tolerance=Tolerance(), steps=steps)
+    whole = find(inner, findings := Findings(inner))
+    return whole, faults_of(findings)
+
+
+def nodes_at_fault(fault: Fault, places: Sequence[int]) -> list[str]:
+    """For a node in a function, an If or a Loop, the node of the main graph that holds it."""
+    cutter, culprit = fault.cutter, fault.users_node
+    others = (cutter.holders.get(x.name, x) for x in map(cutter.graph.nodes.__getitem__, places))
+    return list(dict.fromkeys(each.name for each in (culprit, *others) if each))

@@ -1,0 +1,149 @@
+"""With no workaround, run the nodes at fault on ONNX Runtime and the rest on the target."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx import ModelProto, ValueInfoProto, helper
+
+from trt_bisect.backends.base import STOOD_IN
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import cut, edit, types
+from trt_bisect.graph.partition import Part, admitting, feeds_of, partition, profiles_of
+from trt_bisect.search.fault import Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.result import Parts
+from trt_bisect.search.workarounds.behind import (
+    Faults,
+    FindFaults,
+    faults_in,
+    faults_of,
+    nodes_at_fault,
+)
+from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
+from trt_bisect.search.workarounds.known import known_of
+from trt_bisect.tensors import Tensors
+from trt_bisect.trials.outcome import Outcome
+
+_MOST_ROUNDS = 6
+
+
+def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
+    session, moved = whole.oracle.session, _culprits(faults_of(findings))
+    is_needed = session.steps.workaround and not findings.facts.fix and whole.trial.is_faulty
+    # The saved script has only ONNX Runtime for the other parts.
+    can_run = session.reference.runner.capabilities.name == "ONNX Runtime"
+    if not is_needed or not moved or not can_run or whole.oracle.cutter.gaps:
+        return
+    search = _Search(whole, find)
+    try:
+        for _ in range(_MOST_ROUNDS):
+            session.target.progress.enter("The search for a fallback")
+            found = search.attempt(moved)
+            if isinstance(found, Parts):
+                findings.record(fallback=found)
+            if isinstance(found, Parts) or found <= moved:
+                return
+            moved |= found
+    except _CannotRun as error:
+        findings.note(f"The model cannot be run in parts: {error}")
+
+
+def _culprits(faults: Faults) -> set[str]:
+    """Empty unless each fault is a defect with a culprit."""
+    each = [nodes_at_fault(x, places) for x, places in faults.items() if x.blame.node]
+    are_defects = len(each) == len(faults) and all(x.verdict in ("wrong", "fails") for x in faults)
+    return {name for names in each for name in names} if are_defects else set()
+
+
+class _CannotRun(Exception):
+    pass
+
+
+class _Search:
+    def __init__(self, whole: Whole, find: FindFaults) -> None:
+        self._session, self._cutter, self._find = whole.oracle.session, whole.oracle.cutter, find
+        self._known, self._samples = known_of(self._cutter), samples_to_prove_on(whole.oracle)
+        self._original = Original(whole.oracle, self._cutter.graph.model)
+        self._elements: dict[str, int] = {}
+
+    def attempt(self, moved: set[str]) -> Parts | set[str]:
+        """The parts if they agree. Otherwise the further nodes that are at fault."""
+        parts, target = self._parts(moved), self._session.target
+        if not any(each.is_on_target for each in parts):
+            return set()
+        values, fed, failed = self._samples, [], []
+        for number, part in enumerate(parts):
+            fed.append(feeds := [feeds_of(part, each) for each in values])
+            parts[number] = part = admitting(part, feeds)
+            outcome = self._on_target(part, feeds) if part.is_on_target else Outcome()
+            if outcome.failure:
+                failed.append(number)
+            # If the target gave no results, those of ONNX Runtime let the later parts be tried.
+            results = outcome.results or self._on_reference(part, feeds)
+            values = [old | new for old, new in zip(values, results, strict=True)]
+        pairs = zip(self._samples, values, strict=True)
+        if not failed and all(self._original.admits(sample, [x]) for sample, x in pairs):
+            names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
+            return Parts(parts, names, [] if target.capabilities.cannot_run else self._samples)
+        suspects = failed or [n for n, each in enumerate(parts) if each.is_on_target]
+        return {name for n in suspects for name in self._at_fault(parts[n], fed[n])}
+
+    def _parts(self, moved: set[str]) -> list[Part]:
+        cutter, graph = self._cutter, self._cutter.graph
+        nodes = {index for index, node in enumerate(graph.nodes) if node.name in moved}
+        nodes.update(cutter.main_nodes(cutter.close(nodes)))  # Some tensors cannot be passed.
+        return [
+            Part(self._model(each.nodes, each.outputs), each.is_on_target)
+            for each in partition(graph, nodes)
+        ]
+
+    def _model(self, nodes: Sequence[int], outputs: Sequence[str]) -> ModelProto:
+        graph = self._cutter.graph
+        inputs = [graph.inputs.get(n) or self._declare(n) for n in cut.entering(graph, nodes)]
+        results = [graph.outputs.get(name) or self._declare(name) for name in outputs]
+        return cut.extract(graph, nodes, inputs, results)
+
+    def _declare(self, name: str) -> ValueInfoProto:
+        kind = self._known.type(name)
+        if (
+            kind is None
+            or (element := kind.element or self._element(name)) not in types.PORTABLE_TYPES
+        ):
+            raise _CannotRun(f"the tensor '{name}' cannot be passed between them.")
+        return helper.make_tensor_value_info(name, element, kind.dims)
+
+    def _element(self, name: str) -> int:
+        """ONNX Runtime knows the types behind ops of its own, which ONNX cannot infer."""
+        if name not in self._elements:
+            part = Part(cut.prune(self._cutter.graph, [name]), is_on_target=False)
+            (result,) = self._on_reference(part, [feeds_of(part, self._cutter.sample)])
+            self._elements[name] = helper.np_dtype_to_tensor_dtype(result[name].dtype)
+        return self._elements[name]
+
+    def _on_target(self, part: Part, feeds: Sequence[Tensors]) -> Outcome:
+        """Of results that differ from run to run, the furthest go on to the next part."""
+        target = self._session.target
+        try:
+            outcome = target.run(part.model, feeds, profiles_of(part), runs=target.many_runs)
+        except BisectError as error:
+            raise _CannotRun(str(error)) from None
+        furthest = [outcome.of_sample(n).distinct[-1] for n in range(len(outcome.results))]
+        return replace(outcome, results=furthest)
+
+    def _on_reference(self, part: Part, feeds: Sequence[Tensors]) -> list[Tensors]:
+        """Its own parts are not widened, since the user will run them as they are."""
+        reference = self._session.reference
+        if part.is_on_target:
+            outcomes = reference.run_each(edit.widen(part.model), feeds)
+        else:
+            outcomes = reference.runner.run_each(part.model, feeds, profiles_of(part))
+        for outcome in outcomes:
+            if not outcome.results or (STOOD_IN in outcome.log and not part.is_on_target):
+                said = outcome.failure.message if outcome.failure else outcome.log
+                raise _CannotRun(f"ONNX Runtime refuses one. {said.replace(STOOD_IN, '')[:300]}")
+        return [outcome.results[0] for outcome in outcomes]
+
+    def _at_fault(self, part: Part, feeds: Sequence[Tensors]) -> set[str]:
+        return _culprits(
+            faults_in(part.model, feeds, profiles_of(part), self._session, self._find)[1]
+        )

@@ -1,0 +1,64 @@
+"""Hold a changed model to the one that it was made from, since that is what the user wants."""
+
+from collections.abc import Iterable, Sequence
+
+from onnx import ModelProto
+
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import edit, profiles
+from trt_bisect.judge import ErrorBound, ReferenceFailed
+from trt_bisect.search.oracle import Oracle
+from trt_bisect.search.subgraph import TestCase, shape_samples
+from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.trials.outcome import Outcome
+
+
+class Original:
+    def __init__(self, oracle: Oracle, model: ModelProto) -> None:
+        self._oracle, self._model = oracle, model
+        self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
+
+    def admits(self, sample: Tensors, results: Iterable[Tensors]) -> bool:
+        try:
+            return all(map(self._bound(sample).agrees, results))
+        except ReferenceFailed:
+            return False
+
+    def first_wrong(self, outcome: Outcome, samples: Sequence[Tensors]) -> int | None:
+        """For an outcome that is no failure."""
+        runs = ((n, x, outcome.of_sample(n).distinct) for n, x in enumerate(samples))
+        return next((n for n, x, each in runs if each and not self.admits(x, each)), None)
+
+    def equals(self, changed: ModelProto, samples: Sequence[Tensors]) -> bool:
+        """Whether the reference gives the same for both, within rounding."""
+        try:
+            results = self._oracle.session.reference.run_wide(edit.widen(changed), samples)
+        except (BisectError, ReferenceFailed):
+            return False
+        return all(self.admits(x, [result]) for x, result in zip(samples, results, strict=True))
+
+    def prefetch(self, samples: Sequence[Tensors]) -> None:
+        """Start the reference on these, while the target builds."""
+        for sample in samples:
+            self._bound(sample)
+
+    def _bound(self, sample: Tensors) -> ErrorBound:
+        if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.
+            bound = self._oracle.error_bound(TestCase(self._model, sample, ()))
+            self._bounds[id(sample)] = sample, bound
+        return self._bounds[id(sample)][1]
+
+
+def samples_to_prove_on(oracle: Oracle) -> list[Tensors]:
+    """The one that went wrong, the user's others, and then others all over the profile."""
+    case, first = oracle.session.case, oracle.cutter.sample
+    samples = [first, *(each for each in case.samples if each is not first)]
+    if not case.profiles:
+        return samples
+    more = shape_samples(case.graph, case.profiles, oracle.session.reference)
+    seen = [_extents(oracle, each) for each in samples]
+    return samples + [each for each in more if _extents(oracle, each) not in seen]
+
+
+def _extents(oracle: Oracle, sample: Tensors) -> Profile:
+    return profiles.exact(oracle.cutter.graph.inputs, oracle.cutter.profiles[0], sample)

@@ -1,0 +1,182 @@
+"""Combine a change for each fault, prove that, and go on to the faults that show behind it."""
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from trt_bisect.rewrites import INLINING
+from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.result import Change
+from trt_bisect.search.workarounds.applying import Changed, apply
+from trt_bisect.search.workarounds.behind import (
+    Faults,
+    FindFaults,
+    faults_in,
+    faults_of,
+    nodes_at_fault,
+)
+from trt_bisect.search.workarounds.changes import new_profile
+from trt_bisect.search.workarounds.known import known_of
+from trt_bisect.search.workarounds.proof import Proof, Shown
+from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
+
+_MOST_ROUNDS = 20
+_MOST_PATCHED_MODELS = 5
+
+
+def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
+    session, faults = whole.oracle.session, faults_of(findings)
+    if not session.steps.workaround or not _can_be_avoided(faults):
+        return
+    session.target.progress.enter("The search for a workaround")
+    shared = _Shared(findings, find, Proof(whole, findings))
+    if not _Search(shared, whole, faults).keeping_profile():
+        # That gives up what the user asked for, so it is the last resort.
+        any(each.changing_profile() for each in shared.searches)
+
+
+def _can_be_avoided(faults: Faults) -> bool:
+    return bool(faults) and all(
+        each.verdict in ("wrong", "fails", "overflow") or (cause and cause.is_folded_nan)
+        for each in faults
+        for cause in [each.evidence.cause]
+    )
+
+
+@dataclass(frozen=True)
+class _Shared:
+    findings: Findings
+    find: FindFaults
+    proof: Proof
+    searches: list["_Search"] = field(default_factory=list)
+
+
+class _Search:
+    """In the user's model, or in what the `earlier` changes have made of it."""
+
+    def __init__(
+        self, shared: _Shared, whole: Whole, faults: Faults, earlier: Sequence[Change] = ()
+    ) -> None:
+        shared.searches.append(self)
+        self._shared, self._oracle, self._earlier = shared, whole.oracle, earlier
+        self._graph, self._known = whole.oracle.cutter.graph, known_of(whole.oracle.cutter)
+        self._faults, self._tries = faults, max(each.oracle.tries for each in faults)
+        self._candidates = [
+            Candidates(fault, places, self._places_beside(fault), self._known, self._give_up)
+            for fault, places in faults.items()
+        ]
+        self._first: dict[Fault, Change] = {}
+        self._left_out: list[Fault] = []
+
+    def keeping_profile(self) -> bool:
+        unexplained = []
+        for change in self._combined():
+            shown = self._attempt(change)
+            if shown is Shown.RIGHT:
+                self._thin(change)
+                return True
+            self._give_up(change)
+            if shown is Shown.OTHER_FAULT and self._go_behind(change):
+                return True
+            if shown is Shown.NO_BETTER:
+                unexplained.append(change)
+        # A second fault can look just like the first. And no rewrite reaches into a function.
+        return any(map(self._go_behind, [*unexplained[:1], *self._inlining()]))
+
+    def changing_profile(self) -> bool:
+        dynamic = [each for each in self._faults if each.evidence.needs_dynamic_shape]
+        others = [x for x in self._faults if x not in dynamic and x not in self._left_out]
+        if not dynamic or not all(each in self._first for each in others):
+            return False
+        self._left_out = [each for each in self._left_out if each not in dynamic]
+        for change in new_profile(dynamic[0]):
+            # Only a static profile has been seen to mend a fault that the outputs do not show.
+            if change.split and any(map(_is_unseen, dynamic)):
+                continue
+            change = _joined([change, *(self._first[each] for each in others)])
+            if self._attempt(change) is Shown.RIGHT:
+                return True
+            self._give_up(change)
+        return False
+
+    def _combined(self) -> Iterator[Change]:
+        """Each round takes, for every fault, the next change that works on its subgraph."""
+        streams = {each.fault: iter(each) for each in self._candidates}
+        chosen: dict[Fault, Change] = {}
+        for _ in range(_MOST_ROUNDS):
+            fresh = {x: change for x, each in streams.items() if (change := next(each, None))}
+            chosen, self._first = chosen | fresh, fresh | self._first
+            lacking = [each for each in streams if each not in chosen]
+            self._left_out = list(filter(_is_unseen, lacking))
+            if not fresh or lacking != self._left_out:
+                return
+            yield _joined(chosen.values())
+
+    def _inlining(self) -> Iterator[Change]:
+        graph, model = self._graph, self._graph.model
+        names = {n for x, places in self._faults.items() for n in nodes_at_fault(x, places)}
+        ops = {graph.op(graph.position(name)) for name in names}
+        forms = {
+            node.name: form
+            for index, node in enumerate(graph.nodes)
+            for form in (INLINING if graph.op(index) in ops else ())
+            if form.replacement(model, node, self._known)
+        }
+        if forms:
+            yield Change(rewritten=forms)
+
+    def _changed(self, change: Change) -> Changed:
+        return apply(change, self._oracle, self._known, self._graph.model)
+
+    def _attempt(self, change: Change) -> Shown:
+        left_out = [n for x in self._left_out for n in nodes_at_fault(x, self._faults[x])]
+        changes = [*self._earlier, change]
+        return self._shared.proof.attempt(changes, self._changed(change), self._tries, left_out)
+
+    def _go_behind(self, change: Change) -> bool:
+        shared, changed = self._shared, self._changed(change)
+        # A search has one target, so it cannot start from other settings.
+        if changed.options or len(shared.searches) > _MOST_PATCHED_MODELS:
+            return False
+        session, samples = self._oracle.session, shared.proof.samples
+        whole, faults = faults_in(
+            changed.model, samples, session.case.profiles, session, shared.find
+        )
+        session.target.progress.enter("The search for a workaround")
+        if whole and not whole.trial.is_faulty and not faults:
+            return self._attempt(change) is Shown.RIGHT
+        if not whole or not _can_be_avoided(faults):
+            return False
+        return _Search(shared, whole, faults, [*self._earlier, change]).keeping_profile()
+
+    def _thin(self, change: Change) -> None:
+        """Drop the marks and the FP32 nodes that the whole model can do without."""
+        culprits = {n for x, places in self._faults.items() for n in nodes_at_fault(x, places)}
+        spare = [Change(widened=frozenset([name])) for name in sorted(change.widened - culprits)]
+        needed = {name for each in self._candidates for name in each.needed_marks}
+        is_shown = not any(map(_is_unseen, self._faults))  # Or the outputs would not miss one.
+        if len(change.marks) > len(culprits) and not change.marks <= needed and is_shown:
+            spare += each_mark(change, self._graph.producer)
+        thinned(change, spare, lambda fewer: self._attempt(fewer) is Shown.RIGHT)
+
+    def _places_beside(self, fault: Fault) -> list[int]:
+        alike = (
+            (x, places)
+            for x, places in self._faults.items()
+            if x.cutter.graph is fault.cutter.graph
+        )
+        return [i for x, places in alike for i in (x.culprit, *places) if i is not None]
+
+    def _give_up(self, change: Change) -> None:
+        findings = self._shared.findings
+        findings.record(fixes_tried=[*findings.facts.fixes_tried, change])
+
+
+def _is_unseen(fault: Fault) -> bool:
+    return fault.evidence.effect == "unseen"
+
+
+def _joined(changes: Iterable[Change]) -> Change:
+    return functools.reduce(operator.or_, changes)

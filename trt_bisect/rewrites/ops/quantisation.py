@@ -1,1 +1,194 @@
-"""Rewrites."""
+"""Quantised ops in forms that TensorRT takes.
+
+Integers leave by `narrowed` and enter by `cast`, so none is left between two rewritten nodes.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from trt_bisect.rewrites.ops.operands import limits, scalar
+from trt_bisect.rewrites.ops.types import EXACT_IN_FLOAT
+from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.site import Site, Tensor, require
+
+_PAIR = ("QuantizeLinear", "DequantizeLinear")
+_FP8 = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+_BYTE, _NIBBLE = 255, 16
+
+
+@rewrite(*_PAIR, "DynamicQuantizeLinear", words="spell {} in float arithmetic")
+def quantisation_in_floats(site: Site) -> Tensor | Sequence[Tensor]:
+    x = site.cast(site.input(0), np.float32)
+    if site.op == "DynamicQuantizeLinear":
+        return _dynamic(site, x)
+    dtype, scale, zero = site.dtype(site.output()), _spread(site, 1), _spread(site, 2)
+    if site.op == "DequantizeLinear":
+        return site.cast(site.Mul(_centred(site, x, zero), scale), dtype)
+    return _quantised(site, site.Div(x, scale), zero, dtype)
+
+
+@rewrite(
+    "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", words="compute {} in FLOAT"
+)
+def integer_product_in_floats(site: Site) -> Tensor:
+    is_conv, is_scaled = "Conv" in site.op, site.op.startswith("QLinear")
+    a, b = site.input(0), site.input(3 if is_scaled else 1)
+    require(all(site.dtype(each).kind in "iu" for each in (a, b)))
+
+    def parameter(slot: int, trailing: int) -> Any:
+        return _along(site, site.input(slot), trailing)
+
+    # A vector has one number for each row of `a`, and for each column or output channel of `b`.
+    rank = site.rank(b) if is_conv else 0
+    a = _centred(site, site.cast(a, np.float32), parameter(2, 1))
+    b_zero = parameter(5 if is_scaled else 3, max(rank - 1, 0))
+    total = _exact_product(site, a, _centred(site, site.cast(b, np.float32), b_zero), is_conv)
+    if not is_scaled:
+        return site.narrowed(total, np.int32)
+    total, trailing = site.cast(total, np.float32), max(rank - 2, 0)
+    if site.input(8) is not None:
+        total = site.Add(total, parameter(8, trailing))
+    scale = site.Div(site.Mul(parameter(1, 1), parameter(4, trailing)), parameter(6, 1))
+    return _quantised(site, site.Mul(total, scale), parameter(7, 1), site.dtype(site.input(7)))
+
+
+@rewrite(*_PAIR, words="make {} symmetric INT8, and apply its zero point in float")
+def symmetric_int8(site: Site) -> Tensor:
+    x, is_down = site.input(0), site.op == "QuantizeLinear"
+    dtype = site.dtype(site.output() if is_down else x)
+    require(dtype in (np.uint8, np.int8))
+    shift, zero = 128 if dtype == np.uint8 else 0, _spread(site, 2)
+    offset = np.float32(0 if zero is None else site.value(zero)) - shift
+    require(shift or offset.any())
+    scale, real = site.input(1), site.dtype(x if is_down else site.output())
+    zeros = np.zeros(site.value(scale).shape, np.int8)
+    if not is_down:
+        signed = site.cast(
+            _centred(site, site.cast(x, np.float32), site.constant(shift, "f4")), "i1"
+        )
+        (result,) = site.again(signed, scale, zeros)
+        rest = site.constant(offset * site.value(_spread(site, 1)), real)
+        return site.Sub(result, rest) if offset.any() else result
+    if offset.any():
+        # Round before the offset is added, since an odd one would send ties the other way.
+        require(real.kind != "i")
+        step = _spread(site, 1)
+        steps = site.Add(site.Round(site.Div(site.cast(x, np.float32), step)), np.array(offset))
+        x = site.cast(site.Mul(steps, step), real)
+    (result,) = site.again(x, scale, zeros, output_dtype=None)
+    return site.narrowed(site.Add(site.cast(result, np.float32), shift), dtype) if shift else result
+
+
+@rewrite(*_PAIR, words="give {} a scalar scale and zero point, not vectors of one element")
+def scalar_scale(site: Site) -> Sequence[Tensor]:
+    x, *parameters = (each for each in site.inputs if each is not None)
+    require({site.shape(each) for each in parameters} - {()} == {(1,)})
+    require(not site.setting("block_size"))
+    return site.again(x, *(scalar(site, each) for each in parameters), axis=None)
+
+
+@rewrite("DequantizeLinear", words="store the result of {} as a float weight")
+def dequantised_weight(site: Site) -> Tensor:
+    require(all(site.is_constant(each) for each in site.inputs if each is not None))
+    x = _centred(site, site.cast(site.input(0), np.float32), _spread(site, 2))
+    return site.constant(site.value(x) * site.value(_spread(site, 1)), site.dtype(site.output()))
+
+
+def _dynamic(site: Site, x: Tensor) -> list[Tensor]:
+    low = site.Min(site.ReduceMin(x, keepdims=0), 0)
+    span = site.Sub(site.Max(site.ReduceMax(x, keepdims=0), 0), low)
+    # For all zeros the formula is 0 / 0. ONNX Runtime then takes a scale of 1.
+    scale = site.Where(site.Equal(span, 0), 1, site.Div(span, _BYTE))
+    zero = site.Round(site.Div(site.Abs(low), scale))
+    result = _quantised(site, site.Div(x, scale), zero, np.dtype(np.uint8))
+    return [result, scale, site.narrowed(zero, np.uint8)]
+
+
+def _quantised(site: Site, steps: Tensor, zero: Tensor | None, dtype: np.dtype[Any]) -> Tensor:
+    low, high = limits(dtype)
+    if "int" in dtype.name:
+        whole = site.Round(steps)
+        whole = whole if _is_zero(site, zero) else site.Add(whole, zero)
+        return site.narrowed(site.Clip(whole, low, high), dtype)
+    require(dtype in _FP8 and site.setting("saturate") and _is_zero(site, zero))
+    # TensorRT has no Cast to FP8, so round to the spacing of the value's binade. Where Log errs
+    # next to a power of two, both spacings give that power.
+    steps = site.Clip(steps, low, high)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    size = site.Div(site.Abs(steps), float(info.smallest_normal))
+    binade = site.Div(site.Log(site.Where(site.Greater(size, 1), size, 1)), math.log(2))
+    spacings = np.float32(2.0 ** np.arange(info.minexp, info.maxexp) * float(info.eps))
+    spacing = site.Gather(spacings, site.cast(binade, np.int32))
+    return site.narrowed(site.Mul(site.Round(site.Div(steps, spacing)), spacing), dtype)
+
+
+def _exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
+    """Of bytes held in FLOAT. Where a sum could be rounded, they are multiplied in nibbles."""
+    axes = tuple(range(1, site.rank(b))) if is_conv else (max(site.rank(b) - 2, 0),)
+    if site.is_constant(b):
+        reach = np.abs(site.value(b)).sum(axes, float).max(initial=0)
+    else:
+        reach = _BYTE * math.prod(site.shape(b)[axis] or math.inf for axis in axes)
+
+    def digits(x: Tensor, largest: int) -> list[tuple[Tensor, int]]:
+        if largest * reach <= EXACT_IN_FLOAT:
+            return [(x, 1)]
+        high = site.Floor(site.Mul(x, 1 / _NIBBLE))
+        return [(high, _NIBBLE), (site.Sub(x, site.Mul(high, _NIBBLE)), 1)]
+
+    left, right = digits(a, _BYTE), digits(b, _NIBBLE)
+    op = "Conv" if is_conv else "MatMul"
+    # Winograd's kernels are not exact even on integers, hence the Round.
+    terms = [
+        (site.Round(site.add(op, x, y, **site.attributes)), m * n)
+        for x, m in left
+        for y, n in right
+    ]
+    if len(terms) == 1:
+        return terms[0][0]
+    return reduce(site.Add, (site.Mul(site.cast(x, np.int32), weight) for x, weight in terms))
+
+
+def _is_zero(site: Site, zero: Tensor | None) -> bool:
+    return zero is None or (site.is_constant(zero) and not site.value(zero).any())
+
+
+def _centred(site: Site, x: Tensor, zero: Tensor | None) -> Tensor:
+    if zero is None or _is_zero(site, zero):
+        return x
+    if site.is_constant(x) and site.is_constant(zero):
+        return site.constant(site.value(x) - site.value(zero))
+    return site.Sub(x, zero)
+
+
+def _along(site: Site, x: Tensor | None, trailing: int) -> Any:
+    """A scale or zero point in FLOAT. A vector gets `trailing` axes of size 1 after it."""
+    if x is None:
+        return None
+    x = site.cast(x, np.float32)
+    if site.shape(x) == (1,):
+        return scalar(site, x)
+    if site.rank(x) != 1 or not trailing:
+        return x
+    shape = [-1] + [1] * trailing
+    is_constant = site.is_constant(x)
+    return site.constant(site.value(x).reshape(shape)) if is_constant else site.Reshape(x, shape)
+
+
+def _spread(site: Site, slot: int) -> Any:
+    """The scale or zero point of a Q or DQ node, in a shape that broadcasts to its data."""
+    x, each = site.input(0), site.input(slot)
+    if each is None or site.shape(each) in ((), (1,)):
+        return _along(site, each, 0)
+    axis = site.setting("axis", 1) % site.rank(x)
+    if not (block := site.setting("block_size")):
+        return _along(site, each, site.rank(x) - 1 - axis)
+    each, blocks = site.cast(each, np.float32), np.arange(site.size(x, axis)) // block
+    if site.is_constant(each):
+        return site.constant(site.value(each).take(blocks, axis))
+    return site.Gather(each, blocks, axis=axis)

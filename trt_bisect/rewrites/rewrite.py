@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_bisect.graph import edit, patch, rewire, walk
 from trt_bisect.rewrites.site import DoesNotApply, Known, Site, Tensor, require
@@ -102,12 +103,17 @@ def _exported(site: Site, results: Sequence[Tensor | None]) -> GraphProto:
 
 
 def _skip_lossless_casts(nodes: Iterable[NodeProto]) -> None:
-    sources: dict[str, str] = {}
-    for node in nodes:
-        if walk.op(node) == "Cast":
-            node.input[0] = sources.get(node.input[0], node.input[0])
-            if node.doc_string == _LOSSLESS:
-                sources[node.output[0]] = node.input[0]
+    lossless: dict[str, NodeProto] = {}
+    for node in (each for each in nodes if walk.op(each) == "Cast"):
+        if first := lossless.get(node.input[0]):
+            middle, last = (
+                helper.tensor_dtype_to_np_dtype(walk.attribute(x, "to")) for x in (first, node)
+            )
+            # An integer that is out of range wraps, but for a float that is undefined.
+            if last.kind not in "iu" or np.can_cast(middle, last):
+                node.input[0] = first.input[0]
+        if node.doc_string == _LOSSLESS:
+            lossless[node.output[0]] = node
 
 
 def _import_domains(model: ModelProto) -> None:

@@ -113,7 +113,7 @@ class Compiled(Backend):
         model = onnx.ModelProto.FromString(job.as_given())
         for phase in ("parse", "build"):
             enter(phase)
-            while phase == self.phase and isinstance(rest, Planted):
+            while phase == self.phase and isinstance(rest, Planted | AtEach):
                 rest.plant(model, profile)
                 rest = rest.base
         engine = model.SerializeToString()
@@ -226,3 +226,30 @@ def downstream(first, second, **options):
 
 def refuse():
     raise RuntimeError("internal error")
+
+
+@dataclass
+class AtEach:
+    """Goes wrong, or calls `effect`, at each node for which `when(node, model, profile)` holds.
+
+    It knows no names, so like a compiler it is right on a graph that says the same in other ops.
+    """
+
+    when: object
+    effect: object = None
+    shift: float = 0.75
+    base: object = healthy
+
+    def __call__(self, model, inputs, profile):
+        self.plant(model, profile)
+        return self.base(model, inputs, profile)
+
+    def plant(self, model, profile):
+        for name in [node.name for node in model.graph.node if self.when(node, model, profile)]:
+            if self.effect:
+                self.effect()
+            corrupt(model, name, shift=self.shift)
+
+
+def is_op(*ops):
+    return lambda node, *_: node.op_type in ops

@@ -19,6 +19,7 @@ from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_json
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.scripts import script
+from trt_bisect.report.workaround import steps
 from trt_bisect.search.result import Parts
 from trt_bisect.tensors import Tensors, cast
 from trt_bisect.trials.runner import Runner
@@ -108,13 +109,14 @@ def fallback_for(
 
 def describe(found: Parts, target: str) -> str:
     moved = words.listed([f"'{name}'" for name in found.moved])
+    patches = f"In the parts for {target}, {steps(found.changes)}. " if found.changes else ""
     if found.samples:
         proof = f"Run in turn they are right, tested at {words.shapes_of_each(found.samples)}."
     else:
         proof = f"Those for {target} build. Their values could not be checked here."
     return (
         f"Run {moved} on ONNX Runtime and the rest on {target}, in {len(found.parts)} parts. "
-        f"{proof} Get them from report.fallback, or with --save-workaround."
+        f"{patches}{proof} Get them from report.fallback, or with --save-workaround."
     )
 
 

@@ -56,12 +56,16 @@ def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
 
 
 def describe(fix: Fix) -> str:
-    change = "; then ".join("; ".join(_changes(each, is_brief=False)) for each in fix.changes)
+    change = steps(fix.changes)
     if "fp32_nodes" in fix.options and fix.changes[-1].widened:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
     if fix.changes[-1].changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
     return " ".join([f"{words.capitalised(change)}.", *_what_was_shown(fix)])
+
+
+def steps(changes: Sequence[Change]) -> str:
+    return "; then ".join("; ".join(_changes(each, is_brief=False)) for each in changes)
 
 
 def describe_tried(tried: Sequence[Change]) -> str:

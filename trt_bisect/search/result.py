@@ -140,6 +140,8 @@ class Parts:
     parts: Sequence[Part]
     moved: Sequence[str]
     """The user's nodes that run on ONNX Runtime because of a fault."""
+    changes: Sequence[Change]
+    """Those made in the target's parts, for the faults that have a workaround."""
     samples: Sequence[Tensors]
     """What they agreed on. Empty if the target could only build them."""
 
@@ -170,6 +172,8 @@ class Result:
     log: str = ""
     fix: Fix | None = None
     fixes_tried: Sequence[Change] = ()
+    unavoided: Sequence[str] = ()
+    """With no workaround, the nodes whose fault no change mended even in a subgraph."""
     fallback: Parts | None = None
 
     @property

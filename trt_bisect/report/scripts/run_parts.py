@@ -51,30 +51,36 @@ class OnOnnxRuntime:
 class OnTensorRT:
     def __init__(self, part: dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
         self.file, self.trt, self.logger = HERE / part["file"], trt, logger
-        self.profile = dict(part["profile"])
-        self.case = {"settings": settings, "profiles": [self.profile]}
+        self.settings, self.profile = settings, part["profile"]
         self.runtime, self.engine = trt.Runtime(logger), None
         self.by_value: list[str] = []  # The inputs whose values set a shape.
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        if self.widen(inputs) or self.engine is None:
-            plan = build(self.trt, self.logger, self.file, self.case, inputs)
-            engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
-            (self.context, self.stream), self.engine = new_context(engine), engine
-            self.by_value = list(filter(engine.is_shape_inference_io, inputs))
-            self.widen(inputs)
+        if self.engine is None or self.widened(inputs) != self.profile:
+            try:
+                self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
+            except StepFailed:  # The part may not be valid at the corners of that one.
+                self.load(self.widened(inputs), inputs)
         return run(self.trt, self.engine, self.context, self.stream, inputs)
 
-    def widen(self, inputs: dict[str, Any]) -> bool:
-        """Whether the profile had to grow. It at least doubles, so that builds stay rare."""
-        before = dict(self.profile)
+    def load(self, profile: dict[str, Any], inputs: dict[str, Any]) -> None:
+        case = {"settings": self.settings, "profiles": [profile]}
+        plan = build(self.trt, self.logger, self.file, case, inputs)
+        engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
+        (self.context, self.stream), self.engine = new_context(engine), engine
+        self.by_value, self.profile = list(filter(engine.is_shape_inference_io, inputs)), profile
+        self.profile = self.widened(inputs)
+
+    def widened(self, inputs: dict[str, Any], room: int = 1) -> dict[str, Any]:
+        """The profile, with each bound that these inputs pass moved `room` times as far."""
+        profile = {}
         for name in dict.fromkeys([*self.profile, *self.by_value]):
             now = np.array(inputs[name].ravel() if name in self.by_value else inputs[name].shape)
             old = self.profile.get(name, dict.fromkeys(("min", "opt", "max"), now.tolist()))
-            low = np.where(now < old["min"], np.minimum(now, 1), old["min"])
-            high = np.where(now > old["max"], 2 * now, old["max"])
-            self.profile[name] = {"min": low.tolist(), "opt": old["opt"], "max": high.tolist()}
-        return self.profile != before
+            low = np.where(now < old["min"], np.minimum(now, -(-now // room)), old["min"])
+            high = np.where(now > old["max"], np.maximum(now, now * room), old["max"])
+            profile[name] = {"min": low.tolist(), "opt": old["opt"], "max": high.tolist()}
+        return profile
 
 
 class Model:

@@ -55,6 +55,21 @@ def everywhere(
     return replace(change, rewritten=forms, marks=frozenset(marks), widened=frozenset(widened))
 
 
+def at_every_such_op(change: Change, graph: Graph, known: Known) -> Change:
+    """With each of its rewrites also made at the other nodes of the same op."""
+    forms = {
+        graph.op(i): change.rewritten.get(x.name)
+        for i, x in enumerate(graph.nodes)
+        if x.name in change.rewritten
+    }
+    more = {
+        node.name: form
+        for index, node in enumerate(graph.nodes)
+        if (form := forms.get(graph.op(index))) and form.replacement(graph.model, node, known)
+    }
+    return change | Change(rewritten=more)
+
+
 def has_narrow_types(cutter: Cutter, names: frozenset[str]) -> bool:
     known = cutter.values.types
     used = (n for x in cutter.graph.nodes if x.name in names for n in (*x.input, *x.output))

@@ -23,18 +23,18 @@ def faults_of(findings: Findings) -> Faults:
     return {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
 
 
-def faults_in(
+def search_in(
     model: ModelProto,
     samples: Sequence[Tensors],
     profiles: Sequence[Profile],
     session: Session,
     find: FindFaults,
-) -> tuple[Whole | None, Faults]:
+) -> tuple[Whole | None, Findings]:
     case = Case(Graph(model), list(samples), list(profiles), [])
     steps = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
     inner = replace(session, case=case, tolerance=Tolerance(), steps=steps)
     whole = find(inner, findings := Findings(inner))
-    return whole, faults_of(findings)
+    return whole, findings
 
 
 def nodes_at_fault(fault: Fault, places: Sequence[int]) -> list[str]:

@@ -63,12 +63,14 @@ def other_forms(fault: Fault, known: Known) -> Iterator[Change]:
     """Of one node, or of all that are alike. The fewest new nodes first."""
     graph = fault.cutter.graph
     culprits = [] if fault.culprit is None else [fault.culprit]
-    others = [] if fault.verdict == "overflow" else fault.cutter.main_nodes(fault.nodes)
+    # The Q/DQ nodes on a weight only prepare it, but decide which kernels can run.
+    others = {*fault.cutter.main_nodes(fault.nodes), *fault.nodes.intersection(graph.quantising())}
+    nodes = dict.fromkeys(culprits if fault.verdict == "overflow" else [*culprits, *sorted(others)])
     found: list[_Form] = []
     for rewrite in REWRITES:
         sizes = {
             index: len(new.node)
-            for index in dict.fromkeys([*culprits, *others])
+            for index in nodes
             if (new := rewrite.replacement(graph.model, graph.nodes[index], known))
         }
         found += (_Form([index], size, rewrite) for index, size in sizes.items())

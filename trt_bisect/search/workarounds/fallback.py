@@ -11,16 +11,17 @@ from trt_bisect.graph import cut, edit, types
 from trt_bisect.graph.partition import Part, admitting, feeds_of, partition, profiles_of
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.result import Parts
+from trt_bisect.search.result import Change, Fix, Parts
 from trt_bisect.search.workarounds.behind import (
     Faults,
     FindFaults,
-    faults_in,
     faults_of,
     nodes_at_fault,
+    search_in,
 )
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.search.workarounds.known import known_of
+from trt_bisect.search.workarounds.rounds import work_around_in_part
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.outcome import Outcome
 
@@ -35,9 +36,10 @@ def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
     if not is_needed or not moved or not can_run or whole.oracle.cutter.gaps:
         return
     search = _Search(whole, find)
+    # The other faults get their workarounds in the parts that they end up in.
+    moved = set(findings.facts.unavoided) or moved
     try:
         for _ in range(_MOST_ROUNDS):
-            session.target.progress.enter("The search for a fallback")
             found = search.attempt(moved)
             if isinstance(found, Parts):
                 findings.record(fallback=found)
@@ -67,10 +69,32 @@ class _Search:
         self._elements: dict[str, int] = {}
 
     def attempt(self, moved: set[str]) -> Parts | set[str]:
-        """The parts if they agree. Otherwise the further nodes that are at fault."""
-        parts, target = self._parts(moved), self._session.target
-        if not any(each.is_on_target for each in parts):
-            return set()
+        """The parts if they agree. Otherwise the further nodes that must be moved."""
+        parts, changes, more = self._parts(moved), list[Change](), set[str]()
+        is_on_target = [number for number, each in enumerate(parts) if each.is_on_target]
+        searched: set[int] = set()
+        while is_on_target and not more:
+            self._session.target.progress.enter("The search for a fallback")
+            fed, failed, results = self._in_turn(parts)
+            pairs = zip(self._samples, results, strict=True)
+            if not failed and all(self._original.admits(sample, [x]) for sample, x in pairs):
+                names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
+                can_run = not self._session.target.capabilities.cannot_run
+                return Parts(parts, names, changes, self._samples if can_run else [])
+            if not (suspects := [n for n in failed or is_on_target if n not in searched]):
+                break
+            for number in suspects:
+                searched.add(number)
+                fix, at_fault = self._search(parts[number], fed[number])
+                if fix and fix.model and not fix.options:
+                    parts[number] = replace(parts[number], model=fix.model)
+                    changes += fix.changes
+                else:
+                    more |= at_fault
+        return more
+
+    def _in_turn(self, parts: list[Part]) -> tuple[list[list[Tensors]], list[int], list[Tensors]]:
+        """What each part was fed, which failed, and the results. Each is given its profile."""
         values, fed, failed = self._samples, [], []
         for number, part in enumerate(parts):
             fed.append(feeds := [feeds_of(part, each) for each in values])
@@ -81,12 +105,7 @@ class _Search:
             # If the target gave no results, those of ONNX Runtime let the later parts be tried.
             results = outcome.results or self._on_reference(part, feeds)
             values = [old | new for old, new in zip(values, results, strict=True)]
-        pairs = zip(self._samples, values, strict=True)
-        if not failed and all(self._original.admits(sample, [x]) for sample, x in pairs):
-            names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
-            return Parts(parts, names, [] if target.capabilities.cannot_run else self._samples)
-        suspects = failed or [n for n, each in enumerate(parts) if each.is_on_target]
-        return {name for n in suspects for name in self._at_fault(parts[n], fed[n])}
+        return fed, failed, values
 
     def _parts(self, moved: set[str]) -> list[Part]:
         cutter, graph = self._cutter, self._cutter.graph
@@ -143,7 +162,10 @@ class _Search:
                 raise _CannotRun(f"ONNX Runtime refuses one. {said.replace(STOOD_IN, '')[:300]}")
         return [outcome.results[0] for outcome in outcomes]
 
-    def _at_fault(self, part: Part, feeds: Sequence[Tensors]) -> set[str]:
-        return _culprits(
-            faults_in(part.model, feeds, profiles_of(part), self._session, self._find)[1]
-        )
+    def _search(self, part: Part, feeds: list[Tensors]) -> tuple[Fix | None, set[str]]:
+        """A workaround for the part's faults, and the nodes to move if there is none."""
+        whole, found = search_in(part.model, feeds, profiles_of(part), self._session, self._find)
+        if whole and whole.trial.is_faulty:
+            work_around_in_part(whole, found, self._find, feeds)
+            return found.facts.fix, set(found.facts.unavoided) or _culprits(faults_of(found))
+        return None, set()

@@ -53,9 +53,10 @@ def samples_to_prove_on(oracle: Oracle) -> list[Tensors]:
     """The one that went wrong, the user's others, and then others all over the profile."""
     case, first = oracle.session.case, oracle.cutter.sample
     samples = [first, *(each for each in case.samples if each is not first)]
-    if not case.profiles:
+    can_run = not oracle.session.target.capabilities.cannot_run
+    if not case.profiles or (case.is_generated and can_run):  # Those are all over it already.
         return samples
-    more = shape_samples(case.graph, case.profiles, oracle.session.reference)
+    more = shape_samples(case.graph, case.profiles, oracle.session.reference, like=first)
     seen = [_extents(oracle, each) for each in samples]
     return samples + [each for each in more if _extents(oracle, each) not in seen]
 

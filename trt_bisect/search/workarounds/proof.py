@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, profiles
-from trt_bisect.judge.failures import got_further
+from trt_bisect.judge.failures import got_further, same_failure
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.result import Change, Fix
@@ -31,17 +31,21 @@ class Shown(enum.Enum):
 
 
 class Proof:
-    def __init__(self, whole: Whole, findings: Findings) -> None:
+    def __init__(
+        self, whole: Whole, findings: Findings, samples: list[Tensors] | None = None
+    ) -> None:
+        """`samples` are for a part of a model, whose inputs cannot be made up. It is not timed."""
+        self._given = samples
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
         self._original = Original(whole.oracle, self._cutter.graph.model)
         can = self._target.capabilities
         # A function's time includes its build.
-        self._is_timed = can.builds_once and not can.cannot_run and not whole.trial.failure
+        self._is_timed = can.builds_once and not (can.cannot_run or whole.trial.failure or samples)
 
     @cached_property
     def samples(self) -> list[Tensors]:
-        return samples_to_prove_on(self._whole.oracle)
+        return self._given or samples_to_prove_on(self._whole.oracle)
 
     def attempt(
         self, changes: Sequence[Change], changed: Changed, tries: int, leaves_out: Sequence[str]
@@ -100,7 +104,7 @@ class Proof:
             each = (profiles.exact(cutter.graph.inputs, cutter.profiles[0], x) for x in samples)
             return samples, list({repr(profile): profile for profile in each}.values())
         if change.split:
-            more = shape_samples(case.graph, change.split, cutter.reference)
+            more = shape_samples(case.graph, change.split, cutter.reference, like=cutter.sample)
             return [*self.samples[: len(case.samples)], *more], change.split
         return self.samples, cutter.profiles
 
@@ -116,11 +120,12 @@ class Proof:
         if failure := outcome.failure:
             if not before or got_further(before, failure):
                 return Shown.UNFIT
-            is_same = (before.stage, before.message) == (failure.stage, failure.message)
+            is_same = same_failure(before, failure, self._whole.oracle.trials.names)
             return Shown.NO_BETTER if is_same else Shown.OTHER_FAULT
         if (wrong := self._original.first_wrong(outcome, samples)) is None:
             return Shown.RIGHT
-        return Shown.OTHER_FAULT if before or wrong else Shown.NO_BETTER
+        is_other = before or samples[wrong] is not self._cutter.sample
+        return Shown.OTHER_FAULT if is_other else Shown.NO_BETTER
 
 
 def _nodes_changed(graph: Graph, patched: ModelProto, changes: Sequence[Change]) -> list[str]:

@@ -9,18 +9,19 @@ from trt_bisect.rewrites import INLINING
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.result import Change
-from trt_bisect.search.workarounds.applying import Changed, apply
+from trt_bisect.search.workarounds.applying import Changed, apply, at_every_such_op
 from trt_bisect.search.workarounds.behind import (
     Faults,
     FindFaults,
-    faults_in,
     faults_of,
     nodes_at_fault,
+    search_in,
 )
 from trt_bisect.search.workarounds.changes import new_profile
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import Proof, Shown
 from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
+from trt_bisect.tensors import Tensors
 
 _MOST_ROUNDS = 20
 _MOST_PATCHED_MODELS = 5
@@ -32,9 +33,19 @@ def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
         return
     session.target.progress.enter("The search for a workaround")
     shared = _Shared(findings, find, Proof(whole, findings))
-    if not _Search(shared, whole, faults).keeping_profile():
+    if not (first := _Search(shared, whole, faults)).keeping_profile():
+        findings.record(unavoided=first.unavoided())
         # That gives up what the user asked for, so it is the last resort.
         any(each.changing_profile() for each in shared.searches)
+
+
+def work_around_in_part(
+    whole: Whole, findings: Findings, find: FindFaults, samples: list[Tensors]
+) -> None:
+    if _can_be_avoided(faults := faults_of(findings)):
+        shared = _Shared(findings, find, Proof(whole, findings, samples))
+        if not (first := _Search(shared, whole, faults)).keeping_profile():
+            findings.record(unavoided=first.unavoided())
 
 
 def _can_be_avoided(faults: Faults) -> bool:
@@ -71,13 +82,15 @@ class _Search:
         self._left_out: list[Fault] = []
 
     def keeping_profile(self) -> bool:
-        unexplained = []
+        unexplained: list[Change] = []
         for change in self._combined():
             shown = self._attempt(change)
             if shown is Shown.RIGHT:
                 self._thin(change)
                 return True
             self._give_up(change)
+            if shown is Shown.NO_BETTER and not unexplained and self._at_every_such_op(change):
+                return True
             if shown is Shown.OTHER_FAULT and self._go_behind(change):
                 return True
             if shown is Shown.NO_BETTER:
@@ -100,6 +113,21 @@ class _Search:
                 return True
             self._give_up(change)
         return False
+
+    def unavoided(self) -> list[str]:
+        """The nodes of the faults that no change mends even in a subgraph."""
+        lacking = (each for each in self._faults.items() if each[0] not in self._first)
+        return [name for each in lacking for name in nodes_at_fault(*each)]
+
+    def _at_every_such_op(self, change: Change) -> bool:
+        """The fault may have places that were not found. One build then saves a search for each."""
+        wider = at_every_such_op(change, self._graph, self._known)
+        if wider == change or self._attempt(wider) is not Shown.RIGHT:
+            return False
+        self._thin(
+            wider, [Change(rewritten={n: x}) for n, x in wider.without(change).rewritten.items()]
+        )
+        return True
 
     def _combined(self) -> Iterator[Change]:
         """Each round takes, for every fault, the next change that works on its subgraph."""
@@ -141,25 +169,26 @@ class _Search:
         if changed.options or len(shared.searches) > _MOST_PATCHED_MODELS:
             return False
         session, samples = self._oracle.session, shared.proof.samples
-        whole, faults = faults_in(
+        whole, found = search_in(
             changed.model, samples, session.case.profiles, session, shared.find
         )
         session.target.progress.enter("The search for a workaround")
+        faults = faults_of(found)
         if whole and not whole.trial.is_faulty and not faults:
             return self._attempt(change) is Shown.RIGHT
         if not whole or not _can_be_avoided(faults):
             return False
         return _Search(shared, whole, faults, [*self._earlier, change]).keeping_profile()
 
-    def _thin(self, change: Change) -> None:
-        """Drop the marks and the FP32 nodes that the whole model can do without."""
+    def _thin(self, change: Change, guesses: Sequence[Change] = ()) -> None:
+        """Drop the guesses, marks and FP32 nodes that the whole model can do without."""
         culprits = {n for x, places in self._faults.items() for n in nodes_at_fault(x, places)}
         spare = [Change(widened=frozenset([name])) for name in sorted(change.widened - culprits)]
         needed = {name for each in self._candidates for name in each.needed_marks}
         is_shown = not any(map(_is_unseen, self._faults))  # Or the outputs would not miss one.
         if len(change.marks) > len(culprits) and not change.marks <= needed and is_shown:
             spare += each_mark(change, self._graph.producer)
-        thinned(change, spare, lambda fewer: self._attempt(fewer) is Shown.RIGHT)
+        thinned(change, [*guesses, *spare], lambda fewer: self._attempt(fewer) is Shown.RIGHT)
 
     def _places_beside(self, fault: Fault) -> list[int]:
         alike = (

@@ -26,18 +26,19 @@ def run_case(folder, save, **options):
     try:
         report = tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)
     except tb.BisectError as error:
-        return (f"`{folder.name}`", f"error: {error}", "", "", "", "", ""), None, Counts()
+        return (f"`{folder.name}`", f"error: {error}", "", "", "", "", "", ""), None, Counts()
     seconds = time.perf_counter() - started
     verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
     culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
     sizes = ", ".join(size(f) for f in report.findings if f.reproducer)
-    workaround = report.workaround.description.split(". ")[0] if report.workaround else ""
+    workaround, slowdown = remedy(report), report.workaround and report.workaround.slowdown
     row = (
         f"`{folder.name}`",
         verdict,
         culprits,
         sizes,
         workaround,
+        f"{slowdown:.2f}" if slowdown else "",
         report.builds,
         f"{seconds:.1f}",
     )
@@ -46,6 +47,11 @@ def run_case(folder, save, **options):
         if report.reproducer:
             report.reproducer.save(save / folder.name)
     return row, json.loads(report.to_json())["target"], report._counts
+
+
+def remedy(report):
+    found = report.workaround or report.fallback
+    return found.description.split(". ")[0] if found else ""
 
 
 def size(finding):
@@ -78,8 +84,10 @@ def main():
         parser.error(f"no such case in {args.folder}")
     if args.save:
         args.save.mkdir(parents=True)
-    print("| Case | Verdict | Culprit | Reproducer nodes | Workaround | Builds | Seconds |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Case | Verdict | Culprit | Reproducer nodes | Workaround | Slowdown | Builds | Seconds |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     targets, total = set(), Counts()
     steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
     steps["workaround"] = not args.no_workaround

@@ -4,15 +4,19 @@ Real faults turn up among them, so `wrong` is not a false alarm in itself. One c
 if ONNX Runtime and ONNX's evaluator agree on its reproducer. The size of its error is printed,
 so that rounding would be plain to see.
 
+With --workaround, it also counts the faults that get a workaround, a new profile or a fallback.
+
 It runs the search of `tb.bisect`, but keeps the workers from one graph to the next: starting
 hundreds of processes on one GPU would take most of the time.
 """
 
 import argparse
 import json
+import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,20 +47,21 @@ class KeptWorkers:
         self._first = stack.enter_context(Runner(WithStandIn()))
         self._second = stack.enter_context(Runner(Evaluator(), TIMEOUT))
 
-    def locate(self, case):
+    def locate(self, case, workaround=False):
         target, before = self.target, self.target.builds
         references = Reference(self._first), SecondOpinion(self._second)
-        result = search(Session(case, target, *references, Tolerance(), ONLY_LOCATE))
+        steps = replace(ONLY_LOCATE, workaround=workaround)
+        result = search(Session(case, target, *references, Tolerance(), steps))
         counts = Counts(target.counts.sizes[before:])
         started = target.as_started, self._first.as_started
         return tb.Report(result, case, Sides(*started, counts, self.backend, target.timeout))
 
 
-def run_seeds(seeds, save):
+def run_seeds(seeds, save, workaround):
     with ExitStack() as stack:
         workers = KeptWorkers(stack)
         cases = (load_case(*random_graph(seed, dynamic=seed % 4 == 3)) for seed in seeds)
-        reports = zip(seeds, map(workers.locate, cases), strict=True)
+        reports = zip(seeds, (workers.locate(case, workaround) for case in cases), strict=True)
         return [shown(seed, report, save) for seed, report in reports]
 
 
@@ -73,9 +78,20 @@ def shown(seed, report, save):
             f"Both references agree: {finding['evaluator_agrees']}." if errors else "",
             flush=True,
         )
+    if found := report.workaround or report.fallback:
+        print(f"seed {seed}: {found.description}", flush=True)
     if save and report.reproducer:
         report.reproducer.save(save / str(seed))
     return data
+
+
+def remedy(data):
+    if found := data["workaround"]:
+        keeps_profile = not re.search(
+            "static profile|split the profile", found["description"], re.I
+        )
+        return "workaround" if keeps_profile else "new profile"
+    return "fallback" if data["fallback"] else "none"
 
 
 def main():
@@ -84,17 +100,20 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="graphs to run at once")
     parser.add_argument("--save", type=Path, help="a new folder for the reproducers")
+    parser.add_argument("--workaround", action="store_true", help="look for one too")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.count)
     shares = [seeds[job :: args.jobs] for job in range(args.jobs)]
     with ProcessPoolExecutor(args.jobs) as pool:
-        done = pool.map(partial(run_seeds, save=args.save), shares)
+        done = pool.map(partial(run_seeds, save=args.save, workaround=args.workaround), shares)
         reports = [report for share in done for report in share]
     wrong = [f for report in reports for f in report["findings"] if f["verdict"] == "wrong"]
     print(reports[0]["target"], dict(Counter(report["verdict"] for report in reports)))
     print(
         f"{sum(f['evaluator_agrees'] is True for f in wrong)} of {len(wrong)} `wrong` are backed."
     )
+    if args.workaround:
+        print(dict(Counter(remedy(x) for x in reports if x["verdict"] in ("wrong", "fails"))))
 
 
 if __name__ == "__main__":

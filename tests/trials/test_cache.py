@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -37,7 +38,8 @@ log.setLevel(logging.INFO)
 log.addHandler(Killer())
 model, inputs, profile = random_graph(7, dynamic=True, structures=True)
 target = targets.Planted(float_nodes(model)[3].name)
-report = tb.bisect(model, inputs, profile=profile, target=target, cache=sys.argv[1], neutral=True)
+steps = {"neutral": True, "workaround": False}  # Then each build has a file of its own.
+report = tb.bisect(model, inputs, profile=profile, target=target, cache=sys.argv[1], **steps)
 print(report.verdict, report.builds)
 """
 
@@ -78,6 +80,14 @@ def test_a_killed_search_goes_on_and_two_can_share_a_folder(tmp_path):
     done = len(list((tmp_path / "killed").iterdir()))
     assert 3 <= done < most
     assert builds(start(tmp_path / "killed")) + done == len(list((tmp_path / "shared").iterdir()))
+
+
+def test_a_timed_build_keeps_its_latencies_and_has_its_own_entry(tmp_path):
+    cache, job = Cache.open(tmp_path), Job(b"model", [{}], [])
+    key = cache.key("target", replace(job, timed=True))
+    cache.put(key, Outcome([{"y": np.ones(2)}], latencies=[0.25]))
+    assert cache.get(key).latencies == [0.25]
+    assert cache.get(cache.key("target", job)) is None
 
 
 def test_a_function_is_cached_only_in_a_folder_that_was_named(tmp_path, own_cache):

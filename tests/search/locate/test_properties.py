@@ -66,7 +66,7 @@ def test_one_wrong_node(seed, backend):
     model, inputs, profile = graph_for(seed)
     node = random.Random(seed).choice(float_nodes(model))
     target = Planted(node.name)
-    report = tb.bisect(model, inputs, profile=profile, target=backend(target))
+    report = tb.bisect(model, inputs, profile=profile, target=backend(target), workaround=False)
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert (report.culprit.name, report.culprit.op_type) == (node.name, node.op_type)
     assert len(names(report)) <= 3  # A Reshape keeps its shape arithmetic, and a DQ its Q.

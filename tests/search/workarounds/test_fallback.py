@@ -10,12 +10,13 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import CASES, chain, normal, parse, text
+from tests.models import CASES, SAVED, chain, normal, parse, text
 from tests.report.test_saved import WITHOUT_US
 from tests.search.workarounds.test_rewrites import on_axis_1
 from tests.search.workarounds.test_workaround import QUICK
 from tests.targets import AtEach, Planted, is_op
 from trt_bisect.cli import main
+from trt_bisect.report.scripts import run_parts
 
 SELECTING = """(float[n, 4] x) => (float[?] y, float[n, 4] e) {
     e = Exp(x) m = Greater(e, two) i = NonZero(m) t = Transpose(i) g = GatherND(x, t)
@@ -124,3 +125,20 @@ def test_the_saved_script_builds_again_when_a_count_outgrows_its_profile(rtx, tm
     by_script = run_script(fallback.save(tmp_path / "parts"), inputs, tmp_path)
     for actual in (fallback.run(inputs), by_script):
         np.testing.assert_allclose(actual["y"], expected["y"], 1e-4, strict=True)
+
+
+def test_a_saved_folder_of_version_1_runs_and_a_new_one_has_its_keys(tmp_path):
+    old, (model, report), x = SAVED / "fallback-v1", selecting(), normal(7, 4, seed=2)
+    actual = run_script(old, {"x": x}, tmp_path, "--only-onnxruntime")
+    assert_equal(actual, targets.healthy(model, {"x": x}, PROFILE))
+    folders = old, report.fallback.save(tmp_path / "new")
+    before, now = (json.loads((each / "fallback.json").read_text()) for each in folders)
+    assert before.keys() <= now.keys() and before["parts"][0].keys() <= now["parts"][0].keys()
+
+
+def test_the_script_widens_only_the_bounds_that_were_passed():
+    part = object.__new__(run_parts.OnTensorRT)  # Starting one needs a GPU.
+    part.profile, part.by_value = {"i": {"min": [2, 4], "opt": [2, 6], "max": [2, 10]}}, []
+    for count, room, low, high in [(7, 2, 4, 10), (11, 2, 4, 22), (11, 1, 4, 11), (0, 2, 0, 10)]:
+        widened = part.widened({"i": np.zeros((2, count))}, room)
+        assert widened == {"i": {"min": [2, low], "opt": [2, 6], "max": [2, high]}}

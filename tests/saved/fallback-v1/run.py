@@ -1,0 +1,324 @@
+#!/usr/bin/env python3
+"""Run the model whose parts are in this folder, each on TensorRT or on ONNX Runtime.
+
+    python run.py inputs.npz outputs.npz
+
+    from run import Model
+    outputs = Model()({"x": x})
+
+Needs only NumPy, ONNX Runtime, TensorRT (or TensorRT-RTX) and cuda-python. Each engine is built
+on the first call. It is built again, with a wider profile, if a shape falls outside its profile.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib
+import importlib.util
+import json
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+FLAGS = ("fp16", "bf16", "int8")
+PYTHON_PLUGINS: list[object] = []  # The registry does not keep their creators alive.
+DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
+DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
+
+
+class StepFailed(Exception):
+    """Its arguments are the step and the message."""
+
+
+def fail(step: str, message: object) -> NoReturn:
+    raise StepFailed(step, message)
+
+
+def installed(product: str) -> str | None:
+    return next(filter(importlib.util.find_spec, (product, "tensorrt", "tensorrt_rtx")), None)
+
+
+def start(trt: Any, plugins: list[str]) -> Any:
+    """Gives the logger."""
+    logger = trt.Logger(trt.Logger.WARNING)
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(logger, "")
+    for path in (str(Path(each).resolve()) for each in plugins):
+        if path.endswith(".py"):
+            PYTHON_PLUGINS.append(runpy.run_path(path))
+        elif hasattr(ctypes.CDLL(path, ctypes.RTLD_GLOBAL), "setLoggerFinder"):
+            trt.get_plugin_registry().load_library(path)
+    return logger
+
+
+def cuda(function: str, *arguments: Any) -> Any:
+    status, *results = getattr(importlib.import_module("cuda.bindings.driver"), function)(
+        *arguments
+    )
+    if int(status):
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+def has_gpu() -> bool:
+    try:
+        cuda("cuInit", 0)
+        cuda("cuCtxSetCurrent", cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", 0)))
+    except (ImportError, OSError, RuntimeError) as error:
+        print(f"No GPU can be used: {error}")
+        return False
+    return True
+
+
+def has_flag(trt: Any, name: str) -> bool:
+    """Some TensorRT-RTX releases list the precision flags but ignore them."""
+    return trt.__name__ == "tensorrt" and hasattr(trt.BuilderFlag, name.upper())
+
+
+def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
+    for name in FLAGS:
+        if settings[name] and has_flag(trt, name):
+            config.set_flag(getattr(trt.BuilderFlag, name.upper()))
+    if not settings["tf32"]:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.get("strict_nans") and hasattr(trt.BuilderFlag, "STRICT_NANS"):
+        config.set_flag(trt.BuilderFlag.STRICT_NANS)
+    if settings["workspace"] is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace"])
+    if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
+        config.builder_optimization_level = settings["optimization_level"]
+    if (wanted := settings["tactic_sources"]) is not None:
+        sources = trt.TacticSource.__members__.items()
+        config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
+    for layer in network:
+        if (
+            layer.name in settings["fp32_nodes"]
+            and hasattr(layer, "set_output_type")
+            and layer.get_output(0).dtype in (trt.float32, trt.float16)
+        ):
+            layer.precision = trt.float32
+            layer.set_output_type(0, trt.float32)
+            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if settings["has_hook"]:
+        print("The original build also had settings made by code. Add them to configure().")
+
+
+def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[str, Any]) -> Any:
+    """`case` has the settings and the profiles."""
+    flags, wanted = trt.NetworkDefinitionCreationFlag.__members__, []
+    is_legacy = trt.__name__ == "tensorrt" and int(trt.__version__.split(".")[0]) < 10
+    if is_legacy:
+        wanted.append("EXPLICIT_BATCH")
+    elif case["settings"]["strongly_typed"] and "STRONGLY_TYPED" in flags:
+        wanted.append("STRONGLY_TYPED")
+    builder = trt.Builder(logger)
+    network = builder.create_network(sum(1 << int(flags[name]) for name in wanted))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(file.read_bytes(), str(file)):
+        fail("parse", parser.get_error(0) if parser.num_errors else "see the log")
+    config = builder.create_builder_config()
+    configure(trt, network, config, case["settings"])
+    for ranges in case["profiles"] or [{}]:
+        profile, is_needed = builder.create_optimization_profile(), False
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            bounds = [
+                ranges[tensor.name][k] for k in ("min", "opt", "max") if tensor.name in ranges
+            ]
+            if tensor.is_shape_tensor:
+                values = inputs[tensor.name].ravel().tolist()
+                profile.set_shape_input(tensor.name, *(bounds or [values] * 3))
+            elif -1 in tuple(tensor.shape):
+                profile.set_shape(tensor.name, *bounds)
+            is_needed |= tensor.is_shape_tensor or -1 in tuple(tensor.shape)
+        results = [layer.get_output(n) for layer in network for n in range(layer.num_outputs)]
+        # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
+        if is_needed or (is_legacy and any(x and "-1" in str(x.shape) for x in results)):
+            config.add_optimization_profile(profile)
+    return builder.build_serialized_network(network, config) or fail("build", "see the log")
+
+
+def new_context(engine: Any, profile: int = 0) -> tuple[Any, int]:
+    """With its stream."""
+    context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
+    if context is None:
+        fail("run", "no execution context can be made")
+    if profile:
+        context.set_optimization_profile_async(profile, stream)
+    return context, stream
+
+
+def run(trt: Any, engine: Any, context: Any, stream: int, inputs: dict[str, Any]) -> dict[str, Any]:
+    addresses: dict[str, int] = {}
+    shapes: dict[str, Any] = {}
+    on_device: list[int] = []
+
+    def allocate(size: int) -> int:
+        on_device.append(address := int(cuda("cuMemAlloc", size + 2**16)))
+        cuda("cuMemsetD8", address, 0xFF, size + 2**16)  # NaN, to show what is never written.
+        return address
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            addresses[name] = allocate(size)
+            return addresses[name]
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            shapes[name] = tuple(shape)
+
+    names = [engine.get_tensor_name(n) for n in range(engine.num_io_tensors)]
+    kinds = {name: engine.get_tensor_dtype(name).name for name in names}
+    allocator = Allocator()
+
+    on_host = {
+        name
+        for name in names
+        if engine.is_shape_inference_io(name)
+        or engine.get_tensor_location(name) == trt.TensorLocation.HOST
+    }
+
+    def bind(name: str, size: int) -> None:
+        addresses[name] = (
+            int(cuda("cuMemAllocHost", size + 1)) if name in on_host else allocate(size)
+        )
+        context.set_tensor_address(name, addresses[name])
+
+    def copy(name: str, direction: str, target: int, source: int, size: int) -> None:
+        if name in on_host:
+            ctypes.memmove(target, source, size)
+        elif size:
+            cuda(f"cuMemcpy{direction}", target, source, size)
+
+    for name in sorted(names, key=lambda each: each not in inputs):
+        if name in inputs:
+            array = inputs[name].view("u4") >> 16 if kinds[name] == "BF16" else inputs[name]
+            array = np.array(array, DTYPES[kinds[name]], order="C")
+            if -1 in tuple(engine.get_tensor_shape(name)):
+                context.set_input_shape(name, array.shape)
+            bind(name, array.nbytes)
+            copy(name, "HtoD", addresses[name], array.ctypes.data, array.nbytes)
+        elif -1 in (shape := tuple(context.get_tensor_shape(name))):
+            context.set_output_allocator(name, allocator)
+        else:
+            shapes[name] = shape
+            bind(name, np.empty(shape, DTYPES[kinds[name]]).nbytes)
+    cuda("cuCtxSynchronize")
+    if not context.execute_async_v3(stream):
+        fail("run", "see the log")
+    cuda("cuStreamSynchronize", stream)
+    outputs = {}
+    for name, shape in shapes.items():
+        array = np.empty(shape, DTYPES[kinds[name]])
+        copy(name, "DtoH", array.ctypes.data, addresses[name], array.nbytes)
+        outputs[name] = (array.astype("u4") << 16).view("f4") if kinds[name] == "BF16" else array
+    for address in on_device:
+        cuda("cuMemFree", address)
+    for name in on_host.intersection(addresses):
+        cuda("cuMemFreeHost", addresses[name])
+    return outputs
+
+
+HERE = Path(__file__).resolve().parent
+
+
+class OnOnnxRuntime:
+    def __init__(self, part: dict[str, Any]) -> None:
+        runtime = importlib.import_module("onnxruntime")
+        options = runtime.SessionOptions()  # As it was checked.
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        file, self.names = str(HERE / part["file"]), list(part["outputs"])
+        self.session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.names, self.session.run(self.names, inputs)))  # noqa: B905
+
+
+class OnTensorRT:
+    def __init__(self, part: dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
+        self.file, self.trt, self.logger = HERE / part["file"], trt, logger
+        self.settings, self.profile = settings, part["profile"]
+        self.runtime, self.engine = trt.Runtime(logger), None
+        self.by_value: list[str] = []  # The inputs whose values set a shape.
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self.engine is None or self.widened(inputs) != self.profile:
+            try:
+                self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
+            except StepFailed:  # The part may not be valid at the corners of that one.
+                self.load(self.widened(inputs), inputs)
+        return run(self.trt, self.engine, self.context, self.stream, inputs)
+
+    def load(self, profile: dict[str, Any], inputs: dict[str, Any]) -> None:
+        case = {"settings": self.settings, "profiles": [profile]}
+        plan = build(self.trt, self.logger, self.file, case, inputs)
+        engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
+        (self.context, self.stream), self.engine = new_context(engine), engine
+        self.by_value, self.profile = list(filter(engine.is_shape_inference_io, inputs)), profile
+        self.profile = self.widened(inputs)
+
+    def widened(self, inputs: dict[str, Any], room: int = 1) -> dict[str, Any]:
+        """The profile, with each bound that these inputs pass moved `room` times as far."""
+        profile = {}
+        for name in dict.fromkeys([*self.profile, *self.by_value]):
+            now = np.array(inputs[name].ravel() if name in self.by_value else inputs[name].shape)
+            old = self.profile.get(name, dict.fromkeys(("min", "opt", "max"), now.tolist()))
+            low = np.where(now < old["min"], np.minimum(now, -(-now // room)), old["min"])
+            high = np.where(now > old["max"], np.maximum(now, now * room), old["max"])
+            profile[name] = {"min": low.tolist(), "opt": old["opt"], "max": high.tolist()}
+        return profile
+
+
+class Model:
+    def __init__(self, plugins: Sequence[str] = (), *, only_onnxruntime: bool = False) -> None:
+        """`only_onnxruntime` is for trying the parts on a machine with no GPU."""
+        self.manifest = json.loads((HERE / "fallback.json").read_text(encoding="utf-8"))
+        settings = None if only_onnxruntime else self.manifest["settings"]
+        if settings:
+            if not (product := installed(settings["product"])) or not has_gpu():
+                sys.exit("This needs TensorRT and a GPU. Without them, add --only-onnxruntime.")
+            trt = importlib.import_module(product)
+            logger = start(trt, list(plugins))
+        self.parts = [
+            OnTensorRT(part, settings, trt, logger)
+            if settings and part["runtime"] == "target"
+            else OnOnnxRuntime(part)
+            for part in self.manifest["parts"]
+        ]
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        values = typed(inputs, self.manifest["inputs"])
+        for number, part in enumerate(self.manifest["parts"]):
+            values.update(self.parts[number](typed(values, part["inputs"])))
+        return typed(values, self.manifest["outputs"])
+
+
+def typed(values: dict[str, Any], dtypes: dict[str, str]) -> dict[str, Any]:
+    if lacking := [name for name in dtypes if name not in values]:
+        raise ValueError(f"There is no array for {lacking!a}. Give one for each input, by name.")
+    return {name: np.asarray(values[name], dtype) for name, dtype in dtypes.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the model in parts.")
+    parser.add_argument("inputs", help="an .npz file with an array for each input")
+    parser.add_argument("outputs", help="the new .npz file to write")
+    parser.add_argument("--plugins", nargs="+", default=(), help="plugin libraries")
+    parser.add_argument("--only-onnxruntime", action="store_true", help="use no GPU")
+    args = parser.parse_args()
+    try:
+        model = Model(args.plugins, only_onnxruntime=args.only_onnxruntime)
+        outputs = model(dict(np.load(args.inputs)))
+        with Path(args.outputs).open("xb") as file:
+            np.savez(file, **outputs)
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    except StepFailed as error:
+        sys.exit("The {} step fails: {}".format(*error.args))
+
+
+if __name__ == "__main__":
+    main()

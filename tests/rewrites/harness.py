@@ -1,74 +1,23 @@
 """Hold a rewrite to the reference, on seeded random nodes."""
 
 import os
-from dataclasses import dataclass, field
+from itertools import islice
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tests.rewrites.draws import Fed, Weight
 from trt_bisect.graph import edit, types
 from trt_bisect.rewrites import Known, rewritten
+from trt_bisect.tensors import is_narrow_float, widened
 
-DRAWS = 10 * int(os.environ.get("TRT_BISECT_SEEDS", "4"))
-FEWEST_APPLIED = 4
+NODES = 3 * int(os.environ.get("TRT_BISECT_SEEDS", "3"))
+"""How many nodes that a rewrite applies to are checked, out of at most 20 times as many."""
 CHECKED = {}
 """The function that draws nodes for each rewrite, by its name."""
-
-
-@dataclass
-class Weight:
-    """An operand that is an initializer."""
-
-    value: object
-
-
-@dataclass
-class Fed:
-    """An operand that is an input. Its `dynamic` axes may have any size."""
-
-    value: object
-    dynamic: tuple = ()
-
-
-@dataclass
-class Drawn:
-    """One node. An operand is a Weight, a Fed, an array that is fed, or None."""
-
-    op: str
-    operands: list
-    attributes: dict = field(default_factory=dict)
-    opset: int = 17
-    outputs: int = 1
-    domain: str = ""
-    functions: tuple = ()
-    by_evaluator: bool = False
-    """Whether ONNX's evaluator gives the expected values, as ONNX Runtime lacks them or errs."""
-    atol: float = 0.0
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def random_shape(rng, least_rank=1, most_rank=4, may_be_empty=True):
-    shape = rng.integers(1, 6, rng.integers(least_rank, most_rank + 1)).tolist()
-    if shape and may_be_empty and rng.random() < 0.15:
-        shape[rng.integers(len(shape))] = 0
-    return tuple(shape)
-
-
-def floats(rng, shape, dtype=None):
-    return np.asarray(rng.standard_normal(shape)).astype(dtype or pick(rng, "f4", "f4", "f2"))
-
-
-def fed(rng, array, may_vary=None):
-    """Each of the axes that may vary, which is all by default, is dynamic by chance."""
-    axes = range(np.ndim(array)) if may_vary is None else may_vary
-    return Fed(array, tuple(axis for axis in axes if rng.random() < 0.35))
 
 
 def checks(*rewrites):
@@ -77,13 +26,31 @@ def checks(*rewrites):
     def make_test(draw):
         def test():
             for each in rewrites:
-                applied = sum(_holds(each, draw, seed) for seed in range(DRAWS))
-                assert applied >= FEWEST_APPLIED, f"{each.name} applied only {applied} times"
+                nodes = (draw(np.random.default_rng(seed)) for seed in range(20 * NODES))
+                applied = len([*islice((x for x in nodes if _holds(each, x)), NODES)])
+                assert applied == NODES, f"{each.name} applied only {applied} times"
 
         CHECKED.update(dict.fromkeys((each.name for each in rewrites), draw))
         return test
 
     return make_test
+
+
+def applies(rewrite, drawn):
+    model, _ = model_of(drawn)
+    return rewrite.replacement(model, model.graph.node[0], known_of(model)) is not None
+
+
+def assert_holds(rewrite, drawn):
+    assert _holds(rewrite, drawn), f"{rewrite.name} does not apply"
+
+
+def ops_of(rewrite, drawn):
+    """The new nodes, as each one's op and the type of its first result."""
+    model, _ = model_of(drawn)
+    patched = rewritten(model, {"node": rewrite}, known_of(model))
+    known = types.infer(patched, {})
+    return {(node.op_type, known[node.output[0]].dtype.name) for node in patched.graph.node}
 
 
 def model_of(drawn):
@@ -116,11 +83,15 @@ def known_of(model):
     return Known(types.infer(model, {}).get, weights.get)
 
 
+def elements(model):
+    """The types of the tensors that its nodes make."""
+    known = types.infer(model, {})
+    return {known[name].element for node in model.graph.node for name in node.output}
+
+
 def run(model, feeds, by_evaluator=False):
     """In FP32, as the reference does."""
-    wide = edit.widen(model)
-    narrow = (np.float16, ml_dtypes.bfloat16)
-    feeds = {name: x.astype("f4") if x.dtype in narrow else x for name, x in feeds.items()}
+    wide, feeds = edit.widen(model), widened(feeds)
     if by_evaluator:
         with np.errstate(all="ignore"):
             return ReferenceEvaluator(wide).run(None, feeds)
@@ -130,26 +101,29 @@ def run(model, feeds, by_evaluator=False):
     return onnxruntime.InferenceSession(wide.SerializeToString(), options).run(None, feeds)
 
 
-def _holds(rewrite, draw, seed):
+def _holds(rewrite, drawn):
     """Whether it applied."""
-    drawn = draw(np.random.default_rng(seed))
     model, feeds = model_of(drawn)
-    known, where = known_of(model), f"{rewrite.name}, seed {seed}: {onnx.printer.to_text(model)}"
-    if rewrite.replacement(model, model.graph.node[0], known) is None:
-        return False
+    known = known_of(model)
     patched = rewritten(model, {"node": rewrite}, known)
-    assert patched.graph.node != model.graph.node, where
+    if patched.graph.node == model.graph.node:
+        assert rewrite.replacement(model, model.graph.node[0], known) is None, "It changes nothing."
+        return False
+    where = f"{rewrite.name}: {onnx.printer.to_text(model)}"
     assert patched.graph.input == model.graph.input, where
     inferred = onnx.shape_inference.infer_shapes(patched, check_type=True, strict_mode=True)
     names = [node.name for node in patched.graph.node]
     assert "node" in names and len(set(names)) == len(names), where
     expected, actual = run(model, feeds, drawn.by_evaluator), run(patched, feeds)
-    is_narrow = any(x.dtype in (np.float16, ml_dtypes.bfloat16) for x in feeds.values())
+    is_narrow = any(is_narrow_float(x.dtype) for x in feeds.values())
     tolerance = 1e-2 if is_narrow else 1e-4  # New weights are rounded to the narrow type.
     for value, want, got in zip(inferred.graph.output, expected, actual, strict=True):
         if kind := known.type(value.name):
             assert value.type.tensor_type.elem_type == kind.element, where
         assert (got.shape, got.dtype) == (want.shape, want.dtype), where
-        rtol, atol = (tolerance, tolerance / 10) if want.dtype.kind == "f" else (0, 0)
-        np.testing.assert_allclose(got, want, rtol, max(atol, drawn.atol), err_msg=where)
+        if want.dtype.kind == "f":
+            atol = max(tolerance / 10, drawn.atol)
+            np.testing.assert_allclose(got, want, tolerance, atol, err_msg=where)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=where)
     return True

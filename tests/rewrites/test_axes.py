@@ -1,11 +1,9 @@
 import numpy as np
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick, random_shape
+from tests.rewrites.draws import Drawn, Fed, Weight, any_axis, fed, floats, pick, random_shape
+from tests.rewrites.harness import assert_holds, checks
 from trt_bisect.rewrites.ops import axes
-
-
-def any_axis(rng, shape):
-    return int(rng.integers(-len(shape), len(shape)))
+from trt_bisect.rewrites.shapes import REDUCTIONS
 
 
 @checks(axes.axis_to_end, axes.axis_to_front, axes.softmax_on_matrix)
@@ -37,7 +35,7 @@ def test_ops_with_one_axis(rng):
 
 @checks(axes.reduce_at_end, axes.reduce_at_front, axes.other_keepdims)
 def test_reductions(rng):
-    op, opset = pick(rng, *axes.REDUCTIONS), pick(rng, 11, 13, 18)
+    op, opset = pick(rng, *REDUCTIONS), pick(rng, 11, 13, 18)
     shape = random_shape(rng, 2, may_be_empty=op == "ReduceSum")
     some = rng.permutation(len(shape))[: rng.integers(len(shape))].tolist()
     x, settings = fed(rng, np.abs(floats(rng, shape)) + 1), {"keepdims": pick(rng, None, 0, 1)}
@@ -59,3 +57,8 @@ def test_reshape(rng):
     shape = random_shape(rng, 2, may_be_empty=False)
     target = np.array(pick(rng, [0, -1], [-1, shape[-1]], [*shape[::-1], 1]))
     return Drawn("Reshape", [fed(rng, floats(rng, shape)), pick(rng, target, Weight(target))])
+
+
+def test_reshape_copies_an_empty_axis():
+    x = Fed(np.zeros((2, 0, 3), "f4"), (1,))
+    assert_holds(axes.reshape_from_flat, Drawn("Reshape", [x, Weight([0, 0, 3, 1])]))

@@ -1,18 +1,10 @@
 import numpy as np
 import onnx
+import pytest
 
 from tests.models import normal, parse
-from tests.rewrites.harness import (
-    Drawn,
-    Weight,
-    checks,
-    fed,
-    floats,
-    known_of,
-    pick,
-    random_shape,
-    run,
-)
+from tests.rewrites.draws import Drawn, Weight, fed, floats, pick, random_shape
+from tests.rewrites.harness import applies, checks, known_of, run
 from trt_bisect.rewrites import rewritten
 from trt_bisect.rewrites.ops import bodies
 
@@ -49,7 +41,7 @@ def test_the_bodies_of_standard_ops(rng):
         Drawn("Elu", [fed(rng, x)], {"alpha": pick(rng, None, 2.0)}, 18),
         Drawn("Softmax", [fed(rng, x)], {"axis": pick(rng, None, 0)}, pick(rng, 13, 17, 18)),
         Drawn("Clip", [fed(rng, x), None, Weight(x.dtype.type(0.5))], opset=18),
-        Drawn("LayerNormalization", [fed(rng, x), floats(rng, x.shape[-1], x.dtype)], opset=18),
+        Drawn("RMSNormalization", [fed(rng, x), floats(rng, x.shape[-1], x.dtype)], opset=23),
     )
 
 
@@ -63,18 +55,46 @@ def test_branches(rng):
     return Drawn("If", [pick(rng, flag, Weight(flag))], branches)
 
 
-def test_branches_of_different_shapes_are_not_merged():
-    def model(otherwise):
-        return parse(
-            f"""(bool flag, float[n, 4] x) => (float[n, ?] y) {{
-                y = If(flag) <then_branch = a () => (float[n, 4] t) {{ t = Relu(x) }},
-                              else_branch = b () => (float[n, ?] e) {{ e = {otherwise} }}> }}"""
-        )
+def choice(otherwise, kind="float"):
+    return parse(
+        f"""(bool flag, {kind}[n, 4] x, {kind}[m, 4] z) => ({kind}[?, ?] y) {{
+            y = If(flag) <then_branch = a () => ({kind}[?, 4] t) {{ t = Abs(x) }},
+                          else_branch = b () => ({kind}[?, ?] e) {{ e = {otherwise} }}> }}"""
+    )
 
-    alike, narrower = model("Neg(x)"), model("ReduceMax <axes = [1]> (x)")
-    assert rewritten(narrower, {"Y": bodies.both_branches}, known_of(narrower)) == narrower
-    merged = rewritten(alike, {"Y": bodies.both_branches}, known_of(alike))
+
+def test_branches_of_one_dynamic_shape_are_merged():
+    model = choice("Mul(x, x)")
+    merged = rewritten(model, {"Y": bodies.both_branches}, known_of(model))
     assert "If" not in [node.op_type for node in merged.graph.node]
     for flag in (True, False):
-        feeds = {"flag": np.array(flag), "x": normal(3, 4)}
-        np.testing.assert_array_equal(run(merged, feeds), run(alike, feeds))
+        feeds = {"flag": np.array(flag), "x": normal(3, 4), "z": normal(1, 4)}
+        np.testing.assert_array_equal(run(merged, feeds), run(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("otherwise", "kind"),
+    [
+        ("ReduceMax <axes = [1]> (x)", "float"),
+        ("Neg(z)", "float"),
+        ("Add(x, z)", "float"),
+        ("Div(x, x)", "int32"),
+    ],
+)
+def test_branches_that_may_differ_in_shape_or_fail_are_not_merged(otherwise, kind):
+    model = choice(otherwise, kind)
+    assert rewritten(model, {"Y": bodies.both_branches}, known_of(model)) == model
+
+
+@pytest.mark.parametrize(
+    "drawn",
+    [
+        Drawn("Softplus", [np.float32([100])], opset=18),
+        Drawn("ReduceLogSumExp", [np.float32([1000])], opset=18),
+        Drawn("ReduceL2", [np.float16([300])], opset=18),
+        Drawn("LayerNormalization", [normal(1, 8) + 1e4, np.ones(8, "f4")], opset=18),
+    ],
+    ids=lambda drawn: drawn.op,
+)
+def test_a_body_that_overflows_or_cancels_is_not_used(drawn):
+    assert not applies(bodies.standard_body, drawn)

@@ -1,4 +1,8 @@
-from tests.rewrites.harness import Drawn, checks, fed, floats, pick
+import numpy as np
+import pytest
+
+from tests.rewrites.draws import Drawn, fed, floats, pick
+from tests.rewrites.harness import checks, ops_of
 from trt_bisect.rewrites.ops import einsum
 
 
@@ -28,3 +32,17 @@ def test_attention(rng):
     terms = equation.partition("->")[0].split(",")
     operands = [fed(rng, floats(rng, [sizes[each] for each in term], "f4")) for term in terms]
     return Drawn("Einsum", operands, {"equation": equation}, pick(rng, 12, 18))
+
+
+@pytest.mark.parametrize(
+    ("form", "equation", "step"),
+    [
+        (einsum.einsum_by_sums, "ab,bc", ("Mul", "float32")),
+        (einsum.einsum_by_mat_mul, "ab,bc,cd", ("MatMul", "float32")),
+        (einsum.einsum_by_mat_mul, "ab,bc->c", ("ReduceSum", "float32")),
+        (einsum.einsum_by_mat_mul, "ab,bc", ("MatMul", "float16")),
+    ],
+)
+def test_only_the_whole_sum_is_held_in_fp16(form, equation, step):
+    operands = [np.ones((2, 2), "f2")] * (equation.count(",") + 1)
+    assert step in ops_of(form, Drawn("Einsum", operands, {"equation": equation}))

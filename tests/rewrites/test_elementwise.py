@@ -1,6 +1,7 @@
 import numpy as np
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick, random_shape
+from tests.rewrites.draws import Drawn, Weight, fed, floats, pick, random_shape
+from tests.rewrites.harness import checks
 from trt_bisect.rewrites.ops import elementwise
 
 EDGES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -4.5, 100.0, -100.0)
@@ -11,7 +12,7 @@ def with_edges(rng, shape, dtype=None, edges=EDGES):
     return np.where(rng.random(shape) < 0.4, rng.choice(edges, shape), x * 3).astype(x.dtype)
 
 
-def integers(rng, shape, dtype, limit=20):
+def small_integers(rng, shape, dtype, limit=20):
     return np.asarray(rng.integers(-limit, limit, shape), dtype)
 
 
@@ -29,7 +30,7 @@ def test_clip(rng):
     return pick(
         rng,
         Drawn("Clip", [fed(rng, x), low, high], opset=pick(rng, 11, 13, 23)),
-        Drawn("Clip", [integers(rng, x.shape, "i4"), Weight(np.int32(-3))]),
+        Drawn("Clip", [small_integers(rng, x.shape, "i4"), Weight(np.int32(-3))]),
         Drawn("Clip", [fed(rng, x)], {"min": pick(rng, None, -1.0), "max": 2.0}, 9),
         Drawn("Relu", [fed(rng, x)]),
     )
@@ -38,7 +39,7 @@ def test_clip(rng):
 @checks(elementwise.extreme_as_where)
 def test_extremes(rng):
     shape, dtype = random_shape(rng), pick(rng, "f4", "f2", "i4")
-    make = integers if dtype == "i4" else with_edges
+    make = small_integers if dtype == "i4" else with_edges
     operands = [
         fed(rng, make(rng, shape[rng.integers(2) :], dtype)) for _ in range(pick(rng, 2, 3))
     ]
@@ -49,7 +50,7 @@ def test_extremes(rng):
 def test_pow(rng):
     shape, power = random_shape(rng, 0), pick(rng, 1, 2, 3, 4, -1, -2, 0.5, -0.5, 1.5, -1.5, 2.5)
     if power in (2, 3) and rng.random() < 0.5:
-        return Drawn("Pow", [fed(rng, integers(rng, shape, "i4")), Weight(power)])
+        return Drawn("Pow", [fed(rng, small_integers(rng, shape, "i4")), Weight(power)])
     # NumPy takes Sqrt for this power, which differs at -inf.
     x = with_edges(rng, shape, edges=(np.nan, np.inf, 0.0) if power == 0.5 else EDGES)
     exponent = np.full(pick(rng, (), (1,)), power, x.dtype)
@@ -59,9 +60,9 @@ def test_pow(rng):
 @checks(elementwise.mod_as_division)
 def test_mod(rng):
     shape, dtype = random_shape(rng), pick(rng, "i4", "i8")
-    y = integers(rng, shape[-1:], dtype, 6)
+    y = small_integers(rng, shape[-1:], dtype, 6)
     y[y == 0] = 7
-    operands = [fed(rng, integers(rng, shape, dtype, 2**31)), pick(rng, y, Weight(y))]
+    operands = [fed(rng, small_integers(rng, shape, dtype, 2**31)), pick(rng, y, Weight(y))]
     return Drawn("Mod", operands, {"fmod": pick(rng, 0, 1)}, pick(rng, 11, 13))
 
 
@@ -70,7 +71,7 @@ def test_unary_ops(rng):
     op, opset = pick(rng, "IsNaN", "IsInf", "Sign", "Round"), pick(rng, 11, 13, 22)
     signs = {name: pick(rng, None, 0, 1) for name in ("detect_positive", "detect_negative")}
     x = with_edges(rng, random_shape(rng, 0), "f4" if opset < 20 else None)
-    x = integers(rng, x.shape, "i4", 2) if op == "Sign" and rng.random() < 0.3 else x
+    x = small_integers(rng, x.shape, "i4", 2) if op == "Sign" and rng.random() < 0.3 else x
     return Drawn(op, [fed(rng, x)], signs if op == "IsInf" else {}, opset)
 
 
@@ -78,6 +79,6 @@ def test_unary_ops(rng):
 def test_bitwise_ops(rng):
     op, shape = pick(rng, "And", "Or", "Xor", "Not"), random_shape(rng)
     dtype, limit = pick(rng, ("i4", 2**31), ("i8", 2**63), ("i8", 9))
-    x, y = integers(rng, shape, dtype, limit), integers(rng, shape[1:], dtype, limit)
+    x, y = small_integers(rng, shape, dtype, limit), small_integers(rng, shape[1:], dtype, limit)
     operands = [fed(rng, x), pick(rng, y, Weight(y))]
     return Drawn(f"Bitwise{op}", operands[: 1 if op == "Not" else 2], opset=18)

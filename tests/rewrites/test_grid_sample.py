@@ -1,4 +1,5 @@
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick
+from tests.rewrites.draws import Drawn, Weight, fed, floats, pick
+from tests.rewrites.harness import checks
 from trt_bisect.rewrites.ops import grid_sample
 
 

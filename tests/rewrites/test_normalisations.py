@@ -1,6 +1,7 @@
 import numpy as np
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick, random_shape
+from tests.rewrites.draws import Drawn, Weight, fed, floats, pick, random_shape
+from tests.rewrites.harness import checks
 from trt_bisect.rewrites.ops import normalisations
 
 

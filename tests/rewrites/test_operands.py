@@ -1,18 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.rewrites.harness import (
-    Drawn,
-    Fed,
-    Weight,
-    checks,
-    fed,
-    floats,
-    known_of,
-    model_of,
-    pick,
-    random_shape,
-)
+from tests.rewrites.draws import Drawn, Fed, Weight, fed, floats, pick, random_shape
+from tests.rewrites.harness import checks, known_of, model_of
 from trt_bisect.rewrites.ops import operands
 
 X = np.zeros((2, 3), "f4")
@@ -76,14 +66,6 @@ def test_broadcast(rng):
     op = pick(rng, "Add", "Mul", "Less", "Max", "Where")
     third = {"Where": [fed(rng, c > 0)], "Max": [fed(rng, c)]}.get(op, [])
     return Drawn(op, [*third, fed(rng, a), pick(rng, b, Weight(b))], {}, pick(rng, 12, 21))
-
-
-@checks(operands.range_of_scalars, operands.range_in_integers)
-def test_range(rng):
-    dtype, shape = pick(rng, "f4", "f4", "f8", "i8"), pick(rng, (), (1,))
-    start, limit, delta = rng.integers(-3, 3), rng.integers(-9, 9), pick(rng, 1, 1.25, -2.5)
-    bounds = [np.full(shape, each).astype(dtype) for each in (start, limit, delta)]
-    return Drawn("Range", [*bounds[:2], pick(rng, Fed, Weight)(bounds[2])], {}, pick(rng, 11, 17))
 
 
 @pytest.mark.parametrize(

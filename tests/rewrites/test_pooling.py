@@ -1,4 +1,6 @@
-from tests.rewrites.harness import Drawn, checks, fed, floats, pick
+from tests.models import normal
+from tests.rewrites.draws import Drawn, Fed, fed, floats, pick
+from tests.rewrites.harness import applies, checks
 from trt_bisect.rewrites.ops import pooling
 
 
@@ -12,7 +14,7 @@ def test_pools(rng):
     kernel, strides = rng.integers(1, 5, count), rng.integers(1, 4, count)
     settings = {"kernel_shape": kernel.tolist(), "strides": strides.tolist()}
     if rng.random() < 0.3:
-        # ONNX Runtime crops where a stride is longer than the kernel.
+        # ONNX Runtime may refuse a stride that is longer than the kernel.
         settings["strides"] = strides.clip(1, kernel).tolist()
         settings["auto_pad"] = pick(rng, "SAME_UPPER", "SAME_LOWER", "VALID")
     else:
@@ -32,3 +34,9 @@ def test_global_pools(rng):
     x = floats(rng, [pick(rng, 0, 1, 2), *rng.integers(1, 5, pick(rng, 2, 3, 4))])
     settings = {"p": pick(rng, None, 1, 3) if op == "GlobalLpPool" else None}
     return Drawn(op, [fed(rng, x)], settings, pick(rng, 11, 13, 18))
+
+
+def test_same_padding_is_left_alone_where_runtimes_differ_on_it():
+    settings = {"kernel_shape": [1], "strides": [3], "auto_pad": "SAME_UPPER"}
+    drawn = Drawn("MaxPool", [Fed(normal(1, 1, 6), (2,))], settings)
+    assert not applies(pooling.pool_as_slices, drawn)

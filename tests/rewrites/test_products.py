@@ -1,6 +1,7 @@
 import numpy as np
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick
+from tests.rewrites.draws import Drawn, Fed, Weight, fed, floats, pick
+from tests.rewrites.harness import applies, assert_holds, checks
 from trt_bisect.rewrites.ops import products
 
 
@@ -65,3 +66,12 @@ def test_conv_transpose(rng):
     elif "pads" in settings:
         settings["output_padding"] = rng.integers(strides).tolist()
     return drawn
+
+
+def test_same_padding_that_is_negative_at_some_sizes_is_left_alone():
+    def node(*dynamic):
+        operands = [Fed(np.ones((1, 1, 5), "f4"), dynamic), Weight(np.ones((1, 1, 2), "f4"))]
+        return Drawn("Conv", operands, {"strides": [4], "auto_pad": "SAME_UPPER"})
+
+    assert_holds(products.conv_after_pad, node())
+    assert not applies(products.conv_after_pad, node(2))

@@ -3,19 +3,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.rewrites.harness import (
-    Drawn,
-    Fed,
-    Weight,
-    checks,
-    fed,
-    floats,
-    known_of,
-    pick,
-    random_shape,
-    run,
-)
-from tests.rewrites.test_types import elements, integers, model_from
+from tests.models import parse
+from tests.rewrites.draws import Drawn, Fed, Weight, fed, floats, integers, pick, random_shape
+from tests.rewrites.harness import applies, checks, elements, known_of, run
 from trt_bisect.rewrites import rewritten
 from trt_bisect.rewrites.ops import quantisation
 
@@ -97,13 +87,16 @@ def test_products(rng):
 
 
 def test_no_uint8_is_left_between_rewritten_nodes():
-    model = model_from("""(float[n, 2] x) => (float[n, 2] y) <int8[2, 2] w = {1, -2, 3, 127}> {
+    model = parse(
+        """(float[n, 2] x) => (float[n, 2] y) <int8[2, 2] w = {1, -2, 3, 127}> {
         q, scale, zero = DynamicQuantizeLinear(x)
         product = MatMulInteger(q, w, zero)
         y = DequantizeLinear(product, scale)
-    }""")
-    chosen = dict.fromkeys("qy", quantisation.quantisation_in_floats)
-    chosen["product"] = quantisation.integer_product_in_floats
+    }""",
+        21,
+    )
+    chosen = dict.fromkeys("QY", quantisation.quantisation_in_floats)
+    chosen["PRODUCT"] = quantisation.integer_product_in_floats
     patched = rewritten(model, chosen, known_of(model))
     feeds = {"x": floats(np.random.default_rng(0), (5, 2), "f4")}
     assert elements(patched) == {TensorProto.FLOAT, TensorProto.BOOL}
@@ -113,11 +106,14 @@ def test_no_uint8_is_left_between_rewritten_nodes():
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
 def test_fp8_is_rounded_without_an_fp8_tensor(dtype):
     kind = dtype.__name__.replace("_", "")
-    model = model_from(f"""(float[n] x) => (float[n] y) <float s = {{1}}, {kind} z = {{0}}> {{
+    model = parse(
+        f"""(float[n] x) => (float[n] y) <float s = {{1}}, {kind} z = {{0}}> {{
         q = QuantizeLinear(x, s, z)
         y = DequantizeLinear(q, s, z)
-    }}""")
-    chosen = dict.fromkeys("qy", quantisation.quantisation_in_floats)
+    }}""",
+        21,
+    )
+    chosen = dict.fromkeys("QY", quantisation.quantisation_in_floats)
     patched = rewritten(model, chosen, known_of(model))
     every = np.arange(256, dtype="u1").view(dtype).astype("f4")
     every = np.sort(every[np.isfinite(every)])
@@ -125,3 +121,21 @@ def test_fp8_is_rounded_without_an_fp8_tensor(dtype):
     x = np.concatenate([x, np.nextafter(x, np.float32(0)), np.nextafter(x, np.float32(1e9))])
     assert elements(patched) == {TensorProto.FLOAT, TensorProto.BOOL, TensorProto.INT32}
     np.testing.assert_array_equal(run(patched, {"x": x}), run(model, {"x": x}, by_evaluator=True))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "is_exact"),
+    [(np.float16, 0.1, True), (np.float16, 600, False), (ml_dtypes.bfloat16, 0.1, False)],
+)
+def test_a_zero_point_is_not_applied_in_a_type_too_narrow_for_it(dtype, scale, is_exact):
+    parameters = [Weight(np.array(scale, dtype)), Weight(np.uint8(3))]
+    for op, x in ("QuantizeLinear", np.ones(2, dtype)), ("DequantizeLinear", np.ones(2, "u1")):
+        assert applies(quantisation.symmetric_int8, Drawn(op, [x, *parameters], {}, 21)) == is_exact
+
+
+def test_a_sum_too_long_to_be_exact_is_left_in_integers():
+    def node(depth):
+        return Drawn("MatMulInteger", [np.full(x, 255, "u1") for x in ((1, depth), (depth, 1))])
+
+    assert applies(quantisation.integer_product_in_floats, node(2**16))
+    assert not applies(quantisation.integer_product_in_floats, node(2**16 + 1))

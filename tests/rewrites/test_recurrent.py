@@ -1,18 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.rewrites.harness import (
-    Drawn,
-    Fed,
-    Weight,
-    checks,
-    fed,
-    floats,
-    known_of,
-    model_of,
-    pick,
-    run,
-)
+from tests.models import normal
+from tests.rewrites.draws import Drawn, Fed, Weight, fed, floats, pick
+from tests.rewrites.harness import assert_holds, checks, known_of, model_of, run
 from trt_bisect.rewrites import rewritten
 from trt_bisect.rewrites.ops import recurrent
 
@@ -73,3 +64,12 @@ def test_batch_first_layers_equal_their_transposed_twins(form):
                 np.testing.assert_allclose(got, want, 1e-4, 1e-5)
         else:
             assert form is not recurrent.time_first
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_a_sequence_may_be_empty(form, op, gates):
+    weights = [Weight(normal(1, 2 * gates, 2, seed=seed)) for seed in (1, 2)]
+    operands = [normal(3, 2, 2), *weights, None, np.int32([0, 2]), normal(1, 2, 2)]
+    settings = {"hidden_size": 2, "direction": "reverse"}
+    assert_holds(form, Drawn(op, operands, settings, outputs=2 + (op == "LSTM")))

@@ -1,8 +1,9 @@
 import numpy as np
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, pick, random_shape
+from tests.rewrites.draws import Drawn, Weight, fed, floats, pick, random_shape
+from tests.rewrites.harness import checks
 from trt_bisect.rewrites.ops import reductions
-from trt_bisect.rewrites.ops.axes import REDUCTIONS
+from trt_bisect.rewrites.shapes import REDUCTIONS
 
 
 def reduction(rng, op, x, **more):

@@ -2,7 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, floats, known_of, pick, run
+from tests.models import normal
+from tests.rewrites.draws import Drawn, Fed, Weight, fed, floats, pick
+from tests.rewrites.harness import applies, assert_holds, checks, known_of, run
 from trt_bisect.rewrites import rewritten
 from trt_bisect.rewrites.ops import resize
 
@@ -96,3 +98,12 @@ def test_sizes_copied_from_the_operand_cost_nothing(head, gathers):
     assert len(axes) == gathers
     feeds = {"x": floats(np.random.default_rng(0), (2, 3, 7, 9), "f4")}
     np.testing.assert_allclose(run(patched, feeds), run(model, feeds, True), atol=1e-5)
+
+
+def test_a_scale_that_may_keep_the_length_gets_no_resize_of_its_own():
+    def node(*dynamic):
+        x, scales = Fed(normal(1, 1, 10, 10), dynamic), Weight(np.float32([1, 1, 1.1, 0.7]))
+        return Drawn("Resize", [x, None, scales], {"mode": "linear"})
+
+    assert_holds(resize.resize_by_axis, node())
+    assert not applies(resize.resize_by_axis, node(2))

@@ -1,7 +1,7 @@
 import numpy as np
 
-from tests.rewrites.harness import Drawn, Fed, Weight, checks, fed, pick, random_shape
-from tests.rewrites.test_axes import any_axis
+from tests.rewrites.draws import Drawn, Fed, Weight, any_axis, fed, pick, random_shape
+from tests.rewrites.harness import checks
 from trt_bisect.rewrites.ops import sorting
 
 

@@ -1,30 +1,12 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, parser
+from onnx import TensorProto, helper
 
-from tests.rewrites.harness import Drawn, Weight, checks, fed, known_of, pick, random_shape, run
-from trt_bisect.graph.types import infer
+from tests.models import parse
+from tests.rewrites.draws import Drawn, Weight, fed, integers, pick, random_shape
+from tests.rewrites.harness import checks, elements, known_of, run
 from trt_bisect.rewrites import rewritten
 from trt_bisect.rewrites.ops import types
-
-
-def integers(rng, shape, dtype):
-    if dtype == "?":
-        return np.asarray(rng.random(shape) < 0.5)
-    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-
-
-def model_from(text):
-    model = parser.parse_model('<ir_version: 10, opset_import: ["": 21]> graph ' + text)
-    for node in model.graph.node:
-        node.name = node.output[0]
-    return model
-
-
-def elements(model):
-    """The types of the tensors that its nodes make."""
-    known = infer(model, {})
-    return {known[name].element for node in model.graph.node for name in node.output}
 
 
 @checks(types.in_wider_integers, types.in_floats)
@@ -99,13 +81,16 @@ def test_logic(rng):
 
 @pytest.mark.parametrize("widen", [types.in_wider_integers, types.in_floats], ids=lambda x: x.name)
 def test_a_cast_moves_before_a_chain(widen):
-    model = model_from("""(uint8[n, 4, 3] x) => (float[3, 4, m] y) {
+    model = parse(
+        """(uint8[n, 4, 3] x) => (float[3, 4, m] y) {
         a = Transpose(x)
         b = Concat<axis = 2>(a, a)
         y = Cast<to = 1>(b)
-    }""")
-    at_once, in_turn = rewritten(model, dict.fromkeys("ab", widen), known_of(model)), model
-    for name in "ab":
+    }""",
+        21,
+    )
+    at_once, in_turn = rewritten(model, dict.fromkeys("AB", widen), known_of(model)), model
+    for name in "AB":
         in_turn = rewritten(in_turn, {name: widen}, known_of(in_turn))
     feeds = {"x": integers(np.random.default_rng(0), (2, 4, 3), "u1")}
     for patched in (at_once, in_turn):
@@ -115,11 +100,14 @@ def test_a_cast_moves_before_a_chain(widen):
 
 @pytest.mark.parametrize(("source", "applies"), [("uint8", True), ("int64", False)])
 def test_int32_goes_to_float_only_if_it_is_known_to_be_small(source, applies):
-    model = model_from(f"""({source}[2, 2] x) => (int32[2, 2] y) {{
+    model = parse(
+        f"""({source}[2, 2] x) => (int32[2, 2] y) {{
         a = Cast<to = 6>(x)
         y = MatMul(a, a)
-    }}""")
-    patched = rewritten(model, {"y": types.in_floats}, known_of(model))
+    }}""",
+        21,
+    )
+    patched = rewritten(model, {"Y": types.in_floats}, known_of(model))
     feeds = {"x": np.array([[255, 1], [254, 3]], source)}
     assert (TensorProto.FLOAT in elements(patched)) == applies
     np.testing.assert_array_equal(run(patched, feeds), run(model, feeds))

@@ -8,16 +8,21 @@ from trt_bisect.rewrites.ops import (
     bodies,
     einsum,
     elementwise,
+    gathers,
     grid_sample,
-    indexing,
+    layout,
+    masks,
     normalisations,
     operands,
+    pads,
     pooling,
     products,
     quantisation,
+    ranges,
     recurrent,
     reductions,
     resize,
+    scatters,
     sorting,
     types,
 )
@@ -29,8 +34,9 @@ def _defined_in(*modules: ModuleType) -> list[Rewrite]:
 
 
 REWRITES = _defined_in(
-    *(operands, axes, types, quantisation, elementwise, reductions, normalisations, products),
-    *(einsum, pooling, resize, grid_sample, indexing, sorting, recurrent, bodies),
+    *(operands, ranges, axes, types, quantisation, elementwise, reductions, normalisations),
+    *(products, einsum, pooling, resize, grid_sample, gathers, scatters, layout, pads, masks),
+    *(sorting, recurrent, bodies),
 )
 BARRIERS = _defined_in(barriers)
 """These keep the node, and put nodes after it that a compiler may not fuse through."""

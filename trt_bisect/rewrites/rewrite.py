@@ -9,7 +9,9 @@ import onnx_graphsurgeon as gs
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_bisect.graph import edit, patch, rewire, walk
-from trt_bisect.rewrites.site import DoesNotApply, Known, Site, Tensor, require
+from trt_bisect.rewrites.facts import DoesNotApply, Known
+from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.tensors import is_float
 
 # Gives a tensor for each of the node's outputs. None will do for one that it leaves out.
 Form: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
@@ -110,7 +112,8 @@ def _skip_lossless_casts(nodes: Iterable[NodeProto]) -> None:
                 helper.tensor_dtype_to_np_dtype(walk.attribute(x, "to")) for x in (first, node)
             )
             # An integer that is out of range wraps, but for a float that is undefined.
-            if last.kind not in "iu" or np.can_cast(middle, last):
+            fits = "int" in last.name and np.can_cast(middle, last)
+            if fits or is_float(last) or last == np.bool_:
                 node.input[0] = first.input[0]
         if node.doc_string == _LOSSLESS:
             lossless[node.output[0]] = node

@@ -1,10 +1,9 @@
-"""One node to replace: what is known of it, and a GraphSurgeon graph for its replacement."""
+"""One node to replace, and a GraphSurgeon graph for its replacement."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -20,33 +19,15 @@ from onnx import (
 )
 
 from trt_bisect.graph import types, walk
-from trt_bisect.graph.types import TensorType
-from trt_bisect.tensors import Array, DType
+from trt_bisect.rewrites.facts import DoesNotApply, Known, NodeFacts, Tensor, require
 
-Tensor: TypeAlias = gs.Tensor
+__all__ = ["Site", "Tensor", "require"]
+
 # Shape inference reads operands such as a Reshape's target, and has no use for weights.
 _LARGEST_READ = 64
 
 
-class DoesNotApply(Exception):
-    """The identity does not hold for this node, or cannot be written at the model's opset."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise DoesNotApply
-
-
-@dataclass(frozen=True)
-class Known:
-    """What holds for a model's tensors at every input. Either gives None where it cannot tell."""
-
-    type: Callable[[str], TensorType | None]
-    """A dimension that may vary is None."""
-    value: Callable[[str], Array | None]
-
-
-class Site:
+class Site(NodeFacts):
     """`site.Mul(x, 2)` adds a node and gives its result, whose type and shape are inferred.
 
     A number takes the type of the first tensor beside it, and a list of integers is INT64. A
@@ -55,90 +36,22 @@ class Site:
     """
 
     def __init__(self, model: ModelProto, node: NodeProto, known: Known, prefix: str) -> None:
-        self.model, self.node, self.op, self.opset = model, node, walk.op(node), walk.opset(model)
+        super().__init__(model, node, known)
         self.graph = gs.Graph(opset=self.opset)
         self.lossless: list[Tensor] = []
         """The results of `narrowed`."""
-        self._known, self._prefix, self._count = known, prefix, 0
-        self._tensors: dict[str, Tensor] = {}
-        self._types: dict[str, TensorType] = {}
+        self._prefix, self._count = prefix, 0
 
     def __getattr__(self, op: str) -> Callable[..., Tensor]:
         if not op[:1].isupper():
             raise AttributeError(op)
         return partial(self.add, op)
 
-    # The node as it is.
-
-    @property
-    def inputs(self) -> list[Any]:
-        """With None for an optional one that is left out."""
-        return [self._tensor(name) if name else None for name in self.node.input]
-
-    def input(self, slot: int) -> Any:
-        return self.inputs[slot] if slot < len(self.node.input) else None
-
-    def output(self, slot: int = 0) -> Tensor:
-        """Only for its type and shape."""
-        return gs.Variable(self.node.output[slot])
-
-    def has_output(self, slot: int) -> bool:
-        return slot < len(self.node.output) and bool(self.node.output[slot])
-
-    @property
-    def schema(self) -> defs.OpSchema:
-        return self._schema(self.op)
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        """Those that the node states."""
-        return {each.name: _plain(helper.get_attribute_value(each)) for each in self.node.attribute}
-
-    def setting(self, name: str, default: Any = None) -> Any:
-        """An attribute, its default, or the constant operand that later opsets have for it."""
-        if name in self.attributes:
-            return self.attributes[name]
-        slots = [each.name for each in self.schema.inputs]
-        if name in slots and (operand := self.input(slots.index(name))) is not None:
-            return self.value(operand).tolist()
-        stated = self.schema.attributes.get(name)
-        is_stated = stated and stated.default_value.type
-        return _plain(helper.get_attribute_value(stated.default_value)) if is_stated else default  # type: ignore[union-attr]
-
-    # Any tensor, old or new.
-
-    def dtype(self, tensor: Tensor) -> DType:
-        return self._type(tensor).dtype
-
-    def shape(self, tensor: Tensor) -> tuple[int | None, ...]:
-        if (dims := self._type(tensor).dims) is None:
-            raise DoesNotApply
-        return dims
-
-    def rank(self, tensor: Tensor) -> int:
-        return len(self.shape(tensor))
-
-    def size(self, tensor: Tensor, axis: int) -> int:
-        """For a dimension that must be static."""
-        if (size := self.shape(tensor)[axis]) is None:
-            raise DoesNotApply
-        return size
-
     def length(self, tensor: Tensor, axis: int) -> Tensor:
         """One dimension, static or not, as an INT64 vector of one element."""
         if (size := self.shape(tensor)[axis]) is not None:
             return self.constant([size])
         return self.Gather(self.Shape(tensor), [axis % self.rank(tensor)])
-
-    def is_constant(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, gs.Constant) or self._known.value(tensor.name) is not None
-
-    def value(self, tensor: Tensor) -> Array:
-        require(self.is_constant(tensor))
-        is_new = isinstance(tensor, gs.Constant)
-        return np.asarray(tensor.values if is_new else self._known.value(tensor.name))
-
-    # The replacement.
 
     def constant(self, value: Any, dtype: Any = None) -> Tensor:
         is_empty = isinstance(value, list | tuple) and not value
@@ -214,23 +127,6 @@ class Site:
         self._count += 1
         return f"{self._prefix}{word}_{self._count}"
 
-    def _tensor(self, name: str) -> Tensor:
-        return self._tensors.setdefault(name, gs.Variable(name)) if name else gs.Variable.empty()
-
-    def _schema(self, op: str) -> defs.OpSchema:
-        try:
-            return defs.get_schema(op, self.opset)
-        except defs.SchemaError:
-            raise DoesNotApply from None
-
-    def _type(self, tensor: Tensor) -> TensorType:
-        if isinstance(tensor, gs.Constant):
-            return TensorType(helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.values.shape)
-        kind = self._types.get(tensor.name) or self._known.type(tensor.name)
-        if kind is None or not kind.element:
-            raise DoesNotApply
-        return kind
-
     def _operand(self, given: Any, like: Tensor | None) -> Tensor:
         if given is None or isinstance(given, gs.Tensor):
             return gs.Variable.empty() if given is None else given
@@ -263,9 +159,3 @@ class Site:
             size = self._type(each).size
             if size is not None and size <= _LARGEST_READ and self.is_constant(each):
                 yield each.name, numpy_helper.from_array(self.value(each))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else value

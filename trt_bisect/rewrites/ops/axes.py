@@ -5,36 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import REDUCTIONS, reduced_axes, reshaped
 from trt_bisect.rewrites.site import Site, Tensor, require
 
 SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
-REDUCTIONS = tuple(
-    f"Reduce{kind}"
-    for kind in (
-        "L1",
-        "L2",
-        "LogSum",
-        "LogSumExp",
-        "Max",
-        "Mean",
-        "Min",
-        "Prod",
-        "Sum",
-        "SumSquare",
-    )
-)
 _ON_ONE_AXIS = (*SOFTMAXES, "LpNormalization", "TopK", "ArgMax", "ArgMin", "Split", "CumSum")
 _ON_ALL_OPERANDS = ("Concat", "GatherElements", "ScatterElements")
 # Before it, a Softmax works on its axis and all after that, taken as one.
 _SOFTMAX_ON_ONE_AXIS = 13
-
-
-def reduced_axes(site: Site) -> list[int]:
-    """From 0, in order. It does not apply to a reduction that does nothing."""
-    rank = site.rank(site.input(0))
-    axes = site.setting("axes") or (() if site.setting("noop_with_empty_axes") else range(rank))
-    require(axes)
-    return sorted({axis % rank for axis in axes})
 
 
 @rewrite(
@@ -110,13 +88,8 @@ def reshape_from_flat(site: Site) -> Sequence[Tensor]:
         # A zero copies the operand's own dimension, which flattening would lose.
         padded = site.Concat(site.Shape(x), np.zeros(site.size(shape, 0), np.int64), axis=0)
         own = site.Gather(padded, np.arange(site.size(shape, 0)))
-        shape = site.Where(site.Equal(shape, 0), own, shape)
+        return [reshaped(site, site.Reshape(x, [-1]), site.Where(site.Equal(shape, 0), own, shape))]
     return site.again(site.Reshape(x, [-1]), shape)
-
-
-def reshaped(site: Site, x: Tensor, shape: Tensor) -> Tensor:
-    """For a shape in which 0 means empty. Before opset 14 it would copy a dimension of `x`."""
-    return site.Reshape(x, shape, allowzero=1 if site.opset >= 14 else None)
 
 
 def _on_axis(site: Site, place: int) -> Sequence[Tensor]:

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from trt_bisect.rewrites.ops.axes import reshaped
-from trt_bisect.rewrites.ops.operands import joined, lengths, positions, product
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import joined, lengths, positions, product, reshaped
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import wide
 
 # For the axes under an ellipsis, which line up from the right. They sort before the letters.
 _UNNAMED = "0123456789"
 
 
-class _Term(NamedTuple):
+class _Factor(NamedTuple):
     tensor: Tensor
     labels: str
 
 
-# Joins two terms, and keeps at least the given labels.
-_Join: TypeAlias = Callable[[Site, _Term, _Term, str], _Term]
+# Joins two factors, and keeps at least the given labels.
+_Join: TypeAlias = Callable[[Site, _Factor, _Factor, str], _Factor]
 
 
 @rewrite("Einsum", words="write {} as Transposes and MatMuls")
@@ -28,14 +28,19 @@ def einsum_by_mat_mul(site: Site) -> Tensor:
     return result
 
 
-@rewrite("Einsum", words="write {} as Transposes, Muls that broadcast, and ReduceSums")
+@rewrite(
+    "Einsum", words="write {} as Transposes, Muls that broadcast, and ReduceSums, in FP32 at least"
+)
 def einsum_by_sums(site: Site) -> Tensor:
     return _evaluated(site, _multiplied)
 
 
 def _evaluated(site: Site, join: _Join) -> Tensor:
-    terms, output = _parsed(site)
-    result, *others = (_diagonal(site, each) for each in terms)
+    factors, output = _parsed(site)
+    # A product or a partial sum may overflow a narrow type where the whole sum does not.
+    if join is not _contracted or not _is_one_mat_mul(factors, output):
+        factors = [_Factor(wide(site, x).tensor, labels) for x, labels in factors]
+    result, *others = (_diagonal(site, each) for each in factors)
     while others:
         other = others.pop(0)
         kept = output + "".join(each.labels for each in others)
@@ -44,59 +49,66 @@ def _evaluated(site: Site, join: _Join) -> Tensor:
             _summed(site, other, kept + result.labels),
         )
         result = join(site, a, b, kept)
-    return _arranged(site, _summed(site, result, output), output)
+    y = _arranged(site, _summed(site, result, output), output)
+    return site.cast(y, site.dtype(site.input(0)))
 
 
-def _parsed(site: Site) -> tuple[list[_Term], str]:
+def _is_one_mat_mul(factors: list[_Factor], output: str) -> bool:
+    return len(factors) == 2 and set(factors[0].labels) ^ set(factors[1].labels) <= set(output)
+
+
+def _parsed(site: Site) -> tuple[list[_Factor], str]:
     left, arrow, output = site.setting("equation").replace(" ", "").partition("->")
     require(left.count(",") + 1 == len(site.inputs))
-    terms, unnamed = [], ""
+    factors, unnamed = [], ""
     for x, labels in zip(site.inputs, left.split(","), strict=True):
         hidden = _UNNAMED[len(_UNNAMED) - site.rank(x) + len(labels.replace("...", "")) :]
-        terms.append(_Term(x, labels.replace("...", hidden)))
-        require(len(terms[-1].labels) == site.rank(x))
+        factors.append(_Factor(x, labels.replace("...", hidden)))
+        require(len(factors[-1].labels) == site.rank(x))
         unnamed = max(unnamed, hidden, key=len)
     if not arrow:
         output = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
-    return terms, output.replace("...", unnamed)
+    return factors, output.replace("...", unnamed)
 
 
-def _diagonal(site: Site, term: _Term) -> _Term:
-    """The term with no label twice."""
-    x, labels = term
+def _diagonal(site: Site, factor: _Factor) -> _Factor:
+    """The factor with no label twice."""
+    x, labels = factor
     twice = next((each for each in labels if labels.count(each) > 1), None)
     if twice is None:
-        return term
+        return factor
     pair = [labels.index(twice), labels.rindex(twice)]
     others = [axis for axis in range(len(labels)) if axis not in pair]
     x = site.Transpose(x, perm=others + pair)
     *sizes, _, size = lengths(site, x)
     x = reshaped(site, x, joined(site, *sizes, product(site, [size, size])))
     x = site.Gather(x, site.Mul(positions(site, size), site.Add(size, 1)), axis=len(others))
-    return _diagonal(site, _Term(x, "".join(labels[axis] for axis in others) + twice))
+    return _diagonal(site, _Factor(x, "".join(labels[axis] for axis in others) + twice))
 
 
-def _summed(site: Site, term: _Term, kept: str) -> _Term:
-    axes = [axis for axis, label in enumerate(term.labels) if label not in kept]
+def _summed(site: Site, factor: _Factor, kept: str) -> _Factor:
+    axes = [axis for axis, label in enumerate(factor.labels) if label not in kept]
     if not axes:
-        return term
-    return _Term(site.ReduceSum(term.tensor, axes=axes, keepdims=0), _among(term.labels, kept))
+        return factor
+    return _Factor(
+        site.ReduceSum(factor.tensor, axes=axes, keepdims=0), _among(factor.labels, kept)
+    )
 
 
-def _arranged(site: Site, term: _Term, labels: str) -> Tensor:
+def _arranged(site: Site, factor: _Factor, labels: str) -> Tensor:
     """With its axes in this order, and one of size 1 for each label that it lacks."""
-    order = [term.labels.index(each) for each in _among(labels, term.labels)]
-    x = term.tensor if order == sorted(order) else site.Transpose(term.tensor, perm=order)
-    lacking = [axis for axis, label in enumerate(labels) if label not in term.labels]
+    order = [factor.labels.index(each) for each in _among(labels, factor.labels)]
+    x = factor.tensor if order == sorted(order) else site.Transpose(factor.tensor, perm=order)
+    lacking = [axis for axis, label in enumerate(labels) if label not in factor.labels]
     return site.Unsqueeze(x, axes=lacking) if lacking else x
 
 
-def _multiplied(site: Site, a: _Term, b: _Term, kept: str) -> _Term:
+def _multiplied(site: Site, a: _Factor, b: _Factor, kept: str) -> _Factor:
     labels = "".join(dict.fromkeys(a.labels + b.labels))
-    return _Term(site.Mul(_arranged(site, a, labels), _arranged(site, b, labels)), labels)
+    return _Factor(site.Mul(_arranged(site, a, labels), _arranged(site, b, labels)), labels)
 
 
-def _contracted(site: Site, a: _Term, b: _Term, kept: str) -> _Term:
+def _contracted(site: Site, a: _Factor, b: _Factor, kept: str) -> _Factor:
     shared = _among(a.labels, b.labels)
     batch, inner = _among(shared, kept), _without(shared, kept)
     rows, columns = _without(a.labels, shared), _without(b.labels, shared)
@@ -106,21 +118,21 @@ def _contracted(site: Site, a: _Term, b: _Term, kept: str) -> _Term:
     if not inner or may_broadcast or site.dtype(a.tensor).kind in "iu":
         return _multiplied(site, a, b, kept)
 
-    def sizes(term: _Term, labels: str) -> list[Tensor]:
-        return [site.length(term.tensor, term.labels.index(each)) for each in labels]
+    def sizes(factor: _Factor, labels: str) -> list[Tensor]:
+        return [site.length(factor.tensor, factor.labels.index(each)) for each in labels]
 
-    def matrices(term: _Term, *groups: str) -> Tensor:
-        x = _arranged(site, term, batch + "".join(groups))
+    def matrices(factor: _Factor, *groups: str) -> Tensor:
+        x = _arranged(site, factor, batch + "".join(groups))
         if all(len(each) == 1 for each in groups):
             return x
-        merged = (product(site, sizes(term, each)) for each in groups)
-        return reshaped(site, x, joined(site, *sizes(term, batch), *merged))
+        merged = (product(site, sizes(factor, each)) for each in groups)
+        return reshaped(site, x, joined(site, *sizes(factor, batch), *merged))
 
     result = site.MatMul(matrices(a, rows, inner), matrices(b, inner, columns))
     if len(rows) != 1 or len(columns) != 1:
         shape = [*lengths(site, result)[:-2], *sizes(a, rows), *sizes(b, columns)]
         result = reshaped(site, result, joined(site, *shape))
-    return _Term(result, batch + rows + columns)
+    return _Factor(result, batch + rows + columns)
 
 
 def _among(labels: str, others: str) -> str:

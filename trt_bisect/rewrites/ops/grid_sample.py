@@ -1,13 +1,14 @@
 """Spell GridSample, of any rank, in a GatherND and a weighted sum."""
 
-from itertools import product
+import itertools
 
 import numpy as np
 
-from trt_bisect.rewrites.ops.elementwise import Term, is_float, joined, lengths, wide
-from trt_bisect.rewrites.ops.resize import tap_weights
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import joined, lengths
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import Term, has_floats, wide
+from trt_bisect.rewrites.windows import tap_weights
 
 _CUBIC_A = -0.75
 
@@ -16,11 +17,11 @@ _CUBIC_A = -0.75
 def grid_sample_as_gather(site: Site) -> Tensor:
     x, grid = site.input(0), wide(site, site.input(1))
     rank, mode = site.rank(x), site.setting("mode").removeprefix("bi")
-    require(mode == "nearest" or is_float(site, x))
+    require(mode == "nearest" or has_floats(site, x))
     # A point's first coordinate is along the last axis.
     axes = range(rank - 1, 1, -1)
     image = (Term(site, x) if mode == "nearest" else wide(site, x)).Transpose(perm=[0, *axes, 1])
-    sizes = joined(lengths(site, x, axes)).to(site.dtype(grid.tensor))
+    sizes = Term(site, joined(site, *lengths(site, x, axes))).to(site.dtype(grid.tensor))
     if site.setting("align_corners"):
         at = (grid + 1) * 0.5 * (sizes - 1)
     else:
@@ -33,7 +34,9 @@ def grid_sample_as_gather(site: Site) -> Tensor:
     else:
         steps = (0, 1) if mode == "linear" else (-1, 0, 1, 2)
         at = at.Unsqueeze(axes=[rank - 1])
-        taps = at.Floor() + np.array([*product(steps, repeat=rank - 2)], site.dtype(at.tensor))
+        taps = at.Floor() + np.array(
+            [*itertools.product(steps, repeat=rank - 2)], site.dtype(at.tensor)
+        )
         weights = tap_weights(taps - at, _CUBIC_A if mode == "cubic" else None)
         weights = weights.ReduceProd(axes=[rank]).to(site.dtype(image.tensor))
         y = (_read(image, taps, sizes) * weights).ReduceSum(axes=[rank - 1], keepdims=0)

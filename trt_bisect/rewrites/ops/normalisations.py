@@ -1,15 +1,22 @@
 """Spell normalisations in other ops, with their statistics in FP32 at least."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 
 import numpy as np
 
-from trt_bisect.rewrites.ops.axes import reshaped
-from trt_bisect.rewrites.ops.elementwise import Term, joined, lengths, wide
-from trt_bisect.rewrites.ops.pooling import slices
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import (
+    by_channel,
+    joined,
+    lengths,
+    positions,
+    product,
+    reshaped,
+    shape_of,
+)
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import Term, wide
+from trt_bisect.rewrites.windows import slices
 
 _SPELL = "spell {} out in reductions and arithmetic, in FP32 at least"
 
@@ -38,7 +45,7 @@ def rms_norm_spelled_out(site: Site) -> Tensor:
 
 @rewrite("InstanceNormalization", words=_SPELL)
 def instance_norm_spelled_out(site: Site) -> Tensor:
-    return _affine(_standardised(wide(site, site.input(0)), _axes_from(site, 2))[0], _by_channel)
+    return _affine(_standardised(wide(site, site.input(0)), _axes_from(site, 2))[0], by_channel)
 
 
 @rewrite("GroupNormalization", words=_SPELL)
@@ -61,7 +68,7 @@ def batch_norm_spelled_out(site: Site) -> Tensor:
     require(site.setting("spatial", 1))
     x = wide(site, site.input(0))
     scale, bias, mean, variance = (
-        _by_channel(Term(site, each).to(site.dtype(x.tensor))) for each in site.inputs[1:]
+        by_channel(Term(site, each).to(site.dtype(x.tensor))) for each in site.inputs[1:]
     )
     factor = scale / (variance + site.setting("epsilon")).Sqrt()
     return ((x - mean) * factor + bias).like(site.input(0))
@@ -129,18 +136,14 @@ def _affine(y: Term, placed: Callable[[Term], Term]) -> Tensor:
     return y.like(site.input(0))
 
 
-def _by_channel(weight: Term) -> Term:
-    return weight.Reshape([-1] + [1] * (weight.site.rank(weight.site.input(0)) - 2))
-
-
 def _in_groups(site: Site, normalised: Callable[[Term], Term]) -> Tensor:
-    x, count = wide(site, site.input(0)), Term(site, site.constant([site.setting("num_groups")]))
-    batch, channels, *others = shape = lengths(site, x.tensor, range(site.rank(x.tensor)))
-    members = channels / count
-    groups = reshaped(site, x.tensor, joined([batch, count, prod(others, start=members)]).tensor)
-    y = Term(site, reshaped(site, normalised(Term(site, groups)).tensor, joined(shape).tensor))
+    x, count = wide(site, site.input(0)).tensor, site.setting("num_groups")
+    batch, channels, *others = lengths(site, x)
+    members = Term(site, channels) / count
+    groups = reshaped(site, x, joined(site, batch, count, product(site, [members, *others])))
+    y = Term(site, reshaped(site, normalised(Term(site, groups)).tensor, shape_of(site, x)))
     if site.opset >= 21:
-        return _affine(y, _by_channel)
+        return _affine(y, by_channel)
     # Before that, the scale and the bias have an element for each group.
-    owners = channels.count().to(np.int64) / members
-    return _affine(y, lambda weight: _by_channel(weight.Gather(owners)))
+    owners = Term(site, positions(site, channels)) / members
+    return _affine(y, lambda weight: by_channel(weight.Gather(owners)))

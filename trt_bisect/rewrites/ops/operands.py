@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from onnx import AttributeProto, defs
 
-from trt_bisect.rewrites.ops.axes import REDUCTIONS, reduced_axes
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import REDUCTIONS, reduced_axes, shape_of
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import COMPARISONS, limits
 
-COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "PRelu")
 _WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 
@@ -59,7 +58,7 @@ def without_empty_operands(site: Site) -> Sequence[Tensor]:
 
 @rewrite(
     *(*_ARITHMETIC, *COMPARISONS, "And", "Or", "Xor", "Where"),
-    words="Expand the operands of {} to one shape",
+    words="bring the operands of {} to one shape with Expand",
 )
 def explicit_broadcast(site: Site) -> Sequence[Tensor]:
     def expanded(x: Tensor, other: Tensor) -> Tensor:
@@ -72,76 +71,6 @@ def explicit_broadcast(site: Site) -> Sequence[Tensor]:
     operands = [reduce(expanded, site.inputs, x) for x in site.inputs]
     require(any(new is not old for new, old in zip(operands, site.inputs, strict=True)))
     return site.again(*operands)
-
-
-@rewrite("Range", words="give {} scalars, not vectors of one element")
-def range_of_scalars(site: Site) -> Sequence[Tensor]:
-    require(any(map(site.rank, site.inputs)))
-    return site.again(*(scalar(site, each) for each in site.inputs))
-
-
-@rewrite("Range", words="count {} in integers, then multiply by the step and add the start")
-def range_in_integers(site: Site) -> Tensor:
-    dtype = site.dtype(site.input(0))
-    require(dtype.kind not in "iu")
-    wide = np.promote_types(dtype, np.float32)
-    start, limit, delta = (site.cast(scalar(site, each), wide) for each in site.inputs)
-    count = site.Relu(site.Ceil(site.Div(site.Sub(limit, start), delta)))
-    steps = site.cast(positions(site, site.cast(count, np.int64)), wide)
-    return site.cast(site.Add(site.Mul(steps, delta), start), dtype)
-
-
-def limits(dtype: Any) -> tuple[Any, Any]:
-    """The lowest and the highest finite value."""
-    if dtype == np.bool_:
-        return 0, 1
-    if "int" in np.dtype(dtype).name:
-        whole = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-        return int(whole.min), int(whole.max)
-    real = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    return float(real.min), float(real.max)
-
-
-# Arithmetic on shapes, which is done here and now where they are static.
-
-
-def lengths(site: Site, x: Tensor) -> list[Tensor]:
-    return [site.length(x, axis) for axis in range(site.rank(x))]
-
-
-def shape_of(site: Site, x: Tensor) -> Tensor:
-    return site.Shape(x) if None in site.shape(x) else site.constant(site.shape(x))
-
-
-def joined(site: Site, *parts: Tensor | int) -> Tensor:
-    vectors = [site.constant([each]) if isinstance(each, int) else each for each in parts]
-    if all(map(site.is_constant, vectors)):
-        return site.constant([size for each in vectors for size in site.value(each)])
-    return site.Concat(*vectors, axis=0)
-
-
-def product(site: Site, factors: Sequence[Tensor]) -> Tensor:
-    if all(map(site.is_constant, factors)):
-        return site.constant([np.prod([site.value(each) for each in factors], dtype=np.int64)])
-    return reduce(site.Mul, factors)
-
-
-def scalar(site: Site, x: Tensor) -> Tensor:
-    if site.rank(x) == 0:
-        return x
-    return (
-        site.constant(site.value(x).reshape(()))
-        if site.is_constant(x)
-        else site.Squeeze(x, axes=[0])
-    )
-
-
-def positions(site: Site, count: Tensor, trailing: int = 0) -> Tensor:
-    """0, 1, 2 and so on, along an axis that has `trailing` axes of size 1 after it."""
-    if site.is_constant(count):
-        return site.constant(np.arange(site.value(count).item()).reshape(-1, *[1] * trailing))
-    steps = site.Range(0, scalar(site, count), 1)
-    return site.Unsqueeze(steps, axes=list(range(1, trailing + 1))) if trailing else steps
 
 
 def _implied(site: Site) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from math import prod
 
 import numpy as np
 
-from trt_bisect.rewrites.ops.axes import reshaped
-from trt_bisect.rewrites.ops.elementwise import Term, is_float, joined, lengths, wide
-from trt_bisect.rewrites.ops.pooling import END, on_images, padded, windows
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import END, by_channel, joined, lengths, reshaped
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import Term, has_floats, wide
+from trt_bisect.rewrites.windows import on_images, padded, windows
 
 # Mul and ReduceSum may hold every term in memory: so many for each result, or so many in all.
 _SHORT_SUM, _FEW_TERMS = 64, 2**24
@@ -17,7 +17,7 @@ _SHORT_SUM, _FEW_TERMS = 64, 2**24
 @rewrite("Gemm", words="write {} as MatMul and Add")
 def gemm_as_matmul(site: Site) -> Tensor:
     alpha, beta = site.setting("alpha"), site.setting("beta")
-    require(is_float(site, site.input(0)) or alpha == beta == 1)
+    require(has_floats(site, site.input(0)) or alpha == beta == 1)
     # The product may overflow a narrow type before alpha scales it.
     a, b, *bias = (
         Term(site, x) if alpha == 1 else wide(site, x) for x in site.inputs if x is not None
@@ -45,8 +45,8 @@ def matmul_at_other_rank(site: Site) -> Tensor:
     a, b = site.inputs
     left, right = site.rank(a), site.rank(b)
     if left > 2 and right == 2:
-        shape = joined([*lengths(site, a, range(left - 1)), *lengths(site, b, [1])])
-        return reshaped(site, site.MatMul(site.Flatten(a, axis=left - 1), b), shape.tensor)
+        shape = joined(site, *lengths(site, a, range(left - 1)), site.length(b, 1))
+        return reshaped(site, site.MatMul(site.Flatten(a, axis=left - 1), b), shape)
     # Both get one batch axis more than either has, and a vector becomes a matrix.
     rank = max(left, right, 2) + 1
     a = site.Unsqueeze(a, axes=list(range(rank - left)))
@@ -132,5 +132,5 @@ def _kernel(site: Site) -> list[int]:
 def _biased(y: Term) -> Tensor:
     site = y.site
     if site.input(2) is not None:
-        y += Term(site, site.input(2)).Reshape([-1] + [1] * (site.rank(site.input(0)) - 2))
+        y += by_channel(Term(site, site.input(2)))
     return y.tensor

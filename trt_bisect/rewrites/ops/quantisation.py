@@ -11,10 +11,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from trt_bisect.rewrites.ops.operands import limits, scalar
-from trt_bisect.rewrites.ops.types import EXACT_IN_FLOAT
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import scalar
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import EXACT_IN_FLOAT, Term, limits
+from trt_bisect.tensors import FP16_MAX, is_narrow_float
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _FP8 = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
@@ -33,7 +34,11 @@ def quantisation_in_floats(site: Site) -> Tensor | Sequence[Tensor]:
 
 
 @rewrite(
-    "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", words="compute {} in FLOAT"
+    "MatMulInteger",
+    "ConvInteger",
+    "QLinearMatMul",
+    "QLinearConv",
+    words="write {} as MatMul or Conv in FLOAT, with its zero points subtracted first",
 )
 def integer_product_in_floats(site: Site) -> Tensor:
     is_conv, is_scaled = "Conv" in site.op, site.op.startswith("QLinear")
@@ -67,6 +72,10 @@ def symmetric_int8(site: Site) -> Tensor:
     require(shift or offset.any())
     scale, real = site.input(1), site.dtype(x if is_down else site.output())
     zeros = np.zeros(site.value(scale).shape, np.int8)
+    if offset.any() and is_narrow_float(real):
+        # The shifted value is held in that type: BF16 misses a step, and FP16 may overflow.
+        largest = float(np.abs(site.value(scale)).max(initial=0))
+        require(real == np.float16 and largest * _BYTE <= FP16_MAX)
     if not is_down:
         signed = site.cast(
             _centred(site, site.cast(x, np.float32), site.constant(shift, "f4")), "i1"
@@ -142,6 +151,8 @@ def _exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
         return [(high, _NIBBLE), (site.Sub(x, site.Mul(high, _NIBBLE)), 1)]
 
     left, right = digits(a, _BYTE), digits(b, _NIBBLE)
+    depth = math.prod(site.shape(b)[axis] or 1 for axis in axes)
+    require(len(right) == 1 or depth * _NIBBLE**2 <= EXACT_IN_FLOAT)
     op = "Conv" if is_conv else "MatMul"
     # Winograd's kernels are not exact even on integers, hence the Round.
     terms = [
@@ -159,11 +170,7 @@ def _is_zero(site: Site, zero: Tensor | None) -> bool:
 
 
 def _centred(site: Site, x: Tensor, zero: Tensor | None) -> Tensor:
-    if zero is None or _is_zero(site, zero):
-        return x
-    if site.is_constant(x) and site.is_constant(zero):
-        return site.constant(site.value(x) - site.value(zero))
-    return site.Sub(x, zero)
+    return x if _is_zero(site, zero) else (Term(site, x) - Term(site, zero)).tensor
 
 
 def _along(site: Site, x: Tensor | None, trailing: int) -> Any:
@@ -175,9 +182,7 @@ def _along(site: Site, x: Tensor | None, trailing: int) -> Any:
         return scalar(site, x)
     if site.rank(x) != 1 or not trailing:
         return x
-    shape = [-1] + [1] * trailing
-    is_constant = site.is_constant(x)
-    return site.constant(site.value(x).reshape(shape)) if is_constant else site.Reshape(x, shape)
+    return Term(site, x).Reshape([-1] + [1] * trailing).tensor
 
 
 def _spread(site: Site, slot: int) -> Any:
@@ -188,7 +193,5 @@ def _spread(site: Site, slot: int) -> Any:
     axis = site.setting("axis", 1) % site.rank(x)
     if not (block := site.setting("block_size")):
         return _along(site, each, site.rank(x) - 1 - axis)
-    each, blocks = site.cast(each, np.float32), np.arange(site.size(x, axis)) // block
-    if site.is_constant(each):
-        return site.constant(site.value(each).take(blocks, axis))
-    return site.Gather(each, blocks, axis=axis)
+    blocks = np.arange(site.size(x, axis)) // block
+    return Term(site, each).to(np.float32).Gather(blocks, axis=axis).tensor

@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trt_bisect.rewrites.ops.operands import joined
-from trt_bisect.rewrites.ops.sorting import flipped
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import flipped, joined
 from trt_bisect.rewrites.site import Site, Tensor, require
 
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
@@ -126,6 +125,9 @@ def _steps(site: Site, layer: _Layer) -> list[Tensor]:
             new = [site.Where(is_live, *pair) for pair in zip(new, states, strict=True)]
             ys[step] = site.Where(is_live, ys[step], 0)
         states = new
+    if "sequence_lens" in layer:  # For an empty sequence ONNX Runtime gives zeros.
+        has_run = site.Unsqueeze(site.Greater(layer["sequence_lens"], 0), axes=[1])
+        states = [site.Where(has_run, each, 0) for each in states]
     y = site.Concat(*(ys[step] for step in range(count)), axis=0)
     return [site.Unsqueeze(y, axes=[1]), *states]
 

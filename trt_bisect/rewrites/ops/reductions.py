@@ -1,14 +1,20 @@
 """Spell reductions in others, in steps, or in forms that do not overflow."""
 
 from functools import reduce
-from math import prod
 
 import numpy as np
 
-from trt_bisect.rewrites.ops.axes import REDUCTIONS, reduced_axes
-from trt_bisect.rewrites.ops.elementwise import Term, is_float, lengths, wide
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import (
+    REDUCTIONS,
+    float_positions,
+    lengths,
+    product,
+    reduced_axes,
+    scalar,
+)
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import Term, has_floats, wide
 
 
 @rewrite("ReduceLogSumExp", words="subtract the maximum before {}, and add it back after")
@@ -37,18 +43,20 @@ def reduce_with_sum(site: Site) -> Tensor:
     y = x.Abs() if kind == "L1" else x * x if kind in ("L2", "SumSquare") else x
     y = y.ReduceSum(axes=axes, keepdims=site.setting("keepdims"))
     if kind == "Mean":
-        first, *others = lengths(site, x.tensor, axes)
-        y /= prod(others, start=first).Reshape([]).to(site.dtype(y.tensor))
+        count = scalar(site, product(site, lengths(site, x.tensor, axes)))
+        y /= Term(site, count).to(site.dtype(y.tensor))
     return (y.Sqrt() if kind == "L2" else y.Log() if kind == "LogSum" else y).like(site.input(0))
 
 
-@rewrite("ReduceMax", "ReduceMin", words="negate the operand of {}, and take the other extreme")
+@rewrite(
+    "ReduceMax", "ReduceMin", words="write {} as the opposite reduction, between two negations"
+)
 def other_extreme(site: Site) -> Tensor:
     x = site.input(0)
-    require(is_float(site, x) or site.dtype(x).kind == "i")
+    require(has_floats(site, x) or site.dtype(x).kind == "i")
 
     def turned(y: Tensor) -> Tensor:  # The least integer has no negative.
-        return site.Neg(y) if is_float(site, x) else site.Sub(-1, y)
+        return site.Neg(y) if has_floats(site, x) else site.Sub(-1, y)
 
     other = "ReduceMin" if site.op == "ReduceMax" else "ReduceMax"
     keeps = site.setting("keepdims")
@@ -100,7 +108,7 @@ def cumsum_by_doubling(site: Site) -> Tensor:
 def cumsum_under_mask(site: Site) -> Tensor:
     x, axis = wide(site, site.input(0)), _summed_axis(site)
     require(site.shape(x.tensor)[axis] is None)  # Doubling costs less, but needs the length.
-    at, ones = lengths(site, x.tensor, [axis])[0].count(), site.rank(x.tensor) - axis - 1
+    at, ones = float_positions(x.length(axis)), site.rank(x.tensor) - axis - 1
     ahead = at - at.Unsqueeze(axes=[1])
     ahead = ahead.Unsqueeze(axes=list(range(2, 2 + ones))) if ones else ahead
     limit = 0 if site.setting("exclusive") else 1
@@ -110,7 +118,7 @@ def cumsum_under_mask(site: Site) -> Tensor:
 
 
 def _float_operand(site: Site) -> Term:
-    require(is_float(site, site.input(0)))
+    require(has_floats(site, site.input(0)))
     return wide(site, site.input(0))
 
 

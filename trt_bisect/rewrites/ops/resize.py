@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_bisect.rewrites.ops.elementwise import Term, is_float, joined, lengths, wide
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import float_positions, joined
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import Term, has_floats, wide
+from trt_bisect.rewrites.windows import tap_weights
 
 _CROP = "tf_crop_and_resize"
 
@@ -26,20 +28,10 @@ class _Stretch:
     region: Sequence[Term] = ()
 
 
-def tap_weights(distance: Term, cubic_a: float | None) -> Term:
-    """The linear kernel, or Keys' cubic one with that coefficient."""
-    d = distance.Abs()
-    if cubic_a is None:
-        return (1 - d).Max(0)
-    d = d.Min(2)
-    near, far = (d * (cubic_a + 2) - (cubic_a + 3)) * d * d + 1, ((d - 5) * d + 8) * d - 4
-    return (d < 1).Where(near, far * cubic_a)
-
-
 @rewrite("Resize", "Upsample", words="write {} as a Gather and a weighted sum for each axis")
 def resize_as_gathers(site: Site) -> Tensor:
     x, mode = site.input(0), site.setting("mode")
-    require(mode == "nearest" or is_float(site, x))
+    require(mode == "nearest" or has_floats(site, x))
     y = Term(site, x) if mode == "nearest" else wide(site, x)
     for each in _stretches(site):
         at, ones = _positions(site, each), [1] * (site.rank(x) - each.axis - 1)
@@ -66,8 +58,9 @@ def resize_without_antialias(site: Site) -> Sequence[Tensor]:
 @rewrite("Resize", words="split {} into Resizes of one axis each")
 def resize_by_axis(site: Site) -> Tensor:
     x, stretches = site.input(0), _stretches(site)
-    require(len(stretches) > 1 and (is_float(site, x) or site.setting("mode") == "nearest"))
+    require(len(stretches) > 1 and (has_floats(site, x) or site.setting("mode") == "nearest"))
     for each in stretches:
+        require(_has_sizes(site) or _changes_length(each))
         x = _resized(site, x, {each.axis: each}, _has_sizes(site))
     return x
 
@@ -104,12 +97,18 @@ def _resized(site: Site, x: Tensor, stretches: dict[int, _Stretch], by_sizes: bo
     axes, unused = range(site.rank(x)), none if site.opset < 13 else None
     if by_sizes:
         sizes = [
-            stretches[i].size.to(np.int64) if i in stretches else Term(site, site.length(x, i))
-            for i in axes
+            stretches[i].size.to(np.int64) if i in stretches else site.length(x, i) for i in axes
         ]
-        return site.again(x, unused, unused, joined(sizes).tensor, axes=None)[0]
-    scales = joined([stretches[i].scale if i in stretches else one for i in axes])
-    return site.again(x, unused, scales.tensor, axes=None)[0]
+        return site.again(x, unused, unused, joined(site, *sizes), axes=None)[0]
+    scales = joined(site, *(stretches[i].scale if i in stretches else one for i in axes))
+    return site.again(x, unused, scales, axes=None)[0]
+
+
+def _changes_length(each: _Stretch) -> bool:
+    """ONNX Runtime takes a Resize that keeps the shape as a copy, whatever its scale."""
+    if each.size.value:
+        return bool(each.size.value != each.length.value)
+    return bool(each.scale.value and not 1 < each.scale.value[0] < 1.5)
 
 
 def _has_sizes(site: Site) -> bool:
@@ -139,7 +138,7 @@ def _stretches(site: Site) -> list[_Stretch]:
         )
         if is_kept and is_whole and policy == "stretch":
             continue
-        length, own = lengths(site, x, [axis])[0].to(np.float32), given.Gather([slot]).to("f4")
+        length, own = Term(site, x).length(axis).to(np.float32), given.Gather([slot]).to(np.float32)
         size, scale = (own, own / length) if has_sizes else ((length * own).Floor(), own)
         found.append(_Stretch(axis, length, size, scale, [each.to(np.float32) for each in region]))
     if policy == "stretch":
@@ -176,7 +175,7 @@ def _copied_sizes(site: Site) -> int:
 
 def _positions(site: Site, each: _Stretch) -> Term:
     """Where in the operand each element of the result lies."""
-    at, mode = each.size.count(), _coordinates(site)
+    at, mode = float_positions(each.size), _coordinates(site)
     if mode == "asymmetric":
         return at / each.scale
     if mode == "align_corners":
@@ -206,7 +205,7 @@ def _taps(site: Site, at: Term, each: _Stretch) -> tuple[Term, Term]:
     is_cubic, blurs = site.setting("mode") == "cubic", site.setting("antialias")
     shrink = each.scale.Min(1) if blurs else Term(site, site.constant([1], np.float32))
     reach = ((2 if is_cubic else 1) / shrink).Ceil()
-    taps = at.Floor() + ((reach * 2).count() - (reach - 1))
+    taps = at.Floor() + (float_positions(reach * 2) - (reach - 1))
     distance = (taps - at) * shrink if blurs else taps - at
     weights = tap_weights(distance, site.setting("cubic_coeff_a") if is_cubic else None)
     if excludes := site.setting("exclude_outside"):

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trt_bisect.rewrites.ops.operands import positions, scalar, shape_of
 from trt_bisect.rewrites.rewrite import rewrite
+from trt_bisect.rewrites.shapes import flipped, positions, scalar, shape_of
 from trt_bisect.rewrites.site import Site, Tensor, require
 
-LARGEST_K = 3840
-"""TensorRT refuses more."""
+_LARGEST_K = 3840  # TensorRT refuses more.
 _MOST_ROUNDS = 32
 
 
-@rewrite("TopK", words=f"take {{}} in rounds of {LARGEST_K}, each from what the last one left")
+@rewrite(
+    "TopK", words=f"split {{}} into TopKs of at most {_LARGEST_K}, each on what the last one left"
+)
 def top_k_in_rounds(site: Site) -> Sequence[Tensor]:
-    require(_count(site) > LARGEST_K)
+    require(_count(site) > _LARGEST_K)
     return _top(site, _count(site))
 
 
@@ -29,7 +30,7 @@ def top_k_of_all(site: Site) -> Sequence[Tensor]:
 @rewrite("TopK", "ArgMin", words="make {} look for the largest of the negated values")
 def smallest_by_negation(site: Site) -> Tensor | Sequence[Tensor]:
     x = site.input(0)
-    require(not site.setting("largest", 0) and site.dtype(x).kind != "u")
+    require((site.op == "ArgMin" or not site.setting("largest", 1)) and site.dtype(x).kind != "u")
 
     def negated(each: Tensor) -> Tensor:
         # The lowest integer has no negative.
@@ -65,10 +66,6 @@ def last_index_by_flipping(site: Site) -> Tensor:
     return site.Sub(site.Sub(scalar(site, site.length(x, axis)), 1), index)
 
 
-def flipped(site: Site, x: Tensor, axis: int) -> Tensor:
-    return site.Slice(x, [-1], [-np.iinfo(np.int32).max], [axis], [-1])
-
-
 def _count(site: Site) -> int:
     return int(np.ravel(site.setting("K", site.setting("k")))[0])
 
@@ -76,17 +73,17 @@ def _count(site: Site) -> int:
 def _top(site: Site, count: int) -> list[Tensor]:
     """What a round takes is removed: masked with an infinity, it would tie with real ones."""
     x = site.input(0)
-    require(0 < count <= LARGEST_K * _MOST_ROUNDS)
+    require(0 < count <= _LARGEST_K * _MOST_ROUNDS)
     axis = site.setting("axis") % site.rank(x)
     trailing = site.rank(x) - 1 - axis
     rounds: list[list[Tensor]] = []
     origins = None
-    for left in range(count, 0, -LARGEST_K):
-        values, at = site.again(x, [min(left, LARGEST_K)], sorted=None)
+    for left in range(count, 0, -_LARGEST_K):
+        values, at = site.again(x, [min(left, _LARGEST_K)], sorted=None)
         rounds.append(
             [values, at if origins is None else site.GatherElements(origins, at, axis=axis)]
         )
-        if left <= LARGEST_K:
+        if left <= _LARGEST_K:
             break
         size, shape = site.length(x, axis), shape_of(site, x)
         places = site.Expand(site.cast(positions(site, size, trailing), np.int32), shape)
@@ -96,7 +93,7 @@ def _top(site: Site, count: int) -> list[Tensor]:
         start = site.Where(site.Equal(taken, 0), places, site.cast(size, np.int32))
         target = site.Sub(start, site.CumSum(taken, np.array(axis)))
         order = site.ScatterElements(places, target, places, axis=axis)
-        rest = site.Slice(order, [0], [-LARGEST_K], [axis])
+        rest = site.Slice(order, [0], [-_LARGEST_K], [axis])
         x = site.GatherElements(x, rest, axis=axis)
         if origins is None:
             origins = site.cast(rest, np.int64)

@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_bisect.graph import walk
-from trt_bisect.rewrites.ops.operands import COMPARISONS, limits
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.terms import COMPARISONS, EXACT_IN_FLOAT, limits
+from trt_bisect.tensors import is_float, is_narrow_float
 
-EXACT_IN_FLOAT = 2**24
 _EXACT_IN_TF32 = 2**11
-_NARROW = ("uint8", "int8", "uint16", "int16", "uint32")
-_HALVES = (np.float16, ml_dtypes.bfloat16)
+_SMALL_INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32")
 # These make no value that their operands do not hold.
 _SELECTING = (
     *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Concat", "Split"),
@@ -27,15 +25,17 @@ _SELECTING = (
 _WRAPPING = ("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs")
 
 
-@rewrite(*_SELECTING, *_WRAPPING, "Range", words="Cast to a wider integer before {}, not after it")
+@rewrite(
+    *_SELECTING, *_WRAPPING, "Range", words="compute {} in a wider integer type, between Casts"
+)
 def in_wider_integers(site: Site) -> Sequence[Tensor]:
     dtype = site.dtype(_data(site)[0])
-    require(dtype.name in (*_NARROW, "bool"))
+    require(dtype.name in (*_SMALL_INTEGERS, "bool"))
     is_large = dtype == np.uint32 or (site.op == "Mul" and dtype == np.uint16)
     return _widened(site, np.int64 if is_large else np.int32)
 
 
-@rewrite(*_SELECTING, "MatMul", words="Cast to FLOAT before {}, not after it")
+@rewrite(*_SELECTING, "MatMul", words="compute {} in FLOAT, between Casts")
 def in_floats(site: Site) -> Sequence[Tensor]:
     data = _data(site)
     require(site.dtype(data[0]).kind in "iub")
@@ -48,24 +48,27 @@ def in_floats(site: Site) -> Sequence[Tensor]:
     return _widened(site, np.float32)
 
 
-@rewrite("Cast", words="make {} go through FLOAT")
+@rewrite("Cast", words="split {} into two Casts, through FLOAT")
 def cast_through_float(site: Site) -> Sequence[Tensor]:
     x = site.input(0)
     source, target = site.dtype(x), site.dtype(site.output())
     require(source != target and np.float32 not in (source, target))
-    require(target.kind in "iubf" or target in _HALVES)
+    require(target.kind in "iubf" or is_narrow_float(target))
     # An integer that FLOAT rounds is infinite in FP16 either way.
-    is_exact = source in _HALVES or (source.kind in "iub" and target == np.float16)
+    is_exact = is_narrow_float(source) or (source.kind in "iub" and target == np.float16)
     if not is_exact:
         require(source.kind in "iub" and source.itemsize <= 2)
         require(target.kind not in "iu" or np.can_cast(source, target))
     return site.again(site.cast(x, np.float32))
 
 
-@rewrite("Cast", words="make {} give a wider integer, wrapped to the range of the narrow one")
+@rewrite(
+    "Cast",
+    words="make {} cast to a wider integer first, and wrap that to the narrow range with Mod",
+)
 def cast_through_integer(site: Site) -> Tensor:
     x, target = site.input(0), site.dtype(site.output())
-    require(target.name in _NARROW)
+    require(target.name in _SMALL_INTEGERS)
     wide = site.cast(x, np.int64 if target == np.uint32 else np.int32)
     fits = np.can_cast(site.dtype(x), target)
     return site.narrowed(wide if fits else _wrapped(site, wide, target), target)
@@ -75,8 +78,10 @@ def cast_through_integer(site: Site) -> Tensor:
 def cast_as_comparison(site: Site) -> Tensor:
     x = site.input(0)
     source = site.dtype(x)
-    require(site.dtype(site.output()) == np.bool_ and (source.kind in "iuf" or source in _HALVES))
-    return site.Not(site.Equal(site.cast(x, np.float32) if source.name in _NARROW else x, 0))
+    require(site.dtype(site.output()) == np.bool_ and (source.kind in "iu" or is_float(source)))
+    return site.Not(
+        site.Equal(site.cast(x, np.float32) if source.name in _SMALL_INTEGERS else x, 0)
+    )
 
 
 @rewrite("And", "Or", "Xor", "Not", "Cast", words="write {} as a Where that chooses numbers")
@@ -84,7 +89,7 @@ def logic_by_where(site: Site) -> Tensor:
     a, dtype = site.input(0), site.dtype(site.output())
     require(site.dtype(a) == np.bool_)
     if site.op == "Cast":
-        require(dtype in (np.int32, np.int64, np.float32, *_HALVES))
+        require(dtype in (np.int32, np.int64, np.float32) or is_narrow_float(dtype))
         return site.Where(a, site.constant(1, dtype), 0)
     if site.op == "Not":
         return site.narrowed(site.Where(a, site.constant(0, np.int32), 1), dtype)

@@ -189,3 +189,15 @@ def test_what_the_real_parser_and_builder_refuse_is_rewritten(rtx, name, nodes):
     assert (report.verdict, len(report.workaround.nodes)) == ("fails", nodes)
     onnx.checker.check_model(report.workaround.model, full_check=True)
     assert not json.loads(report.to_json())["workaround"]["options"]
+
+
+def test_a_form_whose_own_nodes_fail_is_rewritten_in_turn():
+    def refuse_otherwise():
+        raise RuntimeError("no such kernel")
+
+    graph = "(float[2, 3, 4] x) => (float[2, 3, 4] y) { y = HardSwish(x) }"
+    behind = AtEach(is_op("HardSigmoid"), refuse_otherwise)
+    target = Compiled(AtEach(is_op("HardSwish"), targets.refuse, base=behind))
+    report = tb.bisect(parse(graph, 18), X, target=target, **QUICK)
+    assert "by which ONNX defines it; then " in text(report)
+    assert_works(report, X)

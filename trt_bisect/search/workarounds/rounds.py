@@ -96,7 +96,7 @@ class _Search:
             if shown is Shown.NO_BETTER:
                 unexplained.append(change)
         # A second fault can look just like the first. And no rewrite reaches into a function.
-        return any(map(self._go_behind, [*unexplained[:1], *self._inlining()]))
+        return any(map(self._go_behind, [*unexplained[:1], *self._inlining(), *self._halfway()]))
 
     def changing_profile(self) -> bool:
         dynamic = [each for each in self._faults if each.evidence.needs_dynamic_shape]
@@ -154,6 +154,12 @@ class _Search:
         }
         if forms:
             yield Change(rewritten=forms)
+
+    def _halfway(self) -> Iterator[Change]:
+        """If some faults have no change that works, but each has one that gets further."""
+        each = [self._first.get(x.fault) or x.halfway for x in self._candidates]
+        if all(each) and len(self._first) < len(each):
+            yield _joined(filter(None, each))
 
     def _changed(self, change: Change) -> Changed:
         return apply(change, self._oracle, self._known, self._graph.model)

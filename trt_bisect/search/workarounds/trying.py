@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.match import counterparts
+from trt_bisect.judge.failures import got_further, same_failure
 from trt_bisect.rewrites import Known
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce import in_runs
@@ -43,6 +44,8 @@ class Candidates:
         self.fault, self.places, self._known, self._give_up = fault, places, known, give_up
         self.needed_marks: set[str] = set()
         """Those without which even a subgraph goes wrong."""
+        self.halfway: Change | None = None
+        """The first rewrite whose own nodes fail in another way, which a second may mend."""
         cutter = fault.cutter
         self._near = cutter.around(fault.nodes, _RADIUS, cutter.whole.nodes.difference(faulty))
 
@@ -60,6 +63,8 @@ class Candidates:
                 continue
             if build and not self._works(change, build):
                 self._give_up(change)
+                if not self.halfway and change.rewritten and self._fails_otherwise(build):
+                    self.halfway = self._at_each_place(change)
                 continue
             kept[kind] += 1
             spare = each_mark(change, fault.cutter.graph.producer) if self._surroundings else []
@@ -110,6 +115,12 @@ class Candidates:
             if outcome.failure or self._original.first_wrong(outcome, samples) is not None:
                 return False
         return True
+
+    def _fails_otherwise(self, build: Build) -> bool:
+        before, now = self.fault.trial.failure, build.so_far and build.so_far.failure
+        if not before or not now or got_further(before, now):
+            return False
+        return not same_failure(before, now, self.fault.oracle.trials.names)
 
     def _at_each_place(self, change: Change) -> Change:
         graph, culprit = self.fault.cutter.graph, self.fault.culprit

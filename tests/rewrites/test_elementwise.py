@@ -66,6 +66,13 @@ def test_mod(rng):
     return Drawn("Mod", operands, {"fmod": pick(rng, 0, 1)}, pick(rng, 11, 13))
 
 
+@checks(elementwise.mod_from_fmod)
+def test_float_mod(rng):
+    x = with_edges(rng, random_shape(rng), edges=(*EDGES, 6e4))
+    y = with_edges(rng, x.shape[-1:], x.dtype)
+    return Drawn("Mod", [fed(rng, x), pick(rng, y, Weight(y))], opset=28, by_evaluator=True)
+
+
 @checks(elementwise.as_comparisons, elementwise.round_with_floor)
 def test_unary_ops(rng):
     op, opset = pick(rng, "IsNaN", "IsInf", "Sign", "Round"), pick(rng, 11, 13, 22)
@@ -73,12 +80,3 @@ def test_unary_ops(rng):
     x = with_edges(rng, random_shape(rng, 0), "f4" if opset < 20 else None)
     x = small_integers(rng, x.shape, "i4", 2) if op == "Sign" and rng.random() < 0.3 else x
     return Drawn(op, [fed(rng, x)], signs if op == "IsInf" else {}, opset)
-
-
-@checks(elementwise.bitwise_as_arithmetic)
-def test_bitwise_ops(rng):
-    op, shape = pick(rng, "And", "Or", "Xor", "Not"), random_shape(rng)
-    dtype, limit = pick(rng, ("i4", 2**31), ("i8", 2**63), ("i8", 9))
-    x, y = small_integers(rng, shape, dtype, limit), small_integers(rng, shape[1:], dtype, limit)
-    operands = [fed(rng, x), pick(rng, y, Weight(y))]
-    return Drawn(f"Bitwise{op}", operands[: 1 if op == "Not" else 2], opset=18)

@@ -47,6 +47,14 @@ def test_norms_by_channel(rng):
     return Drawn(op, operands, {"epsilon": pick(rng, 1e-3, 0.1)}, pick(rng, 11, 15, 22))
 
 
+@checks(normalisations.batch_norm_in_training)
+def test_batch_norm_in_training(rng):
+    x = floats(rng, rng.integers(2, 5, pick(rng, 2, 3, 4)))
+    operands = [fed(rng, x), *weights(rng, x.shape[1], x.dtype, 4)]
+    settings = {"training_mode": 1, "momentum": pick(rng, None, 0.3), "epsilon": 1e-2}
+    return Drawn("BatchNormalization", operands, settings, pick(rng, 15, 22), 3, by_evaluator=True)
+
+
 @checks(normalisations.mean_variance_norm_spelled_out)
 def test_mean_variance_norm(rng):
     x, axes = floats(rng, rng.integers(3, 5, 4)), pick(rng, None, [2, 3], [1, 2, 3])

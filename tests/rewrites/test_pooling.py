@@ -1,6 +1,8 @@
+import pytest
+
 from tests.models import normal
 from tests.rewrites.draws import Drawn, Fed, fed, floats, pick
-from tests.rewrites.harness import applies, checks
+from tests.rewrites.harness import applies, assert_holds, checks
 from trt_bisect.rewrites.ops import pooling
 
 
@@ -34,6 +36,13 @@ def test_global_pools(rng):
     x = floats(rng, [pick(rng, 0, 1, 2), *rng.integers(1, 5, pick(rng, 2, 3, 4))])
     settings = {"p": pick(rng, None, 1, 3) if op == "GlobalLpPool" else None}
     return Drawn(op, [fed(rng, x)], settings, pick(rng, 11, 13, 18))
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("form", [pooling.average_pool_as_conv, pooling.pool_as_slices])
+def test_same_padding_counts_the_dilations(form, auto_pad):
+    settings = {"kernel_shape": [3], "strides": [2], "dilations": [2], "auto_pad": auto_pad}
+    assert_holds(form, Drawn("AveragePool", [normal(1, 2, 6)], settings, 22, by_evaluator=True))
 
 
 def test_same_padding_is_left_alone_where_runtimes_differ_on_it():

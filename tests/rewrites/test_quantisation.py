@@ -70,7 +70,7 @@ def test_products(rng):
     each = () if is_conv else pick(rng, (), (2,))
     a_zero, b_zero = (integers(rng, shape, "u1") // 8 for shape in ((), each))
     a, b = fed(rng, a, [0]), Weight(b) if given is Weight else fed(rng, b, [is_conv])
-    settings, opset = {"pads": [1, 0]} if is_conv else {}, pick(rng, 11, 21)
+    settings, opset = {"pads": [1, 0]} if is_conv else {}, pick(rng, 10, 11, 21)
     if pick(rng, 0, 1):
         operands = [a, b, a_zero, given(b_zero)][: pick(rng, 2, 4, 4)]
         return Drawn("ConvInteger" if is_conv else "MatMulInteger", operands, settings, opset)

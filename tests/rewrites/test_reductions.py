@@ -51,12 +51,3 @@ def test_variadic_ops(rng):
     shapes = [shape, *(shape[rng.integers(3) :] for _ in range(rng.integers(4)))]
     operands = [fed(rng, floats(rng, each, dtype)) for each in shapes]
     return Drawn(pick(rng, "Sum", "Mean", "Max", "Min"), operands, opset=pick(rng, 11, 13))
-
-
-@checks(reductions.cumsum_by_doubling, reductions.cumsum_under_mask)
-def test_cumsum(rng):
-    x = (floats(rng, random_shape(rng)) * 4).astype(pick(rng, "f4", "f2", "i4", "i8"))
-    axis = Weight(int(rng.integers(-x.ndim, x.ndim)))
-    settings = {"exclusive": pick(rng, 0, 1), "reverse": pick(rng, 0, 1)}
-    opset = 14 if x.dtype == "f2" else pick(rng, 11, 14)
-    return Drawn("CumSum", [fed(rng, x), axis], settings, opset)

@@ -5,7 +5,7 @@ import pytest
 from tests.models import normal, parse
 from tests.rewrites.harness import known_of, run
 from trt_bisect.graph import edit
-from trt_bisect.rewrites import rewritten
+from trt_bisect.rewrites import Rewrite, rewritten
 from trt_bisect.rewrites.ops import axes, barriers, layout, normalisations, types
 
 FEEDS = {"x": normal(3, 4, 2), "unused": np.int64([1]), "bias": normal(2)}
@@ -48,6 +48,13 @@ def test_inputs_and_outputs_keep_their_names_types_and_order(model):
 
 def test_a_missing_node_or_a_rewrite_that_does_not_apply_changes_nothing(model):
     assert rewritten(model, dict.fromkeys(("Y", "Z"), axes.axis_to_end), known_of(model)) == model
+
+
+def test_a_form_with_a_bug_is_logged_and_does_not_apply(model, caplog):
+    broken = Rewrite("broken", (), "break {}", lambda site: site.inputs[9])
+    assert rewritten(model, {"S": broken}, known_of(model)) == model
+    assert [each.exc_info[0] for each in caplog.records] == [IndexError]
+    caplog.clear()
 
 
 def test_a_node_can_be_rewritten_again(model):

@@ -5,9 +5,11 @@ from types import ModuleType
 from trt_bisect.rewrites.ops import (
     axes,
     barriers,
+    bits,
     bodies,
     einsum,
     elementwise,
+    fourier,
     gathers,
     grid_sample,
     layout,
@@ -21,10 +23,14 @@ from trt_bisect.rewrites.ops import (
     ranges,
     recurrent,
     reductions,
+    regions,
     resize,
+    scans,
     scatters,
     sorting,
     types,
+    unpooling,
+    warps,
 )
 from trt_bisect.rewrites.rewrite import Rewrite
 
@@ -34,9 +40,9 @@ def _defined_in(*modules: ModuleType) -> list[Rewrite]:
 
 
 REWRITES = _defined_in(
-    *(operands, ranges, axes, types, quantisation, elementwise, reductions, normalisations),
-    *(products, einsum, pooling, resize, grid_sample, gathers, scatters, layout, pads, masks),
-    *(sorting, recurrent, bodies),
+    *(operands, ranges, axes, types, quantisation, elementwise, bits, reductions, scans),
+    *(normalisations, products, einsum, fourier, pooling, unpooling, resize, grid_sample, warps),
+    *(regions, gathers, scatters, layout, pads, masks, sorting, recurrent, bodies),
 )
 BARRIERS = _defined_in(barriers)
 """These keep the node, and put nodes after it that a compiler may not fuse through."""

@@ -1,5 +1,6 @@
 """What a rewrite is, and how its nodes take the place of the user's."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -12,6 +13,8 @@ from trt_bisect.graph import edit, patch, rewire, walk
 from trt_bisect.rewrites.facts import DoesNotApply, Known
 from trt_bisect.rewrites.site import Site, Tensor, require
 from trt_bisect.tensors import is_float
+
+logger = logging.getLogger(__name__)
 
 # Gives a tensor for each of the node's outputs. None will do for one that it leaves out.
 Form: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
@@ -42,6 +45,9 @@ class Rewrite:
             results = self.form(site)
             return _exported(site, [results] if isinstance(results, gs.Tensor) else results)
         except DoesNotApply:
+            return None
+        except Exception:  # A bug in one form must not cost the user the others.
+            logger.warning("The rewrite %s failed on %r.", self.name, node.name, exc_info=True)
             return None
 
 

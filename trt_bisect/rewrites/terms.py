@@ -121,3 +121,17 @@ def limits(dtype: Any) -> tuple[Any, Any]:
         return int(whole.min), int(whole.max)
     real = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     return float(real.min), float(real.max)
+
+
+def wrapped(site: Site, x: Tensor, dtype: Any) -> Tensor:
+    """Wider integers, brought into the range of that type as an overflow would."""
+    low, high = limits(dtype)
+    rest = site.Mod(site.Sub(x, low) if low else x, high - low + 1)
+    return site.Add(rest, low) if low else rest
+
+
+def rounded_by_floor(x: Term) -> Term:
+    """Halves go to the even side. It needs no Round or Equal, which opset 10 lacks for floats."""
+    low = x.Floor()
+    rest, is_odd = x - low, (low * 0.5).Floor() * 2 < low
+    return (rest > 0.5).Or((rest < 0.5).Not().And(is_odd)).Where(low + 1, low)

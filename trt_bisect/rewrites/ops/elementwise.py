@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.site import Site, Tensor, require
-from trt_bisect.rewrites.terms import Term, has_floats, wide
+from trt_bisect.rewrites.terms import Term, has_floats, rounded_by_floor, wide
 
 
 @rewrite("Softplus", "Mish", words="compute the softplus in {} as max(x, 0) + log1p(exp(-abs(x)))")
@@ -72,9 +72,14 @@ def mod_as_division(site: Site) -> Tensor:
     x, y = (Term(site, each) for each in site.inputs)
     require(site.dtype(x.tensor).kind == "i")  # In floats, a large quotient loses the remainder.
     rest = x - x / y * y
-    if site.setting("fmod"):
-        return rest.tensor
-    return (rest < 0).And(y > 0).Or((rest > 0).And(y < 0)).Where(rest + y, rest).tensor
+    return (rest if site.setting("fmod") else _with_sign_of(y, rest)).tensor
+
+
+@rewrite("Mod", words="give {} fmod=1, and add the divisor where the signs differ")
+def mod_from_fmod(site: Site) -> Tensor:
+    require(has_floats(site, site.input(0)) and not site.setting("fmod"))
+    x, y = (wide(site, each) for each in site.inputs)
+    return _with_sign_of(y, x.Mod(y, fmod=1)).like(site.input(0))
 
 
 @rewrite("IsNaN", "IsInf", "Sign", words="write {} as comparisons")
@@ -93,29 +98,12 @@ def as_comparisons(site: Site) -> Tensor:
 
 @rewrite("Round", words="write {} with Floor, taking halves to the even side")
 def round_with_floor(site: Site) -> Tensor:
-    x = wide(site, site.input(0))
-    low = x.Floor()
-    rest, is_odd = x - low, (low * 0.5).Floor() * 2 < low
-    return (rest > 0.5).Or(rest.Equal(0.5).And(is_odd)).Where(low + 1, low).like(site.input(0))
+    return rounded_by_floor(wide(site, site.input(0))).like(site.input(0))
 
 
-@rewrite("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", words="write {} as arithmetic")
-def bitwise_as_arithmetic(site: Site) -> Tensor:
-    dtype = site.dtype(site.input(0))
-    require(dtype in (np.int32, np.int64))
-    if site.op == "BitwiseNot":
-        return site.Sub(-1, site.input(0))
-    places = np.left_shift(1, np.arange(8 * dtype.itemsize, dtype=dtype))  # The last is negative.
-    bits = []
-    for each in site.inputs:
-        x = Term(site, each).Unsqueeze(axes=[site.rank(each)])
-        shifted = (x < 0).Where(-1 - x, x) / places
-        bits.append((shifted / 2 * 2 < shifted).Xor(x < 0))
-    result = Term(site, site.add(site.op.removeprefix("Bitwise"), *(x.tensor for x in bits)))
-    y, width, last = result.to(dtype) * places, len(places), [site.rank(result.tensor) - 1]
-    while width := width // 2:  # ReduceSum may add integers as floats.
-        y = y.Slice([0], [width], last) + y.Slice([width], [2 * width], last)
-    return y.Squeeze(axes=last).tensor
+def _with_sign_of(divisor: Term, rest: Term) -> Term:
+    differs = (rest < 0).And(divisor > 0).Or((rest > 0).And(divisor < 0))
+    return differs.Where(rest + divisor, rest)
 
 
 def _clip_operands(site: Site) -> tuple[Term, Any, Any]:

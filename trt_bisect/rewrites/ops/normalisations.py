@@ -74,6 +74,22 @@ def batch_norm_spelled_out(site: Site) -> Tensor:
     return ((x - mean) * factor + bias).like(site.input(0))
 
 
+@rewrite("BatchNormalization", words="compute the batch's statistics for {} with ReduceMean")
+def batch_norm_in_training(site: Site) -> Sequence[Tensor]:
+    require(site.setting("training_mode"))
+    x = wide(site, site.input(0))
+    scale, bias, *running = (Term(site, each).to(site.dtype(x.tensor)) for each in site.inputs[1:])
+    axes, kept = [0, *range(2, site.rank(x.tensor))], site.setting("momentum")
+    mean = x.ReduceMean(axes=axes, keepdims=0)
+    centred = x - by_channel(mean)
+    variance = (centred * centred).ReduceMean(axes=axes, keepdims=0)
+    factor = scale / (variance + site.setting("epsilon")).Sqrt()
+    y = centred * by_channel(factor) + by_channel(bias)
+    pairs = zip(running, (mean, variance), strict=True)
+    updated = ((old * kept + new * (1 - kept)).like(site.input(3)) for old, new in pairs)
+    return [y.like(site.input(0)), *updated]
+
+
 @rewrite("MeanVarianceNormalization", words=_SPELL)
 def mean_variance_norm_spelled_out(site: Site) -> Tensor:
     x, axes = wide(site, site.input(0)), site.setting("axes")

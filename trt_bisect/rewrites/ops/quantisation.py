@@ -14,7 +14,7 @@ import numpy as np
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import scalar
 from trt_bisect.rewrites.site import Site, Tensor, require
-from trt_bisect.rewrites.terms import EXACT_IN_FLOAT, Term, limits
+from trt_bisect.rewrites.terms import EXACT_IN_FLOAT, Term, limits, rounded_by_floor
 from trt_bisect.tensors import FP16_MAX, is_narrow_float
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
@@ -121,9 +121,9 @@ def _dynamic(site: Site, x: Tensor) -> list[Tensor]:
 def _quantised(site: Site, steps: Tensor, zero: Tensor | None, dtype: np.dtype[Any]) -> Tensor:
     low, high = limits(dtype)
     if "int" in dtype.name:
-        whole = site.Round(steps)
+        whole = _rounded(site, steps)
         whole = whole if _is_zero(site, zero) else site.Add(whole, zero)
-        return site.narrowed(site.Clip(whole, low, high), dtype)
+        return site.narrowed(site.Clip(whole, min=float(low), max=float(high)), dtype)
     require(dtype in _FP8 and site.setting("saturate") and _is_zero(site, zero))
     # TensorRT has no Cast to FP8, so round to the spacing of the value's binade. Where Log errs
     # next to a power of two, both spacings give that power.
@@ -156,13 +156,18 @@ def _exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
     op = "Conv" if is_conv else "MatMul"
     # Winograd's kernels are not exact even on integers, hence the Round.
     terms = [
-        (site.Round(site.add(op, x, y, **site.attributes)), m * n)
+        (_rounded(site, site.add(op, x, y, **site.attributes)), m * n)
         for x, m in left
         for y, n in right
     ]
     if len(terms) == 1:
         return terms[0][0]
     return reduce(site.Add, (site.Mul(site.cast(x, np.int32), weight) for x, weight in terms))
+
+
+def _rounded(site: Site, x: Tensor) -> Tensor:
+    """The quantised ops came in opset 10, and Round in 11."""
+    return site.Round(x) if site.opset >= 11 else rounded_by_floor(Term(site, x)).tensor
 
 
 def _is_zero(site: Site, zero: Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-"""Restate Range in scalars and in integers."""
+"""Restate Range in scalars, in FP32 and in integers."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import positions, scalar
 from trt_bisect.rewrites.site import Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, wide
+from trt_bisect.tensors import is_narrow_float
 
 # Multiples of it are exact, so a quotient is whole only where it should be.
 _FINEST_STEP = 2**-4
@@ -17,6 +18,13 @@ _FINEST_STEP = 2**-4
 def range_of_scalars(site: Site) -> Sequence[Tensor]:
     require(any(map(site.rank, site.inputs)))
     return site.again(*(scalar(site, each) for each in site.inputs))
+
+
+@rewrite("Range", words="compute {} in FP32, between Casts")
+def range_in_fp32(site: Site) -> Tensor:
+    require(is_narrow_float(site.dtype(site.input(0))) and site.setting("stash_type", 1) == 1)
+    start, limit, delta = (wide(site, scalar(site, each)) for each in site.inputs)
+    return start.Range(limit, delta).like(site.input(0))
 
 
 @rewrite("Range", words="count {} in integers, then multiply by the step and add the start")

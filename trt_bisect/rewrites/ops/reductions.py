@@ -7,7 +7,6 @@ import numpy as np
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import (
     REDUCTIONS,
-    float_positions,
     lengths,
     product,
     reduced_axes,
@@ -86,37 +85,6 @@ def variadic_in_pairs(site: Site) -> Tensor:
     return (total / len(site.inputs) if site.op == "Mean" else total).like(site.input(0))
 
 
-@rewrite("CumSum", words="write {} as sums of copies shifted by 1, 2, 4 and so on")
-def cumsum_by_doubling(site: Site) -> Tensor:
-    x, rank = wide(site, site.input(0)), site.rank(site.input(0))
-    axis, is_reversed = _summed_axis(site), site.setting("reverse")
-    length = site.size(x.tensor, axis)
-    require(length > 1)
-
-    def shifted(y: Term, by: int) -> Term:
-        pads = [by * (slot == axis + rank * is_reversed) for slot in range(2 * rank)]
-        start = by * is_reversed
-        return y.Pad(pads).Slice([start], [start + length], [axis])
-
-    x = shifted(x, 1) if site.setting("exclusive") else x
-    for step in range((length - 1).bit_length()):
-        x += shifted(x, 2**step)
-    return x.like(site.input(0))
-
-
-@rewrite("CumSum", words="write {} as a ReduceSum under a triangular mask")
-def cumsum_under_mask(site: Site) -> Tensor:
-    x, axis = wide(site, site.input(0)), _summed_axis(site)
-    require(site.shape(x.tensor)[axis] is None)  # Doubling costs less, but needs the length.
-    at, ones = float_positions(x.length(axis)), site.rank(x.tensor) - axis - 1
-    ahead = at - at.Unsqueeze(axes=[1])
-    ahead = ahead.Unsqueeze(axes=list(range(2, 2 + ones))) if ones else ahead
-    limit = 0 if site.setting("exclusive") else 1
-    mask = ahead > -limit if site.setting("reverse") else ahead < limit
-    terms = mask.Where(x.Unsqueeze(axes=[axis]), 0)
-    return terms.ReduceSum(axes=[axis + 1], keepdims=0).like(site.input(0))
-
-
 def _float_operand(site: Site) -> Term:
     require(has_floats(site, site.input(0)))
     return wide(site, site.input(0))
@@ -125,7 +93,3 @@ def _float_operand(site: Site) -> Term:
 def _finished(site: Site, kept: Term) -> Tensor:
     y = kept if site.setting("keepdims") else kept.Squeeze(axes=reduced_axes(site))
     return y.like(site.input(0))
-
-
-def _summed_axis(site: Site) -> int:
-    return int(site.value(site.input(1)).item()) % site.rank(site.input(0))

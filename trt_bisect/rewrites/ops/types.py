@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from trt_bisect.graph import walk
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.site import Site, Tensor, require
-from trt_bisect.rewrites.terms import COMPARISONS, EXACT_IN_FLOAT, limits
+from trt_bisect.rewrites.terms import COMPARISONS, EXACT_IN_FLOAT, limits, wrapped
 from trt_bisect.tensors import is_float, is_narrow_float
 
 _EXACT_IN_TF32 = 2**11
@@ -71,7 +71,7 @@ def cast_through_integer(site: Site) -> Tensor:
     require(target.name in _SMALL_INTEGERS)
     wide = site.cast(x, np.int64 if target == np.uint32 else np.int32)
     fits = np.can_cast(site.dtype(x), target)
-    return site.narrowed(wide if fits else _wrapped(site, wide, target), target)
+    return site.narrowed(wide if fits else wrapped(site, wide, target), target)
 
 
 @rewrite("Cast", words="write {} as a comparison with zero")
@@ -120,7 +120,7 @@ def _widened(site: Site, wide: Any) -> list[Tensor]:
     ]
     results = site.again(*operands)
     if site.op in _WRAPPING:
-        results[0] = _wrapped(site, results[0], dtype)
+        results[0] = wrapped(site, results[0], dtype)
     elif site.op in ("ReduceMax", "ReduceMin") and not all(site.shape(site.input(0))):
         # Of no elements at all, they give the limit of the type.
         require(dtype.itemsize <= 2 or np.dtype(wide).kind == "i")
@@ -130,12 +130,6 @@ def _widened(site: Site, wide: Any) -> list[Tensor]:
         site.narrowed(each, dtype) if _is_data(site, site.schema.outputs, slot) else each
         for slot, each in enumerate(results)
     ]
-
-
-def _wrapped(site: Site, x: Tensor, dtype: Any) -> Tensor:
-    low, high = limits(dtype)
-    rest = site.Mod(site.Sub(x, low) if low else x, high - low + 1)
-    return site.Add(rest, low) if low else rest
 
 
 def _largest(site: Site, x: Tensor) -> float:

@@ -168,7 +168,7 @@ def tf32(model, inputs, profile):
     return healthy(model, inputs, profile)
 
 
-def fp16(model, inputs, profile):
+def fp16(model, inputs, profile, spared=()):
     """Holds every FP32 tensor in FP16, as the FP16 builder flag may."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     floats = {each.name for each in graph.initializer if each.data_type == TensorProto.FLOAT}
@@ -183,7 +183,7 @@ def fp16(model, inputs, profile):
         # As an output, ONNX Runtime cannot fold the pair away.
         model.graph.output.append(helper.make_tensor_value_info(half, TensorProto.FLOAT16, None))
 
-    for node in model.graph.node:
+    for node in (each for each in model.graph.node if each.name not in spared):
         for names, is_input in ((node.input, True), (node.output, False)):
             for slot, name in enumerate(names):
                 if name in floats:
@@ -253,3 +253,29 @@ class AtEach:
 
 def is_op(*ops):
     return lambda node, *_: node.op_type in ops
+
+
+@dataclass(frozen=True)
+class WithFp16Flag(Backend):
+    """Holds what each node reads and writes in FP16, but for the nodes that are named."""
+
+    fp32_nodes: tuple = ()
+
+    def _start(self, worker):
+        names = tuple(self.fp32_nodes)
+        return Capabilities("a flag", "fp16", has_layer_precision=True, fp32_nodes=names)
+
+    def _build(self, job, enter):
+        model, profile = job.as_given(), job.profiles[0] if job.profiles else None
+        return lambda sample, timed: timed(
+            lambda: fp16(onnx.ModelProto.FromString(model), sample, profile, self.fp32_nodes)
+        )
+
+
+@dataclass(frozen=True)
+class BuildsOnly(Backend):
+    def _start(self, worker):
+        return Capabilities("a builder", cannot_run="it has no device")
+
+    def _build(self, job, enter):
+        return None

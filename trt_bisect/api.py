@@ -24,6 +24,7 @@ from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
+from trt_bisect.loading.original import load_original
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
 from trt_bisect.pipeline import search
@@ -61,6 +62,8 @@ def bisect(
     atol: float | None = None,
     rtol: float | None = None,
     accept: Callable[[Tensors, Tensors], object] | None = None,
+    accept_all: Callable[[list[Tensors], list[Tensors]], object] | None = None,
+    original: ModelSource | None = None,
     shrink_nodes: bool = True,
     shrink_tensors: bool = True,
     workaround: bool = True,
@@ -79,7 +82,8 @@ def bisect(
     Args:
         model: A path, bytes or an `onnx.ModelProto`. It is never changed.
         inputs: Arrays or tensors by input name, a lone one, a file or a test_data_set folder, or
-            a list of such samples. When absent, seeded data is made, all over the profile.
+            a list, iterable or folder of such samples.
+            When absent, seeded data is made, all over the profile.
         profile: `{input: (min, opt, max)}`, or a list of such profiles.
         target: A backend, or a function `(model, inputs, profile) -> outputs by name`.
             Default: `TensorRT()`.
@@ -89,6 +93,9 @@ def bisect(
             your cache folder, unless the target calls a function of yours. None: no cache.
         atol, rtol: Your own tolerance. Rounding beyond it gives the verdict "rounding".
         accept: The same, as a function `(expected, actual) -> bool` of outputs by name.
+        accept_all: The same for a validation set. It gets two lists with a dict for each sample,
+            and returns a bool, or a bool and a figure for the report.
+        original: The model that this one was converted or quantised from, to compare with too.
         shrink_nodes: Remove nodes from each reproducer until none can go.
         shrink_tensors: Make its dimensions, weights and profile smaller.
         workaround: Look for a change with which the whole model agrees.
@@ -110,9 +117,10 @@ def bisect(
         progress,
         cache,
         Budget(max_seconds, max_builds),
-        Tolerance(atol, rtol, accept),
+        Tolerance(atol, rtol, accept, accept_all),
         MemoryLimit(max_marked_bytes),
         Workers(workers, executor),
+        original=original,
     )
     return _search(model, inputs, profile, target, reference, plan)
 
@@ -254,6 +262,7 @@ class _Plan:
     memory: MemoryLimit = field(default_factory=MemoryLimit)
     crew: Workers = field(default_factory=Workers)
     saved: Record | None = None
+    original: ModelSource | None = None
 
 
 def _search(
@@ -277,6 +286,9 @@ def _search(
         tested.start()
         first.start()
         case = load_case(model, inputs, profile)
+        if plan.original is not None:
+            source = load_original(plan.original, case.graph).model
+            case = replace(case, original=Graph(files.enter_context(spilled(source))))
         backend._check_model(case.graph.model, lambda: tested.capabilities)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if crew.executor is None:  # Another machine could not read the file.

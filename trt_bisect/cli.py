@@ -80,7 +80,7 @@ def _run(args: argparse.Namespace) -> Report:
         profile=building.profiles(args),
         target=building.target(args),
         progress=not args.verbose,
-        **_options(args, f"timeout cache max_marked_bytes atol rtol {steps}"),
+        **_options(args, f"timeout cache original max_marked_bytes atol rtol {steps}"),
     )
 
 

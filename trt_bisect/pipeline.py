@@ -1,5 +1,6 @@
 """The whole search. Each step is a folder in `search/`."""
 
+from trt_bisect.search.accuracy import measure_accuracy, repair
 from trt_bisect.search.check import check
 from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
@@ -26,8 +27,8 @@ def search(session: Session) -> Result:
 
 
 def _steps(session: Session, findings: Findings) -> None:
-    if not (whole := _find_faults(session, findings)):
-        return
+    whole = _find_faults(session, findings)
+    goal = measure_accuracy(session, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
     for reducer in findings.reducers:
         with findings.extra_step("Reducing"):
@@ -35,6 +36,10 @@ def _steps(session: Session, findings: Findings) -> None:
         with findings.extra_step("Finishing the reproducer"):
             finish(reducer, _confirm_and_classify)
             reducer.keep(with_onset(reducer.best))
+    with findings.extra_step("The repair of accuracy"):
+        repair(goal, findings)
+    if whole is None:
+        return
     with findings.extra_step("The search for a workaround"):
         work_around(whole, findings, _find_faults)
     with findings.extra_step("The search for a fallback"):

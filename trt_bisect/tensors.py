@@ -16,6 +16,8 @@ Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FP16_MAX = 65504.0
+# More samples than this are a validation set: kept on disk, and not each judged in full.
+FEW_SAMPLES = 32
 _EVERY_FP16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 

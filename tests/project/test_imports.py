@@ -16,7 +16,16 @@ ORDERS = {
         *("trials", "backends", "loading", "rewrites", "graph", "machine", "tensors", "errors"),
     ],
     "trt_bisect.search": [
-        *("check", "locate", "workarounds", "classify", "confirm", "findings", "reduce"),
+        *(
+            "check",
+            "locate",
+            "accuracy",
+            "workarounds",
+            "classify",
+            "confirm",
+            "findings",
+            "reduce",
+        ),
         *("result", "fault", "oracle", "subgraph", "session"),
     ],
 }

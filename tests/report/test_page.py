@@ -65,7 +65,7 @@ def test_a_saved_report_in_a_browser(browser, report, tmp_path, scheme, ink):
     ]
     assert page.locator("h4").all_inner_texts() == [
         *("Error by layer", "The reproducer", "Where the wrong elements lie"),
-        *("Workaround", "This run"),
+        *("Workaround", "Before", "After", "This run"),
     ]
     assert page.locator(".chart circle title").count() == 4
     assert page.locator(".drawing .culprit text").last.text_content() == "out float32 4x8"

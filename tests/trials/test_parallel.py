@@ -128,7 +128,7 @@ def test_nodes_built_stay_few_and_a_second_call_builds_nothing(tmp_path):
     options = {"target": targets.fused("mul66", "add66"), "workers": 4, "cache": tmp_path}
     report = tb.bisect(residual_model(400), **options)
     assert report.culprit.name == "add66"
-    assert sum(report._counts.sizes) <= 8 * 400
+    assert sum(report._counts.sizes) <= 9 * 400  # One whole build is for the slowdown.
     assert tb.bisect(residual_model(400), **options).builds == 0
 
 

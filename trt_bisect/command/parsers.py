@@ -52,6 +52,11 @@ def run_parser() -> Parser:
         metavar="PATH",
         help="a new file for the patched model, or else a new folder for the model in parts",
     )
+    add(
+        "--original",
+        metavar="MODEL",
+        help="the model that this one was converted or quantised from",
+    )
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
     add("--max-marked-bytes", type=float, metavar="N", help="mark inner tensors in such batches")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
@@ -39,7 +40,14 @@ class Graph:
         return walk.op(self.nodes[index])
 
     def position(self, name: str) -> int:
-        return [node.name for node in self.nodes].index(name)
+        return self._positions[name]
+
+    def named(self, name: str) -> list[int]:
+        return [self._positions[name]] if name in self._positions else []
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {node.name: index for index, node in reversed(list(enumerate(self.nodes)))}
 
     def producers(self, tensors: Iterable[str]) -> list[int]:
         return [self.producer[name] for name in tensors if name in self.producer]

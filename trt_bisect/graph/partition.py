@@ -68,12 +68,12 @@ def feeds_of(part: Part, values: Mapping[str, Array]) -> Tensors:
 
 def admitting(part: Part, samples: Sequence[Tensors]) -> Part:
     """With its profile widened to take these inputs."""
-    profile = {}
+    profile, old = {}, part.profile or {}
     for value in part.model.graph.input:
-        if types.declared(value).size is None:
-            shapes = [each[value.name].shape for each in samples]
-            low, usual, high = (part.profile or {}).get(value.name, [shapes[0]] * 3)
-            profile[value.name] = profiles.spanning(usual, [low, high, *shapes])
+        if types.declared(value).size is None or value.name in old:
+            seen = [profiles.extent(value, each[value.name]) for each in samples]
+            low, usual, high = old.get(value.name, [seen[0]] * 3)
+            profile[value.name] = profiles.spanning(usual, [low, high, *seen])
     return replace(part, profile=profile or None)
 
 

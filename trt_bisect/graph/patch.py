@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trt_bisect.graph import edit, rewire
+from trt_bisect.graph import edit, external, rewire, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import TensorType
 from trt_bisect.tensors import Array
@@ -25,42 +26,100 @@ def drop_unused(model: ModelProto) -> None:
 
 
 def in_fp32(
-    model: ModelProto, names: Collection[str], known: Mapping[str, TensorType]
+    model: ModelProto,
+    names: Collection[str],
+    known: Mapping[str, TensorType],
+    weights: Mapping[str, Array] | None = None,
 ) -> ModelProto:
-    """Compute these nodes in FP32, with Cast nodes only where values enter and leave them."""
+    """Compute these nodes in FP32, with Cast nodes only where values enter and leave them.
+
+    `weights` are wider values for some of their operands.
+    """
     result, prefix = edit.copy(model), edit.unused_prefix(model, "fp32")
     graph = Graph(result)
     narrow = {name for name, kind in known.items() if kind.element in edit.NARROW_FLOATS}
-    wide: set[str] = set()
+    wide: dict[str, str] = {}
     nodes: list[NodeProto] = []
 
-    def cast(source: str, target: str, element: int) -> NodeProto:
-        return helper.make_node(
-            "Cast", [source], [target], f"{prefix}Cast_{len(nodes)}", to=element
-        )
+    def cast(source: str, target: str, element: int) -> None:
+        name = f"{prefix}Cast_{len(nodes)}"
+        nodes.append(helper.make_node("Cast", [source], [target], name, to=element))
 
     for node in graph.nodes:
         if node.name not in names:
+            if (
+                walk.op(node) == "Cast"
+                and node.input[0] in wide
+                and node.input[0] in graph.producer
+            ):
+                _read_without_cast(node, wide[node.input[0]])
             nodes.append(node)
             continue
-        for name in dict.fromkeys(node.input):
-            if name in narrow and name not in wide:
-                nodes.append(cast(name, prefix + name, TensorProto.FLOAT))
-                wide.add(name)
+        for name in (each for each in node.input if each in narrow and each not in wide):
+            wide[name] = prefix + name
+            if weights and name in weights:
+                _add_weight(result, wide[name], weights[name].astype(np.float32))
+            else:
+                cast(name, wide[name], TensorProto.FLOAT)
         results = [name for name in node.output if name in narrow]
-        wide.update(results)
+        source = known.get(node.input[0]) if walk.op(node) == "Cast" else None
+        if results and source and source.element in (TensorProto.FLOAT, *edit.NARROW_FLOATS):
+            # It would change nothing now, so it stays for the narrow readers alone.
+            wide[results[0]] = wide.get(node.input[0], node.input[0])
+            nodes.append(node)
+            continue
+        wide |= {name: prefix + name for name in results}
         for side in (node.input, node.output):
-            side[:] = [prefix + name if name in wide else name for name in side]
+            side[:] = [wide.get(name, name) for name in side]
         edit.widen_attributes(node)
         nodes.append(node)
         for name in results:
-            readers = (graph.nodes[index].name for index in graph.consumers.get(name, ()))
-            if name in graph.outputs or not all(reader in names for reader in readers):
-                nodes.append(cast(prefix + name, name, known[name].element))
+            cast(wide[name], name, known[name].element)
     del result.graph.node[:]
     result.graph.node.extend(nodes)
-    _keep_annotations(result, {name for node in nodes for name in node.output})
+    drop_unused(result)
     return result
+
+
+def unquantised(
+    model: ModelProto,
+    names: Collection[str],
+    known: Mapping[str, TensorType],
+    weights: Mapping[str, Array],
+) -> ModelProto:
+    """Let these DequantizeLinear nodes give what was quantised, or its value in `weights`."""
+    result, prefix = edit.copy(model), edit.unused_prefix(model, "unquantised")
+    graph = Graph(result)
+    for node in (each for each in graph.nodes if each.name in names):
+        name, op = node.output[0], "Identity"
+        if name in weights:
+            _add_weight(result, source := prefix + name, weights[name].astype(known[name].dtype))
+        else:
+            first = graph.nodes[graph.producer[node.input[0]]]
+            source, op = first.input[0], "Relu" if _starts_at_zero(graph, first, known) else op
+        node.CopyFrom(helper.make_node(op, [source], [name], node.name))
+    drop_unused(result)
+    return result
+
+
+def _starts_at_zero(graph: Graph, quantise: NodeProto, known: Mapping[str, TensorType]) -> bool:
+    """Quantisers drop a Relu before such a range, since the range does its work."""
+    kind, zero = known.get(quantise.output[0]), "".join(quantise.input[2:])
+    if not kind or kind.dtype.kind not in "iu" or (zero and zero not in graph.weights):
+        return False
+    point = external.to_array(graph.weights[zero]) if zero else 0
+    return bool(np.all(point == np.iinfo(kind.dtype).min))
+
+
+def _read_without_cast(cast: NodeProto, source: str) -> None:
+    cast.input[0] = source
+    if walk.attribute(cast, "to") == TensorProto.FLOAT:
+        cast.op_type = "Identity"
+        del cast.attribute[:]
+
+
+def _add_weight(model: ModelProto, name: str, value: Array) -> None:
+    model.graph.initializer.append(numpy_helper.from_array(value, name))
 
 
 def _keep_annotations(model: ModelProto, tensors: Collection[str]) -> None:

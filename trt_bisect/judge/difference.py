@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_bisect.tensors import Array, Shape, cast, is_float
+from trt_bisect.tensors import Array, Shape, Tensors, cast, is_float, is_narrow_float
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,20 @@ def gap(expected: Array, actual: Array) -> float:
 def relative_gap(expected: Array, actual: Array) -> float:
     size = gap(expected, actual)
     return size / (norm(expected) or 1.0) if size < math.inf else size
+
+
+def largest_relative_error(expected: Tensors, actual: Tensors) -> float:
+    """Of any output. For indices and flags, it is the share that differ."""
+    errors = [0.0]
+    for name in expected.keys() & actual.keys():
+        want, got = expected[name], actual[name]
+        if is_float(want.dtype) or want.shape != got.shape:
+            errors.append(
+                relative_gap(want, cast(got, np.float32) if is_narrow_float(got.dtype) else got)
+            )
+        elif want.size:
+            errors.append(float(np.mean(want != got)))
+    return max(errors)
 
 
 def describe(

@@ -1,20 +1,21 @@
 """Ask the reference for values. It always gets a widened model."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from trt_bisect.backends.base import STOOD_IN
 from trt_bisect.graph import cut, edit, types, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit, on_disk
-from trt_bisect.tensors import Array, Profile, Tensors, widened
+from trt_bisect.tensors import FEW_SAMPLES, Array, Profile, Tensors, cast, widened
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Build, Runner
 
 # The worker holds all of one run's outputs at once, and memory that it has not used before is slow.
 _PART_BYTES = 2**27
+_WIDEST = (TensorProto.INT64, TensorProto.DOUBLE)
 
 
 class ReferenceFailed(Exception):
@@ -33,6 +34,11 @@ class Reference:
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
         return self.results(self.submit(model, samples))
+
+    def run_many(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
+        """As `run_wide`, with only a few samples in memory at once."""
+        some = (samples[n : n + FEW_SAMPLES] for n in range(0, len(samples), FEW_SAMPLES))
+        return [result for each in some for result in self.run_wide(model, each)]
 
     def submit(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> Build:
         """The first half of `run_wide`. It starts at once if there are workers to spare."""
@@ -64,13 +70,16 @@ class Reference:
         finally:
             self.runner.timeout = before
 
-    def every_value(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
+    def every_value(
+        self, model: ModelProto, inputs: Mapping[str, Array], only: Iterable[str] | None = None
+    ) -> Tensors:
         """The inputs and every tensor that a node writes, if NumPy can hold it."""
-        known = types.infer(model, inputs)
+        known, only = types.infer(model, inputs), None if only is None else set(only)
         wanted = [
             name
             for node in model.graph.node
             for name in walk.writes(node)
+            if only is None or name in only
             if name not in known or known[name].element in types.PORTABLE_TYPES
         ]
         stated = {name: known[name].wide_bytes for name in wanted if name in known}
@@ -96,6 +105,11 @@ def _feeds_and_profiles(
 ) -> tuple[list[Tensors], list[Profile]]:
     """A reference gets no ranges, since a fault may depend on them."""
     feeds = [widened({v.name: each[v.name] for v in model.graph.input}) for each in samples]
+    # The original of a converted model may take a wider type.
+    wide = {
+        v.name: x.dtype for v in model.graph.input if (x := types.declared(v)).element in _WIDEST
+    }
+    feeds = [each | {name: cast(each[name], x) for name, x in wide.items()} for each in feeds]
     dynamic = [value.name for value in model.graph.input if types.declared(value).size is None]
     distinct = dict.fromkeys(tuple(each[name].shape for name in dynamic) for each in feeds)
     return feeds, [

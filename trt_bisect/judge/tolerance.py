@@ -1,6 +1,6 @@
 """How much rounding the user can ship."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -21,6 +21,7 @@ class Tolerance:
     atol: float | None = None
     rtol: float | None = None
     accept: Callable[[Tensors, Tensors], object] | None = None
+    accept_all: Callable[[list[Tensors], list[Tensors]], object] | None = None
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol"):
@@ -29,6 +30,8 @@ class Tolerance:
                 raise BisectError(f"{name} is {value!r}. Give a number that is 0 or more.")
         if self.accept is not None and not callable(self.accept):
             raise BisectError("accept must be a function (expected, actual) -> bool.")
+        if self.accept_all is not None and not callable(self.accept_all):
+            raise BisectError("accept_all must be a function of two lists, expected and actual.")
 
     @property
     def is_given(self) -> bool:
@@ -62,6 +65,35 @@ class Tolerance:
                 f"accept raised {error!r}. It is given two dicts of outputs, expected and actual."
             ) from error
         return None if accepted else "your accept function rejects the outputs"
+
+    def on_all(
+        self, expected: Sequence[Tensors], actual: Sequence[Tensors]
+    ) -> tuple[str | None, float | None]:
+        """How `accept_all` turns the outputs down, if it does, and any figure that it gives."""
+        if self.accept_all is None:
+            return None, None
+        own = [
+            widened({n: got[n] for n in want}) for want, got in zip(expected, actual, strict=True)
+        ]
+        copies = (
+            [{n: x.copy() for n, x in each.items()} for each in side] for side in (expected, own)
+        )
+        try:
+            answer, score = self.accept_all(*copies), None
+            if isinstance(answer, tuple):
+                answer, score = answer[0], float(answer[1])
+        except Exception as error:
+            raise BisectError(
+                f"accept_all raised {error!r}. It is given two lists, expected and actual, "
+                "with a dict of outputs for each sample."
+            ) from error
+        if np.asarray(answer).dtype.kind not in "biu":  # Any score but 0 would pass for a yes.
+            raise BisectError(
+                f"accept_all returned {answer!r:.80}. Return a bool, or (bool, figure)."
+            )
+        return None if np.asarray(
+            answer
+        ).all() else "your accept_all function rejects the outputs", score
 
 
 def _too_far(expected: Tensors, actual: Tensors) -> str | None:

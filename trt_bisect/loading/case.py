@@ -1,6 +1,6 @@
 """A model with inputs and profiles that are known to fit it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +23,15 @@ _SHAPES_SWEPT = 49
 @dataclass(frozen=True)
 class Case:
     graph: Graph
-    samples: list[Tensors]
+    samples: Sequence[Tensors]
+    """A list, if they are generated. A validation set gives new arrays each time."""
     profiles: list[Profile]
     """Empty for a static model."""
     notes: list[str]
     """What was assumed or converted, for the report."""
     is_generated: bool = False
+    original: Graph | None = None
+    """The model that this one was converted or quantised from."""
 
 
 def load_case(
@@ -37,6 +40,7 @@ def load_case(
     graph = _load_graph(model)
     notes: list[str] = []
     given = load_profiles(graph, profile)
+    samples: Sequence[Tensors]
     if inputs is None:
         samples = [generate(graph, each) for each in given or [{}]]
         notes.append("The inputs were generated from a fixed seed. Real ones may show more.")
@@ -87,7 +91,9 @@ def _usual_shapes(graph: Graph, profile: Profile) -> dict[str, Shape]:
     return {name: bounds[1] for name, bounds in shared if not ranged_by_value(graph.inputs[name])}
 
 
-def _follow(graph: Graph, recipe: Recipe, given: list[Profile], notes: list[str]) -> list[Tensors]:
+def _follow(
+    graph: Graph, recipe: Recipe, given: list[Profile], notes: list[str]
+) -> Sequence[Tensors]:
     at = (given[0] if given else {}) | share_named_dims(graph, _exactly(graph, recipe.shapes))
     values: dict[str, Any] = dict(recipe.files)
     if lacking := [name for name in graph.inputs if name not in values]:

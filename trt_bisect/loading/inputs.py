@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from trt_bisect.graph.types import declared
 from trt_bisect.loading.arrays import as_array
 from trt_bisect.loading.raw import from_raw
 from trt_bisect.loading.samples import is_path, named_samples, read_value
+from trt_bisect.loading.stored import kept
 from trt_bisect.tensors import (
     BFLOAT16,
     Array,
@@ -33,10 +34,12 @@ _SHORT.maxlist, _SHORT.maxstring = 20, 200
 
 def load_samples(
     graph: Graph, source: Any, shapes: Mapping[str, Shape], notes: list[str]
-) -> list[Tensors]:
+) -> Sequence[Tensors]:
     """`shapes` are for raw data, which has none of its own."""
     named = named_samples(_name_nested_lists(graph, source), graph.inputs)
-    return [_load_sample(graph, each, shapes, notes) for each in named]
+    if not (samples := kept(_load_sample(graph, each, shapes, notes) for each in named)):
+        raise BisectError("The list of inputs is empty. Give a sample, or None to make one.")
+    return samples
 
 
 def require_known(name: str, known: Collection[str], kind: str) -> None:

@@ -1,7 +1,8 @@
 """Turn inputs, in any form that people hold them, into samples of values by input name."""
 
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,18 +26,31 @@ class Recipe:
     files: Mapping[str, str]
 
 
-def named_samples(source: Any, names: Collection[str]) -> list[Mapping[str, Any]]:
+def named_samples(source: Any, names: Collection[str]) -> Iterator[Mapping[str, Any]]:
     """The values are not checked yet. Each is like an array, or raw bytes, or a file's path."""
-    listed = source if isinstance(source, list | tuple) else [source]
-    if not listed:
-        raise BisectError("The list of inputs is empty. Give a sample, or None to make one.")
-    if len(listed) == len(names) > 1 and not any(map(_holds_several, listed)):
+    listed = source if isinstance(source, list | tuple) or _yields_samples(source) else [source]
+    is_values = isinstance(listed, list | tuple) and len(listed) == len(names) > 1
+    if is_values and not any(map(_holds_several, listed)):
         listed = [listed]
-    samples = []
     for each in listed:
-        found = read_samples(Path(each), "input", names) if is_path(each) else [each]
-        samples += [_by_name(sample, names) for sample in found]
-    return samples
+        for file in _sample_files(Path(each), names) if is_path(each) else [None]:
+            found = read_samples(file, "input", names) if file else [each]
+            yield from (_by_name(sample, names) for sample in found)
+
+
+def _yields_samples(source: Any) -> bool:
+    """A generator or a data loader does. An array or a mapping is one sample."""
+    is_one = isinstance(source, Mapping | str | bytes | bytearray | memoryview)
+    return isinstance(source, Iterable) and not is_one and not hasattr(source, "shape")
+
+
+def _sample_files(path: Path, names: Collection[str]) -> list[Path]:
+    """Those of a folder that hold a sample each, with 2 before 10. Or else the path itself."""
+    suffixes = (".npz", ".npy") if len(names) == 1 else (".npz",)
+    if not path.is_dir() or any(path.glob("test_data_set_*")) or any(path.glob("input_*.pb")):
+        return [path]
+    files = (x for x in path.iterdir() if x.suffix.lower() in suffixes and x.name[0] != ".")
+    return sorted(files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), x.name)) or [path]
 
 
 def is_path(value: Any) -> bool:

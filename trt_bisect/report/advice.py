@@ -62,6 +62,8 @@ def for_fault(
 def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_shapes: bool) -> str:
     if step := reasons.of_result(result, target)[1]:
         return step
+    if result.verdict == "rounding" and result.fix:
+        return "Use the workaround below, or give a tolerance that accepts this error."
     if result.verdict == "rounding":
         part = (
             "nodes named below" if result.agreement and result.agreement.contributors else "model"

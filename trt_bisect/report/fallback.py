@@ -13,6 +13,7 @@ from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, edit, external, types
 from trt_bisect.graph.partition import Part, admitting, feeds_of, profiles_of
+from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.loading.inputs import load_samples
 from trt_bisect.report import words
 from trt_bisect.report.data import profiles_as_data
@@ -78,6 +79,11 @@ class Fallback:
                 "inputs": _dtypes(part.model.graph.input),
                 "outputs": _dtypes(part.model.graph.output),
                 "profile": profiles_as_data([part.profile or {}])[0],
+                "by_value": [
+                    x.name
+                    for x in part.model.graph.input
+                    if ranged_by_value(x) and x.name in (part.profile or ())
+                ],
             }
             for number, part in enumerate(self.parts, 1)
         ]

@@ -14,10 +14,11 @@ from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.report import causes, data, fallback, words, workaround
+from trt_bisect.report import accuracy, causes, data, fallback, words, workaround
 from trt_bisect.report.layers import Layer, TensorRecord, Values
 from trt_bisect.report.page import render
 from trt_bisect.report.page.before_and_after import before_and_after
+from trt_bisect.report.page.curves import curves
 from trt_bisect.report.page.figures import Figures, report_html
 from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
@@ -101,6 +102,7 @@ class Report:
                 result.fallback, case.graph, sides.backend, sides.target.name, sides.target.settings
             )
         self._before_and_after = before_and_after(result, case, sides.target.name)
+        self._curves = curves(result)
         self.hints = list(result.hints)
         self.builds, self._counts = sides.builds, sides.counts
         self.log = result.log
@@ -127,7 +129,9 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return report_html(self._story, self._figures, self.layers, self._before_and_after)
+        return report_html(
+            self._story, self._figures, self.layers, self._before_and_after, self._curves
+        )
 
     def save_html(self, file: str | os.PathLike[str]) -> Path:
         """Write what a notebook shows to a new file, which needs no network."""
@@ -270,12 +274,14 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "differences": list(map(asdict, result.agreement.differences))
             if result.agreement
             else [],
+            "accuracy": result.accuracy and accuracy.as_data(result.accuracy),
             "workaround": fix
             and {
                 "description": workaround.describe(fix),
                 "patches_model": fix.model is not None,
                 "nodes": list(fix.nodes),
                 "slowdown": fix.slowdown,
+                "repair": fix.repair and accuracy.repair_as_data(fix.repair),
                 "options": dict(fix.options),
                 "profiles": data.profiles_as_data(fix.profiles),
             },

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.loading.case import Case
-from trt_bisect.report import advice, causes, fallback, reasons, words, workaround
+from trt_bisect.report import accuracy, advice, causes, fallback, reasons, words, workaround
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
@@ -74,13 +74,16 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         for number, section in enumerate(sections, 1):
             section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))
     sections[0].paragraphs[:0] = [("Hint", hint) for hint in result.hints]
+    if result.accuracy:
+        at = len(sections[0].paragraphs) if result.diagnoses else 0
+        sections[0].paragraphs[at:at] = accuracy.paragraphs(result.accuracy, target)
     if result.skipped:
         sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))
     change = None
     if result.fix:
         change = workaround.describe(result.fix)
     elif result.fixes_tried:
-        change = workaround.describe_tried(result.fixes_tried)
+        change = workaround.describe_tried(result.fixes_tried, is_stopped=bool(result.stopped))
     notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
     facts = list(_facts(result, case, sides))
     parts = fallback.describe(result.fallback, target) if result.fallback else None
@@ -102,6 +105,8 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     headline = reasons.of_result(result, target)[0] or "The outputs agree, up to rounding."
     if agreement and result.verdict == "rounding":
         headline = f"The differences are only rounding, but {agreement.breach}."
+        if case.original:
+            headline = f"The model has lost accuracy against its original: {agreement.breach}."
     paragraphs = list(words.agreement(agreement)) if agreement and not agreement.is_all_nan else []
     ranges = (bounds for profile in case.profiles for bounds in profile.values())
     untried = not case.is_generated and any(low != high for low, _, high in ranges)

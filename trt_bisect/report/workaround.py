@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Backend
 from trt_bisect.graph import edit, external
-from trt_bisect.report import words
+from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.reproducer import as_given
@@ -68,17 +68,20 @@ def steps(changes: Sequence[Change]) -> str:
     return "; then ".join("; ".join(_changes(each, is_brief=False)) for each in changes)
 
 
-def describe_tried(tried: Sequence[Change]) -> str:
+def describe_tried(tried: Sequence[Change], *, is_stopped: bool) -> str:
     """There may be dozens of rewrites, so they are only counted."""
     each = [" and ".join(_changes(x)) for x in tried if not x.rewritten]
     if rewrites := [change for change in tried if change.rewritten]:
         nodes = _names({name for change in rewrites for name in change.rewritten})
         each.append(f"{len(rewrites)} other form{'s' * (len(rewrites) > 1)} of {nodes}")
-    return f"None found. These did not help: {'; '.join(dict.fromkeys(each))}."
+    when = " before the search stopped" if is_stopped else ""
+    return f"None found{when}. These did not help: {'; '.join(dict.fromkeys(each))}."
 
 
 def _what_was_shown(fix: Fix) -> Iterator[str]:
-    if fix.samples:
+    if fix.repair:
+        yield from accuracy.what_was_shown(fix, fix.repair)
+    elif fix.samples:
         shapes = words.shapes_of_each(fix.samples)
         yield f"With this change the whole model is right, tested at {shapes}."
     else:
@@ -108,6 +111,8 @@ def _changes(change: Change, *, is_brief: bool = True) -> Iterator[str]:
         yield f"mark {listed} as {'an output' if len(marks) == 1 else 'outputs'}"
     if change.widened:
         yield f"keep {_names(change.widened)} in FP32"
+    if change.unquantised:
+        yield f"remove the Q/DQ pairs that end in {_names(change.unquantised)}"
     if change.options:
         yield f"build with {', '.join(f'{key}={value!r}' for key, value in change.options.items())}"
     if change.is_static:

@@ -37,6 +37,12 @@ class Findings:
         return self._facts
 
     @property
+    def oracle(self) -> Oracle:
+        """For the sample that the search is about."""
+        assert self._oracle
+        return self._oracle
+
+    @property
     def reducers(self) -> list[Reducer]:
         """Those whose fault is confirmed in the user's model, by phase and then in graph order."""
         standing = (each for each in self._reducers if counts_against_model(each.best.evidence))
@@ -96,7 +102,8 @@ class Findings:
         result, faults = self._facts, [each.best.reportable for each in self.reducers]
         if stopped:
             result = replace(result, stopped=stopped)
-            if not faults and not result.diagnoses:
+            is_settled = result.diagnoses or (result.agreement and result.agreement.breach)
+            if not faults and not is_settled:
                 result, faults = replace(result, obstacle=Obstacle.STOPPED), self._unconfirmed()
         if recalled := self._session.target.recalled:
             result = result.noting(

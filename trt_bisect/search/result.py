@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto
 
@@ -88,6 +89,8 @@ class Change:
     marks: frozenset[str] = frozenset()
     widened: frozenset[str] = frozenset()
     """The nodes to keep in FP32."""
+    unquantised: frozenset[str] = frozenset()
+    """The DequantizeLinear nodes of the Q/DQ pairs to remove."""
     options: Options = field(default_factory=dict)
     split: tuple[Profile, ...] = ()
     is_static: bool = False
@@ -98,6 +101,7 @@ class Change:
             {**other.rewritten, **self.rewritten},
             self.marks | other.marks,
             self.widened | other.widened,
+            self.unquantised | other.unquantised,
             {**self.options, **other.options},
             self.split or other.split,
             self.is_static or other.is_static,
@@ -112,6 +116,45 @@ class Change:
     @property
     def changes_profile(self) -> bool:
         return bool(self.split) or self.is_static
+
+
+class Figure(NamedTuple):
+    """How good the outputs are, over all samples."""
+
+    error: float
+    """The largest relative error."""
+    score: float | None
+    """The user's own, from `accept_all`."""
+    breach: str | None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Against the original, if the user gave one."""
+
+    samples: int
+    before: Figure
+    is_emulated: bool = False
+    """Whether the reference stood in for a target that cannot run."""
+    conversion: float | None = None
+    """The error of the converted model on the reference, in its own types."""
+    added: float | None = None
+    """How far the target is from that."""
+    along: Mapping[str, float] = field(default_factory=dict)
+    """The error after each node, by emulation."""
+    inherited: Mapping[str, float] = field(default_factory=dict)
+    """The largest of those that reaches each node."""
+
+
+@dataclass(frozen=True)
+class Repair:
+    before: Figure
+    after: Figure
+    narrow_products: tuple[int, int]
+    """How many stay narrow, of how many."""
+    is_minimal: bool = False
+    along: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
+    """The error after each node, before and after, by emulation."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +174,8 @@ class Fix:
     slowdown: float | None = None
     leaves_out: Sequence[str] = ()
     """The culprits of faults that hardly show in the outputs, and that it does not avoid."""
+    repair: Repair | None = None
+    """If it is held to the tolerance, and not to the error bound."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +208,10 @@ class Result:
     forgives_overflow: bool = False
     expected: Tensors = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)
+    outputs_of_all: Sequence[Tensors] = ()
+    """The target's, for each sample."""
+    expected_of_all: Sequence[Tensors] = ()
+    """The reference's, if it has run a whole validation set."""
     scan: Scan = field(default_factory=Scan)
     skipped: Sequence[NodeProto] = ()
     """The nodes whose ops the reference lacks."""
@@ -170,6 +219,7 @@ class Result:
     notes: Sequence[str] = ()
     hints: Sequence[str] = ()
     log: str = ""
+    accuracy: Accuracy | None = None
     fix: Fix | None = None
     fixes_tried: Sequence[Change] = ()
     unavoided: Sequence[str] = ()
@@ -212,4 +262,9 @@ class Result:
         names = {node.name for node in (*skipped, *self.skipped)}
         taken = {name for node in skipped for name in node.output}  # Those were the target's.
         expected = {name: x for name, x in self.expected.items() if name not in taken}
-        return replace(self, skipped=[x for x in whole.nodes if x.name in names], expected=expected)
+        return replace(
+            self,
+            skipped=[x for x in whole.nodes if x.name in names],
+            expected=expected,
+            outputs_of_all=(),
+        )

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from trt_bisect.backends.base import ONCE, VERBOSE, Capabilities, Job, Phase
 from trt_bisect.errors import BisectError
+from trt_bisect.tensors import FEW_SAMPLES
 from trt_bisect.trials import reruns
+from trt_bisect.trials.messages import AskedFor
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.process import Process, WorkerDied
 
@@ -39,7 +42,7 @@ class LocalWorker:
         builds = 1 if capabilities.builds_once else len(job.samples)
         deadline = timeout and time.monotonic() + timeout * builds
         try:
-            self._process.send(job)
+            self._process.send(_with_few_samples(job))
             outcome = _await_outcome(self._process, job, timeout, deadline, is_unwanted)
         except BisectError:
             raise
@@ -72,6 +75,13 @@ class LocalWorker:
         return content
 
 
+def _with_few_samples(job: Job) -> Job:
+    """The worker asks for those of a validation set one at a time."""
+    return (
+        job if len(job.samples) <= FEW_SAMPLES else replace(job, samples=AskedFor(len(job.samples)))
+    )
+
+
 def _await_outcome(
     process: Process,
     job: Job,
@@ -89,7 +99,9 @@ def _await_outcome(
             if kind == "failed":
                 failure = Failure(phase, phase, *content)
                 break
-            if kind == "phase":
+            if kind == "sample":
+                process.send(job.samples[content])
+            elif kind == "phase":
                 phase = content
             elif kind == "reruns":
                 again.append(content)

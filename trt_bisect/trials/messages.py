@@ -3,13 +3,30 @@
 NumPy asks for huge pages and pickle does not, which makes a large tensor several times quicker.
 """
 
+import operator
 import pickle
+from collections.abc import Callable, Sequence
 from io import BufferedIOBase
 from typing import IO, Any, cast
 
 import numpy as np
 
 _LARGE = 2**16
+
+
+class AskedFor(Sequence[Any]):
+    """Stands for items that stay with the sender. The receiver sets `ask`."""
+
+    ask: Callable[[int], Any]
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.ask(range(self._count)[operator.index(index)])
 
 
 def send(pipe: IO[bytes], message: object) -> None:

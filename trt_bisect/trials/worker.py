@@ -3,7 +3,7 @@
 Messages are pickles on standard input and output. The worker answers the backend with
 ("ready", capabilities), and a job with any number of ("phase", name), ("reruns", Reruns) and
 ("result", (outputs, seconds)), and then one of ("done", None), ("misuse", message) or
-("failed", (message, node, refusals)).
+("failed", (message, node, refusals)). It may send ("sample", index), and gets that back.
 """
 
 import ctypes
@@ -33,6 +33,10 @@ def serve(requests: int, replies: int) -> None:
         def send(kind: str, content: Any) -> None:
             messages.send(outgoing, (kind, content))
 
+        def sample(index: int) -> Any:
+            send("sample", index)
+            return messages.receive(incoming)
+
         try:
             pickled, number = messages.receive(incoming)
             backend: Backend = pickle.loads(pickled)
@@ -41,7 +45,10 @@ def serve(requests: int, replies: int) -> None:
             send("misuse", str(error))
             return
         while incoming.peek(1):
-            _serve_job(backend, messages.receive(incoming), send)
+            if isinstance((job := messages.receive(incoming)).samples, messages.AskedFor):
+                job.samples.ask = sample
+            _serve_job(backend, job, send)
+            del job  # Or its arrays would stay while the next ones arrive.
 
 
 def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:

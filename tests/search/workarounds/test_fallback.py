@@ -142,3 +142,34 @@ def test_the_script_widens_only_the_bounds_that_were_passed():
     for count, room, low, high in [(7, 2, 4, 10), (11, 2, 4, 22), (11, 1, 4, 11), (0, 2, 0, 10)]:
         widened = part.widened({"i": np.zeros((2, count))}, room)
         assert widened == {"i": {"min": [2, low], "opt": [2, 6], "max": [2, high]}}
+
+
+def test_a_rewrite_in_a_part_does_not_fix_a_count():
+    graph = """(float[6] x) => (float y) {
+        u, i, j, c = Unique(x) f = Cast <to = 1> (c) p = Mul(u, f)
+        y = ReduceMean <keepdims = 0> (p) }"""
+    target = AtEach(is_op("Unique"), targets.refuse, base=AtEach(is_op("ReduceMean")))
+    x = np.array([1, 1, 2, 2, 3, 4], "f4")
+    fallback = tb.bisect(parse(graph), x, target=targets.Compiled(target), **QUICK).fallback
+    assert fallback.run(np.full(6, 2, "f4"))["y"] == 12
+
+
+def test_what_reads_a_tensor_of_either_rank_is_moved_too():
+    graph = """(bool c, float[2, 3] x) => (float y) { e = Exp(x)
+        k = If(c) <then_branch = a () => (float[2, 3] t) { t = Neg(e) },
+                   else_branch = b () => (float[6] f) { f = Reshape(e, flat) }>
+        r = Reshape(k, flat) y = ReduceMax <keepdims = 0> (r) }"""
+    inputs, target = {"c": np.array(True), "x": normal(2, 3)}, AtEach(is_op("If"), targets.refuse)
+    fallback = tb.bisect(parse(graph, flat=[6]), inputs, target=target, **QUICK).fallback
+    assert names(fallback) == [(True, ["E"]), (False, ["K", "R"]), (True, ["Y"])]
+    assert fallback.run(inputs | {"c": np.array(False)})["y"] == pytest.approx(
+        np.exp(inputs["x"]).max()
+    )
+
+
+def test_a_part_keeps_the_range_of_an_input_that_sets_a_shape(tmp_path):
+    graph = "(float[1] x, int64[1] n) => (float[?] file) { a = Asinh(x) file = Expand(a, n) }"
+    inputs, profile = {"x": normal(1), "n": np.array([4])}, {"n": ((1,), (4,), (64,))}
+    report = tb.bisect(parse(graph), inputs, profile=profile, target=Planted("A"), **QUICK)
+    assert report.fallback.parts[1].profile == profile
+    assert run_script(report.fallback.save(tmp_path / "p"), inputs, tmp_path)["file"].shape == (4,)

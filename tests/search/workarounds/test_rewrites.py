@@ -201,3 +201,26 @@ def test_a_form_whose_own_nodes_fail_is_rewritten_in_turn():
     report = tb.bisect(parse(graph, 18), X, target=target, **QUICK)
     assert "by which ONNX defines it; then " in text(report)
     assert_works(report, X)
+
+
+def test_a_count_that_the_data_sets_is_not_folded():
+    graph = """(float[8] x) => (float[?] y, int64[?] j) {
+        m = Greater(x, zero) i = NonZero(m) flat = Squeeze(i, first) g = Gather(x, flat)
+        s = Shape(g) k = Min(s, five) y, j = TopK(g, k) }"""
+    model = parse(graph, zero=np.float32(0), five=[5], first=[0])
+    target = AtEach(lambda x, m, _: x.op_type == "TopK" and targets.find(m, "K"), targets.refuse)
+    x = np.array([1, 2, 3, -1, -1, -1, -1, -1], "f4")
+    report = tb.bisect(model, x, target=Compiled(target), **QUICK)
+    assert report.workaround is None
+    assert report.fallback.run(np.arange(8, dtype="f4"))["y"].tolist() == [7, 6, 5, 4, 3]
+
+
+def test_a_size_that_is_the_same_at_every_corner_is_not_taken_for_fixed():
+    graph = """(float[n] x) => (float[?] y) {
+        s = Shape(x) r = Mod(s, eight) head = Slice(x, start, r) y = Tile(head, twice) }"""
+    model, profile = parse(graph, eight=[8], start=[0], twice=[2]), {"x": ((34,), (66,), (130,))}
+    report = tb.bisect(model, normal(66), profile=profile, target=AtEach(is_op("Tile")), **QUICK)
+    x = np.arange(37, dtype="f4")
+    assert (
+        targets.healthy(report.workaround.model, {"x": x}, profile)["y"].tolist() == [*range(5)] * 2
+    )

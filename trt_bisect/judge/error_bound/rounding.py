@@ -134,6 +134,16 @@ def storage_slack(element: int, precision: Arithmetic) -> Slack | None:
     return stored and _slack(_lowered(stored, precision))
 
 
+def held_as(element: int, precision: Arithmetic) -> Arithmetic | None:
+    """The coarsest format in which the target may hold a float of this type."""
+    stored = _FORMAT_OF_TYPE.get(element) if element != TensorProto.DOUBLE else None
+    return stored and _lowered(stored, precision)
+
+
+def is_product(node: NodeProto) -> bool:
+    return walk.op(node) in _PRODUCTS
+
+
 def is_exact(node: NodeProto) -> bool:
     if walk.op(node).startswith("Scatter"):
         return bool(walk.attribute(node, "reduction", b"none") not in (b"add", b"mul"))

@@ -26,9 +26,8 @@ def before_and_after(result: Result, case: Case, target: str) -> tuple[Drawing, 
     if parts:
         return before, drawing(_as_nodes(parts.parts, graph, target), sample, None)
     assert fix and fix.model
-    return before, drawing(
-        fix.model, sample, None, only=_in_place_of(near, graph, Graph(fix.model))
-    )
+    after = _in_place_of(near, graph, Graph(fix.model))
+    return (before, drawing(fix.model, sample, None, only=after)) if after else None
 
 
 def _in_place_of(names: Sequence[str], old: Graph, new: Graph) -> list[str]:
@@ -42,7 +41,8 @@ def _in_place_of(names: Sequence[str], old: Graph, new: Graph) -> list[str]:
         return [each for each in writers if new.nodes[each].name not in existing]
 
     last = new.producers(name for index in positions for name in old.writes[index])
-    return [new.nodes[index].name for index in reachable(last, parents)]
+    last += (index for name in names for index in new.named(name))
+    return [new.nodes[i].name for i in reachable(last, parents) if new.op(i) != "Constant"]
 
 
 def _as_nodes(parts: Sequence[Part], whole: Graph, target: str) -> ModelProto:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from trt_bisect.report.layers import Layer
 
 LEFT, RIGHT, TOP, BOTTOM = 56.0, 800.0, 26.0, 226.0
-_MOST_COLUMNS = 240
+MOST_COLUMNS = 240
 _MOST_ROWS = 12
 _MOST_TICKS = 6
 _MOST_DECADES = 18
@@ -38,7 +38,7 @@ class Chart:
     box: tuple[float, float, float, float] = (LEFT, RIGHT, TOP, BOTTOM)
 
 
-class _Scale:
+class Scale:
     def __init__(self, values: Sequence[float]) -> None:
         powers = [math.log10(value) for value in values if 0 < value < math.inf] or [-7.0]
         self._high = math.floor(max(powers)) + 1
@@ -63,13 +63,13 @@ def chart(layers: Sequence[Layer]) -> Chart | None:
     """None unless some layer was judged by itself."""
     if all(layer.own_error is None for layer in layers):
         return None
-    count = min(len(layers), _MOST_COLUMNS)
+    count = min(len(layers), MOST_COLUMNS)
     groups = [
         layers[len(layers) * n // count : len(layers) * (n + 1) // count] for n in range(count)
     ]
     chosen = [max(group, key=_interest) for group in groups]
     inherited = [max(layer.inherited_error or 0.0 for layer in group) for group in groups]
-    scale = _Scale([*inherited, *(x or 0.0 for y in chosen for x in (y.own_error, y.allowance))])
+    scale = Scale([*inherited, *(x or 0.0 for y in chosen for x in (y.own_error, y.allowance))])
     width = (RIGHT - LEFT) / count
     columns = [
         Column(

@@ -7,6 +7,7 @@ from trt_bisect.backends import kernels
 from trt_bisect.report.layers import Layer
 from trt_bisect.report.page import render
 from trt_bisect.report.page.chart import chart
+from trt_bisect.report.page.curves import Curves
 from trt_bisect.report.page.drawing import Drawing, drawing
 from trt_bisect.report.page.places import Places, places
 from trt_bisect.report.reproducer import Reproducer
@@ -38,6 +39,7 @@ def report_html(
     figures: Sequence[Figures],
     layers: Sequence[Layer],
     before_and_after: tuple[Drawing, Drawing] | None,
+    curves: Curves | None,
 ) -> str:
     findings = zip(story.sections, figures or [Figures()], strict=True)
     return render.fragment(
@@ -48,5 +50,6 @@ def report_html(
         workaround=story.workaround,
         fallback=story.fallback,
         before_and_after=before_and_after,
+        curves=curves,
         circumstances=story.circumstances,
     )

@@ -128,17 +128,19 @@ def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[
     return builder.build_serialized_network(network, config) or fail("build", "see the log")
 
 
-def new_context(engine: Any, profile: int = 0) -> tuple[Any, int]:
-    """With its stream."""
-    context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
-    if context is None:
-        fail("run", "no execution context can be made")
-    if profile:
-        context.set_optimization_profile_async(profile, stream)
-    return context, stream
+class Context:
+    def __init__(self, engine: Any, profile: int = 0) -> None:
+        self.own, self.stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
+        if self.own is None:
+            fail("run", "no execution context can be made")
+        if profile:
+            self.own.set_optimization_profile_async(profile, self.stream)
+        # After a run, TensorRT 8 gives such an output's last shape in place of -1.
+        self.sized_by_data: set[str] = set()
 
 
-def run(trt: Any, engine: Any, context: Any, stream: int, inputs: dict[str, Any]) -> dict[str, Any]:
+def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[str, Any]:
+    context, stream = state.own, state.stream
     addresses: dict[str, int] = {}
     shapes: dict[str, Any] = {}
     on_device: list[int] = []
@@ -183,11 +185,15 @@ def run(trt: Any, engine: Any, context: Any, stream: int, inputs: dict[str, Any]
         if name in inputs:
             array = inputs[name].view("u4") >> 16 if kinds[name] == "BF16" else inputs[name]
             array = np.array(array, DTYPES[kinds[name]], order="C")
-            if -1 in tuple(engine.get_tensor_shape(name)):
-                context.set_input_shape(name, array.shape)
+            wanted = tuple(engine.get_tensor_shape(name))
+            if wanted != array.shape and not (
+                -1 in wanted and context.set_input_shape(name, array.shape)
+            ):
+                fail("run", f"{name!a} has the shape {array.shape}, and the engine takes {wanted}")
             bind(name, array.nbytes)
             copy(name, "HtoD", addresses[name], array.ctypes.data, array.nbytes)
-        elif -1 in (shape := tuple(context.get_tensor_shape(name))):
+        elif -1 in (shape := tuple(context.get_tensor_shape(name))) or name in state.sized_by_data:
+            state.sized_by_data.add(name)
             context.set_output_allocator(name, allocator)
         else:
             shapes[name] = shape

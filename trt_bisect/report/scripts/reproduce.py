@@ -18,13 +18,13 @@ import numpy as np
 
 from trt_bisect.report.scripts.engine import (
     FLAGS,
+    Context,
     StepFailed,
     build,
     fail,
     has_flag,
     has_gpu,
     installed,
-    new_context,
     run,
     start,
 )
@@ -79,8 +79,7 @@ def check(case: dict[str, Any]) -> int:
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan) or fail("run", "the engine does not load")
     for _ in range(RUNS):
-        context, stream = new_context(engine, case["active_profile"])
-        outputs = run(trt, engine, context, stream, inputs)
+        outputs = run(trt, engine, Context(engine, case["active_profile"]), inputs)
         for name in allowance:
             if found := mismatch(expected[name], outputs[name], allowance[name]):
                 print(f"FAULT: {name!a} {found}")

@@ -16,6 +16,7 @@ import argparse
 import importlib
 import json
 import sys
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,12 @@ from typing import Any
 import numpy as np
 
 from trt_bisect.report.scripts.engine import (
+    Context,
     StepFailed,
     build,
     fail,
     has_gpu,
     installed,
-    new_context,
     run,
     start,
 )
@@ -53,7 +54,7 @@ class OnTensorRT:
         self.file, self.trt, self.logger = HERE / part["file"], trt, logger
         self.settings, self.profile = settings, part["profile"]
         self.runtime, self.engine = trt.Runtime(logger), None
-        self.by_value: list[str] = []  # The inputs whose values set a shape.
+        self.by_value = part["by_value"]  # The inputs whose values set a shape.
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self.engine is None or self.widened(inputs) != self.profile:
@@ -61,14 +62,14 @@ class OnTensorRT:
                 self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
             except StepFailed:  # The part may not be valid at the corners of that one.
                 self.load(self.widened(inputs), inputs)
-        return run(self.trt, self.engine, self.context, self.stream, inputs)
+        return run(self.trt, self.engine, self.context, inputs)
 
     def load(self, profile: dict[str, Any], inputs: dict[str, Any]) -> None:
         case = {"settings": self.settings, "profiles": [profile]}
         plan = build(self.trt, self.logger, self.file, case, inputs)
         engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
-        (self.context, self.stream), self.engine = new_context(engine), engine
-        self.by_value, self.profile = list(filter(engine.is_shape_inference_io, inputs)), profile
+        self.context, self.engine, self.profile = Context(engine), engine, profile
+        self.by_value = [n for n in inputs if n in self.by_value or engine.is_shape_inference_io(n)]
         self.profile = self.widened(inputs)
 
     def widened(self, inputs: dict[str, Any], room: int = 1) -> dict[str, Any]:
@@ -123,8 +124,10 @@ def main() -> None:
     try:
         model = Model(args.plugins, only_onnxruntime=args.only_onnxruntime)
         outputs = model(dict(np.load(args.inputs)))
-        with Path(args.outputs).open("xb") as file:
-            np.savez(file, **outputs)
+        with zipfile.ZipFile(args.outputs, "x") as archive:  # savez refuses some names.
+            for name, array in outputs.items():
+                with archive.open(name + ".npy", "w", force_zip64=True) as file:
+                    np.save(file, array)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     except StepFailed as error:

@@ -1,7 +1,7 @@
 """Build and run the untouched model, and choose the sample to go on with."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, Obstacle, ReferenceFailed, overflow
@@ -10,6 +10,7 @@ from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.around_gaps import Search, check_around_gaps
 from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.repeats import call_again, is_news, unsteady
+from trt_bisect.search.check.shortlist import shortlist
 from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import agreeing
 from trt_bisect.search.fault import Whole
@@ -35,6 +36,7 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
     oracle = _choose(session, findings, 0)
     _ = session.reference.runner.capabilities  # A bad set-up should not wait for a long build.
     if case.is_generated and case.profiles and not target.capabilities.cannot_run:
+        assert isinstance(case.samples, list)
         for sample in shape_samples(case.graph, case.profiles, session.reference):
             if not any(identical(sample, each) for each in case.samples):
                 case.samples.append(sample)
@@ -73,8 +75,12 @@ def _judge(
         findings.record(obstacle=Obstacle.CANNOT_RUN, detail=can.cannot_run)
     elif not can.takes_any_model:
         findings.conclude(_check_engine(session, outcome, outcomes))
-    elif whole := _worst_sample(oracle, bound, outcomes, findings, search):
-        return replace(whole, runs=outcome.runs)
+        findings.record(outputs_of_all=outcome.results)
+    else:
+        chosen, expected = shortlist(session, outcomes, findings)
+        if whole := _worst_sample(oracle, bound, chosen, findings, search):
+            findings.record(outputs_of_all=outcome.results, expected_of_all=expected)
+            return replace(whole, runs=outcome.runs)
     return None
 
 
@@ -161,7 +167,7 @@ def _failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole |
 def _worst_sample(
     oracle: Oracle,
     bound: ErrorBound | None,
-    outcomes: Sequence[Outcome],
+    outcomes: Mapping[int, Outcome],
     findings: Findings,
     search: Search,
 ) -> Whole | None:
@@ -169,7 +175,7 @@ def _worst_sample(
     session, graph = oracle.session, oracle.cutter.graph
     worst: tuple[tuple[int, float], int, Whole] | None = None
     unjudged: tuple[int, str] | None = None
-    for sample, outcome in enumerate(outcomes):
+    for sample, outcome in outcomes.items():
         if sample:
             oracle, bound = _choose(session, findings, sample), None
         try:

@@ -32,7 +32,7 @@ def kinds_of_change(fault: Fault, known: Known) -> list[Iterator[Change]]:
     if fault.verdict == "overflow":
         return [keep_in_fp32(fault), other_forms(fault, known), other_settings(fault)]
     return [
-        fold_constants(fault),
+        fold_constants(fault, known),
         other_forms(fault, known),
         barriers(fault, known),
         mark_one_tensor(fault),
@@ -42,20 +42,19 @@ def kinds_of_change(fault: Fault, known: Known) -> list[Iterator[Change]]:
     ]
 
 
-def fold_constants(fault: Fault) -> Iterator[Change]:
+def fold_constants(fault: Fault, known: Known) -> Iterator[Change]:
     """The computed constants that the failing nodes read, then those of the whole model."""
     cutter, graph, nodes = fault.cutter, fault.cutter.graph, fault.nodes
     if not fault.trial.failure:
         return
-    known = cutter.constant if cutter.profiles else cutter.data_free
-    # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
-    skipped = graph.descendants(graph.quantising())
-    inner = (n for n, i in graph.producer.items() if i not in skipped and n not in graph.outputs)
-    computed = {name for name in inner if name in known and name in cutter.values}
+    inner = (name for name in graph.producer if name not in graph.outputs)
+    computed = {name for name in inner if known.value(name) is not None}
     choices = []
     for readers in (nodes, cutter.whole.nodes):
         users = (index for index in readers if not computed.issuperset(graph.writes[index]))
         choices.append(frozenset(n for i in users for n in computed.intersection(graph.reads[i])))
+    stored = {name for name in computed if graph.op(graph.producer[name]) == "Constant"}
+    choices = [names - stored or names for names in choices]
     yield from (Change(folded=names) for names in dict.fromkeys(choices) if names)
 
 

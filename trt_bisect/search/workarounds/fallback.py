@@ -1,13 +1,14 @@
 """With no workaround, run the nodes at fault on ONNX Runtime and the rest on the target."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnx import ModelProto, ValueInfoProto, helper
 
 from trt_bisect.backends.base import STOOD_IN
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import cut, edit, types
+from trt_bisect.graph import cut, edit, profiles, reachable, types
 from trt_bisect.graph.partition import Part, admitting, feeds_of, partition, profiles_of
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
@@ -43,9 +44,12 @@ def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
             found = search.attempt(moved)
             if isinstance(found, Parts):
                 findings.record(fallback=found)
-            if isinstance(found, Parts) or found <= moved:
                 return
+            if found <= moved:
+                break
             moved |= found
+        if search.obstacle:
+            findings.note(f"No fallback was found. In parts, {search.obstacle}")
     except _CannotRun as error:
         findings.note(f"The model cannot be run in parts: {error}")
 
@@ -55,6 +59,20 @@ def _culprits(faults: Faults) -> set[str]:
     each = [nodes_at_fault(x, places) for x, places in faults.items() if x.blame.node]
     are_defects = len(each) == len(faults) and all(x.verdict in ("wrong", "fails") for x in faults)
     return {name for names in each for name in names} if are_defects else set()
+
+
+def _named(faults: Faults) -> set[str]:
+    """Where no culprit is sure, the nodes that the message names are worth a try."""
+    return {
+        name
+        for fault in faults
+        if (failure := fault.trial.failure)
+        for index in fault.cutter.main_nodes(fault.nodes)
+        if re.search(
+            rf"(?<![\w/.]){re.escape(name := fault.cutter.graph.nodes[index].name)}(?![\w/])",
+            failure.message,
+        )
+    }
 
 
 class _CannotRun(Exception):
@@ -67,6 +85,8 @@ class _Search:
         self._known, self._samples = known_of(self._cutter), samples_to_prove_on(whole.oracle)
         self._original = Original(whole.oracle, self._cutter.graph.model)
         self._elements: dict[str, int] = {}
+        self.obstacle = ""
+        """What last went wrong with the parts."""
 
     def attempt(self, moved: set[str]) -> Parts | set[str]:
         """The parts if they agree. Otherwise the further nodes that must be moved."""
@@ -81,6 +101,7 @@ class _Search:
                 names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
                 can_run = not self._session.target.capabilities.cannot_run
                 return Parts(parts, names, changes, self._samples if can_run else [])
+            self.obstacle = self.obstacle if failed else "the outputs are wrong too."
             if not (suspects := [n for n in failed or is_on_target if n not in searched]):
                 break
             for number in suspects:
@@ -102,6 +123,7 @@ class _Search:
             outcome = self._on_target(part, feeds) if part.is_on_target else Outcome()
             if outcome.failure:
                 failed.append(number)
+                self.obstacle = f"it fails too: {outcome.failure.message[:300]}"
             # If the target gave no results, those of ONNX Runtime let the later parts be tried.
             results = outcome.results or self._on_reference(part, feeds)
             values = [old | new for old, new in zip(values, results, strict=True)]
@@ -111,10 +133,20 @@ class _Search:
         cutter, graph = self._cutter, self._cutter.graph
         nodes = {index for index, node in enumerate(graph.nodes) if node.name in moved}
         nodes.update(cutter.main_nodes(cutter.close(nodes)))  # Some tensors cannot be passed.
-        return [
-            Part(self._model(each.nodes, each.outputs), each.is_on_target)
-            for each in partition(graph, nodes)
-        ]
+        nodes = reachable(nodes, self._readers_of_any_rank)
+        parts = []
+        for share in partition(graph, nodes):
+            model = self._model(share.nodes, share.outputs)
+            by_value = (x.name for x in model.graph.input if profiles.ranged_by_value(x))
+            given = {n: x[n] for n in by_value for x in cutter.profiles[:1] if n in x}
+            parts.append(Part(model, share.is_on_target, given or None))
+        return parts
+
+    def _readers_of_any_rank(self, index: int) -> Iterator[int]:
+        graph = self._cutter.graph
+        for name in graph.writes[index]:
+            if (kind := self._known.type(name)) and kind.dims is None:
+                yield from graph.consumers.get(name, ())
 
     def _model(self, nodes: Sequence[int], outputs: Sequence[str]) -> ModelProto:
         graph = self._cutter.graph
@@ -167,5 +199,8 @@ class _Search:
         whole, found = search_in(part.model, feeds, profiles_of(part), self._session, self._find)
         if whole and whole.trial.is_faulty:
             work_around_in_part(whole, found, self._find, feeds)
-            return found.facts.fix, set(found.facts.unavoided) or _culprits(faults_of(found))
+            faults = faults_of(found)
+            return found.facts.fix, set(found.facts.unavoided) or _culprits(faults) or _named(
+                faults
+            )
         return None, set()

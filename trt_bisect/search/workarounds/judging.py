@@ -4,18 +4,22 @@ from collections.abc import Iterable, Sequence
 
 from onnx import ModelProto
 
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.search.oracle import Oracle
-from trt_bisect.search.subgraph import TestCase, shape_samples
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.search.subgraph import shape_samples
+from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
 from trt_bisect.trials.outcome import Outcome
 
 
 class Original:
-    def __init__(self, oracle: Oracle, model: ModelProto) -> None:
-        self._oracle, self._model = oracle, model
+    def __init__(
+        self, oracle: Oracle, model: ModelProto, precision: Arithmetic | None = None
+    ) -> None:
+        """`precision` is for a model whose narrow twin the target runs."""
+        self._oracle, self._model, self._precision = oracle, model, precision
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
 
     def admits(self, sample: Tensors, results: Iterable[Tensors]) -> bool:
@@ -44,21 +48,31 @@ class Original:
 
     def _bound(self, sample: Tensors) -> ErrorBound:
         if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.
-            bound = self._oracle.error_bound(TestCase(self._model, sample, ()))
+            oracle, session = self._oracle, self._oracle.session
+            bound = ErrorBound(
+                session.reference,
+                self._model,
+                sample,
+                self._precision or session.target.capabilities.precision,
+                forgive_overflow=oracle.forgives_overflow,
+            )
             self._bounds[id(sample)] = sample, bound
         return self._bounds[id(sample)][1]
 
 
-def samples_to_prove_on(oracle: Oracle) -> list[Tensors]:
-    """The one that went wrong, the user's others, and then others all over the profile."""
+def samples_to_prove_on(oracle: Oracle, *, only_new: bool = False) -> list[Tensors]:
+    """The one that went wrong, the user's others, and then new ones all over the profile."""
     case, first = oracle.session.case, oracle.cutter.sample
-    samples = [first, *(each for each in case.samples if each is not first)]
+    samples = [first, *(each for each in case.samples[:FEW_SAMPLES] if each is not first)]
     can_run = not oracle.session.target.capabilities.cannot_run
-    if not case.profiles or (case.is_generated and can_run):  # Those are all over it already.
-        return samples
-    more = shape_samples(case.graph, case.profiles, oracle.session.reference, like=first)
-    seen = [_extents(oracle, each) for each in samples]
-    return samples + [each for each in more if _extents(oracle, each) not in seen]
+    more = []
+    if case.is_generated and can_run:  # Those are all over it already.
+        samples = [first, *(each for each in case.samples if each is not first)]
+    elif case.profiles:
+        seen = [_extents(oracle, each) for each in samples]
+        made = shape_samples(case.graph, case.profiles, oracle.session.reference, like=first)
+        more = [each for each in made if _extents(oracle, each) not in seen]
+    return more if only_new else samples + more
 
 
 def _extents(oracle: Oracle, sample: Tensors) -> Profile:

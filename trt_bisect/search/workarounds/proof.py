@@ -16,7 +16,8 @@ from trt_bisect.search.result import Change, Fix
 from trt_bisect.search.subgraph import shape_samples
 from trt_bisect.search.workarounds.applying import Changed
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.search.workarounds.timing import can_be_timed, ratio, timed
+from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Build
 
@@ -39,9 +40,7 @@ class Proof:
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
         self._original = Original(whole.oracle, self._cutter.graph.model)
-        can = self._target.capabilities
-        # A function's time includes its build.
-        self._is_timed = can.builds_once and not (can.cannot_run or whole.trial.failure or samples)
+        self._is_timed = can_be_timed(whole.oracle) and not (whole.trial.failure or samples)
 
     @cached_property
     def samples(self) -> list[Tensors]:
@@ -52,7 +51,7 @@ class Proof:
     ) -> Shown:
         """If it is right, it becomes the workaround."""
         samples, ranges = self._samples_and_profiles(changes[-1])
-        target, latency = self._target, None
+        target = self._target
         for attempt in range(tries):
             build = target.submit(
                 changed.model,
@@ -73,7 +72,6 @@ class Proof:
                 return Shown.UNFIT
             if (shown := self._shown(outcome, samples)) is not Shown.RIGHT:
                 return shown
-            latency = next(iter(outcome.latencies), None)
         graph = self._cutter.graph
         fix = Fix(
             changes,
@@ -85,22 +83,21 @@ class Proof:
             leaves_out=leaves_out,
         )
         self._findings.record(fix=fix)  # First, since the budget may end during the next build.
-        if latency and baseline and (before := next(iter(target.outcome(baseline).latencies), 0)):
-            self._findings.record(fix=replace(fix, slowdown=latency / before))
+        if baseline:
+            slowdown = ratio(outcome, target.outcome(baseline))
+            self._findings.record(fix=replace(fix, slowdown=slowdown))
         return Shown.RIGHT
 
     @cached_property
     def _baseline(self) -> Build | None:
-        """The user's own model, timed on the first sample."""
-        model, sample = self._cutter.graph.model, self._cutter.sample
-        if not self._is_timed:
-            return None
-        return self._target.submit(model, [sample], self._cutter.profiles, timed=True)
+        return timed(self._whole.oracle) if self._is_timed else None
 
     def _samples_and_profiles(self, change: Change) -> tuple[list[Tensors], Sequence[Profile]]:
         cutter, case = self._cutter, self._case
         if change.is_static:
-            samples = self.samples[: 1 if case.is_generated else len(case.samples)]
+            samples = self.samples[
+                : 1 if case.is_generated else min(len(case.samples), FEW_SAMPLES)
+            ]
             each = (profiles.exact(cutter.graph.inputs, cutter.profiles[0], x) for x in samples)
             return samples, list({repr(profile): profile for profile in each}.values())
         if change.split:

@@ -29,7 +29,7 @@ _MOST_PATCHED_MODELS = 5
 
 def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
     session, faults = whole.oracle.session, faults_of(findings)
-    if not session.steps.workaround or not _can_be_avoided(faults):
+    if not session.steps.workaround or findings.facts.fix or not _can_be_avoided(faults):
         return
     session.target.progress.enter("The search for a workaround")
     shared = _Shared(findings, find, Proof(whole, findings))

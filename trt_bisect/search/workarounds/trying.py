@@ -58,7 +58,7 @@ class Candidates:
             (n, x) for n, kind in enumerate(kinds) for x in kind if kept[n] < _MOST_OF_A_KIND
         )
         started = ((n, x, self._start(x) if is_tried else None) for n, x in offered)
-        for kind, change, build in _ahead(started, width):
+        for kind, change, build in ahead(started, width):
             if kept[kind] == _MOST_OF_A_KIND:
                 continue
             if build and not self._works(change, build):
@@ -153,7 +153,7 @@ def thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], b
     return change
 
 
-def _ahead(items: Iterator[_Item], width: int) -> Iterator[_Item]:
+def ahead(items: Iterator[_Item], width: int) -> Iterator[_Item]:
     """Each item, with the next few made already."""
     made = deque(itertools.islice(items, width - 1))
     for item in items:

@@ -1,0 +1,135 @@
+"""A converted model is held to the one that it came from."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import chain, normal, parse, text
+from tests.search.accuracy.test_repair import assert_repaired, cancelling
+from tests.search.workarounds.test_workaround import QUICK
+from trt_bisect.cli import main
+
+X = normal(4, 8, dtype=np.float16)
+
+
+def scaling(dtype, scale):
+    kind = "float16" if dtype == np.float16 else "float"
+    graph = f"({kind}[4, 8] x) => ({kind}[4, 8] y) {{ d = Div(x, s) m = Mul(d, k) y = Tanh(m) }}"
+    with np.errstate(over="ignore"):
+        return parse(graph, s=dtype(scale), k=dtype(6e4))
+
+
+def quantised(first, second):
+    graph = """(float[4, 8] x) => (float[4, 8] y) {
+        q = QuantizeLinear(x, first, zero) a = DequantizeLinear(q, first, zero)
+        w = DequantizeLinear(packed, step, zero) p = MatMul(a, w)
+        r = QuantizeLinear(p, second, lowest) b = DequantizeLinear(r, second, lowest)
+        y = Sin(b) }"""
+    scales = {"first": first, "second": second, "step": 1 / 160}
+    numbers = {"zero": np.int8(0), "lowest": np.int8(-128)}
+    packed = np.round(normal(8, 8) / 4 * 160).astype(np.int8)
+    return parse(graph, packed=packed, **numbers, **{k: np.float32(x) for k, x in scales.items()})
+
+
+def unquantised():
+    graph = "(float[4, 8] x) => (float[4, 8] y) { p = MatMul(x, w) n = Relu(p) y = Sin(n) }"
+    return parse(graph, w=normal(8, 8) / 4)
+
+
+def test_a_loss_that_every_runtime_has_shows_only_against_the_original():
+    graph = "({0}[4, 8] x) => ({0}[4, 8] y) {{ m = Mul(x, rate) y = Sin(m) }}"
+    original = parse(graph.format("float"), rate=np.float32(1000.25))
+    converted = parse(graph.format("float16"), rate=np.float16(1000.25))
+    assert tb.bisect(converted, X, target=targets.healthy).verdict == "match"
+    report = tb.bisect(converted, X, target=targets.healthy, original=original)
+    assert (report.verdict, report.culprit, report.findings) == ("rounding", None, [])
+    assert "has lost accuracy against its original" in text(report)
+    assert json.loads(report.to_json())["accuracy"]["lost_at"] == ["Y"]
+    assert "Error along the model" in report._repr_html_()
+    weights = [onnx.numpy_helper.to_array(x) for x in report.workaround.model.graph.initializer]
+    assert weights == [np.float32(1000.25)]
+    assert_repaired(report, X, original=original)
+
+
+def test_the_error_is_split_between_the_conversion_and_the_target():
+    options = {"original": cancelling(np.float32), "workaround": False}
+    exact = json.loads(tb.bisect(cancelling(), X, target=targets.strict_fp16, **options).to_json())
+    assert exact["accuracy"]["target_error"] < 0.01 < 0.1 < exact["accuracy"]["conversion_error"]
+    assert exact["accuracy"]["lost_at"][0] == "DOWN"
+    good = tb.bisect(
+        cancelling(big=1), X, target=targets.strict_fp16, original=cancelling(np.float32, 1)
+    )
+    assert (good.verdict, good.workaround) == ("match", None)
+
+
+@pytest.mark.parametrize("held", [65504, 1e6])
+def test_a_weight_that_fp16_cannot_hold_is_overflow(held):
+    original = scaling(np.float32, 1e6)
+    report = tb.bisect(scaling(np.float16, held), X, target=targets.healthy, original=original)
+    assert (report.verdict, report.culprit.name) == ("overflow", "D")
+    assert "reads the weight 's', which reaches 1e+06 in the original" in text(report)
+    assert_repaired(report, X, original=original)
+
+
+def test_a_defect_stays_a_defect():
+    target = targets.Planted("T1")
+    report = tb.bisect(chain(), target=target, original=chain(), workaround=False, **QUICK)
+    assert (report.verdict, report.culprit.name) == ("wrong", "T1")
+    assert json.loads(report.to_json())["accuracy"]["conversion_error"] == 0
+
+
+@pytest.mark.parametrize(("first", "second", "lost"), [(0.001, 0.02, "A"), (0.03, 0.0005, "B")])
+def test_a_quantised_model_loses_only_the_pair_that_clips(first, second, lost):
+    x, original = normal(4, 8), unquantised()
+    report = tb.bisect(quantised(first, second), x, target=targets.healthy, original=original)
+    assert (report.verdict, report.workaround.nodes) == ("rounding", [lost])
+    assert f"Remove the Q/DQ pairs that end in '{lost}'" in text(report)
+    assert_repaired(report, x, original=original)
+
+
+def test_with_no_gpu_the_conversion_is_still_judged(rtx, tmp_path, capfd):
+    for name, model in (("half", cancelling()), ("full", cancelling(np.float32))):
+        onnx.save(model, tmp_path / f"{name}.onnx")
+    np.save(tmp_path / "x.npy", X)
+    words = [f"{tmp_path}/half.onnx", "--inputs", f"{tmp_path}/x.npy", "--json", "--atol=0.01"]
+    if "no GPU" not in rtx:
+        pytest.skip("needs a TensorRT that cannot run engines")
+    assert main([*words, "--original", f"{tmp_path}/full.onnx"]) == 1
+    data = json.loads(capfd.readouterr().out)
+    assert (data["verdict"], data["workaround"]["nodes"]) == ("rounding", ["UP", "DOWN"])
+    assert "Its values could not be checked here" in data["workaround"]["description"]
+    assert main([*words, "--original", f"{tmp_path}/half.onnx", "--atol=9"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("original", "said"),
+    [
+        (chain(3), r"original has the outputs \['t2'\], and the model has \['t3'\]"),
+        (chain(4, "2, 9"), "The input 'x' is 2x9 in original, and 2x8 here"),
+        (b"no model", "original cannot be read"),
+    ],
+)
+def test_another_model_is_refused(original, said):
+    with pytest.raises(tb.BisectError, match=said):
+        tb.bisect(chain(), target=targets.healthy, original=original)
+
+
+def test_an_overflow_is_named_past_a_harmless_one():
+    graph = """({0}[4, 8] x) => ({0}[4, 8] y) {{
+        far = Mul(low, low) hidden = Sub(x, far) gate = Sigmoid(hidden)
+        big = Mul(x, k) square = Mul(big, big) root = Sqrt(square) unit = Div(big, root)
+        rare = Mul(x, j) again = Mul(rare, rare) part = Div(rare, again)
+        y = Sum(gate, unit, part) }}"""
+    numbers = {"low": 1000, "k": 1000, "j": 150}
+    original, converted = (
+        parse(graph.format(kind), **{name: dtype(x) for name, x in numbers.items()})
+        for kind, dtype in (("float", np.float32), ("float16", np.float16))
+    )
+    for target in (targets.strict_fp16, targets.BuildsOnly()):
+        report = tb.bisect(converted, X, target=target, original=original, **QUICK)
+        assert (report.verdict, report.culprit.name) == ("overflow", "SQUARE")
+        assert report.workaround.nodes[:2] == ["SQUARE", "ROOT"]

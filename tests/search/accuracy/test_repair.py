@@ -1,0 +1,105 @@
+"""The fewest nodes kept wide, with which the tolerance holds."""
+
+import json
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import CASES, bisect_case, normal, parse, text
+from tests.search.workarounds.test_workaround import QUICK
+from trt_bisect.graph import Graph
+
+# Adding 1000 and taking it away again leaves FP16 one bit after the point.
+CANCELLING = """({0}[n, 8] x) => ({0}[n, 8] y) {{
+    p = MatMul(x, w) up = Add(p, big) down = Sub(up, big) t = Tanh(down) y = MatMul(t, w) }}"""
+
+
+def cancelling(dtype=np.float16, big=1000):
+    graph = CANCELLING.format("float16" if dtype == np.float16 else "float")
+    return parse(graph, w=(normal(8, 8) / 4).astype(dtype), big=dtype(big))
+
+
+def cast_pairs(model):
+    graph = Graph(model)
+    casts = {index for index in range(len(graph.nodes)) if graph.op(index) == "Cast"}
+    return [index for index in casts if casts.intersection(graph.parents(index))]
+
+
+def assert_repaired(report, inputs, **options):
+    found = report.workaround
+    onnx.checker.check_model(found.model, full_check=True)
+    again = tb.bisect(found.model, inputs, profile=found.profile, target=found.target, **options)
+    assert again.verdict == "match", again
+
+
+def test_rounding_in_a_typed_model():
+    report = bisect_case("rope_angle_bf16", target=targets.strict_fp16)
+    found, original = report.workaround, onnx.load(CASES / "rope_angle_bf16/model.onnx")
+    assert (report.verdict, found.nodes) == ("rounding", ["position_bf16", "angle", "sin", "cos"])
+    assert "No node can be dropped" in text(report) and "Use the workaround below" in text(report)
+    assert (found.model.graph.input, cast_pairs(found.model)) == (original.graph.input, [])
+    repair = json.loads(report.to_json())["workaround"]["repair"]
+    assert repair["after"]["error"] < 1e-3 < 0.5 < repair["before"]["error"]
+    assert report._repr_html_().count('class="kept-wide"') == 4
+    assert report.builds <= 8
+    assert_repaired(report, CASES / "rope_angle_bf16/inputs.npz")
+
+
+def test_the_products_stay_narrow_and_the_users_tolerance_decides():
+    model, x = cancelling(), normal(4, 8, dtype=np.float16)
+    report = tb.bisect(model, x, target=targets.strict_fp16, atol=0.01)
+    assert (report.verdict, report.workaround.nodes) == ("rounding", ["UP", "DOWN"])
+    assert "2 of 2 matrix products and convolutions stay narrow" in text(report)
+    assert_repaired(report, x, atol=0.01)
+    assert tb.bisect(model, x, target=targets.strict_fp16, atol=9).workaround is None
+    hopeless = tb.bisect(model, x, target=targets.strict_fp16, atol=1e-9)
+    assert (hopeless.verdict, hopeless.workaround) == ("rounding", None)
+    assert "Even with every node kept wide" in text(hopeless)
+
+
+def test_under_a_builder_flag_it_is_a_setting():
+    model, x = cancelling(np.float32), normal(4, 8)
+    report = tb.bisect(model, x, target=targets.WithFp16Flag(), atol=0.01)
+    found = report.workaround
+    assert (found.target.fp32_nodes, found.model, found.slowdown > 0) == (
+        ("DOWN", "UP"),
+        model,
+        True,
+    )
+    assert "--layerPrecisions=DOWN:fp32,UP:fp32" in shlex.split(found.description)
+    assert_repaired(report, x, atol=0.01)
+
+
+def test_the_target_has_the_last_word_where_the_emulation_is_off():
+    def fusing(model, inputs, profile):  # It keeps UP's result in FP32 if DOWN is.
+        down = targets.find(model, "DOWN")
+        if down and targets.find(model, "UP") and down.input[0] != "up":
+            return targets.healthy(model, inputs, profile)
+        return targets.strict_fp16(model, inputs, profile)
+
+    report = tb.bisect(cancelling(), normal(4, 8, dtype=np.float16), target=fusing, atol=0.01)
+    assert report.workaround.nodes == ["DOWN"]
+
+
+def test_every_overflow_is_repaired_at_once():
+    lines = " ".join(
+        f"s{n} = Mul(r{n}, r{n}) m{n} = Sqrt(s{n}) r{n + 1} = Neg(m{n})" for n in range(4)
+    )
+    model = parse(f"(float16[4] r0) => (float16[4] r4) {{ {lines} }}")
+    x = np.array([300, 1, 2, 3], np.float16)
+    report = tb.bisect(model, x, target=targets.strict_fp16, **QUICK)
+    assert report.verdict == "overflow"
+    assert report.workaround.nodes == [f"{op}{n}" for n in range(4) for op in "SM"]
+    assert_repaired(report, x)
+
+
+@pytest.mark.parametrize("most", [3, 4])
+def test_a_spent_budget_keeps_the_verdict(most):
+    x = normal(4, 8, dtype=np.float16)
+    report = tb.bisect(cancelling(), x, target=targets.strict_fp16, atol=0.01, max_builds=most - 1)
+    assert (report.verdict, report.workaround is not None) == ("rounding", most == 4)
+    assert "No node can be dropped" not in text(report)

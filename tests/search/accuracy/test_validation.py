@@ -1,0 +1,75 @@
+"""Many samples, and the user's own measure on them."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import chain, normal, parse, text
+from tests.search.accuracy.test_repair import cancelling
+from tests.search.workarounds.test_workaround import QUICK
+from tests.targets import Compiled
+
+
+def samples(count, dtype=np.float32, shape=(2, 8)):
+    return ({"x": normal(*shape, seed=seed, dtype=dtype)} for seed in range(count))
+
+
+def test_top_1_agreement_before_and_after():
+    def enough(expected, actual):
+        assert len(expected) == len(actual) == 40
+        pairs = zip(expected, actual, strict=True)
+        share = np.mean([a["y"].argmax(1) == b["y"].argmax(1) for a, b in pairs])
+        return share >= 0.98, share
+
+    target = Compiled(targets.strict_fp16)
+    report = tb.bisect(cancelling(), samples(40, np.float16), target=target, accept_all=enough)
+    assert (report.verdict, report.workaround.nodes) == ("rounding", ["UP", "DOWN"])
+    repair = json.loads(report.to_json())["workaround"]["repair"]
+    assert repair["before"]["score"] < 0.98 <= repair["after"]["score"]
+    assert "your accept_all function rejects the outputs" in text(report)
+    assert report.builds <= 10
+
+
+def test_it_replaces_the_default_rule_and_hides_no_defect():
+    options = {"accept_all": lambda *_: True, "workaround": False, **QUICK}
+    x = list(samples(3, np.float16))
+    assert tb.bisect(cancelling(), x, target=targets.strict_fp16, **options).verdict == "match"
+    assert tb.bisect(chain(), target=targets.Planted("T1"), **options).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("accept_all", "said"),
+    [(0.9, "must be a function"), (lambda *_: 0.4, "returned 0.4"), (len, "raised TypeError")],
+)
+def test_a_bad_measure_is_refused(accept_all, said):
+    with pytest.raises(tb.BisectError, match=said):
+        tb.bisect(chain(), target=targets.healthy, accept_all=accept_all)
+
+
+def test_one_bad_sample_in_a_folder_is_found(tmp_path):
+    for number, sample in enumerate(samples(45)):
+        np.savez(tmp_path / f"{number}.npz", x=sample["x"] + 100 * (number == 37))
+
+    def target(model, inputs, profile):
+        is_large = any(np.abs(each).max(initial=0) > 50 for each in inputs.values())
+        return targets.Planted("T0", lambda *_: is_large)(model, inputs, profile)
+
+    report = tb.bisect(chain(1), tmp_path, target=Compiled(target), workaround=False, **QUICK)
+    assert (report.verdict, json.loads(report.to_json())["sample"]) == ("wrong", 37)
+    assert "All 45 samples were compared" in text(report)
+
+
+def test_an_iterable_is_never_in_memory_at_once():
+    model = parse("(float[256, 256] x) => (float[1, 1] y) { y = ReduceMax(x) }")
+    tracemalloc.start()
+    report = tb.bisect(model, samples(300, shape=(256, 256)), target=tb.OnnxRuntime(), cache=None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert report.verdict == "match" and report.builds <= 2
+    assert peak < 300 * 256 * 256 * 4 / 3
+    with pytest.raises(tb.BisectError, match="list of inputs is empty"):
+        tb.bisect(model, iter([]), target=targets.healthy)

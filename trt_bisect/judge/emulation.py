@@ -1,0 +1,94 @@
+"""Make the reference round as a narrow type does, once for each tensor.
+
+It is a guide to what a target will give, which may fuse nodes or keep sums in another type.
+The rounding is FP32 arithmetic, since a runtime may drop a pair of Casts.
+"""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from trt_bisect.backends.base import Arithmetic
+from trt_bisect.graph import edit, walk
+from trt_bisect.graph.types import TensorType
+from trt_bisect.judge.error_bound import rounding
+
+FIRST_OPSET = 9  # The first with Where.
+# Multiplying by this and subtracting twice leaves the type's own bits (Veltkamp's splitting).
+_SPLITTER = {"fp16": 2.0**13 + 1, "bf16": 2.0**16 + 1}
+_FP16_ROUNDS_TO_INF, _FP16_SMALLEST_NORMAL = 65520.0, 2.0**-14
+# Its last place in FP32 is that of FP16's subnormals.
+_SUBNORMAL_SHIFT = 0.75
+_TOO_LARGE_TO_SPLIT = 1e33
+
+
+def narrow_format(kind: TensorType | None, precision: Arithmetic) -> str | None:
+    """ "fp16" or "bf16", if the target may hold a tensor of this type so."""
+    form = kind and rounding.held_as(kind.element, precision)
+    return {"fp16": "fp16", "bf16": "bf16", "fp16+bf16": "bf16"}.get(form or "")
+
+
+def emulated(
+    model: ModelProto, known: Mapping[str, TensorType], precision: Arithmetic, wide: Container[str]
+) -> ModelProto:
+    """A widened model. The `wide` nodes are exempt from a builder flag, not from their types."""
+    result = edit.widen(model)
+    writer = _Writer(result)
+    own = (name for name, kind in known.items() if narrow_format(kind, "fp32"))
+    given = walk.given_names(model.graph)
+    rounded = {name: name for name in own if name in given}
+    for node in list(result.graph.node):
+        flag = "fp32" if node.name in wide else precision
+        for slot, name in enumerate(node.input):
+            if form := narrow_format(known.get(name), flag):
+                if name not in rounded:
+                    rounded[name] = writer.round(name, form)
+                node.input[slot] = rounded[name]
+        writer.nodes.append(node)
+        is_exact = rounding.is_exact(node) and walk.op(node) != "Constant"
+        for slot, name in enumerate(node.output):
+            if form := narrow_format(known.get(name), flag):
+                rounded[name] = name
+                if not is_exact:
+                    node.output[slot] = writer.fresh()
+                    writer.round(node.output[slot], form)
+                    writer.nodes[-1].output[0] = name
+    del result.graph.node[:]
+    result.graph.node.extend(writer.nodes)
+    return result
+
+
+class _Writer:
+    def __init__(self, model: ModelProto) -> None:
+        self.nodes: list[NodeProto] = []
+        self._graph, self._prefix = model.graph, edit.unused_prefix(model, "rounded")
+        self._count, self._constants = 0, dict[float, str]()
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"{self._prefix}{self._count}"
+
+    def round(self, x: str, form: str) -> str:
+        emit = self._emit
+        size, scaled = emit("Abs", x), emit("Mul", x, _SPLITTER[form])
+        short = emit("Sub", scaled, emit("Sub", scaled, x))
+        if form == "bf16":
+            return emit("Where", emit("Less", size, _TOO_LARGE_TO_SPLIT), short, x)
+        tiny = emit("Sub", emit("Add", x, _SUBNORMAL_SHIFT), _SUBNORMAL_SHIFT)
+        finite = emit("Where", emit("Less", size, _FP16_SMALLEST_NORMAL), tiny, short)
+        return emit(
+            "Where", emit("Less", size, _FP16_ROUNDS_TO_INF), finite, emit("Mul", x, np.inf)
+        )
+
+    def _emit(self, op: str, *operands: Any) -> str:
+        names = [each if isinstance(each, str) else self._constant(each) for each in operands]
+        self.nodes.append(helper.make_node(op, names, [name := self.fresh()], name))
+        return name
+
+    def _constant(self, value: float) -> str:
+        if value not in self._constants:
+            self._constants[value] = name = self.fresh()
+            self._graph.initializer.append(numpy_helper.from_array(np.array(value, "f4"), name))
+        return self._constants[value]

@@ -1,0 +1,85 @@
+"""Say what a narrow type costs, and what a repair wins back."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from trt_bisect.report import words
+from trt_bisect.search.result import Accuracy, Figure, Fix, Repair
+
+_MOST_NAMED = 5
+
+
+def paragraphs(found: Accuracy, target: str) -> Iterator[tuple[str, str]]:
+    against = "the reference" if found.conversion is None else "the original"
+    over = f"Over {found.samples} samples, the" if found.samples > 1 else "The"
+    yield "Accuracy", f"{over} outputs have {_how_good(found.before)}, against {against}."
+    if found.conversion is None:
+        return
+    split = f"By itself, on the reference, the converted model is off by {found.conversion:.2g}."
+    if found.added is None:
+        yield "Conversion", f"{split} {words.capitalised(target)} could not run it here."
+    else:
+        yield (
+            "Conversion",
+            f"{split} {words.capitalised(target)} differs from that by {found.added:.2g}.",
+        )
+    if found.before.breach and (steps := _steepest(found)):
+        yield "Lost at", words.listed([f"'{n}' ({a:.2g} to {b:.2g})" for n, a, b in steps]) + "."
+
+
+def what_was_shown(fix: Fix, repair: Repair) -> Iterator[str]:
+    gain = f"{_how_good(repair.after)}, where they had {_how_good(repair.before)}"
+    if fix.samples:
+        shapes = words.shapes_of_each(fix.samples)
+        yield f"With this change the outputs are within the tolerance, tested at {shapes}."
+        yield f"They have {gain}."
+    else:
+        yield "With this change the whole model builds. Its values could not be checked here."
+        yield f"As the reference emulates them, the outputs have {gain}."
+    if repair.is_minimal:
+        yield "No node can be dropped from that list."
+    narrow, products = repair.narrow_products
+    if products and not fix.changes[-1].unquantised:
+        yield f"{narrow} of {products} matrix products and convolutions stay narrow."
+    if names := fix.options.get("fp32_nodes"):
+        pairs = shlex.quote(",".join(f"{name}:fp32" for name in names))
+        yield (
+            f"For trtexec: --precisionConstraints=obey --layerPrecisions={pairs} "
+            f"--layerOutputTypes={pairs}. In Python, for each such layer: "
+            "layer.precision = trt.float32; layer.set_output_type(0, trt.float32); and once: "
+            "config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)."
+        )
+
+
+def as_data(found: Accuracy) -> dict[str, Any]:
+    return {
+        "samples": found.samples,
+        "error": found.before.error,
+        "score": found.before.score,
+        "conversion_error": found.conversion,
+        "target_error": found.added,
+        "is_emulated": found.is_emulated,
+        "lost_at": [name for name, _, _ in _steepest(found)],
+    }
+
+
+def repair_as_data(repair: Repair) -> dict[str, Any]:
+    figures = {"before": repair.before, "after": repair.after}
+    return {key: {"error": x.error, "score": x.score} for key, x in figures.items()} | {
+        "is_minimal": repair.is_minimal
+    }
+
+
+def _how_good(figure: Figure) -> str:
+    error = f"a relative error of up to {figure.error:.2g}"
+    error = error if figure.error < math.inf else "NaN, inf or another shape"
+    return error if figure.score is None else f"{error} and a score of {figure.score:.4g}"
+
+
+def _steepest(found: Accuracy) -> list[tuple[str, float, float]]:
+    """The nodes that take the error furthest above what their operands had, and the two errors."""
+    steps = [(n, found.inherited.get(n, 0.0), error) for n, error in found.along.items()]
+    steps = sorted((x for x in steps if x[2] > 1.5 * x[1]), key=lambda x: x[1] - x[2])
+    return [x for x in steps[:_MOST_NAMED] if x[2] - x[1] >= min(steps[0][2] - steps[0][1], 1) / 20]

@@ -1,0 +1,35 @@
+"""What a change costs in latency, on the sample that the search is about."""
+
+from onnx import ModelProto
+
+from trt_bisect.backends.base import Options
+from trt_bisect.search.oracle import Oracle
+from trt_bisect.search.result import Fix
+from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.runner import Build
+
+
+def can_be_timed(oracle: Oracle) -> bool:
+    """A function's time includes its build."""
+    can = oracle.session.target.capabilities
+    return can.builds_once and not can.cannot_run
+
+
+def timed(oracle: Oracle, model: ModelProto | None = None, options: Options | None = None) -> Build:
+    cutter, target = oracle.cutter, oracle.session.target
+    return target.submit(
+        model or cutter.graph.model, [cutter.sample], cutter.profiles, options, timed=True
+    )
+
+
+def ratio(after: Outcome, before: Outcome) -> float | None:
+    now, then = (next(iter(each.latencies), None) for each in (after, before))
+    return now / then if now and then else None
+
+
+def slowdown(oracle: Oracle, fix: Fix) -> float | None:
+    """By two builds, one after the other."""
+    if not can_be_timed(oracle):
+        return None
+    outcome = oracle.session.target.outcome
+    return ratio(outcome(timed(oracle, fix.model, fix.options)), outcome(timed(oracle)))

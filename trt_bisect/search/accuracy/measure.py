@@ -107,15 +107,18 @@ def _overflow(goal: Goal, worst: int, actual: Tensors) -> Cause | None:
     precision = goal.session.target.capabilities.precision
     losses = [each for each in overflow.losses(values, precision) if not each.is_underflow]
 
-    def harm(some: Sequence[Loss]) -> float:
-        outputs = values.run_with({each.tensor: each.outcomes[0] for each in some})
-        return largest_relative_error(values.computed, outputs) if outputs else 0.0
+    def outputs(some: Sequence[Loss]) -> Tensors:
+        return values.run_with({each.tensor: each.outcomes[0] for each in some}) or {}
 
-    if not losses or harm(losses) < much:
+    right = {name: values[name] for name in expected}
+    spoilt = outputs(losses) if losses else {}
+    if largest_relative_error(right, spoilt) < much and not goal.breach(right, spoilt):
         return None
     # A mask may overflow and do no harm, so the one that is named must do some by itself.
-    harmful = (each for each in losses[:_MOST_TRIED] if harm([each]) >= much / _MOST_TRIED)
-    return next((overflow.cause_of(each, values) for each in harmful), None)
+    for loss in losses[:_MOST_TRIED]:
+        if largest_relative_error(right, outputs([loss])) >= much / _MOST_TRIED:
+            return overflow.cause_of(loss, values)
+    return None
 
 
 class _Clamped(NamedTuple):

@@ -5,34 +5,25 @@ takes an earlier and larger one, and has the last word on each node.
 """
 
 import bisect
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import walk
-from trt_bisect.judge import ReferenceFailed, overflow
-from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.judge.emulation import FIRST_OPSET
+from trt_bisect.search.accuracy.emulating import Emulation, emulated_with, out_of_range
 from trt_bisect.search.accuracy.goal import Goal
+from trt_bisect.search.accuracy.pruning import Nodes, pruned
 from trt_bisect.search.accuracy.widening import Widening
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.reduce import in_runs
 from trt_bisect.search.result import Accuracy, Figure, Fix, Repair
 from trt_bisect.search.workarounds import Original, ahead, samples_to_prove_on, slowdown
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.runner import Build
 
-Nodes = frozenset[int]
-# Takes sets of nodes, and gives the position of the first that passes.
-First = Callable[[Iterable[Nodes]], int | None]
-
-_MOST_EMULATIONS, _MOST_BUILDS = 600, 100
-_EMULATED_SAMPLES = 4
-# Where the user's measure needs more samples than that, the emulation aims for this gain.
-_GAIN = 8.0
+_MOST_BUILDS = 100
 
 
 def repair(goal: Goal | None, findings: Findings) -> None:
@@ -63,19 +54,19 @@ class _Search:
         is_few = isinstance(goal.samples, list)
         self._goal = Goal(session, [*goal.samples, *more]) if more and is_few else goal
         # An overflow must be gone, also where the tolerance would pass it.
-        self._original, self._oracle = None, oracle
+        self._original = None
         if findings.reducers or findings.facts.verdict == "overflow":
             self._original = Original(
                 oracle, goal.source.model, "fp16" if session.case.original else None
             )
-        self._sample = oracle.cutter.sample
+        own = enumerate(self._goal.samples) if is_few else ()
+        self._bounded = dict(own) or {findings.facts.sample: oracle.cutter.sample}
         self._figures: dict[Nodes, Figure | None] = {}
 
     def run(self) -> None:
-        every = frozenset(self._widening.nodes)
-        chain = self._by_emulation(every) or [every]
-        if not self._can_run:
-            chain = chain[-1:]
+        goal, widening, values = self._goal, self._widening, self._findings.oracle.cutter.values
+        guess = out_of_range(values, goal) if self._original else ()
+        chain = Emulation(goal, widening, self._errors, self._original).shrinking_sets(guess)
         # They shrink, so those that pass come first. The smallest is the likeliest.
         count = len(chain)
         if not self._passes(chain[-1]):
@@ -88,78 +79,13 @@ class _Search:
         nodes, is_minimal = chain[count - 1], False
         self._record(nodes)
         if self._can_run:
-            is_pruned = len(chain) > 1 and count == len(chain)
-            sets, is_minimal = self._pruned(nodes, self._first_on_target, _MOST_BUILDS, is_pruned)
-            nodes = sets[-1]
+            first, singly = self._first_on_target, 1 < count == len(chain)
+            found = pruned(nodes, first, widening.is_heavy, _MOST_BUILDS, singly=singly, again=True)
+            nodes, is_minimal = found.sets[-1], found.is_minimal
         self._finish(nodes, is_minimal)
 
-    def _by_emulation(self, every: Nodes) -> list[Nodes]:
-        """Ever smaller sets that pass. Empty if the emulation shows no loss, or no gain."""
-        goal, tolerance = self._goal, self._goal.session.tolerance
-        extra = range(len(self._errors), len(goal.samples))
-        worst = np.argsort(self._errors, kind="stable")[::-1].tolist()
-        chosen = sorted([*worst[:_EMULATED_SAMPLES], *extra[-1:]])
-        samples, expected = ([each[n] for n in chosen] for each in (goal.samples, goal.expected))
-        is_exact = not tolerance.accept_all or len(chosen) == len(goal.samples)
-        most = min(max(self._errors), 1.0) / _GAIN
-
-        def passes(nodes: Nodes) -> bool:
-            try:
-                actual = self._emulate(goal, nodes, samples)
-            except ReferenceFailed:
-                return False
-            if not is_exact:
-                return max(map(largest_relative_error, expected, actual)) <= most
-            if self._original and not all(map(self._original.admits, samples, zip(actual))):
-                return False
-            is_accepted = not tolerance.on_all(expected, actual)[0]
-            return is_accepted and not any(map(goal.breach, expected, actual))
-
-        def first(sets: Iterable[Nodes]) -> int | None:
-            return next((number for number, each in enumerate(sets) if passes(each)), None)
-
-        if passes(frozenset()) or not passes(every):
-            return []
-        if (beyond := every & self._out_of_range()) and passes(beyond):
-            return [every, *self._pruned(beyond, first, _MOST_EMULATIONS, is_pruned=True)[0]]
-        return self._pruned(every, first, _MOST_EMULATIONS, is_pruned=False)[0]
-
-    def _out_of_range(self) -> set[int]:
-        """The nodes that write or read a value that FP16 cannot hold."""
-        if not self._original:
-            return set()
-        graph, precision = self._goal.graph, self._target.capabilities.precision
-        losses = overflow.losses(self._oracle.cutter.values, precision)
-        names = [loss.tensor for loss in losses if not loss.is_underflow]
-        return {*graph.producers(names), *(i for n in names for i in graph.consumers.get(n, ()))}
-
-    def _pruned(
-        self, nodes: Nodes, first: First, most: int, is_pruned: bool
-    ) -> tuple[list[Nodes], bool]:
-        """Each set that passed, and whether no node can be dropped from the last."""
-        sets, attempts = [nodes], itertools.count()
-
-        def drop(runs: Iterable[Sequence[int]]) -> int | None:
-            offered, again = itertools.tee(sets[-1].difference(run) for run in runs)
-            taken = first(itertools.takewhile(lambda _: next(attempts) < most, offered))
-            if taken is not None:
-                sets.append(next(itertools.islice(again, taken, None)))
-            return taken
-
-        while True:
-            before = len(sets)
-            # The products take most of the time, so they get the first chance to stay narrow.
-            for is_heavy in (True, False):
-                group = [i for i in sorted(sets[-1]) if self._widening.is_heavy(i) == is_heavy]
-                in_runs(group, drop, 1 if is_pruned else max(1, len(group)))
-            if len(sets) == before:
-                return sets, next(attempts) <= most
-            is_pruned = True
-
     def _emulate(self, goal: Goal, nodes: Nodes, samples: Sequence[Tensors]) -> list[Tensors]:
-        change = self._widening.change(nodes)
-        model = goal.emulated(self._widening.changed(change).model, sorted(change.widened))
-        return goal.on_reference(model, samples)
+        return goal.on_reference(emulated_with(nodes, self._widening, goal), samples)
 
     def _first_on_target(self, sets: Iterable[Nodes]) -> int | None:
         started = ((x, self._submit(x) if x and x not in self._figures else None) for x in sets)
@@ -192,9 +118,8 @@ class _Search:
         actual = outcome.results or self._emulate(goal, nodes, goal.samples)
         if (figure := goal.figure(actual)).breach:
             return None
-        if self._original and not self._original.admits(
-            self._sample, [actual[self._findings.facts.sample]]
-        ):
+        bounded = ((sample, [actual[index]]) for index, sample in self._bounded.items())
+        if self._original and not all(self._original.admits(*each) for each in bounded):
             return None
         return figure if goal is self._given else self._given.figure(actual[:own])
 

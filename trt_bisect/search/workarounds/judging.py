@@ -22,9 +22,9 @@ class Original:
         self._oracle, self._model, self._precision = oracle, model, precision
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
 
-    def admits(self, sample: Tensors, results: Iterable[Tensors]) -> bool:
+    def admits(self, sample: Tensors, results: Iterable[Tensors], *, quick: bool = False) -> bool:
         try:
-            return all(map(self._bound(sample).agrees, results))
+            return all(self._bound(sample).agrees(each, quick=quick) for each in results)
         except ReferenceFailed:
             return False
 

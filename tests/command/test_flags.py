@@ -100,3 +100,10 @@ def test_a_bad_flag_gets_one_line(line, message, capsys):
 def test_a_pool_size_that_trtexec_reads_as_bytes_gets_a_warning(size, warns, caplog):
     assert building.target(read(f"m.onnx --memPoolSize=workspace:{size}")).workspace == size
     assert (f"trtexec reads {size} as {size.rstrip('MGiB')} bytes" in caplog.text) == warns
+
+
+def test_the_flags_of_a_repair_can_be_pasted_back():
+    layers = "a:fp32,'b:0':fp32"
+    words = ["m", "--fp16", "--precisionConstraints=obey"]
+    words += [f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
+    assert building.target(parsers.run_parser().read(words)).fp32_nodes == ("a", "b:0")

@@ -33,11 +33,9 @@ _REFUSED = {
     "--dynamicPlugins": "Give the library as --plugins.",
     "--profile --useProfile": "For several profiles, repeat --trt-min-shapes and its kin.",
     "--check-error-stat": "Drop it: each element is judged against what rounding can do to it.",
-    "--layerPrecisions --layer-precisions --precisionConstraints --precision-constraints": (
-        "Check your built engine with --loadEngine, or use tb.TensorRT(fp32_nodes=...) in Python."
-    ),
     "--fp8 --int4 --calib --sparsity --useDLACore --allowGPUFallback "
-    "--layerOutputTypes --inputIOFormats --outputIOFormats --directIO --preview "
+    "--layer-precisions --precision-constraints "
+    "--inputIOFormats --outputIOFormats --directIO --preview "
     "--refit --versionCompatible --hardwareCompatibilityLevel --maxAuxStreams "
     "--calibration-cache --sparse-weights --use-dla --allow-gpu-fallback "
     "--tensor-dtypes --tensor-formats --direct-io "

@@ -31,6 +31,19 @@ def files(text: str) -> Iterator[tuple[str, str]]:
         yield found[2], found[3]
 
 
+def fp32_layers(text: str) -> list[str]:
+    """`a:fp32,'b:0':fp32`."""
+    names = []
+    for entry in text.split(","):
+        name, _, precision = entry.strip().rpartition(":")
+        if not name or "*" in name or precision != "fp32":
+            raise ArgumentTypeError(
+                f"only NAME:fp32, with no wildcard, is supported, not {entry!r}"
+            )
+        names.append(name.strip("'\""))
+    return names
+
+
 def workspace_pool(text: str) -> str:
     pool, _, size = text.partition(":")
     if pool.lower() != "workspace" or "," in size:

@@ -26,7 +26,7 @@ ORDERS = {
             "findings",
             "reduce",
         ),
-        *("result", "fault", "oracle", "subgraph", "session"),
+        *("result", "remedy", "fault", "oracle", "subgraph", "session"),
     ],
 }
 FILES = {

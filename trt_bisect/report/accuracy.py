@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trt_bisect.report import words
-from trt_bisect.search.result import Accuracy, Figure, Fix, Repair
+from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
 
 _MOST_NAMED = 5
 

@@ -21,7 +21,7 @@ from trt_bisect.report.files import new_folder, write_json
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.scripts import script
 from trt_bisect.report.workaround import steps
-from trt_bisect.search.result import Parts
+from trt_bisect.search.remedy import Parts
 from trt_bisect.tensors import Tensors, cast
 from trt_bisect.trials.runner import Runner
 

@@ -13,7 +13,7 @@ from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.reproducer import as_given
-from trt_bisect.search.result import Change, Fix
+from trt_bisect.search.remedy import Change, Fix
 from trt_bisect.tensors import Profile, format_shape
 
 

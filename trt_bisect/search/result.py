@@ -1,23 +1,20 @@
 """What a search found, as facts. Putting them in words is the report's job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 
 from trt_bisect.backends import kernels
-from trt_bisect.backends.base import Options
 from trt_bisect.graph import Graph, walk
-from trt_bisect.graph.partition import Part
 from trt_bisect.judge import Agreement, Evidence, Obstacle
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
-from trt_bisect.rewrites import Rewrite
 from trt_bisect.search.oracle import Scan, Trial
+from trt_bisect.search.remedy import Accuracy, Change, Fix, Parts
 from trt_bisect.search.subgraph import TestCase
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.tensors import Tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,118 +74,6 @@ class Diagnosis:
         else:
             is_alike = sorted(map(walk.op, self.others)) == sorted(map(walk.op, other.others))
         return is_alike and walk.op(self.culprit) == walk.op(other.culprit)
-
-
-@dataclass(frozen=True)
-class Change:
-    """What may avoid a fault."""
-
-    folded: frozenset[str] = frozenset()
-    rewritten: Mapping[str, Rewrite] = field(default_factory=dict)
-    """By the name of the node."""
-    marks: frozenset[str] = frozenset()
-    widened: frozenset[str] = frozenset()
-    """The nodes to keep in FP32."""
-    unquantised: frozenset[str] = frozenset()
-    """The DequantizeLinear nodes of the Q/DQ pairs to remove."""
-    options: Options = field(default_factory=dict)
-    split: tuple[Profile, ...] = ()
-    is_static: bool = False
-
-    def __or__(self, other: "Change") -> "Change":
-        return Change(
-            self.folded | other.folded,
-            {**other.rewritten, **self.rewritten},
-            self.marks | other.marks,
-            self.widened | other.widened,
-            self.unquantised | other.unquantised,
-            {**self.options, **other.options},
-            self.split or other.split,
-            self.is_static or other.is_static,
-        )
-
-    def without(self, other: "Change") -> "Change":
-        """Only what is done at single nodes and tensors can go."""
-        rewritten = {n: x for n, x in self.rewritten.items() if n not in other.rewritten}
-        marks, widened = self.marks - other.marks, self.widened - other.widened
-        return replace(self, rewritten=rewritten, marks=marks, widened=widened)
-
-    @property
-    def changes_profile(self) -> bool:
-        return bool(self.split) or self.is_static
-
-
-class Figure(NamedTuple):
-    """How good the outputs are, over all samples."""
-
-    error: float
-    """The largest relative error."""
-    score: float | None
-    """The user's own, from `accept_all`."""
-    breach: str | None
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """Against the original, if the user gave one."""
-
-    samples: int
-    before: Figure
-    is_emulated: bool = False
-    """Whether the reference stood in for a target that cannot run."""
-    conversion: float | None = None
-    """The error of the converted model on the reference, in its own types."""
-    added: float | None = None
-    """How far the target is from that."""
-    along: Mapping[str, float] = field(default_factory=dict)
-    """The error after each node, by emulation."""
-    inherited: Mapping[str, float] = field(default_factory=dict)
-    """The largest of those that reaches each node."""
-
-
-@dataclass(frozen=True)
-class Repair:
-    before: Figure
-    after: Figure
-    narrow_products: tuple[int, int]
-    """How many stay narrow, of how many."""
-    is_minimal: bool = False
-    along: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
-    """The error after each node, before and after, by emulation."""
-
-
-@dataclass(frozen=True)
-class Fix:
-    """Changes with which the whole model was built again, and agreed."""
-
-    changes: Sequence[Change]
-    """Each is made to the model that the one before it gives."""
-    model: ModelProto | None
-    """None if the user's model is unchanged."""
-    nodes: Sequence[str]
-    """The user's nodes that it changes, marks or keeps in FP32."""
-    profiles: Sequence[Profile]
-    options: Options
-    samples: Sequence[Tensors]
-    """What it agreed on. Empty if the target could only build it."""
-    slowdown: float | None = None
-    leaves_out: Sequence[str] = ()
-    """The culprits of faults that hardly show in the outputs, and that it does not avoid."""
-    repair: Repair | None = None
-    """If it is held to the tolerance, and not to the error bound."""
-
-
-@dataclass(frozen=True)
-class Parts:
-    """The model in parts, which were run one after another, and agreed."""
-
-    parts: Sequence[Part]
-    moved: Sequence[str]
-    """The user's nodes that run on ONNX Runtime because of a fault."""
-    changes: Sequence[Change]
-    """Those made in the target's parts, for the faults that have a workaround."""
-    samples: Sequence[Tensors]
-    """What they agreed on. Empty if the target could only build them."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from trt_bisect.graph.pairing import paired_results
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.difference import largest_relative_error, relative_gap
 from trt_bisect.judge.emulation import emulated
-from trt_bisect.search.result import Figure
+from trt_bisect.search.remedy import Figure
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import FP16_MAX, Tensors, cast, is_float
 

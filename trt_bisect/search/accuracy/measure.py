@@ -14,7 +14,8 @@ from trt_bisect.judge.causes.overflow import Loss
 from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.result import Accuracy, Diagnosis
+from trt_bisect.search.remedy import Accuracy
+from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import FEW_SAMPLES, FP16_MAX, Array, Tensors

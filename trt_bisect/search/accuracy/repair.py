@@ -18,7 +18,7 @@ from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.pruning import Nodes, pruned
 from trt_bisect.search.accuracy.widening import Widening
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.result import Accuracy, Figure, Fix, Repair
+from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
 from trt_bisect.search.workarounds import Original, ahead, samples_to_prove_on, slowdown
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.runner import Build

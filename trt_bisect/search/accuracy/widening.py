@@ -8,7 +8,7 @@ from trt_bisect.graph.pairing import paired_weights, stored_weight
 from trt_bisect.judge.emulation import narrow_format
 from trt_bisect.judge.error_bound.rounding import is_product
 from trt_bisect.search.accuracy.goal import Goal
-from trt_bisect.search.result import Change
+from trt_bisect.search.remedy import Change
 from trt_bisect.search.workarounds import Changed
 from trt_bisect.tensors import Array
 

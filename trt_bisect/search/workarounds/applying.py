@@ -10,7 +10,7 @@ from trt_bisect.backends.base import Options
 from trt_bisect.graph import Graph, edit, patch
 from trt_bisect.rewrites import Known, rewritten
 from trt_bisect.search.oracle import Oracle
-from trt_bisect.search.result import Change
+from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import Cutter
 
 

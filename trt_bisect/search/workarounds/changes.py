@@ -7,7 +7,7 @@ from trt_bisect.graph import profiles, reachable, walk
 from trt_bisect.judge import overflow
 from trt_bisect.rewrites import BARRIERS, REWRITES, Known, Rewrite
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.result import Change
+from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.search.workarounds.applying import has_narrow_types
 from trt_bisect.tensors import Profile

@@ -12,7 +12,7 @@ from trt_bisect.graph import cut, edit, profiles, reachable, types
 from trt_bisect.graph.partition import Part, admitting, feeds_of, partition, profiles_of
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.result import Change, Fix, Parts
+from trt_bisect.search.remedy import Change, Fix, Parts
 from trt_bisect.search.workarounds.behind import (
     Faults,
     FindFaults,
@@ -63,16 +63,13 @@ def _culprits(faults: Faults) -> set[str]:
 
 def _named(faults: Faults) -> set[str]:
     """Where no culprit is sure, the nodes that the message names are worth a try."""
-    return {
-        name
-        for fault in faults
-        if (failure := fault.trial.failure)
-        for index in fault.cutter.main_nodes(fault.nodes)
-        if re.search(
-            rf"(?<![\w/.]){re.escape(name := fault.cutter.graph.nodes[index].name)}(?![\w/])",
-            failure.message,
-        )
-    }
+    named = set()
+    for fault in faults:
+        nodes, failure = fault.cutter.graph.nodes, fault.trial.failure
+        for name in (nodes[index].name for index in fault.cutter.main_nodes(fault.nodes)):
+            if failure and re.search(rf"(?<![\w/.]){re.escape(name)}(?![\w/])", failure.message):
+                named.add(name)
+    return named
 
 
 class _CannotRun(Exception):
@@ -199,8 +196,6 @@ class _Search:
         whole, found = search_in(part.model, feeds, profiles_of(part), self._session, self._find)
         if whole and whole.trial.is_faulty:
             work_around_in_part(whole, found, self._find, feeds)
-            faults = faults_of(found)
-            return found.facts.fix, set(found.facts.unavoided) or _culprits(faults) or _named(
-                faults
-            )
+            faults, facts = faults_of(found), found.facts
+            return facts.fix, set(facts.unavoided) or _culprits(faults) or _named(faults)
         return None, set()

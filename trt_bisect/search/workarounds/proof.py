@@ -12,7 +12,7 @@ from trt_bisect.graph import Graph, profiles
 from trt_bisect.judge.failures import got_further, same_failure
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.result import Change, Fix
+from trt_bisect.search.remedy import Change, Fix
 from trt_bisect.search.subgraph import shape_samples
 from trt_bisect.search.workarounds.applying import Changed
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on

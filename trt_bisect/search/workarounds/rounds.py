@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trt_bisect.rewrites import INLINING
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.result import Change
+from trt_bisect.search.remedy import Change
 from trt_bisect.search.workarounds.applying import Changed, apply, at_every_such_op
 from trt_bisect.search.workarounds.behind import (
     Faults,
@@ -78,6 +78,8 @@ class _Search:
             Candidates(fault, places, self._places_beside(fault), self._known, self._give_up)
             for fault, places in faults.items()
         ]
+        # Or else outputs that are right would not prove that a change has helped.
+        self._are_shown = not any(map(_is_unseen, faults))
         self._first: dict[Fault, Change] = {}
         self._left_out: list[Fault] = []
 
@@ -96,7 +98,10 @@ class _Search:
             if shown is Shown.NO_BETTER:
                 unexplained.append(change)
         # A second fault can look just like the first. And no rewrite reaches into a function.
-        return any(map(self._go_behind, [*unexplained[:1], *self._inlining(), *self._halfway()]))
+        return any(map(self._go_behind, unexplained[:1])) or any(
+            (self._are_shown and self._attempt(change) is Shown.RIGHT) or self._go_behind(change)
+            for change in (*self._inlining(), *self._halfway())
+        )
 
     def changing_profile(self) -> bool:
         dynamic = [each for each in self._faults if each.evidence.needs_dynamic_shape]
@@ -180,8 +185,6 @@ class _Search:
         )
         session.target.progress.enter("The search for a workaround")
         faults = faults_of(found)
-        if whole and not whole.trial.is_faulty and not faults:
-            return self._attempt(change) is Shown.RIGHT
         if not whole or not _can_be_avoided(faults):
             return False
         return _Search(shared, whole, faults, [*self._earlier, change]).keeping_profile()
@@ -191,8 +194,7 @@ class _Search:
         culprits = {n for x, places in self._faults.items() for n in nodes_at_fault(x, places)}
         spare = [Change(widened=frozenset([name])) for name in sorted(change.widened - culprits)]
         needed = {name for each in self._candidates for name in each.needed_marks}
-        is_shown = not any(map(_is_unseen, self._faults))  # Or the outputs would not miss one.
-        if len(change.marks) > len(culprits) and not change.marks <= needed and is_shown:
+        if len(change.marks) > len(culprits) and not change.marks <= needed and self._are_shown:
             spare += each_mark(change, self._graph.producer)
         thinned(change, [*guesses, *spare], lambda fewer: self._attempt(fewer) is Shown.RIGHT)
 

@@ -4,7 +4,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Options
 from trt_bisect.search.oracle import Oracle
-from trt_bisect.search.result import Fix
+from trt_bisect.search.remedy import Fix
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Build
 

@@ -14,7 +14,7 @@ from trt_bisect.judge.failures import got_further, same_failure
 from trt_bisect.rewrites import Known
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce import in_runs
-from trt_bisect.search.result import Change
+from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.search.workarounds.applying import apply, everywhere
 from trt_bisect.search.workarounds.changes import kinds_of_change

@@ -38,7 +38,7 @@ class NodeFacts:
 
     def __init__(self, model: ModelProto, node: NodeProto, known: Known) -> None:
         self.model, self.node, self.op, self.opset = model, node, walk.op(node), walk.opset(model)
-        self._known = known
+        self.known = known
         self._tensors: dict[str, Tensor] = {}
         self._types: dict[str, TensorType] = {}
 
@@ -99,12 +99,12 @@ class NodeFacts:
         return size
 
     def is_constant(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, gs.Constant) or self._known.value(tensor.name) is not None
+        return isinstance(tensor, gs.Constant) or self.known.value(tensor.name) is not None
 
     def value(self, tensor: Tensor) -> Array:
         require(self.is_constant(tensor))
         is_new = isinstance(tensor, gs.Constant)
-        return np.asarray(tensor.values if is_new else self._known.value(tensor.name))
+        return np.asarray(tensor.values if is_new else self.known.value(tensor.name))
 
     def _tensor(self, name: str) -> Tensor:
         return self._tensors.setdefault(name, gs.Variable(name)) if name else gs.Variable.empty()
@@ -118,7 +118,7 @@ class NodeFacts:
     def _type(self, tensor: Tensor) -> TensorType:
         if isinstance(tensor, gs.Constant):
             return TensorType(helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.values.shape)
-        kind = self._types.get(tensor.name) or self._known.type(tensor.name)
+        kind = self._types.get(tensor.name) or self.known.type(tensor.name)
         if kind is None or not kind.element:
             raise DoesNotApply
         return kind

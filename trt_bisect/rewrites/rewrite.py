@@ -57,24 +57,41 @@ def rewrite(*ops: str, words: str) -> Callable[[Form], Rewrite]:
 
 def rewritten(model: ModelProto, chosen: Mapping[str, Rewrite], known: Known) -> ModelProto:
     """A copy with each rewrite made at the node of that name, if that is there and it applies."""
-    result, nodes = edit.copy(model), list[NodeProto]()
-    taken = [x for node in walk.every_node(model) for x in (node.name, *node.output)]
-    taken += walk.given_names(model.graph)
-    for node in model.graph.node:
-        new = None
-        if node.name in chosen:
-            prefix = f"{node.name}/rewritten/"
-            while any(name.startswith(prefix) for name in taken):
-                prefix += "again/"
-            new = chosen[node.name]._replacement(model, node, known, prefix)
-        nodes += new.node if new else [node]
-        result.graph.initializer.extend(new.initializer if new else ())
-    del result.graph.node[:]
-    result.graph.node.extend(nodes)
-    _skip_lossless_casts(result.graph.node)
+    result = edit.copy(model)
+    places = {i: chosen[x.name] for i, x in enumerate(model.graph.node) if x.name in chosen}
+    splice(model, result.graph, places, known, is_main=True)
     _import_domains(result)
     patch.drop_unused(result)
     return result
+
+
+def splice(
+    model: ModelProto,
+    graph: GraphProto,
+    chosen: Mapping[int, Rewrite],
+    known: Known,
+    *,
+    is_main: bool,
+) -> int:
+    """Rewrite these nodes, by position, in a copy of one of the model's graphs. Gives a count."""
+    taken = [x for node in walk.every_node(model) for x in (node.name, *node.output)]
+    taken += walk.given_names(model.graph)
+    nodes, count = list[NodeProto](), 0
+    for position, node in enumerate(graph.node):
+        new = None
+        if position in chosen:
+            # In a body, only a result's name is sure to be there, and to be the node's alone.
+            prefix = f"{node.name if is_main else node.output[0]}/rewritten/"
+            while any(name.startswith(prefix) for name in taken):
+                prefix += "again/"
+            new = chosen[position]._replacement(model, node, known, prefix)
+        nodes += new.node if new else [node]
+        graph.initializer.extend(new.initializer if new else ())
+        count += new is not None
+    del graph.node[:]
+    graph.node.extend(nodes)
+    _skip_lossless_casts(graph.node)
+    return count
 
 
 def _exported(site: Site, results: Sequence[Tensor | None]) -> GraphProto:

@@ -224,3 +224,31 @@ def test_a_size_that_is_the_same_at_every_corner_is_not_taken_for_fixed():
     assert (
         targets.healthy(report.workaround.model, {"x": x}, profile)["y"].tolist() == [*range(5)] * 2
     )
+
+
+LOOP = """(float[2, 3, 4] x) => (float[2, 3, 4] y) { a = Neg(x)
+    y = Loop(three, yes, a) <body = turn (int64 n, bool go, float[2, 3, 4] v)
+        => (bool on, float[2, 3, 4] w) {
+            on = Identity(go) s = Softmax <axis = 1> (v) w = Add(s, v) }> }"""
+
+
+def test_a_wrong_node_in_a_loop_is_rewritten_there():
+    def target(model, inputs, profile):
+        for graph in walk.nested_graphs(model.graph):
+            for node in filter(on_axis_1, graph.node):
+                node.attribute[0].i = 0
+        return targets.healthy(model, inputs, profile)
+
+    report = tb.bisect(parse(LOOP, three=np.int64(3), yes=True), X, target=target, **QUICK)
+    assert (report.culprit.op_type, report.workaround.nodes) == ("Softmax", ["Y"])
+    assert "Move the axis of each Softmax inside 'Y' to the end" in text(report)
+    assert_works(report, X)
+
+
+def test_a_node_in_a_loop_that_the_real_parser_refuses(rtx):
+    resize = 'r = Resize <mode = "linear", antialias = 1> (v, , half) s = ReduceMean(r)'
+    graph = LOOP.replace("s = Softmax <axis = 1> (v)", resize)
+    model = parse(graph, 18, three=np.int64(3), yes=True, half=np.array([1, 1, 0.5], "f4"))
+    report = tb.bisect(model, X, **QUICK)
+    assert "each Resize inside 'Y'" in report.workaround.description
+    onnx.checker.check_model(report.workaround.model, full_check=True)

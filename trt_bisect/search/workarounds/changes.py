@@ -1,11 +1,12 @@
 """The changes that may avoid a fault, in the order in which a user would want them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from trt_bisect.graph import profiles, reachable, walk
 from trt_bisect.judge import overflow
-from trt_bisect.rewrites import BARRIERS, REWRITES, Known, Rewrite
+from trt_bisect.rewrites import BARRIERS, REWRITES, Known, Rewrite, inside
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import Cutter
@@ -23,8 +24,8 @@ class _Form(NamedTuple):
     rewrite: Rewrite
 
 
-def kinds_of_change(fault: Fault, known: Known) -> list[Iterator[Change]]:
-    """All of them keep the profile."""
+def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[Iterator[Change]]:
+    """All of them keep the profile. `ops` are those that are at fault, also inside a body."""
     if fault.verdict == "undefined":
         return [other_settings(fault)]
     if fault.cutter.holders:  # No edit of the main graph reaches its nodes.
@@ -34,6 +35,7 @@ def kinds_of_change(fault: Fault, known: Known) -> list[Iterator[Change]]:
     return [
         fold_constants(fault, known),
         other_forms(fault, known),
+        forms_inside(fault, known, ops),
         barriers(fault, known),
         mark_one_tensor(fault),
         mark_around(fault),
@@ -79,6 +81,22 @@ def other_forms(fault: Fault, known: Known) -> Iterator[Change]:
     found.sort(key=lambda each: (each.nodes != culprits, each.size))
     for each in sorted(found[:_MOST_REWRITES], key=lambda each: each.size):
         yield Change(rewritten={graph.nodes[index].name: each.rewrite for index in each.nodes})
+
+
+def forms_inside(fault: Fault, known: Known, ops: Collection[str]) -> Iterator[Change]:
+    """In the bodies of the culprit: of the ops at fault, or of each op if those are not known."""
+    if fault.culprit is None:
+        return
+    graph, holder = fault.cutter.graph, fault.cutter.graph.nodes[fault.culprit]
+    held = dict.fromkeys(map(walk.op, list(walk.nested_nodes([holder]))[1:]))
+    forms = (
+        inside(rewrite, op)
+        for op in [each for each in held if each in ops] or held
+        for rewrite in REWRITES
+        if op in rewrite.ops or not rewrite.ops
+    )
+    fitting = (form for form in forms if form.replacement(graph.model, holder, known))
+    yield from (Change(rewritten={holder.name: x}) for x in islice(fitting, _MOST_REWRITES))
 
 
 def barriers(fault: Fault, known: Known) -> Iterator[Change]:

@@ -18,6 +18,7 @@ from trt_bisect.search.workarounds.behind import (
     search_in,
 )
 from trt_bisect.search.workarounds.changes import new_profile
+from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import Proof, Shown
 from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
@@ -33,7 +34,7 @@ def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
         return
     session.target.progress.enter("The search for a workaround")
     shared = _Shared(findings, find, Proof(whole, findings))
-    if not (first := _Search(shared, whole, faults)).keeping_profile():
+    if not (first := _Search(shared, whole, findings)).keeping_profile():
         findings.record(unavoided=first.unavoided())
         # That gives up what the user asked for, so it is the last resort.
         any(each.changing_profile() for each in shared.searches)
@@ -42,9 +43,9 @@ def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
 def work_around_in_part(
     whole: Whole, findings: Findings, find: FindFaults, samples: list[Tensors]
 ) -> None:
-    if _can_be_avoided(faults := faults_of(findings)):
+    if _can_be_avoided(faults_of(findings)):
         shared = _Shared(findings, find, Proof(whole, findings, samples))
-        if not (first := _Search(shared, whole, faults)).keeping_profile():
+        if not (first := _Search(shared, whole, findings)).keeping_profile():
             findings.record(unavoided=first.unavoided())
 
 
@@ -68,14 +69,15 @@ class _Search:
     """In the user's model, or in what the `earlier` changes have made of it."""
 
     def __init__(
-        self, shared: _Shared, whole: Whole, faults: Faults, earlier: Sequence[Change] = ()
+        self, shared: _Shared, whole: Whole, findings: Findings, earlier: Sequence[Change] = ()
     ) -> None:
         shared.searches.append(self)
+        faults, ops = at_holders(whole, findings)
         self._shared, self._oracle, self._earlier = shared, whole.oracle, earlier
         self._graph, self._known = whole.oracle.cutter.graph, known_of(whole.oracle.cutter)
         self._faults, self._tries = faults, max(each.oracle.tries for each in faults)
         self._candidates = [
-            Candidates(fault, places, self._places_beside(fault), self._known, self._give_up)
+            Candidates(fault, places, self._places_beside(fault), self._known, ops, self._give_up)
             for fault, places in faults.items()
         ]
         # Or else outputs that are right would not prove that a change has helped.
@@ -187,7 +189,7 @@ class _Search:
         faults = faults_of(found)
         if not whole or not _can_be_avoided(faults):
             return False
-        return _Search(shared, whole, faults, [*self._earlier, change]).keeping_profile()
+        return _Search(shared, whole, found, [*self._earlier, change]).keeping_profile()
 
     def _thin(self, change: Change, guesses: Sequence[Change] = ()) -> None:
         """Drop the guesses, marks and FP32 nodes that the whole model can do without."""

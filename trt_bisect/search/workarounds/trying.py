@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -38,10 +38,12 @@ class Candidates:
         places: Sequence[int],
         faulty: Iterable[int],
         known: Known,
+        ops: Collection[str],
         give_up: Callable[[Change], None],
     ) -> None:
         """`faulty` are the places of every fault, which the subgraph must keep clear of."""
         self.fault, self.places, self._known, self._give_up = fault, places, known, give_up
+        self._ops = ops
         self.needed_marks: set[str] = set()
         """Those without which even a subgraph goes wrong."""
         self.halfway: Change | None = None
@@ -53,7 +55,7 @@ class Candidates:
         fault, width = self.fault, self.fault.oracle.session.target.width
         # The output of an overflowing subgraph is itself too large, whatever computes it.
         is_tried = fault.verdict != "overflow"
-        kept = [0] * len(kinds := kinds_of_change(fault, self._known))
+        kept = [0] * len(kinds := kinds_of_change(fault, self._known, self._ops))
         offered = (
             (n, x) for n, kind in enumerate(kinds) for x in kind if kept[n] < _MOST_OF_A_KIND
         )

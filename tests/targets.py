@@ -183,7 +183,9 @@ def fp16(model, inputs, profile, spared=()):
         # As an output, ONNX Runtime cannot fold the pair away.
         model.graph.output.append(helper.make_tensor_value_info(half, TensorProto.FLOAT16, None))
 
-    for node in (each for each in model.graph.node if each.name not in spared):
+    for node in model.graph.node:
+        if node.name in spared or (spared and node.op_type == "Constant"):
+            continue
         for names, is_input in ((node.input, True), (node.output, False)):
             for slot, name in enumerate(names):
                 if name in floats:

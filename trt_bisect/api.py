@@ -24,7 +24,6 @@ from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
-from trt_bisect.loading.original import load_original
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
 from trt_bisect.pipeline import search
@@ -285,10 +284,9 @@ def _search(
         live.count_builds, first = lambda: tested.builds, judge.runner
         tested.start()
         first.start()
-        case = load_case(model, inputs, profile)
-        if plan.original is not None:
-            source = load_original(plan.original, case.graph).model
-            case = replace(case, original=Graph(files.enter_context(spilled(source))))
+        case = load_case(model, inputs, profile, original=plan.original)
+        if case.original:
+            case = replace(case, original=Graph(files.enter_context(spilled(case.original.model))))
         backend._check_model(case.graph.model, lambda: tested.capabilities)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if crew.executor is None:  # Another machine could not read the file.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trt_bisect.graph import edit, external, rewire, walk
+from trt_bisect.graph import edit, rewire, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import TensorType
 from trt_bisect.tensors import Array
@@ -83,32 +83,36 @@ def in_fp32(
 
 def unquantised(
     model: ModelProto,
-    names: Collection[str],
+    bounds: Mapping[str, tuple[float, float]],
     known: Mapping[str, TensorType],
     weights: Mapping[str, Array],
 ) -> ModelProto:
-    """Let these DequantizeLinear nodes give what was quantised, or its value in `weights`."""
+    """Let these DequantizeLinear nodes give what was quantised, within their bounds.
+
+    One whose result is in `weights` gives that.
+    """
     result, prefix = edit.copy(model), edit.unused_prefix(model, "unquantised")
-    graph = Graph(result)
-    for node in (each for each in graph.nodes if each.name in names):
-        name, op = node.output[0], "Identity"
+    graph, nodes = Graph(result), list[NodeProto]()
+    for node in graph.nodes:
+        if node.name not in bounds:
+            nodes.append(node)
+            continue
+        name, dtype = node.output[0], known[node.output[0]].dtype
         if name in weights:
-            _add_weight(result, source := prefix + name, weights[name].astype(known[name].dtype))
+            _add_weight(result, source := prefix + name, weights[name].astype(dtype))
         else:
-            first = graph.nodes[graph.producer[node.input[0]]]
-            source, op = first.input[0], "Relu" if _starts_at_zero(graph, first, known) else op
-        node.CopyFrom(helper.make_node(op, [source], [name], node.name))
+            source = graph.nodes[graph.producer[node.input[0]]].input[0]
+        for op, bound in zip(("Max", "Min"), bounds[node.name], strict=True):
+            if np.isfinite(bound):
+                step = f"{prefix}{name}/{op}"
+                _add_weight(result, f"{step}/bound", np.array(bound, dtype))
+                nodes.append(helper.make_node(op, [source, f"{step}/bound"], [step], step))
+                source = step
+        nodes.append(helper.make_node("Identity", [source], [name], node.name))
+    del result.graph.node[:]
+    result.graph.node.extend(nodes)
     drop_unused(result)
     return result
-
-
-def _starts_at_zero(graph: Graph, quantise: NodeProto, known: Mapping[str, TensorType]) -> bool:
-    """Quantisers drop a Relu before such a range, since the range does its work."""
-    kind, zero = known.get(quantise.output[0]), "".join(quantise.input[2:])
-    if not kind or kind.dtype.kind not in "iu" or (zero and zero not in graph.weights):
-        return False
-    point = external.to_array(graph.weights[zero]) if zero else 0
-    return bool(np.all(point == np.iinfo(kind.dtype).min))
 
 
 def _read_without_cast(cast: NodeProto, source: str) -> None:

@@ -47,7 +47,8 @@ def emulated(
                     rounded[name] = writer.round(name, form)
                 node.input[slot] = rounded[name]
         writer.nodes.append(node)
-        is_exact = rounding.is_exact(node) and walk.op(node) != "Constant"
+        is_exact = rounding.is_exact(node)
+        flag = "fp32" if walk.op(node) == "Constant" else flag  # A weight by another name.
         for slot, name in enumerate(node.output):
             if form := narrow_format(known.get(name), flag):
                 rounded[name] = name

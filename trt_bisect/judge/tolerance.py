@@ -11,7 +11,7 @@ from trt_bisect.judge.difference import distance, relative
 from trt_bisect.tensors import Tensors, cast, is_float, widened
 
 # With no tolerance given, the largest relative L2 error of an output that is still a match.
-_SHIPPABLE = 0.1
+SHIPPABLE = 0.1
 # An output that should be 0 holds only noise on both sides, so its relative error means nothing.
 _NEGLIGIBLE = 1e-5
 
@@ -87,7 +87,7 @@ class Tolerance:
                 f"accept_all raised {error!r}. It is given two lists, expected and actual, "
                 "with a dict of outputs for each sample."
             ) from error
-        if np.asarray(answer).dtype.kind not in "biu":  # Any score but 0 would pass for a yes.
+        if np.asarray(answer).dtype.kind != "b":  # Any score but 0 would pass for a yes.
             raise BisectError(
                 f"accept_all returned {answer!r:.80}. Return a bool, or (bool, figure)."
             )
@@ -104,7 +104,7 @@ def _too_far(expected: Tensors, actual: Tensors) -> str | None:
             error = distance(expected[name], array)
             if error.max(initial=0) > _NEGLIGIBLE:
                 errors[name] = relative(error, expected[name])
-    if max(errors.values(), default=0) <= _SHIPPABLE:
+    if max(errors.values(), default=0) <= SHIPPABLE:
         return None
     name = max(errors, key=errors.__getitem__)
-    return f"'{name}' has a relative error of {errors[name]:.2g}, and a match allows {_SHIPPABLE}"
+    return f"'{name}' has a relative error of {errors[name]:.2g}, and a match allows {SHIPPABLE}"

@@ -12,9 +12,11 @@ from trt_bisect.loading.generate import generate
 from trt_bisect.loading.inputs import load_samples
 from trt_bisect.loading.limits import check_inner_tensors
 from trt_bisect.loading.model import ModelSource, load_model
+from trt_bisect.loading.original import load_original
 from trt_bisect.loading.profile import complete, load_profiles, share_named_dims
 from trt_bisect.loading.samples import Recipe
 from trt_bisect.loading.shape_grid import grid
+from trt_bisect.loading.stored import Stored
 from trt_bisect.tensors import Profile, Shape, Tensors
 
 _SHAPES_SWEPT = 49
@@ -32,14 +34,23 @@ class Case:
     is_generated: bool = False
     original: Graph | None = None
     """The model that this one was converted or quantised from."""
+    unrounded: Sequence[Tensors] = ()
+    """For that model, each sample's narrow inputs as the user gave them."""
 
 
 def load_case(
-    model: ModelSource, inputs: Any = None, profile: Any = None, *, needs_profile: bool = True
+    model: ModelSource,
+    inputs: Any = None,
+    profile: Any = None,
+    *,
+    needs_profile: bool = True,
+    original: ModelSource | None = None,
 ) -> Case:
     graph = _load_graph(model)
     notes: list[str] = []
     given = load_profiles(graph, profile)
+    source = None if original is None else load_original(original, graph)
+    unrounded = None if source is None else Stored()
     samples: Sequence[Tensors]
     if inputs is None:
         samples = [generate(graph, each) for each in given or [{}]]
@@ -50,11 +61,12 @@ def load_case(
         samples = _follow(graph, inputs, given, notes)
     else:
         samples = load_samples(
-            graph, inputs, _usual_shapes(graph, given[0] if given else {}), notes
+            graph, inputs, _usual_shapes(graph, given[0] if given else {}), notes, unrounded
         )
     profiles = complete(graph, given, samples, notes) if needs_profile else []
     check_inner_tensors(graph.model, samples)
-    return Case(graph, samples, profiles, list(dict.fromkeys(notes)), is_generated=inputs is None)
+    notes = list(dict.fromkeys(notes))
+    return Case(graph, samples, profiles, notes, inputs is None, source, unrounded or ())
 
 
 def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:

@@ -15,7 +15,7 @@ from trt_bisect.graph.types import declared
 from trt_bisect.loading.arrays import as_array
 from trt_bisect.loading.raw import from_raw
 from trt_bisect.loading.samples import is_path, named_samples, read_value
-from trt_bisect.loading.stored import kept
+from trt_bisect.loading.stored import Stored, kept
 from trt_bisect.tensors import (
     BFLOAT16,
     Array,
@@ -25,6 +25,7 @@ from trt_bisect.tensors import (
     format_shape,
     identical,
     is_float,
+    is_narrow_float,
 )
 
 _LARGEST_RANK = 64  # NumPy's.
@@ -33,11 +34,18 @@ _SHORT.maxlist, _SHORT.maxstring = 20, 200
 
 
 def load_samples(
-    graph: Graph, source: Any, shapes: Mapping[str, Shape], notes: list[str]
+    graph: Graph,
+    source: Any,
+    shapes: Mapping[str, Shape],
+    notes: list[str],
+    unrounded: Stored | None = None,
 ) -> Sequence[Tensors]:
-    """`shapes` are for raw data, which has none of its own."""
+    """`shapes` are for raw data, which has none of its own.
+
+    `unrounded` gets, for each sample, the FP32 value of each input of a narrower type.
+    """
     named = named_samples(_name_nested_lists(graph, source), graph.inputs)
-    if not (samples := kept(_load_sample(graph, each, shapes, notes) for each in named)):
+    if not (samples := kept(_load_sample(graph, each, shapes, notes, unrounded) for each in named)):
         raise BisectError("The list of inputs is empty. Give a sample, or None to make one.")
     return samples
 
@@ -72,7 +80,11 @@ def _depth(value: Any) -> int | None:
 
 
 def _load_sample(
-    graph: Graph, source: Mapping[str, Any], shapes: Mapping[str, Shape], notes: list[str]
+    graph: Graph,
+    source: Mapping[str, Any],
+    shapes: Mapping[str, Shape],
+    notes: list[str],
+    unrounded: Stored | None,
 ) -> Tensors:
     for name in source:
         if name in graph.weights:
@@ -80,7 +92,7 @@ def _load_sample(
         require_known(name, graph.inputs, "input")
     if missing := [name for name in graph.inputs if name not in source]:
         raise BisectError(f"No value was given for {missing}. Give every input, or none.")
-    sample = {}
+    sample, wide = {}, {}
     for name, value in graph.inputs.items():
         given = source[name]
         if declared(value).dtype.kind != "O":  # Or else a string is the value itself.
@@ -91,6 +103,10 @@ def _load_sample(
         array = as_array(given, f"The input '{name}'")
         sample[name] = _convert(value, array, notes)
         _check_shape(value, array)
+        if unrounded is not None and is_narrow_float(sample[name].dtype):
+            wide[name] = cast(array, np.float32)
+    if unrounded is not None:
+        unrounded.append(wide)
     return sample
 
 

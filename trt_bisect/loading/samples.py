@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,8 @@ def named_samples(source: Any, names: Collection[str]) -> Iterator[Mapping[str, 
     is_values = isinstance(listed, list | tuple) and len(listed) == len(names) > 1
     if is_values and not any(map(_holds_several, listed)):
         listed = [listed]
-    for each in listed:
+    for item in listed:
+        each = item if isinstance(listed, list | tuple) else _without_wrapping(item, names)
         for file in _sample_files(Path(each), names) if is_path(each) else [None]:
             found = read_samples(file, "input", names) if file else [each]
             yield from (_by_name(sample, names) for sample in found)
@@ -40,8 +41,20 @@ def named_samples(source: Any, names: Collection[str]) -> Iterator[Mapping[str, 
 
 def _yields_samples(source: Any) -> bool:
     """A generator or a data loader does. An array or a mapping is one sample."""
-    is_one = isinstance(source, Mapping | str | bytes | bytearray | memoryview)
+    is_one = isinstance(source, Mapping | Sequence) or hasattr(source, "__array__")
     return isinstance(source, Iterable) and not is_one and not hasattr(source, "shape")
+
+
+def _without_wrapping(batch: Any, names: Collection[str]) -> Any:
+    """A data loader gives a list of tensors, even of one."""
+    if not isinstance(batch, list | tuple) or not all(hasattr(each, "shape") for each in batch):
+        return batch
+    if len(batch) != len(names):
+        raise BisectError(
+            f"Each sample has {len(batch)} tensors, and the model has the inputs {list(names)}. "
+            "Leave out any labels, as in (x for x, label in loader)."
+        )
+    return dict(zip(names, batch, strict=True))
 
 
 def _sample_files(path: Path, names: Collection[str]) -> list[Path]:

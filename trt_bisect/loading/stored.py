@@ -1,6 +1,7 @@
 """Keep a validation set on disk, so that its size does not count against memory."""
 
 import itertools
+import os
 import pickle
 import tempfile
 import threading
@@ -21,20 +22,23 @@ def kept(samples: Iterable[Tensors]) -> Sequence[Tensors]:
 class Stored(Sequence[Tensors]):
     """Its file has no name, so nothing else can write it, and it goes with this process."""
 
-    def __init__(self, samples: Iterable[Tensors]) -> None:
+    def __init__(self, samples: Iterable[Tensors] = ()) -> None:
         self._lock, self._starts = threading.Lock(), list[int]()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for sample in samples:
-            self._starts.append(self._file.tell())
-            try:
-                pickle.dump(sample, self._file, pickle.HIGHEST_PROTOCOL)
-                self._file.flush()
-            except OSError as error:
-                raise BisectError(
-                    f"Sample {len(self)} does not fit in {tempfile.gettempdir()}: {error}. "
-                    "Set TMPDIR to a larger disk, or give fewer samples."
-                ) from None
+            self.append(sample)
+
+    def append(self, sample: Tensors) -> None:
+        self._starts.append(self._file.seek(0, os.SEEK_END))
+        try:
+            pickle.dump(sample, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        except OSError as error:
+            raise BisectError(
+                f"Sample {len(self)} does not fit in {tempfile.gettempdir()}: {error}. "
+                "Set TMPDIR to a larger disk, or give fewer samples."
+            ) from None
 
     def __len__(self) -> int:
         return len(self._starts)

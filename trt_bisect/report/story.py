@@ -82,6 +82,8 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     change = None
     if result.fix:
         change = workaround.describe(result.fix)
+        if result.accuracy and not result.fix.repair:
+            change += " To hold it to your original or to accept_all, bisect the patched model."
     elif result.fixes_tried:
         change = workaround.describe_tried(result.fixes_tried, is_stopped=bool(result.stopped))
     notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))

@@ -88,6 +88,8 @@ def _what_was_shown(fix: Fix) -> Iterator[str]:
         yield "With this change the whole model builds. Its values could not be checked here."
         if any(each.rewritten or each.folded for each in fix.changes):
             yield "On the reference it equals the original."
+    if fix.breach:
+        yield f"Rounding is still too large, though: {fix.breach}."
     if fix.leaves_out:
         yield f"It leaves the fault at {_names(fix.leaves_out)}, which the outputs barely show."
     if fix.slowdown:

@@ -107,6 +107,8 @@ class Fix:
     slowdown: float | None = None
     leaves_out: Sequence[str] = ()
     """The culprits of faults that hardly show in the outputs, and that it does not avoid."""
+    breach: str | None = None
+    """How the outputs still fall short of the user's tolerance, on the first sample."""
     repair: Repair | None = None
     """If it is held to the tolerance, and not to the error bound."""
 

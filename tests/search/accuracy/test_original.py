@@ -87,6 +87,7 @@ def test_a_quantised_model_loses_only_the_pair_that_clips(first, second, lost):
     x, original = normal(4, 8), unquantised()
     report = tb.bisect(quantised(first, second), x, target=targets.healthy, original=original)
     assert (report.verdict, report.workaround.nodes) == ("rounding", [lost])
+    assert json.loads(report.to_json())["accuracy"]["lost_at"][0] == lost
     assert f"Remove the Q/DQ pairs that end in '{lost}'" in text(report)
     assert_repaired(report, x, original=original)
 
@@ -133,3 +134,54 @@ def test_an_overflow_is_named_past_a_harmless_one():
         report = tb.bisect(converted, X, target=target, original=original, **QUICK)
         assert (report.verdict, report.culprit.name) == ("overflow", "SQUARE")
         assert report.workaround.nodes[:2] == ["SQUARE", "ROOT"]
+
+
+def twins(body, result="{0}[4, 8]", **weights):
+    graph = f"({{0}}[4, 8] x) => ({result} y) {{{{ {body} }}}}"
+    return (
+        parse(graph.format(kind), **{name: dtype(x) for name, x in weights.items()})
+        for kind, dtype in (("float16", np.float16), ("float", np.float32))
+    )
+
+
+def test_the_original_gets_the_inputs_before_they_are_rounded():
+    converted, original = twins("y = Sin(x)")
+    report = tb.bisect(converted, normal(4, 8) + 5000, target=targets.healthy, original=original)
+    assert (report.verdict, report.workaround) == ("rounding", None)
+
+
+@pytest.mark.parametrize(
+    ("body", "result", "said"),
+    [
+        ("s = Add(x, k) y = ArgMax <axis = 1> (s)", "int64[4, 1]", "elements of 'y' differ"),
+        ("s = Add(x, k) d = Sub(s, k) y = NonZero(d)", "int64[2, ?]", "'y' has another shape"),
+    ],
+)
+def test_indices_and_shapes_count_against_the_original(body, result, said):
+    converted, original = twins(body, result, k=30000)
+    report = tb.bisect(converted, X, target=targets.BuildsOnly(), original=original)
+    assert report.verdict == "rounding" and said in text(report)
+
+
+def test_an_output_that_overflows():
+    converted, original = twins("m = Mul(x, k) y = Mul(m, m)", k=200)
+    report = tb.bisect(converted, X, target=targets.BuildsOnly(), original=original)
+    assert (report.verdict, report.culprit.name) == ("overflow", "Y")
+
+
+def test_the_weights_of_another_checkpoint_are_not_taken():
+    (converted, _), (_, other) = twins("y = Mul(x, k)", k=2), twins("y = Mul(x, k)", k=5)
+    report = tb.bisect(converted, X, target=targets.healthy, original=other)
+    assert (report.verdict, report.workaround) == ("rounding", None)
+    assert "Check that it is the right model" in text(report)
+
+
+def test_a_clip_that_the_range_stood_for_comes_back():
+    graph = """(float[4, 8] x) => (float[4, 8] y) {
+        p = MatMul(x, w) n = Clip(p, low, top) y = Sin(n) }"""
+    original = parse(graph, w=normal(8, 8) / 4, low=np.float32(0), top=np.float32(0.3))
+    report = tb.bisect(
+        quantised(0.03, 0.0002), normal(4, 8), target=targets.healthy, original=original
+    )
+    assert report.workaround.nodes == ["B"]
+    assert_repaired(report, normal(4, 8), original=original)

@@ -72,10 +72,7 @@ class Emulation:
         goal, expected = self._goal, self._expected
         if not self._can_ask:
             return max(map(largest_relative_error, expected, actual)) <= self._aim
-        if (
-            any(map(goal.breach, expected, actual))
-            or goal.session.tolerance.on_all(expected, actual)[0]
-        ):
+        if goal.breach(expected, actual) or goal.session.tolerance.on_all(expected, actual)[0]:
             return False
         pairs = zip(self._samples, actual, strict=True)
         return not self._original or all(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import Graph, edit
-from trt_bisect.graph.pairing import paired_weights, stored_weight
+from trt_bisect.graph import Graph, edit, walk
+from trt_bisect.graph.pairing import stored_weight
 from trt_bisect.judge import Agreement, Cause, Evidence, Obstacle, ReferenceFailed, overflow
 from trt_bisect.judge.causes.overflow import Loss
 from trt_bisect.judge.difference import largest_relative_error
@@ -18,7 +18,7 @@ from trt_bisect.search.remedy import Accuracy
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter
-from trt_bisect.tensors import FEW_SAMPLES, FP16_MAX, Array, Tensors
+from trt_bisect.tensors import FP16_MAX, Array, Tensors
 
 _MOST_TRIED = 16
 
@@ -31,9 +31,11 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
     if not is_emulated and not facts.outputs_of_all:
         if case.original:
             findings.note("The model was not compared with its original, for lack of outputs.")
+        elif session.tolerance.accept_all:
+            findings.note("accept_all was not called, for lack of outputs.")
         return None
     goal = Goal(session, case.samples, facts.expected_of_all)
-    if not (case.original or session.tolerance.accept_all or len(case.samples) > FEW_SAMPLES):
+    if not (case.original or session.tolerance.accept_all):
         return goal
     session.target.progress.enter("Measuring accuracy")
     try:
@@ -41,6 +43,8 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
     except ReferenceFailed as error:
         which = "original" if case.original else "the model on every sample"
         raise BisectError(f"The reference cannot run {which}: {error}") from None
+    if case.original:
+        findings.note(*_caveats(goal))
     converted = _converted(goal) if case.original else None
     if not (actual := facts.outputs_of_all or converted):
         return None
@@ -52,13 +56,24 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
             accuracy,
             conversion=max(goal.errors(converted)),
             added=None if is_emulated else added,
-            along=goal.along(case.graph.model, case.samples[worst]),
+            along=goal.along(case.graph.model, worst),
         )
         accuracy = replace(accuracy, inherited=_inherited(case.graph, accuracy.along))
     findings.record(accuracy=accuracy)
     if not findings.reducers and not facts.diagnoses:
         _conclude(goal, accuracy, worst, actual[worst], findings)
     return goal
+
+
+def _caveats(goal: Goal) -> Iterator[str]:
+    if unlike := goal.pairing.unlike:
+        yield (
+            f"{len(unlike)} of the weights, from '{unlike[0]}' on, differ from the original's by "
+            "more than rounding. Check that it is the right model. No repair takes those weights."
+        )
+    model = goal.graph.model
+    if model.functions or len(walk.nested_graphs(model.graph)) > 1:
+        yield "What the conversion loses inside a function, an If or a Loop is not emulated."
 
 
 def _converted(goal: Goal) -> Sequence[Tensors] | None:
@@ -98,7 +113,7 @@ def _overflow(goal: Goal, worst: int, actual: Tensors) -> Cause | None:
     much = min(largest_relative_error(expected, actual), 1.0) / 2
     if clamped := list(_beyond_fp16(goal)):
         model, feeds = edit.pin(goal.source.model, {x.theirs: x.value for x in clamped})
-        (result,) = goal.on_reference(edit.widen(model), [goal.samples[worst] | feeds])
+        (result,) = goal.on_reference(edit.widen(model), [goal.given(worst) | feeds])
         if largest_relative_error(expected, result) >= much:
             name, largest = clamped[0].ours, clamped[0].largest
             said = f"It reads the weight '{name}', which reaches {largest:.6g} in the original"
@@ -113,7 +128,7 @@ def _overflow(goal: Goal, worst: int, actual: Tensors) -> Cause | None:
 
     right = {name: values[name] for name in expected}
     spoilt = outputs(losses) if losses else {}
-    if largest_relative_error(right, spoilt) < much and not goal.breach(right, spoilt):
+    if largest_relative_error(right, spoilt) < much and not goal.breach([right], [spoilt]):
         return None
     # A mask may overflow and do no harm, so the one that is named must do some by itself.
     for loss in losses[:_MOST_TRIED]:
@@ -132,7 +147,7 @@ class _Clamped(NamedTuple):
 
 def _beyond_fp16(goal: Goal) -> Iterator[_Clamped]:
     graph, source = goal.graph, goal.source
-    for ours, theirs in paired_weights(graph, source).items():
+    for ours, theirs in goal.pairing.weights.items():
         new, old = stored_weight(graph, ours), stored_weight(source, theirs)
         if new is not None and old is not None and new.dtype == "f2" and new.shape == old.shape:
             size = np.where(np.isfinite(old), np.abs(old), 0)

@@ -143,10 +143,10 @@ class _Search:
 
     def _finish(self, nodes: Nodes, is_minimal: bool) -> None:
         fix, goal = self._record(nodes), self._goal
-        model, sample = fix.model or goal.graph.model, goal.samples[int(np.argmax(self._errors))]
+        model, worst = fix.model or goal.graph.model, int(np.argmax(self._errors))
         assert fix.repair
-        before = self._accuracy.along or goal.along(goal.graph.model, sample)
-        after = goal.along(model, sample, fix.nodes)
+        before = self._accuracy.along or goal.along(goal.graph.model, worst)
+        after = goal.along(model, worst, fix.nodes)
         along = {name: (error, after.get(name)) for name, error in before.items()}
         fix = replace(fix, repair=replace(fix.repair, is_minimal=is_minimal, along=along))
         self._findings.record(fix=fix)

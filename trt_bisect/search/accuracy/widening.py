@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import patch, types, walk
-from trt_bisect.graph.pairing import paired_weights, stored_weight
+from trt_bisect.graph.pairing import stored_weight
 from trt_bisect.judge.emulation import narrow_format
 from trt_bisect.judge.error_bound.rounding import is_product
 from trt_bisect.search.accuracy.goal import Goal
@@ -19,9 +19,9 @@ class Widening:
     def __init__(self, goal: Goal) -> None:
         self._graph, self._can = goal.graph, goal.session.target.capabilities
         self._known = types.infer(goal.graph.model, goal.samples[0])
-        self._source = goal.source
+        self._source, self._pairing = goal.source, goal.pairing
         is_own = goal.source is goal.graph
-        self._weights = {} if is_own else paired_weights(goal.graph, goal.source)
+        self._weights = {} if is_own else goal.pairing.weights
         in_use = sorted(self._graph.ancestors(self._graph.producers(self._graph.outputs)))
         # Without an original, the quantised model is what the user wants.
         self._pairs = {i for i in in_use if not is_own and self._can_be_unquantised(i)}
@@ -55,7 +55,10 @@ class Widening:
         touched = {name for index in chosen for name in (*graph.reads[index], *graph.writes[index])}
         weights = {n: x for n in sorted(touched) if (x := self._original_weight(n)) is not None}
         if change.unquantised:
-            model = patch.unquantised(model, change.unquantised, self._known, weights)
+            bounds = {
+                name: self._pairing.bounds(graph.position(name)) for name in change.unquantised
+            }
+            model = patch.unquantised(model, bounds, self._known, weights)
         if change.widened and self._is_narrow(touched, "fp32"):
             model = patch.in_fp32(model, change.widened, self._known, weights)
         if change.widened and self._can.has_layer_precision:

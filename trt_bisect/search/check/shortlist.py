@@ -18,20 +18,33 @@ def shortlist(
 ) -> tuple[dict[int, Outcome], list[Tensors]]:
     """Those, by their index and in order, and any outputs that the reference gave for all."""
     case = session.case
-    if len(outcomes) <= FEW_SAMPLES or case.is_generated:
+    is_validation = session.tolerance.accept_all or case.original
+    if len(outcomes) <= FEW_SAMPLES or case.is_generated or not is_validation:
         return dict(enumerate(outcomes)), []
     try:
         expected = session.reference.run_many(edit.widen(case.graph.model), case.samples)
     except ReferenceFailed:
         return dict(enumerate(outcomes)), []
-    pairs = zip(expected, outcomes, strict=True)
-    errors = [max(largest_relative_error(x, run) for run in each.distinct) for x, each in pairs]
-    order = sorted(range(len(errors)), key=lambda index: -errors[index])
-    # A small fault may show at only some shapes, so the furthest at each comes too.
-    at_shape = {repr([x.shape for x in case.samples[n].values()]): n for n in reversed(order)}
-    chosen = list(dict.fromkeys([*order[:_FURTHEST], *at_shape.values()]))[:FEW_SAMPLES]
+    chosen: dict[int, None] = {}
+    # One noisy output would hide a small fault in another, so each has its own ranking.
+    orders = [_furthest_first(name, expected, outcomes) for name in expected[0]]
+    for rank in zip(*(order[:_FURTHEST] for order in orders), strict=True):
+        chosen |= dict.fromkeys(rank)
+    # A fault may show at only some shapes.
+    at_shape = {repr([x.shape for x in case.samples[n].values()]): n for n in reversed(orders[0])}
+    chosen = dict.fromkeys([*list(chosen)[:FEW_SAMPLES], *list(at_shape.values())[:FEW_SAMPLES]])
     findings.note(
-        f"All {len(errors)} samples were compared with the reference. The {len(chosen)} that were "
-        "furthest from it, overall or at their shape, were held to the error bound."
+        f"All {len(outcomes)} samples were compared with the reference. The {len(chosen)} that "
+        "were furthest from it, in an output or at their shape, were held to the error bound."
     )
     return {index: outcomes[index] for index in sorted(chosen)}, expected
+
+
+def _furthest_first(
+    name: str, expected: Sequence[Tensors], outcomes: Sequence[Outcome]
+) -> list[int]:
+    errors = [
+        max(largest_relative_error({name: right[name]}, run) for run in outcome.distinct)
+        for right, outcome in zip(expected, outcomes, strict=True)
+    ]
+    return sorted(range(len(errors)), key=lambda index: -errors[index])

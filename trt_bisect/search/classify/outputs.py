@@ -37,7 +37,8 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
             session.target.progress.enter("Trying common mistakes")
             given = {name: Given(array) for name, array in trial.actual.items()}
             findings.record(hints=Hints(bound, given).find(bound.precision))
-        if session.tolerance.is_given and not breach:
+        is_whole_test = not session.tolerance.accept_all and not session.case.original
+        if session.tolerance.is_given and is_whole_test and not breach:
             findings.note("Despite this fault, the outputs are within your tolerance.")
         return
     values, scan = whole.oracle.cutter.values, findings.facts.scan

@@ -41,6 +41,9 @@ class Original:
             return False
         return all(self.admits(x, [result]) for x, result in zip(samples, results, strict=True))
 
+    def breach(self, sample: Tensors, actual: Tensors) -> str | None:
+        return self._oracle.session.tolerance.breach(self._bound(sample).expected, actual)
+
     def prefetch(self, samples: Sequence[Tensors]) -> None:
         """Start the reference on these, while the target builds."""
         for sample in samples:

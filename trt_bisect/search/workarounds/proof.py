@@ -81,6 +81,7 @@ class Proof:
             changed.options,
             [] if target.capabilities.cannot_run else samples,
             leaves_out=leaves_out,
+            breach=self._original.breach(samples[0], outcome.first) if outcome.first else None,
         )
         self._findings.record(fix=fix)  # First, since the budget may end during the next build.
         if baseline:

@@ -13,13 +13,20 @@ on the first call. It is built again, with a wider profile, if a shape falls out
 from __future__ import annotations
 
 import argparse
+import importlib
+import json
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
 import ctypes
 import importlib
 import importlib.util
-import json
 import runpy
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -142,17 +149,19 @@ def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[
     return builder.build_serialized_network(network, config) or fail("build", "see the log")
 
 
-def new_context(engine: Any, profile: int = 0) -> tuple[Any, int]:
-    """With its stream."""
-    context, stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
-    if context is None:
-        fail("run", "no execution context can be made")
-    if profile:
-        context.set_optimization_profile_async(profile, stream)
-    return context, stream
+class Context:
+    def __init__(self, engine: Any, profile: int = 0) -> None:
+        self.own, self.stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
+        if self.own is None:
+            fail("run", "no execution context can be made")
+        if profile:
+            self.own.set_optimization_profile_async(profile, self.stream)
+        # After a run, TensorRT 8 gives such an output's last shape in place of -1.
+        self.sized_by_data: set[str] = set()
 
 
-def run(trt: Any, engine: Any, context: Any, stream: int, inputs: dict[str, Any]) -> dict[str, Any]:
+def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[str, Any]:
+    context, stream = state.own, state.stream
     addresses: dict[str, int] = {}
     shapes: dict[str, Any] = {}
     on_device: list[int] = []
@@ -197,11 +206,15 @@ def run(trt: Any, engine: Any, context: Any, stream: int, inputs: dict[str, Any]
         if name in inputs:
             array = inputs[name].view("u4") >> 16 if kinds[name] == "BF16" else inputs[name]
             array = np.array(array, DTYPES[kinds[name]], order="C")
-            if -1 in tuple(engine.get_tensor_shape(name)):
-                context.set_input_shape(name, array.shape)
+            wanted = tuple(engine.get_tensor_shape(name))
+            if wanted != array.shape and not (
+                -1 in wanted and context.set_input_shape(name, array.shape)
+            ):
+                fail("run", f"{name!a} has the shape {array.shape}, and the engine takes {wanted}")
             bind(name, array.nbytes)
             copy(name, "HtoD", addresses[name], array.ctypes.data, array.nbytes)
-        elif -1 in (shape := tuple(context.get_tensor_shape(name))):
+        elif -1 in (shape := tuple(context.get_tensor_shape(name))) or name in state.sized_by_data:
+            state.sized_by_data.add(name)
             context.set_output_allocator(name, allocator)
         else:
             shapes[name] = shape
@@ -242,7 +255,7 @@ class OnTensorRT:
         self.file, self.trt, self.logger = HERE / part["file"], trt, logger
         self.settings, self.profile = settings, part["profile"]
         self.runtime, self.engine = trt.Runtime(logger), None
-        self.by_value: list[str] = []  # The inputs whose values set a shape.
+        self.by_value = part["by_value"]  # The inputs whose values set a shape.
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self.engine is None or self.widened(inputs) != self.profile:
@@ -250,14 +263,14 @@ class OnTensorRT:
                 self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
             except StepFailed:  # The part may not be valid at the corners of that one.
                 self.load(self.widened(inputs), inputs)
-        return run(self.trt, self.engine, self.context, self.stream, inputs)
+        return run(self.trt, self.engine, self.context, inputs)
 
     def load(self, profile: dict[str, Any], inputs: dict[str, Any]) -> None:
         case = {"settings": self.settings, "profiles": [profile]}
         plan = build(self.trt, self.logger, self.file, case, inputs)
         engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
-        (self.context, self.stream), self.engine = new_context(engine), engine
-        self.by_value, self.profile = list(filter(engine.is_shape_inference_io, inputs)), profile
+        self.context, self.engine, self.profile = Context(engine), engine, profile
+        self.by_value = [n for n in inputs if n in self.by_value or engine.is_shape_inference_io(n)]
         self.profile = self.widened(inputs)
 
     def widened(self, inputs: dict[str, Any], room: int = 1) -> dict[str, Any]:
@@ -312,8 +325,10 @@ def main() -> None:
     try:
         model = Model(args.plugins, only_onnxruntime=args.only_onnxruntime)
         outputs = model(dict(np.load(args.inputs)))
-        with Path(args.outputs).open("xb") as file:
-            np.savez(file, **outputs)
+        with zipfile.ZipFile(args.outputs, "x") as archive:  # savez refuses some names.
+            for name, array in outputs.items():
+                with archive.open(name + ".npy", "w", force_zip64=True) as file:
+                    np.save(file, array)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     except StepFailed as error:

@@ -59,15 +59,16 @@ def drawing(
 ) -> Drawing:
     """`known` are values of its tensors. Of many nodes, those near the culprit are drawn."""
     graph = Graph(model)
-    kinds = {name: _describe(kind) for name, kind in types.infer(model, known).items()}
-    for name, array in known.items():
-        dtype = kinds.get(name, str(array.dtype)).split()[0]  # Expected values are widened.
-        kinds[name] = f"{dtype} {format_shape(array.shape)}"
     real = [
         n for n, node in enumerate(graph.nodes) if graph.op(n) != "Constant" or node.name == culprit
     ]
     real = [n for n in real if only is None or graph.nodes[n].name in only]
     shown = _nearest(graph, real, culprit)
+    used = {name for index in shown for name in (*graph.reads[index], *graph.writes[index])}
+    kinds = {n: _describe(kind) for n, kind in types.infer(model, known).items() if n in used}
+    for name, array in known.items():
+        dtype = kinds.get(name, str(array.dtype)).split()[0]  # Expected values are widened.
+        kinds[name] = f"{dtype} {format_shape(array.shape)}"
     names = {graph.nodes[index].name for index in shown}
     kernels = [each for each in kernels if names.intersection(each.nodes)]
     boxes = _boxes(graph, shown, kinds, culprit, kernels)

@@ -71,8 +71,16 @@ def hang():
     time.sleep(600)
 
 
+class Planting:
+    """Plants its fault in the model, and lets its `base` run that."""
+
+    def __call__(self, model, inputs, profile):
+        self.plant(model, profile)
+        return self.base(model, inputs, profile)
+
+
 @dataclass
-class Planted:
+class Planted(Planting):
     """Goes wrong at `node`, or calls `effect` instead, whenever `when(model, profile)` holds."""
 
     node: str
@@ -81,10 +89,6 @@ class Planted:
     scale: float = 1.0
     shift: float = 0.75
     base: object = healthy
-
-    def __call__(self, model, inputs, profile):
-        self.plant(model, profile)
-        return self.base(model, inputs, profile)
 
     def plant(self, model, profile):
         if find(model, self.node) and (self.when is None or self.when(model, profile)):
@@ -113,7 +117,7 @@ class Compiled(Backend):
         model = onnx.ModelProto.FromString(job.as_given())
         for phase in ("parse", "build"):
             enter(phase)
-            while phase == self.phase and isinstance(rest, Planted | AtEach):
+            while phase == self.phase and isinstance(rest, Planting):
                 rest.plant(model, profile)
                 rest = rest.base
         engine = model.SerializeToString()
@@ -231,7 +235,7 @@ def refuse():
 
 
 @dataclass
-class AtEach:
+class AtEach(Planting):
     """Goes wrong, or calls `effect`, at each node for which `when(node, model, profile)` holds.
 
     It knows no names, so like a compiler it is right on a graph that says the same in other ops.
@@ -241,10 +245,6 @@ class AtEach:
     effect: object = None
     shift: float = 0.75
     base: object = healthy
-
-    def __call__(self, model, inputs, profile):
-        self.plant(model, profile)
-        return self.base(model, inputs, profile)
 
     def plant(self, model, profile):
         for name in [node.name for node in model.graph.node if self.when(node, model, profile)]:

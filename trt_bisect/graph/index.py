@@ -1,7 +1,7 @@
 """An index of a sorted model, built once so that no cut has to walk or copy all of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
 
 from onnx import ModelProto, NodeProto, ValueInfoProto
@@ -74,11 +74,17 @@ class Graph:
         ops = (node.op_type.lower() for node in self.nodes)
         return [index for index, op in enumerate(ops) if op.endswith("quantizelinear")]
 
-    def data_free(self, *, shapes: bool, also: Collection[str] = ()) -> set[str]:
-        """Tensors computed from weights alone or, with `shapes`, from weights and shapes."""
+    def data_free(
+        self, *, shapes: bool, also: Collection[str] = (), without: Container[int] = ()
+    ) -> set[str]:
+        """Tensors computed from weights alone or, with `shapes`, from weights and shapes.
+
+        The nodes in `without` count as reading data.
+        """
         known = {*self.weights, *self.sparse_weights, *also}
         for index, node in enumerate(self.nodes):
-            if any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node])):
+            is_random = any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node]))
+            if is_random or index in without:
                 continue
             if known.issuperset(self.reads[index]) or (shapes and self.op(index) in SHAPE_OPS):
                 known.update(self.writes[index])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from trt_bisect.graph import cut, profiles, types, walk
-from trt_bisect.graph.index import RANDOM_OPS, SHAPE_OPS, Graph, reachable
+from trt_bisect.graph import cut, profiles, types
+from trt_bisect.graph.index import Graph, reachable
 from trt_bisect.tensors import Array, Profile, Tensors, cast
 
 
@@ -38,7 +38,8 @@ def partition(graph: Graph, moved: Collection[int]) -> list[Share]:
     parser must see how a shape is computed.
     """
     in_use = graph.ancestors(graph.producers(graph.outputs))
-    repeated = _repeated(graph, moved)
+    once = {*moved, *graph.producers(graph.outputs)}
+    repeated = set(graph.producers(graph.data_free(shapes=True, without=once)))
     starts = (_turns(graph, sorted(in_use), moved, repeated, first) for first in (0, 1))
     turns = min(starts, key=len)
 
@@ -75,18 +76,6 @@ def admitting(part: Part, samples: Sequence[Tensors]) -> Part:
             low, usual, high = old.get(value.name, [seen[0]] * 3)
             profile[value.name] = profiles.spanning(usual, [low, high, *seen])
     return replace(part, profile=profile or None)
-
-
-def _repeated(graph: Graph, moved: Collection[int]) -> set[int]:
-    free, nodes = {*graph.weights, *graph.sparse_weights}, set()
-    for index, node in enumerate(graph.nodes):
-        is_random = any(walk.op(each) in RANDOM_OPS for each in walk.nested_nodes([node]))
-        if index in moved or is_random or not graph.outputs.keys().isdisjoint(node.output):
-            continue
-        if graph.op(index) in SHAPE_OPS or free.issuperset(graph.reads[index]):
-            free.update(node.output)
-            nodes.add(index)
-    return nodes
 
 
 def _turns(

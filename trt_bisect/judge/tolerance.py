@@ -87,13 +87,12 @@ class Tolerance:
                 f"accept_all raised {error!r}. It is given two lists, expected and actual, "
                 "with a dict of outputs for each sample."
             ) from error
-        if np.asarray(answer).dtype.kind != "b":  # Any score but 0 would pass for a yes.
+        if (verdict := np.asarray(answer)).dtype.kind != "b":  # A score would pass for a yes.
             raise BisectError(
                 f"accept_all returned {answer!r:.80}. Return a bool, or (bool, figure)."
             )
-        return None if np.asarray(
-            answer
-        ).all() else "your accept_all function rejects the outputs", score
+        breach = None if verdict.all() else "your accept_all function rejects the outputs"
+        return breach, score
 
 
 def _too_far(expected: Tensors, actual: Tensors) -> str | None:

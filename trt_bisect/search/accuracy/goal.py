@@ -29,8 +29,11 @@ class Goal:
         """`expected` are the reference's outputs for the model itself, if they are at hand."""
         self.session, self.samples, self.graph = session, samples, session.case.graph
         self.source: Graph = session.case.original or self.graph
-        self.pairing = Pairing(self.graph, self.source)
         self._at_hand = () if session.case.original else expected
+
+    @cached_property
+    def pairing(self) -> Pairing:
+        return Pairing(self.graph, self.source)
 
     @cached_property
     def expected(self) -> Sequence[Tensors]:

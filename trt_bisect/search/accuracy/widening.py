@@ -49,9 +49,7 @@ class Widening:
 
     def changed(self, change: Change) -> Changed:
         model, graph, options = self._graph.model, self._graph, {}
-        chosen = [
-            i for i, x in enumerate(graph.nodes) if x.name in change.widened | change.unquantised
-        ]
+        chosen = map(graph.position, change.widened | change.unquantised)
         touched = {name for index in chosen for name in (*graph.reads[index], *graph.writes[index])}
         weights = {n: x for n in sorted(touched) if (x := self._original_weight(n)) is not None}
         if change.unquantised:

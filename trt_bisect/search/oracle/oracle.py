@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.judge import ErrorBound, failures
 from trt_bisect.search.oracle.trials import Request, Trial, Trials
 from trt_bisect.search.session import Session
@@ -48,8 +49,8 @@ class Oracle:
         trials, names = Trials(self.session, cutter), [*self.old_names, *self.trials.names]
         return replace(self, trials=trials, old_names=names, is_proof=False)
 
-    def error_bound(self, test_case: TestCase) -> ErrorBound:
-        return self.trials.error_bound(test_case, self.forgives_overflow)
+    def error_bound(self, test_case: TestCase, precision: Arithmetic | None = None) -> ErrorBound:
+        return self.trials.error_bound(test_case, self.forgives_overflow, precision)
 
     def check(self, subgraph: Subgraph, tries: int = 1) -> tuple[Answer, Trial]:
         history = self.trials.history.setdefault((subgraph, not self.failure), [])

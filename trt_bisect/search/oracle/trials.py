@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trt_bisect.backends.base import ONCE
+from trt_bisect.backends.base import ONCE, Arithmetic
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
 from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
@@ -111,8 +111,12 @@ class Trials:
         target = self.session.target
         return self._outcome(target.submit(test_case.model, [test_case.inputs], test_case.profiles))
 
-    def error_bound(self, test_case: TestCase, forgives_overflow: bool) -> ErrorBound:
-        reference, precision = self.session.reference, self.session.target.capabilities.precision
+    def error_bound(
+        self, test_case: TestCase, forgives_overflow: bool, precision: Arithmetic | None = None
+    ) -> ErrorBound:
+        """By default at the target's precision."""
+        reference = self.session.reference
+        precision = precision or self.session.target.capabilities.precision
         model, inputs = test_case.model, test_case.inputs
         return ErrorBound(reference, model, inputs, precision, forgive_overflow=forgives_overflow)
 

@@ -9,7 +9,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.search.oracle import Oracle
-from trt_bisect.search.subgraph import shape_samples
+from trt_bisect.search.subgraph import TestCase, shape_samples
 from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
 from trt_bisect.trials.outcome import Outcome
 
@@ -51,14 +51,7 @@ class Original:
 
     def _bound(self, sample: Tensors) -> ErrorBound:
         if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.
-            oracle, session = self._oracle, self._oracle.session
-            bound = ErrorBound(
-                session.reference,
-                self._model,
-                sample,
-                self._precision or session.target.capabilities.precision,
-                forgive_overflow=oracle.forgives_overflow,
-            )
+            bound = self._oracle.error_bound(TestCase(self._model, sample, ()), self._precision)
             self._bounds[id(sample)] = sample, bound
         return self._bounds[id(sample)][1]
 

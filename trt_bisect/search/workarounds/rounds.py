@@ -34,8 +34,7 @@ def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
         return
     session.target.progress.enter("The search for a workaround")
     shared = _Shared(findings, find, Proof(whole, findings))
-    if not (first := _Search(shared, whole, findings)).keeping_profile():
-        findings.record(unavoided=first.unavoided())
+    if not _keeping_profile(shared, whole):
         # That gives up what the user asked for, so it is the last resort.
         any(each.changing_profile() for each in shared.searches)
 
@@ -44,9 +43,14 @@ def work_around_in_part(
     whole: Whole, findings: Findings, find: FindFaults, samples: list[Tensors]
 ) -> None:
     if _can_be_avoided(faults_of(findings)):
-        shared = _Shared(findings, find, Proof(whole, findings, samples))
-        if not (first := _Search(shared, whole, findings)).keeping_profile():
-            findings.record(unavoided=first.unavoided())
+        _keeping_profile(_Shared(findings, find, Proof(whole, findings, samples)), whole)
+
+
+def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
+    search = _Search(shared, whole, shared.findings)
+    if not (is_found := search.keeping_profile()):
+        shared.findings.record(unavoided=search.unavoided())
+    return is_found
 
 
 def _can_be_avoided(faults: Faults) -> bool:

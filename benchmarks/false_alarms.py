@@ -82,6 +82,7 @@ def shown(seed, report, save):
         print(f"seed {seed}: {found.description}", flush=True)
     if save and report.reproducer:
         report.reproducer.save(save / str(seed))
+        (save / f"{seed}.json").write_text(report.to_json())
     return data
 
 
@@ -99,10 +100,11 @@ def main():
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="graphs to run at once")
-    parser.add_argument("--save", type=Path, help="a new folder for the reproducers")
+    parser.add_argument("--save", type=Path, help="a new folder for reports and reproducers")
     parser.add_argument("--workaround", action="store_true", help="look for one too")
+    parser.add_argument("--seeds", type=int, nargs="+", help="only these")
     args = parser.parse_args()
-    seeds = range(args.first, args.first + args.count)
+    seeds = args.seeds or range(args.first, args.first + args.count)
     shares = [seeds[job :: args.jobs] for job in range(args.jobs)]
     with ProcessPoolExecutor(args.jobs) as pool:
         done = pool.map(partial(run_seeds, save=args.save, workaround=args.workaround), shares)

@@ -1,6 +1,7 @@
 """The functions that users call."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.stand_in import WithStandIn
 from trt_bisect.backends.trt import TensorRT, from_settings
+from trt_bisect.backends.trt_fitting import fitted
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.graph.index import Graph
@@ -22,7 +24,7 @@ from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.loading.case import load_case, load_sweep
+from trt_bisect.loading.case import Case, load_case, load_sweep
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.spill import spilled
@@ -38,7 +40,7 @@ from trt_bisect.report.sweep import Sweep
 from trt_bisect.search.check import check_outputs, sweep_shapes
 from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
-from trt_bisect.trials.budget import Budget, MachineFault, check_seconds
+from trt_bisect.trials.budget import Budget, BudgetSpent, MachineFault, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.remote import Executor
@@ -47,6 +49,7 @@ from trt_bisect.trials.workers import Workers
 
 # ONNX's evaluator runs some ops in Python loops. A second opinion is not worth a long wait.
 _SECOND_OPINION_SECONDS = 30
+_NO_STEPS = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
 def bisect(
@@ -150,7 +153,7 @@ def rerun(
         from_settings(record.settings) if target is None else target,
         reference,
         _Plan(
-            Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=neutral),
+            replace(_NO_STEPS, neutral=neutral),
             record.timeout if timeout is None else timeout,
             progress,
             saved=record,
@@ -177,7 +180,8 @@ def sweep(
     The other arguments are those of `bisect`.
     """
     check_seconds("timeout", timeout)
-    case, backend = load_sweep(model, profile, shapes), _target_backend(target)
+    case = load_sweep(model, profile, shapes)
+    backend = _fitted(_target_backend(target), lambda: case, _Plan(_NO_STEPS, timeout, progress))
     with (
         _needing_a_sound_machine(),
         live_progress(progress) as live,
@@ -274,7 +278,9 @@ def _search(
 ) -> Report:
     timeout, budget, crew = plan.timeout, plan.budget, plan.crew
     check_seconds("timeout", timeout)
-    backend, trusted = _target_backend(target), _reference_backend(reference)
+    loaded = functools.cache(lambda: load_case(model, inputs, profile, original=plan.original))
+    trusted = _reference_backend(reference)
+    backend = _fitted(_target_backend(target), loaded, plan)
     with (
         contextlib.ExitStack() as files,
         live_progress(plan.progress) as live,
@@ -284,7 +290,8 @@ def _search(
         live.count_builds, first = lambda: tested.builds, judge.runner
         tested.start()
         first.start()
-        case = load_case(model, inputs, profile, original=plan.original)
+        case = loaded()
+        loaded.cache_clear()  # Or the model would stay in memory after it is spilled.
         if case.original:
             case = replace(case, original=Graph(files.enter_context(spilled(case.original.model))))
         backend._check_model(case.graph.model, lambda: tested.capabilities)
@@ -298,6 +305,27 @@ def _search(
         return Report(
             result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)
         )
+
+
+def _fitted(backend: Backend, case: Callable[[], Case], plan: _Plan) -> Backend:
+    """Most backends need no model, and start while it loads."""
+
+    def calibrate(other: TensorRT, data: Case) -> Tensors | str:
+        budget, crew = plan.budget.time_only(), Workers(1, plan.crew.executor)
+        with (
+            live_progress(plan.progress) as live,
+            Runner(other, None, budget, Cache.open(plan.cache), crew, live) as runner,
+        ):
+            live.enter("Calibrating")
+            try:
+                outcome = runner.run(data.graph.model, data.samples, data.profiles)
+            except BudgetSpent as limit:
+                return f"it {limit}."
+        return outcome.failure.message if outcome.failure else outcome.results[0]
+
+    if isinstance(backend, TensorRT) and backend._needs_model():
+        return fitted(backend, case(), calibrate)
+    return backend
 
 
 @contextlib.contextmanager

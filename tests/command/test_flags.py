@@ -79,9 +79,10 @@ def test_the_inputs():
     [
         ("", "MODEL --onnx is required"),
         ("m --minshapes=x:1", "but there is --minShapes"),
-        ("m --best", "Give --fp16"),
-        ("--calibration-cache c m", "It can change the engine"),
-        ("m --layerPrecisions=a:fp32", "fp32_nodes"),
+        ("m --batch=4", "Give the batch size in --shapes"),
+        ("--load-tactics c m", "It can change the engine"),
+        ("m --layerPrecisions=a", "as NAME:TYPE"),
+        ("m --sparsity=force", "overwrites weights"),
         ("debug reduce m --check true", "only `run` is understood"),
         ("m --atol y:1e-3", "one number for all outputs"),
         ("m --memPoolSize=workspace:1,dlaSRAM:1", "only workspace"),

@@ -33,7 +33,7 @@ def status_of(words):
     [
         "missing.onnx",
         "m.onnx --fp61",
-        "m.onnx --best",
+        "m.onnx --refit",
         "m.onnx --workers x",
         "swep m.onnx",
         "m.onnx -o a --html ./a",

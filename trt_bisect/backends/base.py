@@ -75,7 +75,13 @@ class Capabilities:
     takes_any_model: bool = True
     """False for a ready-made engine, which cannot be marked or cut."""
     may_calibrate: bool = False
-    """Whether it may quantise a model that has no Q/DQ nodes, by scales that we do not know."""
+    """Whether it may quantise a model that has no Q/DQ nodes."""
+    scales: Mapping[str, float] = field(default_factory=dict)
+    """Those by which it does so, where they are known."""
+    has_inner_scales: bool = False
+    """Whether the whole model has further scales, for tensors inside its nodes."""
+    has_dummy_scales: bool = False
+    """Whether they are made up, so that its values mean nothing."""
     identity: str | None = None
     """All that decides its results, the user's functions aside. None if that is not known."""
     survives_errors: bool = False

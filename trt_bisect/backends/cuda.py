@@ -94,6 +94,13 @@ def select_device(ordinal: int) -> str:
     return _name(ordinal)
 
 
+def compute_major() -> int:
+    from cuda.bindings.driver import CUdevice_attribute
+
+    wanted = CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    return int(_call("cuDeviceGetAttribute", wanted, _call("cuCtxGetDevice")))
+
+
 def free_bytes() -> int:
     return int(_call("cuMemGetInfo"))
 

@@ -12,6 +12,7 @@ from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
+from trt_bisect.loading.calibration import Calibration
 
 if TYPE_CHECKING:
     from trt_bisect.backends.trt_library import Library
@@ -29,6 +30,7 @@ class TensorRT(Settings, Backend):
 
     Args:
         fp16, bf16, int8: Set the builder flag of that name.
+            `bf16="auto"` sets it where TensorRT and the GPU have it.
         fp32_nodes: Names of nodes to keep in FP32 in spite of those flags.
         tf32: False clears the TF32 flag.
         strongly_typed: Take every type from the model.
@@ -43,6 +45,14 @@ class TensorRT(Settings, Backend):
         engine_host_code_allowed: Let that engine run code of its own, as a version-compatible
             one must. Only for a file that you trust.
         verbose: Keep TensorRT's verbose messages, and the engine's kernels, in the log too.
+        calibration_cache: The path of an INT8 calibration cache. If there is no such file,
+            the scales from `calibration_data` are saved there.
+        calibration_data: Samples to calibrate on, in any form that `bisect` takes.
+        precision_constraints: "prefer" or "obey", for the next two.
+        layer_precisions, layer_output_types: Types such as "fp16" by layer name, with wildcards.
+        input_formats, output_formats: Such as "fp16:chw16": one for all, a list or a dict by name.
+        sparsity: Set the SPARSE_WEIGHTS flag.
+        dla_core, gpu_fallback: Build for that DLA core, and let the GPU take other layers.
     """
 
     def __repr__(self) -> str:
@@ -80,7 +90,14 @@ def from_settings(settings: Mapping[str, Any]) -> TensorRT:
             "Give the target yourself."
         )
     sources, workspace = settings["tactic_sources"], settings["workspace"]
+    optional = ("precision_constraints", "layer_precisions", "layer_output_types", "dla_core")
+    scales = settings.get("scales")
     return TensorRT(
+        **{name: settings[name] for name in optional if name in settings},
+        sparsity=settings.get("sparsity") is True,
+        gpu_fallback=settings.get("gpu_fallback") is True,
+        input_formats=settings.get("io_formats"),
+        _scales=Calibration(settings["calibrator"], scales) if scales else None,
         **{name: settings[name] for name in ("fp16", "bf16", "int8", "fp32_nodes")},
         tf32=None if settings["tf32"] else False,
         strongly_typed=settings["strongly_typed"] or None,

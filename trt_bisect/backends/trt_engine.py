@@ -4,11 +4,12 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from trt_bisect.backends import trt_layouts
 from trt_bisect.backends.base import NOTICE, RuntimeFailure
 from trt_bisect.backends.cuda import Stream, unwritten
 from trt_bisect.backends.stopwatch import Stopwatch
@@ -29,9 +30,15 @@ _DTYPES: dict[str, Any] = {
 
 class Engine:
     def __init__(
-        self, trt: Any, runtime: Any, plan: Any, failure: Callable[[str], RuntimeFailure]
+        self,
+        trt: Any,
+        runtime: Any,
+        plan: Any,
+        failure: Callable[[str], RuntimeFailure],
+        scales: Mapping[str, float],
     ) -> None:
-        self._trt, self._failure = trt, failure
+        """`scales` are for floats that enter or leave as INT8."""
+        self._trt, self._failure, self._scales = trt, failure, scales
         self._context: Any = None  # First, so that it is released before the engine and runtime.
         self._engine: Any = None
         self._data_dependent: set[str] = set()
@@ -46,11 +53,12 @@ class Engine:
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
-        for name in names:
-            if engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
+        self._layouts = {name: engine.get_tensor_format(name).name for name in names}
+        for name, layout in self._layouts.items():
+            if layout not in (*trt_layouts.LAYOUTS, *trt_layouts.PLAIN_LAYOUTS):
                 raise BisectError(
-                    f"The engine's tensor '{name}' has a vectorised format. "
-                    "Build it with linear inputs and outputs."
+                    f"The engine's tensor '{name}' has the format {layout}, which is not "
+                    "supported. Build it with linear inputs and outputs."
                 )
 
     def profile_for(self, sample: Tensors) -> int:
@@ -82,7 +90,11 @@ class Engine:
             readers = {name: self._bind_output(name, stream) for name in self.outputs}
             timed(lambda: self._execute(stream))
             inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
-            return inner | {name: read() for name, read in readers.items()}
+            return inner | {name: self._dequantised(name, read()) for name, read in readers.items()}
+
+    def _dequantised(self, name: str, array: Array) -> Array:
+        is_scaled = array.dtype == np.int8 and name in self._scales
+        return np.asarray(array * np.float32(self._scales[name])) if is_scaled else array
 
     def _execute(self, stream: Stream) -> None:
         if not self._context.execute_async_v3(stream.handle):
@@ -90,10 +102,12 @@ class Engine:
         stream.synchronize()
 
     def _bind_input(self, name: str, array: Array, stream: Stream) -> None:
-        array = np.asarray(cast(array, self._dtype(name)), order="C")
+        if self._dtype(name) == np.int8 and is_float(array.dtype) and name in self._scales:
+            array = trt_layouts.quantised(array, self._scales[name])
         dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
         if dynamic and not self._context.set_input_shape(name, array.shape):
             raise self._failure(f"the shape of '{name}' was refused")
+        array = trt_layouts.packed(cast(array, self._dtype(name)), self._layouts[name])
         address = stream.share(array).ctypes.data if self._on_host(name) else stream.upload(array)
         self._context.set_tensor_address(name, address)
 
@@ -114,12 +128,15 @@ class Engine:
             array = stream.share(np.zeros(shape, dtype))
             self._context.set_tensor_address(name, array.ctypes.data)
             return array.copy
-        size = math.prod(shape) * dtype.itemsize
+        held = trt_layouts.packed_shape(shape, dtype, layout := self._layouts[name])
+        size = math.prod(held) * dtype.itemsize
         address = stream.allocate(size)
         self._context.set_tensor_address(name, address)
 
         def read() -> Array:
-            array = stream.download(address, shape, dtype)
+            array: Array = trt_layouts.unpacked(
+                stream.download(address, held, dtype), shape, layout
+            )
             if stream.overrun(address, size):
                 _notice(f"The engine wrote outside the buffer of '{name}'.")
             if is_float(dtype) and (count := unwritten(array)):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from onnx import GraphProto, ModelProto
 
 from trt_bisect import machine
@@ -14,7 +15,9 @@ from trt_bisect.backends import (
     cuda,
     identity,
     kernels,
+    trt_calibrator,
     trt_messages,
+    trt_network,
     trt_options,
     trt_parser,
     trt_plugins,
@@ -26,18 +29,19 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
 from trt_bisect.graph.profiles import first_admitting, spanning
 from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.loading.calibration import Calibration, tensor_names
 from trt_bisect.loading.files import opened, read_file
 from trt_bisect.tensors import Profile, Tensors
 
 _OLDEST = (8, 5)
 _MOST_PER_GPU = 12
+_AMPERE = 8
 # Environment variables that change what TensorRT builds.
 _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
 
 
 class Library:
     def __init__(self, options: Settings, worker: int) -> None:
-        self._options = options
         if options.engine:
             with opened(Path(options.engine), "engine"):
                 pass  # So that a wrong path is named before a missing GPU.
@@ -48,6 +52,7 @@ class Library:
         self._cannot_run: str | None = None
         self._devices = [0]
         self._timings: Any = None
+        self._calibrator: Any = None
         try:
             self._devices = cuda.choose_devices(options.device)
             self._gpu = cuda.select_device(self._devices[worker % len(self._devices)])
@@ -58,6 +63,7 @@ class Library:
                     "machine that has one. Without one, tensorrt-rtx can still parse and build."
                 ) from None
             self._cannot_run = str(reason)
+        self._options = self._resolved(options)
         if hasattr(trt, "init_libnvinfer_plugins"):
             trt.init_libnvinfer_plugins(self._logger, "")
         self._plugins = [trt_plugins.load(trt, each) for each in options.plugins]
@@ -69,6 +75,7 @@ class Library:
         """Also checks the options, so that one that this version lacks is reported at once."""
         trt, options = self._trt, self._options
         trt_options.network_flags(trt, options)
+        trt_options.check_precisions(trt, options, self._builder)
         config = self._builder.create_builder_config()
         trt_options.apply(trt, options, config)
         details = ", ".join([self._gpu or "no GPU", *options._settings()])
@@ -78,6 +85,7 @@ class Library:
         plugins = [identity.of_file(str(each)) for each in options.plugins if not callable(each)]
         switches = sorted(x for x in os.environ.items() if x[0].startswith(_VARIABLES))
         facts = (environment, settings, plugins, switches, options.verbose, self._cannot_run)
+        found = options._scales if isinstance(options._scales, Calibration) else None
         return Capabilities(
             f"{trt_options.product(trt)} ({details})",
             trt_options.arithmetic(options),
@@ -86,18 +94,27 @@ class Library:
             takes_any_model=options.engine is None,
             shows_unfused=hasattr(trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"),
             may_calibrate=options.int8,
+            scales=found.scales if found else {},
+            has_inner_scales=bool(found and found.has_inner_scales),
+            has_dummy_scales=options._scales == "dummy" and not options.configure,
             timing="one enqueue and synchronise, with the buffers already on the GPU",
             verbose={"verbose": True},
             alternatives=trt_options.alternatives(trt, options, config),
-            has_layer_precision=options.fp16 or options.bf16,
+            has_layer_precision=bool(options.fp16 or options.bf16 or found),
             fp32_nodes=options.fp32_nodes,
             environment=environment,
             settings=settings,
             plugins=trt_plugins.registered(trt),
-            identity=repr(facts) if all(plugins) and not options.engine else None,
+            identity=repr((*facts, found.cache) if found else facts)
+            if all(plugins) and not options.engine
+            else None,
             most_workers=self._most_workers(),
             free_device_bytes=cuda.free_bytes() * len(self._devices) if self._gpu else None,
         )
+
+    def _resolved(self, options: Settings) -> Settings:
+        is_recent = options.bf16 == "auto" and bool(self._gpu) and cuda.compute_major() >= _AMPERE
+        return trt_options.resolved(self._trt, options, is_recent)
 
     def _most_workers(self) -> int:
         if self._options.configure or self._options.engine:
@@ -108,7 +125,7 @@ class Library:
 
     def build(self, options: Settings, job: Job, enter: EnterPhase) -> Run | None:
         """`options` may differ from the first ones, but not in the device or the plugins."""
-        self._options = options
+        self._options = options = self._resolved(options)
         self._logger.verbose = options.verbose
         self._errors.clear()
         model = ModelProto.FromString(job.model)
@@ -120,7 +137,9 @@ class Library:
             enter("parse")
             trt_parser.survey(job.as_given(), lambda part: self._parse(job, part)[1])
             return None
-        plan = self._make_plan(job, graph, enter)
+        plan = self._make_plan(job, model, enter)
+        if options._scales == "wanted":
+            return lambda sample, timed: {"cache": np.frombuffer(self._calibrator.written, "u1")}
         if self._cannot_run:
             return None
         enter("run")
@@ -143,8 +162,8 @@ class Library:
         where = [str(Path(job.folder, "model.onnx"))] if job.folder and not job.is_spilled else []
         return network, parser, parser.parse(model, *where)
 
-    def _make_plan(self, job: Job, graph: GraphProto, enter: EnterPhase) -> Any:
-        trt, options, builder = self._trt, self._options, self._builder
+    def _make_plan(self, job: Job, parsed: ModelProto, enter: EnterPhase) -> Any:
+        trt, options, builder, graph = self._trt, self._options, self._builder, parsed.graph
         enter("parse")
         model = job.as_given()  # Kept until the build ends, in case the parser points into it.
         network, parser, is_parsed = self._parse(job, model)
@@ -162,16 +181,41 @@ class Library:
             network.mark_unfused_tensors_as_debug_tensors()
         for profile in job.profiles or [{}]:
             self._add_profile(network, config, profile, job.samples)
+        settings = trt_options.as_data(trt, options, config)
+        trt_network.set_precisions(trt, network, config, settings)
         if options.fp32_nodes:
             trt_options.keep_in_fp32(trt, graph, options.fp32_nodes, network, config)
         if options.configure:
             self._call_hook(network, config)
         elif job.quick and not trt_options.is_rtx(trt):
             self._share_timings(config)
+        self._calibrate(job, parsed, network, config)
+        trt_network.set_ranges(trt, network, config, settings)
         plan = builder.build_serialized_network(network, config)
-        if plan is None:
+        # The scales are of use even if the build then fails.
+        if not (self._calibrator.written if options._scales == "wanted" else plan is not None):
             raise self._failure("the builder gave no reason")
         return plan
+
+    def _calibrate(self, job: Job, model: ModelProto, network: Any, config: Any) -> None:
+        """Only the whole model reads the cache. A subgraph gets its tensors' ranges by name."""
+        found = self._options._scales
+        if found == "wanted":
+            self._calibrator = trt_calibrator.feeding(self._trt, network, job.samples)
+        elif (
+            isinstance(found, Calibration)
+            and found.cache
+            and found.scales.keys() <= tensor_names(Graph(model))
+        ):
+            self._calibrator = trt_calibrator.reading(self._trt, found.header, found.cache)
+            ends = map(network.get_input, range(network.num_inputs))
+            for tensor in (*ends, *map(network.get_output, range(network.num_outputs))):
+                # TensorRT checks these before it reads the cache.
+                if tensor.dtype == self._trt.int8 and (scale := found.scales.get(tensor.name)):
+                    tensor.set_dynamic_range(-127 * scale, 127 * scale)
+        else:
+            return
+        config.int8_calibrator = self._calibrator
 
     def _share_timings(self, config: Any) -> None:
         """Besides saving time, a subgraph then gets the tactics that the whole model got."""
@@ -198,6 +242,8 @@ class Library:
         # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
         if needed or (trt_options.is_legacy(self._trt) and _has_runtime_shapes(network)):
             config.add_optimization_profile(result)
+            if self._options._scales == "wanted":
+                config.set_calibration_profile(result)
 
     def _call_hook(self, network: Any, config: Any) -> None:
         assert self._options.configure
@@ -220,7 +266,10 @@ class Library:
         runtime = self._trt.Runtime(self._logger)
         if self._options.engine_host_code_allowed and hasattr(runtime, "engine_host_code_allowed"):
             runtime.engine_host_code_allowed = True
-        return Engine(self._trt, runtime, plan, self._failure)
+        if self._options.dla_core is not None:
+            runtime.DLA_core = self._options.dla_core
+        scales = trt_network.io_scales(trt_options.only_if_given(self._options))
+        return Engine(self._trt, runtime, plan, self._failure, scales)
 
     def _load_saved(self, graph: GraphProto, path: Path) -> Run:
         try:

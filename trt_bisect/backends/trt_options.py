@@ -1,13 +1,16 @@
 """Apply the user's options to whichever TensorRT is installed, or say what it lacks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnx import GraphProto
 
+from trt_bisect.backends import trt_network
 from trt_bisect.backends.base import Arithmetic, Options
 from trt_bisect.backends.trt_settings import Settings, plugin_name, workspace_bytes
 from trt_bisect.errors import BisectError
+from trt_bisect.loading.calibration import Calibration
 
 _PRECISION_ALTERNATIVES = {
     "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
@@ -31,9 +34,47 @@ def product(trt: Any) -> str:
 
 def arithmetic(options: Settings) -> Arithmetic:
     """TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless."""
-    if options.fp16:
-        return "fp16+bf16" if options.bf16 else "fp16"
-    return "bf16" if options.bf16 else "tf32"
+    ends = {text.partition(":")[0] for text in options._formats().values()}
+    bf16 = options.bf16 or "bf16" in ends
+    if options.fp16 or "fp16" in ends:
+        return "fp16+bf16" if bf16 else "fp16"
+    return "bf16" if bf16 else "tf32"
+
+
+def resolved(trt: Any, options: Settings, is_ampere_or_later: bool) -> Settings:
+    """BF16 where both TensorRT and the GPU have it, as trtexec's --best does."""
+    if options.bf16 != "auto":
+        return options
+    return replace(options, bf16=is_ampere_or_later and hasattr(trt.BuilderFlag, "BF16"))
+
+
+def check_precisions(trt: Any, options: Settings, builder: Any) -> None:
+    formats = [text.partition(":") for text in options._formats().values()]
+    kinds = [kind for kind, _, _ in formats if kind]
+    if (is_rtx(trt) or _major(trt) >= 11 or options.strongly_typed) and (
+        options.precision_constraints or kinds
+    ):
+        raise BisectError(
+            f"{product(trt)} takes every type from the model here. Drop the layer precisions and "
+            "the types of inputs and outputs, or set them in the model."
+        )
+    for layers in filter(None, (options.layer_precisions, options.layer_output_types)):
+        kinds += "+".join(layers.values()).split("+")
+    for kind in kinds:
+        if not hasattr(trt.DataType, trt_network.TYPE_NAMES.get(kind, kind.upper())):
+            raise _lacks(trt, f"the type {kind}", "Choose another.")
+    for word in (word for _, _, layouts in formats for word in layouts.split("+")):
+        if not hasattr(trt.TensorFormat, trt_network.layout_name(word)):
+            raise _lacks(trt, f"the format {word}", "Choose another.")
+    if options.sparsity and not hasattr(trt.BuilderFlag, "SPARSE_WEIGHTS"):
+        raise _lacks(trt, "sparse weights", "Drop the option.")
+    if options.dla_core is not None and options.dla_core not in range(
+        cores := getattr(builder, "num_DLA_cores", 0)
+    ):
+        raise BisectError(
+            f"There is no DLA core {options.dla_core}: this machine has {cores}. "
+            "Run it on the device that has one, or drop the option."
+        )
 
 
 def network_flags(trt: Any, options: Settings) -> int:
@@ -100,7 +141,8 @@ def keep_in_fp32(
             layer.precision = trt.float32
             for slot in floats:
                 layer.set_output_type(slot, trt.float32)
-            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+            if not config.get_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS):
+                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
 
 
 def as_data(trt: Any, options: Settings, config: Any) -> dict[str, Any]:
@@ -121,7 +163,25 @@ def as_data(trt: Any, options: Settings, config: Any) -> dict[str, Any]:
         else {name: bool(mask >> int(bit) & 1) for name, bit in sources.items()},
         "plugins": list(map(plugin_name, options.plugins)),
         "has_hook": options.configure is not None,
+        **only_if_given(options),
     }
+
+
+def only_if_given(options: Settings) -> dict[str, Any]:
+    scales = options._scales
+    given: dict[str, Any] = {
+        "precision_constraints": options.precision_constraints,
+        "layer_precisions": dict(options.layer_precisions or {}),
+        "layer_output_types": dict(options.layer_output_types or {}),
+        "io_formats": options._formats(),
+        "sparsity": bool(options.sparsity),
+        "gpu_fallback": bool(options.gpu_fallback),
+        "dummy_ranges": scales == "dummy",
+    }
+    given = {key: value for key, value in given.items() if value}
+    if isinstance(scales, Calibration):
+        given |= {"calibrator": scales.header, "scales": dict(scales.scales)}
+    return given if options.dla_core is None else given | {"dla_core": options.dla_core}
 
 
 def alternatives(trt: Any, options: Settings, config: Any) -> list[Options]:
@@ -135,7 +195,9 @@ def alternatives(trt: Any, options: Settings, config: Any) -> list[Options]:
         others.append({"tactic_sources": ()})
     if options.tf32 is not False:
         others.append({"tf32": False})
-    if options.fp16 or options.bf16:
+    # The rest would not build without their flag.
+    is_free = not options.precision_constraints and options.dla_core is None
+    if (options.fp16 or options.bf16) and is_free:
         others.append({"fp16": False, "bf16": False, "fp32_nodes": ()})
     return others
 

@@ -3,23 +3,28 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
+from trt_bisect.backends.trt_layouts import LAYOUTS, PLAIN_LAYOUTS
+from trt_bisect.backends.trt_network import layout_name
 from trt_bisect.errors import BisectError
+from trt_bisect.loading.calibration import Calibration
 
 logger = logging.getLogger(__name__)
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _TERABYTE = 2**40
+TYPES = ("fp32", "fp16", "bf16", "int8", "int32", "int64", "uint8", "bool")
+Formats: TypeAlias = Sequence[str] | Mapping[str, str] | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Settings:
     fp16: bool = False
-    bf16: bool = False
+    bf16: bool | Literal["auto"] = False
     int8: bool = False
     fp32_nodes: Sequence[str] = ()
     tf32: bool | None = None
@@ -34,6 +39,18 @@ class Settings:
     engine: str | os.PathLike[str] | None = None
     engine_host_code_allowed: bool = False
     verbose: bool = False
+    calibration_cache: str | os.PathLike[str] | None = None
+    calibration_data: Any = None
+    precision_constraints: Literal["prefer", "obey"] | None = None
+    layer_precisions: Mapping[str, str] | None = None
+    layer_output_types: Mapping[str, str] | None = None
+    input_formats: Formats = None
+    output_formats: Formats = None
+    sparsity: bool = False
+    dla_core: int | None = None
+    gpu_fallback: bool = False
+    _scales: Calibration | Literal["dummy", "wanted"] | None = None
+    """For INT8 with no Q/DQ nodes. It is settled once, for the whole model."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tactic_sources, str):
@@ -66,9 +83,53 @@ class Settings:
                 "A strongly typed network takes its types from the model. "
                 "Drop strongly_typed, or drop fp16, bf16 and int8."
             )
+        for name in ("input_formats", "output_formats"):
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, text.split(","))
+        self._check_precisions()
+
+    def _check_precisions(self) -> None:
+        calibration = (self.calibration_cache, self.calibration_data)
+        if not self.int8 and any(each is not None for each in calibration):
+            raise BisectError("A calibration has no effect without int8. Give int8 too.")
+        if self.precision_constraints not in (None, "prefer", "obey"):
+            raise BisectError("precision_constraints must be 'prefer', 'obey' or None.")
+        for layers in filter(None, (self.layer_precisions, self.layer_output_types)):
+            if not isinstance(layers, Mapping):
+                raise BisectError("Give layer precisions and types as a dict: {'name': 'fp32'}.")
+            if not self.precision_constraints:
+                raise BisectError(
+                    "Layer precisions and types have no effect without precision constraints. "
+                    "Give those as 'prefer' or 'obey', or drop the layers."
+                )
+            for kind in (kind for each in layers.values() for kind in str(each).split("+")):
+                _check_word("type", kind, TYPES)
+                if kind in ("fp16", "bf16", "int8") and not getattr(self, kind):
+                    raise BisectError(f"A layer is to be {kind}, so give {kind} too.")
+        for formats in filter(None, (self.input_formats, self.output_formats)):
+            for text in formats.values() if isinstance(formats, Mapping) else formats:
+                kind, _, layouts = str(text).partition(":")
+                _check_word("type", kind or "fp32", TYPES)
+                for word in layouts.split("+"):
+                    known = [each.lower() for each in (*PLAIN_LAYOUTS, *LAYOUTS)]
+                    _check_word("format", layout_name(word).lower(), known)
+        if self.dla_core is not None and not (self.fp16 or self.int8):
+            raise BisectError("DLA does not compute in FP32. Give fp16 or int8 too.")
+
+    def _needs_model(self) -> bool:
+        formats = (self.input_formats, self.output_formats)
+        return any((self.int8, self.layer_precisions, self.layer_output_types, *formats))
+
+    def _formats(self) -> dict[str, str]:
+        """Those that have been given their tensors' names."""
+        named = (x for x in (self.input_formats, self.output_formats) if isinstance(x, Mapping))
+        return {name: text for each in named for name, text in each.items()}
 
     def _settings(self) -> list[str]:
         given = {each.name: getattr(self, each.name) for each in fields(self)}
+        given["_scales"] = None
+        if self.calibration_data is not None:
+            given["calibration_data"] = "..."
         if any(map(callable, self.plugins)):
             given["plugins"] = list(map(plugin_name, self.plugins))
         return [
@@ -76,6 +137,11 @@ class Settings:
             for each in fields(self)
             if given[each.name] != each.default
         ]
+
+
+def _check_word(role: str, word: str, known: Sequence[str]) -> None:
+    if word not in known:
+        raise BisectError(f"The {role} {word!r} is not supported. Use one of {', '.join(known)}.")
 
 
 def plugin_name(plugin: str | os.PathLike[str] | Callable[[], object]) -> str:

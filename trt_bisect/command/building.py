@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trt_bisect.backends.trt import TensorRT
-from trt_bisect.command import specs
+from trt_bisect.command import precision, specs
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.samples import Recipe
 from trt_bisect.tensors import Profile, Shape
@@ -57,11 +57,7 @@ def add_building(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("build flags, as in trtexec").add_argument
     for end in _ENDS:
         add(f"--{end}Shapes", type=specs.shapes, default={}, metavar="NAME:1x3x8x8,...")
-    for flag in ("--fp16", "--bf16", "--int8", "--noTF32"):
-        add(flag, action="store_true")
-    add("--precisionConstraints", choices=("none", "obey"), default="none")
-    for flag in ("--layerPrecisions", "--layerOutputTypes"):
-        add(flag, type=specs.fp32_layers, action="extend", default=[], metavar="NAME:fp32,...")
+    add("--noTF32", action="store_true")
     add("--stronglyTyped", "--strongly-typed", action="store_true")
     add("--workspace", metavar="SIZE", help="MiB, or with a unit such as 20G")
     add("--memPoolSize", type=specs.workspace_pool, metavar="workspace:SIZE")
@@ -87,6 +83,7 @@ def add_building(parser: argparse.ArgumentParser) -> None:
         )
     add("--pool-limit", "--memory-pool-limit", type=specs.workspace_pool, metavar="workspace:BYTES")
     add("--tactic-sources", dest="tacticSources", nargs="*", metavar="NAME")
+    precision.add_flags(parser)
 
 
 def target(args: argparse.Namespace) -> TensorRT:
@@ -100,10 +97,7 @@ def target(args: argparse.Namespace) -> TensorRT:
         )
     in_bytes = args.pool_limit or (args.trt and args.workspace)
     return TensorRT(
-        fp16=args.fp16,
-        bf16=args.bf16,
-        int8=args.int8,
-        fp32_nodes=args.layerPrecisions,
+        **precision.settings(args),
         tf32=False if args.noTF32 or (args.trt and not args.tf32) else None,
         strongly_typed=args.stronglyTyped or None,
         workspace=specs.in_bytes(in_bytes) if in_bytes else args.memPoolSize or args.workspace,
@@ -133,12 +127,6 @@ def inputs(args: argparse.Namespace, *, has_opt: bool) -> Any:
     if args.loadInputs or (args.shapes and has_opt and not args.inputs):
         return Recipe(_merged(args.shapes), dict(args.loadInputs or ()))
     return args.inputs
-
-
-def sets_layers_otherwise(args: argparse.Namespace) -> bool:
-    """Than `fp32_nodes` does. The engine that is checked would then not be the user's."""
-    names, typed = (set(getattr(args, x, ())) for x in ("layerPrecisions", "layerOutputTypes"))
-    return names != typed or (bool(names) and args.precisionConstraints != "obey")
 
 
 def _merged(parts: Sequence[dict[str, Shape]]) -> dict[str, Shape]:

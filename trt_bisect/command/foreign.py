@@ -25,7 +25,6 @@ _HARMLESS: dict[int | str, str] = {
     "+": "--trt-outputs --onnx-outputs",
 }
 _REFUSED = {
-    "--best": "Give --fp16, --bf16 and --int8 as you need them.",
     "--batch --maxBatch": "Give the batch size in --shapes.",
     "--loadRefOutputs --load-outputs --load-results": "Use `trt-bisect compare`.",
     "--data-loader-script --val-range --seed": "Save the inputs in a file, and give --load-inputs.",
@@ -33,12 +32,8 @@ _REFUSED = {
     "--dynamicPlugins": "Give the library as --plugins.",
     "--profile --useProfile": "For several profiles, repeat --trt-min-shapes and its kin.",
     "--check-error-stat": "Drop it: each element is judged against what rounding can do to it.",
-    "--fp8 --int4 --calib --sparsity --useDLACore --allowGPUFallback "
-    "--layer-precisions --precision-constraints "
-    "--inputIOFormats --outputIOFormats --directIO --preview "
+    "--fp8 --int4 --directIO --direct-io --preview --layerDeviceTypes "
     "--refit --versionCompatible --hardwareCompatibilityLevel --maxAuxStreams "
-    "--calibration-cache --sparse-weights --use-dla --allow-gpu-fallback "
-    "--tensor-dtypes --tensor-formats --direct-io "
     "--preview-features --refittable --version-compatible --hardware-compatibility-level "
     "--max-aux-streams --load-tactics --trt-config-script": (
         "It can change the engine, so check your built one with --loadEngine, or set it in Python "

@@ -28,13 +28,7 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"there is no flag {unknown[0]}" + "".join(f", but there is {x}" for x in near)
             )
-        args = self.parse_args(foreign.one_plugin_each(list(words)))
-        if building.sets_layers_otherwise(args):
-            self.error(
-                "give --layerPrecisions and --layerOutputTypes the same layers, and add "
-                "--precisionConstraints=obey, as fp32_nodes does, or else use --loadEngine"
-            )
-        return args
+        return self.parse_args(foreign.one_plugin_each(list(words)))
 
     def error(self, message: str) -> NoReturn:
         text = f"{capitalised(message)}. See --help."

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from trt_bisect.backends.trt_settings import UNITS
 from trt_bisect.tensors import Shape
 
+_TYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
 
 def shapes(text: str) -> dict[str, Shape]:
     """`a:1x3,b:scalar` or `a:[1,3]`."""
@@ -31,17 +33,32 @@ def files(text: str) -> Iterator[tuple[str, str]]:
         yield found[2], found[3]
 
 
-def fp32_layers(text: str) -> list[str]:
-    """`a:fp32,'b:0':fp32`."""
-    names = []
+def types_by_name(text: str) -> dict[str, str]:
+    """`a:fp32,'b:0':fp16+fp32` or `a:float32`."""
+    found = {}
     for entry in text.split(","):
-        name, _, precision = entry.strip().rpartition(":")
-        if not name or "*" in name or precision != "fp32":
-            raise ArgumentTypeError(
-                f"only NAME:fp32, with no wildcard, is supported, not {entry!r}"
-            )
-        names.append(name.strip("'\""))
-    return names
+        name, _, kinds = entry.strip().rpartition(":")
+        if not name:
+            raise ArgumentTypeError(f"write {entry!r} as NAME:TYPE, such as {entry}:fp32")
+        found[name.strip("'\"")] = "+".join(_TYPES.get(x, x) for x in kinds.lower().split("+"))
+    return found
+
+
+def formats_by_name(text: str) -> dict[str, str]:
+    """`a:[linear,chw4]`."""
+    name, _, formats = text.rpartition(":")
+    if not name:
+        raise ArgumentTypeError(f"write {text!r} as NAME:[linear,chw4]")
+    return {name: formats.strip("[]").lower().replace(",", "+")}
+
+
+def sparsity(text: str) -> bool:
+    if text not in ("disable", "enable"):
+        raise ArgumentTypeError(
+            "give enable or disable. With force, trtexec overwrites weights to measure speed, "
+            "so the outputs mean nothing"
+        )
+    return text == "enable"
 
 
 def workspace_pool(text: str) -> str:

@@ -1,5 +1,6 @@
 """Whole-model edits. Each returns a new model."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -43,6 +44,11 @@ def pin(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, Ten
     feeds = {new: values[old] for old, new in renames.items()}
     result.graph.input.extend(declare(name, array, array.shape) for name, array in feeds.items())
     return result, feeds
+
+
+def before_pinning(name: str) -> str:
+    """The tensor that one of `pin`'s inputs stands for. Any other name stays as it is."""
+    return re.sub("^_*pinned/", "", name)
 
 
 def override(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:

@@ -11,9 +11,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from trt_bisect.backends.base import Arithmetic
-from trt_bisect.graph import edit, walk
+from trt_bisect.graph import Graph, edit, walk
 from trt_bisect.graph.types import TensorType
+from trt_bisect.judge import int8
 from trt_bisect.judge.error_bound import rounding
+from trt_bisect.tensors import Array
 
 FIRST_OPSET = 9  # The first with Where.
 # Multiplying by this and subtracting twice leaves the type's own bits (Veltkamp's splitting).
@@ -22,6 +24,7 @@ _FP16_ROUNDS_TO_INF, _FP16_SMALLEST_NORMAL = 65520.0, 2.0**-14
 # Its last place in FP32 is that of FP16's subnormals.
 _SUBNORMAL_SHIFT = 0.75
 _TOO_LARGE_TO_SPLIT = 1e33
+_WHOLE_SHIFT = 1.5 * 2**23  # Its last place is 1.
 
 
 def narrow_format(kind: TensorType | None, precision: Arithmetic) -> str | None:
@@ -31,7 +34,11 @@ def narrow_format(kind: TensorType | None, precision: Arithmetic) -> str | None:
 
 
 def emulated(
-    model: ModelProto, known: Mapping[str, TensorType], precision: Arithmetic, wide: Container[str]
+    model: ModelProto,
+    known: Mapping[str, TensorType],
+    precision: Arithmetic,
+    wide: Container[str],
+    scales: int8.Scales | None = None,
 ) -> ModelProto:
     """A widened model. The `wide` nodes are exempt from a builder flag, not from their types."""
     result = edit.widen(model)
@@ -39,6 +46,7 @@ def emulated(
     own = (name for name, kind in known.items() if narrow_format(kind, "fp32"))
     given = walk.given_names(model.graph)
     rounded = {name: name for name in own if name in given}
+    steps, narrow_writes = _int8_tensors(Graph(model), known, scales, wide) if scales else ({}, ())
     for node in list(result.graph.node):
         flag = "fp32" if node.name in wide else precision
         for slot, name in enumerate(node.input):
@@ -46,6 +54,8 @@ def emulated(
                 if name not in rounded:
                     rounded[name] = writer.round(name, form)
                 node.input[slot] = rounded[name]
+            if name in steps and (node.name not in wide or name in narrow_writes):
+                node.input[slot] = writer.quantise(node.input[slot], steps[name])
         writer.nodes.append(node)
         is_exact = rounding.is_exact(node)
         flag = "fp32" if walk.op(node) == "Constant" else flag  # A weight by another name.
@@ -59,6 +69,17 @@ def emulated(
     del result.graph.node[:]
     result.graph.node.extend(writer.nodes)
     return result
+
+
+def _int8_tensors(
+    graph: Graph, known: Mapping[str, TensorType], scales: int8.Scales, wide: Container[str]
+) -> tuple[dict[str, Array], Container[str]]:
+    """The scales of those that may be stored as INT8, and which of them are written so."""
+    inner = int8.fused(graph, wide)
+    stored = (n for n in scales if n not in inner and narrow_format(known.get(n), "fp16"))
+    steps = int8.weight_scales(graph, scales) | {n: np.array(scales[n], "f4") for n in stored}
+    writers = (x for x in graph.nodes if x.name not in wide and x.op_type != "Constant")
+    return steps, {name for node in writers for name in node.output}
 
 
 class _Writer:
@@ -82,6 +103,12 @@ class _Writer:
         return emit(
             "Where", emit("Less", size, _FP16_ROUNDS_TO_INF), finite, emit("Mul", x, np.inf)
         )
+
+    def quantise(self, x: str, scale: Array) -> str:
+        emit, levels = self._emit, float(int8.LEVELS)
+        self._graph.initializer.append(numpy_helper.from_array(scale, step := self.fresh()))
+        steps = emit("Max", emit("Min", emit("Div", x, step), levels), -levels)
+        return emit("Mul", emit("Sub", emit("Add", steps, _WHOLE_SHIFT), _WHOLE_SHIFT), step)
 
     def _emit(self, op: str, *operands: Any) -> str:
         names = [each if isinstance(each, str) else self._constant(each) for each in operands]

@@ -168,6 +168,7 @@ class Obstacle(enum.Enum):
 
     STOPPED = enum.auto()
     CANNOT_RUN = enum.auto()
+    DUMMY_SCALES = enum.auto()
     REFERENCE_FAILS = enum.auto()
     INVALID_MODEL = enum.auto()
     INVALID_SHAPE = enum.auto()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trt_bisect.report import words
-from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
+from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair, ScaleCheck
 
 _MOST_NAMED = 5
 
@@ -27,6 +27,26 @@ def paragraphs(found: Accuracy, target: str) -> Iterator[tuple[str, str]]:
         )
     if found.before.breach and (steps := _steepest(found)):
         yield "Lost at", words.listed([f"'{n}' ({a:.2g} to {b:.2g})" for n, a, b in steps]) + "."
+
+
+def on_scales(found: ScaleCheck) -> Iterator[tuple[str, str]]:
+    poor = [
+        f"'{x.tensor}' reaches {x.largest:.3g} and has a range of {x.limit:.3g}, which "
+        f"{'clips it' if x.limit < x.largest else 'is too coarse'} (relative error {x.loss:.2g})"
+        for x in found.poor
+    ]
+    if poor:
+        yield (
+            "Poor scales",
+            f"{words.listed(poor)}. Correct the cache, or calibrate on such inputs.",
+        )
+    if found.lacking:
+        names = words.listed([f"'{name}'" for name in found.lacking])
+        yield "No scale", f"{names}. The layers at these tensors cannot run in INT8."
+
+
+def scales_as_data(found: ScaleCheck) -> dict[str, Any]:
+    return {"poor": [each._asdict() for each in found.poor], "lacking": list(found.lacking)}
 
 
 def what_was_shown(fix: Fix, repair: Repair) -> Iterator[str]:

@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
+from trt_bisect.backends.trt_layouts import packed, quantised
+from trt_bisect.backends.trt_network import io_scales, layout_name
 from trt_bisect.judge.difference import distance
 from trt_bisect.report import polygraphy_files
 from trt_bisect.report.record import Record
-from trt_bisect.tensors import Profile, Shape, Tensors, cast
+from trt_bisect.report.settings import LONG_TYPES, names_in, pairs, polygraphy_flags, trtexec_flags
+from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast
 
 _RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
-_PRECISIONS = ("fp16", "bf16", "int8")
 
 
 def write_polygraphy(
     folder: Path,
     record: Record,
+    model: ModelProto,
     profiles: Sequence[Profile],
     inputs: Tensors,
     expected: Tensors,
@@ -27,7 +31,7 @@ def write_polygraphy(
 ) -> None:
     polygraphy_files.write_inputs(folder / "polygraphy_inputs.json", inputs)
     settings, notes = record.settings, list(_shared_notes(record))
-    lines = [["polygraphy", "run", "model.onnx", "--trt"], *_polygraphy_flags(settings)]
+    lines = [["polygraphy", "run", "model.onnx", "--trt"], *polygraphy_flags(settings, model)]
     for profile in profiles:
         for corner, word in enumerate(("min", "opt", "max")):
             shapes = (f"{n}:[{','.join(map(str, b[corner]))}]" for n, b in profile.items())
@@ -40,6 +44,8 @@ def write_polygraphy(
         lines.append(["--load-outputs", "polygraphy_outputs.json", "--infinities-compare-equal"])
         lines.append(["--atol", f"{tolerance.atol:g}", "--rtol", f"{tolerance.rtol:g}"])
         notes += tolerance.caveats
+    if settings.get("layer_output_types") or settings.get("dummy_ranges"):
+        notes.append("Polygraphy has no flag for output types or dummy ranges. Use reproduce.py.")
     setup = []
     if settings["product"] == "tensorrt_rtx":
         setup.append('export POLYGRAPHY_USE_TENSORRT_RTX="${POLYGRAPHY_USE_TENSORRT_RTX:-1}"')
@@ -47,7 +53,7 @@ def write_polygraphy(
     # that it runs, so a line break would let a name run as Python.
     names = [
         *(name for each in profiles for name in each),
-        *settings["fp32_nodes"],
+        *names_in(settings),
         *settings["plugins"],
     ]
     refused = any(name.startswith("-") or not name.isprintable() for name in names)
@@ -55,23 +61,20 @@ def write_polygraphy(
 
 
 def write_trtexec(
-    folder: Path, record: Record, profiles: Sequence[Profile], inputs: Tensors
+    folder: Path, record: Record, model: ModelProto, profiles: Sequence[Profile], inputs: Tensors
 ) -> None:
     settings = record.settings
     files = {name: f"input_{number}.bin" for number, name in enumerate(inputs)}
     for name, array in inputs.items():
-        if array.dtype == object:  # Its bytes are addresses.
-            array = array.astype(str)
-        narrow = settings["narrows_int64"] and array.dtype == np.int64
-        (folder / files[name]).write_bytes((cast(array, np.int32) if narrow else array).tobytes())
-    flags = list(_trtexec_flags(settings))
+        (folder / files[name]).write_bytes(_as_the_engine_takes(name, array, settings).tobytes())
+    flags = list(trtexec_flags(settings, model))
     if profiles:
         profile = profiles[record.active_profile]
         for corner, word in enumerate(("min", "opt", "max")):
             flags.append(
-                f"--{word}Shapes={_pairs({n: _dims(b[corner]) for n, b in profile.items()})}"
+                f"--{word}Shapes={pairs({n: _dims(b[corner]) for n, b in profile.items()})}"
             )
-        flags.append(f"--shapes={_pairs({n: _dims(record.extents[n]) for n in profile})}")
+        flags.append(f"--shapes={pairs({n: _dims(record.extents[n]) for n in profile})}")
         if settings["product"] == "tensorrt" and not settings["narrows_int64"]:
             # It reads a shape tensor's file as INT32 up to 10.11 and as INT64 after, whatever the
             # tensor's type. With no file it takes the values from --shapes.
@@ -79,14 +82,14 @@ def write_trtexec(
                 if tuple(record.extents[name]) != inputs[name].shape:
                     del files[name]
     if files:
-        flags.append(f"--loadInputs={_pairs(files)}")
+        flags.append(f"--loadInputs={pairs(files)}")
     flags.append("--exportOutput=trtexec_outputs.json")
     program = "tensorrt_rtx" if settings["product"] == "tensorrt_rtx" else "trtexec"
     notes = [*_shared_notes(record), "It does not compare values. They go to trtexec_outputs.json."]
     if len(profiles) > 1:
         notes.append("It builds only the profile in use, of several.")
     # It splits its lists at commas and quotes, and has no way to escape them.
-    refused = any("," in name or "'" in name for name in (*inputs, *settings["fp32_nodes"]))
+    refused = any("," in name or "'" in name for name in (*inputs, *names_in(settings)))
     lines = [[program, "--onnx=model.onnx"], *([flag] for flag in flags)]
     _write_script(folder / "trtexec.sh", notes, [], None if refused else lines)
 
@@ -131,47 +134,17 @@ class Tolerance:
         return failing, atol, rtol
 
 
-def _polygraphy_flags(settings: Mapping[str, Any]) -> Iterator[list[str]]:
-    # Unlike TensorRT, Polygraphy has TF32 off unless asked.
-    yield from ([f"--{name}"] for name in ("tf32", *_PRECISIONS) if settings[name])
-    if settings["strongly_typed"]:
-        yield ["--strongly-typed"]
-    if settings["workspace"] is not None:
-        yield ["--pool-limit", f"workspace:{settings['workspace']}"]
-    if settings["optimization_level"] is not None:
-        yield ["--builder-optimization-level", str(settings["optimization_level"])]
-    if (sources := settings["tactic_sources"]) is not None:
-        yield ["--tactic-sources", *(name for name, is_on in sources.items() if is_on)]
-    if names := settings["fp32_nodes"]:
-        yield [
-            "--precision-constraints",
-            "obey",
-            "--layer-precisions",
-            *(f"{n}:float32" for n in names),
-        ]
-    if settings["plugins"]:
-        yield ["--plugins", *(f"./{name}" for name in settings["plugins"])]
-
-
-def _trtexec_flags(settings: Mapping[str, Any]) -> Iterator[str]:
-    yield from (f"--{name}" for name in _PRECISIONS if settings[name])
-    if not settings["tf32"]:
-        yield "--noTF32"
-    if settings["strongly_typed"]:
-        yield "--stronglyTyped"
-    if settings["workspace"] is not None:
-        yield f"--memPoolSize=workspace:{settings['workspace'] / 2**20:.12g}"
-    if settings["optimization_level"] is not None:
-        yield f"--builderOptimizationLevel={settings['optimization_level']}"
-    if (sources := settings["tactic_sources"]) is not None:
-        yield "--tacticSources=" + ",".join(f"{'+' if on else '-'}{n}" for n, on in sources.items())
-    if names := settings["fp32_nodes"]:
-        yield "--precisionConstraints=obey"
-        yield from (
-            f"--layer{x}={_pairs(dict.fromkeys(names, 'fp32'))}"
-            for x in ("Precisions", "OutputTypes")
-        )
-    yield from (f"--plugins=./{name}" for name in settings["plugins"])
+def _as_the_engine_takes(name: str, array: Array, settings: Mapping[str, Any]) -> Array:
+    kind, _, layouts = settings.get("io_formats", {}).get(name, "").partition(":")
+    if array.dtype == object:  # Its bytes are addresses.
+        array = array.astype(str)
+    elif kind == "int8" and (scale := io_scales(dict(settings)).get(name)):
+        array = quantised(array, scale)
+    elif kind:
+        array = cast(array, np.dtype(LONG_TYPES.get(kind, kind)))
+    elif settings["narrows_int64"] and array.dtype == np.int64:
+        array = cast(array, np.int32)
+    return np.asarray(packed(array, layout_name(layouts.split("+")[0])))
 
 
 def _shared_notes(record: Record) -> Iterator[str]:
@@ -187,10 +160,6 @@ def _shared_notes(record: Record) -> Iterator[str]:
 
 def _dims(shape: Shape) -> str:
     return "x".join(map(str, shape))
-
-
-def _pairs(values: Mapping[str, str]) -> str:
-    return ",".join(f"{name}:{value}" for name, value in values.items())
 
 
 def _write_script(

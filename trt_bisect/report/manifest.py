@@ -30,12 +30,25 @@ _FORM = {
     "extents": {str: [int]},
     "kept": ([str], None),
 }
+# Settings that are saved only where they were given.
+_OPTIONAL = {
+    **dict.fromkeys(("sparsity", "gpu_fallback", "dummy_ranges"), bool),
+    **{key: {str: str} for key in ("layer_precisions", "layer_output_types", "io_formats")},
+    "precision_constraints": {"prefer", "obey"},
+    "dla_core": int,
+    "scales": {str: int | float},
+}
 
 
 def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     """The path of the first value that is missing or of the wrong kind."""
     if path := next(_misfits(manifest, _FORM, ""), None):
         return path.removeprefix(".")
+    settings = manifest["settings"]
+    optional = {key: form for key, form in _OPTIONAL.items() if key in settings}
+    optional |= {"calibrator": str} if "scales" in settings else {}
+    if path := next(_misfits(settings, optional, "settings"), None):
+        return path
     profiles, active, timeout = (manifest[x] for x in ("profiles", "active_profile", "timeout"))
     if active not in range(len(profiles) or 1):
         return "active_profile"

@@ -43,6 +43,11 @@ OBSTACLES = {
         "The model parses and builds, but no values were compared, because {detail}.",
         "Run it on a machine whose GPU this TensorRT can use.",
     ),
+    Obstacle.DUMMY_SCALES: (
+        "The model builds and runs, but its accuracy means nothing: INT8 has no calibration, so "
+        "every tensor got a dummy range, as in trtexec.",
+        "Give a calibration cache, or samples to calibrate on.",
+    ),
     Obstacle.REFERENCE_FAILS: ("The reference fails on this model: {detail}", ""),
     Obstacle.INVALID_MODEL: ("The reference cannot run the model: it stops at {detail}.", ""),
     Obstacle.INVALID_SHAPE: ("The reference cannot run the model at this shape: {detail}", ""),
@@ -114,8 +119,8 @@ def why(evidence: Evidence, target: str) -> str | None:
         return evidence.cause.reason
     if evidence.has_unknown_scales:
         return (
-            "With INT8 and no Q/DQ nodes, the scales are not in the model, so there is no telling "
-            "how much error is rounding."
+            "With INT8 and no Q/DQ nodes, the scales are not in the model, and not all are known, "
+            "so there is no telling how much error is rounding."
         )
     if evidence.evaluator_gives == "actual":
         return f"ONNX's own evaluator agrees with {target}, so the reference may be wrong."

@@ -22,6 +22,7 @@ from trt_bisect.report.page.curves import curves
 from trt_bisect.report.page.figures import Figures, report_html
 from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
+from trt_bisect.report.settings import only_for
 from trt_bisect.report.story import Sides, Story, tell
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.trials.outcome import Stage
@@ -210,9 +211,7 @@ def _reproducer(
     declarations = {value.name: value for value in test_case.model.graph.input}
     active = profiles.first_admitting(test_case.profiles, declarations, test_case.inputs) or 0
     ranged = test_case.profiles[active] if test_case.profiles else {}
-    settings = dict(sides.target.settings or DEFAULT_SETTINGS)
-    present = {node.name for node in test_case.model.graph.node}
-    settings["fp32_nodes"] = [name for name in settings["fp32_nodes"] if name in present]
+    settings = only_for(test_case.model, sides.target.settings or DEFAULT_SETTINGS)
     record = Record(
         found.verdict,
         words.headline(found, sides.target.name),
@@ -274,6 +273,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "differences": list(map(asdict, result.agreement.differences))
             if result.agreement
             else [],
+            **({"scales": accuracy.scales_as_data(result.scales)} if result.scales else {}),
             "accuracy": result.accuracy and accuracy.as_data(result.accuracy),
             "workaround": fix
             and {

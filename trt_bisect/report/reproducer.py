@@ -12,6 +12,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import labels
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.arrays import read_arrays, write_arrays
+from trt_bisect.loading.calibration import as_cache
 from trt_bisect.loading.files import read_file
 from trt_bisect.loading.model import load_model
 from trt_bisect.report import commands
@@ -23,6 +24,7 @@ from trt_bisect.report.model_file import write_model
 from trt_bisect.report.privacy import Scrubber
 from trt_bisect.report.record import Record
 from trt_bisect.report.scripts import script
+from trt_bisect.report.settings import CACHE_FILE
 from trt_bisect.tensors import Profile, Tensors, cast
 
 FORMAT_VERSION = 1
@@ -116,8 +118,10 @@ class Reproducer:
         (folder / "reproduce.py").write_bytes(script("reproduce"))
         tolerance = commands.Tolerance(self.expected, self.actual, self.allowance)
         checked = {name: self.expected[name] for name in self.allowance}
-        commands.write_polygraphy(folder, record, profiles, self.inputs, checked, tolerance)
-        commands.write_trtexec(folder, record, profiles, self.inputs)
+        commands.write_polygraphy(folder, record, model, profiles, self.inputs, checked, tolerance)
+        commands.write_trtexec(folder, record, model, profiles, self.inputs)
+        if scales := record.settings.get("scales"):
+            (folder / CACHE_FILE).write_bytes(as_cache(record.settings["calibrator"], scales))
         command = (folder / "polygraphy.sh").read_bytes().decode()
         text = bug_report(record, model, self.inputs, self.expected, command)
         (folder / "bug_report.md").write_bytes(text.encode())

@@ -74,8 +74,10 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         for number, section in enumerate(sections, 1):
             section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))
     sections[0].paragraphs[:0] = [("Hint", hint) for hint in result.hints]
+    at = len(sections[0].paragraphs) if result.diagnoses else 0
+    if result.scales:
+        sections[0].paragraphs[at:at] = accuracy.on_scales(result.scales)
     if result.accuracy:
-        at = len(sections[0].paragraphs) if result.diagnoses else 0
         sections[0].paragraphs[at:at] = accuracy.paragraphs(result.accuracy, target)
     if result.skipped:
         sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))

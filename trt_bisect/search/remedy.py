@@ -79,6 +79,21 @@ class Accuracy:
     """The largest of those that reaches each node."""
 
 
+class PoorScale(NamedTuple):
+    tensor: str
+    limit: float
+    """The range that its scale gives."""
+    largest: float
+    loss: float
+    """The relative error that quantising gives it."""
+
+
+class ScaleCheck(NamedTuple):
+    poor: Sequence[PoorScale]
+    """The worst first."""
+    lacking: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Repair:
     before: Figure

@@ -12,7 +12,7 @@ from trt_bisect.judge import Agreement, Evidence, Obstacle
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.search.oracle import Scan, Trial
-from trt_bisect.search.remedy import Accuracy, Change, Fix, Parts
+from trt_bisect.search.remedy import Accuracy, Change, Fix, Parts, ScaleCheck
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
 
@@ -105,6 +105,7 @@ class Result:
     hints: Sequence[str] = ()
     log: str = ""
     accuracy: Accuracy | None = None
+    scales: ScaleCheck | None = None
     fix: Fix | None = None
     fixes_tried: Sequence[Change] = ()
     unavoided: Sequence[str] = ()

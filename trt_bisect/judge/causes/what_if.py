@@ -44,7 +44,10 @@ def _plays_out(
     for which in range(max(len(each.outcomes) for each in group)):
         replaced = {each.tensor: each.outcomes[which % len(each.outcomes)] for each in group}
         try:
-            played = ErrorBound(values.reference, *values.with_values(replaced), bound.precision)
+            model, inputs = values.with_values(replaced)
+            played = ErrorBound(
+                values.reference, model, inputs, bound.precision, scales=bound.scales
+            )
             for name in wrong if all(each.is_open for each in group) else ():
                 result = played.expected[name]
                 if is_float(result.dtype) and result.shape == left[name].shape:

@@ -14,6 +14,7 @@ from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, rounding
 from trt_bisect.judge.error_bound.draws import FIRST, STRENGTH, Draws
+from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, is_float, widened
 from trt_bisect.trials.runner import Build
@@ -64,15 +65,18 @@ class ErrorBound:
         forgive_overflow: bool = False,
         expected: Tensors | None = None,
         sums_in_fp16: bool = False,
+        scales: Scales | None = None,
     ) -> None:
         """Waits for nothing. `expected` saves a run, if the reference's outputs are at hand."""
         self.reference, self.model, self.inputs = reference, model, inputs
-        self.precision = precision
+        self.precision, self.scales = precision, scales
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, _Spread] = {}
         self._expected = expected or reference.submit(edit.widen(model), [inputs])
-        self._draws = Draws(reference, model, inputs, precision, sums_in_fp16=sums_in_fp16)
+        self._draws = Draws(
+            reference, model, inputs, precision, sums_in_fp16=sums_in_fp16, scales=scales
+        )
         self._sums_in_fp16 = sums_in_fp16
         self._excused: dict[str, float] = {}
         """The outputs that only sums in FP16 explain, each with the typical norm of that error."""
@@ -181,6 +185,7 @@ class ErrorBound:
             forgive_overflow=self._forgive_overflow,
             expected=self.expected,
             sums_in_fp16=True,
+            scales=self.scales,
         )
 
     def _excused_by_sums(self, actual: Tensors, names: set[str]) -> dict[str, Difference]:

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import cut, external
 from trt_bisect.judge.error_bound import noise, partial_sums
+from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
 from trt_bisect.trials.runner import Build
@@ -33,9 +34,10 @@ class Draws:
         precision: Arithmetic,
         *,
         sums_in_fp16: bool = False,
+        scales: Scales | None = None,
     ) -> None:
         self._reference, self._model, self._inputs = reference, model, inputs
-        self._precision, self._sums_in_fp16 = precision, sums_in_fp16
+        self._precision, self._sums_in_fp16, self._scales = precision, sums_in_fp16, scales
         self._first: list[Build] = []
         self._typical: list[Build] = []
         size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
@@ -45,7 +47,9 @@ class Draws:
     @cached_property
     def noisy(self) -> noise.NoisyModel:
         options = {"to_share": self._is_heavy, "sums_in_fp16": self._sums_in_fp16}
-        return noise.NoisyModel(self._model, self._inputs, self._precision, **options)
+        return noise.NoisyModel(
+            self._model, self._inputs, self._precision, scales=self._scales, **options
+        )
 
     def prefetch(self, *, typical: bool = False, urgently: bool = False) -> None:
         """Let idle workers make the first draws, for every output."""

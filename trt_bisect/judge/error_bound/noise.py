@@ -7,11 +7,13 @@ long sums and near ties through the real computation, which no fixed tolerance c
 import contextlib
 from collections.abc import Mapping
 
+import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version_converter
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types, walk
 from trt_bisect.graph.index import Graph, reachable
+from trt_bisect.judge import int8
 from trt_bisect.judge.error_bound import rounding
 from trt_bisect.judge.error_bound.masks import Masks, huge_tensors
 from trt_bisect.judge.error_bound.partial_sums import PartialSum, partial_sum
@@ -39,6 +41,7 @@ class NoisyModel:
         *,
         to_share: bool = False,
         sums_in_fp16: bool = False,
+        scales: int8.Scales | None = None,
     ) -> None:
         """`to_share` asks for draws that are the same in any session, if that can be had."""
         if model.functions:
@@ -49,6 +52,8 @@ class NoisyModel:
         self._known = types.infer(model, inputs)
         self._precision, self._sums_in_fp16 = precision, sums_in_fp16
         source = Graph(model)
+        self._scales = _int8_scales(source, scales, self._known) if scales else {}
+        self._computed = {name for node in walk.every_node(model) for name in node.output}
         self._steady = _steady_tensors(source, self._known)
         nodes, fixed = list(walk.every_node(model)), source.data_free(shapes=True)
         self.has_poles = any(rounding.has_pole(node, fixed) for node in nodes)
@@ -84,7 +89,9 @@ class NoisyModel:
                 self._rewrite(body, masks, is_body=True)
             self._perturber.nodes, self._perturber.is_in_body = nodes, is_body
             if not masks.is_exact(node) and self._steady.isdisjoint(node.output):
+                outputs = list(node.output)
                 self._rewrite_node(node, carried, stored)
+                self._quantise_results(outputs)
             else:
                 nodes.append(node)
         del graph.node[:]
@@ -113,6 +120,9 @@ class NoisyModel:
             if exact:
                 stored[name] = node.input[slot]
                 carried |= dict.fromkeys(outputs, slack)
+        for slot, name in enumerate(inputs):
+            if name in self._scales and name not in self._computed:
+                node.input[slot] = out.quantise(node.input[slot], self._scales[name], known[name])
         out.nodes.append(node)
         if partial and outputs[0] in known:
             out.sum_in_fp16(node, partial, known[outputs[0]])
@@ -133,6 +143,14 @@ class NoisyModel:
                 close = out.nearly_equal(node.input[0], node.input[1], slack, kind)
                 out.nodes.append(helper.make_node("Or", [node.output[0], close], outputs))
 
+    def _quantise_results(self, names: list[str]) -> None:
+        out = self._perturber
+        for name in (each for each in names if each in self._scales):
+            writer = next(node for node in reversed(out.nodes) if name in node.output)
+            writer.output[list(writer.output).index(name)] = exact = out.fresh()
+            out.quantise(exact, self._scales[name], self._known[name])
+            out.nodes[-1].output[0] = name
+
     def _fp16_sum(self, node: NodeProto) -> PartialSum | None:
         found = partial_sum(node, self._known)
         element = self._element(node.input[found.slot]) if found else TensorProto.UNDEFINED
@@ -150,6 +168,19 @@ def spared(
     masks = Masks(inputs, known).inside(graph.model.graph, is_body=False)
     exact = (name for node in graph.nodes if masks.is_exact(node) for name in node.output)
     return _steady_tensors(graph, known).union(exact)
+
+
+def _int8_scales(
+    graph: Graph, scales: int8.Scales, known: Mapping[str, types.TensorType]
+) -> dict[str, Array]:
+    names = {name for node in walk.every_node(graph.model) for name in (*node.input, *node.output)}
+    own = {name: x for name in names if (x := scales.get(edit.before_pinning(name)))}
+    for node in reversed(graph.nodes):  # Each part of a Concat may be written in the whole's scale.
+        if node.op_type == "Concat" and node.output[0] in own:
+            own |= {name: max(own.get(name, 0), own[node.output[0]]) for name in node.input}
+    found = int8.weight_scales(graph, own) | {n: np.array(x, np.float32) for n, x in own.items()}
+    floats = (TensorProto.FLOAT, *edit.NARROW_FLOATS)
+    return {n: x for n, x in found.items() if n in known and known[n].element in floats}
 
 
 def _covers(carried: Slack | None, wanted: Slack) -> bool:

@@ -16,6 +16,7 @@ from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.error_bound import noise, rounding, sensitivity
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.error_bound.cheap_bound import CheapBound
+from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, Tensors, is_float
 
@@ -34,7 +35,9 @@ class OwnErrors:
         inputs: Tensors,
         precision: Arithmetic,
         forgive_overflow: bool,
+        scales: Scales | None = None,
     ) -> None:
+        self._scales = scales
         self._reference, self._graph, self._inputs = reference, Graph(model), inputs
         self._precision, self._forgive_overflow = precision, forgive_overflow
         self._known = types.infer(model, inputs)
@@ -95,6 +98,7 @@ class OwnErrors:
             {value.name: self._inputs[value.name] for value in model.graph.input},
             self._precision,
             forgive_overflow=self._forgive_overflow,
+            scales=self._scales,
             expected={name: expected.pop(name) for name in names},
         )
         bound.prefetch()

@@ -11,7 +11,8 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.tensors import Tensors
+from trt_bisect.judge.int8 import LEVELS
+from trt_bisect.tensors import Array, Tensors
 
 # ONNX Runtime has no RandomUniformLike from this opset on.
 _FIRST_OPSET_WITHOUT_RANDOM = 22
@@ -40,6 +41,7 @@ class Perturber:
         self._constants: dict[tuple[float, str, int], str] = {}
         self._has_table = False
         self._sums: list[PartialSum] = []
+        self._scales: dict[str, Array] = {}
 
     def controls(self, draw: int, strength: float, truncation: float, sums: float = 0) -> Tensors:
         """The extra inputs for one run. Each draw gives other noise, even in a new session."""
@@ -50,6 +52,8 @@ class Perturber:
         }
         for number, each in enumerate(self._sums):
             values[f"sum{number}"] = each.shares(draw, sums)
+        if self._scales:
+            values["headroom"] = 0 if truncation < 0 else np.inf
         if self._has_table:
             values["table"] = np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD))
         return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
@@ -60,6 +64,7 @@ class Perturber:
             graph.initializer.append(
                 numpy_helper.from_array(np.array(value, dtype, ndmin=rank), name)
             )
+        graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in self._scales.items())
         graph.input.extend(declare(name, x, x.shape) for name, x in self.controls(0, 0, 0).items())
 
     def perturb(
@@ -94,6 +99,20 @@ class Perturber:
             return moved
         other = next(noises)  # The same noise would cancel at -1.
         return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
+
+    def quantise(self, source: str, scale: Array, kind: TensorType) -> str:
+        """Moves it by half a step, but never across zero. A fused kernel does not clip its inner
+        tensors, so only the draws that truncate do."""
+        emit, zero, self.truncates = self.emit, self._constant(0), True
+        self._scales[step := self.fresh()] = scale
+        noise = emit("Mul", next(self._noises(source, kind.size)), self._scaled(0.5))
+        limit = emit("Add", emit("Mul", step, self._constant(LEVELS)), self._prefix + "headroom")
+        size = emit("Min", emit("Abs", source), limit)
+        size = emit("Relu", emit("Add", size, emit("Mul", noise, step)))
+        up, down = (
+            emit("Cast", emit(op, source, zero), to=TensorProto.FLOAT) for op in ("Greater", "Less")
+        )
+        return emit("Mul", size, emit("Sub", up, down))
 
     def sum_in_fp16(self, product: NodeProto, partial: PartialSum, kind: TensorType) -> None:
         """Follow the product with its error. Each element is rounded by itself, and later nodes

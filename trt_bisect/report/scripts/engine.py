@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from trt_bisect.backends.trt_layouts import packed, packed_shape, quantised, unpacked
+from trt_bisect.backends.trt_network import io_scales, set_precisions, set_ranges
+
 FLAGS = ("fp16", "bf16", "int8")
 PYTHON_PLUGINS: list[object] = []  # The registry does not keep their creators alive.
 DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
@@ -81,6 +84,8 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
     if (wanted := settings["tactic_sources"]) is not None:
         sources = trt.TacticSource.__members__.items()
         config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
+    if has_flag(trt, "fp16") or not any(settings[name] for name in FLAGS):
+        set_precisions(trt, network, config, settings)
     for layer in network:
         if (
             layer.name in settings["fp32_nodes"]
@@ -89,7 +94,10 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
         ):
             layer.precision = trt.float32
             layer.set_output_type(0, trt.float32)
-            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+            if not settings.get("precision_constraints"):
+                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if has_flag(trt, "int8"):
+        set_ranges(trt, network, config, settings)
     if settings["has_hook"]:
         print("The original build also had settings made by code. Add them to configure().")
 
@@ -128,8 +136,17 @@ def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[
     return builder.build_serialized_network(network, config) or fail("build", "see the log")
 
 
+def load(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """The engine, and the runtime, which must outlive it."""
+    runtime = trt.Runtime(logger)
+    if settings.get("dla_core") is not None:
+        runtime.DLA_core = settings["dla_core"]
+    return runtime.deserialize_cuda_engine(plan) or fail("run", "the engine does not load"), runtime
+
+
 class Context:
-    def __init__(self, engine: Any, profile: int = 0) -> None:
+    def __init__(self, engine: Any, settings: dict[str, Any], profile: int = 0) -> None:
+        self.scales = io_scales(settings)
         self.own, self.stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
         if self.own is None:
             fail("run", "no execution context can be made")
@@ -160,6 +177,8 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
 
     names = [engine.get_tensor_name(n) for n in range(engine.num_io_tensors)]
     kinds = {name: engine.get_tensor_dtype(name).name for name in names}
+    layouts = {name: engine.get_tensor_format(name).name for name in names}
+    scales = {n: x for n, x in state.scales.items() if kinds.get(n) == "INT8"}
     allocator = Allocator()
 
     on_host = {
@@ -175,6 +194,10 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
         )
         context.set_tensor_address(name, addresses[name])
 
+    def buffer(name: str) -> Any:
+        dtype = DTYPES[kinds[name]]
+        return np.empty(packed_shape(shapes[name], dtype, layouts[name]), dtype)
+
     def copy(name: str, direction: str, target: int, source: int, size: int) -> None:
         if name in on_host:
             ctypes.memmove(target, source, size)
@@ -184,12 +207,13 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
     for name in sorted(names, key=lambda each: each not in inputs):
         if name in inputs:
             array = inputs[name].view("u4") >> 16 if kinds[name] == "BF16" else inputs[name]
-            array = np.array(array, DTYPES[kinds[name]], order="C")
+            array = quantised(array, scales[name]) if name in scales else array
             wanted = tuple(engine.get_tensor_shape(name))
             if wanted != array.shape and not (
                 -1 in wanted and context.set_input_shape(name, array.shape)
             ):
                 fail("run", f"{name!a} has the shape {array.shape}, and the engine takes {wanted}")
+            array = packed(np.array(array, DTYPES[kinds[name]]), layouts[name])
             bind(name, array.nbytes)
             copy(name, "HtoD", addresses[name], array.ctypes.data, array.nbytes)
         elif -1 in (shape := tuple(context.get_tensor_shape(name))) or name in state.sized_by_data:
@@ -197,15 +221,17 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
             context.set_output_allocator(name, allocator)
         else:
             shapes[name] = shape
-            bind(name, np.empty(shape, DTYPES[kinds[name]]).nbytes)
+            bind(name, buffer(name).nbytes)
     cuda("cuCtxSynchronize")
     if not context.execute_async_v3(stream):
         fail("run", "see the log")
     cuda("cuStreamSynchronize", stream)
     outputs = {}
     for name, shape in shapes.items():
-        array = np.empty(shape, DTYPES[kinds[name]])
+        array = buffer(name)
         copy(name, "DtoH", array.ctypes.data, addresses[name], array.nbytes)
+        array = unpacked(array, shape, layouts[name])
+        array = array * np.float32(scales[name]) if name in scales else array
         outputs[name] = (array.astype("u4") << 16).view("f4") if kinds[name] == "BF16" else array
     for address in on_device:
         cuda("cuMemFree", address)

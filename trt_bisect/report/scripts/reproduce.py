@@ -21,10 +21,10 @@ from trt_bisect.report.scripts.engine import (
     Context,
     StepFailed,
     build,
-    fail,
     has_flag,
     has_gpu,
     installed,
+    load,
     run,
     start,
 )
@@ -76,10 +76,11 @@ def check(case: dict[str, Any]) -> int:
     plan = build(trt, logger, HERE / "model.onnx", case, inputs)
     if not gpu:
         return passed("It parses and builds.", lacking)
-    runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(plan) or fail("run", "the engine does not load")
+    engine, _runtime = load(trt, logger, plan, case["settings"])
     for _ in range(RUNS):
-        outputs = run(trt, engine, Context(engine, case["active_profile"]), inputs)
+        outputs = run(
+            trt, engine, Context(engine, case["settings"], case["active_profile"]), inputs
+        )
         for name in allowance:
             if found := mismatch(expected[name], outputs[name], allowance[name]):
                 print(f"FAULT: {name!a} {found}")

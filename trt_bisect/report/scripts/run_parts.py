@@ -27,9 +27,9 @@ from trt_bisect.report.scripts.engine import (
     Context,
     StepFailed,
     build,
-    fail,
     has_gpu,
     installed,
+    load,
     run,
     start,
 )
@@ -53,7 +53,7 @@ class OnTensorRT:
     def __init__(self, part: dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
         self.file, self.trt, self.logger = HERE / part["file"], trt, logger
         self.settings, self.profile = settings, part["profile"]
-        self.runtime, self.engine = trt.Runtime(logger), None
+        self.engine = None
         self.by_value = part["by_value"]  # The inputs whose values set a shape.
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -67,8 +67,10 @@ class OnTensorRT:
     def load(self, profile: dict[str, Any], inputs: dict[str, Any]) -> None:
         case = {"settings": self.settings, "profiles": [profile]}
         plan = build(self.trt, self.logger, self.file, case, inputs)
-        engine = self.runtime.deserialize_cuda_engine(plan) or fail("run", "it does not load")
-        self.context, self.engine, self.profile = Context(engine), engine, profile
+        engine, runtime = load(self.trt, self.logger, plan, self.settings)
+        # In this order, the old context is released before its engine and its runtime.
+        self.context, self.engine, self.runtime = Context(engine, self.settings), engine, runtime
+        self.profile = profile
         self.by_value = [n for n in inputs if n in self.by_value or engine.is_shape_inference_io(n)]
         self.profile = self.widened(inputs)
 

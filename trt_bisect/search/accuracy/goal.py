@@ -59,9 +59,9 @@ class Goal:
     ) -> ModelProto:
         can = self.session.target.capabilities
         known = types.infer(model, self.samples[0])
-        return emulated(
-            model, known, can.precision if by_flags else "fp32", {*can.fp32_nodes, *wide}
-        )
+        if not by_flags:
+            return emulated(model, known, "fp32", ())
+        return emulated(model, known, can.precision, {*can.fp32_nodes, *wide}, can.scales)
 
     def errors(self, actual: Sequence[Tensors]) -> list[float]:
         return [largest_relative_error(*x) for x in zip(self.expected, actual, strict=True)]

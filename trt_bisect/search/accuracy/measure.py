@@ -13,6 +13,7 @@ from trt_bisect.judge import Agreement, Cause, Evidence, Obstacle, ReferenceFail
 from trt_bisect.judge.causes.overflow import Loss
 from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.search.accuracy.goal import Goal
+from trt_bisect.search.accuracy.scales import check_scales
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Accuracy
 from trt_bisect.search.result import Diagnosis
@@ -34,6 +35,8 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
         elif session.tolerance.accept_all:
             findings.note("accept_all was not called, for lack of outputs.")
         return None
+    if scales := session.target.capabilities.scales:
+        findings.record(scales=check_scales(findings.oracle.cutter, scales))
     goal = Goal(session, case.samples, facts.expected_of_all)
     if not (case.original or session.tolerance.accept_all):
         return goal

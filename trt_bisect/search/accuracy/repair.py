@@ -81,7 +81,12 @@ class _Search:
         if self._can_run:
             first, singly = self._first_on_target, 1 < count == len(chain)
             found = pruned(nodes, first, widening.is_heavy, _MOST_BUILDS, singly=singly, again=True)
-            nodes, is_minimal = found.sets[-1], found.is_minimal
+            larger = dict.fromkeys(reversed([*chain[:count], *found.sets]))
+            if not (nodes := next(filter(self._holds_when_built_anew, larger), Nodes())):
+                self._findings.record(fix=None)
+                self._findings.note("Each repair that was found fell short when built anew.")
+                return
+            is_minimal = found.is_minimal and nodes == found.sets[-1]
         self._finish(nodes, is_minimal)
 
     def _emulate(self, goal: Goal, nodes: Nodes, samples: Sequence[Tensors]) -> list[Tensors]:
@@ -95,11 +100,16 @@ class _Search:
                 return number
         return None
 
-    def _submit(self, nodes: Nodes) -> Build:
+    def _submit(self, nodes: Nodes, *, quick: bool = True) -> Build:
         model, options = self._widening.changed(self._widening.change(nodes))
-        return self._target.submit(
-            model, self._goal.samples, self._goal.session.case.profiles, options
-        )
+        samples, profiles = self._goal.samples, self._goal.session.case.profiles
+        return self._target.submit(model, samples, profiles, options, quick=quick)
+
+    def _holds_when_built_anew(self, nodes: Nodes) -> bool:
+        """Under a builder flag, kernels' timings choose the types. The user's build times anew."""
+        if self._target.capabilities.has_layer_precision:
+            self._figures[nodes] = self._figure(nodes, self._submit(nodes, quick=False))
+        return self._passes(nodes)
 
     def _passes(self, nodes: Nodes, build: Build | None = None) -> bool:
         if nodes not in self._figures:

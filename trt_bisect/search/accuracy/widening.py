@@ -72,7 +72,9 @@ class Widening:
         is_free &= (
             not node.op_type.endswith("QuantizeLinear") and node.op_type != "DequantizeLinear"
         )
-        return is_free and self._is_narrow([*graph.reads[index], *graph.writes[index]], flag)
+        touched = [*graph.reads[index], *graph.writes[index]]
+        is_int8 = any(name in self._can.scales for name in touched)
+        return is_free and (is_int8 or self._is_narrow(touched, flag))
 
     def _can_be_unquantised(self, index: int) -> bool:
         graph, node = self._graph, self._graph.nodes[index]

@@ -73,6 +73,8 @@ def _judge(
     outcomes = list(map(outcome.of_sample, range(len(outcome.results))))
     if not outcomes:
         findings.record(obstacle=Obstacle.CANNOT_RUN, detail=can.cannot_run)
+    elif can.has_dummy_scales:
+        findings.record(obstacle=Obstacle.DUMMY_SCALES)
     elif not can.takes_any_model:
         findings.conclude(_check_engine(session, outcome, outcomes))
         findings.record(outputs_of_all=outcome.results)
@@ -106,7 +108,7 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
     """While the untouched model builds, do what will be needed if it runs."""
     case, target = oracle.session.case, oracle.session.target
     can = target.capabilities
-    if target.width == 1 or can.cannot_run or not can.takes_any_model:
+    if target.width == 1 or can.cannot_run or can.has_dummy_scales or not can.takes_any_model:
         return None
     is_large = len(case.graph.nodes) > _WORTH_ALL_WORKERS
     target.warm_up(None if is_large else 2)
@@ -130,6 +132,10 @@ def _check_engine(session: Session, outcome: Outcome, samples: Sequence[Outcome]
         given = [{name: Given(array) for name, array in run.items()} for run in runs]
         results.append(check_outputs(session.case, *references, given, session.tolerance, declared))
     result = min(results, key=lambda each: WORST_FIRST.index(each.verdict))
+    if session.target.capabilities.may_calibrate and not session.case.graph.quantising():
+        unscaled = (replace(x.evidence, has_unknown_scales=True) for x in result.diagnoses)
+        pairs = zip(result.diagnoses, unscaled, strict=True)
+        result = replace(result, diagnoses=[replace(x, evidence=new) for x, new in pairs])
     if len({bool(each.diagnoses) for each in results}) > 1:
         result = result.noting(f"Of {outcome.runs} runs, some were right and some were not.")
     if result.agreement:

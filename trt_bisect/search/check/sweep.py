@@ -45,9 +45,17 @@ def sweep_shapes(
             result = Result(obstacle=obstacle, detail=right.failure.message)
         elif run.first is None:
             result = Result(obstacle=Obstacle.CANNOT_RUN, detail=target.capabilities.cannot_run)
+        elif (can := target.capabilities).has_dummy_scales:
+            result = Result(obstacle=Obstacle.DUMMY_SCALES)
         else:
-            precision = target.capabilities.precision
-            bound = ErrorBound(reference, graph.model, sample, precision, expected=right.first)
+            bound = ErrorBound(
+                reference,
+                graph.model,
+                sample,
+                can.precision,
+                expected=right.first,
+                scales=can.scales,
+            )
             result, error = _judge(graph, bound, run, target, evaluator)
         swept.append(Swept(result, error, right, run))
     return swept
@@ -62,7 +70,7 @@ def _judge(
         return Result(obstacle=Obstacle.REFERENCE_FAILS, detail=str(error)), None
     differences, actual = trial.differences or {}, trial.actual
     if trial.wrong:
-        is_unscaled = has_unknown_scales(target.capabilities, graph)
+        is_unscaled = has_unknown_scales(target.capabilities, graph, graph.model)
         evidence = Evidence(cause=explain(bound, actual), has_unknown_scales=is_unscaled)
         result = Result([Diagnosis(evidence, graph, trial)])
     else:

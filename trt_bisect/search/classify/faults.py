@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from onnx import ModelProto
+
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.graph import Graph, reachable
 from trt_bisect.judge import Cause, explain, overflow
+from trt_bisect.loading.calibration import tensor_names
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.subgraph import Subgraph
 
@@ -16,16 +19,19 @@ def classify(fault: Fault) -> Fault:
     if cause := explain(bound, fault.trial.actual):
         found = fault.knowing(cause=cause)
         return _back_to_first_overflow(found, cause) if cause.verdict == "overflow" else found
-    if has_unknown_scales(session.target.capabilities, fault.cutter.graph):
+    if has_unknown_scales(session.target.capabilities, fault.cutter.graph, fault.test_case.model):
         return fault.knowing(has_unknown_scales=True)
     wrong = [each.tensor for each in fault.trial.wrong]
     second = session.evaluator and session.evaluator.on_wrong(bound, fault.trial.actual, wrong)
     return fault.knowing(evaluator_gives=second)
 
 
-def has_unknown_scales(target: Capabilities, graph: Graph) -> bool:
+def has_unknown_scales(target: Capabilities, graph: Graph, tested: ModelProto) -> bool:
     """INT8 without Q/DQ nodes rounds by scales that are not in the model."""
-    return target.may_calibrate and not graph.quantising()
+    if not target.may_calibrate or graph.quantising():
+        return False
+    is_whole = target.scales.keys() <= tensor_names(Graph(tested))
+    return not target.scales or (target.has_inner_scales and is_whole)
 
 
 def _back_to_first_overflow(fault: Fault, cause: Cause) -> Fault:

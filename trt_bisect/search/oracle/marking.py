@@ -107,10 +107,11 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     # A wrong shape or a wild index would stop the reference at the next node.
     safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
     found: dict[str, Difference] = {}
-    reference, precision = oracle.session.reference, oracle.session.target.capabilities.precision
+    reference, can = oracle.session.reference, oracle.session.target.capabilities
     for pinned in (every, safe) if len(safe) < len(every) else (every,):
         if left := {name: array for name, array in actual.items() if name not in found}:
             model, feeds = edit.pin(test_case.model, pinned)
             inputs, forgives = test_case.inputs | feeds, oracle.forgives_overflow
-            found |= OwnErrors(reference, model, inputs, precision, forgives).measure(left)
+            judge = OwnErrors(reference, model, inputs, can.precision, forgives, can.scales)
+            found |= judge.measure(left)
     return found

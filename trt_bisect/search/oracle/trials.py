@@ -115,10 +115,15 @@ class Trials:
         self, test_case: TestCase, forgives_overflow: bool, precision: Arithmetic | None = None
     ) -> ErrorBound:
         """By default at the target's precision."""
-        reference = self.session.reference
-        precision = precision or self.session.target.capabilities.precision
-        model, inputs = test_case.model, test_case.inputs
-        return ErrorBound(reference, model, inputs, precision, forgive_overflow=forgives_overflow)
+        can = self.session.target.capabilities
+        return ErrorBound(
+            self.session.reference,
+            test_case.model,
+            test_case.inputs,
+            precision or can.precision,
+            forgive_overflow=forgives_overflow,
+            scales=can.scales,
+        )
 
     def _start(self, request: Request) -> _Started:
         target, subgraph = self.session.target, request.subgraph

@@ -93,10 +93,11 @@ class _Search:
         while is_on_target and not more:
             self._session.target.progress.enter("The search for a fallback")
             fed, failed, results = self._in_turn(parts)
-            pairs = zip(self._samples, results, strict=True)
+            can = self._session.target.capabilities
+            pairs = () if can.has_dummy_scales else zip(self._samples, results, strict=True)
             if not failed and all(self._original.admits(sample, [x]) for sample, x in pairs):
                 names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
-                can_run = not self._session.target.capabilities.cannot_run
+                can_run = not can.cannot_run and not can.has_dummy_scales
                 return Parts(parts, names, changes, self._samples if can_run else [])
             self.obstacle = self.obstacle if failed else "the outputs are wrong too."
             if not (suspects := [n for n in failed or is_on_target if n not in searched]):

@@ -30,6 +30,8 @@ class Original:
 
     def first_wrong(self, outcome: Outcome, samples: Sequence[Tensors]) -> int | None:
         """For an outcome that is no failure."""
+        if self._oracle.session.target.capabilities.has_dummy_scales:
+            return None
         runs = ((n, x, outcome.of_sample(n).distinct) for n, x in enumerate(samples))
         return next((n for n, x, each in runs if each and not self.admits(x, each)), None)
 

@@ -72,16 +72,17 @@ class Proof:
                 return Shown.UNFIT
             if (shown := self._shown(outcome, samples)) is not Shown.RIGHT:
                 return shown
-        graph = self._cutter.graph
+        graph, can = self._cutter.graph, target.capabilities
+        first = None if can.has_dummy_scales else outcome.first
         fix = Fix(
             changes,
             None if changed.model is graph.model else changed.model,
             _nodes_changed(graph, changed.model, changes),
             ranges,
             changed.options,
-            [] if target.capabilities.cannot_run else samples,
+            [] if can.cannot_run or can.has_dummy_scales else samples,
             leaves_out=leaves_out,
-            breach=self._original.breach(samples[0], outcome.first) if outcome.first else None,
+            breach=self._original.breach(samples[0], first) if first else None,
         )
         self._findings.record(fix=fix)  # First, since the budget may end during the next build.
         if baseline:

@@ -281,3 +281,44 @@ class BuildsOnly(Backend):
 
     def _build(self, job, enter):
         return None
+
+
+@dataclass(frozen=True)
+class WithScales(Backend):
+    """Rounds what each product reads to its INT8 scale, but for the nodes that are named."""
+
+    scales: tuple = ()
+    fp32_nodes: tuple = ()
+    base: object = healthy
+
+    def _start(self, worker):
+        return Capabilities(
+            "a calibrated compiler",
+            has_layer_precision=True,
+            fp32_nodes=tuple(self.fp32_nodes),
+            scales=dict(self.scales),
+            has_dummy_scales=not self.scales,
+        )
+
+    def _build(self, job, enter):
+        model, scales = onnx.ModelProto.FromString(job.as_given()), dict(self.scales)
+        for node in list(model.graph.node):
+            source = node.input[0]
+            if node.op_type == "MatMul" and source in scales and node.name not in self.fp32_nodes:
+                scale, zero, whole = (f"{node.name}/{word}" for word in ("step", "zero", "int8"))
+                values = {scale: np.float32(scales[source]), zero: np.int8(0)}
+                model.graph.initializer.extend(
+                    map(numpy_helper.from_array, values.values(), values)
+                )
+                node.input[0] = f"{whole}/wide"
+                # ONNX Runtime fuses nothing here, so the product stays in floats.
+                model.graph.node.append(
+                    helper.make_node("QuantizeLinear", [source, scale, zero], [whole])
+                )
+                model.graph.node.append(
+                    helper.make_node("DequantizeLinear", [whole, scale, zero], node.input[:1])
+                )
+        engine = model.SerializeToString()
+        return lambda sample, timed: timed(
+            lambda: self.base(onnx.ModelProto.FromString(engine), sample, None)
+        )

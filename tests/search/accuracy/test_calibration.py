@@ -1,0 +1,67 @@
+"""INT8 by calibration gets a verdict, and a poor scale is named."""
+
+import json
+
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import locate, normal, parse, text
+
+X = normal(16, 32)
+WEIGHTS = {f"w{n}": normal(32, 32, seed=n + 1) / 6 for n in range(3)}
+
+
+def layers():
+    return parse(
+        """(float[16, 32] x) => (float[16, 32] y) {
+        a = MatMul(x, w0) r = Tanh(a) b = MatMul(r, w1) s = Tanh(b) y = MatMul(s, w2) }""",
+        **WEIGHTS,
+    )
+
+
+def scales(**spoilt):
+    a = X @ WEIGHTS["w0"]
+    b = np.tanh(a) @ WEIGHTS["w1"]
+    values = {"x": X, "a": a, "r": np.tanh(a), "b": b, "s": np.tanh(b)}
+    values["y"] = values["s"] @ WEIGHTS["w2"]
+    return {n: float(abs(x).max() / 127 * spoilt.get(n, 1)) for n, x in values.items()}
+
+
+def target(scales, **options):
+    return targets.WithScales(tuple(scales.items()), **options)
+
+
+def test_fitting_scales_match():
+    report = tb.bisect(layers(), X, target=target(scales()))
+    assert report.verdict == "match", report
+    assert json.loads(report.to_json())["scales"] == {"poor": [], "lacking": []}
+
+
+@pytest.mark.parametrize(("factor", "words"), [(0.05, "clips it"), (100, "is too coarse")])
+def test_a_spoilt_scale_is_named_and_its_reader_kept_wide(factor, words):
+    report = tb.bisect(layers(), X, target=target(scales(r=factor)))
+    data = json.loads(report.to_json())
+    assert (report.verdict, [x["tensor"] for x in data["scales"]["poor"]]) == ("rounding", ["r"])
+    assert words in text(report) and report.workaround.nodes == ["B"]
+    repair = data["workaround"]["repair"]
+    assert repair["after"]["error"] < 0.03 < 0.2 < repair["before"]["error"]
+    assert tb.bisect(layers(), X, target=report.workaround.target).verdict == "match"
+
+
+def test_a_fault_is_told_from_quantisation():
+    fault = targets.Planted("B", scale=1.5, shift=0)
+    report = locate(layers(), X, target=target(scales(), base=fault))
+    assert (report.verdict, report.culprit.name) == ("wrong", "B"), report
+
+
+def test_a_tensor_with_no_scale_is_pointed_out():
+    some = {name: scale for name, scale in scales().items() if name != "s"}
+    report = tb.bisect(layers(), X, target=target(some))
+    assert (report.verdict, json.loads(report.to_json())["scales"]["lacking"]) == ("match", ["s"])
+
+
+def test_dummy_scales_give_no_verdict_on_values():
+    report = tb.bisect(layers(), X, target=target({}))
+    assert report.verdict == "unchecked" and "its accuracy means nothing" in text(report)

@@ -1,9 +1,10 @@
-"""Polygraphy's documented chain for reducing a model that gives wrong values."""
+"""Polygraphy's documented chains for reducing a model, and for finding layers to keep wide."""
 
 import re
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import onnx
@@ -30,20 +31,7 @@ def reduce(case, folder, tolerance, flags, seconds):
     Raises TimeoutExpired after `seconds`.
     """
     model, end = case.resolve() / "model.onnx", time.monotonic() + seconds
-
-    def polygraphy(words, *more):
-        command = [*_POLYGRAPHY, *words.split(), *map(str, more)]
-        with (folder / "log").open("a") as log:
-            step = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        try:
-            if status := step.wait(end - time.monotonic()):
-                raise subprocess.CalledProcessError(status, command)
-        finally:
-            if step.poll() is None:
-                for each in [step, *psutil.Process(step.pid).children(recursive=True)]:
-                    each.kill()
-                step.wait()
-
+    polygraphy = partial(_run, folder, end)
     if profile_of(case):  # Its guide says to freeze dynamic shapes.
         shapes = (f"{name}:{list(x.shape)}" for name, x in np.load(case / "inputs.npz").items())
         options = "-o frozen.onnx --fold-constants --override-input-shapes"
@@ -68,3 +56,30 @@ def reduce(case, folder, tolerance, flags, seconds):
         text = replay.read_text() if replay.exists() else ""
         built += map(int, re.findall(r'"num_nodes": (\d+)', text))
     return onnx.load(folder / "linear.onnx"), built
+
+
+def precision(case, folder, tolerance, flags, seconds):
+    """The log of `debug precision`, which leaves each engine that passed among its artifacts."""
+    model = case.resolve() / "model.onnx"
+    polygraphy = partial(_run, folder, time.monotonic() + seconds)
+    polygraphy("run --onnxrt --load-inputs inputs.json --save-outputs golden.json", model)
+    check = "run polygraphy_debug.engine --trt --load-inputs inputs.json --load-outputs golden.json"
+    check = [*_POLYGRAPHY, *check.split(), "--atol", tolerance, "--rtol", tolerance]
+    options = "-vv --fp16 --load-timing-cache timings --save-timing-cache timings"
+    options += " --artifacts polygraphy_debug.engine --check"
+    polygraphy("debug precision", model, *flags, *options.split(), *check)
+    return (folder / "log").read_text()
+
+
+def _run(folder, end, words, *more):
+    command = [*_POLYGRAPHY, *words.split(), *map(str, more)]
+    with (folder / "log").open("a") as log:
+        step = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        if status := step.wait(end - time.monotonic()):
+            raise subprocess.CalledProcessError(status, command)
+    finally:
+        if step.poll() is None:
+            for each in [step, *psutil.Process(step.pid).children(recursive=True)]:
+                each.kill()
+            step.wait()

@@ -1,0 +1,173 @@
+"""Repair one model's FP16 or INT8 accuracy, beside a peer at the same tolerance.
+
+CASE is a folder with an FP32 model.onnx and inputs.npz: see export_repairs.py.
+
+typed: a plain conversion to FP16 is repaired, beside ModelOpt's AutoCast, if that is installed.
+flag: the FP16 builder flag is repaired.
+polygraphy: the same, by `polygraphy debug precision`.
+int8: the model is calibrated on CASE/calibration, and repaired once a scale has been spoilt.
+"""
+
+import argparse
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import trt_bisect as tb
+from benchmarks import peer
+from benchmarks.speed import show
+from trt_bisect.graph import Graph, types
+from trt_bisect.judge.difference import relative_gap
+from trt_bisect.judge.error_bound.rounding import is_product
+from trt_bisect.loading.calibration import as_cache, read_cache
+from trt_bisect.trials.runner import Runner
+
+# AutoCast has no tolerance. It keeps wide the nodes whose values pass a limit, by default 512.
+DATA_LIMITS = (65504, 8192, 512, 64)
+SPOILT_BY = 20
+
+
+class Bench:
+    def __init__(self, case, work, tolerance, flags):
+        self.case, self.work, self.tolerance, self.flags = case, work, tolerance, flags
+        self.path, self.inputs = case / "model.onnx", dict(np.load(case / "inputs.npz"))
+        self.model = onnx.load(self.path)
+        with Runner(tb.OnnxRuntime()) as reference:
+            self.expected = reference.run(self.model, [self.inputs]).results[0]
+
+    def measure(self, model, target):
+        """On a new engine: whether the tolerance holds, the relative error and the latency."""
+        with Runner(target) as runner:
+            outcome = runner.outcome(runner.submit(model, [self.inputs], [], timed=True))
+        if outcome.failure:
+            return False, outcome.failure.message, ""
+        pairs = [(x, outcome.results[0][name]) for name, x in self.expected.items()]
+        holds = all(np.allclose(got, x, self.tolerance, self.tolerance) for x, got in pairs)
+        error = max(relative_gap(x, got) for x, got in pairs)
+        return holds, f"{error:.2g}", f"{1000 * outcome.latencies[0]:.3f}"
+
+    def row(self, tool, seconds, builds, wide, measured):
+        """Only nodes that compute floats from the inputs count, whichever tool names them."""
+        graph, known = Graph(self.model), types.infer(self.model, self.inputs)
+        floats = {n for n, x in known.items() if x.dtype == np.float32} - set(
+            graph.data_free(shapes=True)
+        )
+        nodes = [x for x in graph.nodes if x.name in wide and floats.intersection(x.output)]
+        products = f"{sum(map(is_product, nodes))} of {sum(map(is_product, graph.nodes))}"
+        show(self.case.name, tool, f"{seconds:.0f}", builds, len(nodes), products, *measured)
+
+    def ours(self, model, target, **options):
+        started = time.perf_counter()
+        report = tb.bisect(model, self.inputs, target=target, cache=None, **options)
+        seconds, found = time.perf_counter() - started, report.workaround
+        print(report, file=sys.stderr, flush=True)
+        if found:
+            model, target = found.model, found.target
+        tool, wide = f"trt_bisect: {report.verdict}", found.nodes if found else ()
+        return report, (tool, seconds, report.builds, wide), (model, target)
+
+    def repair(self, model, target, **options):
+        limits = {"atol": self.tolerance, "rtol": self.tolerance}
+        _, cells, repaired = self.ours(model, target, **limits, **options)
+        self.row(*cells, self.measure(*repaired))
+
+    def typed(self, target, **options):
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        narrow = convert_float_to_float16(
+            onnx.load(self.path), keep_io_types=True, op_block_list=[]
+        )
+        self.repair(narrow, target, original=self.model, **options)
+        if find_spec("modelopt"):
+            self.autocast(target)
+
+    def autocast(self, target):
+        from modelopt.onnx.autocast import convert_to_mixed_precision as convert
+
+        given = {"keep_io_types": True, "calibration_data": str(self.case / "inputs.npz")}
+        started = time.perf_counter()
+        for builds, limit in enumerate(DATA_LIMITS, 1):
+            model = convert(str(self.path), data_max=limit, providers=["cpu"], **given)
+            measured, known = self.measure(model, target), types.infer(model, self.inputs)
+            floats = {name for name, x in known.items() if x.dtype == np.float32}
+            wide = [x.name for x in model.graph.node if floats.intersection(x.output)]
+            seconds = time.perf_counter() - started
+            self.row(f"AutoCast, data_max {limit}", seconds, builds, wide, measured)
+            if measured[0]:
+                return
+
+    def flag(self, target, **options):
+        self.repair(self.model, replace(target, fp16=True), **options)
+
+    def polygraphy(self, _, max_seconds, **__):
+        peer.prepare(self.case, self.work)
+        started = time.perf_counter()
+        try:
+            log = peer.precision(self.case, self.work, self.tolerance, self.flags, max_seconds)
+        except subprocess.TimeoutExpired:
+            return show(self.case.name, "Polygraphy", f"over {max_seconds:g}")
+        seconds, steps = time.perf_counter() - started, log.split("Selecting first")[1:]
+        engines = sorted(self.work.glob("polygraphy_artifacts/good/*"), key=os.path.getmtime)
+        if not engines:
+            return show(self.case.name, "Polygraphy: no repair", f"{seconds:.0f}", len(steps))
+        best = [step for step in steps if "PASSED | Iteration" in step][-1]
+        wide = re.findall(r"higher precision: Layer \d+ +\| (.*) \[Op:", best)
+        measured = self.measure(self.model, tb.TensorRT(engine=engines[-1]))
+        return self.row("Polygraphy", seconds, len(steps), wide, measured)
+
+    def int8(self, target, **options):
+        path = self.work / "calibration.cache"
+        target = replace(target, int8=True, calibration_cache=path)
+        calibrating = replace(target, calibration_data=self.case / "calibration")
+        _, cells, _ = self.ours(self.model, calibrating, **options)
+        self.row(*cells, ("", "", ""))
+        graph = Graph(self.model)
+        found = read_cache(path.read_bytes(), path.name, graph)
+        read = [x.input[0] for x in graph.nodes if is_product(x)]
+        name = read[len(read) // 2]
+        spoilt = {**found.scales, name: found.scales[name] / SPOILT_BY}
+        path.write_bytes(as_cache(found.header, spoilt))
+        report, cells, built = self.ours(self.model, target, **options)
+        self.row(*cells, self.measure(*built))
+        print(f"Spoilt: {name}. Named: {json.loads(report.to_json())['scales']['poor']}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", type=Path)
+    parser.add_argument("ways", nargs="+", choices=("typed", "flag", "polygraphy", "int8"))
+    parser.add_argument("--tolerance", type=float, default=0.02, help="both atol and rtol")
+    parser.add_argument("--max-seconds", type=float, default=600, help="for each tool")
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
+    parser.add_argument("--verbose", action="store_true", help="log each build with its time")
+    args = parser.parse_args()
+    if args.verbose:
+        logging.basicConfig(format="%(relativeCreated)d %(message).300s")
+        logging.getLogger("trt_bisect").setLevel(logging.DEBUG)
+    target, flags = tb.TensorRT(), []
+    if args.tacticSources:
+        target = tb.TensorRT(tf32=False, tactic_sources=args.tacticSources)
+        flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
+    columns = "Model,Tool,Seconds,Builds,Nodes wide,Products wide,Holds,Error,Latency ms"
+    show(*columns.split(","))
+    show(*["---"] * len(columns.split(",")))
+    with tempfile.TemporaryDirectory() as work:
+        bench = Bench(args.case, Path(work), args.tolerance, flags)
+        for way in args.ways:
+            getattr(bench, way)(target, max_seconds=args.max_seconds, workers=args.workers)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tests import targets
-from tests.models import chain, normal, parse
+from tests.models import chain, locate, normal, parse
 from trt_bisect import OnnxRuntime
 from trt_bisect.judge.causes.explain import explain
 from trt_bisect.judge.error_bound.bound import ErrorBound
@@ -179,3 +179,15 @@ def test_whole_numbers_that_are_no_mask_still_round(judge):
     )
     x, s = np.arange(256, dtype=np.float32), np.float16(0.017)
     assert judge(model, x, "fp16")[0].agrees({"y": x.astype(np.float16) * s - 128 * s})
+
+
+def test_a_table_of_indices_that_is_worked_out_in_floats_may_round():
+    model = parse(
+        """(int64[18] x) => (int64[18] y) {
+        l = Log(places) d = Div(l, base) m = Mul(d, count) bucket = Cast<to=7>(m)
+        y = Add(bucket, x) }""",
+        places=(np.arange(1, 19) / 8).astype(np.float16),
+        base=np.float16(np.log(16)),
+        count=np.float16(8),
+    )
+    assert locate(model, np.zeros(18, np.int64), target=targets.strict_fp16).verdict == "match"

@@ -100,7 +100,8 @@ def _tie(
                 axis = walk.attribute(node, "axis", 1) % operand.ndim
                 scale = scale.reshape(-1, *[1] * (operand.ndim - axis - 1))
         position = operand / scale - _STEPPING.get(op, 0.5)
-        margin = np.abs((position - np.round(position)) * scale)
+        with np.errstate(invalid="ignore"):  # At inf.
+            margin = np.abs((position - np.round(position)) * scale)
     margin, allowed = (np.broadcast_to(x, flipped.shape)[flipped] for x in (margin, allowed))
     widest = int(margin.argmax())
     if not margin[widest] <= allowed[widest]:

@@ -28,6 +28,10 @@ REALISTIC_TRUNCATION = 0.72
 # From this operand on, a float decides a shape, an index or a mask. If it comes from shapes and
 # constants alone it is meant to be exact, and noise on it would break the model.
 _SHAPING = {"Ceil": 0, "Equal": 0, "Floor": 0, "OneHot": 0, "Range": 0, "Resize": 1, "Upsample": 1}
+# But a table of more elements than a shape has, such as T5's position buckets, rounds at these.
+_MOST_DIMENSIONS = 8
+_APPROXIMATE = ("Cos", "Exp", "Log", "Pow", "Sin", "Sqrt")
+_ROUNDED_IF_NARROW = ("Div", "Mul", "Reciprocal")
 _TRUE_IF_EQUAL = ("Equal", "GreaterOrEqual", "LessOrEqual")
 _OLDEST_OPSET = 7  # The first with Sin, and with broadcasting.
 
@@ -188,9 +192,18 @@ def _covers(carried: Slack | None, wanted: Slack) -> bool:
     return carried is not None and carried.relative >= wanted.relative and not wanted.truncation
 
 
+def _rounds_a_table(node: NodeProto, known: Mapping[str, types.TensorType]) -> bool:
+    result = known.get(node.output[0]) if node.output else None
+    if not result or (result.size or 0) <= _MOST_DIMENSIONS:
+        return False
+    is_narrow = result.element in edit.NARROW_FLOATS
+    return walk.op(node) in _APPROXIMATE or (is_narrow and walk.op(node) in _ROUNDED_IF_NARROW)
+
+
 def _steady_tensors(graph: Graph, known: Mapping[str, types.TensorType]) -> set[str]:
     """Tensors in arithmetic on shapes and constants that ends in a size, index or mask."""
-    free = graph.data_free(shapes=True)
+    tables = {i for i, node in enumerate(graph.nodes) if _rounds_a_table(node, known)}
+    free = graph.data_free(shapes=True, without=tables)
     ends = []
     for index, node in enumerate(graph.nodes):
         first = _SHAPING.get(graph.op(index))

@@ -5,6 +5,7 @@ if ONNX Runtime and ONNX's evaluator agree on its reproducer. The size of its er
 so that rounding would be plain to see.
 
 With --workaround, it also counts the faults that get a workaround, a new profile or a fallback.
+With --screen, it searches only the graphs whose outputs are plainly off, which finds faults sooner.
 
 It runs the search of `tb.bisect`, but keeps the workers from one graph to the next: starting
 hundreds of processes on one GPU would take most of the time.
@@ -24,6 +25,7 @@ import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.stand_in import WithStandIn
+from trt_bisect.judge.difference import relative_gap
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
@@ -35,6 +37,7 @@ from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
 
 TIMEOUT = 60
+PLAINLY_OFF = 5e-3
 ONLY_LOCATE = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
@@ -47,6 +50,14 @@ class KeptWorkers:
         self._first = stack.enter_context(Runner(WithStandIn()))
         self._second = stack.enter_context(Runner(Evaluator(), TIMEOUT))
 
+    def is_off(self, case):
+        job = case.graph.model, case.samples, case.profiles
+        actual, expected = self.target.run(*job), self._first.run(*job)
+        if actual.failure or expected.failure:
+            return True
+        pairs = ((x, actual.results[0][name]) for name, x in expected.results[0].items())
+        return not all(x.shape == y.shape and relative_gap(x, y) < PLAINLY_OFF for x, y in pairs)
+
     def locate(self, case, workaround=False):
         target, before = self.target, self.target.builds
         references = Reference(self._first), SecondOpinion(self._second)
@@ -57,12 +68,15 @@ class KeptWorkers:
         return tb.Report(result, case, Sides(*started, counts, self.backend, target.timeout))
 
 
-def run_seeds(seeds, save, workaround):
+def run_seeds(seeds, save, workaround, screen):
     with ExitStack() as stack:
         workers = KeptWorkers(stack)
-        cases = (load_case(*random_graph(seed, dynamic=seed % 4 == 3)) for seed in seeds)
-        reports = zip(seeds, (workers.locate(case, workaround) for case in cases), strict=True)
-        return [shown(seed, report, save) for seed, report in reports]
+        cases = ((seed, load_case(*random_graph(seed, dynamic=seed % 4 == 3))) for seed in seeds)
+        return [
+            shown(seed, workers.locate(case, workaround), save)
+            for seed, case in cases
+            if not screen or workers.is_off(case)
+        ]
 
 
 def shown(seed, report, save):
@@ -102,12 +116,14 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="graphs to run at once")
     parser.add_argument("--save", type=Path, help="a new folder for reports and reproducers")
     parser.add_argument("--workaround", action="store_true", help="look for one too")
+    parser.add_argument("--screen", action="store_true", help="skip graphs that look right")
     parser.add_argument("--seeds", type=int, nargs="+", help="only these")
     args = parser.parse_args()
     seeds = args.seeds or range(args.first, args.first + args.count)
     shares = [seeds[job :: args.jobs] for job in range(args.jobs)]
     with ProcessPoolExecutor(args.jobs) as pool:
-        done = pool.map(partial(run_seeds, save=args.save, workaround=args.workaround), shares)
+        options = {"save": args.save, "workaround": args.workaround, "screen": args.screen}
+        done = pool.map(partial(run_seeds, **options), shares)
         reports = [report for share in done for report in share]
     wrong = [f for report in reports for f in report["findings"] if f["verdict"] == "wrong"]
     print(reports[0]["target"], dict(Counter(report["verdict"] for report in reports)))

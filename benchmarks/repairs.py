@@ -5,7 +5,8 @@ CASE is a folder with an FP32 model.onnx and inputs.npz: see export_repairs.py.
 typed: a plain conversion to FP16 is repaired, beside ModelOpt's AutoCast, if that is installed.
 flag: the FP16 builder flag is repaired.
 polygraphy: the same, by `polygraphy debug precision`.
-int8: the model is calibrated on CASE/calibration, and repaired once a scale has been spoilt.
+int8: the model is calibrated on CASE/calibration, and the cache is saved beside that.
+spoilt: one scale of that cache is spoilt, and the model repaired.
 """
 
 import argparse
@@ -57,7 +58,7 @@ class Bench:
         error = max(relative_gap(x, got) for x, got in pairs)
         return holds, f"{error:.2g}", f"{1000 * outcome.latencies[0]:.3f}"
 
-    def row(self, tool, seconds, builds, wide, measured):
+    def row(self, tool, seconds, builds, wide, measured=("",) * 3):
         """Only nodes that compute floats from the inputs count, whichever tool names them."""
         graph, known = Graph(self.model), types.infer(self.model, self.inputs)
         floats = {n for n, x in known.items() if x.dtype == np.float32} - set(
@@ -127,26 +128,29 @@ class Bench:
         return self.row("Polygraphy", seconds, len(steps), wide, measured)
 
     def int8(self, target, **options):
-        path = self.work / "calibration.cache"
-        target = replace(target, int8=True, calibration_cache=path)
-        calibrating = replace(target, calibration_data=self.case / "calibration")
-        _, cells, _ = self.ours(self.model, calibrating, **options)
-        self.row(*cells, ("", "", ""))
-        graph = Graph(self.model)
-        found = read_cache(path.read_bytes(), path.name, graph)
+        cache, data = self.case / "calibration.cache", self.case / "calibration"
+        target = replace(target, int8=True, calibration_cache=cache, calibration_data=data)
+        self.row(*self.ours(self.model, target, **options)[1])
+
+    def spoilt(self, target, **options):
+        graph, path = Graph(self.model), self.work / "spoilt.cache"
+        found = read_cache((self.case / "calibration.cache").read_bytes(), "the cache", graph)
         read = [x.input[0] for x in graph.nodes if is_product(x)]
         name = read[len(read) // 2]
-        spoilt = {**found.scales, name: found.scales[name] / SPOILT_BY}
-        path.write_bytes(as_cache(found.header, spoilt))
-        report, cells, built = self.ours(self.model, target, **options)
-        self.row(*cells, self.measure(*built))
+        scales = {**found.scales, name: found.scales[name] / SPOILT_BY}
+        path.write_bytes(as_cache(found.header, scales))
+        target = replace(target, int8=True, calibration_cache=path)
+        report, cells, _ = self.ours(self.model, target, **options)
+        self.row(*cells)
         print(f"Spoilt: {name}. Named: {json.loads(report.to_json())['scales']['poor']}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", type=Path)
-    parser.add_argument("ways", nargs="+", choices=("typed", "flag", "polygraphy", "int8"))
+    parser.add_argument(
+        "ways", nargs="+", choices=("typed", "flag", "polygraphy", "int8", "spoilt")
+    )
     parser.add_argument("--tolerance", type=float, default=0.02, help="both atol and rtol")
     parser.add_argument("--max-seconds", type=float, default=600, help="for each tool")
     parser.add_argument("--workers", type=int)

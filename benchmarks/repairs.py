@@ -29,7 +29,7 @@ import trt_bisect as tb
 from benchmarks import peer
 from benchmarks.speed import show
 from trt_bisect.graph import Graph, types
-from trt_bisect.judge.difference import relative_gap
+from trt_bisect.judge.difference import largest_relative_error, relative_gap
 from trt_bisect.judge.error_bound.rounding import is_product
 from trt_bisect.loading.calibration import as_cache, read_cache
 from trt_bisect.trials.runner import Runner
@@ -50,7 +50,7 @@ class Bench:
     def measure(self, model, target):
         """On a new engine: whether the tolerance holds, the relative error and the latency."""
         with Runner(target) as runner:
-            outcome = runner.outcome(runner.submit(model, [self.inputs], [], timed=True))
+            outcome = runner.outcome(runner.submit(model, [self.inputs], [], timed="fastest"))
         if outcome.failure:
             return False, outcome.failure.message, ""
         pairs = [(x, outcome.results[0][name]) for name, x in self.expected.items()]
@@ -140,7 +140,12 @@ class Bench:
         scales = {**found.scales, name: found.scales[name] / SPOILT_BY}
         path.write_bytes(as_cache(found.header, scales))
         target = replace(target, int8=True, calibration_cache=path)
-        report, cells, _ = self.ours(self.model, target, **options)
+
+        def is_close(expected, actual):
+            error = largest_relative_error(expected[0], actual[0])
+            return error <= self.tolerance, error
+
+        report, cells, _ = self.ours(self.model, target, accept_all=is_close, **options)
         self.row(*cells)
         print(f"Spoilt: {name}. Named: {json.loads(report.to_json())['scales']['poor']}")
 
@@ -151,7 +156,12 @@ def main():
     parser.add_argument(
         "ways", nargs="+", choices=("typed", "flag", "polygraphy", "int8", "spoilt")
     )
-    parser.add_argument("--tolerance", type=float, default=0.02, help="both atol and rtol")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=0.02,
+        help="atol and rtol; for spoilt, the relative error",
+    )
     parser.add_argument("--max-seconds", type=float, default=600, help="for each tool")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")

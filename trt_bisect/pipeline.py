@@ -6,7 +6,7 @@ from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import Replay, locate
+from trt_bisect.search.locate import Replay, blame_a_needed_node, locate, overflows_as_a_whole
 from trt_bisect.search.reduce import Reducer, finish, reduce_by_cuts, reduce_by_edits
 from trt_bisect.search.result import Result
 from trt_bisect.search.session import Session
@@ -38,6 +38,7 @@ def _steps(session: Session, findings: Findings) -> None:
             reducer.keep(with_onset(reducer.best))
     with findings.extra_step("The repair of accuracy"):
         repair(goal, findings)
+        blame_a_needed_node(whole, findings)
     if whole is None:
         return
     with findings.extra_step("The search for a workaround"):
@@ -50,6 +51,8 @@ def _find_faults(session: Session, findings: Findings) -> Whole | None:
     """The last two steps call it again, on a patched model or on a part."""
     if not (whole := check(session, findings, search)):
         return None
+    if overflows_as_a_whole(whole, findings):
+        return whole
     replay = Replay(whole)
     # `locate` reads each confirmed fault from its Reducer, and then looks for the next.
     for reducer in locate(whole, replay, findings):

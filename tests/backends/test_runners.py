@@ -1,10 +1,13 @@
 """A Polygraphy runner as a backend."""
 
+import itertools
+
 import pytest
 
 import trt_bisect as tb
 from tests import targets
 from tests.models import chain, locate, text
+from trt_bisect.backends import stopwatch
 
 onnxrt = pytest.importorskip("polygraphy.backend.onnxrt")
 
@@ -31,3 +34,12 @@ def test_a_runner_of_one_model_is_only_compared():
     assert "makes a runner for any model" in text(report)
     with pytest.raises(tb.BisectError, match="holds one model"):
         tb.bisect(chain(), target=targets.healthy, reference=runner(chain()))
+
+
+def test_the_fastest_run_is_not_disturbed_by_slow_ones(monkeypatch):
+    clock, costs = [0.0], itertools.cycle([0.004, 0.004, 0.001])
+    monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: clock[-1])
+    watches = stopwatch.Stopwatch(True), stopwatch.Stopwatch("fastest")
+    for watch in watches:
+        watch(lambda: clock.append(clock[-1] + next(costs)))
+    assert [watch.seconds for watch in watches] == pytest.approx([0.004, 0.001])

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from onnx import ModelProto
 
-from trt_bisect.backends.stopwatch import Stopwatch
+from trt_bisect.backends.stopwatch import Stopwatch, Timed
 from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
 
@@ -40,7 +40,7 @@ class Job:
     samples: Sequence[Tensors]
     profiles: Sequence[Profile]
     options: Options = field(default_factory=dict)
-    timed: bool = False
+    timed: Timed = False
     folder: str | None = None
     """Where external weights lie. If it is the user's, it is the job's working directory."""
     is_spilled: bool = False

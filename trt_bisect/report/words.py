@@ -293,7 +293,7 @@ def _reproducer(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
         text += f", and takes the input{'s' if len(inputs) > 1 else ''} {listed(inputs)}"
     yield f"{text}."
     if not found.evidence.repeats:
-        yield "It failed once, and the search stopped before it was built again."
+        yield "It failed once, and was not built again."
     if not is_rerun and (nodes > 1 or not found.is_minimal):
         yield "No single node can be removed." if found.is_minimal else "It may not be minimal."
     if found.is_minimal and any(node.op_type == "QuantizeLinear" for node in found.graph.nodes):

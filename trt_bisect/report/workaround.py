@@ -16,6 +16,8 @@ from trt_bisect.report.reproducer import as_given
 from trt_bisect.search.remedy import Change, Fix
 from trt_bisect.tensors import Profile, format_shape
 
+_MOST_TRIED = 8
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Workaround:
@@ -70,12 +72,14 @@ def steps(changes: Sequence[Change]) -> str:
 
 def describe_tried(tried: Sequence[Change], *, is_stopped: bool) -> str:
     """There may be dozens of rewrites, so they are only counted."""
-    each = [" and ".join(_changes(x)) for x in tried if not x.rewritten]
+    each = list(dict.fromkeys(" and ".join(_changes(x)) for x in tried if not x.rewritten))
+    if len(each) > _MOST_TRIED + 1:
+        each[_MOST_TRIED:] = [f"{len(each) - _MOST_TRIED} more changes"]
     if rewrites := [change for change in tried if change.rewritten]:
         nodes = _names({name for change in rewrites for name in change.rewritten})
         each.append(f"{len(rewrites)} other form{'s' * (len(rewrites) > 1)} of {nodes}")
     when = " before the search stopped" if is_stopped else ""
-    return f"None found{when}. These did not help: {'; '.join(dict.fromkeys(each))}."
+    return f"None found{when}. These did not help: {'; '.join(each)}."
 
 
 def _what_was_shown(fix: Fix) -> Iterator[str]:

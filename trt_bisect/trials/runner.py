@@ -17,6 +17,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
+from trt_bisect.backends.stopwatch import Timed
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.tensors import Profile, Tensors
@@ -172,7 +173,7 @@ class Runner:
         profiles: Sequence[Profile] = (),
         options: Options | None = None,
         *,
-        timed: bool = False,
+        timed: Timed = False,
         quick: bool = False,
         fresh: bool = False,
         runs: range = ONCE,

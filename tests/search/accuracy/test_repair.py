@@ -1,7 +1,9 @@
 """The fewest nodes kept wide, with which the tolerance holds."""
 
+import copy
 import json
 import shlex
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -9,7 +11,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import CASES, bisect_case, normal, parse, text
+from tests.models import CASES, bisect_case, locate, normal, parse, text
 from tests.search.workarounds.test_workaround import QUICK
 from trt_bisect.graph import Graph
 
@@ -103,3 +105,40 @@ def test_a_spent_budget_keeps_the_verdict(most):
     report = tb.bisect(cancelling(), x, target=targets.strict_fp16, atol=0.01, max_builds=most - 1)
     assert (report.verdict, report.workaround is not None) == ("rounding", most == 4)
     assert "No node can be dropped" not in text(report)
+
+
+@dataclass(frozen=True)
+class NarrowIfLarge(targets.WithFp16Flag):
+    """As a builder that times its kernels, it keeps small graphs and some nodes in FP32."""
+
+    fault: object = targets.healthy
+
+    def _build(self, job, enter):
+        model = onnx.ModelProto.FromString(job.as_given())
+        if len(model.graph.node) < 10:
+            return lambda sample, timed: self.fault(model, sample, None)
+        wide = (*self.fp32_nodes, "S0", "M0")
+        if self.fault is not targets.healthy:
+            self.fault.plant(model, None)
+        return lambda sample, timed: targets.fp16(copy.deepcopy(model), sample, None, wide)
+
+
+def squares():
+    lines = (f"s{n} = Mul(r{n}, r{n}) m{n} = Sqrt(s{n}) r{n + 1} = Neg(m{n})" for n in range(4))
+    return parse(f"(float[4] r0) => (float[4] r4) {{ {' '.join(lines)} }}")
+
+
+def test_an_overflow_that_no_small_subgraph_shows_is_repaired_without_bisecting(tmp_path):
+    report = tb.bisect(squares(), np.float32([300, 1, 2, 3]), target=NarrowIfLarge())
+    assert (report.verdict, report.culprit.name) == ("overflow", "S1"), report
+    assert report.workaround.nodes == [f"{op}{n}" for n in (1, 2, 3) for op in "SM"]
+    assert report.causes[0].nodes == ["S1", "S2", "S3"]
+    assert "No small subgraph" in text(report) and report.builds <= 24
+    report.reproducer.save(tmp_path / "saved")
+    assert "S1" in report._repr_html_() and json.loads(report.to_json())["verdict"] == "overflow"
+
+
+def test_a_defect_is_not_taken_for_an_overflow_that_does_not_happen():
+    target = NarrowIfLarge(("S1", "M1", "S2", "M2", "S3", "M3"), targets.Planted("R2"))
+    report = locate(squares(), np.float32([300, 1, 2, 3]), target=target)
+    assert (report.verdict, report.culprit.name) == ("wrong", "R2"), report

@@ -40,12 +40,23 @@ def overflows(values: ModelValues, nodes: Container[int], precision: Arithmetic)
 def overflow_is_harmless(bound: ErrorBound, values: ModelValues) -> bool:
     """True if values overflow FP16 but the outputs do not care, as with attention masks."""
     clamped = {
-        loss.tensor: loss.outcomes[0 if _is_computed(loss.tensor, values.graph) else 1]
+        loss.tensor: likeliest(loss, values.graph)
         for loss in losses(values, bound.precision)
         if is_float(loss.outcomes[0].dtype) and not loss.is_underflow
     }
     outputs = values.run_with(clamped) if clamped else None
     return outputs is not None and bound.agrees(outputs)
+
+
+def likeliest(loss: Loss, graph: Graph) -> Array:
+    """TensorRT clamps weights, and lets what it computes become inf."""
+    return loss.outcomes[0 if _is_computed(loss.tensor, graph) else 1]
+
+
+def out_of_range(values: ModelValues, precision: Arithmetic) -> set[int]:
+    """The nodes that write or read a value that FP16 cannot hold."""
+    graph, names = values.graph, [x.tensor for x in losses(values, precision) if not x.is_underflow]
+    return {*graph.producers(names), *(i for name in names for i in graph.consumers.get(name, ()))}
 
 
 def cause_of(loss: Loss, values: ModelValues) -> Cause:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import ModelProto
 
-from trt_bisect.judge import ModelValues, ReferenceFailed, overflow
+from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.pruning import Nodes, pruned
@@ -21,13 +21,6 @@ _GAIN = 8.0
 def emulated_with(nodes: Nodes, widening: Widening, goal: Goal) -> ModelProto:
     change = widening.change(nodes)
     return goal.emulated(widening.changed(change).model, sorted(change.widened))
-
-
-def out_of_range(values: ModelValues, goal: Goal) -> set[int]:
-    """The nodes that write or read a value that FP16 cannot hold."""
-    graph, precision = goal.graph, goal.session.target.capabilities.precision
-    names = [x.tensor for x in overflow.losses(values, precision) if not x.is_underflow]
-    return {*graph.producers(names), *(i for name in names for i in graph.consumers.get(name, ()))}
 
 
 class Emulation:

@@ -12,8 +12,9 @@ import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import walk
+from trt_bisect.judge import overflow
 from trt_bisect.judge.emulation import FIRST_OPSET
-from trt_bisect.search.accuracy.emulating import Emulation, emulated_with, out_of_range
+from trt_bisect.search.accuracy.emulating import Emulation, emulated_with
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.pruning import Nodes, pruned
 from trt_bisect.search.accuracy.widening import Widening
@@ -65,7 +66,8 @@ class _Search:
 
     def run(self) -> None:
         goal, widening, values = self._goal, self._widening, self._findings.oracle.cutter.values
-        guess = out_of_range(values, goal) if self._original else ()
+        precision = self._target.capabilities.precision
+        guess = overflow.out_of_range(values, precision) if self._original else ()
         chain = Emulation(goal, widening, self._errors, self._original).shrinking_sets(guess)
         # They shrink, so those that pass come first. The smallest is the likeliest.
         count = len(chain)

@@ -1,6 +1,6 @@
 """Find each independent fault in a model that runs."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Set
 from dataclasses import replace
 
 from trt_bisect.judge import gap
@@ -13,7 +13,7 @@ from trt_bisect.search.locate.replay import CLEARLY, Replay
 from trt_bisect.search.locate.segments import can_get_ahead, likeliest_suspect, segment_requests
 from trt_bisect.search.oracle import Oracle, Request, Scan, Trial, first_request, scan
 from trt_bisect.search.reduce import Reducer, small_windows
-from trt_bisect.search.subgraph import Subgraph, inlined
+from trt_bisect.search.subgraph import Cutter, Subgraph, inlined
 
 _MOST_FINDINGS = 10
 _MOST_UNCONFIRMED = 4
@@ -35,6 +35,16 @@ def early_requests(oracle: Oracle) -> list[Request]:
         return [unfused_request(oracle)]
     # Cutting a dynamic model runs the reference at its largest shapes, which can be slow.
     return [] if oracle.cutter.profiles else segment_requests(oracle)
+
+
+def around(cutter: Cutter, centre: int, among: Set[int]) -> Iterator[set[int]]:
+    """Ever larger neighbourhoods."""
+    nodes = {centre}
+    for radius in range(_RADII[-1] + 1):
+        if radius in _RADII:
+            yield nodes
+        wider = nodes.union(cutter.main_nodes(cutter.graph.neighbours(nodes) & among))
+        nodes = set(sorted(wider, key=lambda n: abs(n - centre))[:_LARGEST_NEIGHBOURHOOD])
 
 
 class WrongValues:
@@ -231,12 +241,7 @@ class WrongValues:
         return next(filter(None, map(self._oracle.failing, subgraphs)), None)
 
     def _around(self, centre: int) -> Iterator[set[int]]:
-        nodes, graph = {centre}, self._cutter.graph
-        for radius in range(_RADII[-1] + 1):
-            if radius in _RADII:
-                yield nodes
-            wider = nodes.union(self._cutter.main_nodes(graph.neighbours(nodes) & self._left))
-            nodes = set(sorted(wider, key=lambda n: abs(n - centre))[:_LARGEST_NEIGHBOURHOOD])
+        return around(self._cutter, centre, self._left)
 
     def _marking_made_it_better(self, marks: Scan) -> bool:
         """The marked run's nodes all passed, so its output error is a sample of mere rounding."""

@@ -58,7 +58,7 @@ class Proof:
                 samples,
                 ranges,
                 changed.options,
-                timed=self._is_timed,
+                timed="fastest" if self._is_timed else False,
                 runs=target.many_runs,
             )
             target.ask_for(build)

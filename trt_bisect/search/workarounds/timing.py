@@ -18,7 +18,9 @@ def can_be_timed(oracle: Oracle) -> bool:
 def timed(oracle: Oracle, model: ModelProto | None = None, options: Options | None = None) -> Build:
     """With the timing cache, two builds differ only in the kernels that a change reaches."""
     cutter, target, model = oracle.cutter, oracle.session.target, model or oracle.cutter.graph.model
-    return target.submit(model, [cutter.sample], cutter.profiles, options, timed=True, quick=True)
+    return target.submit(
+        model, [cutter.sample], cutter.profiles, options, timed="fastest", quick=True
+    )
 
 
 def ratio(after: Outcome, before: Outcome) -> float | None:

@@ -1,0 +1,80 @@
+"""Tell an overflow under a builder flag from a defect, where no small subgraph shows it.
+
+The builder chooses each layer's type by timing, so it often gives a subgraph FP32. Bisecting would
+follow those timings for many builds, and could end at an innocent node.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+
+from trt_bisect.judge import Evidence, overflow
+from trt_bisect.judge.causes.overflow import Loss
+from trt_bisect.search.fault import Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.wrong_values import around
+from trt_bisect.search.result import Diagnosis
+
+_MOST_TRIED = 256
+
+
+def overflows_as_a_whole(whole: Whole, findings: Findings) -> bool:
+    """If so, it is right with the nodes that are out of range in FP32, and needs no search."""
+    oracle, cutter, target = whole.oracle, whole.oracle.cutter, whole.oracle.session.target
+    if not target.capabilities.has_layer_precision or not whole.trial.wrong or not whole.bound:
+        return False
+    if not (first := next(_harmful(whole, cutter.whole.nodes), None)):
+        return False
+    target.progress.enter("Testing for overflow")
+    near = (cutter.runnable(x) for x in around(cutter, first.node, cutter.whole.nodes))
+    if any(map(oracle.failing, near)):
+        return False
+    nodes = overflow.out_of_range(cutter.values, target.capabilities.precision)
+    names = sorted(cutter.graph.nodes[index].name for index in nodes)
+    options = {"fp32_nodes": (*target.capabilities.fp32_nodes, *names)}
+    build = target.submit(cutter.graph.model, [cutter.sample], cutter.profiles, options, quick=True)
+    if not (actual := target.outcome(build).first) or not whole.bound.agrees(actual):
+        return False
+    _blame([first], whole, findings)
+    findings.record(is_partial=True)
+    findings.note(
+        "With the nodes that pass FP16's range kept in FP32, the model is right. No small subgraph "
+        "showed the overflow, since the builder chooses each layer's type by its speed."
+    )
+    return True
+
+
+def blame_a_needed_node(whole: Whole | None, findings: Findings) -> None:
+    """The builder gave FP32 by itself to a node that the repair does without."""
+    facts = findings.facts
+    if not (whole and whole.trial.wrong and facts.diagnoses and facts.fix):
+        return
+    needed = set(map(whole.oracle.cutter.graph.position, facts.fix.nodes))
+    if losses := list(_harmful(whole, needed)):
+        _blame(losses, whole, findings)
+        findings.record(is_partial=False)
+
+
+def _harmful(whole: Whole, nodes: Container[int]) -> Iterator[Loss]:
+    """A mask may overflow and do no harm."""
+    values, bound = whole.oracle.cutter.values, whole.bound
+    assert bound
+    losses = (x for x in overflow.losses(values, bound.precision) if not x.is_underflow)
+    for loss in [each for each in losses if each.node in nodes][:_MOST_TRIED]:
+        outputs = values.run_with({loss.tensor: overflow.likeliest(loss, values.graph)})
+        if outputs and not bound.agrees(outputs, quick=True):
+            yield loss
+
+
+def _blame(losses: Sequence[Loss], whole: Whole, findings: Findings) -> None:
+    cutter, trial, graph = whole.oracle.cutter, whole.trial, whole.oracle.cutter.graph
+    first = losses[0].node
+    found = Diagnosis(
+        Evidence(cause=overflow.cause_of(losses[0], cutter.values)),
+        graph,
+        trial,
+        cutter.standalone(trial.subgraph),
+        [graph.nodes[index] for index in cutter.real_nodes(cutter.whole.nodes - {first})],
+        trial.expected,
+        trial.allowance,
+        occurs_at=[graph.nodes[x.node].name for x in losses if graph.op(x.node) == graph.op(first)],
+    )
+    findings.record(diagnoses=[found])

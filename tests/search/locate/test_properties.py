@@ -118,7 +118,7 @@ def test_crash(seed, backend):
     target = backend(Planted(node.name, effect=targets.segfault))
     report = tb.bisect(model, inputs, profile=profile, target=target)
     assert (report.verdict, report.stage) == ("fails", "crash")
-    assert report.culprit.name == node.name, report
+    assert report.culprit and report.culprit.name == node.name, report
     assert node.name in names(report)
     assert len(names(report)) <= 3
 

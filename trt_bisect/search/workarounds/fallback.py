@@ -1,5 +1,6 @@
 """With no workaround, run the nodes at fault on ONNX Runtime and the rest on the target."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -72,6 +73,10 @@ def _named(faults: Faults) -> set[str]:
     return named
 
 
+def _digest(part: Part) -> bytes:
+    return hashlib.sha256(part.model.SerializeToString(deterministic=True)).digest()
+
+
 class _CannotRun(Exception):
     pass
 
@@ -82,6 +87,8 @@ class _Search:
         self._known, self._samples = known_of(self._cutter), samples_to_prove_on(whole.oracle)
         self._original = Original(whole.oracle, self._cutter.graph.model)
         self._elements: dict[str, int] = {}
+        self._fixes: dict[bytes, Fix] = {}
+        """By the part that each is for, which a later attempt may come to again."""
         self.obstacle = ""
         """What last went wrong with the parts."""
 
@@ -90,6 +97,16 @@ class _Search:
         parts, changes, more = self._parts(moved), list[Change](), set[str]()
         is_on_target = [number for number, each in enumerate(parts) if each.is_on_target]
         searched: set[int] = set()
+
+        def patch(number: int, fix: Fix) -> None:
+            assert fix.model
+            self._fixes[_digest(parts[number])] = fix
+            parts[number] = replace(parts[number], model=fix.model)
+            changes.extend(fix.changes)
+
+        for number in is_on_target:
+            if known := self._fixes.get(_digest(parts[number])):
+                patch(number, known)
         while is_on_target and not more:
             self._session.target.progress.enter("The search for a fallback")
             fed, failed, results = self._in_turn(parts)
@@ -106,8 +123,7 @@ class _Search:
                 searched.add(number)
                 fix, at_fault = self._search(parts[number], fed[number])
                 if fix and fix.model and not fix.options:
-                    parts[number] = replace(parts[number], model=fix.model)
-                    changes += fix.changes
+                    patch(number, fix)
                 else:
                     more |= at_fault
         return more

@@ -43,7 +43,8 @@ def work_around_in_part(
     whole: Whole, findings: Findings, find: FindFaults, samples: list[Tensors]
 ) -> None:
     if _can_be_avoided(faults_of(findings)):
-        _keeping_profile(_Shared(findings, find, Proof(whole, findings, samples)), whole)
+        proof = Proof(whole, findings, samples)
+        _keeping_profile(_Shared(findings, find, proof, keeps_guesses=True), whole)
 
 
 def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
@@ -66,6 +67,8 @@ class _Shared:
     findings: Findings
     find: FindFaults
     proof: Proof
+    keeps_guesses: bool = False
+    """In a part, a few needless rewrites matter less than the many builds that would find them."""
     searches: list["_Search"] = field(default_factory=list)
 
 
@@ -135,9 +138,8 @@ class _Search:
         wider = at_every_such_op(change, self._graph, self._known)
         if wider == change or self._attempt(wider) is not Shown.RIGHT:
             return False
-        self._thin(
-            wider, [Change(rewritten={n: x}) for n, x in wider.without(change).rewritten.items()]
-        )
+        guesses = [Change(rewritten={n: x}) for n, x in wider.without(change).rewritten.items()]
+        self._thin(wider, () if self._shared.keeps_guesses else guesses)
         return True
 
     def _combined(self) -> Iterator[Change]:

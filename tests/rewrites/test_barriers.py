@@ -12,3 +12,9 @@ def test_a_barrier_changes_no_value(rng):
         Drawn("Less", [fed(rng, x), Weight(x.dtype.type(0))], opset=opset),
         Drawn("Split", [fed(rng, floats(rng, (3, 2))), Weight([1, 2])], opset=opset, outputs=2),
     )
+
+
+@checks(barriers.pool_after)
+def test_pooling_changes_no_value(rng):
+    shape = rng.integers(1, 5, rng.integers(3, 6)).tolist()
+    return Drawn("Neg", [fed(rng, floats(rng, shape))], opset=pick(rng, 14, 17, 21))

@@ -14,6 +14,18 @@ from trt_bisect.rewrites.site import Site, Tensor, require
 from trt_bisect.tensors import is_float
 
 
+@rewrite(words="pass the result of {} through an AveragePool with a kernel of 1")
+def pool_after(site: Site) -> Sequence[Tensor]:
+    """TensorRT 8 leaves pooling out of the regions that it hands to its compiler, Myelin."""
+
+    def through(x: Tensor, like: Tensor) -> Tensor:
+        require(site.dtype(like) in (np.float16, np.float32) and 3 <= site.rank(like) <= 5)
+        require(0 not in site.shape(like))
+        return site.AveragePool(x, kernel_shape=[1] * (site.rank(like) - 2))
+
+    return _after(site, through)
+
+
 @rewrite(words="pass the result of {} through a CumSum over a new axis of length 1")
 def cumulative_sum_after(site: Site) -> Sequence[Tensor]:
     def through(x: Tensor, like: Tensor) -> Tensor:

@@ -102,7 +102,9 @@ def forms_inside(fault: Fault, known: Known, ops: Collection[str]) -> Iterator[C
 def barriers(fault: Fault, known: Known) -> Iterator[Change]:
     """At every inner tensor at once. Those that are not needed are dropped later."""
     graph, failure = fault.cutter.graph, fault.trial.failure
-    if not _may_be_fusion(fault) or (failure and failure.phase == "parse"):
+    # Unlike a mark, one may also split a region that is compiled as a whole.
+    needs_others = len(fault.cutter.main_nodes(fault.nodes)) > 1
+    if not (_may_be_fusion(fault) or needs_others) or (failure and failure.phase == "parse"):
         return
     writers = [graph.nodes[i] for i in graph.producers(fault.cutter.markable(fault.nodes))]
     for barrier in BARRIERS:

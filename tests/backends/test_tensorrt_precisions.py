@@ -44,6 +44,9 @@ def test_a_cache_as_people_save_it(content, tmp_path):
         (b"", "no calibration cache"),
         (bytes(range(256)), "no calibration cache"),
         (CACHE.encode() + b"t2: 0.5", "damaged at 't2: 0.5'"),
+        (CACHE[:-4].encode(), "damaged at 't1: 3f800'"),
+        (CACHE.replace("3f0", "bf0").encode(), "negative scale"),
+        (CACHE.replace("t0", "a_output").replace("t1", "b_output").encode(), "not for this model"),
         (CACHE.replace("\nt", "\nconv").encode(), "not for this model.*'conv0'"),
     ],
 )
@@ -66,6 +69,14 @@ def test_a_cache_is_made_once_from_samples(tmp_path):
     assert fit(calibrate, **given)._scales == fit(calibrate, **given)._scales
     assert (counts, (tmp_path / "new").read_text()) == ([3], CACHE)
     assert fit(int8=True)._scales == "dummy"
+    with pytest.raises(tb.BisectError, match="sample 0 has NaN in 'x'"):
+        fit(calibrate, int8=True, calibration_data={"x": samples[0]["x"] * np.nan})
+
+
+def test_a_misspelt_node_gets_a_note_and_default_formats_are_dropped():
+    case = load_case(chain(2))
+    target = fitted(tb.TensorRT(fp16=True, fp32_nodes="t", input_formats="fp32:chw"), case, None)
+    assert target.input_formats is None and "No node is named 't'" in case.notes[-1]
 
 
 @pytest.mark.parametrize(

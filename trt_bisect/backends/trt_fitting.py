@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from trt_bisect.backends.trt_network import matching
 from trt_bisect.backends.trt_settings import Formats, Settings
 from trt_bisect.errors import BisectError
@@ -24,15 +26,18 @@ def fitted(
     """`calibrate` builds a case, and gives its first result or why there is none."""
     graph = case.graph
     names = [node.name for node in walk.every_node(graph.model)]
-    for pattern in {**(given.layer_precisions or {}), **(given.layer_output_types or {})}:
+    layers = (*given.fp32_nodes, *(given.layer_precisions or ()), *(given.layer_output_types or ()))
+    for pattern in dict.fromkeys(layers):
         if not any(matching({pattern: "fits"}, name) for name in names):
             case.notes.append(f"No node is named '{pattern}', so its precision may not be set.")
-    result = replace(
-        given,
-        input_formats=_by_name(given.input_formats, "input", graph),
-        output_formats=_by_name(given.output_formats, "output", graph),
-        calibration_data=None,
+    ends = (
+        _by_name(given.input_formats, "input", graph),
+        _by_name(given.output_formats, "output", graph),
     )
+    is_plain = all(_is_default(n, x, graph) for each in ends for n, x in (each or {}).items())
+    if is_plain and given.dla_core is None:  # A strongly typed TensorRT would refuse them.
+        ends = None, None
+    result = replace(given, input_formats=ends[0], output_formats=ends[1], calibration_data=None)
     if given.int8 and not graph.quantising():
         found = _calibration(given, case, calibrate)
         result = replace(result, _scales=found or (None if given.engine else "dummy"))
@@ -69,13 +74,14 @@ def _calibration(
         case.notes.append(f"Calibration gave no scales: {found}")
         return None
     cache = found["cache"].tobytes()
+    result = read_cache(cache, "TensorRT's calibration", case.graph)
     if path:
         try:
             with path.open("xb") as file:
                 file.write(cache)
         except OSError as error:
             case.notes.append(f"The calibration cache could not be saved: {error.strerror}.")
-    return read_cache(cache, "TensorRT's calibration", case.graph)
+    return result
 
 
 def _data(given: Settings, case: Case) -> Case:
@@ -85,6 +91,9 @@ def _data(given: Settings, case: Case) -> Case:
         raise BisectError(f"In the calibration data: {error}") from None
     if len({tuple(x[name].shape for name in case.graph.inputs) for x in data.samples}) > 1:
         raise BisectError("TensorRT calibrates at one shape. Give samples that all have the same.")
+    for number, sample in enumerate(data.samples):
+        for name in (n for n, x in sample.items() if is_float(x.dtype) and np.isnan(x).any()):
+            raise BisectError(f"Calibration sample {number} has NaN in '{name}'. Leave it out.")
     return data
 
 
@@ -109,6 +118,11 @@ def _by_name(formats: Formats, side: str, graph: Graph) -> dict[str, str] | None
                 f"'{name}' cannot be {kind}. Give each {side} a type of its own kind."
             )
     return dict(formats)
+
+
+def _is_default(name: str, text: str, graph: Graph) -> bool:
+    dtype = types.declared({**graph.outputs, **graph.inputs}[name]).dtype
+    return text in ("fp32:chw", "fp32:linear") and dtype == np.float32
 
 
 def _is_float(name: str, graph: Graph) -> bool:

@@ -205,7 +205,8 @@ class Library:
         elif (
             isinstance(found, Calibration)
             and found.cache
-            and found.scales.keys() <= tensor_names(Graph(model))
+            and found.scales.keys() <= (names := tensor_names(Graph(model)))
+            and found.tensor_count == len(names)
         ):
             self._calibrator = trt_calibrator.reading(self._trt, found.header, found.cache)
             ends = map(network.get_input, range(network.num_inputs))

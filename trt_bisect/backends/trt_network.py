@@ -76,6 +76,12 @@ def set_ranges(trt: Any, network: Any, config: Any, settings: dict[str, Any]) ->
             tensor.set_dynamic_range(-limit, limit)
     if not any(tensor.dynamic_range for tensor, _ in tensors):
         config.clear_flag(trt.BuilderFlag.INT8)
+        for layer in network:
+            if layer.precision_is_set and layer.precision == trt.int8:
+                layer.reset_precision()
+            for slot in range(layer.num_outputs):
+                if layer.output_type_is_set(slot) and layer.get_output_type(slot) == trt.int8:
+                    layer.reset_output_type(slot)
 
 
 def matching(patterns: dict[str, str], name: str, exactly: bool = False) -> str | None:

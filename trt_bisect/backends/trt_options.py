@@ -130,7 +130,9 @@ def keep_in_fp32(
     inside: set[str] = set()
     for layer in reversed(list(network)):
         results = [layer.get_output(slot) for slot in range(layer.num_outputs)]
-        if layer.type == trt.LayerType.CONSTANT or any(x is None for x in results):
+        if layer.type == trt.LayerType.CONSTANT or any(
+            x is None or x.is_shape_tensor for x in results
+        ):
             continue
         if layer.name not in names and not any(x.name in written | inside for x in results):
             continue

@@ -118,7 +118,8 @@ class Settings:
 
     def _needs_model(self) -> bool:
         formats = (self.input_formats, self.output_formats)
-        return any((self.int8, self.layer_precisions, self.layer_output_types, *formats))
+        layers = (self.fp32_nodes, self.layer_precisions, self.layer_output_types)
+        return any((self.int8, *layers, *formats))
 
     def _formats(self) -> dict[str, str]:
         """Those that have been given their tensors' names."""

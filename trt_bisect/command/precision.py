@@ -64,7 +64,8 @@ def _layers(args: argparse.Namespace) -> dict[str, Any]:
     is_repair = (
         precisions == kinds and set(kinds.values()) == {"fp32"} and "*" not in "".join(kinds)
     )
-    if is_repair and args.precisionConstraints == "obey":
+    is_narrow = args.fp16 or args.bf16 or args.int8 or args.best
+    if is_repair and is_narrow and args.precisionConstraints == "obey":
         return {"fp32_nodes": list(kinds)}
     return {
         "precision_constraints": args.precisionConstraints,

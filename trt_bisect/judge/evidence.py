@@ -169,6 +169,7 @@ class Obstacle(enum.Enum):
     STOPPED = enum.auto()
     CANNOT_RUN = enum.auto()
     DUMMY_SCALES = enum.auto()
+    POOR_SCALES = enum.auto()
     REFERENCE_FAILS = enum.auto()
     INVALID_MODEL = enum.auto()
     INVALID_SHAPE = enum.auto()

@@ -12,6 +12,7 @@ WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 _INCONCLUSIVE = (
     Obstacle.STOPPED,
+    Obstacle.POOR_SCALES,
     Obstacle.REFERENCE_FAILS,
     Obstacle.REFERENCES_DISAGREE,
     Obstacle.INVALID_MODEL,

@@ -12,7 +12,7 @@ from trt_bisect.graph import Graph, walk
 HEADER = re.compile(r"TRT-\d+-(EntropyCalibration2|EntropyCalibration|MinMaxCalibration)")
 _ENTRY = re.compile(r"(.+):\s*([0-9a-fA-F]{1,8})")
 # The parser's own names, for tensors inside a node.
-_INNER = re.compile(r"\(Unnamed |^ONNXTRT_|_output$")
+_INNER = re.compile(r"\(Unnamed |^ONNXTRT_")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Calibration:
     cache: bytes = field(default=b"", repr=False)
     """All of it, for TensorRT's calibrator. The names of inner tensors fit only the whole model."""
     has_inner_scales: bool = False
+    tensor_count: int = 0
+    """In the whole model, to tell that from a subgraph or a patched model."""
 
 
 def read_cache(data: bytes, origin: str, graph: Graph) -> Calibration:
@@ -35,7 +37,9 @@ def read_cache(data: bytes, origin: str, graph: Graph) -> Calibration:
         )
     found = {}
     for line in entries:
-        if not (entry := _ENTRY.fullmatch(line)):
+        entry = _ENTRY.fullmatch(line)
+        is_cut_off = entry and len(entry[2]) < 8 and data.endswith(line.encode())
+        if not entry or (is_cut_off and line is entries[-1]):
             raise BisectError(
                 f"{origin} is damaged at {line[:80]!r}. Each line must be a tensor's name, a colon "
                 "and its scale as eight hex digits. Correct it, or calibrate again."
@@ -43,15 +47,21 @@ def read_cache(data: bytes, origin: str, graph: Graph) -> Calibration:
         found[entry[1]] = struct.unpack(">f", bytes.fromhex(entry[2].zfill(8)))[0]
     known = tensor_names(graph)
     named = [name for name in found if name in known]
-    foreign = [name for name in found if name not in known and not _INNER.search(name)]
-    if len(named) <= len(foreign):
+    inner = {f"{node.name}_output" for node in graph.nodes}
+    foreign = [n for n in found if n not in known and n not in inner and not _INNER.search(n)]
+    ends = {*graph.inputs, *graph.outputs}
+    # Many models have the same names at their ends.
+    fits_only_ends = ends.issuperset(named) and len(found) > len(named) + 2 * len(graph.nodes)
+    if len(named) <= len(foreign) or fits_only_ends:
         lacking = f"The model has no tensor '{foreign[0]}'. " if foreign else ""
         raise BisectError(
             f"{origin} is not for this model: only {len(named)} of its {len(found)} tensors are "
             f"the model's. {lacking}Give the model's own cache, or calibrate again."
         )
     scales = {name: found[name] for name in named if 0 < found[name] < math.inf}
-    return Calibration(header, scales, as_cache(header, found), len(named) < len(found))
+    if not scales or any(scale < 0 for scale in found.values()):
+        raise BisectError(f"{origin} has a negative scale, or none above 0. Calibrate again.")
+    return Calibration(header, scales, as_cache(header, found), len(named) < len(found), len(known))
 
 
 def as_cache(header: str, scales: Mapping[str, float]) -> bytes:

@@ -38,7 +38,8 @@ def on_scales(found: ScaleCheck) -> Iterator[tuple[str, str]]:
     if poor:
         yield (
             "Poor scales",
-            f"{words.listed(poor)}. Correct the cache, or calibrate on such inputs.",
+            f"{words.listed(poor)}. Correct the cache, or calibrate on such inputs. "
+            "Until then, a defect could hide behind that error.",
         )
     if found.lacking:
         names = words.listed([f"'{name}'" for name in found.lacking])

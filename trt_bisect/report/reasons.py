@@ -43,6 +43,10 @@ OBSTACLES = {
         "The model parses and builds, but no values were compared, because {detail}.",
         "Run it on a machine whose GPU this TensorRT can use.",
     ),
+    Obstacle.POOR_SCALES: (
+        "The outputs are off even with every node in FP32, and a poor INT8 scale hides why.",
+        "Correct the scales below, and run it again.",
+    ),
     Obstacle.DUMMY_SCALES: (
         "The model builds and runs, but its accuracy means nothing: INT8 has no calibration, so "
         "every tensor got a dummy range, as in trtexec.",
@@ -119,8 +123,8 @@ def why(evidence: Evidence, target: str) -> str | None:
         return evidence.cause.reason
     if evidence.has_unknown_scales:
         return (
-            "With INT8 and no Q/DQ nodes, the scales are not in the model, and not all are known, "
-            "so there is no telling how much error is rounding."
+            "With INT8 and no Q/DQ nodes, the scales are not in the model. Some are unknown or "
+            "poor, so there is no telling how much error is rounding."
         )
     if evidence.evaluator_gives == "actual":
         return f"ONNX's own evaluator agrees with {target}, so the reference may be wrong."

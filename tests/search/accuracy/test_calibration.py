@@ -56,6 +56,14 @@ def test_a_fault_is_told_from_quantisation():
     assert (report.verdict, report.culprit.name) == ("wrong", "B"), report
 
 
+@pytest.mark.parametrize(("spoilt", "scale"), [("b", -1), ("b", 2), ("r", 1.5)])
+def test_a_fault_behind_a_poor_scale_is_neither_rounding_nor_another_nodes(spoilt, scale):
+    fault = targets.Planted("B", scale=scale, shift=0)
+    report = tb.bisect(layers(), X, target=target(scales(**{spoilt: 0.05}), base=fault))
+    assert (report.verdict, report.culprit) == ("inconclusive", None), report
+    assert f"Poor scales: '{spoilt}'" in text(report)
+
+
 def test_a_tensor_with_no_scale_is_pointed_out():
     some = {name: scale for name, scale in scales().items() if name != "s"}
     report = tb.bisect(layers(), X, target=target(some))

@@ -142,3 +142,20 @@ def test_a_defect_is_not_taken_for_an_overflow_that_does_not_happen():
     target = NarrowIfLarge(("S1", "M1", "S2", "M2", "S3", "M3"), targets.Planted("R2"))
     report = locate(squares(), np.float32([300, 1, 2, 3]), target=target)
     assert (report.verdict, report.culprit.name) == ("wrong", "R2"), report
+
+
+def test_a_defect_at_a_harmless_mask_is_not_taken_for_another_nodes_overflow():
+    @dataclass(frozen=True)
+    class Target(targets.WithFp16Flag):
+        def _build(self, job, enter):
+            fault = targets.Planted("Z" if "Z" not in self.fp32_nodes else "")
+            model = job.as_given()
+            return lambda x, timed: fault(onnx.ModelProto.FromString(model), x, None)
+
+    model = parse(
+        """(float[4] x) => (float[4] y) {
+        s = Mul(x, x) r = Sqrt(s) z = Add(r, mask) y = Relu(z) }""",
+        mask=np.float32([0, 0, 0, -1e9]),
+    )
+    report = locate(model, np.float32([300, 1, 2, 3]), target=Target())
+    assert (report.verdict, report.culprit.name) == ("wrong", "Z"), report

@@ -1,6 +1,6 @@
 """Recognise differences that come from a value leaving the range of a narrow type."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,9 +53,9 @@ def likeliest(loss: Loss, graph: Graph) -> Array:
     return loss.outcomes[0 if _is_computed(loss.tensor, graph) else 1]
 
 
-def out_of_range(values: ModelValues, precision: Arithmetic) -> set[int]:
-    """The nodes that write or read a value that FP16 cannot hold."""
-    graph, names = values.graph, [x.tensor for x in losses(values, precision) if not x.is_underflow]
+def touching(graph: Graph, found: Iterable[Loss]) -> set[int]:
+    """The nodes that write or read a value that is too large."""
+    names = [each.tensor for each in found if not each.is_underflow]
     return {*graph.producers(names), *(i for name in names for i in graph.consumers.get(name, ()))}
 
 

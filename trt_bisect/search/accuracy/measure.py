@@ -13,7 +13,7 @@ from trt_bisect.judge import Agreement, Cause, Evidence, Obstacle, ReferenceFail
 from trt_bisect.judge.causes.overflow import Loss
 from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.search.accuracy.goal import Goal
-from trt_bisect.search.accuracy.scales import check_scales
+from trt_bisect.search.classify import check_scales
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Accuracy
 from trt_bisect.search.result import Diagnosis

@@ -12,7 +12,7 @@ import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import walk
-from trt_bisect.judge import overflow
+from trt_bisect.judge import Obstacle, overflow
 from trt_bisect.judge.emulation import FIRST_OPSET
 from trt_bisect.search.accuracy.emulating import Emulation, emulated_with
 from trt_bisect.search.accuracy.goal import Goal
@@ -66,14 +66,16 @@ class _Search:
 
     def run(self) -> None:
         goal, widening, values = self._goal, self._widening, self._findings.oracle.cutter.values
-        precision = self._target.capabilities.precision
-        guess = overflow.out_of_range(values, precision) if self._original else ()
+        losses = overflow.losses(values, self._target.capabilities.precision)
+        guess = overflow.touching(goal.graph, losses) if self._original else ()
         chain = Emulation(goal, widening, self._errors, self._original).shrinking_sets(guess)
         # They shrink, so those that pass come first. The smallest is the likeliest.
         count = len(chain)
         if not self._passes(chain[-1]):
             count = bisect.bisect_left(chain[:-1], True, key=lambda each: not self._passes(each))
         if not count:
+            if (scales := self._findings.facts.scales) and scales.poor:
+                self._findings.record(obstacle=Obstacle.POOR_SCALES)
             self._findings.note(
                 "Even with every node kept wide the outputs fall short, so no repair was found."
             )

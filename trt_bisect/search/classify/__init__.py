@@ -8,3 +8,4 @@ from trt_bisect.search.classify.outputs import (
     in_detail,
     with_second_opinion,
 )
+from trt_bisect.search.classify.scales import check_scales

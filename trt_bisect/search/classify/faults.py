@@ -8,6 +8,7 @@ from trt_bisect.backends.base import Capabilities
 from trt_bisect.graph import Graph, reachable
 from trt_bisect.judge import Cause, explain, overflow
 from trt_bisect.loading.calibration import tensor_names
+from trt_bisect.search.classify.scales import check_scales
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.subgraph import Subgraph
 
@@ -19,7 +20,8 @@ def classify(fault: Fault) -> Fault:
     if cause := explain(bound, fault.trial.actual):
         found = fault.knowing(cause=cause)
         return _back_to_first_overflow(found, cause) if cause.verdict == "overflow" else found
-    if has_unknown_scales(session.target.capabilities, fault.cutter.graph, fault.test_case.model):
+    can, model = session.target.capabilities, fault.test_case.model
+    if has_unknown_scales(can, fault.cutter.graph, model) or _has_poor_scale(fault):
         return fault.knowing(has_unknown_scales=True)
     wrong = [each.tensor for each in fault.trial.wrong]
     second = session.evaluator and session.evaluator.on_wrong(bound, fault.trial.actual, wrong)
@@ -32,6 +34,14 @@ def has_unknown_scales(target: Capabilities, graph: Graph, tested: ModelProto) -
         return False
     is_whole = target.scales.keys() <= tensor_names(Graph(tested))
     return not target.scales or (target.has_inner_scales and is_whole)
+
+
+def _has_poor_scale(fault: Fault) -> bool:
+    """Its error may hide a fault at one node, and let it show at the next."""
+    if not (scales := fault.oracle.session.target.capabilities.scales):
+        return False
+    held = tensor_names(Graph(fault.test_case.model))
+    return any(each.tensor in held for each in check_scales(fault.cutter, scales).poor)
 
 
 def _back_to_first_overflow(fault: Fault, cause: Cause) -> Fault:

@@ -21,13 +21,13 @@ def overflows_as_a_whole(whole: Whole, findings: Findings) -> bool:
     oracle, cutter, target = whole.oracle, whole.oracle.cutter, whole.oracle.session.target
     if not target.capabilities.has_layer_precision or not whole.trial.wrong or not whole.bound:
         return False
-    if not (first := next(_harmful(whole, cutter.whole.nodes), None)):
+    if not (first := next(harmful := _harmful(whole, cutter.whole.nodes), None)):
         return False
     target.progress.enter("Testing for overflow")
     near = (cutter.runnable(x) for x in around(cutter, first.node, cutter.whole.nodes))
     if any(map(oracle.failing, near)):
         return False
-    nodes = overflow.out_of_range(cutter.values, target.capabilities.precision)
+    nodes = overflow.touching(cutter.graph, [first, *harmful])
     names = sorted(cutter.graph.nodes[index].name for index in nodes)
     options = {"fp32_nodes": (*target.capabilities.fp32_nodes, *names)}
     build = target.submit(cutter.graph.model, [cutter.sample], cutter.profiles, options, quick=True)
@@ -54,13 +54,14 @@ def blame_a_needed_node(whole: Whole | None, findings: Findings) -> None:
 
 
 def _harmful(whole: Whole, nodes: Container[int]) -> Iterator[Loss]:
-    """A mask may overflow and do no harm."""
+    """Those that could spoil an output that is wrong. A mask may overflow and do no harm."""
     values, bound = whole.oracle.cutter.values, whole.bound
     assert bound
     losses = (x for x in overflow.losses(values, bound.precision) if not x.is_underflow)
+    wrong = [each.tensor for each in whole.trial.wrong]
     for loss in [each for each in losses if each.node in nodes][:_MOST_TRIED]:
         outputs = values.run_with({loss.tensor: overflow.likeliest(loss, values.graph)})
-        if outputs and not bound.agrees(outputs, quick=True):
+        if outputs and not bound.agrees({name: outputs[name] for name in wrong}, quick=True):
             yield loss
 
 

@@ -16,8 +16,8 @@ def check_scales(cutter: Cutter, scales: int8.Scales) -> ScaleCheck:
     """On the reference's values, for the sample that the search is about."""
     graph, values, inner = cutter.graph, cutter.values, int8.fused(cutter.graph)
     names = (n for n in (*graph.inputs, *graph.producer) if n not in cutter.data_free)
-    poor, lacking = [], []
-    for name in (n for n in names if n in values and n in graph.consumers and n not in inner):
+    used, poor, lacking = {*graph.consumers, *graph.outputs}, [], []
+    for name in (n for n in names if n in values and n in used and n not in inner):
         if not is_float((value := values[name]).dtype):
             continue
         if name not in scales:

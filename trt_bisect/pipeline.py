@@ -6,7 +6,7 @@ from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import Replay, blame_a_needed_node, locate, overflows_as_a_whole
+from trt_bisect.search.locate import Replay, locate, overflows_as_a_whole
 from trt_bisect.search.reduce import Reducer, finish, reduce_by_cuts, reduce_by_edits
 from trt_bisect.search.result import Result
 from trt_bisect.search.session import Session
@@ -38,7 +38,6 @@ def _steps(session: Session, findings: Findings) -> None:
             reducer.keep(with_onset(reducer.best))
     with findings.extra_step("The repair of accuracy"):
         repair(goal, findings)
-        blame_a_needed_node(whole, findings)
     if whole is None:
         return
     with findings.extra_step("The search for a workaround"):

@@ -42,13 +42,15 @@ def test_a_first_bisection(rtx):
 
 def test_fp16_or_my_own_code():
     for notebook in stored_and_fresh("fp16_or_my_own_code"):
-        fp16, strict, buffer, colours, neither, _, overflow, repaired = shown(notebook)
+        fp16, strict, buffer, colours, neither, _, *repairs = shown(notebook)
         assert fp16.startswith("match") and strict == "'rounding'"
         assert "Hint" in buffer and "int32" in buffer
         assert "BGR" in colours
         assert neither.startswith("wrong") and "Hint" not in neither
-        assert overflow.startswith("overflow") and "at 'square'" in overflow
-        assert repaired == "(['square', 'mean'], 'match')"
+        for overflow in repairs[::2]:
+            assert overflow.startswith("overflow") and "at 'square'" in overflow
+        assert repairs[1::2] == ["(['square', 'mean'], 'match')"] * 2
+        assert "TensorRT-RTX 1.4" in repairs[2]
 
 
 def test_cells_that_need_a_gpu_are_skipped_and_keep_their_output():

@@ -63,7 +63,9 @@ def what_was_shown(fix: Fix, repair: Repair) -> Iterator[str]:
         yield "No node can be dropped from that list."
     narrow, products = repair.narrow_products
     if products and not fix.changes[-1].unquantised:
-        yield f"{narrow} of {products} matrix products and convolutions stay narrow."
+        # Under a flag, TensorRT 8 may give a whole region FP32 for the sake of one layer.
+        stay = "may stay" if "fp32_nodes" in fix.options else "stay"
+        yield f"{narrow} of {products} matrix products and convolutions {stay} narrow."
     if names := fix.options.get("fp32_nodes"):
         pairs = shlex.quote(",".join(f"{name}:fp32" for name in names))
         yield (

@@ -44,8 +44,9 @@ class Emulation:
         if not (passing := self._first(start)):
             return [every]
         is_heavy, is_guess = self._widening.is_heavy, start[passing] != every
+        is_last_word = self._goal.session.target.capabilities.has_layer_precision
         found = pruned(
-            start[passing], self._first, is_heavy, _MOST_TRIALS, singly=is_guess, again=False
+            start[passing], self._first, is_heavy, _MOST_TRIALS, singly=is_guess, again=is_last_word
         )
         return [*[every] * is_guess, *found.sets]
 

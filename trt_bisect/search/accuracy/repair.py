@@ -1,7 +1,8 @@
 """Find a smallest set of nodes to keep wide, with which the tolerance holds on the target.
 
 The reference prunes the set by emulation, which takes no build. The target then confirms it, or
-takes an earlier and larger one, and has the last word on each node.
+takes an earlier and larger one, and has the last word on each node. But under a builder flag the
+timings of kernels choose the types, so a build that does without a node may only have been lucky.
 """
 
 import bisect
@@ -63,6 +64,8 @@ class _Search:
         own = enumerate(self._goal.samples) if is_few else ()
         self._bounded = dict(own) or {findings.facts.sample: oracle.cutter.sample}
         self._figures: dict[Nodes, Figure | None] = {}
+        self._kept = Nodes()
+        """The nodes that no build can clear."""
 
     def run(self) -> None:
         goal, widening, values = self._goal, self._widening, self._findings.oracle.cutter.values
@@ -81,6 +84,8 @@ class _Search:
             )
             return
         nodes, is_minimal = chain[count - 1], False
+        if self._target.capabilities.has_layer_precision and len(chain) > 1:
+            self._kept = chain[-1]
         self._record(nodes)
         if self._can_run:
             first, singly = self._first_on_target, 1 < count == len(chain)
@@ -90,13 +95,14 @@ class _Search:
                 self._findings.record(fix=None)
                 self._findings.note("Each repair that was found fell short when built anew.")
                 return
-            is_minimal = found.is_minimal and nodes == found.sets[-1]
+            is_minimal = found.is_minimal and nodes == found.sets[-1] and not self._kept
         self._finish(nodes, is_minimal)
 
     def _emulate(self, goal: Goal, nodes: Nodes, samples: Sequence[Tensors]) -> list[Tensors]:
         return goal.on_reference(emulated_with(nodes, self._widening, goal), samples)
 
     def _first_on_target(self, sets: Iterable[Nodes]) -> int | None:
+        sets = (x if x >= self._kept else Nodes() for x in sets)
         started = ((x, self._submit(x) if x and x not in self._figures else None) for x in sets)
         for number, (nodes, build) in enumerate(ahead(started, self._target.width)):
             if nodes and self._passes(nodes, build):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.failures import Failures
-from trt_bisect.search.locate.overflow import blame_a_needed_node, overflows_as_a_whole
+from trt_bisect.search.locate.overflow import overflows_as_a_whole
 from trt_bisect.search.locate.replay import Replay
 from trt_bisect.search.locate.wrong_values import WrongValues, early_requests
 from trt_bisect.search.reduce import Reducer

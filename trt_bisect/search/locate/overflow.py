@@ -4,7 +4,8 @@ The builder chooses each layer's type by timing, so it often gives a subgraph FP
 follow those timings for many builds, and could end at an innocent node.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from trt_bisect.judge import Evidence, overflow
 from trt_bisect.judge.causes.overflow import Loss
@@ -21,46 +22,40 @@ def overflows_as_a_whole(whole: Whole, findings: Findings) -> bool:
     oracle, cutter, target = whole.oracle, whole.oracle.cutter, whole.oracle.session.target
     if not target.capabilities.has_layer_precision or not whole.trial.wrong or not whole.bound:
         return False
-    if not (first := next(harmful := _harmful(whole, cutter.whole.nodes), None)):
+    if not (first := next(harmful := _harmful(whole), None)):
         return False
     target.progress.enter("Testing for overflow")
     near = (cutter.runnable(x) for x in around(cutter, first.node, cutter.whole.nodes))
     if any(map(oracle.failing, near)):
         return False
-    nodes = overflow.touching(cutter.graph, [first, *harmful])
+    nodes = overflow.touching(cutter.graph, losses := [first, *harmful])
     names = sorted(cutter.graph.nodes[index].name for index in nodes)
     options = {"fp32_nodes": (*target.capabilities.fp32_nodes, *names)}
     build = target.submit(cutter.graph.model, [cutter.sample], cutter.profiles, options, quick=True)
     if not (actual := target.outcome(build).first) or not whole.bound.agrees(actual):
         return False
-    _blame([first], whole, findings)
-    findings.record(is_partial=True)
+    _blame(losses, whole, findings)
     findings.note(
         "With the nodes that pass FP16's range kept in FP32, the model is right. No small subgraph "
-        "showed the overflow, since the builder chooses each layer's type by its speed."
+        "showed the overflow: the builder chooses each layer's type by its speed, so any of these "
+        "nodes may overflow in one build and not in the next."
     )
     return True
 
 
-def blame_a_needed_node(whole: Whole | None, findings: Findings) -> None:
-    """The builder gave FP32 by itself to a node that the repair does without."""
-    facts = findings.facts
-    if not (whole and whole.trial.wrong and facts.diagnoses and facts.fix):
-        return
-    needed = set(map(whole.oracle.cutter.graph.position, facts.fix.nodes))
-    if losses := list(_harmful(whole, needed)):
-        _blame(losses, whole, findings)
-        findings.record(is_partial=False)
-
-
-def _harmful(whole: Whole, nodes: Container[int]) -> Iterator[Loss]:
+def _harmful(whole: Whole) -> Iterator[Loss]:
     """Those that could spoil an output that is wrong. A mask may overflow and do no harm."""
-    values, bound = whole.oracle.cutter.values, whole.bound
+    values, bound, graph = whole.oracle.cutter.values, whole.bound, whole.oracle.cutter.graph
     assert bound
-    losses = (x for x in overflow.losses(values, bound.precision) if not x.is_underflow)
+    wide = set(whole.oracle.session.target.capabilities.fp32_nodes)
     wrong = [each.tensor for each in whole.trial.wrong]
-    for loss in [each for each in losses if each.node in nodes][:_MOST_TRIED]:
-        outputs = values.run_with({loss.tensor: overflow.likeliest(loss, values.graph)})
+    losses = (
+        loss
+        for loss in overflow.losses(values, bound.precision)
+        if not wide.issuperset(graph.nodes[i].name for i in overflow.touching(graph, [loss]))
+    )
+    for loss in islice(losses, _MOST_TRIED):
+        outputs = values.run_with({loss.tensor: overflow.likeliest(loss, graph)})
         if outputs and not bound.agrees({name: outputs[name] for name in wrong}, quick=True):
             yield loss
 

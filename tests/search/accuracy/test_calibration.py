@@ -40,11 +40,11 @@ def test_fitting_scales_match():
 
 
 @pytest.mark.parametrize(("factor", "words"), [(0.05, "clips it"), (100, "is too coarse")])
-def test_a_spoilt_scale_is_named_and_its_reader_kept_wide(factor, words):
+def test_a_spoilt_scale_is_named_and_its_writer_and_reader_kept_wide(factor, words):
     report = tb.bisect(layers(), X, target=target(scales(r=factor)))
     data = json.loads(report.to_json())
     assert (report.verdict, [x["tensor"] for x in data["scales"]["poor"]]) == ("rounding", ["r"])
-    assert words in text(report) and report.workaround.nodes == ["B"]
+    assert words in text(report) and report.workaround.nodes == ["R", "B"]
     repair = data["workaround"]["repair"]
     assert repair["after"]["error"] < 0.03 < 0.2 < repair["before"]["error"]
     assert tb.bisect(layers(), X, target=report.workaround.target).verdict == "match"

@@ -27,7 +27,7 @@ import onnx
 
 import trt_bisect as tb
 from benchmarks import peer
-from benchmarks.speed import show
+from benchmarks.speed import show, target_and_flags
 from trt_bisect.graph import Graph, types
 from trt_bisect.judge.difference import largest_relative_error, relative_gap
 from trt_bisect.judge.error_bound.rounding import is_product
@@ -170,10 +170,7 @@ def main():
     if args.verbose:
         logging.basicConfig(format="%(relativeCreated)d %(message).300s")
         logging.getLogger("trt_bisect").setLevel(logging.DEBUG)
-    target, flags = tb.TensorRT(), []
-    if args.tacticSources:
-        target = tb.TensorRT(tf32=False, tactic_sources=args.tacticSources)
-        flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
+    target, flags = target_and_flags(args.tacticSources)
     columns = "Model,Tool,Seconds,Builds,Nodes wide,Products wide,Holds,Error,Latency ms"
     show(*columns.split(","))
     show(*["---"] * len(columns.split(",")))

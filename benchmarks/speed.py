@@ -131,6 +131,14 @@ def show(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def target_and_flags(tactic_sources):
+    """The same settings for both tools. Polygraphy's own default is TF32 off."""
+    if not tactic_sources:
+        return tb.TensorRT(), []
+    flags = ["--tactic-sources", *tactic_sources.lower().split(",")]
+    return tb.TensorRT(tf32=False, tactic_sources=tactic_sources), flags
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
@@ -145,10 +153,8 @@ def main():
     if args.verbose:
         logging.basicConfig(format="%(relativeCreated)d %(message).2000s")
         logging.getLogger("trt_bisect").setLevel(logging.DEBUG)
-    target, flags = tb.TensorRT(), []
-    if args.tacticSources:  # Polygraphy's own default is TF32 off.
-        target = tb.TensorRT(tf32=False, tactic_sources=args.tacticSources)
-        flags = ["--tactic-sources", *args.tacticSources.lower().split(",")]
+    target, flags = target_and_flags(args.tacticSources)
+    if flags:
         flags += ["--load-timing-cache", "timings", "--save-timing-cache", "timings"]
     options = {"max_seconds": args.max_seconds, **(ONLY_LOCATE if args.no_later_steps else {})}
     cases = {name: BENCHMARKS[name] for name in args.names or BENCHMARKS}

@@ -270,7 +270,8 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
         yield f"It was narrowed down to {_names(found.others)}."
     if found.culprit is not None and needed:
         yield f"The fault shows only together with {_names(needed)}."
-    if found.culprit is not None and untested:
+    # An overflow that was told from the whole model has had no node taken away.
+    if found.culprit is not None and untested and (evidence.repeats or not evidence.cause):
         yield f"It may also need {_names(untested)}."
     if evidence.needs_dynamic_shape:
         yield "It needs a dynamic shape, and goes away with fixed shapes."

@@ -134,6 +134,7 @@ def test_an_overflow_that_no_small_subgraph_shows_is_repaired_without_bisecting(
     # This builder gives the first two FP32 by itself, but the next build need not.
     assert report.workaround.nodes == [f"{op}{n}" for n in range(4) for op in "SM"]
     assert report.causes[0].nodes == ["S0", "S1", "S2", "S3"]
+    assert "may also need" not in text(report)
     assert "No small subgraph" in text(report) and report.builds <= 9
     report.reproducer.save(tmp_path / "saved")
     assert "S1" in report._repr_html_() and json.loads(report.to_json())["verdict"] == "overflow"

@@ -80,3 +80,10 @@ def test_an_op_that_the_parser_lacks(rtx, tmp_path):
     bug_report = report.reproducer.save(tmp_path / "r") / "bug_report.md"
     assert "y = Unique(x, sorted=1)" in bug_report.read_text()
     assert ">sorted=1</text>" in report._repr_html_()
+
+
+def test_an_op_that_tensorrt_lacks_is_named_in_the_next_step(rtx):
+    model = parse("(float[2, 2] x) => (float y) { y = com.microsoft.QuickGelu(x) }")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    report = tb.bisect(model, workaround=False)
+    assert "Replace the op com.microsoft::QuickGelu, which TensorRT lacks" in text(report), report

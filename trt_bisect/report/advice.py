@@ -55,6 +55,9 @@ def for_fault(
     remedy = "workaround" if result.fix else result.fallback and "fallback"
     if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
         step = "Change the model to avoid what the message names, or report it with the reproducer."
+        if found.culprit and "Plugin not found" in found.trial.failure.message:
+            op = "::".join(filter(None, (found.culprit.domain, found.culprit.op_type)))
+            step = f"Replace the op {op}, which {target} lacks, or load a plugin for it."
         return f"Use the {remedy} below." if remedy else step
     return f"Use the {remedy} below. {step}" if remedy else step
 

@@ -23,8 +23,8 @@ from benchmarks import grafts, peer
 from benchmarks.cases import profile_of
 from tests.models import CASES, ONLY_LOCATE
 from trt_bisect.backends.base import Job
-from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.judge.reference import Reference
+from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.trials.runner import Runner
 
 logger = logging.getLogger("trt_bisect.benchmark")

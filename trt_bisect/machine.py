@@ -1,4 +1,7 @@
-"""How many cores and how much memory this process may use. A container may get only a part."""
+"""How many cores and how much memory this process may use. A container may get only a part.
+
+This runs on Python 3.6: see `portable`.
+"""
 
 import contextlib
 import functools
@@ -17,7 +20,7 @@ def cores() -> int:
     return count or 1
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def memory() -> int:
     """In bytes. Not what is free just now, so that two calls make the same choices."""
     size = _ASSUMED_MEMORY

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.models import normal, parse
-from trt_bisect.backends import kernels, trt_engine
+from trt_bisect.backends import kernels
 from trt_bisect.graph import Graph
+from trt_bisect.portable import engine
 
 MODEL = parse(
     """(float[2, 2] x) => (float[2, 2] y, float[2, 2] side) {
@@ -64,7 +65,7 @@ def test_what_cannot_be_read_gives_no_kernel():
 
 def test_the_debug_listener_copies_what_is_on_the_host():
     trt = pytest.importorskip("tensorrt_rtx")
-    listener, given, where = trt_engine._listener(trt), normal(2, 3), trt.TensorLocation
+    listener, given, where = engine._listener(trt), normal(2, 3), trt.TensorLocation
     listener.seen = seen = {}
     for name, location in (("host", where.HOST), ("device", where.DEVICE)):
         shape = trt.Dims(given.shape)

@@ -7,7 +7,7 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import chain, locate, text
-from trt_bisect.backends import stopwatch
+from trt_bisect.portable import stopwatch
 
 onnxrt = pytest.importorskip("polygraphy.backend.onnxrt")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.models import ONLY_LOCATE, bisect_case, text
-from trt_bisect.backends.cuda import why_no_driver
-from trt_bisect.backends.trt_messages import first_cause
+from trt_bisect.portable.cuda import why_no_driver
+from trt_bisect.portable.messages import first_cause
 
 SKIPPED = "Error Code: 9: Skipping tactic 0x01 due to exception"
 CAUSE = "Error Code 10: Internal Error (Could not find any implementation)"

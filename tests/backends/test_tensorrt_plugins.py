@@ -8,7 +8,7 @@ import pytest
 
 import trt_bisect as tb
 from tests.models import ROOT, chain, locate, parse, text
-from trt_bisect.backends import trt_messages
+from trt_bisect.portable import messages
 
 MODEL = parse("(float[2, 8] x) => (float[2, 8] y) { a = Neg(x) y = local.Swirl(a) }")
 PLUGIN = """
@@ -69,8 +69,8 @@ def test_host_code_is_the_users_own_choice():
     refusal = (
         "Cannot deserialize engine with lean runtime since getEngineHostCodeAllowed() is false"
     )
-    remedy = trt_messages.remedy_for_loading([refusal])
+    remedy = messages.remedy_for_loading([refusal])
     assert "runs code from the file" in remedy and "engine_host_code_allowed=True" in remedy
-    assert "host_code" not in trt_messages.remedy_for_loading(["Version tag does not match"])
+    assert "host_code" not in messages.remedy_for_loading(["Version tag does not match"])
     with pytest.raises(tb.BisectError, match="Give engine too"):
         tb.TensorRT(engine_host_code_allowed=True)

@@ -7,12 +7,13 @@ import pytest
 
 import trt_bisect as tb
 from tests.models import chain
-from trt_bisect.backends import trt_layouts, trt_options
+from trt_bisect.backends import trt_settings
 from trt_bisect.backends.trt import from_settings
 from trt_bisect.backends.trt_fitting import fitted
-from trt_bisect.backends.trt_network import matching
 from trt_bisect.command import building, parsers
 from trt_bisect.loading.case import load_case
+from trt_bisect.portable import layouts as trt_layouts
+from trt_bisect.portable.network import matching
 from trt_bisect.report import settings
 from trt_bisect.report.manifest import DEFAULT_SETTINGS
 
@@ -131,12 +132,12 @@ def test_the_flags_carry_over_to_a_reproducer_and_back(tmp_path):
         "--sparsity=enable --useDLACore=1 --allowGPUFallback"
     )
     target = fitted(from_flags([*line.split(), f"--calib={path}"]), load_case(chain(2)), None)
-    whole = {**DEFAULT_SETTINGS, "fp16": True, "int8": True, **trt_options.only_if_given(target)}
+    whole = {**DEFAULT_SETTINGS, "fp16": True, "int8": True, **trt_settings.only_if_given(target)}
     flags = set(settings.trtexec_flags(settings.only_for(chain(2), whole), chain(2)))
     assert flags == {*line.split(), "--calib=calibration.cache"}
     cut = settings.only_for(chain(1), whole)
     assert (list(cut["scales"]), list(cut["io_formats"])) == (["x", "t0"], ["x"])
-    assert trt_options.only_if_given(from_settings(cut)).items() <= cut.items()
+    assert trt_settings.only_if_given(from_settings(cut)).items() <= cut.items()
 
 
 def test_polygraphys_forms_mean_the_same():

@@ -13,7 +13,8 @@ from trt_bisect.report.scripts import script
 ORDERS = {
     "trt_bisect": [
         *("__main__", "cli", "command", "api", "report", "pipeline", "search", "judge"),
-        *("trials", "backends", "loading", "rewrites", "graph", "machine", "tensors", "errors"),
+        *("trials", "backends", "loading", "rewrites", "graph", "portable"),
+        *("machine", "tensors", "errors"),
     ],
     "trt_bisect.search": [
         *(

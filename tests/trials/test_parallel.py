@@ -21,9 +21,9 @@ from tests.models import bisect_case, chain, locate, node_names, normal, parse, 
 from tests.targets import Planted
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
-from trt_bisect.backends.cuda import devices_among
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
+from trt_bisect.portable.cuda import devices_among
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers

@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from onnx import ModelProto
 
-from trt_bisect.backends.stopwatch import Stopwatch, Timed
+from trt_bisect.errors import Refusal as Refusal
+from trt_bisect.errors import RuntimeFailure as RuntimeFailure
 from trt_bisect.graph import external
+from trt_bisect.portable.stopwatch import Stopwatch, Timed
 from trt_bisect.tensors import Profile, Tensors
 
 Phase: TypeAlias = Literal["parse", "build", "run"]
@@ -25,8 +27,6 @@ Run: TypeAlias = Callable[[Tensors, Stopwatch], Tensors]
 # Other values for some of a backend's fields.
 Options: TypeAlias = Mapping[str, Any]
 
-# Starts a line of the log that the report should repeat.
-NOTICE = "[trt_bisect] "
 # Starts a line of a reference's log, with the refusal for which ONNX's evaluator stood in.
 STOOD_IN = "[stand-in] "
 # Starts a line of the log that is only detail.
@@ -118,26 +118,6 @@ class Capabilities:
     def is_like(self, other: "Capabilities") -> bool:
         """Whether one search may mix the results of both."""
         return (self.description, self.identity) == (other.description, other.identity)
-
-
-class Refusal(NamedTuple):
-    """One error that names a node."""
-
-    node: int
-    """Its position."""
-    message: str
-    is_static: bool = False
-    """Whether the op and its attributes decide it, whatever the operands are."""
-
-
-class RuntimeFailure(Exception):
-    """The runtime refused or failed, in the phase that was last entered."""
-
-    def __init__(
-        self, message: str, node: int | None = None, refusals: Sequence[Refusal] = ()
-    ) -> None:
-        super().__init__(message)
-        self.node, self.refusals = node, tuple(refusals)
 
 
 class Backend(ABC):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
-from trt_bisect.backends.stopwatch import Stopwatch
+from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.tensors import Tensors
 
 

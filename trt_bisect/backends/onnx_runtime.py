@@ -17,9 +17,9 @@ from trt_bisect.backends.base import (
     RuntimeFailure,
     working_in,
 )
-from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.tensors import Tensors
 
 _CUDA = "CUDAExecutionProvider"

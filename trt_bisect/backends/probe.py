@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trt_bisect.backends import cuda
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job
 from trt_bisect.errors import BisectError
+from trt_bisect.portable import cuda
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,28 @@
-"""TensorRT 8.5 to 11 and TensorRT-RTX, as a backend."""
+"""TensorRT 7.1 to 11 and TensorRT-RTX, as a backend."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
 from trt_bisect import machine
 from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
+from trt_bisect.backends.trt_client import Client
 from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.calibration import Calibration
-
-if TYPE_CHECKING:
-    from trt_bisect.backends.trt_library import Library
+from trt_bisect.loading.files import opened
+from trt_bisect.portable.library import Library
 
 _CORES_FOR_TWO = 4
 # A worker serves one backend, and TensorRT keeps one logger for the life of the process.
-_library: "Library"
+_client: Client
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -72,14 +75,15 @@ class TensorRT(Settings, Backend):
             trt_plugins.refuse_local(model, lambda: started().plugins)
 
     def _start(self, worker: int) -> Capabilities:
-        from trt_bisect.backends.trt_library import Library
-
-        global _library
-        _library = Library(self, worker)
-        return _library.capabilities()
+        global _client
+        if self.engine:
+            with opened(Path(self.engine), "engine"):
+                pass  # It may be a Git LFS pointer.
+        _client = Client(Library(), self, worker, partial(print, file=sys.stderr))
+        return _client.capabilities
 
     def _build(self, job: Job, enter: EnterPhase) -> Run | None:
-        return _library.build(self, job, enter)
+        return _client.build(self, job, enter)
 
 
 def from_settings(settings: Mapping[str, Any]) -> TensorRT:

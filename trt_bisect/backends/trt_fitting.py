@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from trt_bisect.backends.trt_network import matching
 from trt_bisect.backends.trt_settings import Formats, Settings
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, types, walk
 from trt_bisect.loading.calibration import Calibration, read_cache
 from trt_bisect.loading.case import Case, load_case
 from trt_bisect.loading.files import read_file
+from trt_bisect.portable.network import matching
 from trt_bisect.tensors import Tensors, is_float
 
 _Settings = TypeVar("_Settings", bound=Settings)

@@ -5,13 +5,15 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from trt_bisect.backends.trt_layouts import LAYOUTS, PLAIN_LAYOUTS
-from trt_bisect.backends.trt_network import layout_name
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.calibration import Calibration
+from trt_bisect.portable.layouts import LAYOUTS, PLAIN_LAYOUTS
+from trt_bisect.portable.network import layout_name
+from trt_bisect.portable.options import Options
+from trt_bisect.portable.plugins import plugin_name
 
 logger = logging.getLogger(__name__)
 
@@ -140,14 +142,46 @@ class Settings:
         ]
 
 
+def as_options(settings: Settings) -> dict[str, Any]:
+    """The fields of `Options`."""
+    plain = {name: getattr(settings, name) for name in Options._fields if name != "given"}
+    return plain | {
+        "workspace": None if settings.workspace is None else workspace_bytes(settings.workspace),
+        "plugins": [x if callable(x) else os.fspath(x) for x in settings.plugins],
+        "engine": settings.engine and os.fspath(settings.engine),
+        "given": only_if_given(settings),
+    }
+
+
+def only_if_given(options: Settings) -> dict[str, Any]:
+    scales = options._scales
+    given: dict[str, Any] = {
+        "precision_constraints": options.precision_constraints,
+        "layer_precisions": dict(options.layer_precisions or {}),
+        "layer_output_types": dict(options.layer_output_types or {}),
+        "io_formats": options._formats(),
+        "sparsity": bool(options.sparsity),
+        "gpu_fallback": bool(options.gpu_fallback),
+        "dummy_ranges": scales == "dummy",
+    }
+    given = {key: value for key, value in given.items() if value}
+    if isinstance(scales, Calibration):
+        given |= {"calibrator": scales.header, "scales": dict(scales.scales)}
+    return given if options.dla_core is None else given | {"dla_core": options.dla_core}
+
+
+def arithmetic(options: Settings) -> Arithmetic:
+    """TF32 is allowed even with its flag cleared: TensorRT-RTX uses it regardless."""
+    ends = {text.partition(":")[0] for text in options._formats().values()}
+    bf16 = options.bf16 or "bf16" in ends
+    if options.fp16 or "fp16" in ends:
+        return "fp16+bf16" if bf16 else "fp16"
+    return "bf16" if bf16 else "tf32"
+
+
 def _check_word(role: str, word: str, known: Sequence[str]) -> None:
     if word not in known:
         raise BisectError(f"The {role} {word!r} is not supported. Use one of {', '.join(known)}.")
-
-
-def plugin_name(plugin: str | os.PathLike[str] | Callable[[], object]) -> str:
-    """With no folder."""
-    return getattr(plugin, "__name__", "function") if callable(plugin) else Path(plugin).name
 
 
 def workspace_bytes(size: float | str) -> int:

@@ -76,7 +76,7 @@ def bug_report(
         "**Model link**: `model.onnx`, in the attached folder with its inputs.",
         "## Steps To Reproduce",
         *(() if is_tensorrt else [_NOT_TENSORRT.format(_plain(record.target))]),
-        "**Commands or scripts**: `python3 reproduce.py` needs only TensorRT, cuda-python and "
+        "**Commands or scripts**: `python3 reproduce.py` needs only TensorRT and "
         "NumPy, and exits with an error if TensorRT has the fault. `trtexec.sh` builds the same "
         "engine, and `polygraphy.sh` is:",
         _block([command.rstrip()], "sh"),

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from trt_bisect.backends.trt_layouts import packed, quantised
-from trt_bisect.backends.trt_network import io_scales, layout_name
 from trt_bisect.judge.difference import distance
+from trt_bisect.portable.layouts import packed, quantised
+from trt_bisect.portable.network import io_scales, layout_name
 from trt_bisect.report import polygraphy_files
 from trt_bisect.report.record import Record
 from trt_bisect.report.settings import LONG_TYPES, names_in, pairs, polygraphy_flags, trtexec_flags

@@ -5,9 +5,9 @@ from typing import Any
 
 from onnx import ModelProto, ValueInfoProto
 
-from trt_bisect.backends.trt_network import layout_name, matching
 from trt_bisect.graph import Graph, types
 from trt_bisect.loading.calibration import tensor_names
+from trt_bisect.portable.network import layout_name, matching
 
 CACHE_FILE = "calibration.cache"
 _PRECISIONS = ("fp16", "bf16", "int8")

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from onnx import NodeProto, TensorProto, helper
 
-from trt_bisect.backends.base import NOTICE
 from trt_bisect.backends.kernels import Kernel
 from trt_bisect.graph import external
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
+from trt_bisect.portable.engine import NOTICE
 from trt_bisect.report import reasons
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result

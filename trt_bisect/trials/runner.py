@@ -17,9 +17,9 @@ from onnx import ModelProto
 
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
-from trt_bisect.backends.stopwatch import Timed
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
+from trt_bisect.portable.stopwatch import Timed
 from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.budget import Budget, MachineFault
 from trt_bisect.trials.cache import Cache

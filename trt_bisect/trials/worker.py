@@ -19,8 +19,8 @@ from functools import partial
 from typing import Any
 
 from trt_bisect.backends.base import ONCE, Backend, Job, RuntimeFailure, working_in
-from trt_bisect.backends.stopwatch import Stopwatch
 from trt_bisect.errors import BisectError
+from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.trials import messages, reruns
 
 _PR_SET_PDEATHSIG = 1

@@ -6,7 +6,7 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import normal, parse, text
-from trt_bisect.backends import trt_options
+from trt_bisect.backends import trt_settings
 from trt_bisect.judge.error_bound.noise import NoisyModel
 
 HALF = np.float16
@@ -165,7 +165,7 @@ def test_a_gemm_may_overflow_before_it_scales():
 
 
 def test_overflow_is_seen_with_both_the_fp16_and_the_bf16_flag():
-    both = trt_options.arithmetic(tb.TensorRT(fp16=True, bf16=True))
+    both = trt_settings.arithmetic(tb.TensorRT(fp16=True, bf16=True))
     model = parse("(float[4] x) => (float[4] y) { s = Mul(x, x) y = Sqrt(s) }")
     x = np.float32([1, 2, 300, 4])
     report = tb.bisect(model, x, target=targets.Compiled(targets.fp16, precision=both))

@@ -1,21 +1,29 @@
 """Build and run one ONNX file on TensorRT. This text is put into each script that is saved."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
 import importlib.util
 import runpy
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import (
+    Any,
+    Dict,
+    List,
+    NoReturn,
+    Optional,
+    Set,
+    Tuple,
+)
 
 import numpy as np
 
-from trt_bisect.backends.trt_layouts import packed, packed_shape, quantised, unpacked
-from trt_bisect.backends.trt_network import io_scales, set_precisions, set_ranges
+from trt_bisect.portable.driver import call_driver
+from trt_bisect.portable.layouts import packed, packed_shape, quantised, unpacked
+from trt_bisect.portable.network import io_scales, set_precisions, set_ranges
+from trt_bisect.portable.releases import build_plan, constraint_flag, load_plan, set_workspace
 
 FLAGS = ("fp16", "bf16", "int8")
-PYTHON_PLUGINS: list[object] = []  # The registry does not keep their creators alive.
+PYTHON_PLUGINS: List[object] = []  # The registry does not keep their creators alive.
 DTYPES = {"FLOAT": "f4", "HALF": "f2", "BF16": "u2", "INT32": "i4", "INT64": "i8"}
 DTYPES.update({"INT8": "i1", "UINT8": "u1", "BOOL": "?"})
 
@@ -28,11 +36,11 @@ def fail(step: str, message: object) -> NoReturn:
     raise StepFailed(step, message)
 
 
-def installed(product: str) -> str | None:
+def installed(product: str) -> Optional[str]:
     return next(filter(importlib.util.find_spec, (product, "tensorrt", "tensorrt_rtx")), None)
 
 
-def start(trt: Any, plugins: list[str]) -> Any:
+def start(trt: Any, plugins: List[str]) -> Any:
     """Gives the logger."""
     logger = trt.Logger(trt.Logger.WARNING)
     if hasattr(trt, "init_libnvinfer_plugins"):
@@ -45,20 +53,14 @@ def start(trt: Any, plugins: list[str]) -> Any:
     return logger
 
 
-def cuda(function: str, *arguments: Any) -> Any:
-    status, *results = getattr(importlib.import_module("cuda.bindings.driver"), function)(
-        *arguments
-    )
-    if int(status):
-        raise RuntimeError(f"{function} failed with {status.name}")
-    return results[0] if results else None
-
-
 def has_gpu() -> bool:
     try:
-        cuda("cuInit", 0)
-        cuda("cuCtxSetCurrent", cuda("cuDevicePrimaryCtxRetain", cuda("cuDeviceGet", 0)))
-    except (ImportError, OSError, RuntimeError) as error:
+        call_driver("cuInit", 0)
+        call_driver(
+            "cuCtxSetCurrent",
+            call_driver("cuDevicePrimaryCtxRetain", call_driver("cuDeviceGet", 0)),
+        )
+    except (OSError, RuntimeError) as error:
         print(f"No GPU can be used: {error}")
         return False
     return True
@@ -69,19 +71,19 @@ def has_flag(trt: Any, name: str) -> bool:
     return trt.__name__ == "tensorrt" and hasattr(trt.BuilderFlag, name.upper())
 
 
-def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
+def configure(trt: Any, network: Any, config: Any, settings: Dict[str, Any]) -> None:
     for name in FLAGS:
         if settings[name] and has_flag(trt, name):
             config.set_flag(getattr(trt.BuilderFlag, name.upper()))
-    if not settings["tf32"]:
+    if not settings["tf32"] and hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)
     if settings.get("strict_nans") and hasattr(trt.BuilderFlag, "STRICT_NANS"):
         config.set_flag(trt.BuilderFlag.STRICT_NANS)
-    if settings["workspace"] is not None:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace"])
+    set_workspace(trt, config, settings["workspace"])
     if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
         config.builder_optimization_level = settings["optimization_level"]
-    if (wanted := settings["tactic_sources"]) is not None:
+    wanted = settings["tactic_sources"]
+    if wanted is not None and hasattr(trt, "TacticSource"):
         sources = trt.TacticSource.__members__.items()
         config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
     if has_flag(trt, "fp16") or not any(settings[name] for name in FLAGS):
@@ -95,14 +97,14 @@ def configure(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> 
             layer.precision = trt.float32
             layer.set_output_type(0, trt.float32)
             if not settings.get("precision_constraints"):
-                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+                config.set_flag(constraint_flag(trt, "obey"))
     if has_flag(trt, "int8"):
         set_ranges(trt, network, config, settings)
     if settings["has_hook"]:
         print("The original build also had settings made by code. Add them to configure().")
 
 
-def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[str, Any]) -> Any:
+def build(trt: Any, logger: Any, file: Path, case: Dict[str, Any], inputs: Dict[str, Any]) -> Any:
     """`case` has the settings and the profiles."""
     flags, wanted = trt.NetworkDefinitionCreationFlag.__members__, []
     is_legacy = trt.__name__ == "tensorrt" and int(trt.__version__.split(".")[0]) < 10
@@ -113,7 +115,9 @@ def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[
     builder = trt.Builder(logger)
     network = builder.create_network(sum(1 << int(flags[name]) for name in wanted))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse(file.read_bytes(), str(file)):
+    # For external weights. TensorRT 7.1 takes no path.
+    where = [] if is_legacy and trt.__version__.startswith("7.1") else [str(file)]
+    if not parser.parse(file.read_bytes(), *where):
         fail("parse", parser.get_error(0) if parser.num_errors else "see the log")
     config = builder.create_builder_config()
     configure(trt, network, config, case["settings"])
@@ -133,41 +137,45 @@ def build(trt: Any, logger: Any, file: Path, case: dict[str, Any], inputs: dict[
         # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
         if is_needed or (is_legacy and any(x and "-1" in str(x.shape) for x in results)):
             config.add_optimization_profile(profile)
-    return builder.build_serialized_network(network, config) or fail("build", "see the log")
+    return build_plan(builder, network, config) or fail("build", "see the log")
 
 
-def load(trt: Any, logger: Any, plan: Any, settings: dict[str, Any]) -> tuple[Any, Any]:
+def load(trt: Any, logger: Any, plan: Any, settings: Dict[str, Any]) -> Tuple[Any, Any]:
     """The engine, and the runtime, which must outlive it."""
     runtime = trt.Runtime(logger)
     if settings.get("dla_core") is not None:
         runtime.DLA_core = settings["dla_core"]
-    return runtime.deserialize_cuda_engine(plan) or fail("run", "the engine does not load"), runtime
+    return load_plan(runtime, plan) or fail("run", "the engine does not load"), runtime
 
 
 class Context:
-    def __init__(self, engine: Any, settings: dict[str, Any], profile: int = 0) -> None:
+    def __init__(self, engine: Any, settings: Dict[str, Any], profile: int = 0) -> None:
         self.scales = io_scales(settings)
-        self.own, self.stream = engine.create_execution_context(), int(cuda("cuStreamCreate", 0))
+        self.own, self.stream = (
+            engine.create_execution_context(),
+            int(call_driver("cuStreamCreate", 0)),
+        )
         if self.own is None:
             fail("run", "no execution context can be made")
         if profile:
             self.own.set_optimization_profile_async(profile, self.stream)
         # After a run, TensorRT 8 gives such an output's last shape in place of -1.
-        self.sized_by_data: set[str] = set()
+        self.sized_by_data: Set[str] = set()
 
 
-def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[str, Any]:
+def run(trt: Any, engine: Any, state: Context, inputs: Dict[str, Any]) -> Dict[str, Any]:
     context, stream = state.own, state.stream
-    addresses: dict[str, int] = {}
-    shapes: dict[str, Any] = {}
-    on_device: list[int] = []
+    addresses: Dict[str, int] = {}
+    shapes: Dict[str, Any] = {}
+    on_device: List[int] = []
 
     def allocate(size: int) -> int:
-        on_device.append(address := int(cuda("cuMemAlloc", size + 2**16)))
-        cuda("cuMemsetD8", address, 0xFF, size + 2**16)  # NaN, to show what is never written.
+        address = int(call_driver("cuMemAlloc", size + 2**16))
+        on_device.append(address)
+        call_driver("cuMemsetD8", address, 0xFF, size + 2**16)  # NaN shows what is never written.
         return address
 
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+    class Allocator(getattr(trt, "IOutputAllocator", object)):  # type: ignore[misc]
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
             addresses[name] = allocate(size)
             return addresses[name]
@@ -188,11 +196,10 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
         or engine.get_tensor_location(name) == trt.TensorLocation.HOST
     }
 
-    def bind(name: str, size: int) -> None:
+    def reserve(name: str, size: int) -> None:
         addresses[name] = (
-            int(cuda("cuMemAllocHost", size + 1)) if name in on_host else allocate(size)
+            int(call_driver("cuMemAllocHost", size + 1)) if name in on_host else allocate(size)
         )
-        context.set_tensor_address(name, addresses[name])
 
     def buffer(name: str) -> Any:
         dtype = DTYPES[kinds[name]]
@@ -202,7 +209,7 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
         if name in on_host:
             ctypes.memmove(target, source, size)
         elif size:
-            cuda(f"cuMemcpy{direction}", target, source, size)
+            call_driver(f"cuMemcpy{direction}", target, source, size)
 
     for name in sorted(names, key=lambda each: each not in inputs):
         if name in inputs:
@@ -214,18 +221,20 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
             ):
                 fail("run", f"{name!a} has the shape {array.shape}, and the engine takes {wanted}")
             array = packed(np.array(array, DTYPES[kinds[name]]), layouts[name])
-            bind(name, array.nbytes)
+            reserve(name, array.nbytes)
             copy(name, "HtoD", addresses[name], array.ctypes.data, array.nbytes)
-        elif -1 in (shape := tuple(context.get_tensor_shape(name))) or name in state.sized_by_data:
+        elif -1 in tuple(context.get_tensor_shape(name)) or name in state.sized_by_data:
             state.sized_by_data.add(name)
             context.set_output_allocator(name, allocator)
+            continue
         else:
-            shapes[name] = shape
-            bind(name, buffer(name).nbytes)
-    cuda("cuCtxSynchronize")
+            shapes[name] = tuple(context.get_tensor_shape(name))
+            reserve(name, buffer(name).nbytes)
+        context.set_tensor_address(name, addresses[name])
+    call_driver("cuCtxSynchronize")
     if not context.execute_async_v3(stream):
         fail("run", "see the log")
-    cuda("cuStreamSynchronize", stream)
+    call_driver("cuStreamSynchronize", stream)
     outputs = {}
     for name, shape in shapes.items():
         array = buffer(name)
@@ -234,7 +243,7 @@ def run(trt: Any, engine: Any, state: Context, inputs: dict[str, Any]) -> dict[s
         array = array * np.float32(scales[name]) if name in scales else array
         outputs[name] = (array.astype("u4") << 16).view("f4") if kinds[name] == "BF16" else array
     for address in on_device:
-        cuda("cuMemFree", address)
+        call_driver("cuMemFree", address)
     for name in on_host.intersection(addresses):
-        cuda("cuMemFreeHost", addresses[name])
+        call_driver("cuMemFreeHost", addresses[name])
     return outputs

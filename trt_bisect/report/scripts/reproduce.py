@@ -1,18 +1,21 @@
 #!/usr/bin/env python3
 """Build and run model.onnx from this folder on TensorRT, and compare with the expected outputs.
 
-Needs only TensorRT (or TensorRT-RTX), cuda-python and NumPy. Give plugin files as arguments.
+Needs only Python 3.6, TensorRT (or TensorRT-RTX) and NumPy. Give plugin files as arguments.
 Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
 """
-
-from __future__ import annotations
 
 import faulthandler
 import importlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import (
+    Any,
+    Dict,
+    List,
+    Optional,
+)
 
 import numpy as np
 
@@ -33,14 +36,15 @@ HERE = Path(__file__).resolve().parent
 RUNS = 5  # Some faults come and go.
 
 
-def mismatch(expected: Any, actual: Any, allowed: Any) -> str | None:
+def mismatch(expected: Any, actual: Any, allowed: Any) -> Optional[str]:
     if actual.shape != expected.shape:
         return f"has the shape {actual.shape}, not {expected.shape}"
     want, got = expected.astype("f8"), actual.astype("f8")
     with np.errstate(invalid="ignore"):
-        error = np.nan_to_num(np.abs(got - want), nan=np.inf, posinf=np.inf)
+        error = np.where(np.isnan(got - want), np.inf, np.abs(got - want))
     error = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, error)
-    if not (wrong := error > allowed).any():
+    wrong = error > allowed
+    if not wrong.any():
         return None
     at = tuple(map(int, np.unravel_index(np.where(wrong, error, -1).argmax(), error.shape)))
     return (
@@ -48,18 +52,19 @@ def mismatch(expected: Any, actual: Any, allowed: Any) -> str | None:
     )
 
 
-def passed(how: str, lacking: list[str]) -> int:
+def passed(how: str, lacking: List[str]) -> int:
     print(how)
     if lacking:
         print(f"Cannot tell: the fault was found with the {lacking[0]} flag, which this lacks.")
     return 3 if lacking else 0
 
 
-def check(case: dict[str, Any]) -> int:
+def check(case: Dict[str, Any]) -> int:
     inputs, expected, allowance = (
         dict(np.load(HERE / f"{role}.npz")) for role in ("inputs", "expected", "allowance")
     )
-    if not (product := installed(case["settings"]["product"])):
+    product = installed(case["settings"]["product"])
+    if not product:
         print("Install tensorrt or tensorrt-rtx.")
         return 3
     trt, gpu = importlib.import_module(product), has_gpu()
@@ -82,7 +87,8 @@ def check(case: dict[str, Any]) -> int:
             trt, engine, Context(engine, case["settings"], case["active_profile"]), inputs
         )
         for name in allowance:
-            if found := mismatch(expected[name], outputs[name], allowance[name]):
+            found = mismatch(expected[name], outputs[name], allowance[name])
+            if found:
                 print(f"FAULT: {name!a} {found}")
                 return 1
     checked = f"{len(allowance)} of {len(outputs)} outputs"

@@ -6,20 +6,21 @@
     from run import Model
     outputs = Model()({"x": x})
 
-Needs only NumPy, ONNX Runtime, TensorRT (or TensorRT-RTX) and cuda-python. Each engine is built
+Needs only NumPy, ONNX Runtime and TensorRT (or TensorRT-RTX), on Python 3.6. Each engine is built
 on the first call. It is built again, with a wider profile, if a shape falls outside its profile.
 """
-
-from __future__ import annotations
 
 import argparse
 import importlib
 import json
 import sys
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import (
+    Any,
+    Dict,
+    Sequence,
+)
 
 import numpy as np
 
@@ -38,25 +39,25 @@ HERE = Path(__file__).resolve().parent
 
 
 class OnOnnxRuntime:
-    def __init__(self, part: dict[str, Any]) -> None:
+    def __init__(self, part: Dict[str, Any]) -> None:
         runtime = importlib.import_module("onnxruntime")
         options = runtime.SessionOptions()  # As it was checked.
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         file, self.names = str(HERE / part["file"]), list(part["outputs"])
         self.session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
-    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.names, self.session.run(self.names, inputs)))  # noqa: B905
+    def __call__(self, inputs: Dict[str, Any]) -> Dict[str, Any]:
+        return dict(zip(self.names, self.session.run(self.names, inputs)))
 
 
 class OnTensorRT:
-    def __init__(self, part: dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
+    def __init__(self, part: Dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
         self.file, self.trt, self.logger = HERE / part["file"], trt, logger
         self.settings, self.profile = settings, part["profile"]
         self.engine = None
         self.by_value = part["by_value"]  # The inputs whose values set a shape.
 
-    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, inputs: Dict[str, Any]) -> Dict[str, Any]:
         if self.engine is None or self.widened(inputs) != self.profile:
             try:
                 self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
@@ -64,7 +65,7 @@ class OnTensorRT:
                 self.load(self.widened(inputs), inputs)
         return run(self.trt, self.engine, self.context, inputs)
 
-    def load(self, profile: dict[str, Any], inputs: dict[str, Any]) -> None:
+    def load(self, profile: Dict[str, Any], inputs: Dict[str, Any]) -> None:
         case = {"settings": self.settings, "profiles": [profile]}
         plan = build(self.trt, self.logger, self.file, case, inputs)
         engine, runtime = load(self.trt, self.logger, plan, self.settings)
@@ -74,7 +75,7 @@ class OnTensorRT:
         self.by_value = [n for n in inputs if n in self.by_value or engine.is_shape_inference_io(n)]
         self.profile = self.widened(inputs)
 
-    def widened(self, inputs: dict[str, Any], room: int = 1) -> dict[str, Any]:
+    def widened(self, inputs: Dict[str, Any], room: int = 1) -> Dict[str, Any]:
         """The profile, with each bound that these inputs pass moved `room` times as far."""
         profile = {}
         for name in dict.fromkeys([*self.profile, *self.by_value]):
@@ -92,7 +93,8 @@ class Model:
         self.manifest = json.loads((HERE / "fallback.json").read_text(encoding="utf-8"))
         settings = None if only_onnxruntime else self.manifest["settings"]
         if settings:
-            if not (product := installed(settings["product"])) or not has_gpu():
+            product = installed(settings["product"])
+            if not product or not has_gpu():
                 sys.exit("This needs TensorRT and a GPU. Without them, add --only-onnxruntime.")
             trt = importlib.import_module(product)
             logger = start(trt, list(plugins))
@@ -103,15 +105,16 @@ class Model:
             for part in self.manifest["parts"]
         ]
 
-    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, inputs: Dict[str, Any]) -> Dict[str, Any]:
         values = typed(inputs, self.manifest["inputs"])
         for number, part in enumerate(self.manifest["parts"]):
             values.update(self.parts[number](typed(values, part["inputs"])))
         return typed(values, self.manifest["outputs"])
 
 
-def typed(values: dict[str, Any], dtypes: dict[str, str]) -> dict[str, Any]:
-    if lacking := [name for name in dtypes if name not in values]:
+def typed(values: Dict[str, Any], dtypes: Dict[str, str]) -> Dict[str, Any]:
+    lacking = [name for name in dtypes if name not in values]
+    if lacking:
         raise ValueError(f"There is no array for {lacking!a}. Give one for each input, by name.")
     return {name: np.asarray(values[name], dtype) for name, dtype in dtypes.items()}
 

@@ -3,17 +3,21 @@
 `settings` are those of reproducer.json. They go by name, so they fit any subgraph.
 """
 
-from __future__ import annotations
-
 import re
-from typing import Any
+from typing import (
+    Any,
+    Dict,
+    Optional,
+)
+
+from trt_bisect.portable.releases import constraint_flag, name_of
 
 TYPE_NAMES = {"fp32": "FLOAT", "fp16": "HALF"}
 # What trtexec gives a layer's input, and its output, for lack of a calibration.
 DUMMY_RANGES = 2.0, 4.0
 
 
-def set_precisions(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
+def set_precisions(trt: Any, network: Any, config: Any, settings: Dict[str, Any]) -> None:
     ends = [network.get_input(n) for n in range(network.num_inputs)]
     ends += [network.get_output(n) for n in range(network.num_outputs)]
     formats = settings.get("io_formats", {})
@@ -24,26 +28,26 @@ def set_precisions(trt: Any, network: Any, config: Any, settings: dict[str, Any]
         bits = (1 << int(getattr(trt.TensorFormat, layout_name(x))) for x in layouts.split("+"))
         tensor.allowed_formats = sum(set(bits))
     if settings.get("precision_constraints"):
-        constraints = settings["precision_constraints"].upper()
-        config.set_flag(getattr(trt.BuilderFlag, constraints + "_PRECISION_CONSTRAINTS"))
+        config.set_flag(constraint_flag(trt, settings["precision_constraints"]))
         for layer in network:
             set_layer_types(trt, layer, settings)
     if settings.get("sparsity"):
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
     if settings.get("dla_core") is not None:
         config.default_device_type, config.DLA_core = trt.DeviceType.DLA, settings["dla_core"]
-        if not settings.get("precision_constraints") and not settings["fp32_nodes"]:
+        is_recent = hasattr(trt.BuilderFlag, "DIRECT_IO")  # From 8.2, with the next flag.
+        if is_recent and not settings.get("precision_constraints") and not settings["fp32_nodes"]:
             config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
         if settings.get("gpu_fallback"):
             config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
-        elif all(each.name in formats for each in ends):  # A cut's own ends need reformatting.
-            config.set_flag(trt.BuilderFlag.DIRECT_IO)
+        elif is_recent and all(each.name in formats for each in ends):
+            config.set_flag(trt.BuilderFlag.DIRECT_IO)  # A cut's own ends need reformatting.
 
 
-def set_layer_types(trt: Any, layer: Any, settings: dict[str, Any]) -> None:
+def set_layer_types(trt: Any, layer: Any, settings: Dict[str, Any]) -> None:
     results = [layer.get_output(slot) for slot in range(layer.num_outputs)]
     first = layer.get_input(0) if layer.num_inputs else None
-    is_whole = any(x is None or x.dtype.name in ("INT32", "INT64", "BOOL") for x in results)
+    is_whole = any(x is None or name_of(x.dtype) in ("INT32", "INT64", "BOOL") for x in results)
     # A wildcard passes over indices, masks and shape arithmetic.
     exactly = is_whole or (first is not None and first.is_shape_tensor)
     precision = matching(settings.get("layer_precisions", {}), layer.name, exactly)
@@ -51,21 +55,21 @@ def set_layer_types(trt: Any, layer: Any, settings: dict[str, Any]) -> None:
         layer.precision = data_type(trt, precision)
     kinds = matching(settings.get("layer_output_types", {}), layer.name, exactly)
     if kinds:
-        for slot, kind in zip(range(len(results)), kinds.split("+") * len(results)):  # noqa: B905
+        for slot, kind in zip(range(len(results)), kinds.split("+") * len(results)):
             layer.set_output_type(slot, data_type(trt, kind))
 
 
-def set_ranges(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
+def set_ranges(trt: Any, network: Any, config: Any, settings: Dict[str, Any]) -> None:
     """INT8 with no scale at all does not build, so a subgraph that has none loses the flag."""
     if not settings["int8"] or not hasattr(config, "int8_calibrator") or config.int8_calibrator:
         return
-    if any(layer.type.name in ("QUANTIZE", "DEQUANTIZE") for layer in network):
+    if any(name_of(layer.type) in ("QUANTIZE", "DEQUANTIZE") for layer in network):
         return
     scales, tensors = settings.get("scales", {}), []
     for layer in network:
         usual_in, usual_out = DUMMY_RANGES
-        inputs = usual_out if layer.type.name == "CONCATENATION" else usual_in
-        outputs = usual_in if layer.type.name == "POOLING" else usual_out
+        inputs = usual_out if name_of(layer.type) == "CONCATENATION" else usual_in
+        outputs = usual_in if name_of(layer.type) == "POOLING" else usual_out
         tensors += [(layer.get_input(slot), inputs) for slot in range(layer.num_inputs)]
         tensors += [(layer.get_output(slot), outputs) for slot in range(layer.num_outputs)]
     tensors = [(tensor, dummy) for tensor, dummy in tensors if tensor is not None]
@@ -84,7 +88,7 @@ def set_ranges(trt: Any, network: Any, config: Any, settings: dict[str, Any]) ->
                     layer.reset_output_type(slot)
 
 
-def matching(patterns: dict[str, str], name: str, exactly: bool = False) -> str | None:
+def matching(patterns: Dict[str, str], name: str, exactly: bool = False) -> Optional[str]:
     """The name itself, or else the longest pattern that fits it."""
     if name in patterns or exactly:
         return patterns.get(name)
@@ -92,7 +96,7 @@ def matching(patterns: dict[str, str], name: str, exactly: bool = False) -> str 
     return patterns.get(max(fitting, key=len, default=name))
 
 
-def io_scales(settings: dict[str, Any]) -> dict[str, float]:
+def io_scales(settings: Dict[str, Any]) -> Dict[str, float]:
     """For the floats that enter or leave the engine as INT8."""
     names = (n for n, x in settings.get("io_formats", {}).items() if x.startswith("int8"))
     dummies = dict.fromkeys(names if settings.get("dummy_ranges") else (), DUMMY_RANGES[0] / 127)

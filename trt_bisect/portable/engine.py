@@ -2,24 +2,35 @@
 
 import ctypes
 import functools
-import math
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Mapping,
+    Sequence,
+    Set,
+    Tuple,
+)
 
 import numpy as np
 
-from trt_bisect.backends import trt_layouts
-from trt_bisect.backends.base import NOTICE, RuntimeFailure
-from trt_bisect.backends.cuda import Stream, unwritten
-from trt_bisect.backends.stopwatch import Stopwatch
-from trt_bisect.errors import BisectError
-from trt_bisect.tensors import BFLOAT16, Array, DType, Shape, Tensors, cast, is_float
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.portable import layouts, releases
+from trt_bisect.portable.cuda import Stream, unwritten
+from trt_bisect.portable.stopwatch import Stopwatch
 
-_DTYPES: dict[str, Any] = {
+Arrays = Dict[str, Any]
+Shape = Tuple[int, ...]
+
+# Starts a line of the log that the report should repeat.
+NOTICE = "[trt_bisect] "
+# NumPy has no BF16, and TensorRT no UINT16.
+BF16_BITS = np.uint16
+_DTYPES: Dict[str, Any] = {
     "FLOAT": np.float32,
     "HALF": np.float16,
-    "BF16": BFLOAT16,
+    "BF16": BF16_BITS,
     "INT8": np.int8,
     "UINT8": np.uint8,
     "INT32": np.int32,
@@ -41,27 +52,30 @@ class Engine:
         self._trt, self._failure, self._scales = trt, failure, scales
         self._context: Any = None  # First, so that it is released before the engine and runtime.
         self._engine: Any = None
-        self._data_dependent: set[str] = set()
-        self._unfused: Tensors = {}
+        self._data_dependent: Set[str] = set()
+        self._unfused: Arrays = {}
         self._runtime = runtime
-        self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
+        self._engine = engine = releases.load_plan(runtime, plan)
         if engine is None:
             raise failure("the engine could not be loaded")
         self._context = engine.create_execution_context()
         if self._context is None:
             raise failure("no execution context could be made")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        self.inputs = [n for n in names if engine.get_tensor_mode(n).name == "INPUT"]
         self.outputs = [name for name in names if name not in self.inputs]
         self._layouts = {name: engine.get_tensor_format(name).name for name in names}
         for name, layout in self._layouts.items():
-            if layout not in (*trt_layouts.LAYOUTS, *trt_layouts.PLAIN_LAYOUTS):
+            if layout not in (*layouts.LAYOUTS, *layouts.PLAIN_LAYOUTS):
                 raise BisectError(
                     f"The engine's tensor '{name}' has the format {layout}, which is not "
                     "supported. Build it with linear inputs and outputs."
                 )
 
-    def profile_for(self, sample: Tensors) -> int:
+    def kinds(self, names: Sequence[str]) -> Dict[str, str]:
+        return {name: self._engine.get_tensor_dtype(name).name for name in names}
+
+    def profile_for(self, sample: Arrays) -> int:
         """The first of the engine's own profiles that admits the sample."""
         for index in range(self._engine.num_optimization_profiles):
             if all(self._admits(index, name, sample[name].shape) for name in self.inputs):
@@ -70,6 +84,8 @@ class Engine:
 
     def inspect(self) -> str:
         """Its layers, as JSON."""
+        if not hasattr(self._engine, "create_engine_inspector"):
+            return ""
         inspector = self._engine.create_engine_inspector()
         return str(inspector.get_engine_information(self._trt.LayerInformationFormat.JSON))
 
@@ -80,7 +96,7 @@ class Engine:
         self._context.set_debug_listener(listener)
         self._context.unfused_tensors_debug_state = True
 
-    def run(self, sample: Tensors, profile: int, timed: Stopwatch) -> Tensors:
+    def run(self, sample: Arrays, profile: int, timed: Stopwatch) -> Arrays:
         context = self._context
         with Stream() as stream:
             if profile != context.active_optimization_profile:
@@ -90,9 +106,9 @@ class Engine:
             readers = {name: self._bind_output(name, stream) for name in self.outputs}
             timed(lambda: self._execute(stream))
             inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
-            return inner | {name: self._dequantised(name, read()) for name, read in readers.items()}
+            return {**inner, **{n: self._dequantised(n, read()) for n, read in readers.items()}}
 
-    def _dequantised(self, name: str, array: Array) -> Array:
+    def _dequantised(self, name: str, array: Any) -> Any:
         is_scaled = array.dtype == np.int8 and name in self._scales
         return np.asarray(array * np.float32(self._scales[name])) if is_scaled else array
 
@@ -101,23 +117,26 @@ class Engine:
             raise self._failure("the engine could not be enqueued")
         stream.synchronize()
 
-    def _bind_input(self, name: str, array: Array, stream: Stream) -> None:
-        if self._dtype(name) == np.int8 and is_float(array.dtype) and name in self._scales:
-            array = trt_layouts.quantised(array, self._scales[name])
+    def _bind_input(self, name: str, array: Any, stream: Stream) -> None:
+        if self._dtype(name) == np.int8 and array.dtype.kind == "f" and name in self._scales:
+            array = layouts.quantised(array, self._scales[name])
         dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
         if dynamic and not self._context.set_input_shape(name, array.shape):
             raise self._failure(f"the shape of '{name}' was refused")
-        array = trt_layouts.packed(cast(array, self._dtype(name)), self._layouts[name])
+        with np.errstate(all="ignore"):  # Overflow gives inf, as on the hardware.
+            array = layouts.packed(array.astype(self._dtype(name), copy=False), self._layouts[name])
         address = stream.share(array).ctypes.data if self._on_host(name) else stream.upload(array)
         self._context.set_tensor_address(name, address)
 
-    def _bind_output(self, name: str, stream: Stream) -> Callable[[], Array]:
+    def _bind_output(self, name: str, stream: Stream) -> Callable[[], Any]:
         """Give the output memory, and return the function that reads it after the run."""
         dtype = self._dtype(name)
         try:
             shape = tuple(self._context.get_tensor_shape(name))
         except ValueError:  # An invalid Dims has a negative length.
             raise self._failure(f"the shape of '{name}' could not be computed") from None
+        if -1 in shape and not hasattr(self._context, "set_output_allocator"):
+            raise self._failure(f"the shape of '{name}' could not be computed")
         # After one run, TensorRT 8 answers with that run's shape in place of -1.
         if -1 in shape or name in self._data_dependent:
             self._data_dependent.add(name)
@@ -127,19 +146,19 @@ class Engine:
         if self._on_host(name):
             array = stream.share(np.zeros(shape, dtype))
             self._context.set_tensor_address(name, array.ctypes.data)
-            return array.copy
-        held = trt_layouts.packed_shape(shape, dtype, layout := self._layouts[name])
-        size = math.prod(held) * dtype.itemsize
+            return lambda: array.copy()
+        layout = self._layouts[name]
+        held = layouts.packed_shape(shape, dtype, layout)
+        size = int(np.prod(held, dtype=np.int64)) * dtype.itemsize
         address = stream.allocate(size)
         self._context.set_tensor_address(name, address)
 
-        def read() -> Array:
-            array: Array = trt_layouts.unpacked(
-                stream.download(address, held, dtype), shape, layout
-            )
+        def read() -> Any:
+            array = layouts.unpacked(stream.download(address, held, dtype), shape, layout)
             if stream.overrun(address, size):
                 _notice(f"The engine wrote outside the buffer of '{name}'.")
-            if is_float(dtype) and (count := unwritten(array)):
+            count = unwritten(array) if dtype.kind == "f" or dtype == BF16_BITS else 0
+            if count:
                 _notice(f"{count} NaN in '{name}' come from memory that the engine never wrote.")
             return array
 
@@ -150,7 +169,7 @@ class Engine:
         if -1 in low:
             low, _, high = map(tuple, self._engine.get_tensor_profile_shape(name, profile))
         return len(low) == len(shape) and all(
-            least <= size <= most for least, size, most in zip(low, shape, high, strict=True)
+            least <= size <= most for least, size, most in zip(low, shape, high)
         )
 
     def _on_host(self, name: str) -> bool:
@@ -158,27 +177,26 @@ class Engine:
         on_host = self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST
         return bool(on_host or self._engine.is_shape_inference_io(name))
 
-    def _dtype(self, name: str) -> DType:
+    def _dtype(self, name: str) -> Any:
         kind = self._engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
             raise BisectError(
                 f"The engine's tensor '{name}' is {kind}, which cannot be compared. "
                 "Keep that type inside the model, between Q and DQ nodes."
             )
-        dtype: DType = np.dtype(_DTYPES[kind])
-        return dtype
+        return np.dtype(_DTYPES[kind])
 
 
 def _notice(message: str) -> None:
     print(NOTICE + message, file=sys.stderr)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def _listener(trt: Any) -> Any:
     """One for the life of the process, since it must outlive every context that has it."""
 
     class Listener(trt.IDebugListener):  # type: ignore[misc]
-        seen: Tensors
+        seen: Arrays
 
         def process_debug_tensor(
             self, address: int, location: Any, kind: Any, shape: Any, name: str, stream: int

@@ -3,19 +3,27 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Sequence
-from typing import Any
+from typing import (
+    Any,
+    Dict,
+    List,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+    cast,
+)
 
 import numpy as np
 
-from trt_bisect.backends.base import RuntimeFailure
-from trt_bisect.errors import BisectError
-from trt_bisect.tensors import Array, DType, Shape
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.portable.driver import DriverError, call_driver, call_library, driver_bindings
 
 # All bits set is NaN in every float type, so elements that an engine never writes stand out.
 _POISON = 0xFF
 # A kernel that writes past its output lands here, not in a neighbour that would take the blame.
 _GUARD_BYTES = 64 * 1024
+_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
 class NoGpu(Exception):
@@ -23,25 +31,21 @@ class NoGpu(Exception):
 
 
 def _call(function: str, *arguments: Any) -> Any:
-    from cuda.bindings import driver
-
-    status, *results = getattr(driver, function)(*arguments)
-    if int(status):
-        raise RuntimeFailure(f"{function} failed with {status.name}")
-    return results[0] if results else None
+    try:
+        return call_driver(function, *arguments)
+    except DriverError as error:
+        raise RuntimeFailure(str(error)) from None
 
 
-def choose_devices(wanted: int | Sequence[int] | str) -> list[int]:
+def choose_devices(wanted: Union[int, Sequence[int], str]) -> List[int]:
     """A fault may need one kind of GPU, so "all" means all that are like the first."""
     return devices_among(device_names(), wanted)
 
 
-def device_names() -> list[str]:
+def device_names() -> List[str]:
     try:
         _call("cuInit", 0)
         count = _call("cuDeviceGetCount")
-    except ImportError:
-        raise NoGpu("cuda-bindings is not installed") from None
     except RuntimeFailure as error:
         raise NoGpu(f"no GPU was found ({error})") from None
     except (RuntimeError, OSError):
@@ -49,7 +53,7 @@ def device_names() -> list[str]:
     return [_name(ordinal) for ordinal in range(count)]
 
 
-def why_no_driver(driver: int | None, bindings: str) -> str:
+def why_no_driver(driver: Optional[int], bindings: str) -> str:
     """The bindings find no function in a driver of an earlier major release than their own."""
     if driver is None:
         return "no NVIDIA driver was found"
@@ -61,26 +65,26 @@ def why_no_driver(driver: int | None, bindings: str) -> str:
     )
 
 
-def _driver_major() -> int | None:
+def _driver_major() -> Optional[int]:
     """Asked without the bindings."""
-    version = ctypes.c_int()
-    with contextlib.suppress(OSError, AttributeError):
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000 or None
+    try:
+        return int(call_library("cuDriverGetVersion")) // 1000
+    except (OSError, AttributeError, DriverError):
+        return None
 
 
 def _bindings_version() -> str:
-    return str(getattr(sys.modules["cuda.bindings"], "__version__", "0"))
+    return str(getattr(sys.modules.get("cuda.bindings"), "__version__", "0"))
 
 
-def devices_among(names: Sequence[str], wanted: int | Sequence[int] | str) -> list[int]:
+def devices_among(names: Sequence[str], wanted: Union[int, Sequence[int], str]) -> List[int]:
     if isinstance(wanted, str):
         return [ordinal for ordinal, name in enumerate(names) if name == names[0]]
     chosen = [wanted] if isinstance(wanted, int) else list(wanted)
     if max(chosen) >= len(names):
         raise BisectError(f"There is no GPU {max(chosen)}. Choose a device below {len(names)}.")
-    if len(kinds := sorted({names[ordinal] for ordinal in chosen})) > 1:
+    kinds = sorted({names[ordinal] for ordinal in chosen})
+    if len(kinds) > 1:
         raise BisectError(f"The GPUs {chosen} are of several kinds, {kinds}. Choose one kind.")
     return chosen
 
@@ -95,9 +99,7 @@ def select_device(ordinal: int) -> str:
 
 
 def compute_major() -> int:
-    from cuda.bindings.driver import CUdevice_attribute
-
-    wanted = CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    wanted = driver_bindings().CUdevice_attribute(_MAJOR) if driver_bindings() else _MAJOR
     return int(_call("cuDeviceGetAttribute", wanted, _call("cuCtxGetDevice")))
 
 
@@ -110,7 +112,7 @@ def _name(ordinal: int) -> str:
     return str(name.split(b"\0")[0].decode())
 
 
-def versions() -> dict[str, str]:
+def versions() -> Dict[str, str]:
     """The driver's version, and the newest CUDA that it supports."""
     major, minor = divmod(int(_call("cuDriverGetVersion")), 1000)
     found = {"cuda": f"{major}.{minor // 10} (the driver's)"}
@@ -124,7 +126,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def unwritten(array: Array) -> int:
+def unwritten(array: Any) -> int:
     """How many elements still hold what `Stream.allocate` put there."""
     return int((array.ravel().view(f"i{array.itemsize}") == -1).sum())
 
@@ -134,8 +136,8 @@ class Stream:
 
     def __init__(self) -> None:
         self.handle = int(_call("cuStreamCreate", 0))
-        self._buffers: list[int] = []
-        self._shared: list[int] = []
+        self._buffers: List[int] = []
+        self._shared: List[int] = []
 
     def __enter__(self) -> "Stream":
         return self
@@ -157,23 +159,23 @@ class Stream:
         self.synchronize()
         return start + _GUARD_BYTES
 
-    def share(self, array: Array) -> Array:
+    def share(self, array: Any) -> Any:
         """A copy in pinned memory, which host and device both reach. It ends with the stream."""
         size = max(array.nbytes, 1)
         self._shared.append(int(_call("cuMemAllocHost", size)))
         memory = (ctypes.c_char * size).from_address(self._shared[-1])
-        shared = np.frombuffer(memoryview(memory), array.dtype, array.size).reshape(array.shape)
+        shared = np.frombuffer(cast(bytes, memory), array.dtype, array.size).reshape(array.shape)
         shared[...] = array
         return shared
 
-    def upload(self, array: Array) -> int:
+    def upload(self, array: Any) -> int:
         address = self.allocate(array.nbytes)
         if array.nbytes:
             _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.handle)
             self.synchronize()
         return address
 
-    def download(self, address: int, shape: Shape, dtype: DType) -> Array:
+    def download(self, address: int, shape: Tuple[int, ...], dtype: Any) -> Any:
         array = np.empty(shape, dtype)
         if array.nbytes:
             _call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)

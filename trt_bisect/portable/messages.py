@@ -1,8 +1,14 @@
 """Pick the cause of a failure out of what TensorRT says."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from typing import (
+    Any,
+    Dict,
+    Optional,
+    Sequence,
+)
+
+from trt_bisect.portable.releases import name_of
 
 # TensorRT 10 logs these as errors, and then goes on with the next tactic.
 _SURVIVED = re.compile(r"Skipping tactic", re.IGNORECASE)
@@ -10,7 +16,7 @@ _SURVIVED = re.compile(r"Skipping tactic", re.IGNORECASE)
 _NO_DRIVER = re.compile(r"cudaError 35\b")
 
 
-def first_cause(errors: Sequence[str]) -> str | None:
+def first_cause(errors: Sequence[str]) -> Optional[str]:
     """Later errors only report that the first one happened."""
     causes = (each for each in errors if not _SURVIVED.search(each) and not _NO_DRIVER.search(each))
     return next(causes, errors[0] if errors else None)
@@ -25,11 +31,22 @@ def remedy_for_loading(errors: Sequence[str]) -> str:
     return "Use the TensorRT and GPU that it was built for."
 
 
-def from_parser(error: Any) -> str:
+def as_data(error: Any) -> Dict[str, Any]:
+    """One of the parser's errors."""
+    return {
+        "node": error.node(),
+        "name": error.node_name() if hasattr(error, "node_name") else None,
+        "function": error.func(),
+        "message": _from_parser(error),
+    }
+
+
+def _from_parser(error: Any) -> str:
     """For an op that it lacks, the parser's whole description is a failed `false`."""
     lines = (line for line in str(error.desc()).splitlines() if not _NO_DRIVER.search(line))
-    if (text := "\n".join(lines).strip()) not in ("", "false"):
+    text = "\n".join(lines).strip()
+    if text not in ("", "false"):
         return text
-    code = error.code().name
+    code = name_of(error.code())
     advice = " Replace this op, or give a plugin for it." if code == "UNSUPPORTED_NODE" else ""
     return f"{code}, from {error.func()}.{advice}"

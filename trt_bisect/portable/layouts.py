@@ -1,8 +1,6 @@
 """Arrays as an engine's inputs and outputs hold them. This text is put into saved scripts too."""
 
-from __future__ import annotations
-
-from typing import Any
+from typing import Any, Tuple
 
 import numpy as np
 
@@ -32,11 +30,11 @@ def packed(array: Any, layout: str) -> Any:
     return np.ascontiguousarray(array)
 
 
-def packed_shape(shape: tuple[int, ...], dtype: Any, layout: str) -> tuple[int, ...]:
+def packed_shape(shape: Tuple[int, ...], dtype: Any, layout: str) -> Tuple[int, ...]:
     return shape if layout == "LINEAR" else tuple(packed(np.empty(shape, dtype), layout).shape)
 
 
-def unpacked(array: Any, shape: tuple[int, ...], layout: str) -> Any:
+def unpacked(array: Any, shape: Tuple[int, ...], layout: str) -> Any:
     if layout == "LINEAR":
         return array
     axis, size, is_last = LAYOUTS.get(layout, (-1, 0, True))

@@ -1,0 +1,163 @@
+"""Turn jobs into calls on `portable.library`, in this process or another Python.
+
+All that needs the ONNX model's graph is done on this side.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto
+
+from trt_bisect.backends import kernels, trt_parser
+from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Run
+from trt_bisect.backends.trt_settings import Settings, arithmetic, as_options
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import Graph
+from trt_bisect.graph.profiles import first_admitting, spanning
+from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.loading.calibration import Calibration, tensor_names
+from trt_bisect.portable.build import Build
+from trt_bisect.portable.engine import BF16_BITS
+from trt_bisect.portable.library import Library
+from trt_bisect.portable.stopwatch import Stopwatch
+from trt_bisect.tensors import BFLOAT16, Array, Profile, Tensors, cast, widened
+
+
+class Client:
+    def __init__(
+        self, library: Library, settings: Settings, worker: int, log: Callable[[str], object]
+    ) -> None:
+        self._library, self._log = library, log
+        facts = library.start(as_options(settings), worker, trivial_model().SerializeToString())
+        self.capabilities = _capabilities(settings, facts)
+
+    def build(self, settings: Settings, job: Job, enter: EnterPhase) -> Run | None:
+        build, model = self._library.begin(as_options(settings)), ModelProto.FromString(job.model)
+        if settings.engine is not None:
+            enter("run")
+            ends = build.load(unfused=False)
+            _check_ends(ends, model.graph, str(settings.engine))
+            return _runner(build, ends["inputs"], lambda sample: None)
+        enter("parse")
+        folder = None if job.is_spilled else job.folder
+        if job.survey:
+            trt_parser.survey(job.as_given(), lambda part: build.parse(part, folder))
+            return None
+        if errors := build.parse(job.as_given(), folder):
+            raise trt_parser.failure(errors, model.graph.node)
+        enter("build")
+        if cache := _build(build, settings, job, model):
+            return lambda sample, timed: {"cache": np.frombuffer(cache, "u1")}
+        if self.capabilities.cannot_run:
+            return None
+        enter("run")
+        ends = build.load(unfused=job.unfused)
+        if settings.verbose or job.unfused:
+            for line in kernels.log_lines(build.inspect(), Graph(model)):
+                self._log(line)
+        declared = {each.name: each for each in model.graph.input}
+        return _runner(
+            build, ends["inputs"], lambda x: first_admitting(job.profiles, declared, x) or 0
+        )
+
+
+def _build(build: Build, settings: Settings, job: Job, model: ModelProto) -> bytes | None:
+    ranged = build.ranged_inputs()
+    wide = [node for node in model.graph.node if node.name in settings.fp32_nodes]
+    return build.build(
+        [_complete(profile, ranged, job) for profile in job.profiles or [{}]],
+        {
+            "written": [name for node in wide for name in node.output],
+            "operands": [name for node in wide for name in node.input],
+        },
+        quick=job.quick,
+        unfused=job.unfused,
+        cache=_cache_for(model, settings),
+        samples=map(widened, job.samples) if settings._scales == "wanted" else None,
+    )
+
+
+def _complete(profile: Profile, ranged: Mapping[str, bool], job: Job) -> Profile:
+    """What the profile leaves out is taken from the samples."""
+    result = {}
+    for name, by_value in ranged.items():
+        if name in profile:
+            result[name] = profile[name]
+        elif by_value:
+            given = [tuple(sample[name].ravel().tolist()) for sample in job.samples]
+            result[name] = spanning(given[0], given)
+        else:
+            result[name] = (job.samples[0][name].shape,) * 3
+    return result
+
+
+def _cache_for(model: ModelProto, settings: Settings) -> bytes | None:
+    """Only the whole model reads the cache. A subgraph gets its tensors' ranges by name."""
+    found = settings._scales
+    if not isinstance(found, Calibration) or not found.cache:
+        return None
+    names = tensor_names(Graph(model))
+    is_whole = found.scales.keys() <= names and found.tensor_count == len(names)
+    return found.cache if is_whole else None
+
+
+def _runner(
+    build: Build, kinds: Mapping[str, str], profile_for: Callable[[Tensors], int | None]
+) -> Run:
+    def run(sample: Tensors, timed: Stopwatch) -> Tensors:
+        fed = {name: _plain(sample[name], kind) for name, kind in kinds.items()}
+        outputs, timed.seconds = build.run(fed, profile_for(sample), timed.enabled)
+        return {n: x.view(BFLOAT16) if x.dtype == BF16_BITS else x for n, x in outputs.items()}
+
+    return run
+
+
+def _plain(array: Array, kind: str) -> Array:
+    """In one of NumPy's own types."""
+    if kind == "BF16":
+        return cast(array, BFLOAT16).view(BF16_BITS)
+    return array if array.dtype.type.__module__ == "numpy" else cast(array, np.float32)
+
+
+def _check_ends(ends: Mapping[str, Mapping[str, str]], graph: GraphProto, path: str) -> None:
+    unknown = ends["inputs"].keys() - {value.name for value in graph.input}
+    lacking = {value.name for value in graph.output} - ends["outputs"].keys()
+    if differing := unknown | lacking:
+        raise BisectError(
+            f"{path} and the model differ in {sorted(differing)}. "
+            "Give the model that the engine was built from."
+        )
+
+
+def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
+    settings = replace(settings, bf16=facts["settings"]["bf16"])  # "auto" is now decided.
+    found = settings._scales if isinstance(settings._scales, Calibration) else None
+    environment = facts["environment"]
+    details = ", ".join([facts["gpu"] or "no GPU", *settings._settings()])
+    decisive = ("environment", "settings", "plugin_digests", "switches", "cannot_run")
+    identity = (*(facts[key] for key in decisive), settings.verbose, found and found.cache)
+    return Capabilities(
+        f"{environment['tensorrt']} ({details})",
+        arithmetic(settings),
+        facts["cannot_run"],
+        name="TensorRT",
+        takes_any_model=settings.engine is None,
+        shows_unfused=facts["shows_unfused"],
+        may_calibrate=settings.int8,
+        scales=found.scales if found else {},
+        has_inner_scales=bool(found and found.has_inner_scales),
+        has_dummy_scales=settings._scales == "dummy" and not settings.configure,
+        timing="one enqueue and synchronise, with the buffers already on the GPU",
+        verbose={"verbose": True},
+        alternatives=facts["alternatives"],
+        has_layer_precision=bool(settings.fp16 or settings.bf16 or found),
+        fp32_nodes=settings.fp32_nodes,
+        environment=environment,
+        settings=facts["settings"],
+        plugins=frozenset(facts["plugins"]),
+        identity=repr(identity) if all(facts["plugin_digests"]) and not settings.engine else None,
+        most_workers=facts["most_workers"],
+        free_device_bytes=facts["free_device_bytes"],
+    )

@@ -1,0 +1,205 @@
+"""One model on TensorRT: parse, build, load and run."""
+
+from pathlib import Path
+from typing import IO, Any, Dict, Iterable, List, Optional, Sequence, Tuple
+
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.portable import calibrator, messages, plugins, releases
+from trt_bisect.portable import network as trt_network
+from trt_bisect.portable import options as trt_options
+from trt_bisect.portable.engine import Arrays, Engine
+from trt_bisect.portable.logger import Log
+from trt_bisect.portable.options import Options
+from trt_bisect.portable.stopwatch import Stopwatch
+
+
+class Toolkit:
+    """What a worker's builds share."""
+
+    def __init__(self, trt: Any, wanted_plugins: Sequence[Any]) -> None:
+        self.trt, self.log = trt, Log(trt)
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(self.log.logger, "")
+        self._plugins = [plugins.load(trt, each) for each in wanted_plugins]
+        self.builder = trt.Builder(self.log.logger)
+        self._timings: Any = None
+        self.calibrator: Any = None
+
+    def share_timings(self, config: Any) -> None:
+        """Besides saving time, a subgraph then gets the tactics that the whole model got."""
+        if hasattr(config, "create_timing_cache"):
+            if self._timings is None:
+                self._timings = config.create_timing_cache(b"")
+            config.set_timing_cache(self._timings, ignore_mismatch=False)
+
+    def load(self, plan: Any, options: Options) -> Engine:
+        runtime = self.trt.Runtime(self.log.logger)
+        if options.engine_host_code_allowed and hasattr(runtime, "engine_host_code_allowed"):
+            runtime.engine_host_code_allowed = True
+        if options.given.get("dla_core") is not None:
+            runtime.DLA_core = options.given["dla_core"]
+        return Engine(self.trt, runtime, plan, self.failure, trt_network.io_scales(options.given))
+
+    def failure(self, otherwise: str) -> RuntimeFailure:
+        return RuntimeFailure(messages.first_cause(self.log.errors()) or otherwise)
+
+
+class Build:
+    """Its methods are called in their order here."""
+
+    def __init__(self, toolkit: Toolkit, options: Options) -> None:
+        self._toolkit, self._trt, self._options = toolkit, toolkit.trt, options
+        self._parsed: Any = None
+        self._plan: Any = None
+        toolkit.log.set_verbose(options.verbose)
+        toolkit.log.clear()
+
+    def parse(self, model: bytes, folder: Optional[str]) -> List[Dict[str, Any]]:
+        """Gives the parser's errors, if it fails. `folder` has the external weights."""
+        flags = trt_options.network_flags(self._trt, self._options)
+        network = self._toolkit.builder.create_network(flags)
+        parser = self._trt.OnnxParser(network, self._toolkit.log.logger)
+        # The parser looks for external weights beside the model's path.
+        if parser.parse(model, *([str(Path(folder, "model.onnx"))] if folder else [])):
+            self._parsed = model, network, parser  # The network may point into the other two.
+            return []
+        if not parser.num_errors:
+            raise self._toolkit.failure("the parser gave no reason")
+        return [messages.as_data(parser.get_error(n)) for n in range(parser.num_errors)]
+
+    def ranged_inputs(self) -> Dict[str, bool]:
+        """Those that a profile must give, and whether it gives their values or their shapes."""
+        network = self._parsed[1]
+        inputs = map(network.get_input, range(network.num_inputs))
+        return {
+            x.name: bool(x.is_shape_tensor)
+            for x in inputs
+            if x.is_shape_tensor or -1 in tuple(x.shape)
+        }
+
+    def build(
+        self,
+        profiles: Sequence[Dict[str, Any]],
+        wide_nodes: Dict[str, List[str]],
+        *,
+        quick: bool,
+        unfused: bool,
+        cache: Optional[bytes],
+        samples: Optional[Iterable[Arrays]],
+    ) -> Optional[bytes]:
+        """With `samples` it calibrates, and gives the cache. `wide_nodes`: see `keep_in_fp32`."""
+        trt, options, toolkit = self._trt, self._options, self._toolkit
+        ranged = self.ranged_inputs()
+        (_model, network, _parser), self._parsed = self._parsed, None
+        toolkit.log.clear()
+        config = toolkit.builder.create_builder_config()
+        trt_options.apply(trt, options, config)
+        levels = getattr(trt, "ProfilingVerbosity", None)
+        if (options.verbose or unfused) and hasattr(levels, "DETAILED"):
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
+        if unfused:
+            network.mark_unfused_tensors_as_debug_tensors()
+        # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
+        if ranged or (trt_options.is_legacy(trt) and _has_runtime_shapes(network)):
+            for profile in profiles:
+                self._add_profile(config, profile, ranged, calibrates=samples is not None)
+        settings = trt_options.as_data(trt, options, config)
+        trt_network.set_precisions(trt, network, config, settings)
+        if options.fp32_nodes:
+            trt_options.keep_in_fp32(trt, options.fp32_nodes, wide_nodes, network, config)
+        if options.configure:
+            self._call_hook(network, config)
+        elif quick and not trt_options.is_rtx(trt):
+            toolkit.share_timings(config)
+        if samples is not None:
+            config.int8_calibrator = toolkit.calibrator = calibrator.feeding(trt, network, samples)
+        elif cache:
+            self._read_cache(cache, network, config)
+        trt_network.set_ranges(trt, network, config, settings)
+        self._plan = releases.build_plan(toolkit.builder, network, config)
+        # The scales are of use even if the build then fails.
+        if not (self._plan is not None if samples is None else toolkit.calibrator.written):
+            raise toolkit.failure("the builder gave no reason")
+        return None if samples is None else toolkit.calibrator.written
+
+    def load(self, *, unfused: bool) -> Dict[str, Dict[str, str]]:
+        """Gives the types of the engine's "inputs" and "outputs"."""
+        self._toolkit.log.clear()  # The build survived those.
+        plan, self._plan = self._plan, None
+        self._engine = engine = self._load(plan)
+        if unfused:
+            engine.show_unfused()
+        return {"inputs": engine.kinds(engine.inputs), "outputs": engine.kinds(engine.outputs)}
+
+    def inspect(self) -> str:
+        return self._engine.inspect()
+
+    def run(self, sample: Arrays, profile: Optional[int], timed: Any) -> Tuple[Arrays, Any]:
+        """Gives the outputs and the latency. With no `profile`, takes the first that fits."""
+        stopwatch = Stopwatch(timed)
+        index = self._engine.profile_for(sample) if profile is None else profile
+        return self._engine.run(sample, index, stopwatch), stopwatch.seconds
+
+    def _load(self, plan: Any) -> Engine:
+        path = self._options.engine
+        if path is None:
+            return self._toolkit.load(plan, self._options)
+        try:
+            with open_engine(path) as file:
+                return self._toolkit.load(file.read(), self._options)
+        except RuntimeFailure as error:
+            remedy = messages.remedy_for_loading(self._toolkit.log.errors())
+            raise BisectError(f"Cannot load {path}: {error}. {remedy}") from None
+
+    def _add_profile(
+        self, config: Any, bounds: Dict[str, Any], ranged: Dict[str, bool], *, calibrates: bool
+    ) -> None:
+        profile = self._toolkit.builder.create_optimization_profile()
+        for name, by_value in ranged.items():
+            if by_value:
+                profile.set_shape_input(name, *map(list, bounds[name]))
+            else:
+                profile.set_shape(name, *map(tuple, bounds[name]))
+        config.add_optimization_profile(profile)
+        if calibrates:
+            config.set_calibration_profile(profile)
+
+    def _read_cache(self, cache: bytes, network: Any, config: Any) -> None:
+        given = self._options.given
+        self._toolkit.calibrator = calibrator.reading(self._trt, given["calibrator"], cache)
+        ends = map(network.get_input, range(network.num_inputs))
+        for tensor in (*ends, *map(network.get_output, range(network.num_outputs))):
+            scale = given["scales"].get(tensor.name)
+            if tensor.dtype == self._trt.int8 and scale:  # These are checked before the cache.
+                tensor.set_dynamic_range(-127 * scale, 127 * scale)
+        config.int8_calibrator = self._toolkit.calibrator
+
+    def _call_hook(self, network: Any, config: Any) -> None:
+        try:
+            self._options.configure(self._toolkit.builder, network, config)
+        except Exception as error:
+            raise BisectError(
+                f"The configure hook raised {error!r}. "
+                "Fix it, and note that it is also called for subgraphs of the model."
+            ) from None
+        for name in ("fp16", "bf16", "int8"):
+            flag = getattr(self._trt.BuilderFlag, name.upper(), None)
+            if flag is not None and config.get_flag(flag) and not getattr(self._options, name):
+                raise BisectError(
+                    f"The configure hook sets the {name.upper()} flag. "
+                    f"Pass {name}=True as well, so that its rounding is allowed for."
+                )
+
+
+def open_engine(path: str) -> IO[bytes]:
+    try:
+        return Path(path).open("rb")
+    except OSError as error:
+        raise BisectError(
+            f"Cannot read the engine {path}: {error.strerror}. Check the path."
+        ) from None
+
+
+def _has_runtime_shapes(network: Any) -> bool:
+    tensors = (layer.get_output(slot) for layer in network for slot in range(layer.num_outputs))
+    return any("-1" in str(tensor.shape) for tensor in tensors if tensor is not None)

@@ -1,0 +1,131 @@
+"""TensorRT as loaded in a worker."""
+
+import hashlib
+import importlib
+import os
+import platform
+from pathlib import Path
+from typing import Any, Dict, Optional
+
+from trt_bisect import machine
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.portable import cuda, plugins
+from trt_bisect.portable import options as trt_options
+from trt_bisect.portable.build import Build, Toolkit, open_engine
+from trt_bisect.portable.options import Options
+
+_OLDEST = (7, 1)
+_MOST_PER_GPU = 12
+_AMPERE = 8
+# Environment variables that change what TensorRT builds.
+_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
+
+
+class Library:
+    def start(self, given: Dict[str, Any], worker: int, probe: bytes) -> Dict[str, Any]:
+        """Gives the facts of this TensorRT with those options. `probe` is a trivial model."""
+        options = Options(**given)
+        if options.engine:  # So that a wrong path is named before a missing GPU.
+            open_engine(options.engine).close()
+        self._trt = trt = _import_tensorrt()
+        self._gpu: Optional[str] = None
+        self._cannot_run: Optional[str] = None
+        self._devices = [0]
+        try:
+            self._devices = cuda.choose_devices(options.device)
+            self._gpu = cuda.select_device(self._devices[worker % len(self._devices)])
+        except cuda.NoGpu as reason:
+            if not trt_options.is_rtx(trt) or options.engine:
+                raise BisectError(
+                    f"{trt_options.product(trt)} needs a GPU for this, and {reason}. Use a "
+                    "machine that has one. Without one, tensorrt-rtx can still parse and build."
+                ) from None
+            self._cannot_run = str(reason)
+        self._toolkit = Toolkit(trt, options.plugins)
+        if self._gpu and trt_options.is_rtx(trt) and not options.engine:
+            self._cannot_run = self._why_gpu_is_refused(probe)
+        return self._facts(self._resolved(options))
+
+    def begin(self, given: Dict[str, Any]) -> Build:
+        """The options may differ from the first ones, but not in the device or the plugins."""
+        return Build(self._toolkit, self._resolved(Options(**given)))
+
+    def _facts(self, options: Options) -> Dict[str, Any]:
+        """Also checks the options, so that one that this version lacks is reported at once."""
+        trt, builder = self._trt, self._toolkit.builder
+        trt_options.network_flags(trt, options)
+        trt_options.check_precisions(trt, options, builder)
+        config = builder.create_builder_config()
+        trt_options.apply(trt, options, config)
+        environment = {"tensorrt": trt_options.product(trt), "gpu": self._gpu or "none"}
+        return {
+            "environment": {**environment, **(cuda.versions() if self._gpu else {})},
+            "system": {"os": platform.platform(), "python": platform.python_version()},
+            "gpu": self._gpu,
+            "cannot_run": self._cannot_run,
+            "settings": trt_options.as_data(trt, options, config),
+            "alternatives": trt_options.alternatives(trt, options, config),
+            "plugins": plugins.registered(trt),
+            "plugin_digests": [_digest(each) for each in options.plugins if not callable(each)],
+            "switches": sorted(x for x in os.environ.items() if x[0].startswith(_VARIABLES)),
+            "shows_unfused": hasattr(
+                trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"
+            ),
+            "most_workers": self._most_workers(options),
+            "free_device_bytes": cuda.free_bytes() * len(self._devices) if self._gpu else None,
+            "memory_bytes": machine.memory(),
+        }
+
+    def _resolved(self, options: Options) -> Options:
+        is_recent = options.bf16 == "auto" and bool(self._gpu) and cuda.compute_major() >= _AMPERE
+        return trt_options.resolved(self._trt, options, is_recent)
+
+    def _most_workers(self, options: Options) -> int:
+        if options.configure or options.engine:
+            return 1  # A hook may not expect to run twice at once.
+        if not trt_options.is_rtx(self._trt):
+            return len(self._devices)  # It times kernels on the GPU, so builds disturb each other.
+        return min(_MOST_PER_GPU * len(self._devices), machine.cores() * 3 // 4)
+
+    def _why_gpu_is_refused(self, probe: bytes) -> Optional[str]:
+        """TensorRT-RTX builds for any GPU but runs only on some. That is no fault of a model."""
+        builder = self._toolkit.builder
+        network = builder.create_network(0)
+        parser = self._trt.OnnxParser(network, self._toolkit.log.logger)
+        parser.parse(probe)
+        plan = builder.build_serialized_network(network, builder.create_builder_config())
+        try:
+            if plan is not None:
+                self._toolkit.load(plan, Options())
+        except RuntimeFailure as error:
+            return f"it does not run engines on this GPU ({error})"
+        return None
+
+
+def _digest(path: str) -> Optional[str]:
+    """None for a library that the loader finds by its name."""
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if Path(path).is_file() else None
+
+
+def _import_tensorrt() -> Any:
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            trt = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == name:
+                continue
+            raise BisectError(
+                f"{name} is installed but cannot be imported: {error}. "
+                "Reinstall it, or put its libraries on the library path."
+            ) from None
+        version = tuple(map(int, trt.__version__.split(".")[:2]))
+        if name == "tensorrt" and version < _OLDEST:
+            raise BisectError(
+                f"TensorRT {trt.__version__} is too old. Install 7.1 or later, "
+                "or check its outputs with tb.compare()."
+            )
+        return trt
+    raise BisectError(
+        "TensorRT is not installed (No module named 'tensorrt'). "
+        "Run `pip install tensorrt` or `pip install tensorrt-rtx`."
+    )

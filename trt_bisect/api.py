@@ -42,8 +42,8 @@ from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, BudgetSpent, MachineFault, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
+from trt_bisect.trials.executor import Executor
 from trt_bisect.trials.progress import Progress
-from trt_bisect.trials.remote import Executor
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
@@ -295,6 +295,8 @@ def _search(
         if case.original:
             case = replace(case, original=Graph(files.enter_context(spilled(case.original.model))))
         backend._check_model(case.graph.model, lambda: tested.capabilities)
+        if isinstance(backend, TensorRT) and backend.python is not None:
+            plan.memory.allow_for(tested.capabilities.memory_bytes)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if crew.executor is None:  # Another machine could not read the file.
             light = files.enter_context(spilled(case.graph.model))

@@ -104,6 +104,8 @@ class Capabilities:
     most_workers: int = 1
     """How many builds at once pay off, and are known to be safe."""
     free_device_bytes: int | None = None
+    memory_bytes: int | None = None
+    """Of the machine that builds, if that may be another."""
     shows_unfused: bool = False
     """Whether it heeds a job's `unfused`."""
     is_function: bool = False

@@ -14,7 +14,7 @@ from trt_bisect import machine
 from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_client import Client
-from trt_bisect.backends.trt_settings import Settings
+from trt_bisect.backends.trt_settings import Command, Settings
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.calibration import Calibration
 from trt_bisect.loading.files import opened
@@ -56,6 +56,8 @@ class TensorRT(Settings, Backend):
         input_formats, output_formats: Such as "fp16:chw16": one for all, a list or a dict by name.
         sparsity: Set the SPARSE_WEIGHTS flag.
         dla_core, gpu_fallback: Build for that DLA core, and let the GPU take other layers.
+        python: Build and run in that Python, which needs only NumPy and TensorRT: a path, or a
+            command such as `["ssh", "jetson", "python3"]`. `plugins` and `engine` are paths there.
     """
 
     def __repr__(self) -> str:
@@ -68,7 +70,7 @@ class TensorRT(Settings, Backend):
         """TensorRT-RTX times no kernels, so the marked model can build beside the untouched one."""
         is_rtx = find_spec("tensorrt_rtx") and not find_spec("tensorrt")
         is_free = not self._functions() and not self.engine and machine.cores() >= _CORES_FOR_TWO
-        return 2 if is_rtx and is_free else 1
+        return 2 if is_rtx and is_free and self.python is None else 1
 
     def _check_model(self, model: ModelProto, started: Callable[[], Capabilities]) -> None:
         if self.engine is None:
@@ -86,7 +88,7 @@ class TensorRT(Settings, Backend):
         return _client.build(self, job, enter)
 
 
-def from_settings(settings: Mapping[str, Any]) -> TensorRT:
+def from_settings(settings: Mapping[str, Any], python: Command | None = None) -> TensorRT:
     """The target of a saved reproducer. A folder may come from anyone, so it loads no code."""
     if settings["plugins"] or settings["has_hook"]:
         raise BisectError(
@@ -97,6 +99,7 @@ def from_settings(settings: Mapping[str, Any]) -> TensorRT:
     optional = ("precision_constraints", "layer_precisions", "layer_output_types", "dla_core")
     scales = settings.get("scales")
     return TensorRT(
+        python=python,
         **{name: settings[name] for name in optional if name in settings},
         sparsity=settings.get("sparsity") is True,
         gpu_fallback=settings.get("gpu_fallback") is True,

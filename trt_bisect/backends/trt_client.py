@@ -134,10 +134,17 @@ def _check_ends(ends: Mapping[str, Mapping[str, str]], graph: GraphProto, path: 
 def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
     settings = replace(settings, bf16=facts["settings"]["bf16"])  # "auto" is now decided.
     found = settings._scales if isinstance(settings._scales, Calibration) else None
-    environment = facts["environment"]
-    details = ", ".join([facts["gpu"] or "no GPU", *settings._settings()])
+    is_here = settings.python is None
+    environment = facts["environment"] | ({} if is_here else facts["system"])
+    # The command is left out of reports, since it names the user's machines.
+    details = ", ".join([facts["gpu"] or "no GPU", *replace(settings, python=None)._settings()])
     decisive = ("environment", "settings", "plugin_digests", "switches", "cannot_run")
-    identity = (*(facts[key] for key in decisive), settings.verbose, found and found.cache)
+    identity = (
+        *(facts[key] for key in decisive),
+        settings.verbose,
+        found and found.cache,
+        settings.python,
+    )
     return Capabilities(
         f"{environment['tensorrt']} ({details})",
         arithmetic(settings),
@@ -160,4 +167,5 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         identity=repr(identity) if all(facts["plugin_digests"]) and not settings.engine else None,
         most_workers=facts["most_workers"],
         free_device_bytes=facts["free_device_bytes"],
+        memory_bytes=None if is_here else facts["memory_bytes"],
     )

@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from trt_bisect.backends.base import Arithmetic
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _TERABYTE = 2**40
 TYPES = ("fp32", "fp16", "bf16", "int8", "int32", "int64", "uint8", "bool")
+Command: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Formats: TypeAlias = Sequence[str] | Mapping[str, str] | None
 
 
@@ -51,6 +54,7 @@ class Settings:
     sparsity: bool = False
     dla_core: int | None = None
     gpu_fallback: bool = False
+    python: Command | None = None
     _scales: Calibration | Literal["dummy", "wanted"] | None = None
     """For INT8 with no Q/DQ nodes. It is settled once, for the whole model."""
 
@@ -89,6 +93,13 @@ class Settings:
             if isinstance(text := getattr(self, name), str):
                 object.__setattr__(self, name, text.split(","))
         self._check_precisions()
+        if self.python is not None:
+            as_command(self.python)
+            if self.configure or any(map(callable, self.plugins)):
+                raise BisectError(
+                    "A function cannot be sent to another Python. Drop configure, and give each "
+                    "plugin as the path of a library or a .py file on that machine."
+                )
 
     def _check_precisions(self) -> None:
         calibration = (self.calibration_cache, self.calibration_data)
@@ -140,6 +151,22 @@ class Settings:
             for each in fields(self)
             if given[each.name] != each.default
         ]
+
+
+def as_command(python: Command) -> list[str]:
+    """Text that names no file is split as a shell would split it."""
+    try:
+        if isinstance(python, str) and not os.path.isfile(os.path.expanduser(python)):  # noqa: PTH111, PTH113
+            python = shlex.split(python)
+        first, *rest = map(str, [python] if isinstance(python, str | os.PathLike) else python)
+    except (TypeError, ValueError):
+        raise BisectError(
+            f"python is {python!r}. Give the path of a Python, or a command that starts one, "
+            "such as ['ssh', 'jetson', 'python3']."
+        ) from None
+    if Path(first).stem == "conda" and rest[:1] == ["run"]:
+        rest.insert(1, "--no-capture-output")  # Or it passes no input on.
+    return [os.path.expanduser(first), *rest]  # noqa: PTH111 - Path would drop a leading "./"
 
 
 def as_options(settings: Settings) -> dict[str, Any]:

@@ -52,8 +52,17 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
     add("--input-shapes", nargs="+", metavar="NAME:[1,3,8,8]", help="the same", **options)
 
 
+def add_python(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--python",
+        metavar="COMMAND",
+        help="use the TensorRT of that Python: a path, or such as 'ssh jetson python3'",
+    )
+
+
 def add_building(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one build and run")
+    add_python(parser)
     add = parser.add_argument_group("build flags, as in trtexec").add_argument
     for end in _ENDS:
         add(f"--{end}Shapes", type=specs.shapes, default={}, metavar="NAME:1x3x8x8,...")
@@ -109,6 +118,7 @@ def target(args: argparse.Namespace) -> TensorRT:
         engine_host_code_allowed=args.engine_host_code_allowed,
         strict_nans=args.strict_nans,
         verbose=args.verbose,
+        python=args.python,
     )
 
 

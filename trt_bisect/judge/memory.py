@@ -26,7 +26,12 @@ class MemoryLimit:
         """In bytes."""
         if most is not None and not (isinstance(most, Real) and float(most) > 0):
             raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
-        self._most = most or machine.memory() * _SHARE_OF_MEMORY
+        self._is_given, self._most = bool(most), most or machine.memory() * _SHARE_OF_MEMORY
+
+    def allow_for(self, memory_bytes: int | None) -> None:
+        """For a target on a smaller machine."""
+        if memory_bytes and not self._is_given:
+            self._most = min(self._most, memory_bytes * _SHARE_OF_MEMORY)
 
     def batches(self, sizes: Mapping[_Key, int], most: float = math.inf) -> list[list[_Key]]:
         """In order. A tensor that is too large by itself is a batch of one."""

@@ -221,7 +221,7 @@ def _reproducer(
         sides.timeout if failure and failure.stage == "timeout" else None,
         sides.target.description,
         sides.reference.description,
-        {**sides.target.environment, **this_system()},
+        {**this_system(), **sides.target.environment},
         settings,
         active,
         {name: profiles.extent(declarations[name], test_case.inputs[name]) for name in ranged},

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from trt_bisect.backends.base import ONCE, VERBOSE, Capabilities, Job, Phase
+from trt_bisect.backends.base import Capabilities, Job
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import FEW_SAMPLES
-from trt_bisect.trials import reruns
+from trt_bisect.trials.jobs import Replies, is_sound
 from trt_bisect.trials.messages import AskedFor
-from trt_bisect.trials.outcome import Failure, Outcome
+from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.process import Process, WorkerDied
 
 
@@ -49,7 +49,7 @@ class LocalWorker:
         except BaseException:
             self.stop()  # It is still busy with this job.
             raise
-        if outcome.failure and not _is_sound(capabilities, outcome.failure, outcome.log):
+        if outcome.failure and not is_sound(capabilities, outcome.failure, outcome.log):
             self.stop()
         return outcome
 
@@ -89,40 +89,20 @@ def _await_outcome(
     deadline: float | None,
     is_unwanted: Callable[[], bool],
 ) -> Outcome:
-    phase: Phase = "parse"
-    results, latencies, again, failure = [], [], [], None
+    replies = Replies(job, timeout)
     try:
-        while (reply := process.receive(is_unwanted, deadline))[0] != "done":
+        while (
+            not replies.failure and (reply := process.receive(is_unwanted, deadline))[0] != "done"
+        ):
             kind, content = reply
             if kind == "misuse":
                 raise BisectError(content)
-            if kind == "failed":
-                failure = Failure(phase, phase, *content)
-                break
             if kind == "sample":
                 process.send(job.samples[content])
-            elif kind == "phase":
-                phase = content
-            elif kind == "reruns":
-                again.append(content)
-            else:
-                results.append(content[0])
-                latencies.append(content[1])
-                if deadline and timeout and job.runs != ONCE:  # The limit is for one run.
-                    deadline += timeout * job.runs.start + reruns.SECONDS / len(job.samples)
+            elif (more := replies.add(kind, content)) and deadline:
+                deadline += more
     except TimeoutError:
-        failure = Failure("timeout", phase, f"no result within {timeout:g} s")
+        replies.time_out()
     except WorkerDied as death:
-        failure = Failure("crash", phase, str(death))
-    if failure:
-        done = len(results if job.runs == ONCE else again)
-        return Outcome([], failure, process.new_log(), latencies[:done], results[:done], again)
-    return Outcome(results, None, process.new_log(), latencies, reruns=again)
-
-
-def _is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:
-    """A CUDA error poisons the context, and would fail the innocent models that follow."""
-    if failure.stage == "run":
-        return capabilities.survives_errors
-    lines = (line for line in log.splitlines() if not line.startswith(VERBOSE))
-    return failure.stage in ("parse", "build") and not any("cuda" in x.lower() for x in lines)
+        replies.crash(str(death))
+    return replies.outcome(process.new_log())

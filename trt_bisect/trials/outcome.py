@@ -11,6 +11,7 @@ from trt_bisect.trials.reruns import Reruns
 
 Stage: TypeAlias = Literal["parse", "build", "run", "crash", "timeout"]
 
+LOST = "a lost connection"
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc|SIGKILL", re.IGNORECASE)
 # No runtime sends these signals to itself, and no model fills a disk.
 _FROM_OUTSIDE = re.compile(r"\((SIGTERM|SIGHUP|SIGINT|SIGQUIT|SIGXFSZ)\)")
@@ -37,7 +38,7 @@ class Failure:
 
     @property
     def is_out_of_memory(self) -> bool:
-        return bool(_OUT_OF_MEMORY.search(self.message))
+        return bool(_OUT_OF_MEMORY.search(self.message)) and not self.message.startswith(LOST)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Outcome:
         """What went wrong with the machine, if that is why it failed."""
         if not self.failure:
             return None
+        if self.failure.stage == "crash" and self.failure.message.startswith(LOST):
+            return self.failure.message
         # A runtime may log the cause, and then fail with an error that does not name it.
         if _DISK_IS_FULL.search(f"{self.failure.message} {self.log}"):
             return f"a full disk ({self.failure.message})"

@@ -12,14 +12,15 @@ from typing import TypeAlias
 
 from trt_bisect.backends.base import Capabilities, Job
 from trt_bisect.errors import BisectError
+from trt_bisect.trials.executor import ExecutorWorker
+from trt_bisect.trials.link.worker import LinkedWorker
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.process import Abandoned
-from trt_bisect.trials.remote import RemoteWorker
 
 logger = logging.getLogger(__name__)
 
-Worker: TypeAlias = LocalWorker | RemoteWorker
+Worker: TypeAlias = LocalWorker | ExecutorWorker | LinkedWorker
 
 # Ending a build that is no longer wanted costs a new worker, which takes about this long.
 _RESTART_SECONDS = 2.0

@@ -88,7 +88,7 @@ class Process:
                     continue
                 reply = None
             if reply is None:
-                raise WorkerDied(_describe_exit(self._child.wait()))
+                raise WorkerDied(describe_exit(self._child.wait()))
             return reply
 
     def new_log(self) -> str:
@@ -141,8 +141,10 @@ def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
     )
 
 
-def _describe_exit(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status >= 0:
         return f"the process exited with status {status}"
     names = {each.value: each.name for each in signal.Signals}
-    return f"{signal.strsignal(-status)} ({names.get(-status, 'signal')})"
+    if -status not in names:
+        return f"signal {-status}"
+    return f"{signal.strsignal(-status)} ({names[-status]})"

@@ -17,6 +17,8 @@ from onnx import ModelProto
 
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
+from trt_bisect.backends.trt import TensorRT
+from trt_bisect.backends.trt_settings import as_command
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.portable.stopwatch import Timed
@@ -24,12 +26,14 @@ from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.budget import Budget, MachineFault
 from trt_bisect.trials.cache import Cache
 from trt_bisect.trials.counts import Counts
+from trt_bisect.trials.executor import Cluster, ExecutorWorker
+from trt_bisect.trials.link.link import Link
+from trt_bisect.trials.link.worker import LinkedWorker
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
 from trt_bisect.trials.process import Abandoned
 from trt_bisect.trials.progress import Progress
-from trt_bisect.trials.remote import Cluster, RemoteWorker
 from trt_bisect.trials.reruns import MOST_RUNS
 from trt_bisect.trials.workers import Workers
 
@@ -79,11 +83,18 @@ class Runner:
         self.timeout, self._budget = timeout, budget or Budget()
         self._workers, self.progress = workers or Workers(1), progress or Progress()
         self._cluster: Cluster | None = None
-        if (executor := self._workers.executor) is None:
+        self._link: Link | None = None
+        executor = self._workers.executor
+        if isinstance(backend, TensorRT) and backend.python is not None:
+            if executor is not None:
+                raise BisectError("python and executor both say where to build. Drop one.")
+            self._link = Link(as_command(backend.python))
+            self._pool = Pool(partial(LinkedWorker, backend, self._link))
+        elif executor is None:
             self._pool = Pool(partial(LocalWorker, pickled))
         else:
             self._cluster = Cluster(executor, pickled, self._budget.deadline)
-            self._pool = Pool(partial(RemoteWorker, self._cluster))
+            self._pool = Pool(partial(ExecutorWorker, self._cluster))
         functions = backend._functions()
         # A function can change through what it imports or reads, so the user must opt in.
         may_cache = cache is not None and (cache.is_chosen or not functions)
@@ -105,7 +116,11 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.close()
+        try:
+            self._pool.close()
+        finally:
+            if self._link:
+                self._link.close()
 
     @property
     def capabilities(self) -> Capabilities:

@@ -6,7 +6,7 @@ from numbers import Integral
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.errors import BisectError
-from trt_bisect.trials.remote import Executor
+from trt_bisect.trials.executor import Executor
 
 _BEHIND_AN_EXECUTOR = 4
 # What one worker may take: its libraries and context, and several copies of the weights.
@@ -41,9 +41,10 @@ class Workers:
             return _BEHIND_AN_EXECUTOR
         if weight_bytes > _LARGEST_SHARED:
             return 1
+        memory = min(machine.memory(), backend.memory_bytes or machine.memory())
         limits = [
             backend.most_workers,
-            machine.memory() // 2 // (_BASE_BYTES + _HOST_COPIES * weight_bytes),
+            memory // 2 // (_BASE_BYTES + _HOST_COPIES * weight_bytes),
         ]
         if backend.free_device_bytes is not None:
             limits.append(

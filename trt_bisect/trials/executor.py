@@ -44,7 +44,7 @@ class Cluster:
         self.generation = uuid.uuid4().hex
 
 
-class RemoteWorker:
+class ExecutorWorker:
     def __init__(self, cluster: Cluster, number: int) -> None:
         self._cluster, self._number = cluster, number
         self._capabilities: Capabilities | None = None

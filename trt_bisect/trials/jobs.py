@@ -1,0 +1,77 @@
+"""The course of one job, wherever it runs.
+
+It sends any number of ("phase", name), ("reruns", Reruns) and ("result", (outputs, seconds)).
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from trt_bisect.backends.base import ONCE, VERBOSE, Capabilities, EnterPhase, Job, Phase, Run
+from trt_bisect.portable.stopwatch import Stopwatch
+from trt_bisect.tensors import Tensors
+from trt_bisect.trials import reruns
+from trt_bisect.trials.outcome import Failure, Outcome
+
+
+def run_job(
+    build: Callable[[EnterPhase], Run | None], job: Job, send: Callable[[str, Any], None]
+) -> None:
+    if run := build(lambda phase: send("phase", phase)):
+        send("phase", "run")
+        for sample in job.samples:
+            stopwatch = Stopwatch(job.timed)
+            outputs = run(sample, stopwatch)
+            send("result", (outputs, stopwatch.seconds))
+            if job.runs != ONCE:
+                again = partial(run, sample, Stopwatch(enabled=False))
+                seconds = reruns.SECONDS / len(job.samples)
+                send("reruns", reruns.rerun(again, outputs, job.runs, seconds))
+
+
+class Replies:
+    """What a job has sent so far."""
+
+    def __init__(self, job: Job, timeout: float | None) -> None:
+        self._job, self._timeout = job, timeout
+        self._phase: Phase = "parse"
+        self._results: list[Tensors] = []
+        self._latencies: list[float | None] = []
+        self._reruns: list[reruns.Reruns] = []
+        self.failure: Failure | None = None
+
+    def add(self, kind: str, content: Any) -> float:
+        """Gives the seconds that it adds to the time limit, which is for one run."""
+        if kind == "failed":
+            self.failure = Failure(self._phase, self._phase, *content)
+        elif kind == "phase":
+            self._phase = content
+        elif kind == "reruns":
+            self._reruns.append(content)
+        else:
+            self._results.append(content[0])
+            self._latencies.append(content[1])
+            if self._timeout and (job := self._job).runs != ONCE:
+                return self._timeout * job.runs.start + reruns.SECONDS / len(job.samples)
+        return 0
+
+    def time_out(self) -> None:
+        self.failure = Failure("timeout", self._phase, f"no result within {self._timeout:g} s")
+
+    def crash(self, message: str) -> None:
+        self.failure = Failure("crash", self._phase, message)
+
+    def outcome(self, log: str) -> Outcome:
+        results, latencies, again = self._results, self._latencies, self._reruns
+        if self.failure:
+            done = len(results if self._job.runs == ONCE else again)
+            return Outcome([], self.failure, log, latencies[:done], results[:done], again)
+        return Outcome(results, None, log, latencies, reruns=again)
+
+
+def is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:
+    """A CUDA error poisons the context, and would fail the innocent models that follow."""
+    if failure.stage == "run":
+        return capabilities.survives_errors
+    lines = (line for line in log.splitlines() if not line.startswith(VERBOSE))
+    return failure.stage in ("parse", "build") and not any("cuda" in x.lower() for x in lines)

@@ -1,0 +1,1 @@
+"""Workers in another Python, reached over the standard streams of the user's command."""

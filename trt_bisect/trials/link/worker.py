@@ -1,0 +1,102 @@
+"""A worker in another Python. The job is led from here, and only TensorRT's part is done there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+from trt_bisect.backends.base import Capabilities, Job
+from trt_bisect.backends.trt import TensorRT
+from trt_bisect.backends.trt_client import Client
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.portable.library import Library
+from trt_bisect.trials.budget import MachineFault
+from trt_bisect.trials.jobs import Replies, is_sound, run_job
+from trt_bisect.trials.link.connection import Lost
+from trt_bisect.trials.link.link import Link
+from trt_bisect.trials.link.proxy import Proxy
+from trt_bisect.trials.outcome import LOST, Outcome
+from trt_bisect.trials.process import WorkerDied
+
+_TRIES = 3
+
+
+class LinkedWorker:
+    def __init__(self, backend: TensorRT, link: Link, number: int) -> None:
+        self._backend, self._link, self._number = backend, link, number
+        self._proxy: Proxy | None = None
+        self._has_built = self._has_started = False
+
+    def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
+        for _ in range(_TRIES):
+            if self._proxy and not self._proxy.connection.is_lost:
+                return self._client.capabilities
+            self.stop()
+            try:
+                self._greet(Proxy(self._link.connection(is_unwanted), is_unwanted))
+                return self._client.capabilities
+            except Lost as lost:
+                why = lost
+        if self._has_started:
+            raise MachineFault(f"lost its connection {_TRIES} times in a row ({why})")
+        raise BisectError(f"The connection to the other Python keeps failing: {why}. Check it.")
+
+    def run(
+        self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool], *, fresh: bool
+    ) -> Outcome:
+        if fresh and self._has_built:
+            self.stop()
+        capabilities, self._has_built = self.start(is_unwanted), True
+        proxy = self._proxy
+        assert proxy
+        proxy.is_unwanted, proxy.seconds_left = is_unwanted, timeout
+        try:
+            outcome = self._lead(proxy, job, Replies(job, timeout))
+        except BaseException:
+            self.stop()
+            raise
+        if outcome.failure and not is_sound(capabilities, outcome.failure, outcome.log):
+            self.stop()
+        return outcome
+
+    def stop(self) -> None:
+        if self._proxy:
+            self._proxy.kill()
+        self._proxy, self._has_built = None, False
+
+    def _greet(self, proxy: Proxy) -> None:
+        try:
+            self._client = Client(cast(Library, proxy), self._backend, self._number, proxy.log)
+        except BaseException as error:
+            proxy.kill()
+            if isinstance(error, WorkerDied | RuntimeFailure):
+                last_words = " ".join(proxy.new_log().strip().splitlines()[-3:])
+                raise BisectError(
+                    f"The other Python could not load TensorRT: {error}. {last_words} "
+                    "Check that numpy and tensorrt import there."
+                ) from None
+            if isinstance(error, BisectError):
+                raise BisectError(f"In the other Python: {error}") from None
+            raise
+        proxy.new_log()
+        self._proxy, self._has_started = proxy, True
+
+    def _lead(self, proxy: Proxy, job: Job, replies: Replies) -> Outcome:
+        def note(kind: str, content: Any) -> None:
+            more = replies.add(kind, content)
+            if proxy.seconds_left is not None:
+                proxy.seconds_left += more
+
+        settings = replace(self._backend, **job.options)
+        try:
+            run_job(lambda enter: self._client.build(settings, job, enter), job, note)
+            proxy.seconds_left = None
+            proxy.end()  # A small board needs the engine's memory back.
+        except RuntimeFailure as error:
+            replies.add("failed", (str(error), error.node, error.refusals))
+        except TimeoutError:
+            replies.time_out()
+        except WorkerDied as death:
+            replies.crash(str(death))
+        except Lost as lost:
+            replies.crash(f"{LOST} ({lost})")
+        return replies.outcome(proxy.new_log())

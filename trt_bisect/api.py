@@ -1,54 +1,50 @@
 """The functions that users call."""
 
-import contextlib
-import functools
-import importlib.util
 import os
-from collections.abc import Callable, Iterator
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trt_bisect.backends.base import Backend, Capabilities, Precision
-from trt_bisect.backends.custom import Custom, RunFunction, check_precision
-from trt_bisect.backends.evaluator import Evaluator
-from trt_bisect.backends.onnx_runtime import OnnxRuntime
-from trt_bisect.backends.stand_in import WithStandIn
+from trt_bisect.backends.custom import RunFunction, check_precision
 from trt_bisect.backends.trt import TensorRT, from_settings
-from trt_bisect.backends.trt_fitting import fitted
+from trt_bisect.backends.trt_settings import Command
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import external
-from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit
-from trt_bisect.judge.reference import Reference
-from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
-from trt_bisect.loading.case import Case, load_case, load_sweep
+from trt_bisect.loading.case import load_case, load_sweep
+from trt_bisect.loading.deepstream import is_config
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
-from trt_bisect.loading.spill import spilled
-from trt_bisect.pipeline import search
-from trt_bisect.report import reasons
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.points import point
-from trt_bisect.report.record import Record
 from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.story import Sides
 from trt_bisect.report.sweep import Sweep
+from trt_bisect.report.versions import Versions
 from trt_bisect.search.check import check_outputs, sweep_shapes
-from trt_bisect.search.session import Session, Steps
+from trt_bisect.search.session import Steps
 from trt_bisect.tensors import Tensors
-from trt_bisect.trials.budget import Budget, BudgetSpent, MachineFault, check_seconds
-from trt_bisect.trials.cache import Cache, CacheChoice
+from trt_bisect.trials.budget import Budget, check_seconds
+from trt_bisect.trials.cache import CacheChoice
 from trt_bisect.trials.executor import Executor
-from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
+from trt_bisect.wiring import (
+    Plan,
+    as_backend,
+    fit_to_model,
+    needing_a_sound_machine,
+    on_reference,
+    reference_backend,
+    references,
+    run_search,
+    settled,
+    target_backend,
+)
 
-# ONNX's evaluator runs some ops in Python loops. A second opinion is not worth a long wait.
-_SECOND_OPINION_SECONDS = 30
 _NO_STEPS = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
@@ -82,7 +78,8 @@ def bisect(
     Ctrl-C ends the search and returns the best result so far.
 
     Args:
-        model: A path, bytes or an `onnx.ModelProto`. It is never changed.
+        model: A path, bytes or an `onnx.ModelProto`. It is never changed. Or the path of a
+            DeepStream nvinfer config, which gives the model, its precision and its profile.
         inputs: Arrays or tensors by input name, a lone one, a file or a test_data_set folder, or
             a list, iterable or folder of such samples.
             When absent, seeded data is made, all over the profile.
@@ -113,7 +110,7 @@ def bisect(
     Raises:
         BisectError: The model, inputs or set-up need fixing.
     """
-    plan = _Plan(
+    plan = Plan(
         Steps(shrink_nodes, shrink_tensors, workaround, neutral),
         timeout,
         progress,
@@ -124,7 +121,7 @@ def bisect(
         Workers(workers, executor),
         original=original,
     )
-    return _search(model, inputs, profile, target, reference, plan)
+    return run_search(model, inputs, profile, target, reference, plan)
 
 
 def rerun(
@@ -139,26 +136,86 @@ def rerun(
     """Run a saved reproducer again, as it is, to see whether its fault is still there.
 
     Args:
-        target: Default: the installed TensorRT, with the settings that were saved.
+        target: Default: the installed TensorRT, with the settings that were saved. A TensorRT
+            in another Python gets those too, where it has none of its own.
         timeout: Default: the saved limit, if the fault is a time-out.
 
     The other arguments are those of `bisect`.
     """
     saved = Reproducer.load(folder)
     record = saved._record
-    return _search(
+    if target is None or (isinstance(target, TensorRT) and target.python is not None):
+        target = from_settings(record.settings, target)
+    return run_search(
         Path(folder, "model.onnx"),
         saved.inputs,
         saved.profile,
-        from_settings(record.settings) if target is None else target,
+        target,
         reference,
-        _Plan(
+        Plan(
             replace(_NO_STEPS, neutral=neutral),
             record.timeout if timeout is None else timeout,
             progress,
             saved=record,
         ),
     )
+
+
+def versions(
+    model: ModelSource,
+    inputs: Any = None,
+    *,
+    targets: Sequence[Backend | RunFunction | Command],
+    profile: Any = None,
+    reference: Backend | RunFunction | None = None,
+    timeout: float | None = None,
+    progress: bool = True,
+) -> Versions:
+    """Run a model or a saved reproducer on several targets, to see which have the same fault.
+
+    For a model, that is the first fault of the last target that has any.
+
+    Args:
+        model: As for `bisect`, or a reproducer's folder, which has its own inputs and settings.
+        targets: From the oldest to the newest. A path or a command is a `TensorRT(python=...)`.
+
+    The other arguments are those of `bisect`.
+    """
+    if not isinstance(targets, list | tuple) or not targets:
+        raise BisectError("targets is not a list. Give [tb.TensorRT(python=...), ...].")
+    check_seconds("timeout", timeout)
+    backends = [
+        as_backend(x) if isinstance(x, Backend) or callable(x) else TensorRT(python=x)
+        for x in targets
+    ]
+    folder = model if isinstance(model, str | os.PathLike) and Path(model).is_dir() else None
+    saved = Reproducer.load(folder) if folder else None
+    if saved and (inputs is not None or profile is not None):
+        raise BisectError("A reproducer has its own inputs and profile. Drop those given.")
+    if not saved and not is_config(model):  # Bad input is no fault of a target.
+        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+        load_case(model, inputs, profile)
+
+    def check(target: Backend) -> Report | str:
+        try:
+            if not (folder and saved):
+                plan = Plan(_NO_STEPS, timeout, progress)
+                return run_search(model, inputs, profile, target, reference, plan)
+            if isinstance(target, TensorRT):
+                target = from_settings(saved._record.settings, target)
+            return rerun(
+                folder, target=target, reference=reference, timeout=timeout, progress=progress
+            )
+        except BisectError as error:
+            return str(error)
+
+    outcomes: list[Report | str] = []
+    for target in backends:
+        outcomes.append(outcome := check(target))
+        if isinstance(outcome, Report) and outcome._is_interrupted:
+            break
+    outcomes += ["It was not tried, because of Ctrl-C."] * (len(backends) - len(outcomes))
+    return Versions(outcomes, saved)
 
 
 def sweep(
@@ -180,13 +237,14 @@ def sweep(
     The other arguments are those of `bisect`.
     """
     check_seconds("timeout", timeout)
+    model, profile, backend, _ = settled(model, profile, target_backend(target))
     case = load_sweep(model, profile, shapes)
-    backend = _fitted(_target_backend(target), lambda: case, _Plan(_NO_STEPS, timeout, progress))
+    backend = fit_to_model(backend, lambda: case, Plan(_NO_STEPS, timeout, progress))
     with (
-        _needing_a_sound_machine(),
+        needing_a_sound_machine(),
         live_progress(progress) as live,
         Runner(backend, timeout, progress=live) as tested,
-        _references(_reference_backend(reference), live) as (trusted, evaluator),
+        references(reference_backend(reference), live) as (trusted, evaluator),
     ):
         live.count_builds = lambda: tested.builds
         trusted.runner.start()
@@ -197,7 +255,7 @@ def sweep(
     results = [each.result for each in swept]
     runs = sum(each.actual.runs for each in swept)
     notes = [f"This rests on {runs} runs of the model."] if runs else []
-    notes += _on_reference(trusted, evaluator)
+    notes += on_reference(trusted, evaluator)
     return Sweep(points, capabilities, trusted.runner.as_started, tested.builds, results, notes)
 
 
@@ -231,12 +289,12 @@ def compare(
     case = load_case(model, inputs, needs_profile=False)
     given = load_outputs(case.graph, outputs, len(case.samples))
     with (
-        _needing_a_sound_machine(),
+        needing_a_sound_machine(),
         live_progress(progress) as live,
-        _references(_reference_backend(reference), live) as (trusted, evaluator),
+        references(reference_backend(reference), live) as (trusted, evaluator),
     ):
         result = check_outputs(case, trusted, evaluator, given, tolerance, precision)
-    case.notes.extend(_on_reference(trusted, evaluator))
+    case.notes.extend(on_reference(trusted, evaluator))
     return Report(result, case, Sides(Capabilities("the outputs given"), trusted.runner.as_started))
 
 
@@ -250,136 +308,3 @@ def assert_match(result: Report | Sweep) -> None:
         raise BisectError("assert_match takes a result. Write tb.assert_match(tb.bisect(model)).")
     if result.verdict != "match":
         raise AssertionError(str(result))
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """How one search is to be run."""
-
-    steps: Steps
-    timeout: float | None
-    progress: bool
-    cache: CacheChoice = None
-    budget: Budget = field(default_factory=Budget)
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    memory: MemoryLimit = field(default_factory=MemoryLimit)
-    crew: Workers = field(default_factory=Workers)
-    saved: Record | None = None
-    original: ModelSource | None = None
-
-
-def _search(
-    model: ModelSource,
-    inputs: Any,
-    profile: Any,
-    target: Backend | RunFunction | None,
-    reference: Backend | RunFunction | None,
-    plan: _Plan,
-) -> Report:
-    timeout, budget, crew = plan.timeout, plan.budget, plan.crew
-    check_seconds("timeout", timeout)
-    loaded = functools.cache(lambda: load_case(model, inputs, profile, original=plan.original))
-    trusted = _reference_backend(reference)
-    backend = _fitted(_target_backend(target), loaded, plan)
-    with (
-        contextlib.ExitStack() as files,
-        live_progress(plan.progress) as live,
-        Runner(backend, timeout, budget, Cache.open(plan.cache), crew, live) as tested,
-        _references(trusted, live, plan) as (judge, evaluator),
-    ):
-        live.count_builds, first = lambda: tested.builds, judge.runner
-        tested.start()
-        first.start()
-        case = loaded()
-        loaded.cache_clear()  # Or the model would stay in memory after it is spilled.
-        if case.original:
-            case = replace(case, original=Graph(files.enter_context(spilled(case.original.model))))
-        backend._check_model(case.graph.model, lambda: tested.capabilities)
-        if isinstance(backend, TensorRT) and backend.python is not None:
-            plan.memory.allow_for(tested.capabilities.memory_bytes)
-        tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
-        if crew.executor is None:  # Another machine could not read the file.
-            light = files.enter_context(spilled(case.graph.model))
-            case = case if light is case.graph.model else replace(case, graph=Graph(light))
-        result = search(Session(case, tested, judge, evaluator, plan.tolerance, plan.steps))
-        case.notes.extend(_on_reference(judge, evaluator))
-        started = tested.as_started, first.as_started
-        return Report(
-            result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)
-        )
-
-
-def _fitted(backend: Backend, case: Callable[[], Case], plan: _Plan) -> Backend:
-    """Most backends need no model, and start while it loads."""
-
-    def calibrate(other: TensorRT, data: Case) -> Tensors | str:
-        budget, crew = plan.budget.time_only(), Workers(1, plan.crew.executor)
-        with (
-            live_progress(plan.progress) as live,
-            Runner(other, None, budget, Cache.open(plan.cache), crew, live) as runner,
-        ):
-            live.enter("Calibrating")
-            try:
-                outcome = runner.run(data.graph.model, data.samples, data.profiles)
-            except BudgetSpent as limit:
-                return f"it {limit}."
-        return outcome.failure.message if outcome.failure else outcome.results[0]
-
-    if isinstance(backend, TensorRT) and backend._needs_model():
-        return fitted(backend, case(), calibrate)
-    return backend
-
-
-@contextlib.contextmanager
-def _references(
-    backend: Backend, live: Progress, plan: _Plan | None = None
-) -> Iterator[tuple[Reference, SecondOpinion | None]]:
-    """No worker starts before it is needed."""
-    budget, crew = (plan.budget.time_only(), plan.crew.for_reference()) if plan else (None, None)
-    with (
-        Runner(backend, None, budget, None, crew, live) as first,
-        Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget, progress=live) as second,
-    ):
-        evaluator = None if isinstance(backend, Evaluator) else SecondOpinion(second)
-        yield Reference(first, plan.memory if plan else None), evaluator
-
-
-@contextlib.contextmanager
-def _needing_a_sound_machine() -> Iterator[None]:
-    """For a call that has no best result so far to give."""
-    try:
-        yield
-    except MachineFault as fault:
-        raise BisectError(f"The check {fault}. Fix that, and try again.") from None
-
-
-def _backend(given: Backend | RunFunction) -> Backend:
-    return given if isinstance(given, Backend) else Custom(given)
-
-
-def _target_backend(given: Backend | RunFunction | None) -> Backend:
-    return TensorRT() if given is None else _backend(given)
-
-
-def _reference_backend(given: Backend | RunFunction | None) -> Backend:
-    if given is None:
-        return WithStandIn() if importlib.util.find_spec("onnxruntime") else Evaluator()
-    backend = _backend(given)
-    if type(backend) is OnnxRuntime:
-        return WithStandIn(**vars(backend))
-    if isinstance(backend, Custom) and backend._holds_one_model:
-        raise BisectError(
-            "A runner holds one model, and the reference must run edited ones too. "
-            "Give a function (model, inputs, profile) that returns a runner for that model."
-        )
-    return backend
-
-
-def _on_reference(reference: Reference, evaluator: SecondOpinion | None) -> Iterator[str]:
-    if evaluator is None:
-        yield (
-            "ONNX Runtime is not installed, so ONNX's own evaluator is the reference. It is slow: "
-            "install onnxruntime or onnxruntime-gpu."
-        )
-    if reference.stand_in_reason:
-        yield reasons.stood_in(reference.stand_in_reason)

@@ -11,14 +11,16 @@ from typing import Any, TypeAlias
 
 from trt_bisect import api
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
+from trt_bisect.backends.trt import TensorRT
 from trt_bisect.command import building, doctor, foreign, output, parsers
 from trt_bisect.errors import BisectError
 from trt_bisect.report.report import Report
 from trt_bisect.report.sweep import Sweep
+from trt_bisect.report.versions import Versions
 
 _EXIT_STATUS = {"match": 0, "unchecked": 3, "inconclusive": 3}
 _FAULT, _INTERRUPTED = 1, 130
-_Shown: TypeAlias = Report | Sweep | doctor.Checkup
+_Shown: TypeAlias = Report | Sweep | Versions | doctor.Checkup
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "compare": (parsers.compare_parser, _compare),
         "sweep": (parsers.sweep_parser, _sweep),
         "rerun": (parsers.rerun_parser, _rerun),
+        "versions": (parsers.versions_parser, _versions),
         "doctor": (parsers.doctor_parser, _doctor),
     }
     words = foreign.without_program(list(sys.argv[1:] if argv is None else argv))
@@ -61,7 +64,8 @@ def _deliver(result: _Shown, args: argparse.Namespace) -> int:
     if isinstance(result, doctor.Checkup):
         status = _FAULT if result.problems else 0
     else:
-        status = _EXIT_STATUS.get(result.verdict, _FAULT)
+        verdict = result._section().verdict if isinstance(result, Versions) else result.verdict
+        status = _EXIT_STATUS.get(verdict, _FAULT)
         is_whole &= output.save(result, args)
     return status if is_whole else output.BAD_INPUT
 
@@ -73,10 +77,9 @@ def _is_bare(word: str) -> bool:
 
 def _run(args: argparse.Namespace) -> Report:
     steps = "shrink_nodes shrink_tensors workaround neutral max_seconds max_builds workers"
-    has_opt = bool(args.optShapes or args.trt_min_shapes or args.trt_opt_shapes)
     return api.bisect(
         args.model or args.onnx,
-        building.inputs(args, has_opt=has_opt),
+        building.inputs(args, has_opt=_has_opt(args)),
         profile=building.profiles(args),
         target=building.target(args),
         progress=not args.verbose,
@@ -101,11 +104,28 @@ def _sweep(args: argparse.Namespace) -> Sweep:
 
 
 def _rerun(args: argparse.Namespace) -> Report:
-    return api.rerun(args.folder, progress=not args.verbose, **_options(args, "neutral"))
+    target = None if args.python is None else TensorRT(python=args.python)
+    options = _options(args, "neutral")
+    return api.rerun(args.folder, target=target, progress=not args.verbose, **options)
+
+
+def _versions(args: argparse.Namespace) -> Versions:
+    return api.versions(
+        args.model or args.onnx,
+        building.inputs(args, has_opt=_has_opt(args)),
+        profile=[each for each in building.profiles(args) if each] or None,
+        targets=[building.tensorrt(args, each) for each in args.python],
+        progress=not args.verbose,
+        **_options(args, "timeout"),
+    )
+
+
+def _has_opt(args: argparse.Namespace) -> bool:
+    return bool(args.optShapes or args.trt_min_shapes or args.trt_opt_shapes)
 
 
 def _doctor(args: argparse.Namespace) -> doctor.Checkup:
-    return doctor.examine()
+    return doctor.examine(args.python)
 
 
 @contextlib.contextmanager

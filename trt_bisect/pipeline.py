@@ -8,7 +8,7 @@ from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import Replay, locate, overflows_as_a_whole
 from trt_bisect.search.reduce import Reducer, finish, reduce_by_cuts, reduce_by_edits
-from trt_bisect.search.result import Result
+from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session
 from trt_bisect.search.workarounds import fall_back, work_around
 from trt_bisect.trials.budget import BudgetSpent
@@ -20,7 +20,7 @@ def search(session: Session) -> Result:
     try:
         _steps(session, findings)
     except KeyboardInterrupt:
-        return findings.result(stopped="was interrupted")
+        return findings.result(stopped=INTERRUPTED)
     except BudgetSpent as limit:
         return findings.result(stopped=str(limit))
     return findings.result()

@@ -127,6 +127,10 @@ class Backend(ABC):
         """The user's own code that it calls."""
         return ()
 
+    def _profiles(self) -> list[Profile]:
+        """Those among its own options, for a call that gives none."""
+        return []
+
     def _first_workers(self) -> int:
         """How many it is sure to allow, before any has started to say so."""
         return 1

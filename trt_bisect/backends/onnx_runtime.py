@@ -1,13 +1,20 @@
 """ONNX Runtime, as the reference or the target."""
 
+import contextlib
+import importlib
 import re
+import sys
+import tempfile
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from onnx import ModelProto
 
 from trt_bisect import machine
+from trt_bisect.backends import ort_tensorrt
 from trt_bisect.backends.base import (
     Backend,
     Capabilities,
@@ -19,10 +26,13 @@ from trt_bisect.backends.base import (
 )
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.portable.engine import NOTICE
 from trt_bisect.portable.stopwatch import Stopwatch
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Profile, Tensors
 
-_CUDA = "CUDAExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_PROVIDERS = {"cpu": _CPU, "cuda": _CUDA, "tensorrt": ort_tensorrt.PROVIDER}
+_NAMES = {"cpu": "CPU", "cuda": "CUDA", "tensorrt": "TensorRT"}
 _ERRORS_ONLY = 3
 _MOST_WORKERS = 8
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -30,19 +40,34 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 @dataclass(frozen=True)
 class OnnxRuntime(Backend):
-    """ONNX Runtime on the CPU or, with `provider="cuda"`, on a GPU with TF32 off.
+    """ONNX Runtime on the CPU, on a GPU with TF32 off, or through its TensorRT provider.
 
-    Graph optimisations are off unless `optimize` is set, so that each node runs as written.
+    Args:
+        optimize: Optimise the graph. Default: only for "tensorrt", as a user's session does.
+            Without that, each node runs as written.
+        options: For the provider, such as `{"trt_fp16_enable": True}`.
     """
 
-    provider: Literal["cpu", "cuda"] = "cpu"
+    provider: Literal["cpu", "cuda", "tensorrt"] = "cpu"
     _: KW_ONLY
-    optimize: bool = False
+    optimize: bool | None = None
     device: int = 0
+    options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.provider not in ("cpu", "cuda"):
-            raise BisectError(f"Unknown provider {self.provider!r}. Use 'cpu' or 'cuda'.")
+        if self.provider not in tuple(_PROVIDERS):
+            raise BisectError(
+                f"Unknown provider {self.provider!r}. Use 'cpu', 'cuda' or 'tensorrt'."
+            )
+        if self.options is not None and (
+            self.provider == "cpu" or not isinstance(self.options, Mapping)
+        ):
+            raise BisectError("options is a dict, for the provider 'cuda' or 'tensorrt'.")
+        if self.optimize is None:
+            object.__setattr__(self, "optimize", self.provider == "tensorrt")
+
+    def _profiles(self) -> list[Profile]:
+        return ort_tensorrt.profiles_in(self.options or {})
 
     def _start(self, worker: int) -> Capabilities:
         try:
@@ -52,12 +77,16 @@ class OnnxRuntime(Backend):
                 f"ONNX Runtime cannot be imported ({error}). "
                 "Install onnxruntime or onnxruntime-gpu, not both."
             ) from None
-        if self.provider == "cuda":
-            self._require_cuda()
-        settings = self.provider.upper() + (", optimised" if self.optimize else "")
+        if self.provider != "cpu":
+            self._require_gpu()
+        given, is_tensorrt = self.options or {}, self.provider == "tensorrt"
+        settings = _NAMES[self.provider] + (", optimised" if self.optimize else "")
+        settings += "".join(f", {key}={value!r}" for key, value in given.items())
         return Capabilities(
             f"ONNX Runtime {onnxruntime.__version__} ({settings})",
-            name="ONNX Runtime",
+            ort_tensorrt.arithmetic(given) if is_tensorrt else "fp32",
+            name="ONNX Runtime's TensorRT provider" if is_tensorrt else "ONNX Runtime",
+            may_calibrate=ort_tensorrt.is_on(given, "int8"),
             identity=f"{self!r} {onnxruntime.__version__}" if self.provider == "cpu" else None,
             survives_errors=self.provider == "cpu",
             timing="one run from and to host memory, graph optimisations "
@@ -72,7 +101,10 @@ class OnnxRuntime(Backend):
             job = replace(job, model=job.as_given(), folder=None)
         try:
             with working_in(job.folder):  # Older releases look for weights only there.
-                session = self._session(job)
+                is_tensorrt = self.provider == "tensorrt"
+                session = self._on_tensorrt(job) if is_tensorrt else self._session(job)
+        except BisectError:
+            raise
         except Exception as error:  # Its errors share no base class.
             raise RuntimeFailure(str(error)) from None
         names = [output.name for output in session.get_outputs()]
@@ -86,10 +118,32 @@ class OnnxRuntime(Backend):
 
         return run
 
-    def _session(self, job: Job, threads: int = 0) -> Any:
+    def _on_tensorrt(self, job: Job) -> Any:
+        """It gives away the nodes that TensorRT refuses, and only a traced run tells which."""
+        with tempfile.TemporaryDirectory() as folder:
+            trace, has_profile = str(Path(folder, "trace")), ort_tensorrt.can_take(job.profiles)
+            try:
+                session = self._session(job, trace=trace)
+            except Exception as error:
+                if ort_tensorrt.WANTS_MORE_PROFILES not in str(error):
+                    raise
+                session, has_profile = self._session(replace(job, profiles=[]), trace=trace), False
+            if job.samples:
+                with contextlib.suppress(Exception):  # The run that counts fails in its own phase.
+                    session.run(None, job.samples[0])
+            notices = list(ort_tensorrt.given_to_others(Path(session.end_profiling())))
+        if not has_profile:
+            notices.append("The provider could not take the profile, and built for each shape.")
+        for notice in notices:
+            print(NOTICE + notice, file=sys.stderr)
+        return session
+
+    def _session(self, job: Job, threads: int = 0, trace: str | None = None) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
+        if trace:
+            options.enable_profiling, options.profile_file_prefix = True, trace
         options.log_severity_level, options.intra_op_num_threads = _ERRORS_ONLY, threads
         # Spinning threads would slow the target, which runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -102,8 +156,7 @@ class OnnxRuntime(Backend):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Planning either takes far longer than running a noisy copy of a large model.
             options.enable_mem_reuse = options.enable_mem_pattern = False
-        cuda = (_CUDA, {"device_id": self.device, "use_tf32": 0})
-        providers = [cuda if self.provider == "cuda" else "CPUExecutionProvider"]
+        providers = self._providers(job)
         try:
             session = onnxruntime.InferenceSession(job.model, options, providers, enable_fallback=0)
         except Exception as error:
@@ -113,19 +166,38 @@ class OnnxRuntime(Backend):
             # Exporters stamp the newest IR version, whether or not the model needs it.
             older = ModelProto.FromString(job.model)
             older.ir_version = int(newest[1])
-            return self._session(replace(job, model=older.SerializeToString()), threads)
-        if self.provider == "cuda" and _CUDA not in session.get_providers():
-            raise RuntimeFailure("the CUDA provider did not load")
+            return self._session(replace(job, model=older.SerializeToString()), threads, trace)
+        if _PROVIDERS[self.provider] not in session.get_providers():
+            raise BisectError(f"the {_NAMES[self.provider]} provider did not load")
         return session
 
-    def _require_cuda(self) -> None:
+    def _providers(self, job: Job) -> list[Any]:
+        """A node goes to the first that takes it."""
         import onnxruntime
 
-        remedy = "Install onnxruntime-gpu, with its CUDA and cuDNN, or use provider='cpu'."
-        if _CUDA not in onnxruntime.get_available_providers():
-            raise BisectError(f"This ONNX Runtime has no CUDA provider. {remedy}")
+        given, device = dict(self.options or {}), {"device_id": self.device}
+        if self.provider != "tensorrt":
+            return [
+                (_CUDA, {**device, "use_tf32": 0, **given}) if self.provider == "cuda" else _CPU
+            ]
+        own = ort_tensorrt.provider_options(device | given, job.profiles)
+        has_cuda = _CUDA in onnxruntime.get_available_providers()
+        cuda = [(_CUDA, {"device_id": own["device_id"]})] if has_cuda else []
+        return [(ort_tensorrt.PROVIDER, own), *cuda, _CPU]
+
+    def _require_gpu(self) -> None:
+        import onnxruntime
+
+        name = _NAMES[self.provider]
+        needs = "CUDA and cuDNN" if self.provider == "cuda" else "CUDA, cuDNN and TensorRT"
+        remedy = f"Install onnxruntime-gpu, with its {needs}, or use provider='cpu'."
+        if _PROVIDERS[self.provider] not in onnxruntime.get_available_providers():
+            raise BisectError(f"This ONNX Runtime has no {name} provider. {remedy}")
         if hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # Finds CUDA and cuDNN in NVIDIA's wheels.
+        if self.provider == "tensorrt":
+            with contextlib.suppress(ImportError):
+                importlib.import_module("tensorrt")  # The same for the libraries in its wheel.
         try:
             self._session(Job(trivial_model().SerializeToString(), [], []))
         except Exception as error:

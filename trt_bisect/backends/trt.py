@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +14,7 @@ from trt_bisect import machine
 from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_client import Client
-from trt_bisect.backends.trt_settings import Command, Settings
+from trt_bisect.backends.trt_settings import Settings
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.calibration import Calibration
 from trt_bisect.loading.files import opened
@@ -88,9 +88,18 @@ class TensorRT(Settings, Backend):
         return _client.build(self, job, enter)
 
 
-def from_settings(settings: Mapping[str, Any], python: Command | None = None) -> TensorRT:
+def with_defaults(target: TensorRT, defaults: Mapping[str, Any]) -> TensorRT:
+    """The options that it was not given are taken from those."""
+    unset = {x.name for x in fields(target) if getattr(target, x.name) is x.default}
+    return replace(target, **{name: x for name, x in defaults.items() if name in unset})
+
+
+def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) -> TensorRT:
     """The target of a saved reproducer. A folder may come from anyone, so it loads no code."""
-    if settings["plugins"] or settings["has_hook"]:
+    given = given or TensorRT()
+    if (settings["plugins"] and not given.plugins) or (
+        settings["has_hook"] and not given.configure
+    ):
         raise BisectError(
             "This reproducer was built with plugins or a configure hook, which are not saved. "
             "Give the target yourself."
@@ -98,8 +107,7 @@ def from_settings(settings: Mapping[str, Any], python: Command | None = None) ->
     sources, workspace = settings["tactic_sources"], settings["workspace"]
     optional = ("precision_constraints", "layer_precisions", "layer_output_types", "dla_core")
     scales = settings.get("scales")
-    return TensorRT(
-        python=python,
+    saved = TensorRT(
         **{name: settings[name] for name in optional if name in settings},
         sparsity=settings.get("sparsity") is True,
         gpu_fallback=settings.get("gpu_fallback") is True,
@@ -113,3 +121,4 @@ def from_settings(settings: Mapping[str, Any], python: Command | None = None) ->
         optimization_level=settings["optimization_level"],
         tactic_sources=None if sources is None else [n for n, is_on in sources.items() if is_on],
     )
+    return with_defaults(given, vars(saved))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.command import precision, specs
 from trt_bisect.errors import BisectError
@@ -52,17 +53,31 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
     add("--input-shapes", nargs="+", metavar="NAME:[1,3,8,8]", help="the same", **options)
 
 
-def add_python(parser: argparse.ArgumentParser) -> None:
+def add_python(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument(
         "--python",
         metavar="COMMAND",
         help="use the TensorRT of that Python: a path, or such as 'ssh jetson python3'",
+        **options,
     )
 
 
-def add_building(parser: argparse.ArgumentParser) -> None:
+def add_provider(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--provider", choices=("tensorrt",), help="use TensorRT through ONNX Runtime")
+    add(
+        "--provider-option",
+        action="append",
+        type=specs.option,
+        default=[],
+        metavar="KEY=VALUE",
+        help="such as trt_fp16_enable=True",
+    )
+
+
+def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one build and run")
-    add_python(parser)
+    add_python(parser, **for_python)
     add = parser.add_argument_group("build flags, as in trtexec").add_argument
     for end in _ENDS:
         add(f"--{end}Shapes", type=specs.shapes, default={}, metavar="NAME:1x3x8x8,...")
@@ -95,7 +110,18 @@ def add_building(parser: argparse.ArgumentParser) -> None:
     precision.add_flags(parser)
 
 
-def target(args: argparse.Namespace) -> TensorRT:
+def target(args: argparse.Namespace) -> TensorRT | OnnxRuntime:
+    own = tensorrt(args, args.python)
+    if not args.provider:
+        if args.provider_option:
+            raise BisectError("--provider-option needs --provider tensorrt. Give that too.")
+        return own
+    if own != TensorRT(verbose=args.verbose):
+        raise BisectError("With --provider, give the settings as --provider-option KEY=VALUE.")
+    return OnnxRuntime(args.provider, options=dict(args.provider_option))
+
+
+def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
     if args.noTF32 and args.tf32:
         raise BisectError("--tf32 and --noTF32 contradict each other. Drop one.")
     if size := re.fullmatch(r"([\d.]+)\s*([KMG])I?B", args.memPoolSize or "", re.IGNORECASE):
@@ -118,7 +144,7 @@ def target(args: argparse.Namespace) -> TensorRT:
         engine_host_code_allowed=args.engine_host_code_allowed,
         strict_nans=args.strict_nans,
         verbose=args.verbose,
-        python=args.python,
+        python=python,
     )
 
 

@@ -43,12 +43,14 @@ class Checkup:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
 
 
-def examine() -> Checkup:
+def examine(python: str | None = None) -> Checkup:
+    """With `python`, TensorRT and the GPU are that one's."""
     named = ((_plain(each.metadata["Name"] or ""), each) for each in metadata.distributions())
     packages = dict(sorted((n, each.version) for n, each in named if n.startswith(_SHOWN)))
     problems = list(_clashes(packages))
-    gpu, target, reference = (_try(x, problems) for x in (GpuProbe(), TensorRT(), OnnxRuntime()))
-    if gpu and target and target.cannot_run:
+    gpu = _try(GpuProbe(), problems) if python is None else None
+    target, reference = (_try(x, problems) for x in (TensorRT(python=python), OnnxRuntime()))
+    if (gpu or python) and target and target.cannot_run:
         problems.append(f"TensorRT can only parse and build, because {target.cannot_run}.")
     system = this_system()
     found = {
@@ -56,6 +58,10 @@ def examine() -> Checkup:
         "onnxruntime": reference.description if reference else None,
         "gpu": gpu.description if gpu else None,
     }
+    if python and target:
+        about = target.environment
+        found["gpu"] = "; ".join(about[key] for key in ("gpu", "cuda", "driver") if key in about)
+        found["other_python"] = f"{about['python']} on {about['os']}"
     if "onnxruntime-gpu" in packages and gpu and reference:
         cuda = _try(OnnxRuntime("cuda"), problems)
         found["cuda_provider"] = cuda.description if cuda else None

@@ -14,6 +14,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.report.files import require_free, require_writable
 from trt_bisect.report.report import Report
 from trt_bisect.report.sweep import Sweep
+from trt_bisect.report.versions import Versions
 from trt_bisect.report.words import printable
 
 BAD_INPUT = 2
@@ -58,7 +59,7 @@ def check_places(args: argparse.Namespace) -> None:
             require_writable(require_free(place, may_be_folder=flag == "output"))
 
 
-def save(result: Report | Sweep, args: argparse.Namespace) -> bool:
+def save(result: Report | Sweep | Versions, args: argparse.Namespace) -> bool:
     """Whether all went where it was asked to. One failure does not stop the rest."""
     saved = []
     if isinstance(result, Report) and hasattr(args, "output"):
@@ -76,6 +77,11 @@ def save(result: Report | Sweep, args: argparse.Namespace) -> bool:
             saved.append(_save("the model in parts in the folder", result.fallback.save, place))
         elif place and result.findings:
             tell("There is no workaround or fallback, so no model was saved.")
+    if isinstance(result, Versions) and args.output:
+        if result.reproducer:
+            saved.append(_save("the reproducer in", result.reproducer.save, args.output))
+        else:
+            tell("There is no reproducer, so nothing was saved.")
     if args.html:  # Last, since it may go in the reproducer's folder.
         saved.append(_save("the page as", result.save_html, args.html))
     return all(saved)

@@ -40,7 +40,8 @@ def run_parser() -> Parser:
         "[run] MODEL",
         "Find the node at which TensorRT gets a model wrong. The other commands are "
         "`compare` (your own code's outputs), `sweep` (which shapes are wrong), `rerun` "
-        "(a saved reproducer) and `doctor` (what is installed).",
+        "(a saved reproducer), `versions` (which releases have a fault) and "
+        "`doctor` (what is installed).",
     )
     _add_model(parser)
     _add_inputs(parser)
@@ -68,6 +69,7 @@ def run_parser() -> Parser:
             f"--no-{step}", dest=step.replace("-", "_"), action="store_false", help="skip that step"
         )
     building.add_building(parser)
+    building.add_provider(parser)
     return parser
 
 
@@ -92,13 +94,28 @@ def sweep_parser() -> Parser:
     parser = _parser("sweep MODEL", "Judge and time one engine at shapes all over its profile.")
     _add_model(parser)
     building.add_building(parser)
+    building.add_provider(parser)
     return parser
 
 
 def rerun_parser() -> Parser:
     parser = _parser("rerun FOLDER", "Run a saved reproducer again, with the settings saved in it.")
     parser.add_argument("folder", metavar="FOLDER")
+    building.add_python(parser)
     _add_saving(parser)
+    return parser
+
+
+def versions_parser() -> Parser:
+    parser = _parser(
+        "versions MODEL --python OLDEST ... --python NEWEST",
+        "Run a model, or a reproducer's folder, on several TensorRTs. Say which have the fault.",
+    )
+    _add_model(parser)
+    building.add_inputs(parser)
+    add = parser.add_argument
+    add("-o", "--output", metavar="FOLDER", help="save the reproducer, with the table, there")
+    building.add_building(parser, action="append", required=True)
     return parser
 
 
@@ -109,6 +126,7 @@ def doctor_parser() -> Parser:
         epilog="Exit status: 0 no problem, 1 a problem.",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    building.add_python(parser)
     parser.set_defaults(verbose=False, passed_over=[])
     return parser
 
@@ -139,7 +157,7 @@ def _parser(command: str, description: str) -> Parser:
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("model", nargs="?", metavar="MODEL", help="the ONNX file")
+    add("model", nargs="?", metavar="MODEL", help="the ONNX file, or a DeepStream config")
     add("--onnx", metavar="MODEL", help="the same, as trtexec takes it")
     building.add_shapes(parser)
 

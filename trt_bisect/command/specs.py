@@ -81,6 +81,13 @@ def tolerance(text: str) -> float:
         raise ArgumentTypeError(f"give one number for all outputs, not {text!r}") from None
 
 
+def option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"write {text!r} as KEY=VALUE")
+    return key, value
+
+
 def devices(text: str) -> int | list[int] | str:
     if text == "all":
         return text

@@ -170,6 +170,7 @@ class Obstacle(enum.Enum):
     CANNOT_RUN = enum.auto()
     DUMMY_SCALES = enum.auto()
     POOR_SCALES = enum.auto()
+    MISFED = enum.auto()
     REFERENCE_FAILS = enum.auto()
     INVALID_MODEL = enum.auto()
     INVALID_SHAPE = enum.auto()

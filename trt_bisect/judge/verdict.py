@@ -13,6 +13,7 @@ WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 _INCONCLUSIVE = (
     Obstacle.STOPPED,
     Obstacle.POOR_SCALES,
+    Obstacle.MISFED,
     Obstacle.REFERENCE_FAILS,
     Obstacle.REFERENCES_DISAGREE,
     Obstacle.INVALID_MODEL,

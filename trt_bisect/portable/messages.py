@@ -13,7 +13,7 @@ from trt_bisect.portable.releases import name_of
 # TensorRT 10 logs these as errors, and then goes on with the next tactic.
 _SURVIVED = re.compile(r"Skipping tactic", re.IGNORECASE)
 # With no GPU, TensorRT-RTX logs this at the start, and the parser repeats it after its own error.
-_NO_DRIVER = re.compile(r"cudaError 35\b")
+_NO_DRIVER = re.compile(r"cudaError 35\b|Cuda Runtime \(\s*In catchCudaError")
 
 
 def first_cause(errors: Sequence[str]) -> Optional[str]:

@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from trt_bisect.graph import walk
 from trt_bisect.report import words
+from trt_bisect.report.layout import text_table
 from trt_bisect.report.record import Record
 from trt_bisect.tensors import Tensors
 
@@ -80,7 +81,9 @@ def bug_report(
         "NumPy, and exits with an error if TensorRT has the fault. `trtexec.sh` builds the same "
         "engine, and `polygraphy.sh` is:",
         _block([command.rstrip()], "sh"),
-        f"**Have you tried the latest release?**: {_TO_FILL_IN}",
+        "**Have you tried the latest release?**: "
+        + ("These were tried." if record.versions else _TO_FILL_IN),
+        *([_block([text_table(record.versions)])] if record.versions else ()),
         f"**Can this model run on other frameworks?** {ran}",
     ]
     return "\n\n".join(parts) + "\n"

@@ -44,6 +44,8 @@ def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     """The path of the first value that is missing or of the wrong kind."""
     if path := next(_misfits(manifest, _FORM, ""), None):
         return path.removeprefix(".")
+    if path := next(_misfits(manifest.get("versions", []), [[str]], "versions"), None):
+        return path
     settings = manifest["settings"]
     optional = {key: form for key, form in _OPTIONAL.items() if key in settings}
     optional |= {"calibrator": str} if "scales" in settings else {}
@@ -54,6 +56,7 @@ def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
         return "active_profile"
     fits = {
         "details": all(len(each) == 2 for each in manifest["details"]),
+        "versions": len({len(row) for row in manifest.get("versions", ())}) <= 1,
         "profiles": all(each.keys() <= inputs for each in profiles),
         "extents": not profiles or profiles[active].keys() <= manifest["extents"].keys(),
         "timeout": timeout is None or 0 < timeout < math.inf,

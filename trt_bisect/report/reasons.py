@@ -47,6 +47,10 @@ OBSTACLES = {
         "The outputs are off even with every node in FP32, and a poor INT8 scale hides why.",
         "Correct the scales below, and run it again.",
     ),
+    Obstacle.MISFED: (
+        "The outputs agree for your input, but DeepStream would not feed the model such values.",
+        "Correct the config as the hint says, and try again.",
+    ),
     Obstacle.DUMMY_SCALES: (
         "The model builds and runs, but its accuracy means nothing: INT8 has no calibration, so "
         "every tensor got a dummy range, as in trtexec.",

@@ -39,6 +39,8 @@ class Record:
     """For each input in the profile, the shape or the values that it has."""
     kept: Sequence[str] | None
     """For a neutral reproducer, what is still original."""
+    versions: Sequence[Sequence[str]] = ()
+    """The rows of the table that `versions` made. It is saved only if there is one."""
 
 
 def this_system() -> dict[str, str]:

@@ -9,9 +9,11 @@ from typing import Any
 
 from onnx import NodeProto
 
+from trt_bisect.backends.base import Capabilities
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge import Obstacle
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
 from trt_bisect.report import accuracy, causes, data, fallback, words, workaround
@@ -24,7 +26,7 @@ from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
 from trt_bisect.report.settings import only_for
 from trt_bisect.report.story import Sides, Story, tell
-from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
 from trt_bisect.trials.outcome import Stage
 
 FORMAT_VERSION = 1
@@ -107,6 +109,13 @@ class Report:
         self.hints = list(result.hints)
         self.builds, self._counts = sides.builds, sides.counts
         self.log = result.log
+        self._symptoms = [each.symptom for each in result.diagnoses]
+        self._is_interrupted = result.stopped == INTERRUPTED
+        self._has_built = result.obstacle in (Obstacle.CANNOT_RUN, Obstacle.DUMMY_SCALES)
+        about = sides.target.environment
+        self._release = _unnamed(sides.target) + (
+            f" (GPU: {about['gpu']})" if "gpu" in about else ""
+        )
         pairs = list(zip(result.diagnoses, self.findings, strict=True))
         self.causes = [
             Cause(each["summary"], list(each["nodes"]), self.findings[each["finding"]])
@@ -184,16 +193,19 @@ def _finding(found: Diagnosis, result: Result, sides: Sides, report: dict[str, A
     )
 
 
+def _unnamed(target: Capabilities) -> str:
+    """Its description would give away the names of plugins, nodes and functions."""
+    kind = "a Python function" if target.is_function else target.name
+    return target.environment.get("tensorrt", kind)
+
+
 def _neutral_reproducer(found: Diagnosis, kept: list[str], sides: Sides) -> Reproducer:
     """Its report is about the neutral model alone, so it cannot hold a name from the other."""
     assert found.test_case
     test_case = found.test_case
     case = Case(Graph(test_case.model), [test_case.inputs], list(test_case.profiles), [])
     result = Result([found])
-    # The target's description would give away the names of plugins, nodes and functions.
-    kind = "a Python function" if sides.target.is_function else sides.target.name
-    unnamed = replace(sides.target, description=sides.target.environment.get("tensorrt", kind))
-    sides = replace(sides, target=unnamed)
+    sides = replace(sides, target=replace(sides.target, description=_unnamed(sides.target)))
     return _reproducer(
         found, result, sides, _as_data(result, case, sides, tell(result, case, sides)), kept
     )

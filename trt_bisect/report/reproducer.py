@@ -88,7 +88,9 @@ class Reproducer:
                 {n: (tuple(b["min"]), tuple(b["opt"]), tuple(b["max"])) for n, b in each.items()}
                 for each in manifest["profiles"]
             ]
-            record = Record(**{each.name: manifest[each.name] for each in fields(Record)})
+            record = Record(
+                **{x.name: manifest[x.name] for x in fields(Record) if x.name in manifest}
+            )
             report = json.loads(read_file(source / "report.json", "report"))
             inputs, expected, actual, allowance = (
                 dict(read_arrays(source / f"{role}.npz", role)) for role in _ARRAYS
@@ -126,7 +128,8 @@ class Reproducer:
         text = bug_report(record, model, self.inputs, self.expected, command)
         (folder / "bug_report.md").write_bytes(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
-        write_json(folder / _MANIFEST, manifest | asdict(record))
+        saved = {key: x for key, x in asdict(record).items() if x or key != "versions"}
+        write_json(folder / _MANIFEST, manifest | saved)
 
 
 def as_given(profiles: list[Profile]) -> Profile | list[Profile] | None:

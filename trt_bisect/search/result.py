@@ -11,10 +11,13 @@ from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Agreement, Evidence, Obstacle
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
+from trt_bisect.judge.versions import Symptom
 from trt_bisect.search.oracle import Scan, Trial
 from trt_bisect.search.remedy import Accuracy, Change, Fix, Parts, ScaleCheck
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
+
+INTERRUPTED = "was interrupted"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,13 @@ class Diagnosis:
         """Those of the test case's engine."""
         is_shown = self.test_case and not self.blame.is_set_up
         return kernels.around(self.blame.node, self.trial.log) if is_shown and self.trial else []
+
+    @property
+    def symptom(self) -> Symptom:
+        failure = self.trial.failure if self.trial else None
+        untraced = self.graph.nodes if failure else ()  # Its message may name any of them.
+        nodes = self.test_case.model.graph.node if self.test_case else untraced
+        return Symptom.of(self.verdict, failure, nodes, self.blame.node)
 
     def has_cause_of(self, other: "Diagnosis") -> bool:
         """At the same op, with the same message or, for wrong values, among the same ops."""
@@ -142,6 +152,11 @@ class Result:
 
     def noting(self, *notes: str) -> "Result":
         return replace(self, notes=[*self.notes, *notes])
+
+    def misfed(self, hint: str) -> "Result":
+        """An application that feeds the model wrongly cannot ship, however right the engine is."""
+        obstacle = Obstacle.MISFED if self.verdict == "match" else self.obstacle
+        return replace(self, hints=[hint, *self.hints], obstacle=obstacle)
 
     def as_part_of(self, whole: Graph, skipped: Sequence[NodeProto]) -> "Result":
         """A result for the part of a model that the reference can run, as one for all of it."""

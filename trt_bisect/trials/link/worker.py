@@ -69,9 +69,10 @@ class LinkedWorker:
         except BaseException as error:
             proxy.kill()
             if isinstance(error, WorkerDied | RuntimeFailure):
-                last_words = " ".join(proxy.new_log().strip().splitlines()[-3:])
+                lines = proxy.new_log().strip().splitlines()[-3:]
+                last_words = " ".join(x for x in lines if not x.startswith(" "))  # No frames.
                 raise BisectError(
-                    f"The other Python could not load TensorRT: {error}. {last_words} "
+                    f"The other Python could not load TensorRT: {error} ({last_words}). "
                     "Check that numpy and tensorrt import there."
                 ) from None
             if isinstance(error, BisectError):

@@ -52,17 +52,17 @@ def test_a_connection_killed_in_mid_build_changes_nothing(sshd, tmp_path):
     scratch.mkdir()
     python = program("rtx-1.6")
     command = [*ssh, f"echo Welcome aboard; TMPDIR={scratch}", python]
-    target = upset(tmp_path, "count == 3 and time.sleep(600)", command)
+    target = upset(tmp_path, "count == 1 and time.sleep(600)", command)
     with ThreadPoolExecutor() as threads:
-        search = threads.submit(bisect_case, "if_transpose_resize", target=target, workers=1)
-        while not (search.done() or (tally.exists() and tally.stat().st_size == 3)):
+        search = threads.submit(bisect_case, "axes_need_folding", target=target, workers=1)
+        while not (search.done() or (tally.exists())):
             time.sleep(0.02)
         sessions = [x for x in server.children(recursive=True) if x.name().startswith("sshd")]
         for each in sessions:
             each.kill()
         report = search.result()
-    assert sessions and "connection" not in text(report)
-    direct = bisect_case("if_transpose_resize", target=tb.TensorRT(python=python), workers=1)
-    assert (report.verdict, report.stage, report.culprit) == ("fails", "build", direct.culprit)
+    assert sessions and "lost" not in text(report)
+    direct = bisect_case("axes_need_folding", target=tb.TensorRT(python=python), workers=1)
+    assert (report.verdict, report.stage, report.culprit) == ("fails", "parse", direct.culprit)
     assert node_names(report) == node_names(direct) and report.workaround
     assert (left_running(scratch), list(scratch.iterdir())) == ([], [])

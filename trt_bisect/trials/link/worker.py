@@ -15,7 +15,7 @@ from trt_bisect.trials.link.connection import Lost
 from trt_bisect.trials.link.link import Link
 from trt_bisect.trials.link.proxy import Proxy
 from trt_bisect.trials.outcome import LOST, Outcome
-from trt_bisect.trials.process import WorkerDied
+from trt_bisect.trials.process import Abandoned, WorkerDied
 
 _TRIES = 3
 
@@ -36,6 +36,10 @@ class LinkedWorker:
                 return self._client.capabilities
             except Lost as lost:
                 why = lost
+            except BisectError as error:
+                if self._has_started:  # It may be rebooting, and the result so far must be kept.
+                    raise MachineFault(f"could not start another worker ({error})") from None
+                raise
         if self._has_started:
             raise MachineFault(f"lost its connection {_TRIES} times in a row ({why})")
         raise BisectError(f"The connection to the other Python keeps failing: {why}. Check it.")
@@ -100,4 +104,8 @@ class LinkedWorker:
             replies.crash(str(death))
         except Lost as lost:
             replies.crash(f"{LOST} ({lost})")
+        except (BisectError, Abandoned):
+            raise
+        except Exception as error:  # As in a worker of this Python.
+            replies.add("failed", (f"{type(error).__name__}: {error}", None))
         return replies.outcome(proxy.new_log())

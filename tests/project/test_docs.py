@@ -20,7 +20,7 @@ markdown_it = pytest.importorskip("markdown_it")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PROFILE = {"x": ((1, 2, 32, 32), (1, 2, 64, 64), (1, 2, 64, 64))}
 # These need what only the reader has.
-NOT_RUN = ("model.engine", "tcp://scheduler")
+NOT_RUN = ("model.engine", "tcp://scheduler", "/opt/", "ssh jetson")
 
 
 def blocks(page, language):
@@ -30,6 +30,7 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    lines = [line for line in lines if not any(x in line for x in NOT_RUN)]
     return [shlex.split(line)[1:] for line in lines if line.startswith("trt-bisect ")]
 
 

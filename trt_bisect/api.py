@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trt_bisect import pytorch
 from trt_bisect.backends.base import Backend, Capabilities, Precision
 from trt_bisect.backends.custom import RunFunction, check_precision
 from trt_bisect.backends.trt import TensorRT, from_settings
@@ -17,6 +18,8 @@ from trt_bisect.loading.case import load_case, load_sweep
 from trt_bisect.loading.deepstream import is_config
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
+from trt_bisect.loading.places import span
+from trt_bisect.probing import run_probe
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.points import point
 from trt_bisect.report.report import Report
@@ -49,7 +52,7 @@ _NO_STEPS = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, ne
 
 
 def bisect(
-    model: ModelSource,
+    model: Any,
     inputs: Any = None,
     *,
     profile: Any = None,
@@ -80,10 +83,12 @@ def bisect(
     Args:
         model: A path, bytes or an `onnx.ModelProto`. It is never changed. Or the path of a
             DeepStream nvinfer config, which gives the model, its precision and its profile.
+            Or a PyTorch module, which is exported. `inputs` are then its example arguments.
         inputs: Arrays or tensors by input name, a lone one, a file or a test_data_set folder, or
             a list, iterable or folder of such samples.
             When absent, seeded data is made, all over the profile.
-        profile: `{input: (min, opt, max)}`, or a list of such profiles.
+        profile: `{input: (min, opt, max)}` with shapes, or a list of such profiles. A key may also
+            be a wildcard over the inputs, or a dimension's name with three sizes.
         target: A backend, or a function `(model, inputs, profile) -> outputs by name`.
             Default: `TensorRT()`.
         reference: The same. Default: `OnnxRuntime()`.
@@ -161,6 +166,38 @@ def rerun(
     )
 
 
+def probe(
+    model: Any,
+    inputs: Any = None,
+    *,
+    start: str | Sequence[str] = (),
+    end: str | Sequence[str] = (),
+    mark: str | Sequence[str] = (),
+    profile: Any = None,
+    target: Backend | RunFunction | None = None,
+    reference: Backend | RunFunction | None = None,
+    timeout: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    progress: bool = True,
+) -> Report:
+    """Build one part of a model, feed it the reference's values, and judge it. No search is made.
+
+    The next probe of the same model reuses those values and the workers.
+
+    Args:
+        start, end: Tensors. A node's name or a module's path stands for what it writes or, as both
+            start and end, for itself. Default: the model's inputs, and its outputs.
+        mark: Tensors in between to make outputs too.
+
+    The other arguments are those of `bisect`.
+    """
+    check_seconds("timeout", timeout)
+    plan = Plan(_NO_STEPS, timeout, progress, tolerance=Tolerance(atol, rtol))
+    sides = target_backend(target), reference_backend(reference)
+    return run_probe(model, inputs, profile, *sides, plan, lambda x: span(x, start, end, mark))
+
+
 def versions(
     model: ModelSource,
     inputs: Any = None,
@@ -192,7 +229,9 @@ def versions(
     saved = Reproducer.load(folder) if folder else None
     if saved and (inputs is not None or profile is not None):
         raise BisectError("A reproducer has its own inputs and profile. Drop those given.")
-    if not saved and not is_config(model):  # Bad input is no fault of a target.
+    if (
+        not saved and not is_config(model) and not pytorch.is_module(model)
+    ):  # Bad input is no fault of a target.
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         load_case(model, inputs, profile)
 
@@ -226,9 +265,12 @@ def sweep(
     target: Backend | RunFunction | None = None,
     reference: Backend | RunFunction | None = None,
     timeout: float | None = None,
+    max_seconds: float | None = None,
     progress: bool = True,
 ) -> Sweep:
     """Build one engine, and judge and time it at shapes all over the profile.
+
+    Ctrl-C or `max_seconds` ends it, and the shapes that were not judged are "inconclusive".
 
     Args:
         shapes: A list of `{input: shape}` to try. Default: up to 49 for each profile, from its
@@ -237,24 +279,26 @@ def sweep(
     The other arguments are those of `bisect`.
     """
     check_seconds("timeout", timeout)
+    plan = Plan(_NO_STEPS, timeout, progress, budget=Budget(max_seconds))
     model, profile, backend, _ = settled(model, profile, target_backend(target))
     case = load_sweep(model, profile, shapes)
-    backend = fit_to_model(backend, lambda: case, Plan(_NO_STEPS, timeout, progress))
+    backend = fit_to_model(backend, lambda: case, plan)
     with (
         needing_a_sound_machine(),
         live_progress(progress) as live,
-        Runner(backend, timeout, progress=live) as tested,
-        references(reference_backend(reference), live) as (trusted, evaluator),
+        Runner(backend, timeout, plan.budget, progress=live) as tested,
+        references(reference_backend(reference), live, plan) as (trusted, evaluator),
     ):
         live.count_builds = lambda: tested.builds
         trusted.runner.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
         backend._check_model(case.graph.model, lambda: capabilities)
-        swept = sweep_shapes(case, tested, trusted, evaluator)
+        swept = sweep_shapes(case, tested, trusted, evaluator, plan.budget.deadline)
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
     results = [each.result for each in swept]
     runs = sum(each.actual.runs for each in swept)
     notes = [f"This rests on {runs} runs of the model."] if runs else []
+    notes += case.notes
     notes += on_reference(trusted, evaluator)
     return Sweep(points, capabilities, trusted.runner.as_started, tested.builds, results, notes)
 

@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "run": (parsers.run_parser, _run),
         "compare": (parsers.compare_parser, _compare),
         "sweep": (parsers.sweep_parser, _sweep),
+        "probe": (parsers.probe_parser, _probe),
         "rerun": (parsers.rerun_parser, _rerun),
         "versions": (parsers.versions_parser, _versions),
         "doctor": (parsers.doctor_parser, _doctor),
@@ -87,6 +88,17 @@ def _run(args: argparse.Namespace) -> Report:
     )
 
 
+def _probe(args: argparse.Namespace) -> Report:
+    return api.probe(
+        args.model or args.onnx,
+        building.inputs(args, has_opt=_has_opt(args)),
+        profile=building.profiles(args),
+        target=building.target(args),
+        progress=not args.verbose,
+        **_options(args, "start end mark timeout atol rtol"),
+    )
+
+
 def _compare(args: argparse.Namespace) -> Report:
     options = _options(args, "outputs precision atol rtol")
     inputs = building.inputs(args, has_opt=False)
@@ -99,7 +111,7 @@ def _sweep(args: argparse.Namespace) -> Sweep:
         building.profiles(args),
         target=building.target(args),
         progress=not args.verbose,
-        **_options(args, "timeout"),
+        **_options(args, "timeout max_seconds"),
     )
 
 

@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trt_bisect import pytorch
 from trt_bisect.backends.base import Backend
 from trt_bisect.backends.custom import Custom, RunFunction
 from trt_bisect.backends.evaluator import Evaluator
@@ -19,6 +20,7 @@ from trt_bisect.backends.trt_fitting import fitted
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge import Obstacle
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.second_opinion import SecondOpinion
@@ -34,6 +36,7 @@ from trt_bisect.report.live import live_progress
 from trt_bisect.report.record import Record
 from trt_bisect.report.report import Report
 from trt_bisect.report.story import Sides
+from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, BudgetSpent, MachineFault, check_seconds
@@ -75,6 +78,9 @@ def run_search(
     timeout, budget, crew = plan.timeout, plan.budget, plan.crew
     check_seconds("timeout", timeout)
     model, profile, backend, config = settled(model, profile, target_backend(target))
+    exported = pytorch.export(model, inputs, profile) if pytorch.is_module(model) else None
+    if exported:
+        model, inputs, profile = exported.model, exported.samples, exported.profile
     loaded = functools.cache(lambda: load_case(model, inputs, profile, original=plan.original))
     trusted = reference_backend(reference)
     feeding = config and _check_feeding(config, loaded())
@@ -99,7 +105,10 @@ def run_search(
         if crew.executor is None:  # Another machine could not read the file.
             light = files.enter_context(spilled(case.graph.model))
             case = case if light is case.graph.model else replace(case, graph=Graph(light))
-        result = search(Session(case, tested, judge, evaluator, plan.tolerance, plan.steps))
+        result = _check_export(exported, case, judge) if exported else None
+        result = result or search(
+            Session(case, tested, judge, evaluator, plan.tolerance, plan.steps)
+        )
         case.notes.extend(on_reference(judge, evaluator))
         if feeding:
             result = result.misfed(feeding)
@@ -121,6 +130,20 @@ def settled(
     if isinstance(backend, TensorRT):
         backend = with_defaults(backend, config.settings)
     return config.model, config.profile if profile is None else profile, backend, config
+
+
+def _check_export(exported: pytorch.Exported, case: Case, reference: Reference) -> Result | None:
+    """Gives a result if there is no point in going on."""
+    case.notes.extend(exported.notes)
+    reference.runner.progress.enter("Checking the export")
+    try:
+        found = pytorch.verify(exported, case, reference)
+    except (KeyboardInterrupt, BudgetSpent) as stop:
+        return Result(obstacle=Obstacle.STOPPED, stopped=str(stop) or INTERRUPTED)
+    if found.is_same:
+        case.notes.append(found.text)
+        return None
+    return Result(obstacle=Obstacle.EXPORT_DIFFERS, detail=found.text)
 
 
 def _check_feeding(config: Config, case: Case) -> str | None:

@@ -12,7 +12,8 @@ from trt_bisect.report.scripts import script
 
 ORDERS = {
     "trt_bisect": [
-        *("__main__", "cli", "command", "api", "wiring", "report", "pipeline", "search"),
+        *("__main__", "cli", "command", "api", "probing", "wiring", "pytorch"),
+        *("report", "pipeline", "search"),
         *("judge", "trials", "backends", "loading", "rewrites", "graph", "portable"),
         *("machine", "tensors", "errors"),
     ],

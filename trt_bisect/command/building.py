@@ -77,6 +77,14 @@ def add_provider(parser: argparse.ArgumentParser) -> None:
 
 def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one build and run")
+    parser.add_argument(
+        "--dimension",
+        action="append",
+        type=specs.dimension,
+        default=[],
+        metavar="NAME:MIN,OPT,MAX",
+        help="the profile of each dimension of that name",
+    )
     add_python(parser, **for_python)
     add = parser.add_argument_group("build flags, as in trtexec").add_argument
     for end in _ENDS:
@@ -148,7 +156,11 @@ def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
     )
 
 
-def profiles(args: argparse.Namespace) -> list[Profile]:
+def profiles(args: argparse.Namespace) -> list[dict[str, Any]]:
+    return [dict(args.dimension) | each for each in _by_input(args)]
+
+
+def _by_input(args: argparse.Namespace) -> list[Profile]:
     lists = (args.trt_min_shapes, args.trt_opt_shapes, args.trt_max_shapes)
     if not any(lists):
         return [_as_trtexec(args.minShapes, _merged(args.shapes) | args.optShapes, args.maxShapes)]

@@ -40,7 +40,7 @@ def run_parser() -> Parser:
         "[run] MODEL",
         "Find the node at which TensorRT gets a model wrong. The other commands are "
         "`compare` (your own code's outputs), `sweep` (which shapes are wrong), `rerun` "
-        "(a saved reproducer), `versions` (which releases have a fault) and "
+        "(a saved reproducer), `versions` (which releases have a fault), `probe` (one part) and "
         "`doctor` (what is installed).",
     )
     _add_model(parser)
@@ -73,6 +73,20 @@ def run_parser() -> Parser:
     return parser
 
 
+def probe_parser() -> Parser:
+    parser = _parser("probe MODEL", "Build one part of a model, fed the reference's values.")
+    _add_model(parser)
+    _add_inputs(parser)
+    add = parser.add_argument
+    for flag, text in (("start", "it starts after"), ("end", "ends it"), ("mark", "is marked")):
+        text = f"a tensor, node or module that {text}; repeat it for more"
+        add(f"--{flag}", action="append", default=[], metavar="NAME", help=text)
+    add("-o", "--output", metavar="FOLDER", help="save the reproducer in this new folder")
+    building.add_building(parser)
+    building.add_provider(parser)
+    return parser
+
+
 def compare_parser() -> Parser:
     parser = _parser("compare MODEL", "Check what your own code produced against ONNX Runtime.")
     _add_model(parser)
@@ -92,6 +106,7 @@ def compare_parser() -> Parser:
 
 def sweep_parser() -> Parser:
     parser = _parser("sweep MODEL", "Judge and time one engine at shapes all over its profile.")
+    parser.add_argument("--max-seconds", type=float, metavar="N", help="stop there")
     _add_model(parser)
     building.add_building(parser)
     building.add_provider(parser)

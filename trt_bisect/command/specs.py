@@ -81,6 +81,14 @@ def tolerance(text: str) -> float:
         raise ArgumentTypeError(f"give one number for all outputs, not {text!r}") from None
 
 
+def dimension(text: str) -> tuple[str, Shape]:
+    """`batch:1,4,8`, or `batch:4`."""
+    name, _, sizes = text.rpartition(":")
+    if not name or not re.fullmatch(r"\d+(,\d+,\d+)?", sizes):
+        raise ArgumentTypeError(f"write {text!r} as NAME:1,4,8")
+    return name, (tuple(map(int, sizes.split(","))) * 3)[:3]
+
+
 def option(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:

@@ -23,6 +23,7 @@ class Doubt(enum.Enum):
 
     STOPPED = enum.auto()
     BUILT_ENGINE = enum.auto()
+    PROBE = enum.auto()
     NO_SINGLE_SAMPLE = enum.auto()
     NO_WRITER = enum.auto()
     INSEPARABLE = enum.auto()
@@ -171,6 +172,7 @@ class Obstacle(enum.Enum):
     DUMMY_SCALES = enum.auto()
     POOR_SCALES = enum.auto()
     MISFED = enum.auto()
+    EXPORT_DIFFERS = enum.auto()
     REFERENCE_FAILS = enum.auto()
     INVALID_MODEL = enum.auto()
     INVALID_SHAPE = enum.auto()

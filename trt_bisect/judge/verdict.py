@@ -14,6 +14,7 @@ _INCONCLUSIVE = (
     Obstacle.STOPPED,
     Obstacle.POOR_SCALES,
     Obstacle.MISFED,
+    Obstacle.EXPORT_DIFFERS,
     Obstacle.REFERENCE_FAILS,
     Obstacle.REFERENCES_DISAGREE,
     Obstacle.INVALID_MODEL,

@@ -39,14 +39,14 @@ class Case:
 
 
 def load_case(
-    model: ModelSource,
+    model: ModelSource | Graph,
     inputs: Any = None,
     profile: Any = None,
     *,
     needs_profile: bool = True,
     original: ModelSource | None = None,
 ) -> Case:
-    graph = _load_graph(model)
+    graph = model if isinstance(model, Graph) else _load_graph(model)
     notes: list[str] = []
     given = load_profiles(graph, profile)
     source = None if original is None else load_original(original, graph)
@@ -63,6 +63,7 @@ def load_case(
         samples = load_samples(
             graph, inputs, _usual_shapes(graph, given[0] if given else {}), notes, unrounded
         )
+    given = load_profiles(graph, profile, () if inputs is None else samples, notes)
     profiles = complete(graph, given, samples, notes) if needs_profile else []
     check_inner_tensors(graph.model, samples)
     notes = list(dict.fromkeys(notes))
@@ -72,7 +73,8 @@ def load_case(
 def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
     """A generated sample for each shape."""
     graph = _load_graph(model)
-    given = load_profiles(graph, profile)
+    notes: list[str] = []
+    given = load_profiles(graph, profile, notes=notes)
     dynamic = [name for name, value in graph.inputs.items() if declared(value).size is None]
     if shapes is not None:
         if (
@@ -89,12 +91,11 @@ def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
         points = [point for each in shared for point in grid(graph, each, _SHAPES_SWEPT)] or [{}]
     samples = [generate(graph, point) for point in points]
     check_inner_tensors(graph.model, samples)
-    notes: list[str] = []
-    return Case(graph, samples, complete(graph, given, samples, notes), notes, is_generated=True)
+    return Case(graph, samples, complete(graph, given, samples, []), notes, is_generated=True)
 
 
 def _exactly(graph: Graph, shapes: Mapping[str, Shape]) -> Profile:
-    exact = {name: (shape,) * 3 for name, shape in shapes.items()}
+    exact = {name: (size_or_shape,) * 3 for name, size_or_shape in shapes.items()}
     return next(iter(load_profiles(graph, exact)), {})
 
 

@@ -8,6 +8,7 @@ from onnx import NodeProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import types, walk
+from trt_bisect.graph.dimensions import Dimensions
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.loading.limits import check_array
@@ -26,33 +27,52 @@ _ARITHMETIC = frozenset({"Abs", "Add", "Div", "MatMul", "Max", "Min", "Mod", "Mu
 
 def generate(graph: Graph, profile: Profile) -> Tensors:
     """Inputs at the profile's opt shapes. A dynamic dimension with no profile is 1."""
-    profile = share_named_dims(graph, profile)
+    profile, dimensions = share_named_dims(graph, profile), Dimensions(graph)
+    shapes = {name: _shape(graph, name) for name in graph.inputs if name not in profile}
+    given = {name: bounds[1] for name, bounds in profile.items()}
+    shapes = dimensions.consistent(shapes | given) | given
+    past = dimensions.sizes_in(shapes).get(dimensions.past or "", 0)
     blank: Tensors = {}
     fixed: Tensors = {}
     for name, value in graph.inputs.items():
         kind = types.declared(value)
         if name in profile and ranged_by_value(value):
-            fixed[name] = np.array(profile[name][1], kind.dtype).reshape(_shape(graph, name, {}))
+            fixed[name] = np.array(profile[name][1], kind.dtype).reshape(_shape(graph, name))
         else:
-            blank[name] = np.broadcast_to(np.zeros((), kind.dtype), _shape(graph, name, profile))
+            blank[name] = np.broadcast_to(np.zeros((), kind.dtype), shapes[name])
+            check_array(f"The input '{name}'", shapes[name], 8)  # Numbers start as FP64 or INT64.
     known = types.infer(graph.model, blank | fixed)
     rng = np.random.default_rng(0)
     for name, array in blank.items():
         uses = list(_uses(graph, name, known))
-        fixed[name] = np.asarray(_values(array, uses, known, rng)).astype(array.dtype)
+        values = _by_convention(name, array, uses, known, past)
+        values = _values(array, uses, known, rng) if values is None else values
+        fixed[name] = np.asarray(values).astype(array.dtype)
     return {name: fixed[name] for name in graph.inputs}
 
 
-def _shape(graph: Graph, name: str, profile: Profile) -> Shape:
+def _shape(graph: Graph, name: str) -> Shape:
     dims = types.declared(graph.inputs[name]).dims
-    if name in profile:
-        shape = profile[name][1]
-    elif dims is None:
+    if dims is None:
         raise BisectError(f"The model gives no shape for '{name}'. Give inputs or a profile.")
-    else:
-        shape = tuple(1 if size is None else size for size in dims)
-    check_array(f"The input '{name}'", shape, 8)  # Random numbers start as FP64 or INT64.
-    return shape
+    return tuple(1 if size is None else size for size in dims)
+
+
+def _by_convention(
+    name: str,
+    blank: Array,
+    uses: list[tuple[NodeProto, int]],
+    known: dict[str, types.TensorType],
+    past: int,
+) -> Array | None:
+    """Nothing in a graph tells positions from tokens, or a mask of floats from data."""
+    if blank.ndim not in (1, 2):
+        return None
+    if "position" in name.lower() and blank.dtype.kind == "i" and blank.itemsize > 1:
+        tables = [node for node, slot in uses if slot == 1 and walk.op(node) in _BY_AXIS]
+        rows = min((_limits(x, blank.shape, known)[0] for x in tables), default=2**31)
+        return np.broadcast_to((past + np.arange(blank.shape[-1])) % rows, blank.shape)
+    return np.ones(blank.shape) if "mask" in name.lower() and is_float(blank.dtype) else None
 
 
 def _uses(

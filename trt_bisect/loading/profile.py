@@ -4,20 +4,30 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from onnx import ValueInfoProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import profiles as ranges
+from trt_bisect.graph.dimensions import Dimensions, names_of
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.loading.limits import check_elements
+from trt_bisect.portable.network import matching
 from trt_bisect.tensors import Profile, Shape, Tensors, format_shape
 
-_FORM = "Give {'input': (min_shape, opt_shape, max_shape)}, or a list of such dicts."
+_MOST_NAMED = 8
+_FORM = (
+    "Give {'input': (min_shape, opt_shape, max_shape)} or {'dimension': (min, opt, max)}, "
+    "or a list of such dicts."
+)
 
 
-def load_profiles(graph: Graph, source: Any) -> list[Profile]:
+def load_profiles(
+    graph: Graph, source: Any, samples: Sequence[Tensors] = (), notes: list[str] | None = None
+) -> list[Profile]:
+    """Where some dimensions are given by name, the others range over the samples, or are 1."""
     if source is None:
         return []
     given = source if isinstance(source, list | tuple) else [source]
@@ -25,12 +35,10 @@ def load_profiles(graph: Graph, source: Any) -> list[Profile]:
     for each in given:
         if not isinstance(each, Mapping):
             raise BisectError(f"The profile is a {type(each).__name__}. {_FORM}")
-        profile = {}
-        for name, entry in each.items():
-            require_known(name, graph.inputs, "input")
-            bounds = _bounds(name, entry)
-            if _matters(graph.inputs[name], bounds):
-                profile[name] = bounds
+        entries, named = _sorted_out(graph, each)
+        profile = {n: x for n, x in entries.items() if _matters(graph.inputs[n], x)}
+        if named:
+            profile = _by_names(graph, profile, named, samples, [] if notes is None else notes)
         for name, (_, _, high) in share_named_dims(graph, profile).items():
             if not ranges.ranged_by_value(graph.inputs[name]):
                 check_elements(f"At the profile's max, '{name}'", high)
@@ -38,29 +46,108 @@ def load_profiles(graph: Graph, source: Any) -> list[Profile]:
     return [profile for profile in profiles if profile]
 
 
-def share_named_dims(graph: Graph, profile: Profile) -> Profile:
-    """Add entries for inputs whose dynamic dimensions are all named as ones in the profile."""
-    named = {
-        dim.dim_param: sizes
-        for name, bounds in profile.items()
-        for dim, sizes in zip(
-            graph.inputs[name].type.tensor_type.shape.dim, zip(*bounds, strict=True), strict=False
-        )
-        if dim.dim_param
-    }
+def share_named_dims(
+    graph: Graph, profile: Profile, named: Mapping[str, Shape] | None = None
+) -> Profile:
+    """Add entries for inputs whose dynamic dimensions all follow from those in the profile."""
+    known = _known(graph, profile, named or {})
     shared = dict(profile)
     for name, value in graph.inputs.items():
         kind = declared(value)
         if name in profile or kind.size is not None or kind.dims is None:
             continue
         sizes = [
-            named.get(dim.dim_param) if size is None else (size,) * 3
-            for dim, size in zip(value.type.tensor_type.shape.dim, kind.dims, strict=True)
+            known.get(dim) if size is None else (size,) * 3
+            for dim, size in zip(names_of(value), kind.dims, strict=True)
         ]
         if all(sizes):
             low, usual, high = zip(*filter(None, sizes), strict=True)
             shared[name] = (low, usual, high)
     return shared
+
+
+def _known(graph: Graph, profile: Profile, named: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The min, opt and max of each dimension, by its name."""
+    dimensions = Dimensions(graph)
+    ends = [dimensions.sizes_in({n: x[end] for n, x in profile.items()}) for end in range(3)]
+    known = {name: tuple(end[name] for end in ends) for name in ends[0]} | dict(named)
+    if known.keys() >= set(dimensions.names):
+        return known
+    derived = [dimensions.derived({n: x[end] for n, x in known.items()}) for end in range(3)]
+    common = derived[0].keys() & derived[1].keys() & derived[2].keys()
+    found = {name: [end[name] for end in derived] for name in common}
+    return {name: (min(x), x[1], max(x)) for name, x in found.items() if min(x) >= 0} | known
+
+
+def _sorted_out(graph: Graph, given: Mapping[Any, Any]) -> tuple[Profile, dict[str, Shape]]:
+    """The entries for inputs, and those for dimensions. A name goes before a wildcard."""
+    dimensions, entries, named = Dimensions(graph).names, {}, {}
+    for key, entry in given.items():
+        if key in graph.inputs:
+            entries[key] = _bounds(key, entry)
+        elif key in dimensions:
+            named[key] = _range(key, entry)
+        elif "*" not in str(key):
+            _refuse(key, graph, dimensions)
+        elif fitting := [name for name in graph.inputs if matching({key: "fits"}, name)]:
+            entries = dict.fromkeys(fitting, _bounds(key, entry)) | entries
+        else:
+            raise BisectError(
+                f"No input's name fits '{key}'. Check it against {[*graph.inputs][:_MOST_NAMED]}."
+            )
+    return entries, named
+
+
+def _refuse(key: Any, graph: Graph, dimensions: list[str]) -> None:
+    try:
+        require_known(key, graph.inputs, "input")
+    except BisectError as error:
+        others = f" Its dimensions are {dimensions[:_MOST_NAMED]}." if dimensions else ""
+        raise BisectError(f"{error}{others}") from None
+
+
+def _range(name: str, entry: Any) -> Shape:
+    try:
+        low, usual, high = map(operator.index, [entry] * 3 if np.ndim(entry) == 0 else entry)
+        if 0 <= low <= usual <= high:
+            return low, usual, high
+    except (TypeError, ValueError):
+        pass
+    raise BisectError(
+        f"The range of the dimension '{name}' is {entry!r}. Give (min, opt, max) in order, "
+        "or one size."
+    )
+
+
+def _by_names(
+    graph: Graph,
+    profile: Profile,
+    named: dict[str, Shape],
+    samples: Sequence[Tensors],
+    notes: list[str],
+) -> Profile:
+    """With an entry for each input that has one of those dimensions."""
+    dimensions, known = Dimensions(graph), _known(graph, profile, named)
+    lacking = [n for n in dimensions.names if n not in known and n not in dimensions.formulas]
+    shapes = [{name: array.shape for name, array in each.items()} for each in samples]
+    seen = [dimensions.sizes_in(each) for each in shapes] or [{}]
+    assumed = {name: [each.get(name, 1) for each in seen] for name in lacking}
+    known = _known(graph, profile, {n: (min(x), x[0], max(x)) for n, x in assumed.items()} | named)
+    result, free = dict(profile), list(lacking)
+    for name, value in graph.inputs.items():
+        dims = declared(value).dims
+        if name in profile or dims is None or known.keys().isdisjoint(names_of(value)):
+            continue
+        own = _spanning(name, [each[name] for each in shapes] or [tuple(x or 1 for x in dims)])
+        axes = zip(names_of(value), zip(*own, strict=True), strict=True)
+        low, usual, high = zip(*(known.get(dim, sizes) for dim, sizes in axes), strict=True)
+        result[name] = low, usual, high
+        unnamed = enumerate(zip(names_of(value), dims, strict=True))
+        free += (f"{name}[{axis}]" for axis, (dim, size) in unnamed if size is None and not dim)
+    if free:
+        how = "as in the inputs" if samples else "1"
+        notes.append(f"The profile leaves out the dimensions {free}, so they are {how}.")
+    return result
 
 
 def complete(

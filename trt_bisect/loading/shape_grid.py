@@ -5,6 +5,7 @@ import math
 import random
 
 from trt_bisect.graph import profiles
+from trt_bisect.graph.dimensions import Dimensions, names_of
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import Place
 from trt_bisect.tensors import Profile, Shape
@@ -15,7 +16,9 @@ _FRACTIONS = (0.5, 0.25, 0.75, 0.41, 0.125, 0.625, 0.375, 0.875, 0.09, 0.69, 0.1
 
 def grid(graph: Graph, profile: Profile, most: int) -> list[Profile]:
     """Up to `most` profiles of one shape each: opt first, then from small to large."""
-    groups = _tied(graph, profile)
+    dimensions = Dimensions(graph)
+    derived = dimensions.derived(dimensions.sizes_in({n: x[1] for n, x in profile.items()}))
+    groups = [x for x in _tied(graph, profile) if _name(graph, x[0]) not in derived]
     ranges = [_shared_range(profile, group) for group in groups]
     levels = [_levels(*each) for each in ranges]
     usual = tuple(each[1] for each in ranges)
@@ -28,7 +31,22 @@ def grid(graph: Graph, profile: Profile, most: int) -> list[Profile]:
     else:
         points = _scattered(levels, most)
     others = sorted(set(points) - {usual}, key=lambda point: (math.prod(point), point))
-    return [_at(profile, groups, point) for point in (usual, *others)]
+    found = [_at(profile, groups, point) for point in (usual, *others)]
+    if not derived:
+        return found
+    whole = (dimensions.consistent({name: x[1] for name, x in each.items()}) for each in found)
+    inside = [each for each in whole if all(_admits(profile[n], x) for n, x in each.items())]
+    # If none fits, the names do not mean what they seem to, and the reference must decide.
+    return [{name: (x, x, x) for name, x in each.items()} for each in inside] or found
+
+
+def _name(graph: Graph, place: Place) -> str:
+    names = names_of(graph.inputs[place[0]])
+    return names[place[1]] if place[1] < len(names) else ""
+
+
+def _admits(bounds: tuple[Shape, Shape, Shape], shape: Shape) -> bool:
+    return all(a <= size <= b for a, size, b in zip(bounds[0], shape, bounds[2], strict=True))
 
 
 def _tied(graph: Graph, profile: Profile) -> list[list[Place]]:

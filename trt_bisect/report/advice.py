@@ -31,6 +31,8 @@ def for_fault(
         return "Run the search again and let it finish. Nothing here is confirmed yet."
     if found.verdict == "inconclusive":
         return "Do not report this as a defect before you have ruled out the cause below."
+    if found.blame.doubt is Doubt.PROBE:
+        return "Probe a smaller part, or bisect the model, which confirms the node."
     if result.hints:
         return f"Fix your {'function' if is_function else 'own code'}, as the hint below says."
     wrong = trial.wrong if (trial := result.as_the_user_has_it(found)) else ()
@@ -84,6 +86,11 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
     if has_other_shapes:
         return "Other shapes of the profile may be wrong, so run `sweep` too."
     return "If your application still goes wrong, give its own outputs to `compare`."
+
+
+def for_probe(result: Result, usual: str) -> str:
+    is_right = result.verdict == "match"
+    return "Probe another part, or a larger one: a fault may need a fusion." if is_right else usual
 
 
 def for_rerun(result: Result, saved: Record, usual: str) -> str:

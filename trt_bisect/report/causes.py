@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from trt_bisect.report import words
+from trt_bisect.graph import Graph
+from trt_bisect.report import sources, words
 from trt_bisect.report.layout import Section
 from trt_bisect.search.result import Diagnosis, Result
 
@@ -40,7 +41,7 @@ def summary(group: Sequence[Diagnosis], target: str) -> str:
     return f"{where}: {what.get(found.verdict, 'wrong values')}."
 
 
-def overview(result: Result, target: str) -> Section | None:
+def overview(result: Result, graph: Graph, target: str) -> Section | None:
     """None if there is just one node to tell of."""
     groups = result.causes
     total = len({name for group in groups for name in nodes(group)})
@@ -51,6 +52,8 @@ def overview(result: Result, target: str) -> Section | None:
         paragraphs.append((f"Cause {number}", summary(group, target)))
         if names := [f"'{name}'" for name in nodes(group)]:
             paragraphs.append(("At", words.listed(names, _MOST_NAMED)))
+        if places := sources.briefly(sources.of_nodes(graph, nodes(group))):
+            paragraphs.append(("Source", words.listed(places)))
     what = "stop" if result.verdict == "fails" else "spoil"
     headline = (
         f"{words.count(len(groups), 'cause')} at {words.count(total, 'node')} "

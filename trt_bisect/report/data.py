@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx import NodeProto
 
+from trt_bisect.graph.sources import source_of
 from trt_bisect.report import reasons, words
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.tensors import Profile
@@ -24,11 +25,12 @@ def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
     trial, test_case = found.trial, found.test_case
     failure = trial and trial.failure
     measured = found.measured or found
-    evidence = found.evidence
+    evidence, culprit = found.evidence, culprit_as_data(found)
+    source = None if found.culprit is None else source_of(found.culprit)
     return {
         "verdict": found.verdict,
         "stage": failure and failure.stage,
-        "culprit": culprit_as_data(found),
+        "culprit": culprit and (culprit | ({"source": asdict(source)} if source else {})),
         "inside": found.inside and node_as_data(found.inside),
         "summary": words.headline(found, target),
         "message": failure.message if failure else reasons.why(measured.evidence, target),

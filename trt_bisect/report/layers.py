@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.sources import Source, source_in, traces
 from trt_bisect.judge.difference import Difference, relative_gap
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.search.result import Result
@@ -27,6 +28,7 @@ class Layer:
         total_error: Against the reference's own run.
         is_suspect: Whether its own error is beyond rounding. Marking can cause that.
         is_culprit: Whether the node is one of a confirmed cause.
+        module, file, line: Where the node is in the PyTorch code, if the exporter left that.
     """
 
     node: str
@@ -39,6 +41,9 @@ class Layer:
     total_error: float
     is_suspect: bool
     is_culprit: bool
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
 
 
 class Values(NamedTuple):
@@ -53,14 +58,15 @@ class TensorRecord:
         self._expected, self._outputs, self._scan = result.expected, result.outputs, result.scan
         self._culprits = culprits
         self._nodes = [
-            (node.name, node.op_type, reads, writes)
+            (traces(node), node.op_type, reads, writes)
             for node, reads, writes in zip(graph.nodes, graph.reads, graph.writes, strict=True)
         ]
         self._names = [*graph.inputs, *graph.producer]
 
     def layers(self) -> Iterator[Layer]:
         carried: dict[str, float] = {}
-        for node, op_type, reads, writes in self._nodes:
+        for found, op_type, reads, writes in self._nodes:
+            node, source = found.name, source_in(found) or Source()
             inherited = max((carried.get(name, 0.0) for name in reads), default=0.0)
             for name in writes:
                 # The row must be of one run, and the own error is the marked run's.
@@ -80,11 +86,14 @@ class TensorRecord:
                     total,
                     bool(own and own.is_wrong),
                     node in self._culprits,
+                    source.module,
+                    source.file,
+                    source.line,
                 )
 
     def values(self, name: str) -> Values:
         if name not in self._expected:
-            writer = next((writes for node, _, _, writes in self._nodes if node == name), None)
+            writer = next((writes for node, _, _, writes in self._nodes if node.name == name), None)
             if writer and name not in self._names:
                 raise BisectError(f"'{name}' is a node. Name a tensor that it writes: {writer}.")
             require_known(name, self._names, "input or computed tensor")

@@ -6,16 +6,20 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Collection
-from pathlib import Path, PurePath
+from collections.abc import Collection, Iterable
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 _REST_OF_PATH = r"""[^\s"'<>|,;:()\[\]]*"""
 
 
 class Scrubber:
-    def __init__(self, model_names: Collection[str]) -> None:
-        """Exporters write names such as "/encoder/Add". Those are the user's to share."""
+    def __init__(self, model_names: Collection[str], sources: Iterable[str] = ()) -> None:
+        """Exporters write names such as "/encoder/Add". Those are the user's to share.
+
+        `sources` are the paths of source files, which may be of another machine.
+        """
+        self._sources = sorted(set(sources), key=len, reverse=True)
         self._names = tuple(name for name in model_names if name.startswith("/"))
         # These may hold spaces, at which any other path is taken to end.
         folders = {str(Path.home()), str(Path.cwd()), sys.prefix, tempfile.gettempdir()}
@@ -27,6 +31,8 @@ class Scrubber:
             self._user = None if any(map(word.search, model_names)) else word
 
     def text(self, text: str) -> str:
+        for path in self._sources:
+            text = text.replace(path, PureWindowsPath(path).name)  # It takes both separators.
         text = self._path.sub(self._file_name, text)
         return self._user.sub("USER", text) if self._user else text
 

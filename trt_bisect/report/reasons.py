@@ -12,6 +12,7 @@ _LONGEST_REFUSAL = 500
 DOUBTS = {
     Doubt.STOPPED: "The search was stopped before it had confirmed a node.",
     Doubt.BUILT_ENGINE: "A built engine cannot be cut into subgraphs.",
+    Doubt.PROBE: "A probe makes one build, which confirms no node.",
     Doubt.NO_SINGLE_SAMPLE: "No sample fails by itself, so the failure is either flaky or needs "
     "several samples in a row.",
     Doubt.NO_WRITER: "The wrong output is an input or a weight, so no node writes it.",
@@ -46,6 +47,11 @@ OBSTACLES = {
     Obstacle.POOR_SCALES: (
         "The outputs are off even with every node in FP32, and a poor INT8 scale hides why.",
         "Correct the scales below, and run it again.",
+    ),
+    Obstacle.EXPORT_DIFFERS: (
+        "The export is at fault: on the reference, the ONNX model already differs from your "
+        "module{detail}.",
+        "Change the module so that it exports faithfully, and try again. No engine was built.",
     ),
     Obstacle.MISFED: (
         "The outputs agree for your input, but DeepStream would not feed the model such values.",

@@ -13,10 +13,11 @@ from trt_bisect.backends.base import Capabilities
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.sources import Source, source_of
 from trt_bisect.judge import Obstacle
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.report import accuracy, causes, data, fallback, words, workaround
+from trt_bisect.report import accuracy, causes, data, fallback, sources, words, workaround
 from trt_bisect.report.layers import Layer, TensorRecord, Values
 from trt_bisect.report.page import render
 from trt_bisect.report.page.before_and_after import before_and_after
@@ -36,6 +37,8 @@ FORMAT_VERSION = 1
 class Node:
     name: str
     op_type: str
+    source: Source | None = field(default=None, compare=False, repr=False)
+    """Its `file`, `line` and `module` in the PyTorch code, if the exporter left any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +162,8 @@ class Report:
         except ImportError:
             raise BisectError("pandas is not installed. Install it, or read `layers`.") from None
         table = pandas.DataFrame(map(vars, self.layers), columns=[x.name for x in fields(Layer)])
-        return table.astype(dict.fromkeys(("own_error", "allowance", "inherited_error"), float))
+        floats = dict.fromkeys(("own_error", "allowance", "inherited_error"), float)
+        return table.astype({**floats, "line": "Int64"})
 
     def values(self, tensor: str) -> Values:
         """The reference's and the target's array, as `(expected, actual)`. Either may be None.
@@ -173,7 +177,7 @@ class Report:
 
 
 def _node(node: NodeProto) -> Node:
-    return Node(node.name, node.op_type)
+    return Node(node.name, node.op_type, source_of(node))
 
 
 def _finding(found: Diagnosis, result: Result, sides: Sides, report: dict[str, Any]) -> Finding:
@@ -276,6 +280,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
                 {
                     "summary": causes.summary(group, sides.target.name),
                     "nodes": causes.nodes(group),
+                    "sources": sources.as_data(case.graph, causes.nodes(group)),
                     "finding": result.diagnoses.index(group[0]),
                 }
                 for group in result.causes
@@ -292,6 +297,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
                 "description": workaround.describe(fix),
                 "patches_model": fix.model is not None,
                 "nodes": list(fix.nodes),
+                "sources": sources.as_data(case.graph, fix.nodes),
                 "slowdown": fix.slowdown,
                 "repair": fix.repair and accuracy.repair_as_data(fix.repair),
                 "options": dict(fix.options),

@@ -15,7 +15,7 @@ from trt_bisect.loading.arrays import read_arrays, write_arrays
 from trt_bisect.loading.calibration import as_cache
 from trt_bisect.loading.files import read_file
 from trt_bisect.loading.model import load_model
-from trt_bisect.report import commands
+from trt_bisect.report import commands, sources
 from trt_bisect.report.bug_report import bug_report
 from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_json
@@ -107,7 +107,7 @@ class Reproducer:
 
     def _write(self, folder: Path) -> None:
         model, profiles = labels.without_metadata(self.model), as_list(self.profile)
-        scrubber = Scrubber(labels.neutral_names(model))
+        scrubber = Scrubber(labels.neutral_names(model), sources.files_in(self._report))
         told = ("summary", "details", "target", "reference")
         record = replace(
             self._record, **{key: scrubber.data(getattr(self._record, key)) for key in told}

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.loading.case import Case
-from trt_bisect.report import accuracy, advice, causes, fallback, reasons, words, workaround
+from trt_bisect.report import (
+    accuracy,
+    advice,
+    causes,
+    fallback,
+    reasons,
+    sources,
+    words,
+    workaround,
+)
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
@@ -23,6 +32,7 @@ class Sides:
     timeout: float | None = None
     saved: Record | None = None
     """For a rerun, what the reproducer showed when it was saved."""
+    is_probe: bool = False
 
     @property
     def builds(self) -> int:
@@ -70,6 +80,9 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     if sides.saved:
         step = advice.for_rerun(result, sides.saved, sections[0].next_step)
         sections[0] = replace(sections[0], next_step=step)
+    if sides.is_probe:
+        step = advice.for_probe(result, sections[0].next_step)
+        sections[0] = replace(sections[0], next_step=step)
     if len(sections) > 1:
         for number, section in enumerate(sections, 1):
             section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))
@@ -84,6 +97,8 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     change = None
     if result.fix:
         change = workaround.describe(result.fix)
+        if places := sources.briefly(sources.of_nodes(case.graph, result.fix.nodes)):
+            change += f" In your code, that is {words.listed(places)}."
         if result.accuracy and not result.fix.repair:
             change += " To hold it to your original or to accept_all, bisect the patched model."
     elif result.fixes_tried:
@@ -91,7 +106,7 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
     facts = list(_facts(result, case, sides))
     parts = fallback.describe(result.fallback, target) if result.fallback else None
-    return Story(sections, change, notes, facts, causes.overview(result, target), parts)
+    return Story(sections, change, notes, facts, causes.overview(result, case.graph, target), parts)
 
 
 def _further_notes(result: Result) -> Iterator[str]:

@@ -47,6 +47,7 @@ class Sweep:
         self.verdict: Verdict = worst(list(zip_longest(verdicts, obstacles)))
         faults = (found for x in results if x.verdict == self.verdict for found in x.diagnoses)
         self._lead = next((f"{words.headline(found, target.name)} " for found in faults), "")
+        self._is_stopped = any(each.stopped for each in results)
         self.builds, self._notes = builds, notes
         latency = "" if target.cannot_run else f" Latency: {target.timing}."
         self._target = f"{target.description}.{latency}"
@@ -89,7 +90,10 @@ class Sweep:
         paragraphs.append(("Note", "The inputs were generated. Latencies are warmed-up medians."))
         paragraphs += [("Note", note) for note in self._notes]
         headline = f"{self._lead}Of {words.count(len(self.points), 'shape')}: {shares}."
-        return layout.Section(self.verdict, headline, advice.for_sweep(self.verdict), paragraphs)
+        step = advice.for_sweep(self.verdict)
+        if self._is_stopped and self.verdict == "inconclusive":
+            step = "Let it run for longer, or pass fewer `shapes`."
+        return layout.Section(self.verdict, headline, step, paragraphs)
 
     def _rows(self) -> list[list[str]]:
         names = list(self.points[0].shapes)

@@ -133,7 +133,8 @@ def _saved(saved: Reproducer) -> Symptom:
     """A folder holds the report of the whole search, of which this is one finding."""
     record, nodes = saved._record, list(walk.every_node(saved.model))
     findings: Any = saved._report.get("findings", ())
-    own: Any = next((x for x in findings if x.get("culprit") == record.culprit), {})
+    culprit = (record.culprit or {}).get("name")
+    own: Any = next((x for x in findings if (x.get("culprit") or {}).get("name") == culprit), {})
     phase: Any = record.phase
     failure = phase and Failure(own.get("stage") or phase, phase, own.get("message") or "")
-    return Symptom.of(record.verdict, failure, nodes, (record.culprit or {}).get("name"))
+    return Symptom.of(record.verdict, failure, nodes, culprit)

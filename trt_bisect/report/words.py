@@ -7,11 +7,12 @@ from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.backends.kernels import Kernel
 from trt_bisect.graph import external
+from trt_bisect.graph.sources import source_of
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.portable.engine import NOTICE
-from trt_bisect.report import reasons
+from trt_bisect.report import reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Tensors, format_shape
@@ -112,6 +113,8 @@ def details(
     measured = found.trial if of_reproducer else result.as_the_user_has_it(found)
     trial = measured if measured is result.whole else found.trial
     reason = reasons.why((found if of_reproducer else found.measured or found).evidence, target)
+    if found.culprit is not None and (source := source_of(found.culprit)):
+        yield "Source", f"It comes from {sources.in_words(source)}."
     if doubt := found.blame.doubt:
         text = reasons.DOUBTS[doubt].format(target=target)
         if doubt is Doubt.STOPPED and found.verdict == "wrong":

@@ -5,6 +5,7 @@ import json
 import random
 
 import numpy as np
+import onnx
 import pytest
 
 import trt_bisect as tb
@@ -76,10 +77,13 @@ def test_crashes_and_shapes_that_the_model_cannot_take():
 def test_no_match_if_most_shapes_could_not_be_checked():
     folder = CASES / "mask_longer_than_tokens"
     profile = json.loads((folder / "case.json").read_text())["profile"]
-    result = tb.sweep(folder / "model.onnx", profile, target=targets.healthy)
+    assert tb.sweep(folder / "model.onnx", profile, target=targets.healthy).verdict == "match"
+    model = onnx.load(folder / "model.onnx")
+    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "unrelated"
+    result = tb.sweep(model, profile, target=targets.healthy)
     checked = [point.shapes for point in result.points if point.verdict == "match"]
     assert (result.verdict, len(checked), len(result.points)) == ("inconclusive", 3, 49)
-    again = tb.sweep(folder / "model.onnx", profile, shapes=checked, target=targets.healthy)
+    again = tb.sweep(model, profile, shapes=checked, target=targets.healthy)
     assert again.verdict == "match"
 
 

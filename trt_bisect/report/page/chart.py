@@ -67,7 +67,7 @@ def chart(layers: Sequence[Layer]) -> Chart | None:
     groups = [
         layers[len(layers) * n // count : len(layers) * (n + 1) // count] for n in range(count)
     ]
-    chosen = [max(group, key=_interest) for group in groups]
+    chosen = [max(group, key=interest) for group in groups]
     inherited = [max(layer.inherited_error or 0.0 for layer in group) for group in groups]
     scale = Scale([*inherited, *(x or 0.0 for y in chosen for x in (y.own_error, y.allowance))])
     width = (RIGHT - LEFT) / count
@@ -83,10 +83,10 @@ def chart(layers: Sequence[Layer]) -> Chart | None:
     ]
     rows = layers
     if len(layers) > _MOST_ROWS:
-        rows = heapq.nlargest(_MOST_ROWS, (x for x in layers if any(_interest(x))), key=_interest)
+        rows = heapq.nlargest(_MOST_ROWS, (x for x in layers if any(interest(x))), key=interest)
     return Chart(columns, width, scale.ticks(), rows, len(layers))
 
 
-def _interest(layer: Layer) -> tuple[bool, bool, float, float]:
+def interest(layer: Layer) -> tuple[bool, bool, float, float]:
     own = layer.own_error or 0.0
     return layer.is_culprit, layer.is_suspect, own / (layer.allowance or math.inf), own

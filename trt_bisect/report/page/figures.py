@@ -9,6 +9,7 @@ from trt_bisect.report.page import render
 from trt_bisect.report.page.chart import chart
 from trt_bisect.report.page.curves import Curves
 from trt_bisect.report.page.drawing import Drawing, drawing
+from trt_bisect.report.page.modules import module_tree
 from trt_bisect.report.page.places import Places, places
 from trt_bisect.report.reproducer import Reproducer
 from trt_bisect.report.story import Story
@@ -47,6 +48,7 @@ def report_html(
         findings=[(section, each.drawing(), each.places()) for section, each in findings],
         overview=story.overview,
         chart=chart(layers),
+        modules=module_tree(layers),
         workaround=story.workaround,
         fallback=story.fallback,
         before_and_after=before_and_after,

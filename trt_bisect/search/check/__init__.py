@@ -2,4 +2,5 @@
 
 from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.model import check
+from trt_bisect.search.check.probe import probe_subgraph
 from trt_bisect.search.check.sweep import Swept, sweep_shapes

@@ -1,5 +1,7 @@
 """Judge one engine at many shapes."""
 
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from trt_bisect.graph import Graph, edit
@@ -9,10 +11,13 @@ from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.loading.case import Case
 from trt_bisect.search.classify import agreeing, has_unknown_scales, with_second_opinion
 from trt_bisect.search.oracle import judged
-from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
 from trt_bisect.search.subgraph import Subgraph, lacks_op
+from trt_bisect.trials.budget import BudgetSpent, MachineFault
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
+
+_SHARE_OF_TIME, _MOST_AT_ONCE = 0.25, 8
 
 
 class Swept(NamedTuple):
@@ -23,18 +28,58 @@ class Swept(NamedTuple):
 
 
 def sweep_shapes(
-    case: Case, target: Runner, reference: Reference, evaluator: SecondOpinion | None
+    case: Case,
+    target: Runner,
+    reference: Reference,
+    evaluator: SecondOpinion | None,
+    deadline: float | None = None,
 ) -> list[Swept]:
+    """Ctrl-C, or a budget that is spent, leaves the other shapes open."""
+    swept: list[Swept] = []
+    stopped = "was about to reach max_seconds"
+    try:
+        for each in _in_turn(case, target, reference, evaluator, deadline):
+            swept.append(each)
+    except KeyboardInterrupt:
+        stopped = INTERRUPTED
+    except MachineFault:
+        raise
+    except BudgetSpent as limit:
+        stopped = str(limit)
+    left = Swept(Result(obstacle=Obstacle.STOPPED, stopped=stopped), None, Outcome(), Outcome())
+    return swept + [left] * (len(case.samples) - len(swept))
+
+
+def _on_reference(case: Case, reference: Reference, deadline: float | None) -> list[Outcome]:
+    """With a deadline, only as many shapes as leave time to build, run and judge."""
+    model, samples, now = edit.widen(case.graph.model), case.samples, time.monotonic()
+    if deadline is None:
+        return reference.run_each(model, samples, timed=True)
+    end, expected = now + (deadline - now) * _SHARE_OF_TIME, list[Outcome]()
+    while (done := len(expected)) < len(samples) and (not done or time.monotonic() < end):
+        some = samples[done : done + min(done + 1, _MOST_AT_ONCE)]
+        expected += reference.run_each(model, some, timed=True)
+    return expected
+
+
+def _in_turn(
+    case: Case,
+    target: Runner,
+    reference: Reference,
+    evaluator: SecondOpinion | None,
+    deadline: float | None,
+) -> Iterator[Swept]:
     """The two sides run in turn, so that neither slows the other's timing."""
-    graph, samples = case.graph, case.samples
+    graph = case.graph
     target.progress.enter("Timing the reference")
-    expected = reference.run_each(edit.widen(graph.model), samples, timed=True)
+    expected = _on_reference(case, reference, deadline)
+    samples = case.samples[: len(expected)]
     # A shape that the model cannot take says nothing of the target, and could crash it.
     valid = [n for n, x in enumerate(expected) if not x.failure or lacks_op(x.failure.message)]
     target.progress.enter("Building and timing")
     fed = [samples[n] for n in valid]
     runs = target.run_each(graph.model, fed, case.profiles, timed=True, runs=target.many_runs)
-    actual, swept = dict(zip(valid, runs, strict=True)), []
+    actual = dict(zip(valid, runs, strict=True))
     for n, sample in enumerate(samples):
         target.progress.enter(f"Judging shape {n + 1} of {len(samples)}")
         right, run, error = expected[n], actual.get(n, Outcome()), None
@@ -57,8 +102,7 @@ def sweep_shapes(
                 scales=can.scales,
             )
             result, error = _judge(graph, bound, run, target, evaluator)
-        swept.append(Swept(result, error, right, run))
-    return swept
+        yield Swept(result, error, right, run)
 
 
 def _judge(

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 from trt_bisect.graph import cut, edit, profiles
+from trt_bisect.graph.dimensions import Dimensions
 from trt_bisect.judge import ModelValues
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
 
@@ -80,6 +81,7 @@ class Ranges:
         """Move each dynamic dimension alone, to tell apart those that share a range."""
         profile, probes = self._profiles[self.active], []
         groups = profiles.dynamic_groups(profile, self._values.graph.inputs)
+        dimensions = Dimensions(self._values.graph)
         for group in groups[:_MOST_SOLO_PROBES]:
             name, axis = group[0]
             now = actual[name][axis]
@@ -88,7 +90,7 @@ class Ranges:
             probe = dict(actual)
             for name, axis in group:
                 probe[name] = profiles.with_size(probe[name], axis, other)
-            probes.append(probe)
+            probes.append(dimensions.consistent(probe))
         return probes
 
     def _probe(self, probes: Sequence[dict[str, Shape]], watched: Collection[str]) -> None:

@@ -1,0 +1,132 @@
+import copy
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+
+import trt_bisect as tb
+from tests.models import ONLY_LOCATE, text
+from tests.targets import AtEach, healthy, is_op
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+nn = torch.nn
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query = nn.Linear(4, 4)
+
+    def forward(self, x):
+        scores = self.query(x) @ x.transpose(1, 2)
+        return scores.softmax(-1) @ x
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Tanh(), nn.Sigmoid()
+
+    def forward(self, x):
+        return self.up(x) if x.sum() > 0 else self.down(x)
+
+
+class Net(nn.Module):
+    def __init__(self, *blocks):
+        super().__init__()
+        self.blocks = nn.Sequential(*blocks)
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
+class Nested(nn.Module):
+    def forward(self, pair, *, scale=1.0, extra=None):
+        pair[0].add_(1)
+        total = (pair[0] + pair[1]) * scale + extra["bias"]
+        return {"total": total, "parts": (pair[0].relu(), None, pair[1].tanh())}
+
+
+def line_of(function, words):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(n for n, line in enumerate(lines) if words in line)
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_fault_ends_at_a_line_and_a_model_that_works(tmp_path):
+    net = Net(nn.Linear(4, 4), Attention()).eval()
+    target, profile = AtEach(is_op("Softmax")), {"batch": (1, 2, 4)}
+    report = tb.bisect(net, randn(1, 3, 4), profile=profile, target=target)
+    source, line = report.culprit.source, line_of(Attention.forward, "softmax")
+    assert (source.file, source.line, source.module) == (__file__, line, "blocks.1")
+    assert f"In your code, that is {__file__}:{line}" in text(report)
+    assert report.workaround.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    assert json.loads(report.to_json())["workaround"]["sources"][0]["line"] == line
+    assert "trt_bisect_model" not in report.to_json() + report._repr_html_()
+    assert "The export agrees with PyTorch" in text(report)
+
+
+def test_a_branch_that_tracing_fixes_is_the_fault_of_the_export():
+    net = Net(nn.Conv1d(2, 2, 1, bias=False), nn.BatchNorm1d(2), Gate(), nn.Linear(5, 3)).eval()
+    report = tb.bisect(net, randn(1, 2, 5), target=AtEach(is_op("Conv")))
+    assert (report.verdict, report.culprit, report.builds) == ("inconclusive", None, 0)
+    assert "The export is at fault" in text(report) and "submodule 'blocks.2'" in text(report)
+    assert f"{line_of(Gate.forward, 'x.sum()')}" in text(report).partition("for a constant")[2]
+
+
+def test_nested_arguments_and_outputs_and_nothing_is_changed():
+    pair = (randn(2, 3), randn(2, 3))
+    before = copy.deepcopy(pair)
+    inputs = ((pair,), {"scale": 2.0, "extra": {"bias": randn(3).numpy()}})
+    report = tb.bisect(Nested().eval(), inputs, target=healthy)
+    assert report.verdict == "match" and "pair_0 2x3, pair_1 2x3, extra_bias 3" in text(report)
+    assert {"total", "parts_0", "parts_2"} <= {layer.tensor for layer in report.layers}
+    assert all(map(torch.equal, pair, before))
+
+
+def test_training_mode_gets_a_warning_and_stays(caplog):
+    net = Net(nn.BatchNorm1d(4), nn.Dropout())
+    state, random = copy.deepcopy(net.state_dict()), torch.get_rng_state()
+    assert tb.bisect(net, randn(3, 4), target=healthy, **ONLY_LOCATE).verdict == "match"
+    assert "training mode" in caplog.text and all(x.training for x in net.modules())
+    assert all(torch.equal(x, state[name]) for name, x in net.state_dict().items())
+    assert torch.equal(random, torch.get_rng_state())
+
+
+def test_a_probe_follows_changes_to_the_module():
+    net, x = Net(nn.Linear(4, 4), nn.Tanh()).eval(), randn(2, 4)
+    first = tb.probe(net, x, start="blocks.0", target=healthy)
+    net.blocks[0].weight.data *= 2
+    second = tb.probe(net, x, start="blocks.0", target=healthy)
+    assert (first.verdict, [each.module for each in first.layers]) == ("match", ["blocks.1"])
+    assert second.values("output").actual == pytest.approx(net(x).detach().numpy(), abs=1e-5)
+
+
+class Unexportable(nn.Module):
+    def forward(self, x):
+        return torch.linalg.eigvalsh(x @ x.T)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "words"),
+    [
+        (Unexportable(), (3, 3), "cannot be exported.*eig.*Replace that op"),
+        (nn.Linear(4, 4), (2, 5), "fails on the example inputs"),
+        (nn.Linear(4, 4), None, "needs example inputs"),
+        (Nested(), {}, r"do not fit forward\(pair, scale, extra\)"),
+    ],
+)
+def test_what_cannot_be_exported_says_why(module, inputs, words):
+    with pytest.raises(tb.BisectError, match=words):
+        tb.bisect(module.eval(), randn(*inputs) if inputs else inputs, target=healthy)
+
+
+def test_nothing_of_ours_imports_pytorch():
+    code = "import sys, trt_bisect.cli, trt_bisect.trials.worker; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

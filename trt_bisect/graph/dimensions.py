@@ -1,0 +1,103 @@
+"""The names of a model's dynamic dimensions, and which follow from others, as "past + seq" does."""
+
+import ast
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+from onnx import ValueInfoProto
+
+from trt_bisect.graph import walk
+from trt_bisect.graph.index import Graph
+from trt_bisect.graph.types import declared
+from trt_bisect.tensors import Shape
+
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
+_LONGEST_FORMULA = 200
+
+
+def names_of(value: ValueInfoProto) -> list[str]:
+    """For each axis. Empty where it has no name."""
+    return [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+
+
+class Dimensions:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.names = list(dict.fromkeys(n for x in graph.inputs.values() for n in names_of(x) if n))
+
+    @cached_property
+    def formulas(self) -> dict[str, str]:
+        """For each name that follows from the others."""
+        found = {name: name for name in self.names if not name.isidentifier()}
+        for past, total, others in self._growing():
+            if total in self.names and len(others) == 1:
+                found[total] = f"{past} + {others[0]}"
+        free = dict.fromkeys(set(self.names) - found.keys(), 1)
+        return {name: text for name, text in found.items() if _value(text, free) is not None}
+
+    @property
+    def past(self) -> str | None:
+        """The name of the length of a decoder's cache."""
+        return next((past for past, _, _ in self._growing()), None)
+
+    def derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The sizes that follow from these."""
+        found = {name: _value(text, sizes) for name, text in self.formulas.items()}
+        return {name: size for name, size in found.items() if size is not None}
+
+    def sizes_in(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        return {
+            name: size
+            for key, shape in shapes.items()
+            for name, size in zip(names_of(self._graph.inputs[key]), shape, strict=False)
+            if name and declared(self._graph.inputs[key]).size is None
+        }
+
+    def consistent(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """The shapes of these inputs, with each dimension that follows from others set so."""
+        derived, result = self.derived(self.sizes_in(shapes)), dict(shapes)
+        for key, shape in shapes.items():
+            if derived.keys() & (names := names_of(self._graph.inputs[key])):
+                result[key] = tuple(derived.get(n, x) for n, x in zip(names, shape, strict=True))
+        return result
+
+    def _growing(self) -> Iterator[tuple[str, str, list[str]]]:
+        """For each input that comes out again with more appended: the name of its length, the
+        name of the new length, and the names that the appended length may have.
+
+        Exporters call the new one "total_length", or even "past_length + 1".
+        """
+        inputs = self._graph.inputs
+        for graph in walk.nested_graphs(self._graph.model.graph):
+            outputs = {value.name: names_of(value) for value in graph.output}
+            for node in graph.node:
+                if node.op_type == "Concat" and node.input[0] in inputs and len(node.input) == 2:
+                    before, after = names_of(inputs[node.input[0]]), outputs.get(node.output[0], ())
+                    axis = walk.attribute(node, "axis", 0)
+                    if len(before) == len(after) > max(axis, -axis - 1) and before[axis]:
+                        others = [n for n in self.names if n not in (*before, after[axis])]
+                        if node.input[1] in inputs:
+                            others = [n for n in others if n in names_of(inputs[node.input[1]])]
+                        yield before[axis], after[axis], others
+
+
+def _value(formula: str, sizes: Mapping[str, int]) -> int | None:
+    """The text is the model's, so it is only parsed, and never run."""
+
+    def of(node: ast.expr) -> int:
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](of(node.left), of(node.right))
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return node.value
+        return sizes[ast.unparse(node)]
+
+    try:
+        return of(ast.parse(formula, mode="eval").body) if len(formula) < _LONGEST_FORMULA else None
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+        return None

@@ -1,0 +1,82 @@
+"""Where in the user's PyTorch code a node came from, by what the exporters leave in it.
+
+All of it is only text: no file that a model names is opened.
+"""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx import NodeProto
+
+_TRACE, _SCOPES = "pkg.torch.onnx.stack_trace", "pkg.torch.onnx.name_scopes"
+_PYTHON_FRAME = re.compile(r'^\s*File "(.{1,4096}?)", line (\d{1,9})\b', re.MULTILINE)
+_TORCHSCRIPT_FRAME = re.compile(r"^(.{1,4096}?)\((\d{1,9})\): [\w<]", re.MULTILINE)
+_NOT_THE_USERS = re.compile(
+    r"-packages/torch/|(^|/)torch/(_\w+|nn|fx|onnx|export|jit|autograd|amp|utils|functional)\b"
+    r"|/trt_bisect/pytorch/|^<(?!ipython|stdin|string)"
+)
+_QUOTED = re.compile(r"'([^']*)'")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Each is None where it is not known."""
+
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+    """As in `named_modules()`, so the model itself is ""."""
+
+
+class Traces(NamedTuple):
+    """What `source_in` needs of a node. It is quick to take, and holds no weight."""
+
+    name: str
+    doc_string: str
+    stack: str | None
+    scopes: str | None
+
+
+def traces(node: NodeProto) -> Traces:
+    metadata = {each.key: each.value for each in node.metadata_props}
+    return Traces(node.name, node.doc_string, metadata.get(_TRACE), metadata.get(_SCOPES))
+
+
+def source_of(node: NodeProto) -> Source | None:
+    return source_in(traces(node))
+
+
+def source_in(found: Traces) -> Source | None:
+    file, line = _innermost(found.stack or "", found.doc_string)
+    module = _module(found)
+    return None if file is None and module is None else Source(file, line, module)
+
+
+def is_within(module: str | None, parent: str) -> bool:
+    return module is not None and (not parent or f"{module}.".startswith(f"{parent}."))
+
+
+def module_of(node: NodeProto) -> str | None:
+    return _module(traces(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def _innermost(stack: str, doc_string: str) -> tuple[str | None, int | None]:
+    """The dynamo exporter lists the innermost frame last, and the TorchScript exporter first."""
+    frames = [*reversed(_PYTHON_FRAME.findall(stack)), *_TORCHSCRIPT_FRAME.findall(doc_string)]
+    own = (x for x in frames if not _NOT_THE_USERS.search(x[0].replace("\\", "/")))
+    return next(((file, int(line)) for file, line in own), (None, None))
+
+
+def _module(found: Traces) -> str | None:
+    if found.scopes is not None:  # The path of each enclosing module, and then the node's own name.
+        scopes = _QUOTED.findall(found.scopes)
+        return str(scopes[-2]) if len(scopes) > 1 else None
+    if not found.name.startswith("/"):
+        return None
+    # In "/layer1/layer1.0/conv1/Conv", an item of a list repeats the list's name.
+    parts = found.name.split("/")[1:-1]
+    followers = [*parts[1:], ""]
+    return ".".join(x for x, y in zip(parts, followers, strict=False) if not y.startswith(f"{x}."))

@@ -1,0 +1,116 @@
+"""A module's calls as flat lists of named tensors, whatever is nested in its arguments."""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trt_bisect.errors import BisectError
+from trt_bisect.tensors import BFLOAT16, Array
+
+
+def torch() -> Any:
+    """Whoever has a module has imported it."""
+    return sys.modules["torch"]
+
+
+class Call:
+    def __init__(self, bound: inspect.BoundArguments) -> None:
+        self._bound = bound
+        self.tensors: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            self.tensors.update(leaves(value, "" if is_rest else name))
+
+    def on(self, module: Any, tensors: Sequence[Any]) -> Any:
+        """With these in the place of its own."""
+        given = iter(tensors)
+        arguments = {k: _mapped(x, lambda _: next(given)) for k, x in self._bound.arguments.items()}
+        bound = inspect.BoundArguments(self._bound.signature, arguments)
+        return module(*bound.args, **bound.kwargs)
+
+
+def calls_of(module: Any, inputs: Any) -> list[Call]:
+    """A tuple is the arguments and a dict the keywords. A list is several such samples."""
+    if inputs is None:
+        raise BisectError("A PyTorch module needs example inputs. Give a tensor, tuple or dict.")
+    signature = inspect.signature(module.forward)
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+    try:
+        try:
+            bound = [_bound(signature, x) for x in (inputs if type(inputs) is list else [inputs])]
+        except TypeError:
+            if type(inputs) is not list:
+                raise
+            bound = [signature.bind(*inputs)]
+    except TypeError as error:
+        raise BisectError(
+            f"The inputs do not fit forward({', '.join(signature.parameters)}): {error}. "
+            "Give a tuple of arguments, a dict of keywords, or a pair of both."
+        ) from None
+    calls = list(map(Call, bound))
+    if not calls or not calls[0].tensors:
+        raise BisectError("The example inputs hold no tensor. Give PyTorch tensors or arrays.")
+    if any(list(each.tensors) != list(calls[0].tensors) for each in calls):
+        raise BisectError("The samples differ in their arguments. Give each the same tensors.")
+    return calls
+
+
+def _bound(signature: inspect.Signature, sample: Any) -> inspect.BoundArguments:
+    if isinstance(sample, Mapping):
+        is_keywords = sample.keys() & signature.parameters.keys() or len(signature.parameters) != 1
+        return signature.bind(**sample) if is_keywords else signature.bind(sample)
+    if type(sample) is not tuple:
+        return signature.bind(sample)
+    is_pair = len(sample) == 2 and type(sample[0]) is tuple and isinstance(sample[1], Mapping)
+    return signature.bind(*sample[0], **sample[1]) if is_pair else signature.bind(*sample)
+
+
+def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each tensor, named by its path."""
+    if isinstance(value, np.ndarray):
+        yield name, torch().tensor(value)
+    elif torch().is_tensor(value):
+        yield name, value
+    else:
+        for key, each in _items(value):
+            yield from leaves(each, f"{name}_{key}" if name else str(key))
+
+
+def others(value: Any) -> Iterator[str]:
+    """The types of the objects in it that may hide tensors."""
+    is_open = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
+    if not is_open and hasattr(value, "__dict__") and not torch().is_tensor(value):
+        yield type(value).__name__
+    for _, each in _items(value):
+        yield from others(each)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value):
+        return [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return []
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, np.ndarray) or torch().is_tensor(value):
+        return change(value)
+    if not (items := [(key, _mapped(each, change)) for key, each in _items(value)]):
+        return value
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        return type(value)(**dict(items))
+    return dict(items) if isinstance(value, Mapping) else type(value)(x for _, x in items)
+
+
+def as_numpy(tensor: Any) -> Array:
+    """A copy."""
+    tensor = tensor.detach().cpu()
+    is_bf16 = tensor.dtype == torch().bfloat16
+    return np.array(tensor.float().numpy(), BFLOAT16) if is_bf16 else np.array(tensor.numpy())

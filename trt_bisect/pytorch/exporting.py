@@ -1,0 +1,248 @@
+"""Export a copy of the user's module, with the dynamic dimensions that the profile asks for."""
+
+import contextlib
+import copy
+import hashlib
+import io
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from onnx import ModelProto, load_model_from_string
+
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import labels, walk
+from trt_bisect.loading.inputs import require_known
+from trt_bisect.portable.network import matching
+from trt_bisect.pytorch.calls import Call, as_numpy, calls_of, leaves, others, torch
+from trt_bisect.tensors import Tensors, as_bytes
+
+logger = logging.getLogger(__name__)
+
+# The attribute by which our wrapper holds the module. Exporters put it into every name.
+_INNER = "trt_bisect_model"
+_TRACER_OPSET = 17
+_LONGEST_CAUSE = 300
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: ModelProto
+    samples: list[Tensors]
+    profile: Any
+    notes: list[str]
+    flat: Any
+    """The module that was exported, which takes and gives plain tuples of tensors."""
+    tensors: list[dict[str, Any]]
+    """Its inputs, for each sample."""
+
+    @property
+    def module(self) -> Any:
+        return getattr(self.flat, _INNER)
+
+
+def is_module(model: object) -> bool:
+    return bool(sys.modules.get("torch")) and isinstance(model, torch().nn.Module)
+
+
+def fingerprint(module: Any, inputs: Any, profile: Any) -> Hashable:
+    """It changes with the inputs, the weights, the settings of a submodule and its code."""
+    digest = hashlib.sha256(repr(profile).encode())
+    for call in calls_of(module, inputs):
+        digest.update(repr(call._bound).encode())
+        for tensor in call.tensors.values():
+            digest.update(repr(tensor.shape).encode() + as_bytes(as_numpy(tensor)).tobytes())
+    for name, each in module.named_modules():
+        own = {key: x for key, x in vars(each).items() if not key.startswith("_")}
+        digest.update(repr((name, id(each), id(type(each).forward), own)).encode())
+    for tensor in (*module.parameters(), *module.buffers()):  # `.data` changes leave no other sign.
+        digest.update(repr((tensor.data_ptr(), float(tensor.detach().sum()))).encode())
+    return digest.digest()
+
+
+def export(module: Any, inputs: Any, profile: Any) -> Exported:
+    calls, notes = calls_of(module, inputs), []
+    if any(each.training for each in module.modules()):
+        notes.append("The module is in training mode, so a copy was checked in eval mode.")
+        logger.warning("%s Call eval() before you export it.", notes[-1])
+    flat = _flat(_copy(module).eval(), calls[0])
+    profile = _by_input(profile, calls[0].tensors)
+    axes = _dynamic_axes(calls, profile)
+    with torch().no_grad(), torch().random.fork_rng(devices=[]):
+        outputs = _output_names(flat, calls[0], notes)
+        model = _by_either_exporter(flat, calls[0].tensors, outputs, axes, notes)
+    used = [value.name for value in model.graph.input]
+    samples = [{name: as_numpy(call.tensors[name]) for name in used} for call in calls]
+    profile = [{name: x for name, x in each.items() if name in used} for each in profile]
+    return Exported(_unwrapped(model), samples, profile, notes, flat, [x.tensors for x in calls])
+
+
+def _copy(module: Any) -> Any:
+    """With its own buffers and attributes, which a call may change. It shares the weights."""
+    shared = [*module.parameters()]
+    attributes = (x for each in module.modules() for x in vars(each).values())
+    shared += (x for x in attributes if torch().is_tensor(x) and not x.is_leaf)  # As weight_norm's.
+    try:
+        return copy.deepcopy(module, {id(each): each for each in shared})
+    except Exception as error:
+        raise BisectError(
+            f"The module cannot be copied ({error}), and yours is never changed. "
+            "Export it with torch.onnx.export, and give that file."
+        ) from None
+
+
+def _flat(module: Any, call: Call) -> Any:
+    class Flat(torch().nn.Module):  # type: ignore[misc]
+        def forward(self, *tensors: Any) -> tuple[Any, ...]:
+            return tuple(x for _, x in leaves(call.on(getattr(self, _INNER), tensors), ""))
+
+    flat = Flat()
+    flat.add_module(_INNER, module)
+    return flat.eval()
+
+
+def _output_names(flat: Any, call: Call, notes: list[str]) -> list[str]:
+    try:
+        result = call.on(getattr(flat, _INNER), [x.clone() for x in call.tensors.values()])
+    except Exception as error:
+        raise BisectError(
+            f"The module fails on the example inputs: {error!r}. Give inputs that it takes."
+        ) from error
+    if hidden := sorted(set(others(result))):
+        notes.append(f"Outputs of the types {hidden} were left out, since they are not tensors.")
+    names = [name or "output" for name, _ in leaves(result, "")]
+    if not names:
+        raise BisectError("The module returns no tensor. Make it return one, or a tuple or dict.")
+    return [f"output_{x}" if x[0].isdecimal() or x in call.tensors else x for x in names]
+
+
+def _by_input(profile: Any, tensors: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Before the export no dimension has a name, but "batch" is taken for each first axis."""
+    result = []
+    for given in profile if isinstance(profile, list | tuple) else [profile] if profile else []:
+        if not isinstance(given, Mapping):
+            raise BisectError(
+                "Give the profile as {'argument': (min_shape, opt_shape, max_shape)}."
+            )
+        entries: dict[str, Any] = {}
+        for key, entry in given.items():
+            if key in tensors:
+                entries[key] = entry
+            elif key == "batch":
+                sizes = entry if isinstance(entry, Sequence) else [entry] * 3
+                shapes = {
+                    n: [(x, *t.shape[1:]) for x in sizes] for n, t in tensors.items() if t.ndim
+                }
+                entries = shapes | entries
+            elif fitting := [name for name in tensors if matching({str(key): "fits"}, name)]:
+                entries |= {name: entry for name in fitting if name not in given}
+            else:
+                require_known(key, [*tensors, "batch"], "input")
+        result.append(entries)
+    return result
+
+
+def _dynamic_axes(calls: Sequence[Call], profile: Sequence[Any]) -> dict[str, list[int]]:
+    axes = {}
+    for name in calls[0].tensors:
+        shapes = [tuple(call.tensors[name].shape) for call in calls]
+        try:
+            shapes += (tuple(shape) for each in profile for shape in each.get(name, ()))
+            sizes = list(zip(*shapes, strict=True))
+        except (TypeError, ValueError):
+            raise BisectError(
+                f"The profile and the samples of '{name}' are not shapes of one rank. "
+                "Give (min_shape, opt_shape, max_shape)."
+            ) from None
+        axes[name] = [axis for axis, each in enumerate(sizes) if len(set(each)) > 1]
+    return axes
+
+
+def _by_either_exporter(
+    flat: Any,
+    tensors: Mapping[str, Any],
+    outputs: list[str],
+    axes: Mapping[str, list[int]],
+    notes: list[str],
+) -> ModelProto:
+    names = {"input_names": list(tensors), "output_names": outputs}
+    first = "onnxscript is not installed"
+    if find_spec("onnxscript"):
+        shapes = [dict.fromkeys(axes[name], torch().export.Dim.DYNAMIC) or None for name in tensors]
+        try:
+            with _quietly():
+                program = torch().onnx.export(
+                    flat,
+                    tuple(x.clone() for x in tensors.values()),
+                    dynamo=True,
+                    dynamic_shapes=(tuple(shapes),) if any(shapes) else None,
+                    verbose=False,
+                    **names,
+                )
+                model: ModelProto = program.model_proto
+                return model
+        except Exception as error:
+            first = _cause(error)
+    try:
+        with _quietly() as caught:
+            torch().onnx.export(
+                flat,
+                tuple(x.clone() for x in tensors.values()),
+                file := io.BytesIO(),
+                dynamo=False,
+                dynamic_axes={n: {a: f"{n}_{a}" for a in x} for n, x in axes.items() if x},
+                opset_version=_TRACER_OPSET,
+                verbose=True,  # Or it leaves out the source lines.
+                **names,
+            )
+    except Exception as error:
+        raise BisectError(
+            f"The module cannot be exported. The dynamo exporter: {first}. The TorchScript "
+            f"exporter: {_cause(error)}. Replace that op or branch, make fewer dimensions dynamic, "
+            "or export it your own way and give that file."
+        ) from error
+    notes.append(f"The module was traced, since the dynamo exporter could not be used: {first}.")
+    fixed = (f"{x.filename}:{x.lineno}" for x in caught if "Converting a tensor" in str(x.message))
+    if places := list(dict.fromkeys(fixed))[:5]:
+        notes.append(f"Tracing took a tensor's value for a constant at {', '.join(places)}.")
+    return load_model_from_string(file.getvalue())
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """The exporters print pages, even when they succeed."""
+    before, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            contextlib.redirect_stdout(sink),
+            contextlib.redirect_stderr(sink),
+        ):
+            warnings.simplefilter("always")
+            yield caught
+    finally:
+        logging.disable(before)
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    text = " ".join(str(error).strip().partition("\n\n")[0].split())
+    return f"{type(error).__name__}: {text[:_LONGEST_CAUSE]}".rstrip(".")
+
+
+def _unwrapped(model: ModelProto) -> ModelProto:
+    """With the names that the user's own export would have."""
+    ours = re.compile(rf"(?<=/){_INNER}/|{_INNER}\.")
+    for node in walk.every_node(model):
+        for entry in node.metadata_props:
+            entry.value = ours.sub("", entry.value.replace(f"'{_INNER}', ", ""))
+    names = labels.neutral_names(model).keys()
+    changed = {x: new for x in names if (new := ours.sub("", x)) != x and new not in names}
+    return labels.renamed(model, changed)

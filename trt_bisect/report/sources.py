@@ -1,0 +1,41 @@
+"""A node's place in the user's code, in words and as data."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from trt_bisect.graph import Graph, walk
+from trt_bisect.graph.sources import Source, source_of
+
+
+def in_words(source: Source) -> str:
+    place = f"{source.file}:{source.line}" if source.file else ""
+    module = {None: "", "": "the model's own forward"}.get(source.module)
+    module = f"the module '{source.module}'" if module is None else module
+    return ", in ".join(filter(None, (place, module)))
+
+
+def of_nodes(graph: Graph, names: Iterable[str]) -> list[Source]:
+    wanted = set(names)
+    found = (source_of(node) for node in walk.every_node(graph.model) if node.name in wanted)
+    return list(dict.fromkeys(filter(None, found))) if wanted else []
+
+
+def briefly(sources: Iterable[Source]) -> list[str]:
+    """A line that many blocks share is given once."""
+    lines = (f"{x.file}:{x.line}" if x.file else in_words(x) for x in sources)
+    return list(dict.fromkeys(lines))
+
+
+def as_data(graph: Graph, names: Iterable[str]) -> list[dict[str, Any]]:
+    return list(map(asdict, of_nodes(graph, names)))
+
+
+def files_in(data: Any) -> Iterator[str]:
+    """Those that a report's JSON names."""
+    if isinstance(data, dict):
+        if isinstance(data.get("file"), str) and "line" in data:
+            yield data["file"]
+        data = list(data.values())
+    for each in data if isinstance(data, list) else ():
+        yield from files_in(each)

@@ -1,0 +1,83 @@
+"""Build one subgraph that the user has chosen, and judge it. Nothing is confirmed."""
+
+from dataclasses import replace
+
+from trt_bisect.graph import Graph, cut
+from trt_bisect.judge import Doubt, Evidence, Obstacle, ReferenceFailed, explain
+from trt_bisect.loading.places import Span
+from trt_bisect.search.classify import agreeing, has_unknown_scales, with_second_opinion
+from trt_bisect.search.oracle import Oracle, Scan, Trial, Trials, judged, own_errors, suspects_in
+from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.session import Session
+from trt_bisect.search.subgraph import Cutter, Subgraph
+
+
+def probe_subgraph(session: Session, cutter: Cutter, span: Span) -> Result:
+    graph, values = cutter.graph, cutter.values
+    nodes = cutter.runnable(span.nodes).nodes
+    ends = set(cut.leaving(graph, nodes))
+    subgraph = Subgraph(nodes, tuple(name for name in span.shown if name not in ends))
+    try:
+        result = _build_and_judge(Oracle(Trials(session, cutter)), subgraph)
+    except ReferenceFailed as error:
+        result = Result(obstacle=Obstacle.REFERENCE_FAILS, detail=str(error))
+    notes = [
+        f"This probe built {len(nodes)} of the model's {len(graph.nodes)} nodes, and fed them the "
+        "reference's values. A cut or a marked output can both hide a fault and cause one."
+    ]
+    if extra := cutter.main_nodes(nodes - span.nodes):
+        notes.append(
+            f"It could not be cut closer, so it has {len(extra)} more nodes than asked for."
+        )
+    outputs = cutter.sample | result.outputs
+    return replace(result, expected=values.computed, outputs=outputs, is_partial=True).noting(
+        *notes
+    )
+
+
+def _build_and_judge(oracle: Oracle, subgraph: Subgraph) -> Result:
+    session, cutter, graph = oracle.session, oracle.cutter, oracle.cutter.graph
+    target, test_case = session.target, cutter.test_case(subgraph)
+    can = target.capabilities
+    target.progress.enter("Building the subgraph")
+    build = target.submit(
+        test_case.model, [test_case.inputs], test_case.profiles, can.verbose, runs=target.few_runs
+    )
+    target.ask_for(build)
+    bound = oracle.error_bound(test_case)
+    if not can.cannot_run:
+        bound.prefetch()
+    outcome = target.outcome(build)
+    if outcome.failure:
+        trial = Trial(subgraph, outcome.failure, log=outcome.log)
+        return Result([_diagnosis(cutter, trial, Evidence(outcome.failure))], log=outcome.log)
+    if not outcome.results:
+        return Result(obstacle=Obstacle.CANNOT_RUN, detail=can.cannot_run, log=outcome.log)
+    if can.has_dummy_scales:
+        return Result(obstacle=Obstacle.DUMMY_SCALES, log=outcome.log)
+    trial = judged(graph, subgraph, outcome, bound)
+    if trial.wrong:
+        is_unscaled = has_unknown_scales(can, graph, test_case.model)
+        evidence = Evidence(cause=explain(bound, trial.actual), has_unknown_scales=is_unscaled)
+        result = Result([_diagnosis(cutter, trial, evidence)])
+        result = with_second_opinion(result, session.evaluator, bound)
+    else:
+        breach = session.tolerance.breach(bound.expected, trial.actual)
+        result = agreeing(Graph(test_case.model), bound.expected, trial.differences or {}, breach)
+    # With nothing marked, an output's own error is its whole error.
+    own = own_errors(oracle, trial) if subgraph.marks else trial.differences or {}
+    scan = Scan(own, trial.actual, suspects_in(graph, own))
+    return replace(result, scan=scan, outputs=trial.actual, log=outcome.log)
+
+
+def _diagnosis(cutter: Cutter, trial: Trial, evidence: Evidence) -> Diagnosis:
+    test_case = cutter.standalone(trial.subgraph)
+    outputs = (value.name for value in test_case.model.graph.output if value.name in cutter.values)
+    return Diagnosis(
+        replace(evidence, untraced=Doubt.PROBE),
+        cutter.graph,
+        trial,
+        test_case,
+        expected=trial.expected or {name: cutter.values[name] for name in outputs},
+        allowance=trial.allowance,
+    )

@@ -86,6 +86,7 @@ def run_search(
     feeding = config and _check_feeding(config, loaded())
     backend = fit_to_model(backend, loaded, plan)
     with (
+        needing_a_sound_machine(),  # The search itself keeps what it has.
         contextlib.ExitStack() as files,
         live_progress(plan.progress) as live,
         Runner(backend, timeout, budget, Cache.open(plan.cache), crew, live) as tested,

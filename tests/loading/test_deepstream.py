@@ -11,7 +11,9 @@ MEAN = np.array([0.485, 0.456, 0.406]).reshape(3, 1, 1)
 STD = np.array([0.229, 0.224, 0.225]).reshape(3, 1, 1)
 IMAGENET = (PIXELS / 255 - MEAN) / STD
 CAFFE = PIXELS - np.array([103.939, 116.779, 123.68]).reshape(3, 1, 1)
+CIFAR = ((PIXELS.T - np.array([[125.3], [123], [113.9]])) / np.array([[63], [62.1], [66.7]])).T
 TO_ONE = "net-scale-factor=0.0039215697906911373"
+STANDARD = ["net-scale-factor=0.0173520736", "offsets=123.675;116.28;103.53"]
 
 
 @pytest.fixture
@@ -60,6 +62,8 @@ def test_int8_with_no_cache_is_fp16(config, mode, fp16):
         (["model-color-format=2"], PIXELS, "model-color-format=0"),
         (["network-input-order=1"], PIXELS, "network-input-order=0"),
         ([], (PIXELS + np.sin(PIXELS)) / 255, "By that range alone"),
+        (STANDARD, (PIXELS + np.sin(PIXELS)) / 255, "fit: net-scale-factor=0.00392156863"),
+        ([TO_ONE], PIXELS - np.array([104, 117, 123]).reshape(3, 1, 1), "offsets=104;117;123"),
     ],
 )
 def test_preprocessing_that_differs_is_no_match(config, lines, x, words):
@@ -75,6 +79,21 @@ def test_the_lines_that_are_given_do_agree(config, suffix, x):
     lines = hint.partition("would agree: ")[2].replace(": ", "=").split(" and ")
     report = tb.bisect(config(*lines, suffix=suffix), x.astype("f4"), target=healthy)
     assert report.verdict == "match" and "preprocessing agrees" in text(report)
+
+
+@pytest.mark.parametrize(
+    ("lines", "x"),
+    [
+        (STANDARD, ((PIXELS * 1.02 + np.sin(PIXELS) - 2) / 255 - MEAN) / STD),
+        ([TO_ONE], PIXELS * 1.14 / 255 - 0.07 + np.sin(PIXELS) / 999),
+        ([TO_ONE], (PIXELS + np.sin(PIXELS)) / 1275),
+        (["net-scale-factor=0.0039"], PIXELS / 255),
+        (["offsets=104;117;124", "model-color-format=1"], CAFFE),
+        (["net-scale-factor=0.0156", "offsets=125.3;123;113.9"], CIFAR),
+    ],
+)
+def test_a_right_config_is_not_called_wrong(config, lines, x):
+    assert tb.bisect(config(*lines), x.astype("f4"), target=healthy).verdict == "match"
 
 
 def test_what_an_input_cannot_show_is_said(config):

@@ -1,5 +1,7 @@
 """The notebooks run, and say what their text claims."""
 
+import ast
+
 import pytest
 
 nbformat = pytest.importorskip("nbformat")
@@ -38,6 +40,17 @@ def test_a_first_bisection(rtx):
         assert "insert_point is not in bb" in build
         assert "['branch', 'resize']" in nodes
         assert "crashes while running the model, at 'squash'" in crash
+
+
+def test_from_pytorch(rtx):
+    pytest.importorskip("onnxscript")
+    for notebook in stored_and_fresh("from_pytorch"):
+        backbone, head, report, source, mended = shown(notebook)
+        assert not backbone.startswith("fails") and not mended.startswith("fails")
+        assert "cannot parse this part" in head and "In your code, that is segmenter.py" in report
+        lines = (notebooks.FOLDER / "segmenter.py").read_text().splitlines()
+        module, line = ast.literal_eval(source)
+        assert module == "head" and "interpolate" in lines[line - 1]
 
 
 def test_fp16_or_my_own_code():

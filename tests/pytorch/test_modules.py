@@ -22,7 +22,7 @@ class Attention(nn.Module):
 
     def forward(self, x):
         scores = self.query(x) @ x.transpose(1, 2)
-        return scores.softmax(-1) @ x
+        return (scores.softmax(-1) @ x).transpose(1, 2).reshape(x.shape[0], 2, -1)
 
 
 class Gate(nn.Module):
@@ -65,7 +65,7 @@ def test_a_fault_ends_at_a_line_and_a_model_that_works(tmp_path):
     report = tb.bisect(net, randn(1, 3, 4), profile=profile, target=target)
     source, line = report.culprit.source, line_of(Attention.forward, "softmax")
     assert (source.file, source.line, source.module) == (__file__, line, "blocks.1")
-    assert f"In your code, that is {__file__}:{line}" in text(report)
+    assert f"test_modules.py:{line}" in text(report).partition("In your code, that is")[2]
     assert report.workaround.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     assert json.loads(report.to_json())["workaround"]["sources"][0]["line"] == line
     assert "trt_bisect_model" not in report.to_json() + report._repr_html_()

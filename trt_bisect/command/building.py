@@ -124,6 +124,8 @@ def target(args: argparse.Namespace) -> TensorRT | OnnxRuntime:
         if args.provider_option:
             raise BisectError("--provider-option needs --provider tensorrt. Give that too.")
         return own
+    if args.python:
+        raise BisectError("--provider uses this Python's ONNX Runtime. Drop it, or --python.")
     if own != TensorRT(verbose=args.verbose):
         raise BisectError("With --provider, give the settings as --provider-option KEY=VALUE.")
     return OnnxRuntime(args.provider, options=dict(args.provider_option))

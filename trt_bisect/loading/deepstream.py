@@ -13,7 +13,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, types
 from trt_bisect.loading.files import read_file
 from trt_bisect.loading.model import load_model
-from trt_bisect.tensors import Profile
+from trt_bisect.tensors import Profile, format_shape
 
 _Value = TypeVar("_Value")
 
@@ -180,6 +180,10 @@ def _profile(
         if number == 0 and len(picture) == len(rest):
             given = [*picture[1:], picture[0]] if is_last and picture[0] <= 4 else picture
             rest = [size or other for size, other in zip(rest, given, strict=True)]
+            if rest != given:
+                notes.append(
+                    f"The config's infer-dims do not fit the model's {format_shape(rest)}."
+                )
         if number == 0 and first not in (None, batch):
             notes.append(f"The config has a batch-size of {batch}, and the model only {first}.")
         if None not in rest and types.declared(value).size is None:

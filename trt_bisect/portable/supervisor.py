@@ -27,12 +27,13 @@ _FLAGS = {"isolated": "-I", "ignore_environment": "-E", "no_user_site": "-s", "n
 
 
 def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> None:
-    lock = threading.Lock()
+    lock, leaving = threading.Lock(), threading.Event()
 
     def send(frame: Frame) -> None:
         try:
             with lock:
-                wire.write_frame(outgoing, frame)
+                if not leaving.is_set():
+                    wire.write_frame(outgoing, frame)
         except OSError:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -58,6 +59,7 @@ def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> N
                 else:
                     workers[channel].write(_through(store, kind, number, data))
     finally:
+        leaving.set()  # A worker that we kill must not be reported as a crash.
         for each in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(each, signal.SIG_IGN)
         for worker in workers.values():

@@ -109,6 +109,13 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return dict(items) if isinstance(value, Mapping) else type(value)(x for _, x in items)
 
 
+def tiled(tensor: Any, shape: Sequence[int]) -> Any:
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    times = [-(-size // own) for size, own in zip(shape, tensor.shape, strict=True)]
+    return tensor.repeat(times)[tuple(map(slice, shape))]
+
+
 def as_numpy(tensor: Any) -> Array:
     """A copy."""
     tensor = tensor.detach().cpu()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import io
+import itertools
 import logging
 import re
 import sys
@@ -19,7 +20,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import labels, walk
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.portable.network import matching
-from trt_bisect.pytorch.calls import Call, as_numpy, calls_of, leaves, others, torch
+from trt_bisect.pytorch.calls import Call, as_numpy, calls_of, leaves, others, tiled, torch
 from trt_bisect.tensors import Tensors, as_bytes
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def export(module: Any, inputs: Any, profile: Any) -> Exported:
     axes = _dynamic_axes(calls, profile)
     with torch().no_grad(), torch().random.fork_rng(devices=[]):
         outputs = _output_names(flat, calls[0], notes)
-        model = _by_either_exporter(flat, calls[0].tensors, outputs, axes, notes)
+        model = _by_either_exporter(flat, _example(calls, profile, axes), outputs, axes, notes)
     used = [value.name for value in model.graph.input]
     samples = [{name: as_numpy(call.tensors[name]) for name in used} for call in calls]
     profile = [{name: x for name, x in each.items() if name in used} for each in profile]
@@ -161,6 +162,22 @@ def _dynamic_axes(calls: Sequence[Call], profile: Sequence[Any]) -> dict[str, li
             ) from None
         axes[name] = [axis for axis, each in enumerate(sizes) if len(set(each)) > 1]
     return axes
+
+
+def _example(
+    calls: Sequence[Call], profile: Sequence[Any], axes: Mapping[str, list[int]]
+) -> dict[str, Any]:
+    """The exporter takes a size of 0 or 1 for a fixed one, whatever it is told."""
+    first = calls[0].tensors
+    resized = (
+        first | {name: tiled(first[name], tuple(bounds[end])) for name, bounds in each.items()}
+        for each in profile
+        for end in (1, 2)
+    )
+    for tensors in itertools.chain((call.tensors for call in calls), resized):
+        if all(tensors[name].shape[axis] > 1 for name in axes for axis in axes[name]):
+            return tensors
+    return first
 
 
 def _by_either_exporter(

@@ -1,7 +1,7 @@
 """Check the export against PyTorch, before TensorRT is asked anything."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from trt_bisect.graph.sources import is_within, module_of
 from trt_bisect.judge import ErrorBound, Reference, ReferenceFailed
 from trt_bisect.judge.difference import relative_gap
 from trt_bisect.loading.case import Case
-from trt_bisect.pytorch.calls import as_numpy, leaves, torch
+from trt_bisect.pytorch.calls import as_numpy, leaves, tiled, torch
 from trt_bisect.pytorch.exporting import Exported
 from trt_bisect.tensors import Array, Tensors, format_shape, widened
 
@@ -83,15 +83,8 @@ def _samples(exported: Exported, case: Case) -> Iterator[tuple[str, dict[str, An
         for end, words in ((0, "min"), (2, "max")):
             shapes = {n: x[end] for n, x in profile.items() if x[end] != tuple(first[n].shape)}
             if shapes:
-                resized = {name: _tiled(first[name], shape) for name, shape in shapes.items()}
+                resized = {name: tiled(first[name], shape) for name, shape in shapes.items()}
                 yield f"inputs at the profile's {words}", first | resized, False
-
-
-def _tiled(tensor: Any, shape: Sequence[int]) -> Any:
-    if not tensor.numel():
-        return tensor.new_zeros(shape)
-    times = [-(-size // own) for size, own in zip(shape, tensor.shape, strict=True)]
-    return tensor.repeat(times)[tuple(map(slice, shape))]
 
 
 def _run(flat: Any, tensors: Mapping[str, Any]) -> list[Array]:

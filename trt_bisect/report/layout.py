@@ -26,6 +26,7 @@ class Section:
                 initial_indent=f"  {label}:".ljust(_LABEL_WIDTH),
                 subsequent_indent=" " * _LABEL_WIDTH,
                 break_on_hyphens=False,
+                break_long_words="/" not in text,  # A path must stay whole, to be clicked.
             )
             for label, text in [("Next", self.next_step), *self.paragraphs]
         )

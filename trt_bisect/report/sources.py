@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from trt_bisect.graph import Graph, walk
 from trt_bisect.graph.sources import Source, source_of
 
 
+def _short(file: str) -> str:
+    return file.removeprefix(str(Path.cwd() / "_")[:-1])
+
+
 def in_words(source: Source) -> str:
-    place = f"{source.file}:{source.line}" if source.file else ""
+    place = f"{_short(source.file)}:{source.line}" if source.file else ""
     module = {None: "", "": "the model's own forward"}.get(source.module)
     module = f"the module '{source.module}'" if module is None else module
     return ", in ".join(filter(None, (place, module)))
@@ -23,7 +28,7 @@ def of_nodes(graph: Graph, names: Iterable[str]) -> list[Source]:
 
 def briefly(sources: Iterable[Source]) -> list[str]:
     """A line that many blocks share is given once."""
-    lines = (f"{x.file}:{x.line}" if x.file else in_words(x) for x in sources)
+    lines = (f"{_short(x.file)}:{x.line}" if x.file else in_words(x) for x in sources)
     return list(dict.fromkeys(lines))
 
 
@@ -35,7 +40,7 @@ def files_in(data: Any) -> Iterator[str]:
     """Those that a report's JSON names."""
     if isinstance(data, dict):
         if isinstance(data.get("file"), str) and "line" in data:
-            yield data["file"]
+            yield from (data["file"], _short(data["file"]))
         data = list(data.values())
     for each in data if isinstance(data, list) else ():
         yield from files_in(each)

@@ -1,5 +1,6 @@
 """Choose what a report says, and in which order."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -82,7 +83,8 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         sections[0] = replace(sections[0], next_step=step)
     if sides.is_probe:
         step = advice.for_probe(result, sections[0].next_step)
-        sections[0] = replace(sections[0], next_step=step)
+        headline = re.sub(r"\b([Tt])he model\b(?!')", r"\1his part", sections[0].headline)
+        sections[0] = replace(sections[0], headline=headline, next_step=step)
     if len(sections) > 1:
         for number, section in enumerate(sections, 1):
             section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))

@@ -86,6 +86,8 @@ class Versions:
         answers = [each.has_fault for each in self.results]
         count = f"{answers.count(True)} of {words.count(len(answers), 'target')}"
         headline = f"The fault is on {count}." if self._fault else "No target showed a fault."
+        if set(answers) == {None}:
+            headline = "Nothing could be told of any target."
         for index, change in ((self.first_bad, "first appears"), (self.first_good, "is gone")):
             if index is not None:
                 headline += f" It {change} in {self.results[index].target}."
@@ -122,7 +124,7 @@ class Versions:
 
 def _version(outcome: Report | str, fault: Symptom | None) -> Version:
     if isinstance(outcome, str):
-        return Version("could not be used", "inconclusive", None, outcome, None)
+        return Version("not checked", "inconclusive", None, outcome, None)
     data = outcome._data
     answer = has_fault(fault, outcome.verdict, outcome._symptoms, has_built=outcome._has_built)
     message = " ".join([data["summary"], *(x["message"] or "" for x in data["findings"][:1])])

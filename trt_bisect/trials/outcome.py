@@ -38,7 +38,7 @@ class Failure:
 
     @property
     def is_out_of_memory(self) -> bool:
-        return bool(_OUT_OF_MEMORY.search(self.message)) and not self.message.startswith(LOST)
+        return bool(_OUT_OF_MEMORY.search(self.message))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Outcome:
         """What went wrong with the machine, if that is why it failed."""
         if not self.failure:
             return None
-        if self.failure.stage == "crash" and self.failure.message.startswith(LOST):
+        if self.failure.stage == "crash" and self.failure.message == LOST:
             return self.failure.message
         # A runtime may log the cause, and then fail with an error that does not name it.
         if _DISK_IS_FULL.search(f"{self.failure.message} {self.log}"):

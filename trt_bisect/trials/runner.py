@@ -248,13 +248,15 @@ class Runner:
             self._pool.most = 1
             self._pool.close()
             outcome = self._alone(task)
-        elif failure and failure.stage == "crash" and failure.is_out_of_memory:
-            outcome = self._alone(task)  # SIGKILL may have come from a person, not the kernel.
+        elif _was_killed(outcome):
+            outcome = self._alone(task)
         tries = 1
         while cause := outcome.machine_fault:
             if tries == _TRIES_ON_A_FAULTY_MACHINE:
                 raise MachineFault(f"was stopped {tries} times in a row by {cause}")
             outcome, tries = self._alone(task), tries + 1
+            if _was_killed(outcome):
+                outcome = self._alone(task)
         # How much memory is free depends on what else is running.
         if self._cache and build.key and not (outcome.failure and outcome.failure.is_out_of_memory):
             self._cache.put(build.key, outcome)
@@ -311,3 +313,9 @@ class Runner:
         finally:
             task.drop()
             self.counts.waited += time.monotonic() - started
+
+
+def _was_killed(outcome: Outcome) -> bool:
+    """SIGKILL may have come from a person, and not from the kernel for lack of memory."""
+    failure = outcome.failure
+    return bool(failure and failure.stage == "crash" and failure.is_out_of_memory)

@@ -33,6 +33,7 @@ def test_one_build_between_two_tensors_gets_the_references_values(tmp_path):
     assert [each.node for each in report.layers if each.is_suspect] == ["T2"]
     expected, actual = report.values("t2")
     np.testing.assert_allclose(actual, expected + 0.75, rtol=1e-6)
+    assert "It has 4 nodes" in text(report)
     assert "Error by layer" in report._repr_html_()
     assert tb.rerun(report.reproducer.save(tmp_path / "r"), target=target).verdict == "wrong"
 

@@ -123,7 +123,7 @@ def test_weights_in_a_file_of_their_own_are_sent_and_removed(rtx, tmp_path):
     assert list(scratch.iterdir()) == []
 
 
-def test_a_machine_that_stays_away_loses_no_result(rtx, tmp_path, monkeypatch):
+def test_a_machine_that_stays_away_loses_no_result(rtx, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(link, "PAUSES", (0, 0))
     down = tmp_path / "down"
     python = through_shell(f'[ -e "{down}" ] && echo No route to host >&2 && exit 255; exec "$@"')
@@ -132,11 +132,20 @@ def test_a_machine_that_stays_away_loses_no_result(rtx, tmp_path, monkeypatch):
     )
     report = bisect_case("if_transpose_resize", target=upset(tmp_path, vanish, python))
     assert (report.verdict, report.stage, report.is_complete) == ("fails", "build", False)
-    assert "lost its connection" in text(report) and "No route to host" in text(report)
+    assert "lost its connection" in text(report) and "No route" not in text(report)
+    assert "No route to host" in caplog.text
 
 
-def test_a_link_that_fails_in_every_build_is_no_finding(rtx, tmp_path):
-    target = upset(tmp_path, "os.kill(os.getppid(), 9), time.sleep(9)")
+def test_another_release_behind_a_new_connection_ends_the_search(tmp_path):
+    old, new = program("rtx-1.5"), program("rtx-1.6")
+    python = through_shell(f'[ -e "{tmp_path}/tally" ] && exec "{new}" -B -i; exec "$@"', old)
+    report = tb.bisect(chain(2), target=upset(tmp_path, "os.kill(os.getppid(), 9)", python))
+    assert report.verdict == "inconclusive" and "found another TensorRT" in text(report)
+
+
+@pytest.mark.parametrize("signal", ["SIGKILL", "SIGTERM"])
+def test_a_link_that_fails_in_every_build_is_no_finding(rtx, tmp_path, signal):
+    target = upset(tmp_path, f"os.kill(os.getppid(), signal.{signal}), time.sleep(9)")
     report = tb.bisect(chain(2), target=target)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "a lost connection" in text(report)
@@ -148,6 +157,7 @@ def test_a_link_that_fails_in_every_build_is_no_finding(rtx, tmp_path):
         ("no-such-python", "Cannot run no-such-python: No such file"),
         (through_shell("echo Permission denied >&2; exit 255"), "255.*Permission denied"),
         (through_shell('exec "$@" </dev/null'), "pass its standard input on"),
+        ("bash --norc", "ended with status 1"),
         ([sys.executable, "-S"], "No module named 'numpy'"),
     ],
 )

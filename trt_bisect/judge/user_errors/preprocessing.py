@@ -16,8 +16,10 @@ _TOP = 255
 _SLACK, _NARROW_SLACK = 0.02, 0.2
 # With fewer distinct values, many scales would fit.
 _FEWEST_VALUES = 16
-_SAME_SCALE, _SAME_OFFSET = 0.002, 0.3
-_USED_ENOUGH = 0.25
+# People round what they type.
+_SAME_SCALE, _SAME_OFFSET, _UNEVEN = 0.01, 1.0, 0.002
+# As shares of the range. A cubic filter overshoots, and so do three scales against one.
+_OVERSHOOT, _DARKEST = 0.12, 0.03
 
 
 class _Recipe(NamedTuple):
@@ -44,6 +46,8 @@ _BY_COLOUR = (
     _recipe(1, (123.675, 116.28, 103.53), "RGB"),
     _recipe(_TOP, (123.675, 116.28, 103.53), "RGB"),
 )
+# Whole means fit many inputs, so they are tried last.
+_CAFFE = _recipe(1, (123, 117, 104), "RGB")
 _PLAIN = tuple(
     _recipe(*each)
     for each in ((1, 0), (_TOP, 0), (127.5, 127.5), (128, 127.5), (128, 128), (_TOP, 127.5))
@@ -61,25 +65,41 @@ def check(config: Preprocessing, array: Array) -> Finding:
         return Finding("The preprocessing was not checked, because the input is not a picture.")
     own = _Recipe(np.array([config.scale]), np.array(config.offsets or [0.0]))
     slack = _NARROW_SLACK if array.itemsize == 2 else _SLACK
-    by_colour = [*_BY_COLOUR, *(_Recipe(s[::-1], m[::-1], "BGR") for s, m, _ in _BY_COLOUR)]
-    known = [*(by_colour if count == 3 else ()), own, *_PLAIN]
-    for recipe in (*known, *_measured(values)):
+    by_colour, by_whole_means = (_both_orders(x) * (count == 3) for x in (_BY_COLOUR, [_CAFFE]))
+    known = [*by_colour, own, *_PLAIN, *by_whole_means]
+    for recipe in (*known, *_measured(values, own)):
         if _is_whole(pixels := values / recipe.scales + recipe.offsets, slack) and _used(pixels):
             return _compared(config, own, recipe)
-    # It may have been resized as floats, which leaves only its range to go by.
-    used = [_used(values / each.scales + each.offsets) for each in known]
-    if _used(values / own.scales + own.offsets) >= _USED_ENOUGH:
+    return _by_range(config, own, known, values)
+
+
+def _both_orders(recipes: Sequence[_Recipe]) -> list[_Recipe]:
+    return [*recipes, *(_Recipe(x.scales[::-1], x.offsets[::-1], "BGR") for x in recipes)]
+
+
+def _by_range(config: Preprocessing, own: _Recipe, known: list[_Recipe], values: Array) -> Finding:
+    """For a picture that was resized as floats. A dark one uses little of any range."""
+
+    def misfit(recipe: _Recipe) -> float:
+        pixels = (values / recipe.scales + recipe.offsets) / _TOP
+        return float(max(abs(pixels.min()), abs(pixels.max() - 1)))
+
+    best, used = min(known, key=misfit), _used(values / own.scales + own.offsets, _OVERSHOOT)
+    is_another = misfit(best) < _OVERSHOOT and misfit(own) > 2 * _OVERSHOOT
+    if used > _DARKEST and not is_another:
         return Finding(
-            "The input is within the range of the config's preprocessing. No more can be told, "
-            "since it was not made of whole pixel values."
+            "The config's preprocessing could not be checked closely, since the input was not "
+            "made of whole pixel values. It is within the config's range."
         )
     low, high = (own.scales * (end - own.offsets) for end in (0, _TOP))
     text = (
         f"The config feeds values from {low.min():.4g} to {high.max():.4g}, and your input has "
         f"{values.min():.4g} to {values.max():.4g}."
     )
-    if max(used) >= _USED_ENOUGH:
-        text += f" By that range alone, these lines fit: {_lines(config, known[np.argmax(used)])}"
+    if is_another:
+        text += (
+            f" By that range alone, these lines fit: {_lines(config, best._replace(colour=None))}"
+        )
     return Finding(text, True)
 
 
@@ -99,11 +119,15 @@ def _on_layout(config: Preprocessing, array: Array) -> Finding:
     return Finding(f"The preprocessing was not checked, because '{config.input}' is no picture.")
 
 
-def _measured(values: Array) -> Iterator[_Recipe]:
-    """If every channel runs from black to white."""
-    scales = np.ptp(values, axis=0) / _TOP
-    if scales.all():
-        yield _Recipe(scales, -values.min(axis=0) / scales + 0.0)
+def _measured(values: Array, own: _Recipe) -> Iterator[_Recipe]:
+    """The steps between a channel's values give its scale. Only black and white give its offset."""
+    gaps = [np.diff(np.unique(channel)) for channel in values.T]
+    if min(map(len, gaps)) >= _FEWEST_VALUES:
+        spans = np.ptp(values, axis=0)
+        steps = np.rint(spans / [np.median(each) for each in gaps])
+        yield _Recipe(scales := spans / steps, own.offsets)
+        if (steps == _TOP).all():
+            yield _Recipe(scales, -values.min(axis=0) / scales + 0.0)
 
 
 def _is_whole(pixels: Array, slack: float) -> bool:
@@ -113,9 +137,10 @@ def _is_whole(pixels: Array, slack: float) -> bool:
     return bool(np.abs(pixels - whole).max() <= slack and (steps == 1).sum() >= _FEWEST_VALUES / 2)
 
 
-def _used(pixels: Array) -> float:
+def _used(pixels: Array, beyond: float = 0.002) -> float:
     """The share of the range that they take, or 0 if they leave it."""
-    return float(np.ptp(pixels)) / _TOP if -0.5 <= pixels.min() <= pixels.max() <= _TOP + 0.5 else 0
+    low, high = float(pixels.min()) / _TOP, float(pixels.max()) / _TOP
+    return high - low if -beyond <= low and high <= 1 + beyond else 0
 
 
 def _compared(config: Preprocessing, own: _Recipe, wanted: _Recipe) -> Finding:
@@ -130,13 +155,15 @@ def _compared(config: Preprocessing, own: _Recipe, wanted: _Recipe) -> Finding:
     parts = ["The config's preprocessing agrees with your input."]
     if faults:
         parts = [f"The config's preprocessing differs from your input's: {'; '.join(faults)}."]
-    if spread > _SAME_SCALE:
+    if spread > _UNEVEN:
         parts.append(
             f"Your channels' scales are {spread:.1%} apart, and nvinfer has only one. "
             "To be exact, put the normalisation into the model."
         )
     if wanted.colour is None and config.colour != "grey":
         parts.append(f"The input cannot show whether {config.colour} is the right colour order.")
+    elif wanted.colour:
+        parts.append(f"Your input is taken to be {wanted.colour}, by the order of its means.")
     if faults:
         parts.append(f"These lines would agree: {_lines(config, wanted)}")
     return Finding(" ".join(parts), bool(faults))

@@ -78,6 +78,7 @@ def _diagnosis(cutter: Cutter, trial: Trial, evidence: Evidence) -> Diagnosis:
         cutter.graph,
         trial,
         test_case,
+        [cutter.graph.nodes[index] for index in cutter.real_nodes(trial.subgraph.nodes)],
         expected=trial.expected or {name: cutter.values[name] for name in outputs},
         allowance=trial.allowance,
     )

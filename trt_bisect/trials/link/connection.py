@@ -26,16 +26,19 @@ from trt_bisect.trials.process import POLL_SECONDS, Abandoned
 
 SILENT_SECONDS = 12 * ALIVE_SECONDS
 _LEAVING_SECONDS = 3
-_LAST_BYTES, _LAST_LINES = 4096, 4
+_LAST_BYTES, _LAST_LINES, _LONGEST = 4096, 4, 400
 # An interactive Python reads its program line by line, and leaves us the rest of its input.
 # So the command gets no argument that a shell on the way would need to have quoted.
 _FLAGS = ("-B", "-i")
-_FIRST_LINE = (
+_FIRST_LINES = (
+    '"exit" "1"\n'  # Nothing to Python. It ends a shell that was started in its place.
     "import os, sys; sys.version_info < (3, 6) and (sys.stderr.write("
     "'Python %s is too old: 3.6 is needed.' % sys.version.split()[0]), os._exit(1)); "
     "exec({!a}, {{}})\n"
 )
-_PROMPTS = re.compile(r'>>> ?|^Python \d.*\n?(\[.*\] )?on \w+$|^Type "help".*', re.MULTILINE)
+_PROMPTS = re.compile(
+    r'>>> ?|^Python \d.*\n?(\[.*\] )?on \w+$|^Type "help".*|^.exit1.$', re.MULTILINE
+)
 
 
 class Lost(Exception):
@@ -68,7 +71,7 @@ class Connection:
         for work in (self._write, self._read):
             threading.Thread(target=work, daemon=True).start()
         try:
-            self._outbox.put(_first_line())
+            self._outbox.put(_first_lines())
             self._store = Store(self.receive(0, is_unwanted).number)
         except BaseException:
             self.close()
@@ -114,7 +117,7 @@ class Connection:
                 self._errors.seek(max(0, size - _LAST_BYTES))
                 text = (self._printed + b"\n" + self._errors.read()).decode(errors="replace")
                 lines = list(filter(str.strip, _PROMPTS.sub("", text).splitlines()))
-                said = " ".join(" ".join(lines[-_LAST_LINES:]).split())
+                said = " ".join(" ".join(lines[-_LAST_LINES:]).split())[-_LONGEST:]
                 self._why_lost = f"{why}, and it said: {said}" if said else why
 
     def close(self) -> None:
@@ -166,8 +169,8 @@ class Connection:
         self._printed = b""
 
 
-def _first_line() -> bytes:
-    return _FIRST_LINE.format(_sources()[loader.__name__] + "\ntake_over()").encode()
+def _first_lines() -> bytes:
+    return _FIRST_LINES.format(_sources()[loader.__name__] + "\ntake_over()").encode()
 
 
 def _sources() -> dict[str, str]:

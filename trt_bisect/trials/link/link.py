@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from trt_bisect.errors import BisectError
 from trt_bisect.trials.budget import MachineFault
@@ -20,6 +20,7 @@ class Link:
     def __init__(self, command: Sequence[str]) -> None:
         self._command, self._lock = command, threading.Lock()
         self._connection: Connection | None = None
+        self._first: Mapping[str, str] = {}
         self._given_up: Exception | None = None
 
     def connection(self, is_unwanted: Callable[[], bool]) -> Connection:
@@ -37,6 +38,12 @@ class Link:
                 self._given_up = error
                 raise
             return self._connection
+
+    def hold_to_first(self, environment: Mapping[str, str]) -> None:
+        """One search must not mix the results of two machines."""
+        self._first = self._first or environment
+        if environment != self._first:
+            raise MachineFault("found another TensorRT, GPU or system when it connected again")
 
     def close(self) -> None:
         if self._connection:
@@ -62,5 +69,7 @@ class Link:
             try:
                 return Connection(self._command, is_unwanted)
             except (Lost, BisectError) as error:
-                logger.info("The other Python cannot be reached: %s", why := error)
-        raise MachineFault(f"lost its connection, and could not make another ({why})")
+                why = str(error)
+        # The command's own words may name the user's machines, so they stay out of reports.
+        logger.warning("The other Python cannot be reached: %s", why)
+        raise MachineFault("lost its connection, and could not make another")

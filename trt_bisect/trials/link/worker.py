@@ -1,5 +1,6 @@
 """A worker in another Python. The job is led from here, and only TensorRT's part is done there."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
@@ -16,6 +17,8 @@ from trt_bisect.trials.link.link import Link
 from trt_bisect.trials.link.proxy import Proxy
 from trt_bisect.trials.outcome import LOST, Outcome
 from trt_bisect.trials.process import Abandoned, WorkerDied
+
+logger = logging.getLogger(__name__)
 
 _TRIES = 3
 
@@ -41,7 +44,7 @@ class LinkedWorker:
                     raise MachineFault(f"could not start another worker ({error})") from None
                 raise
         if self._has_started:
-            raise MachineFault(f"lost its connection {_TRIES} times in a row ({why})")
+            raise MachineFault(f"lost its connection {_TRIES} times in a row")
         raise BisectError(f"The connection to the other Python keeps failing: {why}. Check it.")
 
     def run(
@@ -70,6 +73,7 @@ class LinkedWorker:
     def _greet(self, proxy: Proxy) -> None:
         try:
             self._client = Client(cast(Library, proxy), self._backend, self._number, proxy.log)
+            self._link.hold_to_first(self._client.capabilities.environment)
         except BaseException as error:
             proxy.kill()
             if isinstance(error, WorkerDied | RuntimeFailure):
@@ -103,7 +107,8 @@ class LinkedWorker:
         except WorkerDied as death:
             replies.crash(str(death))
         except Lost as lost:
-            replies.crash(f"{LOST} ({lost})")
+            logger.warning("The connection to the other Python was lost: %s", lost)
+            replies.crash(LOST)
         except (BisectError, Abandoned):
             raise
         except Exception as error:  # As in a worker of this Python.

@@ -34,7 +34,7 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".yml"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
 def test_the_model_precision_and_batch_are_read(config, tmp_path, suffix, encoding):
     lines = ["network-mode=1 # INT8", "int8-calib-file=c.bin", "batch-size=4", "infer-dims=3;16;8"]
     found = load_config(config(*lines, "offsets=1;2;3;", suffix=suffix, encoding=encoding))
@@ -43,6 +43,12 @@ def test_the_model_precision_and_batch_are_read(config, tmp_path, suffix, encodi
     assert found.settings["calibration_cache"] == tmp_path / "c.bin"
     assert found.profile == {"x": ((1, 3, 16, 8), (4, 3, 16, 8), (4, 3, 16, 8))}
     assert found.preprocessing.offsets == (1, 2, 3)
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".yml"])
+def test_utf16_is_refused_with_the_remedy(config, suffix):
+    with pytest.raises(tb.BisectError, match="save it as UTF-8"):
+        load_config(config(suffix=suffix, encoding="utf-16"))
 
 
 @pytest.mark.parametrize(("mode", "fp16"), [(0, False), (1, True), (2, True)])

@@ -1,7 +1,6 @@
 """Read the config of DeepStream's nvinfer: the model, how it is built, and how it is fed."""
 
 import configparser
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -86,8 +85,7 @@ class _Keys:
 
     def __init__(self, file: Path) -> None:
         self._file, self.is_yaml = file, file.suffix.lower() in _YAML
-        data = read_file(file, "config")
-        text = data.decode(json.detect_encoding(data), "replace")
+        text = read_file(file, "config").decode("utf-8-sig", "replace")
         try:
             self._values = (_from_yaml if self.is_yaml else _from_ini)(text)["property"]
         except (KeyError, TypeError):
@@ -95,7 +93,7 @@ class _Keys:
         except (ValueError, configparser.Error) as error:
             raise BisectError(
                 f"{file} is not an nvinfer config: {' '.join(str(error).split())[:200]}. "
-                "Correct it, or give the ONNX file."
+                "Correct it and save it as UTF-8, or give the ONNX file."
             ) from None
 
     def has(self, key: str) -> bool:

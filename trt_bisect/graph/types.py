@@ -70,8 +70,10 @@ def infer(model: ModelProto, inputs: Mapping[str, Array]) -> dict[str, TensorTyp
             stand_in = helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
             light.graph.input.append(stand_in)
     # Declared shapes may be stale, but declared types carry inference past unknown ops.
+    # The dynamo exporter declares weights too, and an entry with no shape would hide theirs.
+    given = {each.name for each in (*light.graph.input, *light.graph.initializer)}
     for value in (*model.graph.value_info, *model.graph.output):
-        if element := value.type.tensor_type.elem_type:
+        if (element := value.type.tensor_type.elem_type) and value.name not in given:
             light.graph.value_info.append(helper.make_tensor_value_info(value.name, element, None))
     # If inference fails, what is declared is still of use.
     with contextlib.suppress(shape_inference.InferenceError, ValueError, RuntimeError):

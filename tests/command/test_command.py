@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import trt_bisect as tb
-from tests.models import CASES, chain, normal, parse
+from tests.models import CASES, SAVED, chain, normal, parse
 from trt_bisect.cli import main
 
 
@@ -131,6 +131,8 @@ def test_doctor_finds_both_onnx_runtimes(rtx, tmp_path, monkeypatch, capfd):
     monkeypatch.syspath_prepend(tmp_path)
     assert main(["doctor", "--json"]) == 1
     data = json.loads(capfd.readouterr().out)
+    old = json.loads((SAVED / "doctor-v1.json").read_text())
+    assert old.keys() <= data.keys() and old["found"].keys() <= data["found"].keys()
     assert rtx.startswith(data["found"]["tensorrt"])
     assert (data["found"]["gpu"] is None) == ("no GPU" in rtx)
     assert "pip uninstall onnxruntime onnxruntime-gpu" in data["problems"][0]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import trt_bisect as tb
-from tests.models import CASES, bisect_case, chain, locate, text
+from tests.models import CASES, SAVED, bisect_case, chain, locate, text
 from tests.pythons import program
 from tests.targets import Compiled, Planted, healthy, refuse, segfault
 from trt_bisect.backends.trt import from_settings
@@ -60,6 +60,13 @@ def test_a_failure_is_gone_only_where_its_phase_has_passed(tmp_path):
     crash = Compiled(Planted("T1", effect=segfault))
     found = tb.versions(folder, targets=[parse, crash, build, run, Planted("T1")])
     assert answers(found) == [None, None, True, False, False]
+
+
+def test_json_keeps_every_key_of_version_1():
+    old = json.loads((SAVED / "versions-v1.json").read_text())
+    new = json.loads(tb.versions(chain(1), targets=[healthy]).to_json())
+    assert old.keys() <= new.keys()
+    assert old["results"][0].keys() <= new["results"][0].keys()
 
 
 def test_with_no_fault_there_is_no_change():

@@ -174,6 +174,13 @@ def test_the_page_shows_the_graph_before_and_after():
     assert "<h4>Before</h4>" not in setting
 
 
+def test_a_large_rewrite_is_counted_and_not_drawn(monkeypatch):
+    monkeypatch.setattr("trt_bisect.report.page.before_and_after._MOST_DRAWN", 2)
+    page = tb.bisect(softmaxes(), X, target=AtEach(on_axis_1), **QUICK)._repr_html_()
+    after = page.partition("<h4>After</h4>")[2]
+    assert "too many to draw" in after and "2 Transpose" in after and "<svg" not in after
+
+
 @pytest.mark.parametrize(
     ("name", "nodes"),
     [

@@ -1,5 +1,6 @@
 """Draw what a workaround or a fallback makes of the first node that it changes."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from onnx import ModelProto, helper
@@ -7,13 +8,16 @@ from onnx import ModelProto, helper
 from trt_bisect.graph import Graph, reachable
 from trt_bisect.graph.partition import Part
 from trt_bisect.loading.case import Case
+from trt_bisect.report import words
 from trt_bisect.report.page.drawing import Drawing, drawing
 from trt_bisect.search.result import Result
 
-_MOST_NEIGHBOURS = 6
+_MOST_NEIGHBOURS, _MOST_DRAWN = 6, 30
+
+BeforeAndAfter = tuple[Drawing, Drawing | str]
 
 
-def before_and_after(result: Result, case: Case, target: str) -> tuple[Drawing, Drawing] | None:
+def before_and_after(result: Result, case: Case, target: str) -> BeforeAndAfter | None:
     """None if the graph is not changed."""
     fix, parts, graph = result.fix, result.fallback, case.graph
     changed = parts.moved if parts else fix.nodes if fix and fix.model else ()
@@ -26,7 +30,11 @@ def before_and_after(result: Result, case: Case, target: str) -> tuple[Drawing, 
     if parts:
         return before, drawing(_as_nodes(parts.parts, graph, target), sample, None)
     assert fix and fix.model
-    after = _in_place_of(near, graph, Graph(fix.model))
+    after = set(_in_place_of(near, graph, Graph(fix.model)))
+    if len(after) > _MOST_DRAWN:
+        ops = Counter(node.op_type for node in fix.model.graph.node if node.name in after)
+        counts = words.listed([f"{count} {op}" for op, count in ops.most_common()])
+        return before, f"These become {len(after)} nodes, too many to draw: {counts}."
     return (before, drawing(fix.model, sample, None, only=after)) if after else None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trt_bisect.backends import kernels
 from trt_bisect.report.layers import Layer
 from trt_bisect.report.page import render
+from trt_bisect.report.page.before_and_after import BeforeAndAfter
 from trt_bisect.report.page.chart import chart
 from trt_bisect.report.page.curves import Curves
 from trt_bisect.report.page.drawing import Drawing, drawing
@@ -39,7 +40,7 @@ def report_html(
     story: Story,
     figures: Sequence[Figures],
     layers: Sequence[Layer],
-    before_and_after: tuple[Drawing, Drawing] | None,
+    before_and_after: BeforeAndAfter | None,
     curves: Curves | None,
 ) -> str:
     findings = zip(story.sections, figures or [Figures()], strict=True)

@@ -30,7 +30,14 @@ from trt_bisect.tensors import identical
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.runner import Runner
-from trt_bisect.wiring import Plan, fit_to_model, needing_a_sound_machine, references, settled
+from trt_bisect.wiring import (
+    Plan,
+    export_for,
+    fit_to_model,
+    needing_a_sound_machine,
+    references,
+    settled,
+)
 
 # A worker holds GPU memory, which a notebook's other cells may want.
 _IDLE_SECONDS = 600
@@ -44,10 +51,7 @@ class _Bench:
         self.stack, self.pid = contextlib.ExitStack(), os.getpid()
         self.cutter: Cutter | None = None
 
-    def open(
-        self, load: Callable[[], Case], target: Backend, reference: Backend, plan: Plan
-    ) -> None:
-        case = load()
+    def open(self, case: Case, target: Backend, reference: Backend, plan: Plan) -> None:
         self.backend = fit_to_model(target, lambda: case, plan)
         self.target = self.stack.enter_context(Runner(self.backend))
         self.target.start()
@@ -96,7 +100,7 @@ def run_probe(
                 release()
                 bench = _bench = _Bench(key, model)
                 try:
-                    bench.open(lambda: _load(model, inputs, profile), target, reference, plan)
+                    bench.open(_load(target, plan, model, inputs, profile), target, reference, plan)
                 except BisectError:
                     release()
                     raise
@@ -141,10 +145,10 @@ def _probe(bench: _Bench, case: Case, span: Span, plan: Plan, live: Progress) ->
     return Report(result, case, sides)
 
 
-def _load(model: Any, inputs: Any, profile: Any) -> Case:
+def _load(target: Backend, plan: Plan, model: Any, inputs: Any, profile: Any) -> Case:
     if not pytorch.is_module(model):
         return load_case(model, inputs, profile)
-    exported = pytorch.export(model, inputs, profile)
+    exported = export_for(target, plan, model, inputs, profile)
     case = load_case(exported.model, exported.samples, exported.profile)
     case.notes.extend(exported.notes)
     return case

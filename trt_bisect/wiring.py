@@ -78,7 +78,9 @@ def run_search(
     timeout, budget, crew = plan.timeout, plan.budget, plan.crew
     check_seconds("timeout", timeout)
     model, profile, backend, config = settled(model, profile, target_backend(target))
-    exported = pytorch.export(model, inputs, profile) if pytorch.is_module(model) else None
+    exported = (
+        export_for(backend, plan, model, inputs, profile) if pytorch.is_module(model) else None
+    )
     if exported:
         model, inputs, profile = exported.model, exported.samples, exported.profile
     loaded = functools.cache(lambda: load_case(model, inputs, profile, original=plan.original))
@@ -131,6 +133,23 @@ def settled(
     if isinstance(backend, TensorRT):
         backend = with_defaults(backend, config.settings)
     return config.model, config.profile if profile is None else profile, backend, config
+
+
+def export_for(
+    backend: Backend, plan: Plan, module: Any, inputs: Any, profile: Any
+) -> pytorch.Exported:
+    """With an opset that the target knows, so that our export adds no fault of its own."""
+    opset = None
+    if isinstance(backend, TensorRT):
+        # Its other options may need the model.
+        plain = TensorRT(device=backend.device, python=backend.python)
+        with (
+            needing_a_sound_machine(),
+            Runner(plain, workers=Workers(1, plan.crew.executor)) as asked,
+        ):
+            asked.start()
+            opset = asked.capabilities.newest_opset
+    return pytorch.export(module, inputs, profile, opset)
 
 
 def _check_export(exported: pytorch.Exported, case: Case, reference: Reference) -> Result | None:

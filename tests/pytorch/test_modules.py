@@ -9,6 +9,7 @@ import pytest
 import trt_bisect as tb
 from tests.models import ONLY_LOCATE, text
 from tests.targets import AtEach, healthy, is_op
+from trt_bisect import pytorch
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -130,3 +131,14 @@ def test_what_cannot_be_exported_says_why(module, inputs, words):
 def test_nothing_of_ours_imports_pytorch():
     code = "import sys, trt_bisect.cli, trt_bisect.trials.worker; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("opset", [11, 13, 16])
+def test_an_old_parser_gets_an_opset_that_it_knows(opset):
+    module = Net(nn.Linear(4, 4), nn.LayerNorm(4)).eval()
+    exported = pytorch.export(module, torch.ones(2, 4), None, opset)
+    assert exported.model.opset_import[0].version == opset
+    assert "LayerNormalization" not in {node.op_type for node in exported.model.graph.node}
+    assert exported.notes == [
+        f"The module was traced with opset {opset}, which this TensorRT knows."
+    ]

@@ -6,19 +6,25 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import dataclass
 
+import numpy as np
 import psutil
 import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import ROOT, chain, node_names
+from tests.models import ROOT, chain, node_names, normal
 from tests.targets import Planted
+from trt_bisect.backends.base import Capabilities
+from trt_bisect.trials.runner import Runner
 
 pytestmark = pytest.mark.real_workers
 
 SCRIPT = """
 import os, subprocess, sys
+from dataclasses import dataclass
+from trt_bisect.backends.base import Capabilities
 import trt_bisect as tb
 from tests import targets
 from tests.models import chain
@@ -151,3 +157,16 @@ LOCK = threading.Lock()
 def test_unusable_targets(target, message):
     with pytest.raises(tb.BisectError, match=message):
         tb.bisect(chain(), target=target)
+
+
+@dataclass(frozen=True)
+class Leaking(targets.Compiled):
+    def _start(self, worker):
+        return Capabilities("a runtime that frees nothing", leaks=True)
+
+
+def test_a_runtime_that_leaks_gets_a_new_process_for_each_build():
+    backend = Leaking(lambda model, inputs, profile: {"t0": np.array(os.getpid())})
+    with Runner(backend) as runner:
+        outcomes = [runner.run(chain(1), [{"x": normal(2, 8, seed=n)}]) for n in range(3)]
+    assert len({int(each.first["t0"]) for each in outcomes}) == 3

@@ -86,6 +86,8 @@ class Capabilities:
     """All that decides its results, the user's functions aside. None if that is not known."""
     survives_errors: bool = False
     """Whether the worker is sure to be sound after a run has failed."""
+    leaks: bool = False
+    """Whether only the end of its process frees an engine."""
     timing: str = "one call"
     """What a latency includes."""
     verbose: Options = field(default_factory=dict)
@@ -101,6 +103,8 @@ class Capabilities:
     """For TensorRT, what another program needs to build the same engine, as JSON types."""
     plugins: frozenset[str] = frozenset()
     """The names in the worker's registry."""
+    newest_opset: int | None = None
+    """That its parser knows, if that is older than what PyTorch exports."""
     most_workers: int = 1
     """How many builds at once pay off, and are known to be safe."""
     free_device_bytes: int | None = None

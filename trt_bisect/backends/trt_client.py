@@ -165,6 +165,8 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         settings=facts["settings"],
         plugins=frozenset(facts["plugins"]),
         identity=repr(identity) if all(facts["plugin_digests"]) and not settings.engine else None,
+        leaks=environment["tensorrt"].startswith("TensorRT 7."),
+        newest_opset=facts["newest_opset"],
         most_workers=facts["most_workers"],
         free_device_bytes=facts["free_device_bytes"],
         memory_bytes=None if is_here else facts["memory_bytes"],

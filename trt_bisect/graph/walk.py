@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -20,6 +20,13 @@ def opset(model: ModelProto) -> int:
     return next(
         (each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), 13
     )
+
+
+def is_newer(node: NodeProto, own_opset: int, known_opset: int) -> bool:
+    """Whether the op was added or changed after `known_opset`."""
+    if node.domain not in STANDARD_DOMAINS or not defs.has(node.op_type, own_opset):
+        return False
+    return bool(defs.get_schema(node.op_type, own_opset).since_version > known_opset)
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

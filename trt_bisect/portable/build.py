@@ -36,8 +36,7 @@ class Toolkit:
         runtime = self.trt.Runtime(self.log.logger)
         if options.engine_host_code_allowed and hasattr(runtime, "engine_host_code_allowed"):
             runtime.engine_host_code_allowed = True
-        if options.given.get("dla_core") is not None:
-            runtime.DLA_core = options.given["dla_core"]
+        releases.choose_dla(runtime, options.given.get("dla_core"))
         return Engine(self.trt, runtime, plan, self.failure, trt_network.io_scales(options.given))
 
     def failure(self, otherwise: str) -> RuntimeFailure:
@@ -56,6 +55,8 @@ class Build:
 
     def parse(self, model: bytes, folder: Optional[str]) -> List[Dict[str, Any]]:
         """Gives the parser's errors, if it fails. `folder` has the external weights."""
+        if folder and trt_options.product(self._trt).startswith("TensorRT 7.1"):
+            raise BisectError("TensorRT 7.1 reads no external weights. Save the model as one file.")
         flags = trt_options.network_flags(self._trt, self._options)
         network = self._toolkit.builder.create_network(flags)
         parser = self._trt.OnnxParser(network, self._toolkit.log.logger)

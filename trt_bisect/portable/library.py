@@ -71,6 +71,9 @@ class Library:
             "shows_unfused": hasattr(
                 trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"
             ),
+            "newest_opset": (
+                trt_options.newest_opset(trt.__version__) if trt_options.is_legacy(trt) else None
+            ),
             "most_workers": self._most_workers(options),
             "free_device_bytes": cuda.free_bytes() * len(self._devices) if self._gpu else None,
             "memory_bytes": machine.memory(),

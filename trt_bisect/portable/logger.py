@@ -39,7 +39,7 @@ class Log:
 
 
 def _logger(trt: Any, errors: List[str]) -> Any:
-    levels = trt.ILogger.Severity
+    levels = trt.Logger.Severity  # ILogger has it only from 8.2.
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         verbose = False

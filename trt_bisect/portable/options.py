@@ -38,6 +38,10 @@ class Options(NamedTuple):
     """The rest, where they are given, as reproducer.json has them."""
 
 
+# 8.4 and 8.5 claim 17, and have none of the ops that it added.
+_OPSET_BEFORE = (((7, 2), 11), ((8, 4), 13), ((8, 6), 16), ((9, 0), 17), ((10, 0), 19))
+
+
 def is_rtx(trt: Any) -> bool:
     return "rtx" in trt.__name__
 
@@ -48,6 +52,12 @@ def is_legacy(trt: Any) -> bool:
 
 def product(trt: Any) -> str:
     return f"{'TensorRT-RTX' if is_rtx(trt) else 'TensorRT'} {trt.__version__}"
+
+
+def newest_opset(version: str) -> Optional[int]:
+    """That the parser of TensorRT before 10 knows. It reads a newer op as the older form."""
+    release = tuple(map(int, version.split(".")[:2]))
+    return next((opset for until, opset in _OPSET_BEFORE if release < until), None)
 
 
 def resolved(trt: Any, options: Options, is_ampere_or_later: bool) -> Options:

@@ -32,7 +32,16 @@ def build_plan(builder: Any, network: Any, config: Any) -> Any:
     if hasattr(builder, "build_serialized_network"):
         return builder.build_serialized_network(network, config)
     engine = builder.build_engine(network, config)
-    return None if engine is None else engine.serialize()
+    if engine is None:
+        return None
+    with engine:  # TensorRT 7 frees nothing by itself.
+        return engine.serialize()
+
+
+def choose_dla(runtime: Any, core: Optional[int]) -> None:
+    """TensorRT 7's runtime offers no choice in Python."""
+    if core is not None and hasattr(runtime, "DLA_core"):
+        runtime.DLA_core = core
 
 
 def load_plan(runtime: Any, plan: Any) -> Any:
@@ -50,6 +59,7 @@ class BindingEngine:
         # Each profile has its own run of bindings, and the first run has the plain names.
         self.num_io_tensors = engine.num_bindings // self.num_optimization_profiles
         self.places = {engine.get_binding_name(n): n for n in range(self.num_io_tensors)}
+        self.context: Any = None
         if hasattr(engine, "create_engine_inspector"):
             self.create_engine_inspector = engine.create_engine_inspector
 
@@ -82,8 +92,10 @@ class BindingEngine:
         return bool(self.own.is_shape_binding(self.places[name]))
 
     def create_execution_context(self) -> Optional["BindingContext"]:
-        context = self.own.create_execution_context()
-        return None if context is None else BindingContext(context, self)
+        """Always the same one. TensorRT 7 frees none, and a profile serves only one at a time."""
+        if self.context is None:
+            self.context = self.own.create_execution_context()
+        return None if self.context is None else BindingContext(self.context, self)
 
 
 class BindingContext:
@@ -93,8 +105,6 @@ class BindingContext:
         self.own, self.engine = context, engine
         self.addresses = [0] * engine.own.num_bindings
         self.is_refused = False
-        if context.active_optimization_profile < 0:  # Only an engine's first context gets one.
-            context.active_optimization_profile = 0
 
     @property
     def active_optimization_profile(self) -> int:

@@ -1,34 +1,29 @@
 """Export a copy of the user's module, with the dynamic dimensions that the profile asks for."""
 
-import contextlib
 import copy
 import hashlib
-import io
 import itertools
 import logging
 import re
 import sys
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
-from onnx import ModelProto, load_model_from_string
+from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import labels, walk
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.portable.network import matching
 from trt_bisect.pytorch.calls import Call, as_numpy, calls_of, leaves, others, tiled, torch
+from trt_bisect.pytorch.exporters import Task, by_either_exporter
 from trt_bisect.tensors import Tensors, as_bytes
 
 logger = logging.getLogger(__name__)
 
 # The attribute by which our wrapper holds the module. Exporters put it into every name.
 _INNER = "trt_bisect_model"
-_TRACER_OPSET = 17
-_LONGEST_CAUSE = 300
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ def fingerprint(module: Any, inputs: Any, profile: Any) -> Hashable:
     return digest.digest()
 
 
-def export(module: Any, inputs: Any, profile: Any) -> Exported:
+def export(module: Any, inputs: Any, profile: Any, newest_opset: int | None) -> Exported:
     calls, notes = calls_of(module, inputs), []
     if any(each.training for each in module.modules()):
         notes.append("The module is in training mode, so a copy was checked in eval mode.")
@@ -76,7 +71,8 @@ def export(module: Any, inputs: Any, profile: Any) -> Exported:
     axes = _dynamic_axes(calls, profile)
     with torch().no_grad(), torch().random.fork_rng(devices=[]):
         outputs = _output_names(flat, calls[0], notes)
-        model = _by_either_exporter(flat, _example(calls, profile, axes), outputs, axes, notes)
+        task = Task(flat, _example(calls, profile, axes), outputs, axes, newest_opset)
+        model = by_either_exporter(task, notes)
     used = [value.name for value in model.graph.input]
     samples = [{name: as_numpy(call.tensors[name]) for name in used} for call in calls]
     profile = [{name: x for name, x in each.items() if name in used} for each in profile]
@@ -178,80 +174,6 @@ def _example(
         if all(tensors[name].shape[axis] > 1 for name in axes for axis in axes[name]):
             return tensors
     return first
-
-
-def _by_either_exporter(
-    flat: Any,
-    tensors: Mapping[str, Any],
-    outputs: list[str],
-    axes: Mapping[str, list[int]],
-    notes: list[str],
-) -> ModelProto:
-    names = {"input_names": list(tensors), "output_names": outputs}
-    first = "onnxscript is not installed"
-    if find_spec("onnxscript"):
-        shapes = [dict.fromkeys(axes[name], torch().export.Dim.DYNAMIC) or None for name in tensors]
-        try:
-            with _quietly():
-                program = torch().onnx.export(
-                    flat,
-                    tuple(x.clone() for x in tensors.values()),
-                    dynamo=True,
-                    dynamic_shapes=(tuple(shapes),) if any(shapes) else None,
-                    verbose=False,
-                    **names,
-                )
-                model: ModelProto = program.model_proto
-                return model
-        except Exception as error:
-            first = _cause(error)
-    try:
-        with _quietly() as caught:
-            torch().onnx.export(
-                flat,
-                tuple(x.clone() for x in tensors.values()),
-                file := io.BytesIO(),
-                dynamo=False,
-                dynamic_axes={n: {a: f"{n}_{a}" for a in x} for n, x in axes.items() if x},
-                opset_version=_TRACER_OPSET,
-                verbose=True,  # Or it leaves out the source lines.
-                **names,
-            )
-    except Exception as error:
-        raise BisectError(
-            f"The module cannot be exported. The dynamo exporter: {first}. The TorchScript "
-            f"exporter: {_cause(error)}. Replace that op or branch, make fewer dimensions dynamic, "
-            "or export it your own way and give that file."
-        ) from error
-    notes.append(f"The module was traced, since the dynamo exporter could not be used: {first}.")
-    fixed = (f"{x.filename}:{x.lineno}" for x in caught if "Converting a tensor" in str(x.message))
-    if places := list(dict.fromkeys(fixed))[:5]:
-        notes.append(f"Tracing took a tensor's value for a constant at {', '.join(places)}.")
-    return load_model_from_string(file.getvalue())
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[list[warnings.WarningMessage]]:
-    """The exporters print pages, even when they succeed."""
-    before, sink = logging.root.manager.disable, io.StringIO()
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(record=True) as caught,
-            contextlib.redirect_stdout(sink),
-            contextlib.redirect_stderr(sink),
-        ):
-            warnings.simplefilter("always")
-            yield caught
-    finally:
-        logging.disable(before)
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    text = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return f"{type(error).__name__}: {text[:_LONGEST_CAUSE]}".rstrip(".")
 
 
 def _unwrapped(model: ModelProto) -> ModelProto:

@@ -88,6 +88,13 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
     return "If your application still goes wrong, give its own outputs to `compare`."
 
 
+def for_opset(known: int | None, result: Result) -> str:
+    """For a culprit whose op is newer than the target. That is no defect to report."""
+    remedy = "workaround" if result.fix else result.fallback and "fallback"
+    step = f"This op is newer than the parser. Export with opset_version={known}, and try again."
+    return f"{step} Or use the {remedy} below." if remedy else step
+
+
 def for_probe(result: Result, usual: str) -> str:
     is_right = result.verdict == "match"
     return "Probe another part, or a larger one: a fault may need a fusion." if is_right else usual

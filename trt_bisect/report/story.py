@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.graph import walk
 from trt_bisect.loading.case import Case
 from trt_bisect.report import (
     accuracy,
@@ -78,6 +79,10 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         )
         for found in result.diagnoses
     ] or [_without_fault(result, case, sides)]
+    newer, known = _newer_ops(case, sides.target), sides.target.newest_opset
+    for number, found in enumerate(result.diagnoses):
+        if found.culprit and found.culprit.op_type in newer and found.verdict in ("wrong", "fails"):
+            sections[number] = replace(sections[number], next_step=advice.for_opset(known, result))
     if sides.saved:
         step = advice.for_rerun(result, sides.saved, sections[0].next_step)
         sections[0] = replace(sections[0], next_step=step)
@@ -98,17 +103,28 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))
     change = None
     if result.fix:
-        change = workaround.describe(result.fix)
-        if places := sources.briefly(sources.of_nodes(case.graph, result.fix.nodes)):
-            change += f" In your code, that is {words.listed(places)}."
+        places = sources.briefly(sources.of_nodes(case.graph, result.fix.nodes))
+        change = workaround.describe(result.fix, places)
         if result.accuracy and not result.fix.repair:
             change += " To hold it to your original or to accept_all, bisect the patched model."
     elif result.fixes_tried:
         change = workaround.describe_tried(result.fixes_tried, is_stopped=bool(result.stopped))
     notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
+    if newer and result.verdict != "match":
+        notes.append(
+            f"This {target} knows opset {known}, and these ops are newer: {words.listed(newer)}."
+        )
     facts = list(_facts(result, case, sides))
     parts = fallback.describe(result.fallback, target) if result.fallback else None
     return Story(sections, change, notes, facts, causes.overview(result, case.graph, target), parts)
+
+
+def _newer_ops(case: Case, target: Capabilities) -> list[str]:
+    own, known = walk.opset(case.graph.model), target.newest_opset
+    if known is None or own <= known:
+        return []
+    nodes = {walk.op(node): node for node in walk.every_node(case.graph.model)}
+    return sorted(node.op_type for node in nodes.values() if walk.is_newer(node, own, known))
 
 
 def _further_notes(result: Result) -> Iterator[str]:

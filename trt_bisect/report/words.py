@@ -270,7 +270,8 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
     needed = [x for x in found.others if found.is_minimal or x.name in evidence.needed]
     untested = [node for node in found.others if node not in needed]
     if found.culprit is None and found.others:
-        yield f"It was narrowed down to {_names(found.others)}."
+        how = "The part has" if found.blame.doubt is Doubt.PROBE else "It was narrowed down to"
+        yield f"{how} {_names(found.others)}."
     if found.culprit is not None and needed:
         yield f"The fault shows only together with {_names(needed)}."
     # An overflow that was told from the whole model has had no node taken away.

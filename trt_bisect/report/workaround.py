@@ -57,13 +57,15 @@ def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
     return Workaround(describe(fix), patched, profile, changed, list(fix.nodes), fix.slowdown)
 
 
-def describe(fix: Fix) -> str:
+def describe(fix: Fix, places: Sequence[str] = ()) -> str:
+    """`places` are those of the changed nodes, in the user's code."""
     change = steps(fix.changes)
     if "fp32_nodes" in fix.options and fix.changes[-1].widened:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
     if fix.changes[-1].changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
-    return " ".join([f"{words.capitalised(change)}.", *_what_was_shown(fix)])
+    where = [f"In your code, that is {words.listed(places)}."] if places else []
+    return " ".join([f"{words.capitalised(change)}.", *where, *_what_was_shown(fix)])
 
 
 def steps(changes: Sequence[Change]) -> str:

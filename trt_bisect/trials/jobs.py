@@ -69,7 +69,12 @@ class Replies:
         return Outcome(results, None, log, latencies, reruns=again)
 
 
-def is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:
+def needs_new_worker(capabilities: Capabilities, outcome: Outcome) -> bool:
+    failure = outcome.failure
+    return capabilities.leaks or bool(failure and not _is_sound(capabilities, failure, outcome.log))
+
+
+def _is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:
     """A CUDA error poisons the context, and would fail the innocent models that follow."""
     if failure.stage == "run":
         return capabilities.survives_errors

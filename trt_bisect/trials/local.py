@@ -7,7 +7,7 @@ from dataclasses import replace
 from trt_bisect.backends.base import Capabilities, Job
 from trt_bisect.errors import BisectError
 from trt_bisect.tensors import FEW_SAMPLES
-from trt_bisect.trials.jobs import Replies, is_sound
+from trt_bisect.trials.jobs import Replies, needs_new_worker
 from trt_bisect.trials.messages import AskedFor
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.process import Process, WorkerDied
@@ -49,7 +49,7 @@ class LocalWorker:
         except BaseException:
             self.stop()  # It is still busy with this job.
             raise
-        if outcome.failure and not is_sound(capabilities, outcome.failure, outcome.log):
+        if needs_new_worker(capabilities, outcome):
             self.stop()
         return outcome
 

@@ -207,12 +207,13 @@ def test_doctor_and_sweep_ask_that_python(capfd):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variables", [[], ["TRT_BISECT_BINDINGS=1"]])
-def test_values_come_back(variables):
+def test_values_come_back(variables, tensorrt):
     """The variable takes TensorRT 8.5 down the path of the releases before it."""
     model = parse(
         "(float[n, 4] x, int64[2] s) => (float[a, b] y) { r = Relu(x) y = Reshape(r, s) }"
     )
     samples = [{"x": normal(n, 4), "s": np.array([4, n])} for n in (2, 6)]
     profiles = [{"x": [(n, 4)] * 3, "s": [(4, n)] * 3} for n in (2, 6)]
-    target = tb.TensorRT(python=["env", *variables, sys.executable])
+    options = {"tactic_sources": ["-CUDNN"]} if tensorrt.startswith("TensorRT 8") else {}
+    target = tb.TensorRT(python=["env", *variables, sys.executable], **options)
     assert tb.bisect(model, samples, profile=profiles, target=target).verdict == "match"

@@ -20,7 +20,13 @@ import numpy as np
 from trt_bisect.portable.driver import call_driver
 from trt_bisect.portable.layouts import packed, packed_shape, quantised, unpacked
 from trt_bisect.portable.network import io_scales, set_precisions, set_ranges
-from trt_bisect.portable.releases import build_plan, constraint_flag, load_plan, set_workspace
+from trt_bisect.portable.releases import (
+    build_plan,
+    choose_dla,
+    constraint_flag,
+    load_plan,
+    set_workspace,
+)
 
 FLAGS = ("fp16", "bf16", "int8")
 PYTHON_PLUGINS: List[object] = []  # The registry does not keep their creators alive.
@@ -143,8 +149,7 @@ def build(trt: Any, logger: Any, file: Path, case: Dict[str, Any], inputs: Dict[
 def load(trt: Any, logger: Any, plan: Any, settings: Dict[str, Any]) -> Tuple[Any, Any]:
     """The engine, and the runtime, which must outlive it."""
     runtime = trt.Runtime(logger)
-    if settings.get("dla_core") is not None:
-        runtime.DLA_core = settings["dla_core"]
+    choose_dla(runtime, settings.get("dla_core"))
     return load_plan(runtime, plan) or fail("run", "the engine does not load"), runtime
 
 

@@ -11,7 +11,7 @@ from trt_bisect.backends.trt_client import Client
 from trt_bisect.errors import BisectError, RuntimeFailure
 from trt_bisect.portable.library import Library
 from trt_bisect.trials.budget import MachineFault
-from trt_bisect.trials.jobs import Replies, is_sound, run_job
+from trt_bisect.trials.jobs import Replies, needs_new_worker, run_job
 from trt_bisect.trials.link.connection import Lost
 from trt_bisect.trials.link.link import Link
 from trt_bisect.trials.link.proxy import Proxy
@@ -61,7 +61,7 @@ class LinkedWorker:
         except BaseException:
             self.stop()
             raise
-        if outcome.failure and not is_sound(capabilities, outcome.failure, outcome.log):
+        if needs_new_worker(capabilities, outcome):
             self.stop()
         return outcome
 

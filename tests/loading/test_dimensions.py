@@ -11,6 +11,7 @@ from trt_bisect.graph.dimensions import _value
 from trt_bisect.judge import ErrorBound
 from trt_bisect.loading.case import load_case
 from trt_bisect.search.check import sweep
+from trt_bisect.trials.runner import Runner
 
 NAMED = {"batch": (1, 2, 4), "seq": (1, 3, 8), "past": (0, 5, 16)}
 
@@ -109,3 +110,24 @@ def test_a_sweep_that_is_interrupted_keeps_the_shapes_that_it_has_judged(monkeyp
 def test_a_sweep_stops_at_max_seconds():
     swept = tb.sweep(chain(2, "n, 8"), {"n": 2}, target=lambda *_: time.sleep(600), max_seconds=1.5)
     assert swept.verdict == "inconclusive" and "max_seconds" in text(swept)
+
+
+def test_a_stopped_sweep_of_a_function_keeps_its_first_shapes(monkeypatch):
+    run = Runner.run
+
+    def interrupted(runner, model, samples, *arguments, **options):
+        if runner.capabilities.is_function and len(samples[0]["x"]) == 4:
+            raise KeyboardInterrupt
+        return run(runner, model, samples, *arguments, **options)
+
+    monkeypatch.setattr(Runner, "run", interrupted)
+    swept = tb.sweep(chain(2, "n, 8"), {"n": (1, 2, 4)}, target=healthy)
+    assert [x.verdict for x in swept.points[:2]] == ["match"] * 2
+    assert swept.points[-1].verdict == "inconclusive"
+
+
+def test_a_wildcard_sets_the_dimensions_that_other_inputs_share():
+    case = load_case(decoder(), None, {"past_*": ((1, 0, 4), (2, 5, 4), (4, 16, 4))})
+    assert case.profiles[0]["ids"] == ((1, 1), (2, 1), (4, 1))
+    assert case.samples[0]["attention_mask"].shape == (2, 6)
+    assert "The profile leaves out the dimensions ['seq'], so they are 1." in case.notes

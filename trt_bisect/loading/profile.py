@@ -37,7 +37,7 @@ def load_profiles(
             raise BisectError(f"The profile is a {type(each).__name__}. {_FORM}")
         entries, named = _sorted_out(graph, each)
         profile = {n: x for n, x in entries.items() if _matters(graph.inputs[n], x)}
-        if named:
+        if named or not each.keys() <= graph.inputs.keys():  # A wildcard, too, sets dimensions.
             profile = _by_names(graph, profile, named, samples, [] if notes is None else notes)
         for name, (_, _, high) in share_named_dims(graph, profile).items():
             if not ranges.ranged_by_value(graph.inputs[name]):

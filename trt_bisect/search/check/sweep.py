@@ -1,7 +1,7 @@
 """Judge one engine at many shapes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trt_bisect.graph import Graph, edit
@@ -13,6 +13,7 @@ from trt_bisect.search.classify import agreeing, has_unknown_scales, with_second
 from trt_bisect.search.oracle import judged
 from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
 from trt_bisect.search.subgraph import Subgraph, lacks_op
+from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import BudgetSpent, MachineFault
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
@@ -38,8 +39,14 @@ def sweep_shapes(
     swept: list[Swept] = []
     stopped = "was about to reach max_seconds"
     try:
-        for each in _in_turn(case, target, reference, evaluator, deadline):
-            swept.append(each)
+        while len(swept) < len(case.samples):
+            # Where each shape has its own build, a stop should not lose all that came before.
+            count = len(case.samples) if target.capabilities.builds_once else len(swept) // 2 + 1
+            wanted = range(len(case.samples))[len(swept) :][:count]
+            for each in _in_turn(case, wanted, target, reference, evaluator, deadline):
+                swept.append(each)
+            if len(swept) < wanted.stop:
+                break
     except KeyboardInterrupt:
         stopped = INTERRUPTED
     except MachineFault:
@@ -50,9 +57,11 @@ def sweep_shapes(
     return swept + [left] * (len(case.samples) - len(swept))
 
 
-def _on_reference(case: Case, reference: Reference, deadline: float | None) -> list[Outcome]:
+def _on_reference(
+    graph: Graph, samples: Sequence[Tensors], reference: Reference, deadline: float | None
+) -> list[Outcome]:
     """With a deadline, only as many shapes as leave time to build, run and judge."""
-    model, samples, now = edit.widen(case.graph.model), case.samples, time.monotonic()
+    model, now = edit.widen(graph.model), time.monotonic()
     if deadline is None:
         return reference.run_each(model, samples, timed=True)
     end, expected = now + (deadline - now) * _SHARE_OF_TIME, list[Outcome]()
@@ -64,6 +73,7 @@ def _on_reference(case: Case, reference: Reference, deadline: float | None) -> l
 
 def _in_turn(
     case: Case,
+    wanted: range,
     target: Runner,
     reference: Reference,
     evaluator: SecondOpinion | None,
@@ -72,8 +82,9 @@ def _in_turn(
     """The two sides run in turn, so that neither slows the other's timing."""
     graph = case.graph
     target.progress.enter("Timing the reference")
-    expected = _on_reference(case, reference, deadline)
-    samples = case.samples[: len(expected)]
+    samples = case.samples[wanted.start : wanted.stop]
+    expected = _on_reference(graph, samples, reference, deadline)
+    samples = samples[: len(expected)]
     # A shape that the model cannot take says nothing of the target, and could crash it.
     valid = [n for n, x in enumerate(expected) if not x.failure or lacks_op(x.failure.message)]
     target.progress.enter("Building and timing")
@@ -81,7 +92,7 @@ def _in_turn(
     runs = target.run_each(graph.model, fed, case.profiles, timed=True, runs=target.many_runs)
     actual = dict(zip(valid, runs, strict=True))
     for n, sample in enumerate(samples):
-        target.progress.enter(f"Judging shape {n + 1} of {len(samples)}")
+        target.progress.enter(f"Judging shape {wanted[n] + 1} of {len(case.samples)}")
         right, run, error = expected[n], actual.get(n, Outcome()), None
         if run.failure:
             result = Result([Diagnosis(Evidence(run.failure), graph)])

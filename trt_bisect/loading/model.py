@@ -33,8 +33,8 @@ def load_model(source: ModelSource) -> ModelProto:
         model, folder = _parse(_read(path), str(path)), path.parent
     else:
         raise BisectError(
-            f"The model is a {type(source).__name__}, not ONNX. "
-            "Give a path, bytes or an onnx.ModelProto."
+            f"The model is of the type {type(source).__name__}, not ONNX. Give a path, bytes or "
+            "an onnx.ModelProto. Only bisect and probe also take a torch.nn.Module."
         )
     if not model.graph.node or not model.graph.output:
         raise BisectError("The model has no nodes or no outputs. Export it again.")

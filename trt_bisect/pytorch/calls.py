@@ -1,5 +1,6 @@
 """A module's calls as flat lists of named tensors, whatever is nested in its arguments."""
 
+import contextlib
 import dataclasses
 import inspect
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.tensors import BFLOAT16, Array
+from trt_bisect.tensors import BFLOAT16, Array, widened
 
 
 def torch() -> Any:
@@ -25,6 +26,11 @@ class Call:
             is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             self.tensors.update(leaves(value, "" if is_rest else name))
 
+    def constants(self) -> dict[str, Any]:
+        complete = inspect.BoundArguments(self._bound.signature, dict(self._bound.arguments))
+        complete.apply_defaults()
+        return constants(complete.arguments)
+
     def on(self, module: Any, tensors: Sequence[Any]) -> Any:
         """With these in the place of its own."""
         given = iter(tensors)
@@ -37,6 +43,11 @@ def calls_of(module: Any, inputs: Any) -> list[Call]:
     """A tuple is the arguments and a dict the keywords. A list is several such samples."""
     if inputs is None:
         raise BisectError("A PyTorch module needs example inputs. Give a tensor, tuple or dict.")
+    if isinstance(module, torch().jit.ScriptModule):
+        raise BisectError(
+            "The module is TorchScript. Give the nn.Module that it was made from, or export it "
+            "with torch.onnx.export(..., dynamo=False) and give that file."
+        )
     signature = inspect.signature(module.forward)
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     try:
@@ -56,6 +67,12 @@ def calls_of(module: Any, inputs: Any) -> list[Call]:
         raise BisectError("The example inputs hold no tensor. Give PyTorch tensors or arrays.")
     if any(list(each.tensors) != list(calls[0].tensors) for each in calls):
         raise BisectError("The samples differ in their arguments. Give each the same tensors.")
+    for first, other in ((calls[0].constants(), each.constants()) for each in calls):
+        if names := sorted(n for n in first | other if first.get(n) != other.get(n)):
+            raise BisectError(
+                f"The samples differ in '{names[0]}', which is no tensor, so the export would fix "
+                "it. Make one call for each value."
+            )
     return calls
 
 
@@ -78,6 +95,14 @@ def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     else:
         for key, each in _items(value):
             yield from leaves(each, f"{name}_{key}" if name else str(key))
+
+
+def constants(value: Any, name: str = "") -> dict[str, Any]:
+    """Each number, flag and text, named by its path."""
+    if isinstance(value, int | float | str):
+        return {name: repr(value)}
+    inner = (constants(x, f"{name}_{key}" if name else str(key)) for key, x in _items(value))
+    return {path: x for each in inner for path, x in each.items()}
 
 
 def others(value: Any) -> Iterator[str]:
@@ -107,6 +132,25 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
         return type(value)(**dict(items))
     return dict(items) if isinstance(value, Mapping) else type(value)(x for _, x in items)
+
+
+@contextlib.contextmanager
+def for_inference() -> Iterator[None]:
+    """Without nn.Transformer's fast path, which exporters skip too. It zeroes padded tokens."""
+    attention = torch().backends.mha
+    was_fast = attention.get_fastpath_enabled()
+    attention.set_fastpath_enabled(False)
+    try:
+        with torch().no_grad(), torch().random.fork_rng(devices=[]):
+            yield
+    finally:
+        attention.set_fastpath_enabled(was_fast)
+
+
+def run(flat: Any, tensors: Mapping[str, Any]) -> list[Array]:
+    with for_inference():
+        outputs = flat(*(each.clone() for each in tensors.values()))
+    return [widened({"": as_numpy(each)})[""] for each in outputs]
 
 
 def tiled(tensor: Any, shape: Sequence[int]) -> Any:

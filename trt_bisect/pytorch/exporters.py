@@ -3,9 +3,11 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx import ModelProto, load_model_from_string
@@ -15,6 +17,7 @@ from trt_bisect.pytorch.calls import torch
 
 _OLDEST_DYNAMO_OPSET = 18
 _LONGEST_CAUSE = 300
+_STANDARD_OUTPUT = 1
 
 
 class Task(NamedTuple):
@@ -26,7 +29,8 @@ class Task(NamedTuple):
     """That the target can parse."""
 
 
-def by_either_exporter(task: Task, notes: list[str]) -> ModelProto:
+def by_either_exporter(task: Task, notes: list[str]) -> tuple[ModelProto, bool]:
+    """The model, and whether tracing took a tensor's value for a constant."""
     opset = task.newest_opset
     exporters = {"dynamo": _by_dynamo, "TorchScript": _by_tracing}
     is_old = opset is not None and opset < _OLDEST_DYNAMO_OPSET
@@ -48,7 +52,7 @@ def by_either_exporter(task: Task, notes: list[str]) -> ModelProto:
         fixed = (x for x in caught if "Converting a tensor" in str(x.message))
         if places := list(dict.fromkeys(f"{x.filename}:{x.lineno}" for x in fixed))[:5]:
             notes.append(f"Tracing took a tensor's value for a constant at {', '.join(places)}.")
-        return model
+        return model, bool(places)
     both = " ".join(f"The {name} exporter: {cause}." for name, cause in causes.items())
     raise BisectError(
         f"The module cannot be exported. {both} Replace that op or branch, make fewer dimensions "
@@ -101,11 +105,25 @@ def _quietly() -> Iterator[list[warnings.WarningMessage]]:
             warnings.catch_warnings(record=True) as caught,
             contextlib.redirect_stdout(sink),
             contextlib.redirect_stderr(sink),
+            _without_native_output(),
         ):
             warnings.simplefilter("always")
             yield caught
     finally:
         logging.disable(before)
+
+
+@contextlib.contextmanager
+def _without_native_output() -> Iterator[None]:
+    """The tracer prints its graph from C++."""
+    saved = os.dup(_STANDARD_OUTPUT)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STANDARD_OUTPUT)
+        yield
+    finally:
+        os.dup2(saved, _STANDARD_OUTPUT)
+        os.close(saved)
 
 
 def _cause(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Export a copy of the user's module, with the dynamic dimensions that the profile asks for."""
 
+import contextlib
 import copy
 import hashlib
 import itertools
@@ -14,9 +15,18 @@ from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import labels, walk
-from trt_bisect.loading.inputs import require_known
 from trt_bisect.portable.network import matching
-from trt_bisect.pytorch.calls import Call, as_numpy, calls_of, leaves, others, tiled, torch
+from trt_bisect.pytorch.calls import (
+    Call,
+    as_numpy,
+    calls_of,
+    for_inference,
+    leaves,
+    others,
+    run,
+    tiled,
+    torch,
+)
 from trt_bisect.pytorch.exporters import Task, by_either_exporter
 from trt_bisect.tensors import Tensors, as_bytes
 
@@ -24,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 # The attribute by which our wrapper holds the module. Exporters put it into every name.
 _INNER = "trt_bisect_model"
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,8 @@ class Exported:
     """The module that was exported, which takes and gives plain tuples of tensors."""
     tensors: list[dict[str, Any]]
     """Its inputs, for each sample."""
+    has_fixed_values: bool
+    """Whether tracing took a tensor's value for a constant."""
 
     @property
     def module(self) -> Any:
@@ -47,9 +60,9 @@ def is_module(model: object) -> bool:
 
 
 def fingerprint(module: Any, inputs: Any, profile: Any) -> Hashable:
-    """It changes with the inputs, the weights, the settings of a submodule and its code."""
+    """It changes with the inputs, the weights, the settings of a submodule, and the results."""
     digest = hashlib.sha256(repr(profile).encode())
-    for call in calls_of(module, inputs):
+    for call in (calls := calls_of(module, inputs)):
         digest.update(repr(call._bound).encode())
         for tensor in call.tensors.values():
             digest.update(repr(tensor.shape).encode() + as_bytes(as_numpy(tensor)).tobytes())
@@ -58,6 +71,10 @@ def fingerprint(module: Any, inputs: Any, profile: Any) -> Hashable:
         digest.update(repr((name, id(each), id(type(each).forward), own)).encode())
     for tensor in (*module.parameters(), *module.buffers()):  # `.data` changes leave no other sign.
         digest.update(repr((tensor.data_ptr(), float(tensor.detach().sum()))).encode())
+    # Only the results show a new hook, or a change inside a config. The export reports errors.
+    with contextlib.suppress(Exception):
+        for output in run(_flat(_copy(module).eval(), calls[0]), calls[0].tensors):
+            digest.update(as_bytes(output).tobytes())
     return digest.digest()
 
 
@@ -69,14 +86,15 @@ def export(module: Any, inputs: Any, profile: Any, newest_opset: int | None) -> 
     flat = _flat(_copy(module).eval(), calls[0])
     profile = _by_input(profile, calls[0].tensors)
     axes = _dynamic_axes(calls, profile)
-    with torch().no_grad(), torch().random.fork_rng(devices=[]):
+    with for_inference():
         outputs = _output_names(flat, calls[0], notes)
         task = Task(flat, _example(calls, profile, axes), outputs, axes, newest_opset)
-        model = by_either_exporter(task, notes)
+        model, has_fixed_values = by_either_exporter(task, notes)
     used = [value.name for value in model.graph.input]
     samples = [{name: as_numpy(call.tensors[name]) for name in used} for call in calls]
     profile = [{name: x for name, x in each.items() if name in used} for each in profile]
-    return Exported(_unwrapped(model), samples, profile, notes, flat, [x.tensors for x in calls])
+    tensors = [call.tensors for call in calls]
+    return Exported(_unwrapped(model), samples, profile, notes, flat, tensors, has_fixed_values)
 
 
 def _copy(module: Any) -> Any:
@@ -108,7 +126,8 @@ def _output_names(flat: Any, call: Call, notes: list[str]) -> list[str]:
         result = call.on(getattr(flat, _INNER), [x.clone() for x in call.tensors.values()])
     except Exception as error:
         raise BisectError(
-            f"The module fails on the example inputs: {error!r}. Give inputs that it takes."
+            f"The module fails on the example inputs: {error!r}. Give inputs that fit "
+            f"forward({', '.join(call._bound.signature.parameters)})."
         ) from error
     if hidden := sorted(set(others(result))):
         notes.append(f"Outputs of the types {hidden} were left out, since they are not tensors.")
@@ -132,6 +151,8 @@ def _by_input(profile: Any, tensors: Mapping[str, Any]) -> list[dict[str, Any]]:
                 entries[key] = entry
             elif key == "batch":
                 sizes = entry if isinstance(entry, Sequence) else [entry] * 3
+                if len(sizes) != 3:
+                    raise BisectError(f"The range of 'batch' is {entry!r}. Give (min, opt, max).")
                 shapes = {
                     n: [(x, *t.shape[1:]) for x in sizes] for n, t in tensors.items() if t.ndim
                 }
@@ -139,7 +160,11 @@ def _by_input(profile: Any, tensors: Mapping[str, Any]) -> list[dict[str, Any]]:
             elif fitting := [name for name in tensors if matching({str(key): "fits"}, name)]:
                 entries |= {name: entry for name in fitting if name not in given}
             else:
-                require_known(key, [*tensors, "batch"], "input")
+                raise BisectError(
+                    f"The module has no input named '{key}', and before the export only 'batch' "
+                    f"names a dimension. Give (min_shape, opt_shape, max_shape) for any of "
+                    f"{[*tensors][:_MOST_NAMED]}."
+                )
         result.append(entries)
     return result
 

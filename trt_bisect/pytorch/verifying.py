@@ -1,6 +1,5 @@
 """Check the export against PyTorch, before TensorRT is asked anything."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,19 +7,19 @@ import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, walk
-from trt_bisect.graph.index import RANDOM_OPS
-from trt_bisect.graph.sources import is_within, module_of
-from trt_bisect.judge import ErrorBound, Reference, ReferenceFailed
-from trt_bisect.judge.difference import relative_gap
+from trt_bisect.judge import Difference, ErrorBound, Reference, ReferenceFailed, explain
+from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.loading.case import Case
-from trt_bisect.pytorch.calls import as_numpy, leaves, tiled, torch
+from trt_bisect.pytorch.calls import as_numpy, run, tiled, torch
 from trt_bisect.pytorch.exporting import Exported
-from trt_bisect.tensors import Array, Tensors, format_shape, widened
+from trt_bisect.pytorch.submodules import Trace, first_to_differ
+from trt_bisect.tensors import Tensors, format_shape
 
 # A submodule's output is taken to be in the export if some tensor is this near, or much nearer
 # than the model's outputs are.
 _NEAR, _SHARE_OF_ERROR = 1e-2, 0.1
-_EXAMPLE = "the example inputs"
+# The two sides have other algorithms, which the error bound for FP32 does not model.
+_LEAST_ERROR = 1e-4
 
 
 class Verified(NamedTuple):
@@ -29,114 +28,135 @@ class Verified(NamedTuple):
     """A note or, for a difference, the end of the sentence that says so."""
 
 
-class _Seen(NamedTuple):
-    module: str
-    reads: set[int]
-    writes: dict[int, Array]
-    """By the id of the tensor."""
+class _Sample(NamedTuple):
+    words: str
+    tensors: Mapping[str, Any]
+    is_given: bool = False
+    is_decisive: bool = True
+    """False for values of ours, which the module may not be made for."""
 
 
 def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
-    graph, agreed = case.graph, 0
-    if any(walk.op(node) in RANDOM_OPS for node in walk.every_node(graph.model)):
+    graph, agreed, remarks = case.graph, 0, list[str]()
+    if random_source(graph, graph.outputs):
         return Verified(True, "The export was not checked, since the module draws random numbers.")
-    for words, tensors, is_given in _samples(exported, case):
+    for number, sample in enumerate(_samples(exported, case)):
+        words, tensors = sample.words, sample.tensors
         try:
-            theirs = dict(zip(graph.outputs, _run(exported.flat, tensors), strict=True))
+            theirs = dict(zip(graph.outputs, run(exported.flat, tensors), strict=True))
         except Exception as error:
-            if is_given:
+            if sample.is_given:
                 raise BisectError(f"The module fails on {words}: {error!r}. Drop those.") from error
-            continue  # The module was not made for such values or shapes.
-        if not is_given and not all(np.isfinite(x).all() for x in theirs.values()):
+            if _shapes(tensors) != _shapes(exported.tensors[0]):
+                remarks.append(f"PyTorch itself fails on {words}, so check the profile.")
             continue
-        sample = {name: as_numpy(tensors[name]) for name in graph.inputs}
+        if not sample.is_given and not all(np.isfinite(x).all() for x in theirs.values()):
+            continue
         try:
-            found = ErrorBound(reference, graph.model, sample, "tf32").measure(theirs)
+            wrong, excuse = _difference(graph, _feed(graph, tensors), theirs, exported, reference)
         except ReferenceFailed as error:
-            if words == _EXAMPLE:
+            if not number:
                 return Verified(True, "The export was not checked, as the reference fails on it.")
-            return Verified(False, f". On {words} it fails, and PyTorch does not: {error}")
-        for each in (each for each in found.values() if each.is_wrong):
-            what = f"'{each.tensor}' has a relative error of {each.relative_error:.2g}"
-            if each.actual_shape != each.expected_shape:
-                ours, right = map(format_shape, (each.expected_shape, each.actual_shape))
-                what = f"'{each.tensor}' has the shape {ours}, not {right}"
-            near = min(_NEAR, _SHARE_OF_ERROR * each.relative_error or _NEAR)
-            values = reference.every_value(graph.model, sample)
-            module = _first_module(exported, tensors, graph, values, near)
-            where = f"first at the submodule '{module}'" if module else "in its own forward"
-            return Verified(False, f", {where}. On {words}, {what}")
-        agreed += 1
+            if sample.is_decisive:
+                return Verified(False, f". On {words} it fails, and PyTorch does not: {error}")
+            remarks.append(f"On {words} it fails, and PyTorch does not.")
+            continue
+        if wrong is None:
+            agreed += 1
+        elif excuse or not sample.is_decisive:
+            reason = excuse or "That matters only if you feed such values."
+            remarks.append(f"On {words}, {_described(wrong)}. {reason}")
+        else:
+            where = _where(exported, tensors, graph, reference, wrong, has_control=number > 0)
+            return Verified(False, f"{where}. On {words}, {_described(wrong)}")
+    if remarks:
+        return Verified(True, f"The export was compared with PyTorch. {remarks[0]}")
     return Verified(True, f"The export agrees with PyTorch. Sets of inputs tried: {agreed}.")
 
 
-def _samples(exported: Exported, case: Case) -> Iterator[tuple[str, dict[str, Any], bool]]:
+def _samples(exported: Exported, case: Case) -> Iterator[_Sample]:
     """An export can fix a branch or a size, so that only other inputs show it to be wrong."""
     for number, tensors in enumerate(exported.tensors):
-        yield f"inputs[{number}]" if number else _EXAMPLE, tensors, True
+        yield _Sample(f"inputs[{number}]" if number else "the example inputs", tensors, True)
     first = exported.tensors[0]
-    if any(x.is_floating_point() for x in first.values()):
-        for words, factor in (("negated", -1), ("times 8", 8), ("times 1/8", 1 / 8)):
-            changed = {n: x * factor if x.is_floating_point() else x for n, x in first.items()}
-            yield f"{_EXAMPLE} {words}", changed, False
     for profile in case.profiles:
         for end, words in ((0, "min"), (2, "max")):
             shapes = {n: x[end] for n, x in profile.items() if x[end] != tuple(first[n].shape)}
             if shapes:
                 resized = {name: tiled(first[name], shape) for name, shape in shapes.items()}
-                yield f"inputs at the profile's {words}", first | resized, False
+                yield _Sample(f"inputs at the profile's {words}", first | resized)
+    if data := {n: x for n, x in first.items() if x.is_floating_point() and "mask" not in n}:
+        for words, factor in (("negated", -1), ("times 8", 8), ("times 1/8", 1 / 8)):
+            changed = first | {name: x * factor for name, x in data.items()}
+            yield _Sample(f"the example inputs {words}", changed, False, exported.has_fixed_values)
 
 
-def _run(flat: Any, tensors: Mapping[str, Any]) -> list[Array]:
-    with torch().no_grad(), torch().random.fork_rng(devices=[]):
-        outputs = flat(*(each.clone() for each in tensors.values()))
-    return [widened({"": as_numpy(each)})[""] for each in outputs]
+def _shapes(tensors: Mapping[str, Any]) -> list[Any]:
+    return [each.shape for each in tensors.values()]
 
 
-def _first_module(
-    exported: Exported, tensors: Mapping[str, Any], graph: Graph, values: Tensors, near: float
+def _feed(graph: Graph, tensors: Mapping[str, Any]) -> Tensors:
+    return {name: as_numpy(tensors[name]) for name in graph.inputs}
+
+
+def _difference(
+    graph: Graph, feed: Tensors, theirs: Tensors, exported: Exported, reference: Reference
+) -> tuple[Difference | None, str | None]:
+    """The first wrong output, and why that is no fault of the export, if so."""
+    is_exact = torch().get_float32_matmul_precision() == "highest" and not any(
+        x.is_cuda for x in (*exported.module.parameters(), *exported.tensors[0].values())
+    )
+    bound = ErrorBound(reference, graph.model, feed, "fp32" if is_exact else "tf32")
+    found = bound.measure(theirs).values()
+    wrong = [x for x in found if x.is_wrong and not x.relative_error <= _LEAST_ERROR]
+    if not wrong:
+        return None, None
+    if (cause := explain(bound, theirs)) and cause.verdict == "undefined":
+        return wrong[0], f"'{cause.node}' has no one right result there."
+    tied = set(_tied_indices(graph, feed, reference))
+    readers = graph.descendants(n for name in tied for n in graph.consumers.get(name, ()))
+    tied.update(name for index in readers for name in graph.writes[index])
+    if others := [x for x in wrong if x.tensor not in tied]:
+        return others[0], None
+    return wrong[0], "It depends on the order of equal values in a sort, which PyTorch leaves open."
+
+
+def _tied_indices(graph: Graph, feed: Tensors, reference: Reference) -> Iterator[str]:
+    sorts = [node for node in graph.nodes if walk.op(node) == "TopK"]
+    names = [name for node in sorts for name in (node.input[0], node.output[0])]
+    values = reference.every_value(graph.model, feed, names) if sorts else {}
+    for node in sorts:
+        if node.input[0] in values:
+            axis = walk.attribute(node, "axis", -1)
+            order = np.sort(values[node.input[0]], axis)
+            order = np.flip(order, axis) if walk.attribute(node, "largest", 1) else order
+            taken = np.moveaxis(order, axis, 0)[: values[node.output[0]].shape[axis] + 1]
+            if (taken[1:] == taken[:-1]).any():
+                yield node.output[1]
+
+
+def _described(wrong: Difference) -> str:
+    if wrong.actual_shape == wrong.expected_shape:
+        return f"'{wrong.tensor}' has a relative error of {wrong.relative_error:.2g}"
+    ours, right = map(format_shape, (wrong.expected_shape, wrong.actual_shape))
+    return f"'{wrong.tensor}' has the shape {ours}, not {right}"
+
+
+def _where(
+    exported: Exported,
+    tensors: Mapping[str, Any],
+    graph: Graph,
+    reference: Reference,
+    wrong: Difference,
+    *,
+    has_control: bool,
 ) -> str:
-    """The first to end with an output that is nowhere in the export."""
-    by_size: dict[int, list[Array]] = {}
-    for array in values.values():
-        by_size.setdefault(array.size, []).append(array.ravel())
+    def traced(given: Mapping[str, Any]) -> Trace:
+        values = reference.every_value(graph.model, _feed(graph, given))
+        return Trace(exported, given, graph, values)
 
-    def differs(seen: _Seen) -> bool:
-        return not all(
-            any(relative_gap(x.ravel(), other) <= near for other in by_size.get(x.size, ()))
-            for x in seen.writes.values()
-        )
-
-    exported_modules = set(map(module_of, graph.nodes))
-    calls = _calls(exported, tensors)
-    for number, seen in enumerate(calls):
-        # One that has no nodes is on a branch that the export left out, so its caller is at fault.
-        if any(is_within(x, seen.module) for x in exported_modules) and differs(seen):
-            # An exporter may merge it with the next, as a convolution with its BatchNorm.
-            readers = [each for each in calls[number + 1 :] if each.reads & seen.writes.keys()]
-            holders = [x for x in calls[number + 1 :] if is_within(seen.module, x.module)]
-            if all(map(differs, [*readers[:1], *holders[:1]])):
-                return seen.module
-    return ""
-
-
-def _calls(exported: Exported, tensors: Mapping[str, Any]) -> list[_Seen]:
-    """Of each submodule, in the order in which they end."""
-    calls: list[_Seen] = []
-    held: list[Any] = []  # So that no id is used twice.
-
-    def hook_for(name: str) -> Any:
-        def hook(_: Any, arguments: Any, result: Any) -> None:
-            reads, writes = ([x for _, x in leaves(each, "")] for each in (arguments, result))
-            held.extend([*reads, *writes])
-            arrays = {id(x): widened({"": as_numpy(x)})[""] for x in writes[:1]}
-            calls.append(_Seen(name, set(map(id, reads)), arrays))
-
-        return hook
-
-    with contextlib.ExitStack() as hooks:
-        for name, module in exported.module.named_modules():
-            if name and not isinstance(module, torch().jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(hook_for(name)))
-        _run(exported.flat, tensors)
-    return calls
+    near = min(_NEAR, _SHARE_OF_ERROR * wrong.relative_error or _NEAR)
+    right = traced(exported.tensors[0]) if has_control else None
+    if module := first_to_differ(traced(tensors), right, near):
+        return f", first at the submodule '{module}'"
+    return ". No submodule was seen to differ by itself, so look at its own forward"

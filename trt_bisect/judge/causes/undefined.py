@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.index import RANDOM_OPS, Graph
@@ -72,7 +72,7 @@ def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -
 def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
     """The first node that makes these outputs random. Noise cannot tell that from rounding."""
     for index in sorted(graph.ancestors(graph.producers(outputs))):
-        if _is_random(graph.nodes[index]):
+        if _is_random(graph.nodes[index]) or _always_drops(graph.nodes[index], graph):
             return Cause("undefined", graph.nodes[index].name, _RANDOM)
     return None
 
@@ -117,6 +117,22 @@ def _varying(reason: str, name: str, value: Array, elements: Array) -> Gap:
 
 def _is_random(node: NodeProto) -> bool:
     return any(walk.op(inner) in RANDOM_OPS for inner in walk.nested_nodes([node]))
+
+
+def _always_drops(node: NodeProto, graph: Graph) -> bool:
+    """A Dropout that was exported in training mode."""
+
+    def stored(name: str) -> Array | None:
+        index, tensor = graph.producer.get(name), graph.weights.get(name)
+        if index is not None and graph.op(index) == "Constant":
+            tensor = walk.attribute(graph.nodes[index], "value")
+        is_here = tensor is not None and tensor.data_location != TensorProto.EXTERNAL
+        return numpy_helper.to_array(tensor) if tensor is not None and is_here else None
+
+    if walk.op(node) != "Dropout" or len(node.input) < 3:
+        return False
+    ratio, is_training = map(stored, node.input[1:3])
+    return bool(is_training) and (ratio is None or bool(ratio))
 
 
 def gaps(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:

@@ -1,0 +1,92 @@
+"""The export is blamed only if it is at fault, and then never at an innocent submodule."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import trt_bisect as tb
+from tests.models import ONLY_LOCATE, text
+from tests.targets import AtEach, healthy, is_op
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+nn, functional = torch.nn, torch.nn.functional
+
+X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
+
+
+class Step(nn.Module):
+    def __init__(self, eager, exported=None):
+        super().__init__()
+        self.eager, self.exported = eager, exported or eager
+
+    def forward(self, *tensors):
+        return (self.exported if torch.onnx.is_in_onnx_export() else self.eager)(*tensors)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Tanh(), nn.Sigmoid()
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x * 2 if x.sum() > 0 else x)
+
+
+def checked(module, inputs=X):
+    return tb.bisect(module.eval(), inputs, target=healthy, **ONLY_LOCATE)
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        Step(lambda x: x / x.abs().max() if x.abs().max() > 4 else x),
+        Step(lambda x: x, lambda x: x * 1.003),
+        Branching(),
+    ],
+    ids=["no nodes", "slightly off", "between its children"],
+)
+def test_the_submodule_after_the_fault_is_not_blamed(faulty, capfd):
+    torch.manual_seed(0)
+    report = checked(nn.Sequential(nn.Linear(8, 8, bias=False), faulty, nn.Linear(8, 8)))
+    assert report.verdict == "inconclusive" and "first at the submodule '1'." in text(report)
+    assert "Exported graph" not in capfd.readouterr().out
+
+
+def test_a_branch_in_the_models_own_forward():
+    assert "look at its own forward" in text(checked(Branching()))
+
+
+def test_equal_values_may_be_sorted_in_any_order():
+    report = checked(Step(lambda x: x.round().argsort(descending=True)), X.repeat(1, 8))
+    assert report.verdict == "match"
+
+
+def test_values_that_the_user_never_feeds_get_only_a_note():
+    report = checked(Step(torch.relu, torch.abs), X.abs())
+    assert report.verdict == "match" and "only if you feed such values" in text(report)
+
+
+def test_dropout_that_stays_on_is_undefined():
+    assert checked(Step(functional.dropout), X.repeat(8, 8)).verdict == "undefined"
+
+
+def test_padded_tokens_in_a_stock_transformer():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    inputs = {"src": X[None], "src_key_padding_mask": torch.tensor([[False, True]])}
+    assert "The export agrees with PyTorch" in text(checked(encoder, inputs))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_samples_must_share_what_is_no_tensor():
+    with pytest.raises(tb.BisectError, match="differ in 'tensors_1'"):
+        checked(Step(torch.mul), [(X, 2.0), (X, 3.0)])
+
+
+def test_a_probe_notices_a_change_inside_a_config():
+    config, target = SimpleNamespace(is_tanh=False), AtEach(is_op("Tanh"))
+    module = Step(lambda x: x.tanh() if config.is_tanh else -x).eval()
+    assert tb.probe(module, X, target=target).verdict == "match"
+    config.is_tanh = True
+    assert tb.probe(module, X, target=target).verdict == "wrong"

@@ -229,10 +229,12 @@ def versions(
     saved = Reproducer.load(folder) if folder else None
     if saved and (inputs is not None or profile is not None):
         raise BisectError("A reproducer has its own inputs and profile. Drop those given.")
-    if (
-        not saved and not is_config(model) and not pytorch.is_module(model)
-    ):  # Bad input is no fault of a target.
-        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+    # Bad input is no fault of a target.
+    if is_config(model):
+        file, ranges, *_ = settled(model, profile, backends[0])
+        load_case(file, inputs, ranges)
+    elif not saved and not pytorch.is_module(model):
         load_case(model, inputs, profile)
 
     def check(target: Backend) -> Report | str:

@@ -108,6 +108,21 @@ def test_what_an_input_cannot_show_is_said(config):
     assert "not a picture" in text(tb.bisect(config(), PIXELS * 0.0, target=healthy))
 
 
+def test_versions_gives_the_hint_once(config):
+    found = tb.versions(config(), (PIXELS / 255).astype("f4"), targets=[healthy, healthy])
+    for shown in (text(found), found._repr_html_()):
+        assert shown.count("net-scale-factor=0.00392156863") == 1
+    assert "Do as the hint below says" in text(found)
+    assert "net-scale-factor=0.00392156863" in found.to_json()
+
+
+def test_versions_blames_no_target_for_a_bad_config_or_input(config):
+    with pytest.raises(tb.BisectError, match="network-mode is 'fp16'"):
+        tb.versions(config("network-mode=fp16"), targets=[healthy])
+    with pytest.raises(tb.BisectError, match="nothing"):
+        tb.versions(config(), {"nothing": PIXELS}, targets=[healthy])
+
+
 def test_the_settings_reach_tensorrt(rtx, config):
     assert "workspace=64" in text(tb.bisect(config("workspace-size=64")))
     with pytest.raises(tb.BisectError, match="FP16 flag"):

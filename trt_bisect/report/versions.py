@@ -51,6 +51,7 @@ class Versions:
         fault = _saved(saved) if saved else faulty[-1]._symptoms[0] if faulty else None
         self._fault = saved._record.summary if saved else faulty and faulty[-1].findings[0].summary
         self._verdict = fault.verdict if fault else None
+        self._hints = list(dict.fromkeys(hint for each in reports for hint in each.hints))
         self.results = [_version(each, fault) for each in outcomes]
         answers = [each.has_fault for each in self.results]
         self.first_bad = first_change(answers, to=True)
@@ -76,6 +77,7 @@ class Versions:
         data = {
             "format_version": FORMAT_VERSION,
             "fault": self._fault or None,
+            "hints": self._hints,
             "first_bad": self.first_bad,
             "first_good": self.first_good,
             "results": [{key: getattr(each, key) for key in keys} for each in self.results],
@@ -92,11 +94,14 @@ class Versions:
             if index is not None:
                 headline += f" It {change} in {self.results[index].target}."
         step = "Report it with the reproducer, whose bug report has this table."
-        if True not in answers:
+        if self._hints and not self._fault:
+            step = "Do as the hint below says, and try again."
+        elif True not in answers:
             step = "Check what could not be told below." if None in answers else "None."
         elif answers[-1] is False:
             step = "Move to a release that lacks it, or bisect on yours for a workaround."
         paragraphs = [("Fault", self._fault)] if self._fault else []
+        paragraphs += [("Hint", hint) for hint in self._hints]
         paragraphs += [
             (f"Target {number}", each.message[:_LONGEST_MESSAGE])
             for number, each in enumerate(self.results)

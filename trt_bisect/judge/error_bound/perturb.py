@@ -1,6 +1,7 @@
 """Write the ONNX nodes that perturb one tensor."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ _FP32_HALF_ULP = 2.0**-24
 _PERIOD, _LARGE = 65521, 2**14
 _FIRST_OPSET_WITHOUT_BIAS = 11
 _FIRST_OPSET_WITH_SLICE, _FIRST_OPSET_WITH_ALLOWZERO = 10, 14
+
+
+@lru_cache(maxsize=32)  # Every test case of a search asks for the same draws.
+def _table(draw: int) -> Array:
+    return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD)).astype(np.float32)
 
 
 class Perturber:
@@ -55,7 +61,7 @@ class Perturber:
         if self._scales:
             values["headroom"] = 0 if truncation < 0 else np.inf
         if self._has_table:
-            values["table"] = np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD))
+            values["table"] = _table(draw)
         return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
 
     def finish(self, graph: GraphProto) -> None:

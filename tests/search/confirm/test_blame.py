@@ -61,6 +61,23 @@ def test_a_reader_that_the_fault_needs_is_not_the_culprit():
     assert "t2" in report.reproducer.expected
 
 
+@pytest.mark.parametrize("luck", range(3))
+def test_a_race_does_not_move_the_blame_by_chance(tmp_path, luck):
+    """T2 is always wrong, and T1 is too in two marked builds of three."""
+    count = counter(tmp_path / "calls")
+
+    def has_all(model, _):
+        return all(targets.find(model, name) for name in ("T1", "T2", "T3"))
+
+    def races(model, _):
+        is_marked = {"t1", "t2"} <= set(targets.outputs(model))
+        return has_all(model, _) and (not is_marked or count() % 3 != luck)
+
+    report = locate(chain(5), target=Planted("T1", races, base=Planted("T2", has_all)))
+    assert (report.culprit.name, node_names(report)) == ("T3", ["T1", "T2", "T3"])
+    assert "may begin in a node before it" in text(report)
+
+
 def test_a_fault_that_needs_a_sibling():
     model = parse(
         """(float[4] x) => (float[4] left, float[4] right)

@@ -68,7 +68,7 @@ def mark_inside(reducer: Reducer) -> Marking:
         _, shown = best.oracle.check(replace(best.trial.subgraph, marks=tuple(marks)))
         # Marking can cause a fault of its own. It is ours only if the output is still wrong.
         wrong = [each.tensor for each in shown.wrong]
-        if output in wrong and wrong[0] in marks:
+        if output in wrong and wrong[0] in marks and _is_first_again(best, inner):
             reducer.keep_trial(shown)
             return Marking(inner=graph.nodes[inner].name)
     is_clean = bool(inside.own) and not inside.suspects and not inside.unseen
@@ -76,6 +76,12 @@ def mark_inside(reducer: Reducer) -> Marking:
         hides_fault=is_clean and best.oracle.tries == 1,
         may_start_earlier=len(best.cutter.main_nodes(best.nodes)) > 1,
     )
+
+
+def _is_first_again(fault: Fault, node: int) -> bool:
+    """In a kernel with a race, chance decides which marked tensor is the first to be wrong."""
+    scans = (scan(fault.oracle, fault.trial.subgraph) for _ in range(_REPEATS - 1))
+    return all(each.suspects[0] == node for each in scans if each.suspects)
 
 
 def vary_shapes(reducer: Reducer) -> bool:

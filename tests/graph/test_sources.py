@@ -5,7 +5,7 @@ from onnx import helper
 
 import trt_bisect as tb
 from tests.models import chain, locate, text
-from tests.targets import AtEach, Planted, is_op
+from tests.targets import AtEach, Planted, fused, is_op
 from trt_bisect.graph.sources import Source, source_of
 from trt_bisect.report.layers import Layer
 from trt_bisect.report.page.modules import module_tree
@@ -67,8 +67,25 @@ def test_the_innermost_line_of_the_users_code_is_shown_everywhere(model, tmp_pat
     assert "still there" in text(tb.rerun(folder, target=AtEach(is_op("Softplus"))))
 
 
+@pytest.mark.parametrize(
+    ("file", "words"), [(FILE, "line 12"), ("/far/secret/attention.py", "attention.py:12")]
+)
+def test_a_faulty_fusion_gives_each_of_its_lines(model, tmp_path, file, words):
+    stack = model.graph.node[2].metadata_props[0]
+    stack.value = stack.value.replace(FILE, file)
+    report = locate(model, target=fused("T2", "T3"))
+    assert report.culprit.source == Source(FILE, 10, "blocks.1.hidden")
+    assert f"{words}, in the module 'blocks.0.hidden'." in text(report)
+    (source,) = json.loads(report.to_json())["findings"][0]["needed_sources"]
+    assert source == {"file": file, "line": 12, "module": "blocks.0.hidden"}
+    folder = report.reproducer.save(tmp_path / "r")
+    assert not [x.name for x in folder.iterdir() if b"secret" in x.read_bytes()]
+
+
 def test_a_neutral_reproducer_holds_none_of_it(model, tmp_path):
-    report = tb.bisect(model, target=AtEach(is_op("Softplus")), neutral=True, workaround=False)
+    target = AtEach(lambda node, model, _: node.op_type == "Softplus" and len(model.graph.node) > 1)
+    report = tb.bisect(model, target=target, neutral=True, workaround=False)
+    assert report.findings[0].needs
     content = b"".join(x.read_bytes() for x in report.reproducer.save(tmp_path / "r").iterdir())
     assert b"net.py" not in content and b"blocks.0" not in content
     assert report.culprit.source.line == 11

@@ -8,7 +8,7 @@ from typing import Any
 from onnx import NodeProto
 
 from trt_bisect.graph.sources import source_of
-from trt_bisect.report import reasons, words
+from trt_bisect.report import reasons, sources, words
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.tensors import Profile
 
@@ -36,6 +36,7 @@ def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
         "message": failure.message if failure else reasons.why(measured.evidence, target),
         "differences": _differences(measured),
         "needs": list(map(node_as_data, found.others)),
+        "needed_sources": list(map(asdict, sources.distinct(found.others))),
         "kernels": list(map(asdict, found.kernels)),
         "begins_at": evidence.onset and asdict(evidence.onset),
         "needs_dynamic_shape": evidence.needs_dynamic_shape,

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from onnx import NodeProto
+
 from trt_bisect.graph import Graph, walk
 from trt_bisect.graph.sources import Source, source_of
 
@@ -13,8 +15,11 @@ def _short(file: str) -> str:
     return file.removeprefix(str(Path.cwd() / "_")[:-1])
 
 
-def in_words(source: Source) -> str:
+def in_words(source: Source, after: Source | None = None) -> str:
+    """The file is left out if it is that of the source that this comes `after`."""
     place = f"{_short(source.file)}:{source.line}" if source.file else ""
+    if place and after and after.file == source.file:
+        place = f"line {source.line}"
     module = {None: "", "": "the model's own forward"}.get(source.module)
     module = f"the module '{source.module}'" if module is None else module
     return ", in ".join(filter(None, (place, module)))
@@ -22,8 +27,11 @@ def in_words(source: Source) -> str:
 
 def of_nodes(graph: Graph, names: Iterable[str]) -> list[Source]:
     wanted = set(names)
-    found = (source_of(node) for node in walk.every_node(graph.model) if node.name in wanted)
-    return list(dict.fromkeys(filter(None, found))) if wanted else []
+    return distinct(x for x in walk.every_node(graph.model) if x.name in wanted) if wanted else []
+
+
+def distinct(nodes: Iterable[NodeProto]) -> list[Source]:
+    return list(dict.fromkeys(filter(None, map(source_of, nodes))))
 
 
 def briefly(sources: Iterable[Source]) -> list[str]:

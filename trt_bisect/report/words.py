@@ -63,9 +63,9 @@ def _brief(value: object) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value)[:_LONGEST_VALUE]
 
 
-def listed(items: Sequence[str], most: int = _MOST_LISTED) -> str:
+def listed(items: Sequence[str], most: int = _MOST_LISTED, between: str = ", ") -> str:
     extra = len(items) - most
-    return ", ".join(items[:most]) + (f" and {extra} more" if extra > 0 else "")
+    return between.join(items[:most]) + (f" and {extra} more" if extra > 0 else "")
 
 
 def shapes(sample: Tensors) -> str:
@@ -113,8 +113,8 @@ def details(
     measured = found.trial if of_reproducer else result.as_the_user_has_it(found)
     trial = measured if measured is result.whole else found.trial
     reason = reasons.why((found if of_reproducer else found.measured or found).evidence, target)
-    if found.culprit is not None and (source := source_of(found.culprit)):
-        yield "Source", f"It comes from {sources.in_words(source)}."
+    if places := " ".join(_sources(found)):
+        yield "Source", places
     if doubt := found.blame.doubt:
         text = reasons.DOUBTS[doubt].format(target=target)
         if doubt is Doubt.STOPPED and found.verdict == "wrong":
@@ -264,10 +264,24 @@ def _quoted(name: str) -> str:
     return f"'{name}'"
 
 
+def _needed(found: Diagnosis) -> list[NodeProto]:
+    return [x for x in found.others if found.is_minimal or x.name in found.evidence.needed]
+
+
+def _sources(found: Diagnosis) -> Iterator[str]:
+    """A faulty fusion spans several lines, and the culprit's is only the last."""
+    if found.culprit is None:
+        return
+    if own := source_of(found.culprit):
+        yield f"It comes from {sources.in_words(own)}."
+    others = [x for x in sources.distinct(_needed(found)) if x != own]
+    if places := list(map(sources.in_words, others, [own, *others])):
+        yield f"The other nodes that the fault needs come from {listed(places, between='; ')}."
+
+
 def _trigger(found: Diagnosis) -> Iterator[str]:
     """What the fault takes, besides its culprit."""
-    evidence = found.evidence
-    needed = [x for x in found.others if found.is_minimal or x.name in evidence.needed]
+    evidence, needed = found.evidence, _needed(found)
     untested = [node for node in found.others if node not in needed]
     if found.culprit is None and found.others:
         how = "The part has" if found.blame.doubt is Doubt.PROBE else "It was narrowed down to"

@@ -4,6 +4,7 @@ import pytest
 from onnx import helper
 
 import trt_bisect as tb
+from tests import targets
 from tests.models import chain, locate, text
 from tests.targets import AtEach, Planted, fused, is_op
 from trt_bisect.graph.sources import Source, source_of
@@ -108,3 +109,13 @@ def test_the_tree_of_a_large_model_is_small_and_opens_at_the_fault():
     part = root.children["blocks"].children["750"].children["part1"]
     assert part.is_open and "n15001" in [x.node for x in part.layers] and rows(root) < 500
     assert (root.count, root.error) == (20_000, pytest.approx(1))
+
+
+def test_the_page_gives_a_path_from_the_working_folder_as_the_text_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = chain(1)
+    stack = f'File "{tmp_path / "net.py"}", line 7, in forward\n    y = f(x)\n'
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=stack)
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'a', 'b']")
+    page = locate(model, target=targets.healthy)._repr_html_()
+    assert "<td>net.py:7</td>" in page and "1 tensor, in running order" in page

@@ -11,13 +11,13 @@ from trt_bisect.graph import Graph, walk
 from trt_bisect.graph.sources import Source, source_of
 
 
-def _short(file: str) -> str:
+def short_path(file: str) -> str:
     return file.removeprefix(str(Path.cwd() / "_")[:-1])
 
 
 def in_words(source: Source, after: Source | None = None) -> str:
     """The file is left out if it is that of the source that this comes `after`."""
-    place = f"{_short(source.file)}:{source.line}" if source.file else ""
+    place = f"{short_path(source.file)}:{source.line}" if source.file else ""
     if place and after and after.file == source.file:
         place = f"line {source.line}"
     module = {None: "", "": "the model's own forward"}.get(source.module)
@@ -36,7 +36,7 @@ def distinct(nodes: Iterable[NodeProto]) -> list[Source]:
 
 def briefly(sources: Iterable[Source]) -> list[str]:
     """A line that many blocks share is given once."""
-    lines = (f"{_short(x.file)}:{x.line}" if x.file else in_words(x) for x in sources)
+    lines = (f"{short_path(x.file)}:{x.line}" if x.file else in_words(x) for x in sources)
     return list(dict.fromkeys(lines))
 
 
@@ -48,7 +48,7 @@ def files_in(data: Any) -> Iterator[str]:
     """Those that a report's JSON names."""
     if isinstance(data, dict):
         if isinstance(data.get("file"), str) and "line" in data:
-            yield from (data["file"], _short(data["file"]))
+            yield from (data["file"], short_path(data["file"]))
         data = list(data.values())
     for each in data if isinstance(data, list) else ():
         yield from files_in(each)

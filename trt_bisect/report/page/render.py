@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_bisect.report.files import new_file
+from trt_bisect.report.sources import short_path
 from trt_bisect.report.words import printable
 from trt_bisect.tensors import format_shape
 
@@ -41,6 +42,7 @@ def _environment() -> Any:
     environment.filters |= {
         "clipped": clipped,
         "shape": format_shape,
+        "short_path": short_path,
         "figure": lambda value: "" if value is None else f"{value:.2g}",
     }
     return environment

@@ -44,6 +44,7 @@ def test_a_decoder_gets_a_verdict_and_a_full_sweep_from_three_names(total):
     swept = tb.sweep(decoder(total), NAMED, target=Compiled(healthy))
     assert {point.verdict for point in swept.points} == {"match"} and len(swept.points) > 40
     assert any(point.shapes["past_0"][1] == 0 for point in swept.points)
+    assert "ids, position_ids past_0 attention_mask Verdict" in text(swept)
 
 
 def test_a_name_goes_before_a_wildcard():

@@ -16,7 +16,7 @@ from trt_bisect.backends.trt_settings import as_command
 from trt_bisect.cli import main
 from trt_bisect.graph import external
 from trt_bisect.judge.memory import MemoryLimit
-from trt_bisect.trials.link import link
+from trt_bisect.trials.link import link, worker
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
@@ -82,6 +82,13 @@ def test_a_budget_ends_a_build_there(rtx, tmp_path):
     target = upset(tmp_path, "time.sleep(600)", ["env", f"TMPDIR={tmp_path}", sys.executable])
     report = tb.bisect(chain(2), target=target, max_seconds=3)
     assert (report.verdict, left_running(tmp_path)) == ("inconclusive", [])
+
+
+def test_a_hang_in_freeing_an_engine_is_no_finding(rtx, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "_SECONDS_TO_FREE", 0.3)
+    target = upset(tmp_path, "Build.__del__ = lambda _: time.sleep(600)")
+    with Runner(target) as runner:
+        assert not any(runner.run(chain(n), [{"x": normal(2, 8)}]).failure for n in (1, 2))
 
 
 def heavy(blocks=4, width=256):

@@ -21,6 +21,7 @@ from trt_bisect.trials.process import Abandoned, WorkerDied
 logger = logging.getLogger(__name__)
 
 _TRIES = 3
+_SECONDS_TO_FREE = 60.0
 
 
 class LinkedWorker:
@@ -98,8 +99,7 @@ class LinkedWorker:
         settings = replace(self._backend, **job.options)
         try:
             run_job(lambda enter: self._client.build(settings, job, enter), job, note)
-            proxy.seconds_left = None
-            proxy.end()  # A small board needs the engine's memory back.
+            self._free_the_engine(proxy)
         except RuntimeFailure as error:
             replies.add("failed", (str(error), error.node, error.refusals))
         except TimeoutError:
@@ -114,3 +114,11 @@ class LinkedWorker:
         except Exception as error:  # As in a worker of this Python.
             replies.add("failed", (f"{type(error).__name__}: {error}", None))
         return replies.outcome(proxy.new_log())
+
+    def _free_the_engine(self, proxy: Proxy) -> None:
+        """A small board needs the memory back. If that hangs, the results still hold."""
+        proxy.seconds_left = _SECONDS_TO_FREE
+        try:
+            proxy.end()
+        except TimeoutError:
+            self.stop()

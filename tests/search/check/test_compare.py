@@ -276,3 +276,15 @@ def test_overflow_in_the_users_engine():
     model = parse("(float[2] x) => (float[2] y) { square = Mul(x, x) y = Sqrt(square) }")
     report = tb.compare(model, np.float32([3, 400]), outputs=np.float32([3, np.inf]))
     assert (report.verdict, report.culprit.name) == ("overflow", "SQUARE")
+
+
+def test_nan_is_not_put_on_a_mistake_that_gives_nan_too():
+    model = parse(
+        "(float16[4, 256] x) => (float16[4, 10] y) { scores = MatMul(x, w) y = Softmax(scores) }",
+        w=np.float16(normal(256, 10) / 20),
+    )
+    outputs = {"y": np.full((4, 10), np.nan, np.float16)}
+    x = np.float16(normal(4, 256))
+    x[:, ::16] = 1.0302734375  # As FP64, two of its bytes are an FP16 inf.
+    report = tb.compare(model, x, outputs=outputs, precision="fp16")
+    assert (report.verdict, report.hints) == ("wrong", [])

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import distance, norm, relative
@@ -86,7 +88,8 @@ class Hints:
                 self._near[count] += [
                     candidate
                     for candidate, outputs in zip(batch, results, strict=True)
-                    if outputs and self._read(outputs, None, is_misfed=count > 0) is not None
+                    if outputs and not _only_spoils(self._expected, outputs)
+                    if self._read(outputs, None, is_misfed=count > 0) is not None
                 ]
         return self._near[count]
 
@@ -150,6 +153,13 @@ def _best_first(found: Sequence[_Explanation]) -> list[str]:
     close = (each for each in others if each.error <= _AS_CLOSE * best.error + _FP32_NOISE)
     rivals = dict.fromkeys(each.hints for each in close if each.hints != best.hints)
     return [*best.hints, *(f"Or else: {' '.join(hints)}" for hints in rivals)]
+
+
+def _only_spoils(expected: Tensors, misfed: Tensors) -> bool:
+    """Whether all the floats that a mistake changes become NaN or inf, as many faults make them."""
+    floats = (n for n, x in expected.items() if is_float(x.dtype) and x.shape == misfed[n].shape)
+    changed = [misfed[n][distance(expected[n], misfed[n]) > 0] for n in floats]
+    return any(x.size for x in changed) and not any(np.isfinite(x).any() for x in changed)
 
 
 def _roughly(expected: Array, actual: Array) -> bool:

@@ -65,14 +65,15 @@ def _by_convention(
     known: dict[str, types.TensorType],
     past: int,
 ) -> Array | None:
-    """Nothing in a graph tells positions from tokens, or a mask of floats from data."""
+    """Nothing in a graph tells positions from tokens, or a mask of numbers from data."""
     if blank.ndim not in (1, 2):
         return None
+    tables = [node for node, slot in uses if slot == 1 and walk.op(node) in _BY_AXIS]
     if "position" in name.lower() and blank.dtype.kind == "i" and blank.itemsize > 1:
-        tables = [node for node, slot in uses if slot == 1 and walk.op(node) in _BY_AXIS]
         rows = min((_limits(x, blank.shape, known)[0] for x in tables), default=2**31)
         return np.broadcast_to((past + np.arange(blank.shape[-1])) % rows, blank.shape)
-    return np.ones(blank.shape) if "mask" in name.lower() and is_float(blank.dtype) else None
+    is_number = is_float(blank.dtype) or (blank.dtype.kind == "i" and not tables)
+    return np.ones(blank.shape) if "mask" in name.lower() and is_number else None
 
 
 def _uses(

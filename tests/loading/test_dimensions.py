@@ -10,6 +10,7 @@ from trt_bisect.cli import main
 from trt_bisect.graph.dimensions import _value
 from trt_bisect.judge import ErrorBound
 from trt_bisect.loading.case import load_case
+from trt_bisect.report.words import shapes_of_each
 from trt_bisect.search.check import sweep
 from trt_bisect.trials.runner import Runner
 
@@ -131,4 +132,14 @@ def test_a_wildcard_sets_the_dimensions_that_other_inputs_share():
     case = load_case(decoder(), None, {"past_*": ((1, 0, 4), (2, 5, 4), (4, 16, 4))})
     assert case.profiles[0]["ids"] == ((1, 1), (2, 1), (4, 1))
     assert case.samples[0]["attention_mask"].shape == (2, 6)
-    assert "The profile leaves out the dimensions ['seq'], so they are 1." in case.notes
+    assert "leaves out the dimensions ['seq'], so they are 1. If one follows" in str(case.notes)
+
+
+def test_an_integer_mask_is_all_ones_though_only_arithmetic_reads_it():
+    model = parse("(int64[2, 8] mask) => (int64[2, 8] y) { y = Sub(one, mask) }", one=np.array(1))
+    assert (load_case(model).samples[0]["mask"] == 1).all()
+
+
+def test_of_inputs_with_one_shape_the_shapes_tried_give_one():
+    samples = [dict.fromkeys("ab", normal(n, 2)) | {"c": normal(3)} for n in (1, 4, 4)]
+    assert shapes_of_each(samples) == "(a 1x2), (a 4x2)"

@@ -35,7 +35,8 @@ class Checkup:
 
     def __str__(self) -> str:
         rows = [[f"{label}:", text or "none"] for label, text in self.found.items()]
-        rows.append(["packages:", ", ".join(f"{n} {v}" for n, v in self.packages.items())])
+        label = "packages here:" if "other_python" in self.found else "packages:"
+        rows.append([label, ", ".join(f"{n} {v}" for n, v in self.packages.items())])
         findings = [f"Problem: {each}" for each in self.problems] or ["No problem was found."]
         return "\n".join([text_table(rows), "", *findings])
 

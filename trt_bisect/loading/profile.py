@@ -145,7 +145,9 @@ def _by_names(
         unnamed = enumerate(zip(names_of(value), dims, strict=True))
         free += (f"{name}[{axis}]" for axis, (dim, size) in unnamed if size is None and not dim)
     if free:
-        how = "as in the inputs" if samples else "1"
+        how = "as in the inputs"
+        if not samples:
+            how = "1. If one follows from others, name it so in the model, as in 'past + seq'"
         notes.append(f"The profile leaves out the dimensions {free}, so they are {how}.")
     return result
 

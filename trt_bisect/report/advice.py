@@ -84,7 +84,7 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
             "To check each node too, bisect the model."
         )
     if has_other_shapes:
-        return "Other shapes of the profile may be wrong, so run `sweep` too."
+        return "Other shapes may be wrong, so give samples of them, or `sweep` the ONNX model."
     return "If your application still goes wrong, give its own outputs to `compare`."
 
 

@@ -16,7 +16,7 @@ from trt_bisect.report.page import render
 from trt_bisect.report.page.shape_map import shape_map
 from trt_bisect.report.points import Point
 from trt_bisect.search.result import Result
-from trt_bisect.tensors import Shape, format_shape
+from trt_bisect.tensors import format_shape
 
 FORMAT_VERSION = 1
 _LONGEST_MESSAGE = 300
@@ -96,12 +96,7 @@ class Sweep:
         return layout.Section(self.verdict, headline, step, paragraphs)
 
     def _rows(self) -> list[list[str]]:
-        """Inputs that always have one shape, as those of a decoder's cache do, share a column."""
-        alike: dict[tuple[Shape, ...], list[str]] = {}
-        for name in self.points[0].shapes:
-            alike.setdefault(tuple(x.shapes[name] for x in self.points), []).append(name)
-        varied = [names for shapes, names in alike.items() if len(set(shapes)) > 1]
-        columns = varied or list(alike.values())
+        columns = words.varied_inputs([point.shapes for point in self.points])
         heads = [words.listed(names, 1 if len(names) > 2 else 2) for names in columns]
         rows = [[*heads, "Verdict", "Relative error", "Target ms", "Reference ms"]]
         for point in sorted(self.points, key=lambda each: list(each.shapes.values())):

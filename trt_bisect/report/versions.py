@@ -89,7 +89,12 @@ class Versions:
         count = f"{answers.count(True)} of {words.count(len(answers), 'target')}"
         headline = f"The fault is on {count}." if self._fault else "No target showed a fault."
         if set(answers) == {None}:
-            headline = "Nothing could be told of any target."
+            is_built = all(each.verdict == "unchecked" for each in self.results)
+            headline = (
+                "Each target builds the model, but its values were not all checked."
+                if is_built
+                else "Nothing could be told of any target."
+            )
         for index, change in ((self.first_bad, "first appears"), (self.first_good, "is gone")):
             if index is not None:
                 headline += f" It {change} in {self.results[index].target}."

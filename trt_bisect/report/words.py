@@ -1,7 +1,7 @@
 """Put a search's facts in plain words."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import NodeProto, TensorProto, helper
 
@@ -15,7 +15,7 @@ from trt_bisect.portable.engine import NOTICE
 from trt_bisect.report import reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
-from trt_bisect.tensors import Tensors, format_shape
+from trt_bisect.tensors import Shape, Tensors, format_shape
 from trt_bisect.trials.outcome import Failure
 
 _MOST_LISTED, _MOST_KERNELS = 8, 3
@@ -72,8 +72,20 @@ def shapes(sample: Tensors) -> str:
     return listed([f"{name} {format_shape(array.shape)}" for name, array in sample.items()])
 
 
+def varied_inputs(samples: Sequence[Mapping[str, Shape]]) -> list[list[str]]:
+    """Those whose shapes vary, or else all. Inputs that always have one shape form a group."""
+    alike: dict[tuple[Shape, ...], list[str]] = {}
+    for name in samples[0] if samples else ():
+        alike.setdefault(tuple(each[name] for each in samples), []).append(name)
+    return [names for sizes, names in alike.items() if len(set(sizes)) > 1] or list(alike.values())
+
+
 def shapes_of_each(samples: Sequence[Tensors]) -> str:
-    return listed(list(dict.fromkeys(f"({shapes(sample)})" for sample in samples)))
+    """A decoder has dozens of inputs, so each group is given by its first."""
+    sizes = [{name: array.shape for name, array in each.items()} for each in samples]
+    shown = [names[0] for names in varied_inputs(sizes)]
+    texts = (listed([f"{name} {format_shape(each[name])}" for name in shown]) for each in sizes)
+    return listed([f"({text})" for text in dict.fromkeys(texts)])
 
 
 def notices(log: str) -> list[str]:

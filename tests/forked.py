@@ -8,11 +8,13 @@ import multiprocessing
 import os
 import sys
 from multiprocessing.reduction import DupFd
+from multiprocessing.util import get_temp_dir
 
 from trt_bisect.trials.worker import serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "tests.forked", "tests.warm_up"])
+get_temp_dir()  # Now, or the server's socket may go in the temporary folder of one test.
 
 
 class Forked:

@@ -1,5 +1,6 @@
 """The functions that users call."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ from trt_bisect.wiring import (
     Plan,
     as_backend,
     fit_to_model,
+    lightened,
     needing_a_sound_machine,
     on_reference,
     reference_backend,
@@ -287,6 +289,7 @@ def sweep(
     backend = fit_to_model(backend, lambda: case, plan)
     with (
         needing_a_sound_machine(),
+        contextlib.ExitStack() as files,
         live_progress(progress) as live,
         Runner(backend, timeout, plan.budget, progress=live) as tested,
         references(reference_backend(reference), live, plan) as (trusted, evaluator),
@@ -295,6 +298,7 @@ def sweep(
         trusted.runner.start()
         capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
         backend._check_model(case.graph.model, lambda: capabilities)
+        case = lightened(case, files)
         swept = sweep_shapes(case, tested, trusted, evaluator, plan.budget.deadline)
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
     results = [each.result for each in swept]
@@ -336,12 +340,16 @@ def compare(
     given = load_outputs(case.graph, outputs, len(case.samples))
     with (
         needing_a_sound_machine(),
+        contextlib.ExitStack() as files,
         live_progress(progress) as live,
         references(reference_backend(reference), live) as (trusted, evaluator),
     ):
+        trusted.runner.start()
+        case = lightened(case, files)
         result = check_outputs(case, trusted, evaluator, given, tolerance, precision)
-    case.notes.extend(on_reference(trusted, evaluator))
-    return Report(result, case, Sides(Capabilities("the outputs given"), trusted.runner.as_started))
+        case.notes.extend(on_reference(trusted, evaluator))
+        sides = Sides(Capabilities("the outputs given"), trusted.runner.as_started)
+        return Report(result, case, sides)
 
 
 def assert_match(result: Report | Sweep) -> None:

@@ -19,7 +19,6 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
 from trt_bisect.loading.case import Case, load_case
 from trt_bisect.loading.places import Span
-from trt_bisect.loading.spill import spilled
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.report import Report
 from trt_bisect.report.story import Sides
@@ -34,6 +33,7 @@ from trt_bisect.wiring import (
     Plan,
     export_for,
     fit_to_model,
+    lightened,
     needing_a_sound_machine,
     references,
     settled,
@@ -59,8 +59,7 @@ class _Bench:
         self.reference, self.evaluator = self.stack.enter_context(sides)
         self.reference.runner.start()
         self.backend._check_model(case.graph.model, lambda: self.target.capabilities)
-        light = self.stack.enter_context(spilled(case.graph.model))
-        self.case = replace(case, graph=Graph(light))
+        self.case = lightened(case, self.stack)
 
     def use(self, case: Case) -> Cutter:
         """The reference runs again only if the inputs or the profile have changed."""

@@ -106,8 +106,7 @@ def run_search(
             plan.memory.allow_for(tested.capabilities.memory_bytes)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         if crew.executor is None:  # Another machine could not read the file.
-            light = files.enter_context(spilled(case.graph.model))
-            case = case if light is case.graph.model else replace(case, graph=Graph(light))
+            case = lightened(case, files)
         result = _check_export(exported, case, judge) if exported else None
         result = result or search(
             Session(case, tested, judge, evaluator, plan.tolerance, plan.steps)
@@ -119,6 +118,12 @@ def run_search(
         return Report(
             result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)
         )
+
+
+def lightened(case: Case, files: contextlib.ExitStack) -> Case:
+    """With its weights in a file, or each noise draw would copy them to a worker."""
+    light = files.enter_context(spilled(case.graph.model))
+    return case if light is case.graph.model else replace(case, graph=Graph(light))
 
 
 def settled(

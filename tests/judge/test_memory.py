@@ -16,6 +16,7 @@ from tests.models import locate, normal, parse
 from tests.targets import Planted
 from trt_bisect.graph import edit, external
 from trt_bisect.judge.memory import MemoryLimit, on_disk
+from trt_bisect.judge.reference import Reference
 from trt_bisect.loading.spill import spilled
 from trt_bisect.tensors import BFLOAT16, identical
 
@@ -56,6 +57,22 @@ def test_nothing_that_the_user_gets_needs_the_file(temporary, tmp_path):
     assert report.workaround.model.graph.initializer == model.graph.initializer
     onnx.checker.check_model(report.reproducer.save(tmp_path / "saved") / "model.onnx")
     assert model.SerializeToString() == before
+
+
+def test_sweep_and_compare_send_no_weights_to_the_reference(temporary, monkeypatch):
+    sizes, submit = [], Reference.submit
+
+    def measuring(self, model, samples):
+        sizes.append(model.ByteSize())
+        return submit(self, model, samples)
+
+    monkeypatch.setattr(Reference, "submit", measuring)
+    model, inputs = heavy(), {"x": normal(2, 2048)}
+    assert tb.sweep(model, target=InsistsOnWeights(Planted("B"))).verdict == "wrong"
+    report = tb.compare(model, inputs, outputs=targets.tf32(heavy(), inputs, None))
+    assert (report.verdict, list(temporary.iterdir())) == ("match", [])
+    assert report.values("y")[0].shape == (2, 2048) and "match" in report._repr_html_()
+    assert sizes and max(sizes) < model.ByteSize() / 4
 
 
 def test_narrow_weights_in_the_file_are_widened():

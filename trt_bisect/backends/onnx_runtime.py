@@ -97,7 +97,8 @@ class OnnxRuntime(Backend):
 
     def _build(self, job: Job, enter: EnterPhase) -> Run:
         enter("build")
-        if job.is_spilled and self.optimize:  # It must pack the weights as it does for the user.
+        # It must pack the weights as it does for the user.
+        if job.is_spilled and (self.optimize or job.timed):
             job = replace(job, model=job.as_given(), folder=None)
         try:
             with working_in(job.folder):  # Older releases look for weights only there.

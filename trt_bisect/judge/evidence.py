@@ -54,6 +54,11 @@ class Repeats:
     def is_flaky(self) -> bool:
         return self.failed < self.total
 
+    @property
+    def was_only_once(self) -> bool:
+        """Then a build that passes says nothing."""
+        return self.failed == 1 < self.total
+
 
 @dataclass(frozen=True)
 class Removal:

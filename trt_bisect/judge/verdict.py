@@ -95,7 +95,7 @@ def blame(evidence: Evidence) -> Blame:
 def too_weak(evidence: Evidence) -> Doubt | None:
     """Why the test case cannot single out a node, whatever the controls would show."""
     failure, repeats = evidence.failure, evidence.repeats
-    if repeats and repeats.failed == 1 < repeats.total:
+    if repeats and repeats.was_only_once:
         return Doubt.ONLY_ONCE
     if not failure or (evidence.removal and evidence.removal.outcome == "named"):
         return None

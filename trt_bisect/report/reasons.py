@@ -17,7 +17,10 @@ DOUBTS = {
     "several samples in a row.",
     Doubt.NO_WRITER: "The wrong output is an input or a weight, so no node writes it.",
     Doubt.INSEPARABLE: "The nodes below could not be tested separately, so any may be at fault.",
-    Doubt.ONLY_ONCE: "It failed once and never again, which is too seldom to trace to a node.",
+    Doubt.ONLY_ONCE: (
+        "It failed once and never again, which is too seldom to trace to a node, or to prove "
+        "a workaround."
+    ),
     Doubt.SLOW_BUILD: "No small subgraph is slow, so the time-out may just be too short.",
     Doubt.OUT_OF_MEMORY: "These nodes run out of memory together, and no node does so alone.",
     Doubt.TOO_MANY_NODES: "The failure needs too many nodes to test them one by one.",

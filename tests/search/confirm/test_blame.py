@@ -200,6 +200,15 @@ def test_a_failure_that_never_comes_back_blames_no_node(tmp_path):
     assert (report.verdict, report.culprit) == ("fails", None)
 
 
+def test_wrong_values_that_never_come_back_get_no_workaround(tmp_path):
+    count, profile = counter(tmp_path / "calls"), {"n": (1, 2, 3)}
+    target = Planted("T1", lambda *_: count() == 1)
+    report = tb.bisect(chain(3, "n, 8"), normal(2, 8), profile=profile, target=target, workers=1)
+    assert (report.verdict, report.culprit) == ("wrong", None)
+    assert (report.workaround, report.fallback) == (None, None)
+    assert "Search again" in text(report) and "needs a dynamic shape" not in text(report)
+
+
 def test_builds_are_counted(tmp_path):
     count = counter(tmp_path / "calls")
     report = tb.bisect(chain(), target=lambda *args: count() and Planted("T2")(*args))

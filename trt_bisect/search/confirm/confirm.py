@@ -44,7 +44,7 @@ def confirm(reducer: Reducer) -> Fault:
         repeats=repeats,
         removal=removal,
         marking=Marking() if failure else experiments.mark_inside(reducer),
-        needs_dynamic_shape=experiments.vary_shapes(reducer),
+        needs_dynamic_shape=not repeats.was_only_once and experiments.vary_shapes(reducer),
         size=len(reducer.cutter.main_nodes(reducer.nodes)),
     )
     found = replace(reducer.best, evidence=evidence)

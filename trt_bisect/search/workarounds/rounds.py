@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from trt_bisect.judge import Doubt
 from trt_bisect.rewrites import INLINING
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
@@ -55,6 +56,9 @@ def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
 
 
 def _can_be_avoided(faults: Faults) -> bool:
+    """If a fault cannot be made to show again, any change at all would seem to mend it."""
+    if any(each.blame.doubt is Doubt.ONLY_ONCE for each in faults):
+        return False
     return bool(faults) and all(
         each.verdict in ("wrong", "fails", "overflow") or (cause and cause.is_folded_nan)
         for each in faults

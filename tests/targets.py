@@ -217,6 +217,17 @@ def strict_fp16(model, inputs, profile):
         return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
 
 
+def summed_in_fp16(left, right, at_once):
+    total = np.float16(0)
+    with np.errstate(all="ignore"):
+        for start in range(0, left.shape[-1], at_once):
+            part = slice(start, start + at_once)
+            total = (total + left[..., part].astype("f") @ right[part].astype("f")).astype(
+                np.float16
+            )
+    return total
+
+
 def feeds(model, first, second):
     """Whether the second node depends on the first, by any path."""
     source, sink = find(model, first), find(model, second)

@@ -1,6 +1,7 @@
 """Types and small helpers for arrays, shared by every layer."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeAlias
 
 import ml_dtypes
@@ -19,6 +20,7 @@ FP16_MAX = 65504.0
 # More samples than this are a validation set: kept on disk, and not each judged in full.
 FEW_SAMPLES = 32
 _EVERY_FP16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_WORTH_A_THREAD, _THREADS = 2**21, 4
 
 
 def is_float(dtype: DType) -> bool:
@@ -40,8 +42,14 @@ def cast(array: Array, dtype: Any) -> Array:
 def _fp16_by_table(array: Array) -> Array:
     """NumPy converts FP16 in software, and subnormals, as after a Softmax, ten times slower."""
     bits, result = array.reshape(-1).view(np.uint16), np.empty(array.size, np.float32)
-    for start in range(0, array.size, step := _EVERY_FP16.size):
-        _EVERY_FP16.take(bits[start : start + step], out=result[start : start + step], mode="wrap")
+
+    def convert(first: int) -> None:
+        for at in range(first, min(first + _WORTH_A_THREAD, bits.size), step := _EVERY_FP16.size):
+            _EVERY_FP16.take(bits[at : at + step], out=result[at : at + step], mode="wrap")
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        starts = range(0, bits.size, _WORTH_A_THREAD)
+        list((threads.map if len(starts) > 1 else map)(convert, starts))
     return result.reshape(array.shape)
 
 

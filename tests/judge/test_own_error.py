@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.models import normal, parse
+from tests.targets import summed_in_fp16
 from trt_bisect import OnnxRuntime
 from trt_bisect.judge import ErrorBound, OwnErrors, Reference
 from trt_bisect.judge.error_bound.draws import Draws
@@ -92,3 +93,36 @@ def test_subnormal_results_that_are_rounded_twice_take_no_draw(reference, monkey
     monkeypatch.delattr(Draws, "_submit")
     own = OwnErrors(reference, model, {"x": x}, "tf32", forgive_overflow=False)
     assert not own.measure({"y": y})["y"].is_wrong
+
+
+def cancelling_product(op):
+    """Its model, inputs and result, with the running sum in FP16."""
+    x = (0.3 * normal(32, 1536) + 2).astype(np.float16)
+    w = 0.02 * (np.linspace(-1, 1, 1536)[:, None] * normal(16, seed=1) + 0.3 * normal(1536, 16))
+    y = summed_in_fp16(x, w := w.astype(np.float16), 16)
+    if op == "Conv":
+        x, w, y = x.reshape(32, 384, 4), w.T.reshape(16, 384, 4), y[..., None]
+    shapes = [f"float16{list(each.shape)}" for each in (x, y)]
+    return parse(f"({shapes[0]} x) => ({shapes[1]} y) {{ y = {op}(x, w) }}", w=w), {"x": x}, y
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Gemm", "Conv"])
+def test_a_sum_in_fp16_takes_no_draw(reference, op, monkeypatch):
+    model, inputs, y = cancelling_product(op)
+    monkeypatch.delattr(Draws, "_submit")
+    own = OwnErrors(reference, model, inputs, "tf32", forgive_overflow=False)
+    assert not own.measure({"y": y})["y"].is_wrong
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+def test_with_a_sum_in_fp16_it_still_fails_what_the_draws_fail(reference, op):
+    model, inputs, y = cancelling_product(op)
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    own = OwnErrors(reference, model, inputs, "tf32", forgive_overflow=False)
+    one = (np.arange(y.size) == 77).reshape(y.shape)
+    spoilt = [y + one * shift for shift in (0.05, 0.1, 0.2, 0.4, 0.8)]
+    spoilt += [y * np.float32(scale) for scale in (1.01, 1.03, 1.1)]
+    actual = [{"y": each.astype(np.float16)} for each in spoilt]
+    wrong = [each for each in actual if not bound.agrees(each)]
+    assert len(wrong) > 2
+    assert all(own.measure(each)["y"].is_wrong for each in wrong)

@@ -6,6 +6,7 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import normal, parse, text
+from tests.targets import summed_in_fp16
 from trt_bisect.backends import trt_settings
 from trt_bisect.judge.error_bound.noise import NoisyModel
 
@@ -14,15 +15,6 @@ HALF = np.float16
 
 def half(*shape, seed=0, scale=1.0, shift=0.0):
     return (normal(*shape, seed=seed) * scale + shift).astype(HALF)
-
-
-def summed_in_fp16(left, right, at_once):
-    total = HALF(0)
-    with np.errstate(all="ignore"):
-        for start in range(0, left.shape[-1], at_once):
-            part = slice(start, start + at_once)
-            total = (total + left[..., part].astype("f") @ right[part].astype("f")).astype(HALF)
-    return total
 
 
 def compared(model, inputs, y, precision="fp16"):

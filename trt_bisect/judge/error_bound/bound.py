@@ -12,7 +12,7 @@ from onnx import ModelProto
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
-from trt_bisect.judge.error_bound import noise, rounding
+from trt_bisect.judge.error_bound import noise, partial_sums, rounding
 from trt_bisect.judge.error_bound.draws import FIRST, STRENGTH, Draws
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference
@@ -29,9 +29,8 @@ _ROUNDS = ((FIRST, 20.0), (8, 4.0), (32, 1.0))
 _BATCH, _LIGHT_BYTES = 8, 2**22
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
-# Sums in FP16 excuse a tensor only if its whole error is at most this many times their typical
-# one. Each round is (places, times): a rough figure is enough to rule out a large error.
-_TIMES_TYPICAL_SUMS = ((2, 6.0), (8, 1.5))
+# For sums in FP16, each round is (places, times): a rough figure can rule out a large error.
+_TIMES_TYPICAL_SUMS = ((2, 6.0), (partial_sums.PLACES, partial_sums.TIMES_TYPICAL))
 _PROPORTIONAL = 0.1
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 

@@ -9,13 +9,15 @@ import numpy as np
 
 from trt_bisect.judge.difference import Difference, norm
 from trt_bisect.judge.error_bound.bound import MARGIN, modest, sample_of
-from trt_bisect.judge.error_bound.draws import STRENGTH
+from trt_bisect.judge.error_bound.draws import STRENGTH, STRENGTH_OF_SUMS
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.tensors import Array, cast
 
 # The furthest of all draws comes at least this near to the noise's amplitude.
 _REACHED = 0.9 * STRENGTH
+# Less for a partial sum, since other noise may work against it in the few draws near its largest.
+_REACHED_BY_SUMS = 0.75 * STRENGTH_OF_SUMS
 # Elements at a time, so that each step finds the last one's result in the processor's cache.
 _BLOCK = 2**16
 _NO_SLACK = Slack(0.0)
@@ -29,15 +31,15 @@ class CheapBound:
     operands: Slack = _NO_SLACK
 
     def passing(
-        self, name: str, expected: Array, actual: Array, sensitivity: Array | None = None
+        self, name: str, expected: Array, actual: Array, *moves: Array
     ) -> Difference | None:
-        """None if it cannot tell. `expected` is FP32, and all have one shape."""
-        flat = [x.reshape(-1) for x in (expected, actual, sensitivity) if x is not None]
+        """None if it cannot tell. `expected` is FP32, all have one shape, and see `_reach`."""
+        flat = [x.reshape(-1) for x in (actual, expected, *moves)]
         used = largest = squares = total = 0.0
         unequal, least = 0, None
         with np.errstate(all="ignore"):
             for start in range(0, expected.size, _BLOCK):
-                right, given, *more = (x[start : start + _BLOCK] for x in flat)
+                given, right, *more = (x[start : start + _BLOCK] for x in flat)
                 given = cast(given, np.float32)
                 error = np.abs(right - given)
                 if np.isnan(worst := error.max()):
@@ -47,7 +49,7 @@ class CheapBound:
                 if not worst:
                     continue
                 if least is None:
-                    least = modest(self._reach(*map(sample_of, flat[::2])))
+                    least = modest(self._reach(*map(sample_of, flat[1:])))
                 allowance = MARGIN * (self._reach(right, *more) + least)
                 allowance += self.storage.relative * _size(right) + self.storage.subnormal
                 if not (share := np.fmax.reduce(error / allowance)) <= 1 or np.isnan(worst):
@@ -66,7 +68,9 @@ class CheapBound:
             allowance_used=used,
         )
 
-    def _reach(self, expected: Array, sensitivity: Array | None = None) -> Array:
+    def _reach(
+        self, expected: Array, sensitivity: Array | None = None, sums: Array | None = None
+    ) -> Array:
         """How far the draws would move each element, at the least."""
         size = _size(expected)
         reach = _REACHED * self.result.relative * size
@@ -78,7 +82,7 @@ class CheapBound:
         if sensitivity is not None:
             moved = _REACHED * self.operands.relative * _size(sensitivity)
             reach = np.maximum(reach, moved) + 2 * self.operands.truncation * size
-        return reach
+        return reach if sums is None else np.maximum(reach, _REACHED_BY_SUMS * _size(sums))
 
 
 def _size(values: Array) -> Array:

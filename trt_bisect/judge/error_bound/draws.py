@@ -20,7 +20,7 @@ FIRST = 2
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
 STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
-_STRENGTH_OF_SUMS = 2.0
+STRENGTH_OF_SUMS = 2.0
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
 _WORTH_SHARING, _PER_NODE = 2**20, 2**12
 
@@ -87,7 +87,7 @@ class Draws:
         return [runs[order :: partial_sums.ORDERS] for order in range(partial_sums.ORDERS)]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
-        strength, sums = STRENGTH * scale, _STRENGTH_OF_SUMS * scale
+        strength, sums = STRENGTH * scale, STRENGTH_OF_SUMS * scale
         return [self.noisy.controls(n, strength, (-1) ** (n + 1) * scale, sums) for n in draws]
 
     def _typical_controls(self) -> list[Tensors]:

@@ -156,13 +156,20 @@ class NoisyModel:
             out.nodes[-1].output[0] = name
 
     def _fp16_sum(self, node: NodeProto) -> PartialSum | None:
-        found = partial_sum(node, self._known)
-        element = self._element(node.input[found.slot]) if found else TensorProto.UNDEFINED
-        is_narrow = element != TensorProto.DOUBLE and rounding.may_be_fp16(element, self._precision)
-        return found if is_narrow else None
+        return fp16_sum(node, self._known, self._precision)
 
     def _element(self, name: str) -> int:
         return self._known[name].element if name in self._known else TensorProto.UNDEFINED
+
+
+def fp16_sum(
+    node: NodeProto, known: Mapping[str, types.TensorType], precision: Arithmetic
+) -> PartialSum | None:
+    found = partial_sum(node, known)
+    kind = known.get(node.input[found.slot]) if found else None
+    element = kind.element if kind else TensorProto.UNDEFINED
+    is_narrow = element != TensorProto.DOUBLE and rounding.may_be_fp16(element, precision)
+    return found if is_narrow else None
 
 
 def spared(

@@ -2,20 +2,23 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TypeVar
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from onnx import ModelProto
 
+from trt_bisect import machine
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import Graph, cut, edit, types, walk
-from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.difference import Difference, norm
 from trt_bisect.judge.error_bound import noise, rounding, sensitivity
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.error_bound.cheap_bound import CheapBound
+from trt_bisect.judge.error_bound.partial_sums import TIMES_TYPICAL, PartialSum
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, Tensors, is_float
@@ -23,8 +26,11 @@ from trt_bisect.tensors import Array, Tensors, is_float
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+# What the reference has given for one tensor: its value, its sensitivity, then its partial sums.
+_Facts: TypeAlias = tuple[Array, ...]
 # Once pinned, no node waits for another, so the reference's workers can share out such parts.
 _PART_BYTES = 2**25
+_MOST_THREADS = 4  # More would only wait for Python's lock.
 
 
 class OwnErrors:
@@ -41,26 +47,39 @@ class OwnErrors:
         self._reference, self._graph, self._inputs = reference, Graph(model), inputs
         self._precision, self._forgive_overflow = precision, forgive_overflow
         self._known = types.infer(model, inputs)
+        self._spared = noise.spared(self._graph, inputs, self._known)
 
     def measure(self, actual: Tensors) -> dict[str, Difference]:
         """Leaves out the tensors for which the reference cannot run."""
         sizes = {name: x.nbytes for name, x in actual.items() if name in self._graph.outputs}
         found: dict[str, Difference] = {}
-        doubtful: Tensors = {}
-        for results in self._in_parts(sizes, self._start_expected):
-            for name, expected in results.items():
-                if passed := self._passing(name, expected, actual[name]):
-                    found[name] = passed
-                else:
-                    doubtful[name] = expected
-        ruled = {n: sizes[n] for n, x in doubtful.items() if self._operand_slack(n, x)}
-        for results in self._in_parts(ruled, self._start_sensitivity):
-            for name, moves in results.items():
-                if passed := self._passing(name, doubtful[name], actual[name], moves):
-                    found[name] = passed
-                    del doubtful[name]
-        rest = {name: sizes[name] for name in doubtful}
-        for differences in self._in_parts(rest, partial(self._start_draws, doubtful, actual)):
+        doubtful: dict[str, _Facts] = {}
+
+        def judge(name: str, more: _Facts) -> None:
+            facts = (*doubtful.pop(name, ()), *more)
+            if passed := self._passing(name, actual[name], *facts):
+                found[name] = passed
+            else:
+                doubtful[name] = facts
+
+        def try_with(
+            start: Callable[[list[str]], Callable[[], dict[str, _Facts]]], names: Iterable[str]
+        ) -> None:
+            parts = self._in_parts({name: sizes[name] for name in names}, start)
+            with ThreadPoolExecutor(min(_MOST_THREADS, machine.cores())) as threads:
+                started = [threads.submit(judge, *each) for part in parts for each in part.items()]
+                for each in started:
+                    each.result()
+
+        def left(facts: int) -> list[str]:
+            return [name for name in sizes if len(doubtful.get(name, ())) == facts]
+
+        try_with(self._start_expected, sizes)
+        try_with(self._start_sensitivity, (n for n in left(1) if self._has_rule(n, doubtful[n][0])))
+        try_with(self._start_sums, filter(self._fp16_sum, left(2)))
+        expected = {name: doubtful.pop(name)[0] for name in sizes if name in doubtful}
+        rest = {name: sizes[name] for name in expected}
+        for differences in self._in_parts(rest, partial(self._start_draws, expected, actual)):
             found |= differences
         return {name: found[name] for name in sizes if name in found}
 
@@ -78,15 +97,30 @@ class OwnErrors:
             except ReferenceFailed as error:
                 logger.info("The reference cannot run on the target's values: %s", error)
 
-    def _start_expected(self, names: Sequence[str]) -> Callable[[], Tensors]:
+    def _start_expected(self, names: Sequence[str]) -> Callable[[], dict[str, _Facts]]:
         build = self._reference.submit(edit.widen(self._part(names)), [self._inputs])
-        return lambda: self._reference.results(build)[0]
+        return lambda: {name: (x,) for name, x in self._reference.results(build)[0].items()}
 
-    def _start_sensitivity(self, names: Sequence[str]) -> Callable[[], Tensors]:
-        model = sensitivity.model_for(self._graph, names)
+    def _start_sensitivity(self, names: Sequence[str]) -> Callable[[], dict[str, _Facts]]:
+        return self._start_facts(sensitivity.model_for(self._graph, names), names)
+
+    def _start_sums(self, names: Sequence[str]) -> Callable[[], dict[str, _Facts]]:
+        sums = {name: each for name in names if (each := self._fp16_sum(name))}
+        return self._start_facts(sensitivity.model_for_sums(self._graph, sums), names)
+
+    def _start_facts(
+        self, model: ModelProto, names: Sequence[str]
+    ) -> Callable[[], dict[str, _Facts]]:
+        """The model has equally many outputs for each name, in their order."""
         build = self._reference.submit(model, [self._inputs])
-        pairs = dict(zip((value.name for value in model.graph.output), names, strict=True))
-        return lambda: {pairs[n]: x for n, x in self._reference.results(build)[0].items()}
+        outputs = np.reshape([value.name for value in model.graph.output], (len(names), -1))
+
+        def collect() -> dict[str, _Facts]:
+            results = self._reference.results(build)[0]
+            rows = zip(names, outputs.tolist(), strict=True)
+            return {name: tuple(results[each] for each in row) for name, row in rows}
+
+        return collect
 
     def _start_draws(
         self, expected: Tensors, actual: Tensors, names: Sequence[str]
@@ -108,7 +142,7 @@ class OwnErrors:
         return cut.prune(self._graph, names, self._graph.outputs)
 
     def _passing(
-        self, name: str, expected: Array, actual: Array, moves: Array | None = None
+        self, name: str, actual: Array, expected: Array, *moves: Array
     ) -> Difference | None:
         element = types.declared(self._graph.outputs[name]).element
         storage = rounding.storage_slack(element, self._precision)
@@ -122,20 +156,27 @@ class OwnErrors:
             node = self._graph.nodes[self._graph.producer[name]]
             result = rounding.result_slack(node, name, self._known, self._precision)
             bound = replace(bound, result=result or bound.result)
-        if moves is not None:
-            bound = replace(bound, operands=self._operand_slack(name, expected) or bound.operands)
-        return bound.passing(name, expected, actual, moves)
+        if moves:
+            bound = replace(bound, operands=self._operand_slack(name) or bound.operands)
+        passed = bound.passing(name, expected, actual, *moves[:2])
+        if passed and (typical := moves[2:]):
+            error = passed.relative_error * (norm(expected) or 1.0)
+            return passed if error <= TIMES_TYPICAL * norm(*typical) else None
+        return passed
 
-    def _operand_slack(self, name: str, expected: Array) -> rounding.Slack | None:
+    def _has_rule(self, name: str, expected: Array) -> bool:
+        return expected.dtype == np.float32 and bool(self._operand_slack(name))
+
+    def _fp16_sum(self, name: str) -> PartialSum | None:
+        node = self._graph.nodes[self._graph.producer[name]]
+        return noise.fp16_sum(node, self._known, self._precision)
+
+    def _operand_slack(self, name: str) -> rounding.Slack | None:
         """None if no rule gives the node's sensitivity."""
         graph = self._graph
-        if name not in graph.producer or name in self._spared or expected.dtype != np.float32:
+        if name not in graph.producer or name in self._spared:
             return None
         node = graph.nodes[graph.producer[name]]
         if not sensitivity.has_rule(node, walk.opset(graph.model)):
             return None
         return rounding.operand_slack(node, 0, self._known, self._precision)
-
-    @cached_property
-    def _spared(self) -> set[str]:
-        return noise.spared(self._graph, self._inputs, self._known)

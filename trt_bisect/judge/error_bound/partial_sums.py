@@ -24,6 +24,10 @@ _TYPICAL_ERROR = 0.42 * 2.0**-11
 _GOLDEN = (math.sqrt(5) - 1) / 2
 ORDERS = 2
 """Successive draws sum with the channels innermost, and outermost."""
+PLACES = 8
+"""How many partial sums give the typical error well enough to pass a tensor."""
+TIMES_TYPICAL = 1.5
+"""They excuse a tensor only if its whole error is at most this many times that."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class PartialSum:
     @property
     def roundings(self) -> int:
         return math.ceil(self.shape[0] / _AT_ONCE) * math.prod(self.shape[1:])
+
+    @property
+    def depends_on_order(self) -> bool:
+        return math.prod(self.shape[1:]) > 1
 
     def shares(self, draw: int, size: float) -> Array:
         """At a `size` of 1, the draws of one order average out at the real error."""

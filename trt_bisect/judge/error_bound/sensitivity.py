@@ -3,13 +3,14 @@
 It is the root of the sum of squares of each operand element's effect, at a relative noise of 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from trt_bisect.graph import Graph, cut, edit, walk
+from trt_bisect.judge.error_bound.partial_sums import ORDERS, PLACES, PartialSum
 
 _BILINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _UNARY = """Celu Cos Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Log Mish Pow Reciprocal Selu
@@ -31,7 +32,18 @@ def model_for(graph: Graph, names: Sequence[str]) -> ModelProto:
     model = edit.widen(cut.prune(graph, names))
     writer = _Writer(model)
     nodes = {node.output[0]: node for node in model.graph.node if node.output}
-    results = [writer.sensitivity(nodes[name]) for name in names]
+    return _giving(model, [writer.sensitivity(nodes[name]) for name in names])
+
+
+def model_for_sums(graph: Graph, sums: Mapping[str, PartialSum]) -> ModelProto:
+    """With two for each product: the largest error of a sum in FP16, and its typical norm."""
+    model = edit.widen(cut.prune(graph, list(sums)))
+    writer = _Writer(model)
+    nodes = {node.output[0]: node for node in model.graph.node if node.output}
+    return _giving(model, [x for n, each in sums.items() for x in writer.of_sums(nodes[n], each)])
+
+
+def _giving(model: ModelProto, results: Sequence[str]) -> ModelProto:
     return cut.prune(Graph(model), results, {name: ValueInfoProto(name=name) for name in results})
 
 
@@ -43,6 +55,19 @@ class _Writer:
         if node.op_type in _BILINEAR:
             return self._of_product(node)
         return self._of_softmax(node) if node.op_type == "Softmax" else self._by_nudging(node)
+
+    def of_sums(self, node: NodeProto, partial: PartialSum) -> tuple[str, str]:
+        emit, sizes, squares = self._emit, [], []
+        for order in range(ORDERS if partial.depends_on_order else 1):
+            errors = []
+            for draw in range(order, PLACES * ORDERS, ORDERS):
+                operands, shares = node.input[:2], self._constant(partial.shares(draw, 1.0))
+                operands[partial.slot] = emit("Mul", operands[partial.slot], shares)
+                errors.append(self._again(node, *operands))
+            sizes += [emit("Abs", each) for each in errors]
+            squares.append(emit("Sum", *(emit("ReduceSumSquare", each) for each in errors)))
+        mean = emit("Div", emit("Max", *squares), self._constant(PLACES))
+        return emit("Max", *sizes), emit("Sqrt", mean)
 
     def _of_product(self, node: NodeProto) -> str:
         """Each term has the noise of two operands. The bias is left out."""

@@ -222,3 +222,16 @@ def test_a_function_that_pads_for_tensorrt_is_told_from_a_node(options, padding)
     report = locate(model, normal(2, 6), profile={"x": ((2, 1), (2, 6), (2, 8))}, target=target)
     assert (report.culprit and report.culprit.name) == (None if padding else "Y"), report
     assert ("other shapes" in text(report)) == bool(padding), report
+
+
+def test_a_dynamic_engine_gives_the_same_results_however_late_it_is_run(rtx):
+    graph = "(float[n, 64] x) => (float[n, 64] y) { p = MatMul(x, w) y = Softmax(p) }"
+    model, samples = parse(graph, w=normal(64, 64, seed=1)), [{"x": normal(24, 64)}]
+    profiles = [{"x": ((1, 64), (8, 64), (64, 64))}]
+    with Runner(tb.TensorRT()) as runner:
+        first, again = (
+            runner.run(model, samples, profiles, runs=runner.many_runs).distinct for _ in range(2)
+        )
+        timed = runner.run(model, samples, profiles, timed=True).first
+    np.testing.assert_equal(first, again)
+    np.testing.assert_equal(first[-1], timed)

@@ -110,3 +110,18 @@ def test_the_furthest_run_is_kept_and_a_slow_model_gets_the_fewest():
     found = reruns.rerun(lambda: next(results), {"y": np.float32([1, 2])}, range(3, 7), 60)
     assert found.runs == 6 and np.isnan(found.furthest["y"][1])
     assert reruns.rerun(dict, {}, range(3, 21), 0) == (3, None)
+
+
+class WrongWhenWarm(targets.Compiled):
+    """Each engine changes to a faulty kernel after its first runs."""
+
+    def _build(self, job, enter):
+        cold, runs = targets.Compiled(targets.healthy)._build(job, enter), itertools.count()
+        warm = super()._build(job, enter)
+        return lambda sample, timed: (warm if next(runs) > 4 else cold)(sample, timed)
+
+
+def test_subgraphs_are_run_as_often_as_the_model_had_to_be():
+    report = locate(chain(), X, target=WrongWhenWarm(targets.Planted("T2")))
+    assert (report.verdict, report.culprit.name) == ("wrong", "T2"), report
+    assert len(report.reproducer.model.graph.node) == 1

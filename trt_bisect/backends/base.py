@@ -112,6 +112,8 @@ class Capabilities:
     """Of the machine that builds, if that may be another."""
     shows_unfused: bool = False
     """Whether it heeds a job's `unfused`."""
+    specialises: bool = False
+    """Whether a dynamic model has fallback kernels, and others that are compiled for each shape."""
     is_function: bool = False
     """Whether the user's own code stands between the model and its results."""
     name: str = "the target"

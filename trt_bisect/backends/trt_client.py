@@ -39,7 +39,7 @@ class Client:
             enter("run")
             ends = build.load(unfused=False)
             _check_ends(ends, model.graph, str(settings.engine))
-            return _runner(build, ends["inputs"], lambda sample: None)
+            return _runner(build, job, ends["inputs"], lambda sample: None)
         enter("parse")
         folder = None if job.is_spilled else job.folder
         if job.survey:
@@ -59,7 +59,7 @@ class Client:
                 self._log(line)
         declared = {each.name: each for each in model.graph.input}
         return _runner(
-            build, ends["inputs"], lambda x: first_admitting(job.profiles, declared, x) or 0
+            build, job, ends["inputs"], lambda x: first_admitting(job.profiles, declared, x) or 0
         )
 
 
@@ -104,11 +104,18 @@ def _cache_for(model: ModelProto, settings: Settings) -> bytes | None:
 
 
 def _runner(
-    build: Build, kinds: Mapping[str, str], profile_for: Callable[[Tensors], int | None]
+    build: Build, job: Job, kinds: Mapping[str, str], profile_for: Callable[[Tensors], int | None]
 ) -> Run:
+    """A latency is that of the specialised kernels. Many runs of a sample take turns on both."""
+    last: Tensors | None = None
+    specialised = False
+
     def run(sample: Tensors, timed: Stopwatch) -> Tensors:
+        nonlocal last, specialised
+        takes_turn = sample is last and len(job.runs) > 1
+        last, specialised = sample, not specialised if takes_turn else bool(job.timed)
         fed = {name: _plain(sample[name], kind) for name, kind in kinds.items()}
-        outputs, timed.seconds = build.run(fed, profile_for(sample), timed.enabled)
+        outputs, timed.seconds = build.run(fed, profile_for(sample), timed.enabled, specialised)
         return {n: x.view(BFLOAT16) if x.dtype == BF16_BITS else x for n, x in outputs.items()}
 
     return run
@@ -152,6 +159,7 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         name="TensorRT",
         takes_any_model=settings.engine is None,
         shows_unfused=facts["shows_unfused"],
+        specialises=facts["specialises"],
         may_calibrate=settings.int8,
         scales=found.scales if found else {},
         has_inner_scales=bool(found and found.has_inner_scales),

@@ -135,11 +135,13 @@ class Build:
     def inspect(self) -> str:
         return self._engine.inspect()
 
-    def run(self, sample: Arrays, profile: Optional[int], timed: Any) -> Tuple[Arrays, Any]:
+    def run(
+        self, sample: Arrays, profile: Optional[int], timed: Any, specialised: bool = False
+    ) -> Tuple[Arrays, Any]:
         """Gives the outputs and the latency. With no `profile`, takes the first that fits."""
         stopwatch = Stopwatch(timed)
         index = self._engine.profile_for(sample) if profile is None else profile
-        return self._engine.run(sample, index, stopwatch), stopwatch.seconds
+        return self._engine.run(sample, index, stopwatch, specialised), stopwatch.seconds
 
     def _load(self, plan: Any) -> Engine:
         path = self._options.engine

@@ -16,7 +16,7 @@ from typing import (
 import numpy as np
 
 from trt_bisect.errors import BisectError, RuntimeFailure
-from trt_bisect.portable import layouts, releases
+from trt_bisect.portable import contexts, layouts, releases
 from trt_bisect.portable.cuda import Stream, unwritten
 from trt_bisect.portable.stopwatch import Stopwatch
 
@@ -51,6 +51,7 @@ class Engine:
         """`scales` are for floats that enter or leave as INT8."""
         self._trt, self._failure, self._scales = trt, failure, scales
         self._context: Any = None  # First, so that it is released before the engine and runtime.
+        self._contexts: Dict[bool, Tuple[Any, Any]] = {}
         self._engine: Any = None
         self._data_dependent: Set[str] = set()
         self._unfused: Arrays = {}
@@ -58,8 +59,8 @@ class Engine:
         self._engine = engine = releases.load_plan(runtime, plan)
         if engine is None:
             raise failure("the engine could not be loaded")
-        self._context = engine.create_execution_context()
-        if self._context is None:
+        self._can_specialise = contexts.can_specialise(engine)
+        if self._use_context(specialised=False) is None:
             raise failure("no execution context could be made")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.inputs = [n for n in names if engine.get_tensor_mode(n).name == "INPUT"]
@@ -96,8 +97,8 @@ class Engine:
         self._context.set_debug_listener(listener)
         self._context.unfused_tensors_debug_state = True
 
-    def run(self, sample: Arrays, profile: int, timed: Stopwatch) -> Arrays:
-        context = self._context
+    def run(self, sample: Arrays, profile: int, timed: Stopwatch, specialised: bool) -> Arrays:
+        context = self._use_context(specialised=specialised and self._can_specialise)
         with Stream() as stream:
             if profile != context.active_optimization_profile:
                 context.set_optimization_profile_async(profile, stream.handle)
@@ -107,6 +108,15 @@ class Engine:
             timed(lambda: self._execute(stream))
             inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
             return {**inner, **{n: self._dequantised(n, read()) for n, read in readers.items()}}
+
+    def _use_context(self, *, specialised: bool) -> Any:
+        if specialised not in self._contexts:
+            self._contexts[specialised] = contexts.make_context(self._engine, specialised)
+            # Most likely there is no memory for a second, which is no fault of the model.
+            if specialised and self._contexts[True][0] is None:
+                _notice("The kernels that are specialised for each shape could not be run.")
+        self._context = self._contexts[specialised][0] or self._contexts[False][0]
+        return self._context
 
     def _dequantised(self, name: str, array: Any) -> Any:
         is_scaled = array.dtype == np.int8 and name in self._scales

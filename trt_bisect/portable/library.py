@@ -71,6 +71,7 @@ class Library:
             "shows_unfused": hasattr(
                 trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"
             ),
+            "specialises": hasattr(trt, "DynamicShapesKernelSpecializationStrategy"),
             "newest_opset": (
                 trt_options.newest_opset(trt.__version__) if trt_options.is_legacy(trt) else None
             ),

@@ -106,6 +106,8 @@ class Runner:
         self._first_workers = 1 if is_alone else backend._first_workers()
         self.weight_bytes = 0
         """The size of the largest model to come, which limits the number of workers."""
+        self.fault_shows_late = False
+        """Whether a model's first run was right and a later one wrong, as a cut's may then be."""
         self.counts = Counts(self._pool.sizes)
         self.trials = 0
         """Builds asked for. Unlike `builds`, it leaves out the unwanted and counts the recalled."""
@@ -156,7 +158,7 @@ class Runner:
     @property
     def few_runs(self) -> range:
         """Running a built engine again is cheap, and shows faults that come and go."""
-        return range(_FEW_RUNS, _FEW_RUNS + 1) if self.capabilities.builds_once else ONCE
+        return self.many_runs if self.fault_shows_late else self.many_runs[:1]
 
     @property
     def many_runs(self) -> range:

@@ -17,6 +17,7 @@ from typing import (
 
 import numpy as np
 
+from trt_bisect.portable.contexts import make_context
 from trt_bisect.portable.driver import call_driver
 from trt_bisect.portable.layouts import packed, packed_shape, quantised, unpacked
 from trt_bisect.portable.network import io_scales, set_precisions, set_ranges
@@ -154,12 +155,16 @@ def load(trt: Any, logger: Any, plan: Any, settings: Dict[str, Any]) -> Tuple[An
 
 
 class Context:
-    def __init__(self, engine: Any, settings: Dict[str, Any], profile: int = 0) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        settings: Dict[str, Any],
+        profile: int = 0,
+        specialised: Optional[bool] = None,
+    ) -> None:
         self.scales = io_scales(settings)
-        self.own, self.stream = (
-            engine.create_execution_context(),
-            int(call_driver("cuStreamCreate", 0)),
-        )
+        self.own, self.config = make_context(engine, specialised)
+        self.stream = int(call_driver("cuStreamCreate", 0))
         if self.own is None:
             fail("run", "no execution context can be made")
         if profile:

@@ -82,9 +82,12 @@ def check(case: Dict[str, Any]) -> int:
     if not gpu:
         return passed("It parses and builds.", lacking)
     engine, _runtime = load(trt, logger, plan, case["settings"])
-    for _ in range(RUNS):
+    for turn in range(RUNS):
         outputs = run(
-            trt, engine, Context(engine, case["settings"], case["active_profile"]), inputs
+            trt,
+            engine,
+            Context(engine, case["settings"], case["active_profile"], specialised=turn % 2 == 1),
+            inputs,
         )
         for name in allowance:
             found = mismatch(expected[name], outputs[name], allowance[name])

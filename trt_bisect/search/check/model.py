@@ -60,7 +60,10 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
             outcome, oracle = again, _choose(session, findings, 0)
             whole = _judge(outcome, oracle, None, findings, search)
     if whole and whole.trial.wrong and whole.bound:
-        findings.note(*unsteady(whole.bound, outcome.of_sample(findings.facts.sample)))
+        ran = outcome.of_sample(findings.facts.sample)
+        took_turns = target.capabilities.specialises and bool(case.profiles)
+        findings.note(*unsteady(whole.bound, ran, took_turns=took_turns))
+        target.fault_shows_late |= whole.trial.actual is not ran.first
     return whole
 
 

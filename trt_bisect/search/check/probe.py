@@ -41,7 +41,7 @@ def _build_and_judge(oracle: Oracle, subgraph: Subgraph) -> Result:
     can = target.capabilities
     target.progress.enter("Building the subgraph")
     build = target.submit(
-        test_case.model, [test_case.inputs], test_case.profiles, can.verbose, runs=target.few_runs
+        test_case.model, [test_case.inputs], test_case.profiles, can.verbose, runs=target.many_runs
     )
     target.ask_for(build)
     bound = oracle.error_bound(test_case)

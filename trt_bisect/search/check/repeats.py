@@ -10,6 +10,10 @@ from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.reruns import MOST_RUNS
 
 _QUICK_SECONDS = 5.0
+_TURNS = (
+    " The runs took turns on the fallback kernels, with which each new shape starts, and the "
+    "specialised ones that follow. The fault may be in only one set."
+)
 
 
 def call_again(session: Session, seconds: float) -> Outcome | None:
@@ -26,7 +30,7 @@ def is_news(again: Outcome, first: Outcome) -> bool:
     return not all(starmap(identical, zip(first.results, again.results, strict=True)))
 
 
-def unsteady(bound: ErrorBound, outcome: Outcome) -> Iterator[str]:
+def unsteady(bound: ErrorBound, outcome: Outcome, *, took_turns: bool) -> Iterator[str]:
     """A note, if the runs on one sample are further apart than rounding can take them."""
     first, *others = outcome.distinct
     for other in others:
@@ -34,4 +38,4 @@ def unsteady(bound: ErrorBound, outcome: Outcome) -> Iterator[str]:
             yield (
                 f"The outputs {moved} changed by more than rounding between {outcome.runs} runs "
                 "on the same inputs."
-            )
+            ) + (_TURNS if took_turns else "")

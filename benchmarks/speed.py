@@ -6,6 +6,7 @@ MODELS is a folder of cases: see docs/internals/benchmarks.md for how to export 
 import argparse
 import logging
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,7 @@ BENCHMARKS = {
     "segformer_b0": Case("segformer_b0_fp32", tolerance=0.02),
     "whisper_encoder": Case("whisper_encoder_fp16"),
     "llama": Case("llama_fp32"),
+    "forum_dynamic_width": Case("forum_dynamic_width"),
     "generated_487": Case("generated_487", tolerance=0.005),
     "generated_1349": Case("generated_1349", tolerance=0.005),
 }
@@ -63,6 +65,7 @@ def write_case(case, models, folder):
 
 def floor(folder, target):
     """Seconds for one build and run, in a process that is ready and holds the model."""
+    os.dup2(os.open(folder / "floor.log", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     inputs = dict(np.load(folder / "inputs.npz"))
     profiles = [profile] if (profile := profile_of(folder)) else []
     job = Job((folder / "model.onnx").read_bytes(), [inputs], profiles)
@@ -147,6 +150,7 @@ def main():
     parser.add_argument("--peer-seconds", type=float, default=360, help="for each chain")
     parser.add_argument("--no-later-steps", action="store_true", help="reducing, the workaround")
     parser.add_argument("--max-seconds", type=float, help="for each call of trt_bisect")
+    parser.add_argument("--workers", type=int)
     parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
     parser.add_argument("--verbose", action="store_true", help="log each build with its time")
     args = parser.parse_args()
@@ -156,7 +160,8 @@ def main():
     target, flags = target_and_flags(args.tacticSources)
     if flags:
         flags += ["--load-timing-cache", "timings", "--save-timing-cache", "timings"]
-    options = {"max_seconds": args.max_seconds, **(ONLY_LOCATE if args.no_later_steps else {})}
+    options = {"max_seconds": args.max_seconds, "workers": args.workers}
+    options |= ONLY_LOCATE if args.no_later_steps else {}
     cases = {name: BENCHMARKS[name] for name in args.names or BENCHMARKS}
     columns = "Case,Tool,Answer,Floor s,Seconds,/ floor,Whole call s,"
     columns += "Builds,Nodes built,Reproducer nodes,Fails"

@@ -7,7 +7,7 @@ import signal
 import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +15,18 @@ import psutil
 import pytest
 
 import trt_bisect as tb
+from benchmarks.attention import attention_model
 from benchmarks.scaling import residual_model
 from tests import targets
 from tests.models import bisect_case, chain, locate, node_names, normal, parse, text
 from tests.targets import Planted
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
+from trt_bisect.graph import Graph
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
 from trt_bisect.portable.cuda import devices_among
+from trt_bisect.search.subgraph import Cutter
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
@@ -315,3 +318,16 @@ class HasRoomForOne(targets.Compiled):
 
 def test_a_second_worker_that_fails_before_the_first_has_started_is_done_without():
     assert tb.bisect(chain(2), target=HasRoomForOne(targets.healthy)).verdict == "match"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_marked_model_is_the_same_before_the_reference_has_run(dtype):
+    model, inputs = attention_model(2, 8, 16, 2, dtype)
+    with Runner(tb.OnnxRuntime()) as runner:
+        cutter = Cutter(Graph(model), inputs, [], Reference(runner))
+        guess = cutter.with_zeros()
+        marked = replace(cutter.whole, marks=tuple(guess.markable(cutter.whole.nodes)))
+        early = guess.test_case(marked).model
+        assert runner.builds == 0
+        assert list(marked.marks) == cutter.markable(cutter.whole.nodes)
+        assert early == cutter.test_case(marked).model

@@ -20,7 +20,7 @@ from trt_bisect.loading.calibration import Calibration
 from trt_bisect.loading.files import opened
 from trt_bisect.portable.library import Library
 
-_CORES_FOR_TWO = 4
+_CORES_FOR_TWO, _CORES_FOR_THREE = 4, 8
 # A worker serves one backend, and TensorRT keeps one logger for the life of the process.
 _client: Client
 
@@ -67,10 +67,11 @@ class TensorRT(Settings, Backend):
         return [each for each in (self.configure, *self.plugins) if callable(each)]
 
     def _first_workers(self) -> int:
-        """TensorRT-RTX times no kernels, so the marked model can build beside the untouched one."""
+        """TensorRT-RTX times no kernels, so other builds can start beside the untouched one."""
         is_rtx = find_spec("tensorrt_rtx") and not find_spec("tensorrt")
-        is_free = not self._functions() and not self.engine and machine.cores() >= _CORES_FOR_TWO
-        return 2 if is_rtx and is_free and self.python is None else 1
+        is_free = not self._functions() and not self.engine and self.python is None
+        cores = machine.cores() if is_rtx and is_free else 1
+        return 1 + (cores >= _CORES_FOR_TWO) + (cores >= _CORES_FOR_THREE)
 
     def _check_model(self, model: ModelProto, started: Callable[[], Capabilities]) -> None:
         if self.engine is None:

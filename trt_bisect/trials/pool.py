@@ -26,6 +26,8 @@ Worker: TypeAlias = LocalWorker | ExecutorWorker | LinkedWorker
 _RESTART_SECONDS = 2.0
 # Workers that start together slow each other, and the first few are needed first.
 _STARTING_AT_ONCE = 3
+# If the spare came last, the first confirmation would wait for all the others to start.
+_BEFORE_THE_SPARE = 3
 
 
 @dataclass(eq=False)
@@ -71,13 +73,14 @@ class Pool:
         self.sizes: list[int] = []
         """The number of nodes in each build that was started."""
 
-    def grow(self, width: int) -> None:
+    def grow(self, width: int, *, with_spare: bool = True) -> None:
         """Start workers up to this many, without waiting for them."""
         with self._changed:
-            while sum(not seat.is_spare for seat in self._seats) < min(width, self.most):
-                self._add_seat(is_spare=False)
-            if 2 < len(self._seats) < self.most and not any(x.is_spare for x in self._seats):
+            self._add_seats(min(width, _BEFORE_THE_SPARE))
+            has_room = with_spare and width > 2 and len(self._seats) < self.most
+            if has_room and not any(x.is_spare for x in self._seats):
                 self._add_seat(is_spare=True)
+            self._add_seats(width)
 
     def put(self, task: Task, width: int, *, first: bool) -> None:
         """With `first`, a task that is already queued moves to the front."""
@@ -118,6 +121,10 @@ class Pool:
         while self._threads:
             self._threads[-1].join()
             self._threads.pop()
+
+    def _add_seats(self, width: int) -> None:
+        while sum(not seat.is_spare for seat in self._seats) < min(width, self.most):
+            self._add_seat(is_spare=False)
 
     def _add_seat(self, *, is_spare: bool) -> None:
         seat = _Seat(self._make_worker(len(self._seats)), is_spare)

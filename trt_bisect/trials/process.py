@@ -137,6 +137,8 @@ def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
+        # Or NumPy's idle threads would spin on every core as each worker starts.
+        env={"OPENBLAS_THREAD_TIMEOUT": "4", **os.environ},
         start_new_session=True,  # Ctrl-C is the parent's to handle.
     )
 

@@ -167,7 +167,7 @@ class Runner:
 
     def start(self) -> None:
         """Start the first workers, without waiting for them."""
-        self._pool.grow(self._first_workers)
+        self._pool.grow(self._first_workers, with_spare=False)
 
     def warm_up(self, most: int | None = None) -> None:
         """Start more, or all."""
@@ -205,7 +205,7 @@ class Runner:
         build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
         if (width := self.width) > 1:
             self._pool.put(build.task, width, first=False)
-        elif self._first_workers > self.workers:  # The model has turned out too large for two.
+        elif self._first_workers > self.workers:  # The model has turned out too large for several.
             self._pool.release_idle(keep=1)
         return build
 

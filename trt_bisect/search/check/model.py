@@ -24,7 +24,9 @@ from trt_bisect.tensors import identical
 from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Outcome
 
-_WORTH_ALL_WORKERS = 32
+_WORTH_MORE_WORKERS = 32
+# Starting more would slow the model's own build, so the rest wait for a fault.
+_EARLY_WORKERS = 5
 
 
 def check(session: Session, findings: Findings, search: Search) -> Whole | None:
@@ -113,16 +115,22 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
     can = target.capabilities
     if target.width == 1 or can.cannot_run or can.has_dummy_scales or not can.takes_any_model:
         return None
-    is_large = len(case.graph.nodes) > _WORTH_ALL_WORKERS
-    target.warm_up(None if is_large else 2)
+    is_large = len(case.graph.nodes) > _WORTH_MORE_WORKERS
+    target.warm_up(_EARLY_WORKERS if is_large else 2)
     if len(case.samples) == 1:
-        oracle.trials.prefetch([marked := first_request(oracle, oracle.cutter.whole)])
-        oracle.trials.prefetch([marked, *early_requests(oracle)])
+        if is_large and (guess := oracle.cutter.with_zeros()):  # The real values take a while.
+            uncut = (x for x in _next_builds(oracle.on(guess)) if x.subgraph.untouched)
+            oracle.trials.prefetch(uncut, guess)
+        oracle.trials.prefetch(_next_builds(oracle))
     bound = _bound_of_whole(oracle)
     bound.prefetch(typical=True)
     if is_large:
         oracle.session.reference.runner.warm_up()
     return bound
+
+
+def _next_builds(oracle: Oracle) -> list[Request]:
+    return [first_request(oracle, oracle.cutter.whole), *early_requests(oracle)]
 
 
 def _check_engine(session: Session, outcome: Outcome, samples: Sequence[Outcome]) -> Result:

@@ -4,7 +4,7 @@ The same ops only make a candidate. It must be wrong at the culprit's counterpar
 reason, right without that node, and wrong among its neighbours too.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -15,7 +15,7 @@ from trt_bisect.search.classify import classify
 from trt_bisect.search.confirm import PASSES_WITHOUT_CULPRIT
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.locate.replay import Replay
-from trt_bisect.search.oracle import Oracle, Trial
+from trt_bisect.search.oracle import Oracle, Request, Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph
 
 _MOST_CANDIDATES, _MOST_IN_A_BUILD = 256, 32
@@ -32,20 +32,12 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     found = ((key, _as_fault(fault, key, trial)) for key, trial in _together(oracle, candidates))
     places = {key: place for key, place in found if place}
     rests = {key: rest for key, x in places.items() if (rest := x.suspect_and_rest()[1])}
-    passed = {
-        key for key, trial in _together(oracle, rests, PASSES_WITHOUT_CULPRIT) if not trial.wrong
-    }
+    then = [request for request, _ in _groups(oracle, _wider(cutter, places, left))]
+    without = _together(oracle, rests, PASSES_WITHOUT_CULPRIT, then)
+    passed = {key for key, trial in without if not trial.wrong}
     places = {key: x for key, x in places.items() if key in passed or key not in rests}
-    # Cutting a place off from its neighbours may be what makes it go wrong.
-    healthy = set(left).difference(*(each.nodes for each in places.values()))
-    near = {
-        key: cutter.around(cutter.main_nodes(x.nodes), _RADIUS, healthy)
-        for key, x in places.items()
-    }
-    wider = {key: cutter.runnable(nodes).nodes for key, nodes in near.items()}
-    return [
-        places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
-    ]
+    among = _together(oracle, _wider(cutter, places, left))
+    return [places[key] for key in sorted(key for key, trial in among if trial.wrong)]
 
 
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
@@ -66,6 +58,17 @@ def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]
     if Replay(whole).rules_out(explaining, first):
         return [explaining]
     return [x for x in kept if x is explaining or not Replay(whole).rules_out(explaining, x)]
+
+
+def _wider(
+    cutter: Cutter, places: Mapping[int, Fault], left: Collection[int]
+) -> dict[int, frozenset[int]]:
+    """Cutting a place off from its neighbours may be what makes it go wrong."""
+    healthy = set(left).difference(*(each.nodes for each in places.values()))
+    return {
+        key: cutter.runnable(cutter.around(cutter.main_nodes(x.nodes), _RADIUS, healthy)).nodes
+        for key, x in places.items()
+    }
 
 
 def _candidates(
@@ -97,17 +100,21 @@ def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
 
 
 def _together(
-    oracle: Oracle, parts: Mapping[int, frozenset[int]], tries: int = 1
+    oracle: Oracle,
+    parts: Mapping[int, frozenset[int]],
+    tries: int = 1,
+    then: Sequence[Request] = (),
 ) -> Iterator[tuple[int, Trial]]:
     """Each part's share of a trial of several: the first that is wrong, or else the last.
 
-    A part is left out if a trial could not tell.
+    A part is left out if a trial could not tell. Idle workers go on to `then`.
     """
-    cutter, tries = oracle.cutter, max(tries, oracle.tries)
-    for group in _apart(cutter, parts):
-        request = oracle.request(Subgraph(frozenset().union(*(parts[key] for key in group))))
+    cutter, tries, groups = oracle.cutter, max(tries, oracle.tries), _groups(oracle, parts)
+    while groups:
+        request, group = groups.pop(0)
+        later = [each for each, _ in groups for _ in range(tries)]
         for left in range(tries, 0, -1):
-            oracle.trials.prefetch([request] * left)
+            oracle.trials.prefetch([*[request] * left, *later, *then])
             trial = oracle.trials.run(request)
             for key in list(group):
                 share = _share(cutter, trial, parts[key])
@@ -118,7 +125,14 @@ def _together(
                     yield key, share
             if not group:
                 break
-    oracle.prefetch([])
+    oracle.trials.prefetch(then)
+
+
+def _groups(oracle: Oracle, parts: Mapping[int, frozenset[int]]) -> list[tuple[Request, list[int]]]:
+    return [
+        (oracle.request(Subgraph(frozenset().union(*(parts[key] for key in group)))), group)
+        for group in _apart(oracle.cutter, parts)
+    ]
 
 
 def _share(cutter: Cutter, trial: Trial, nodes: frozenset[int]) -> Trial | None:

@@ -78,14 +78,17 @@ class Trials:
     def is_busy(self) -> bool:
         return any(not x.build.so_far for each in self._prefetched.values() for x in each)
 
-    def prefetch(self, requests: Iterable[Request]) -> None:
-        """Start on these, the likeliest first, and stop all others. One worker reads none."""
+    def prefetch(self, requests: Iterable[Request], cutter: Cutter | None = None) -> None:
+        """Start on these, the likeliest first, and stop all others. One worker reads none.
+
+        Another `cutter` must make the same test cases of them.
+        """
         if (width := self.session.target.width) == 1:
             return
         wanted = Counter(x for x in itertools.islice(requests, width) if not self._held.get(x))
         self._prefetched = {x: self._prefetched.get(x, [])[:count] for x, count in wanted.items()}
         for request, started in self._prefetched.items():
-            started += (self._start(request) for _ in range(wanted[request] - len(started)))
+            started += (self._start(request, cutter) for _ in range(wanted[request] - len(started)))
 
     def hold(self, request: Request) -> None:
         """Start a long build, and let it go on whatever is prefetched later."""
@@ -125,9 +128,9 @@ class Trials:
             scales=can.scales,
         )
 
-    def _start(self, request: Request) -> _Started:
+    def _start(self, request: Request, cutter: Cutter | None = None) -> _Started:
         target, subgraph = self.session.target, request.subgraph
-        test_case = self.cutter.test_case(subgraph)
+        test_case = (cutter or self.cutter).test_case(subgraph)
         build = target.submit(
             test_case.model,
             [test_case.inputs],

@@ -37,10 +37,8 @@ def shrink_dimensions(editor: Editor) -> None:
         return
     done: set[int] = set()
     while left := {slot.size for slot in _slots(editor.best.test_case)} - done:
-        size = max(left)
-        while any(_shrink_group(editor, x, size) for x in _groups(editor, size)):
-            pass
-        done.add(size)
+        size = _shrink_one(editor, sorted(left, reverse=True))
+        done.update(each for each in left if each > size)
 
 
 def _narrower(test_case: TestCase, group: Sequence[Place]) -> Iterator[TestCase]:
@@ -80,9 +78,9 @@ def _smallest_valid(editor: Editor) -> TestCase:
     return test_case
 
 
-def _groups(editor: Editor, size: int, start: TestCase | None = None) -> Iterator[Sequence[Slot]]:
+def _groups(editor: Editor, size: int, test_case: TestCase) -> Iterator[Sequence[Slot]]:
     """Sets of slots that can shrink together: all of this size, then the smallest sets."""
-    every = _slots(test_case := start or editor.best.test_case)
+    every = _slots(test_case)
     equal = [slot for slot in every if slot.size == size]
     # A Reshape may split the dimension into factors, or merge it with others.
     others = (slot for slot in every if slot.is_entry and slot.size != size)
@@ -108,21 +106,43 @@ def _possible_sizes(group: Sequence[Slot], size: int) -> list[int]:
     return [new for new in range(1, size) if not any(slot.size * new % size for slot in group)]
 
 
-def _shrink_group(editor: Editor, group: Sequence[Slot], size: int) -> bool:
-    start, sizes, keep = editor.best, _possible_sizes(group, size), _positions(editor, size)
+def _shrink_one(editor: Editor, sizes: Sequence[int]) -> int:
+    """Shrink the first group that will go, and give its size, or 0.
 
-    def first(news: Sequence[int]) -> int | None:
-        taken = editor.first(
-            _resized(start.test_case, group, size, n, x) for n in news for x in keep
-        )
-        return None if taken is None else taken // len(keep)
+    They are offered in one stream, so that idle workers get ahead to the next group.
+    """
+    start, keep = editor.best.test_case, {size: _positions(editor, size) for size in sizes}
+    offered: list[tuple[Sequence[Slot], int, Sequence[int]]] = []
 
-    # If neither half nor one less works, the fault needs this very size.
-    middle = (len(sizes) - 1) // 2
-    between = [(), (), sizes[2:middle], sizes[len(sizes) // 2 : -1]]
-    if (taken := first([*sizes[:2], sizes[middle], sizes[-1]])) is not None:
-        bisect.bisect_left(between[taken], True, key=lambda new: first([new]) is not None)
-    return taken is not None
+    def candidates() -> Iterator[TestCase]:
+        for size in sizes:
+            for group in _groups(editor, size, start):
+                for (new, smaller), at in itertools.product(_first_tries(group, size), keep[size]):
+                    offered.append((group, size, smaller))
+                    yield _resized(start, group, size, new, at)
+
+    def works(new: int) -> bool:
+        return editor.first(_resized(start, group, size, new, at) for at in keep[size]) is not None
+
+    if (taken := editor.first(candidates())) is None:
+        return 0
+    group, size, smaller = offered[taken]
+    bisect.bisect_left(smaller, True, key=works)
+    return size
+
+
+def _first_tries(group: Sequence[Slot], size: int) -> list[tuple[int, Sequence[int]]]:
+    """New sizes, each with those left to bisect if it works.
+
+    If neither half nor one less works, the fault needs this very size.
+    """
+    news = _possible_sizes(group, size)
+    middle = (len(news) - 1) // 2
+    return [
+        *((new, ()) for new in news[:2]),
+        (news[middle], news[2:middle]),
+        (news[-1], news[len(news) // 2 : -1]),
+    ]
 
 
 def _positions(editor: Editor, size: int) -> list[int]:

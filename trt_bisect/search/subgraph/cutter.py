@@ -14,7 +14,7 @@ from trt_bisect.judge import ModelValues, Reference
 from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
 from trt_bisect.search.subgraph.ranges import Ranges
 from trt_bisect.search.subgraph.unknown_ops import made_up
-from trt_bisect.tensors import Profile, Tensors, is_float
+from trt_bisect.tensors import Profile, Tensors, is_float, is_narrow_float, widened
 
 # A subgraph of a large model holds its own weights if they are this small.
 _LARGEST_TAKEN_IN = 2**27
@@ -80,6 +80,19 @@ class Cutter:
             if behind._values is not self._values:
                 vars(behind).pop("ranges", None)
         return behind
+
+    def with_zeros(self) -> "Cutter | None":
+        """One that can mark the model before the reference has run, if its shapes are known."""
+        zeros, known = widened(self.sample), types.infer(self.graph.model, self.sample)
+        for name in self.graph.producer:
+            kind = known.get(name)
+            if not kind or kind.size is None or kind.element not in types.PORTABLE_TYPES:
+                return None
+            dtype = np.float32 if is_narrow_float(kind.dtype) else kind.dtype
+            zeros[name] = np.broadcast_to(np.zeros((), dtype), [n or 0 for n in kind.dims or ()])
+        guess = copy.copy(self)
+        guess._values = ModelValues(self.reference, self.graph, self.sample, zeros)
+        return guess
 
     @property
     def values(self) -> ModelValues:

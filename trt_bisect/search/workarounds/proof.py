@@ -36,7 +36,7 @@ class Proof:
         self, whole: Whole, findings: Findings, samples: list[Tensors] | None = None
     ) -> None:
         """`samples` are for a part of a model, whose inputs cannot be made up. It is not timed."""
-        self._given = samples
+        self._given, self._is_first = samples, not samples
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
         self._original = Original(whole.oracle, self._cutter.graph.model)
@@ -63,6 +63,9 @@ class Proof:
             )
             target.ask_for(build)
             baseline = self._baseline
+            if self._is_first:  # It is most likely the last build, and ending workers takes time.
+                self._is_first = False
+                target.wind_down()
             self._original.prefetch(samples)
             if not attempt and not self._is_equivalent(changes, changed.model, samples):
                 return Shown.UNFIT

@@ -97,6 +97,8 @@ class Capabilities:
     has_layer_precision: bool = False
     """Whether the option `fp32_nodes` has an effect."""
     fp32_nodes: Sequence[str] = ()
+    refused_tactics: Sequence[str] | None = None
+    """None if it has no such option."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Versions, for a bug report."""
     settings: Mapping[str, Any] | None = None

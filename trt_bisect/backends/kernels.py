@@ -38,25 +38,37 @@ def log_lines(inspected: str, graph: Graph) -> Iterator[str]:
             writes = [each["Name"] for each in layer.get("Outputs", ())]
             nodes = sorted(order.keys() & _nodes(layer, writes, graph), key=order.__getitem__)
             tactic = layer.get("TacticName") or layer.get("TacticValue") or None
-            yield log_line(Kernel(layer["Name"], tactic, nodes), writes)
+            yield log_line(Kernel(layer["Name"], tactic, nodes), writes, layer.get("TacticValue"))
 
 
-def log_line(kernel: Kernel, writes: list[str]) -> str:
-    return _PREFIX + json.dumps(asdict(kernel) | {"writes": writes})
+def log_line(kernel: Kernel, writes: list[str], tactic_value: str | None = None) -> str:
+    value = {"tactic_value": tactic_value} if tactic_value else {}
+    return _PREFIX + json.dumps(asdict(kernel) | {"writes": writes} | value)
 
 
 def in_log(log: str) -> Iterator[tuple[Kernel, list[str]]]:
     """In running order, each with the engine's names for the tensors that it writes."""
-    for line in (each for each in log.splitlines() if each.startswith(_PREFIX)):
-        with contextlib.suppress(*_UNREADABLE):  # A saved log may be edited.
-            found = json.loads(line.removeprefix(_PREFIX))
-            yield Kernel(found["name"], found["tactic"], list(found["nodes"])), found["writes"]
+    return ((kernel, writes) for kernel, writes, _ in _entries(log))
+
+
+def tactics_at(node: str, log: str) -> list[str]:
+    """The values of those that compute it. 0 is left out, since every kind of kernel has one."""
+    values = (value for kernel, _, value in _entries(log) if node in kernel.nodes)
+    return list(dict.fromkeys(each for each in values if each.strip("0x")))
 
 
 def around(culprit: str | None, log: str) -> list[Kernel]:
     """Those in a log that compute a node: the culprit's first, and then in running order."""
     computing = (kernel for kernel, _ in in_log(log) if kernel.nodes)
     return sorted(computing, key=lambda kernel: culprit not in kernel.nodes)
+
+
+def _entries(log: str) -> Iterator[tuple[Kernel, list[str], str]]:
+    for line in (each for each in log.splitlines() if each.startswith(_PREFIX)):
+        with contextlib.suppress(*_UNREADABLE):  # A saved log may be edited.
+            found = json.loads(line.removeprefix(_PREFIX))
+            kernel = Kernel(found["name"], found["tactic"], list(found["nodes"]))
+            yield kernel, found["writes"], found.get("tactic_value", "")
 
 
 def _nodes(layer: Mapping[str, Any], writes: Iterable[str], graph: Graph) -> set[str]:

@@ -41,6 +41,7 @@ class TensorRT(Settings, Backend):
         workspace: The workspace limit in MiB, or text with a unit such as "20G".
         optimization_level: The builder optimisation level, 0 to 5.
         tactic_sources: Names such as "CUBLAS". With "+" or "-" they change the default set.
+        refused_tactics: Values of tactics, such as "0x9f3c1a2b", that the builder must not choose.
         plugins: Plugin libraries, and .py files or functions that register Python plugins.
         device: The GPU's number. With a list of them, or "all", builds are spread over them.
         configure: Called as `configure(builder, network, config)` just before each build.
@@ -110,6 +111,7 @@ def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) ->
     scales = settings.get("scales")
     saved = TensorRT(
         **{name: settings[name] for name in optional if name in settings},
+        refused_tactics=settings.get("refused_tactics", ()),
         sparsity=settings.get("sparsity") is True,
         gpu_fallback=settings.get("gpu_fallback") is True,
         input_formats=settings.get("io_formats"),

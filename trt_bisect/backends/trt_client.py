@@ -169,6 +169,7 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         alternatives=facts["alternatives"],
         has_layer_precision=bool(settings.fp16 or settings.bf16 or found),
         fp32_nodes=settings.fp32_nodes,
+        refused_tactics=settings.refused_tactics if facts["refuses_tactics"] else None,
         environment=environment,
         settings=facts["settings"],
         plugins=frozenset(facts["plugins"]),

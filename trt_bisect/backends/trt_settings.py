@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _TERABYTE = 2**40
+_TACTIC = re.compile(r"0[xX][0-9a-fA-F]{1,16}")
 TYPES = ("fp32", "fp16", "bf16", "int8", "int32", "int64", "uint8", "bool")
 Command: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Formats: TypeAlias = Sequence[str] | Mapping[str, str] | None
@@ -38,6 +39,7 @@ class Settings:
     workspace: float | str | None = None
     optimization_level: int | None = None
     tactic_sources: Sequence[str] | None = None
+    refused_tactics: Sequence[str] = ()
     plugins: Sequence[str | os.PathLike[str] | Callable[[], object]] = ()
     device: int | Sequence[int] | Literal["all"] = 0
     configure: Callable[[Any, Any, Any], object] | None = None
@@ -61,8 +63,18 @@ class Settings:
     def __post_init__(self) -> None:
         if isinstance(self.tactic_sources, str):
             object.__setattr__(self, "tactic_sources", self.tactic_sources.split(","))
-        names = [self.fp32_nodes] if isinstance(self.fp32_nodes, str) else self.fp32_nodes
-        object.__setattr__(self, "fp32_nodes", tuple(names))
+        for name in ("fp32_nodes", "refused_tactics"):
+            given = getattr(self, name)
+            object.__setattr__(
+                self, name, (given,) if isinstance(given, str | int) else tuple(given)
+            )
+        if unfit := [
+            x for x in self.refused_tactics if not (isinstance(x, str) and _TACTIC.fullmatch(x))
+        ]:
+            raise BisectError(
+                f"The tactic {unfit[0]!r} is not a TacticValue of the engine inspector. "
+                "Give text such as '0x9f3c1a2b'."
+            )
         if self.fp32_nodes and not (self.fp16 or self.bf16 or self.int8):
             raise BisectError("fp32_nodes has no effect without fp16, bf16 or int8. Drop it.")
         if isinstance(self.plugins, str | os.PathLike) or callable(self.plugins):
@@ -187,6 +199,7 @@ def only_if_given(options: Settings) -> dict[str, Any]:
         "layer_precisions": dict(options.layer_precisions or {}),
         "layer_output_types": dict(options.layer_output_types or {}),
         "io_formats": options._formats(),
+        "refused_tactics": list(options.refused_tactics),
         "sparsity": bool(options.sparsity),
         "gpu_fallback": bool(options.gpu_fallback),
         "dummy_ranges": scales == "dummy",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import IO, Any, Dict, Iterable, List, Optional, Sequence, Tuple
 
 from trt_bisect.errors import BisectError, RuntimeFailure
-from trt_bisect.portable import calibrator, messages, plugins, releases
+from trt_bisect.portable import calibrator, messages, plugins, releases, tactics
 from trt_bisect.portable import network as trt_network
 from trt_bisect.portable import options as trt_options
 from trt_bisect.portable.engine import Arrays, Engine
@@ -106,11 +106,12 @@ class Build:
                 self._add_profile(config, profile, ranged, calibrates=samples is not None)
         settings = trt_options.as_data(trt, options, config)
         trt_network.set_precisions(trt, network, config, settings)
+        tactics.refuse_tactics(trt, config, settings)
         if options.fp32_nodes:
             trt_options.keep_in_fp32(trt, options.fp32_nodes, wide_nodes, network, config)
         if options.configure:
             self._call_hook(network, config)
-        elif quick and not trt_options.is_rtx(trt):
+        elif quick and not trt_options.is_rtx(trt) and "refused_tactics" not in settings:
             toolkit.share_timings(config)
         if samples is not None:
             config.int8_calibrator = toolkit.calibrator = calibrator.feeding(trt, network, samples)

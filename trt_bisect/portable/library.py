@@ -72,6 +72,7 @@ class Library:
                 trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"
             ),
             "specialises": hasattr(trt, "DynamicShapesKernelSpecializationStrategy"),
+            "refuses_tactics": hasattr(config, "algorithm_selector"),
             "newest_opset": (
                 trt_options.newest_opset(trt.__version__) if trt_options.is_legacy(trt) else None
             ),

@@ -135,6 +135,8 @@ def apply(trt: Any, options: Options, config: Any) -> None:
         if not hasattr(config, "builder_optimization_level"):
             raise _lacks(trt, "optimisation levels", "Drop the option, or use 8.6 or later.")
         config.builder_optimization_level = options.optimization_level
+    if "refused_tactics" in options.given and not hasattr(config, "algorithm_selector"):
+        raise _lacks(trt, "an algorithm selector", "Drop refused_tactics.")
     if options.tactic_sources is not None:
         if not hasattr(trt, "TacticSource"):
             raise _lacks(trt, "tactic sources", "Drop the option, or use 7.2 or later.")

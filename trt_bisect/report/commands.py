@@ -152,6 +152,8 @@ def _shared_notes(record: Record) -> Iterator[str]:
         yield "The original build also had settings made by code, which are not here."
     if record.settings.get("strict_nans"):
         yield "The original build also had the STRICT_NANS flag. reproduce.py sets it."
+    if record.settings.get("refused_tactics"):
+        yield "The original build also refused some tactics. reproduce.py does that."
     if record.settings["fp32_nodes"]:
         yield "Only layers named as the FP32 nodes are pinned, not their helper layers."
     if record.settings["plugins"]:

@@ -36,6 +36,7 @@ _OPTIONAL = {
     **{key: {str: str} for key in ("layer_precisions", "layer_output_types", "io_formats")},
     "precision_constraints": {"prefer", "obey"},
     "dla_core": int,
+    "refused_tactics": [str],
     "scales": {str: int | float},
 }
 

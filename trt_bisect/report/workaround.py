@@ -62,6 +62,8 @@ def describe(fix: Fix, places: Sequence[str] = ()) -> str:
     change = steps(fix.changes)
     if "fp32_nodes" in fix.options and fix.changes[-1].widened:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
+    if "refused_tactics" in fix.options:
+        change += ". In your own code, an IAlgorithmSelector does that; trtexec has no flag for it"
     if fix.changes[-1].changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
     where = [f"In your code, that is {words.listed(places)}."] if places else []

@@ -29,13 +29,16 @@ class Change:
     is_static: bool = False
 
     def __or__(self, other: "Change") -> "Change":
+        options, key = {**self.options, **other.options}, "refused_tactics"
+        if key in self.options and key in other.options:
+            options[key] = tuple(dict.fromkeys((*self.options[key], *other.options[key])))
         return Change(
             self.folded | other.folded,
             {**other.rewritten, **self.rewritten},
             self.marks | other.marks,
             self.widened | other.widened,
             self.unquantised | other.unquantised,
-            {**self.options, **other.options},
+            options,
             self.split or other.split,
             self.is_static or other.is_static,
         )

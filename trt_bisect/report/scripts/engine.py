@@ -28,6 +28,7 @@ from trt_bisect.portable.releases import (
     load_plan,
     set_workspace,
 )
+from trt_bisect.portable.tactics import refuse_tactics
 
 FLAGS = ("fp16", "bf16", "int8")
 PYTHON_PLUGINS: List[object] = []  # The registry does not keep their creators alive.
@@ -95,6 +96,7 @@ def configure(trt: Any, network: Any, config: Any, settings: Dict[str, Any]) -> 
         config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
     if has_flag(trt, "fp16") or not any(settings[name] for name in FLAGS):
         set_precisions(trt, network, config, settings)
+    refuse_tactics(trt, config, settings)
     for layer in network:
         if (
             layer.name in settings["fp32_nodes"]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from trt_bisect.backends import kernels
 from trt_bisect.graph import profiles, reachable, walk
 from trt_bisect.judge import overflow
 from trt_bisect.rewrites import BARRIERS, REWRITES, Known, Rewrite, inside
@@ -37,6 +38,7 @@ def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[It
         other_forms(fault, known),
         forms_inside(fault, known, ops),
         barriers(fault, known),
+        refuse_tactic(fault),
         mark_one_tensor(fault),
         mark_around(fault),
         keep_in_fp32(fault),
@@ -110,6 +112,13 @@ def barriers(fault: Fault, known: Known) -> Iterator[Change]:
     for barrier in BARRIERS:
         if names := [x.name for x in writers if barrier.replacement(graph.model, x, known)]:
             yield Change(rewritten=dict.fromkeys(names, barrier))
+
+
+def refuse_tactic(fault: Fault) -> Iterator[Change]:
+    before, culprit = fault.oracle.session.target.capabilities.refused_tactics, fault.blame.node
+    if before is not None and culprit:
+        for tactic in kernels.tactics_at(culprit, fault.trial.log):
+            yield Change(options={"refused_tactics": (*before, tactic)})
 
 
 def mark_one_tensor(fault: Fault) -> Iterator[Change]:

@@ -18,7 +18,7 @@ from trt_bisect.backends.stand_in import WithStandIn
 from trt_bisect.backends.trt import TensorRT, with_defaults
 from trt_bisect.backends.trt_fitting import fitted
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import external
+from trt_bisect.graph import external, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge import Obstacle
 from trt_bisect.judge.memory import MemoryLimit
@@ -105,6 +105,7 @@ def run_search(
         if isinstance(backend, TensorRT) and backend.python is not None:
             plan.memory.allow_for(tested.capabilities.memory_bytes)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
+        tested.nodes = sum(1 for _ in walk.every_node(case.graph.model))
         if crew.executor is None:  # Another machine could not read the file.
             case = lightened(case, files)
         result = _check_export(exported, case, judge) if exported else None

@@ -18,6 +18,7 @@ import trt_bisect as tb
 from benchmarks.attention import attention_model
 from benchmarks.scaling import residual_model
 from tests import targets
+from tests.fusing import Fusing
 from tests.models import bisect_case, chain, locate, node_names, normal, parse, text
 from tests.targets import Planted
 from trt_bisect import machine
@@ -26,6 +27,7 @@ from trt_bisect.graph import Graph
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
 from trt_bisect.portable.cuda import devices_among
+from trt_bisect.search.oracle import Trials
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
@@ -331,3 +333,31 @@ def test_the_marked_model_is_the_same_before_the_reference_has_run(dtype):
         assert runner.builds == 0
         assert list(marked.marks) == cutter.markable(cutter.whole.nodes)
         assert early == cutter.test_case(marked).model
+
+
+def test_a_small_model_gets_few_workers(monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 2**40)
+    can = Capabilities("", most_workers=12)
+    assert [Workers().choose(can, 0, nodes) for nodes in (10, 100)] == [5, 12]
+    assert Workers(8).choose(can, 0, 10) == 8
+
+
+@dataclass(frozen=True)
+class Specialising(Fusing):
+    """The build with many runs ends after the one that shows unfused tensors."""
+
+    def _start(self, worker):
+        return replace(super()._start(worker), specialises=True)
+
+    def _build(self, job, enter):
+        time.sleep(1.0 * (len(job.runs) > 1))
+        return super()._build(job, enter)
+
+
+def test_judging_the_unfused_build_first_changes_no_answer(monkeypatch):
+    peeked, peek = [], Trials.peek
+    monkeypatch.setattr(Trials, "peek", lambda *x: peeked.append(peek(*x)) or peeked[-1])
+    given = {"profile": {"x": ((1, 8), (2, 8), (4, 8))}, "workers": 4}
+    model, target = chain(70, "n, 8"), Specialising(Planted("T40").plant)
+    report = locate(model, normal(2, 8), target=target, **given)
+    assert (report.verdict, report.culprit.name, len(peeked)) == ("wrong", "T40", 1)

@@ -6,6 +6,7 @@ the search, so the answer does not depend on which build ends first.
 """
 
 import concurrent.futures
+import math
 import time
 import weakref
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ from trt_bisect.trials.reruns import MOST_RUNS
 from trt_bisect.trials.workers import Workers
 
 _BUDGET_POLL_SECONDS = 0.05
+_FIRST = concurrent.futures.FIRST_COMPLETED
 _KEPT_WARM = 2
 _FEW_RUNS = 3
 _TRIES_ON_A_FAULTY_MACHINE = 3
@@ -104,7 +106,7 @@ class Runner:
         self.counts_builds = self._budget.counts_builds
         is_alone = self.counts_builds or self._workers.count == 1 or self._cluster
         self._first_workers = 1 if is_alone else backend._first_workers()
-        self.weight_bytes = 0
+        self.weight_bytes, self.nodes = 0, math.inf
         """The size of the largest model to come, which limits the number of workers."""
         self.fault_shows_late = False
         """Whether a model's first run was right and a later one wrong, as a cut's may then be."""
@@ -147,7 +149,7 @@ class Runner:
         """How many builds may run at once. Unlike `width`, it is the same with any cache."""
         if self.counts_builds:
             return 1
-        chosen = self._workers.choose(self.capabilities, self.weight_bytes)
+        chosen = self._workers.choose(self.capabilities, self.weight_bytes, self.nodes)
         return int(min(chosen, self._pool.most))
 
     @property
@@ -230,6 +232,16 @@ class Runner:
         build.is_asked_for = True
         self.trials += builds
 
+    def wait_for_any(self, *tasks: Task) -> None:
+        """Of some that have been started. It asks for none of them."""
+        started, futures = time.monotonic(), [each.outcome for each in tasks]
+        try:
+            while not concurrent.futures.wait(futures, _BUDGET_POLL_SECONDS, _FIRST).done:
+                self._budget.check()
+                self.progress.tick()
+        finally:
+            self.counts.waited += time.monotonic() - started
+
     def outcome(self, build: Build) -> Outcome:
         """Wait for it. What went wrong with the model is in the outcome, and nothing else is."""
         self.ask_for(build)
@@ -305,16 +317,12 @@ class Runner:
         return self._finish(again)
 
     def _finish(self, task: Task) -> Outcome:
-        started = time.monotonic()
         try:
-            while not concurrent.futures.wait([task.outcome], _BUDGET_POLL_SECONDS).done:
-                self._budget.check()
-                self.progress.tick()
+            self.wait_for_any(task)
             self.progress.tick()
             return task.outcome.result()
         finally:
             task.drop()
-            self.counts.waited += time.monotonic() - started
 
 
 def _was_killed(outcome: Outcome) -> bool:

@@ -1,5 +1,6 @@
 """Where builds run, and how many at once."""
 
+import math
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -9,6 +10,8 @@ from trt_bisect.errors import BisectError
 from trt_bisect.trials.executor import Executor
 
 _BEHIND_AN_EXECUTOR = 4
+# Such builds are so short that more workers would cost more to start and end than they save.
+FEW_NODES, _FOR_FEW_NODES = 32, 5
 # What one worker may take: its libraries and context, and several copies of the weights.
 _BASE_BYTES, _HOST_COPIES, _DEVICE_COPIES = 2**30, 6, 3
 # Past this, one build at a time already holds gigabytes, and memory counts for more than speed.
@@ -34,7 +37,7 @@ class Workers:
         """It stays on this machine, and is held to one worker only if the target is."""
         return Workers(1 if self.count == 1 else None)
 
-    def choose(self, backend: Capabilities, weight_bytes: int) -> int:
+    def choose(self, backend: Capabilities, weight_bytes: int, nodes: float = math.inf) -> int:
         if self.count:
             return self.count
         if self.executor is not None:
@@ -44,6 +47,7 @@ class Workers:
         memory = min(machine.memory(), backend.memory_bytes or machine.memory())
         limits = [
             backend.most_workers,
+            _FOR_FEW_NODES if nodes <= FEW_NODES else backend.most_workers,
             memory // 2 // (_BASE_BYTES + _HOST_COPIES * weight_bytes),
         ]
         if backend.free_device_bytes is not None:

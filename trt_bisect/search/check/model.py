@@ -1,5 +1,6 @@
 """Build and run the untouched model, and choose the sample to go on with."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,8 +24,9 @@ from trt_bisect.search.subgraph import Cutter, shape_samples
 from trt_bisect.tensors import identical
 from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.runner import Build
+from trt_bisect.trials.workers import FEW_NODES
 
-_WORTH_MORE_WORKERS = 32
 # Starting more would slow the model's own build, so the rest wait for a fault.
 _EARLY_WORKERS = 5
 
@@ -49,6 +51,8 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
     target.ask_for(build)
     try:
         bound = _prefetch(oracle)
+        if bound and case.profiles and target.capabilities.specialises:
+            _judge_ahead(oracle, bound, build)
     except (KeyboardInterrupt, BudgetSpent):
         if early := build.so_far:
             _record(early, oracle, findings)
@@ -115,7 +119,7 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
     can = target.capabilities
     if target.width == 1 or can.cannot_run or can.has_dummy_scales or not can.takes_any_model:
         return None
-    is_large = len(case.graph.nodes) > _WORTH_MORE_WORKERS
+    is_large = len(case.graph.nodes) > FEW_NODES
     target.warm_up(_EARLY_WORKERS if is_large else 2)
     if len(case.samples) == 1:
         if is_large and (guess := oracle.cutter.with_zeros()):  # The real values take a while.
@@ -127,6 +131,15 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
     if is_large:
         oracle.session.reference.runner.warm_up()
     return bound
+
+
+def _judge_ahead(oracle: Oracle, bound: ErrorBound, build: Build) -> None:
+    """While specialised kernels compile, make the draws that the unfused build's outputs need."""
+    if outputs := oracle.trials.peek(Request(oracle.cutter.whole, is_unfused=True), build):
+        with contextlib.suppress(ReferenceFailed):
+            if not bound.agrees(outputs, quick=True):
+                oracle.session.target.warm_up()
+                bound.measure(outputs)
 
 
 def _next_builds(oracle: Oracle) -> list[Request]:

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import ErrorBound, Reference, ReferenceFailed, Tolerance, explain
+from trt_bisect.judge.error_bound.draws import FIRST
 from trt_bisect.judge.evidence import Evidence, Obstacle
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.loading.case import Case
@@ -91,7 +93,9 @@ def _in_turn(
     fed = [samples[n] for n in valid]
     runs = target.run_each(graph.model, fed, case.profiles, timed=True, runs=target.many_runs)
     actual = dict(zip(valid, runs, strict=True))
-    for n, sample in enumerate(samples):
+    can, bounds = target.capabilities, dict[int, ErrorBound]()
+    ran = (n for n in valid if actual[n].first is not None and not expected[n].failure)
+    for n in range(len(samples)):
         target.progress.enter(f"Judging shape {wanted[n] + 1} of {len(case.samples)}")
         right, run, error = expected[n], actual.get(n, Outcome()), None
         if run.failure:
@@ -101,18 +105,21 @@ def _in_turn(
             result = Result(obstacle=obstacle, detail=right.failure.message)
         elif run.first is None:
             result = Result(obstacle=Obstacle.CANNOT_RUN, detail=target.capabilities.cannot_run)
-        elif (can := target.capabilities).has_dummy_scales:
+        elif can.has_dummy_scales:
             result = Result(obstacle=Obstacle.DUMMY_SCALES)
         else:
-            bound = ErrorBound(
-                reference,
-                graph.model,
-                sample,
-                can.precision,
-                expected=right.first,
-                scales=can.scales,
-            )
-            result, error = _judge(graph, bound, run, target, evaluator)
+            # A shape's first draws keep only a few of the reference's workers busy.
+            for later in islice(ran, max(1, reference.runner.width // FIRST) - len(bounds)):
+                bounds[later] = ErrorBound(
+                    reference,
+                    graph.model,
+                    samples[later],
+                    can.precision,
+                    expected=expected[later].first,
+                    scales=can.scales,
+                )
+                bounds[later].prefetch()
+            result, error = _judge(graph, bounds.pop(n), run, target, evaluator)
         yield Swept(result, error, right, run)
 
 

@@ -94,6 +94,14 @@ class Trials:
         """Start a long build, and let it go on whatever is prefetched later."""
         self._held[request] = self._prefetched.pop(request, []) or [self._start(request)]
 
+    def peek(self, request: Request, unless: Build) -> Tensors | None:
+        """The outputs of a prefetched build, if it ends first. They may only guide other work."""
+        if not (started := self._prefetched.get(request)) or unless.so_far:
+            return None
+        self.session.target.wait_for_any(started[0].build.task, unless.task)
+        outcome = started[0].build.so_far
+        return outcome.first if outcome and not unless.so_far else None
+
     def run(self, request: Request) -> Trial:
         """Always a new build."""
         waiting = self._held.get(request) or self._prefetched.get(request)

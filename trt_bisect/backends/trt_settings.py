@@ -64,7 +64,7 @@ class Settings:
         if isinstance(self.tactic_sources, str):
             object.__setattr__(self, "tactic_sources", self.tactic_sources.split(","))
         for name in ("fp32_nodes", "refused_tactics"):
-            given = getattr(self, name)
+            given = getattr(self, name) or ()
             object.__setattr__(
                 self, name, (given,) if isinstance(given, str | int) else tuple(given)
             )

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from trt_bisect.judge.tolerance import SHIPPABLE
 from trt_bisect.report import words
 from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair, ScaleCheck
 
@@ -25,7 +26,14 @@ def paragraphs(found: Accuracy, target: str) -> Iterator[tuple[str, str]]:
             "Conversion",
             f"{split} {words.capitalised(target)} differs from that by {found.added:.2g}.",
         )
-    if found.before.breach and (steps := _steepest(found)):
+    is_spared = not found.before.breach and found.conversion > SHIPPABLE > found.before.error
+    if is_spared:
+        yield (
+            "Other targets",
+            f"That first figure is with each tensor held in its own type. Here {target} does "
+            "better, most likely by computing in wider ones. Another runtime or build may not.",
+        )
+    if (found.before.breach or is_spared) and (steps := _steepest(found)):
         yield "Lost at", words.listed([f"'{n}' ({a:.2g} to {b:.2g})" for n, a, b in steps]) + "."
 
 

@@ -12,6 +12,8 @@ from tests.models import chain, normal, parse, text
 from tests.search.accuracy.test_repair import assert_repaired, cancelling
 from tests.search.workarounds.test_workaround import QUICK
 from trt_bisect.cli import main
+from trt_bisect.graph import edit
+from trt_bisect.tensors import widened
 
 X = normal(4, 8, dtype=np.float16)
 
@@ -185,3 +187,13 @@ def test_a_clip_that_the_range_stood_for_comes_back():
     )
     assert report.workaround.nodes == ["B"]
     assert_repaired(report, normal(4, 8), original=original)
+
+
+def test_a_target_that_computes_wider_than_the_types_gets_a_warning():
+    def wide(model, inputs, profile):
+        results = targets.healthy(edit.widen(model), widened(inputs), profile)
+        return {name: x.astype(np.float16) for name, x in results.items()}
+
+    report = tb.bisect(cancelling(), X, target=wide, original=cancelling(np.float32))
+    assert report.verdict == "match"
+    assert "Another runtime or build may not. Lost at: 'DOWN'" in text(report)

@@ -67,7 +67,7 @@ def test_only_the_bad_node_leaves_the_target_and_any_count_runs(tmp_path):
         onnx.checker.check_model(file, full_check=True)
     assert "no array for ['x']" in run_script(folder, {"z": x}, tmp_path)
     assert_equal(run_script(folder, {"x": x}, tmp_path), targets.healthy(model, {"x": x}, PROFILE))
-    assert "File exists" in run_script(folder, {"x": x}, tmp_path)
+    assert "exists already" in run_script(folder, {"x": x}, tmp_path)
     with pytest.raises(tb.BisectError, match="will not be overwritten"):
         fallback.save(folder)
 

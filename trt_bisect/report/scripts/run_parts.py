@@ -126,6 +126,8 @@ def main() -> None:
     parser.add_argument("--plugins", nargs="+", default=(), help="plugin libraries")
     parser.add_argument("--only-onnxruntime", action="store_true", help="use no GPU")
     args = parser.parse_args()
+    if Path(args.outputs).exists():
+        sys.exit(f"{args.outputs!a} exists already. Remove it, or give a new name.")
     try:
         model = Model(args.plugins, only_onnxruntime=args.only_onnxruntime)
         outputs = model(dict(np.load(args.inputs)))

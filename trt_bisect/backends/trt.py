@@ -107,11 +107,16 @@ def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) ->
             "Give the target yourself."
         )
     sources, workspace = settings["tactic_sources"], settings["workspace"]
-    optional = ("precision_constraints", "layer_precisions", "layer_output_types", "dla_core")
+    optional = (
+        "precision_constraints",
+        "layer_precisions",
+        "layer_output_types",
+        "dla_core",
+        "refused_tactics",
+    )
     scales = settings.get("scales")
     saved = TensorRT(
         **{name: settings[name] for name in optional if name in settings},
-        refused_tactics=settings.get("refused_tactics", ()),
         sparsity=settings.get("sparsity") is True,
         gpu_fallback=settings.get("gpu_fallback") is True,
         input_formats=settings.get("io_formats"),

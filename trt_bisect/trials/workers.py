@@ -47,9 +47,10 @@ class Workers:
         memory = min(machine.memory(), backend.memory_bytes or machine.memory())
         limits = [
             backend.most_workers,
-            _FOR_FEW_NODES if nodes <= FEW_NODES else backend.most_workers,
             memory // 2 // (_BASE_BYTES + _HOST_COPIES * weight_bytes),
         ]
+        if nodes <= FEW_NODES:
+            limits.append(_FOR_FEW_NODES)
         if backend.free_device_bytes is not None:
             limits.append(
                 backend.free_device_bytes // (_BASE_BYTES + _DEVICE_COPIES * weight_bytes)

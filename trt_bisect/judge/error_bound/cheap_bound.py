@@ -31,10 +31,18 @@ class CheapBound:
     operands: Slack = _NO_SLACK
 
     def passing(
-        self, name: str, expected: Array, actual: Array, *moves: Array
+        self,
+        name: str,
+        expected: Array,
+        actual: Array,
+        sensitivity: Array | None = None,
+        sums: Array | None = None,
     ) -> Difference | None:
-        """None if it cannot tell. `expected` is FP32, all have one shape, and see `_reach`."""
-        flat = [x.reshape(-1) for x in (actual, expected, *moves)]
+        """None if it cannot tell. `expected` is FP32, and all have one shape.
+
+        `sums` is the largest error of a sum in FP16, and needs `sensitivity`.
+        """
+        flat = [x.reshape(-1) for x in (actual, expected, sensitivity, sums) if x is not None]
         used = largest = squares = total = 0.0
         unequal, least = 0, None
         with np.errstate(all="ignore"):

@@ -26,7 +26,7 @@ from trt_bisect.tensors import Array, Tensors, is_float
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-# What the reference has given for one tensor: its value, its sensitivity, then its partial sums.
+# What the reference has given for one tensor so far: the last arguments of `_passing`.
 _Facts: TypeAlias = tuple[Array, ...]
 # Once pinned, no node waits for another, so the reference's workers can share out such parts.
 _PART_BYTES = 2**25
@@ -142,7 +142,13 @@ class OwnErrors:
         return cut.prune(self._graph, names, self._graph.outputs)
 
     def _passing(
-        self, name: str, actual: Array, expected: Array, *moves: Array
+        self,
+        name: str,
+        actual: Array,
+        expected: Array,
+        moves: Array | None = None,
+        largest_of_sums: Array | None = None,
+        typical_of_sums: Array | None = None,
     ) -> Difference | None:
         element = types.declared(self._graph.outputs[name]).element
         storage = rounding.storage_slack(element, self._precision)
@@ -156,12 +162,12 @@ class OwnErrors:
             node = self._graph.nodes[self._graph.producer[name]]
             result = rounding.result_slack(node, name, self._known, self._precision)
             bound = replace(bound, result=result or bound.result)
-        if moves:
+        if moves is not None:
             bound = replace(bound, operands=self._operand_slack(name) or bound.operands)
-        passed = bound.passing(name, expected, actual, *moves[:2])
-        if passed and (typical := moves[2:]):
+        passed = bound.passing(name, expected, actual, moves, largest_of_sums)
+        if passed and typical_of_sums is not None:
             error = passed.relative_error * (norm(expected) or 1.0)
-            return passed if error <= TIMES_TYPICAL * norm(*typical) else None
+            return passed if error <= TIMES_TYPICAL * norm(typical_of_sums) else None
         return passed
 
     def _has_rule(self, name: str, expected: Array) -> bool:

@@ -29,35 +29,34 @@ def has_rule(node: NodeProto, opset: int) -> bool:
 
 def model_for(graph: Graph, names: Sequence[str]) -> ModelProto:
     """A widened model with an output for each of these FP32 results, in their order."""
-    model = edit.widen(cut.prune(graph, names))
-    writer = _Writer(model)
-    nodes = {node.output[0]: node for node in model.graph.node if node.output}
-    return _giving(model, [writer.sensitivity(nodes[name]) for name in names])
+    writer = _Writer(graph, names)
+    return writer.giving([writer.sensitivity(name) for name in names])
 
 
 def model_for_sums(graph: Graph, sums: Mapping[str, PartialSum]) -> ModelProto:
     """With two for each product: the largest error of a sum in FP16, and its typical norm."""
-    model = edit.widen(cut.prune(graph, list(sums)))
-    writer = _Writer(model)
-    nodes = {node.output[0]: node for node in model.graph.node if node.output}
-    return _giving(model, [x for n, each in sums.items() for x in writer.of_sums(nodes[n], each)])
-
-
-def _giving(model: ModelProto, results: Sequence[str]) -> ModelProto:
-    return cut.prune(Graph(model), results, {name: ValueInfoProto(name=name) for name in results})
+    writer = _Writer(graph, list(sums))
+    return writer.giving([x for name, each in sums.items() for x in writer.of_sums(name, each)])
 
 
 class _Writer:
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, graph: Graph, names: Sequence[str]) -> None:
+        self._model = model = edit.widen(cut.prune(graph, names))
         self._graph, self._prefix = model.graph, edit.unused_prefix(model, "sensitivity")
+        self._nodes = {node.output[0]: node for node in model.graph.node if node.output}
 
-    def sensitivity(self, node: NodeProto) -> str:
+    def giving(self, results: Sequence[str]) -> ModelProto:
+        declared = {name: ValueInfoProto(name=name) for name in results}
+        return cut.prune(Graph(self._model), results, declared)
+
+    def sensitivity(self, name: str) -> str:
+        node = self._nodes[name]
         if node.op_type in _BILINEAR:
             return self._of_product(node)
         return self._of_softmax(node) if node.op_type == "Softmax" else self._by_nudging(node)
 
-    def of_sums(self, node: NodeProto, partial: PartialSum) -> tuple[str, str]:
-        emit, sizes, squares = self._emit, [], []
+    def of_sums(self, name: str, partial: PartialSum) -> tuple[str, str]:
+        node, emit, sizes, squares = self._nodes[name], self._emit, [], []
         for order in range(ORDERS if partial.depends_on_order else 1):
             errors = []
             for draw in range(order, PLACES * ORDERS, ORDERS):

@@ -16,7 +16,7 @@ from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import agreeing
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import early_requests
+from trt_bisect.search.locate import early_requests, unfused_request
 from trt_bisect.search.oracle import Oracle, Request, Trial, Trials, first_request, judged
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.session import Session
@@ -135,7 +135,7 @@ def _prefetch(oracle: Oracle) -> ErrorBound | None:
 
 def _judge_ahead(oracle: Oracle, bound: ErrorBound, build: Build) -> None:
     """While specialised kernels compile, make the draws that the unfused build's outputs need."""
-    if outputs := oracle.trials.peek(Request(oracle.cutter.whole, is_unfused=True), build):
+    if outputs := oracle.trials.peek(unfused_request(oracle), build):
         with contextlib.suppress(ReferenceFailed):
             if not bound.agrees(outputs, quick=True):
                 oracle.session.target.warm_up()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.aim import unfused_request
 from trt_bisect.search.locate.failures import Failures
 from trt_bisect.search.locate.overflow import overflows_as_a_whole
 from trt_bisect.search.locate.replay import Replay

@@ -32,12 +32,16 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     found = ((key, _as_fault(fault, key, trial)) for key, trial in _together(oracle, candidates))
     places = {key: place for key, place in found if place}
     rests = {key: rest for key, x in places.items() if (rest := x.suspect_and_rest()[1])}
-    then = [request for request, _ in _groups(oracle, _wider(cutter, places, left))]
+    wider = _wider(cutter, places, left)
+    then = [request for request, _ in _groups(oracle, wider)]
     without = _together(oracle, rests, PASSES_WITHOUT_CULPRIT, then)
     passed = {key for key, trial in without if not trial.wrong}
-    places = {key: x for key, x in places.items() if key in passed or key not in rests}
-    among = _together(oracle, _wider(cutter, places, left))
-    return [places[key] for key in sorted(key for key, trial in among if trial.wrong)]
+    if dropped := rests.keys() - passed:
+        places = {key: x for key, x in places.items() if key not in dropped}
+        wider = _wider(cutter, places, left)
+    return [
+        places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
+    ]
 
 
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:

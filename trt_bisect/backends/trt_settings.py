@@ -63,18 +63,9 @@ class Settings:
     def __post_init__(self) -> None:
         if isinstance(self.tactic_sources, str):
             object.__setattr__(self, "tactic_sources", self.tactic_sources.split(","))
-        for name in ("fp32_nodes", "refused_tactics"):
-            given = getattr(self, name) or ()
-            object.__setattr__(
-                self, name, (given,) if isinstance(given, str | int) else tuple(given)
-            )
-        if unfit := [
-            x for x in self.refused_tactics if not (isinstance(x, str) and _TACTIC.fullmatch(x))
-        ]:
-            raise BisectError(
-                f"The tactic {unfit[0]!r} is not a TacticValue of the engine inspector. "
-                "Give text such as '0x9f3c1a2b'."
-            )
+        names = [self.fp32_nodes] if isinstance(self.fp32_nodes, str) else self.fp32_nodes
+        object.__setattr__(self, "fp32_nodes", tuple(names))
+        object.__setattr__(self, "refused_tactics", _as_tactics(self.refused_tactics))
         if self.fp32_nodes and not (self.fp16 or self.bf16 or self.int8):
             raise BisectError("fp32_nodes has no effect without fp16, bf16 or int8. Drop it.")
         if isinstance(self.plugins, str | os.PathLike) or callable(self.plugins):
@@ -217,6 +208,17 @@ def arithmetic(options: Settings) -> Arithmetic:
     if options.fp16 or "fp16" in ends:
         return "fp16+bf16" if bf16 else "fp16"
     return "bf16" if bf16 else "tf32"
+
+
+def _as_tactics(given: Sequence[str] | None) -> tuple[str, ...]:
+    tactics = (given,) if isinstance(given, str | int) else tuple(given or ())
+    for each in tactics:
+        if not (isinstance(each, str) and _TACTIC.fullmatch(each)):
+            raise BisectError(
+                f"The tactic {each!r} is not a TacticValue of the engine inspector. "
+                "Give text such as '0x9f3c1a2b'."
+            )
+    return tactics
 
 
 def _check_word(role: str, word: str, known: Sequence[str]) -> None:

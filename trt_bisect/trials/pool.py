@@ -77,7 +77,7 @@ class Pool:
         """Start workers up to this many, without waiting for them."""
         with self._changed:
             self._add_seats(min(width, _BEFORE_THE_SPARE))
-            has_room = with_spare and width > 2 and len(self._seats) < self.most
+            has_room = with_spare and width > 2 and max(width, len(self._seats)) < self.most
             if has_room and not any(x.is_spare for x in self._seats):
                 self._add_seat(is_spare=True)
             self._add_seats(width)

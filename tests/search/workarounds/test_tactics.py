@@ -43,7 +43,7 @@ def test_the_tactics_of_two_faults_are_both_refused():
     assert "IAlgorithmSelector" in found.description and found.model == chain()
 
 
-@pytest.mark.parametrize("value", [7, "sm80_gemm", ["0x"]])
+@pytest.mark.parametrize("value", [7, 0, "sm80_gemm", ["0x"]])
 def test_a_tactic_must_be_a_value(value):
     with pytest.raises(tb.BisectError, match="TacticValue"):
         tb.TensorRT(refused_tactics=value)

@@ -7,7 +7,8 @@ import trt_bisect as tb
 from tests.models import chain, normal, parse, text
 from tests.targets import Compiled, healthy
 from trt_bisect.cli import main
-from trt_bisect.graph.dimensions import _value
+from trt_bisect.graph import Graph
+from trt_bisect.graph.dimensions import Dimensions, _value
 from trt_bisect.judge import ErrorBound
 from trt_bisect.loading.case import load_case
 from trt_bisect.report.words import shapes_of_each
@@ -46,6 +47,28 @@ def test_a_decoder_gets_a_verdict_and_a_full_sweep_from_three_names(total):
     assert {point.verdict for point in swept.points} == {"match"} and len(swept.points) > 40
     assert any(point.shapes["past_0"][1] == 0 for point in swept.points)
     assert "ids, position_ids past_0 attention_mask Verdict" in text(swept)
+
+
+def with_mask(name, length):
+    model = decoder("made_up_by_the_exporter")
+    mask = model.graph.input[3]
+    mask.type.tensor_type.shape.dim[1].dim_param = length
+    mask.name = model.graph.node[-2].input[0] = name
+    return model
+
+
+@pytest.mark.parametrize("length", ["mask_length", "past + 1"])
+def test_a_mask_spans_the_cache_whatever_its_length_is_called(length):
+    model = with_mask("attention_mask", length)
+    case = load_case(model, None, NAMED)
+    assert case.profiles[0]["attention_mask"] == ((1, 1), (2, 8), (4, 24))
+    given = load_case(model, None, NAMED | {length: (2, 8, 20)})
+    assert given.profiles[0]["attention_mask"] == ((1, 2), (2, 8), (4, 20))
+
+
+@pytest.mark.parametrize(("name", "length"), [("encoder_mask", "frames"), ("mask", "seq")])
+def test_a_mask_of_another_sequence_does_not(name, length):
+    assert Dimensions(Graph(with_mask(name, length))).formulas == {}
 
 
 def test_a_name_goes_before_a_wildcard():
@@ -126,6 +149,7 @@ def test_a_stopped_sweep_of_a_function_keeps_its_first_shapes(monkeypatch):
     swept = tb.sweep(chain(2, "n, 8"), {"n": (1, 2, 4)}, target=healthy)
     assert [x.verdict for x in swept.points[:2]] == ["match"] * 2
     assert swept.points[-1].verdict == "inconclusive"
+    assert "The sweep was interrupted before it had judged every shape." in text(swept)
 
 
 def test_a_wildcard_sets_the_dimensions_that_other_inputs_share():

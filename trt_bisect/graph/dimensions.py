@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
@@ -19,6 +20,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
 }
 _LONGEST_FORMULA = 200
+_OF_ANOTHER_SEQUENCE = re.compile("enc|cross|memory|source|src", re.IGNORECASE)
 
 
 def names_of(value: ValueInfoProto) -> list[str]:
@@ -35,9 +37,11 @@ class Dimensions:
     def formulas(self) -> dict[str, str]:
         """For each name that follows from the others."""
         found = {name: name for name in self.names if not name.isidentifier()}
+        masks = self._mask_lengths()
         for past, total, others in self._growing():
-            if total in self.names and len(others) == 1:
-                found[total] = f"{past} + {others[0]}"
+            totals = {total, *masks}.intersection(self.names) - {past}
+            if len(new := set(others) - totals) == 1:
+                found |= dict.fromkeys(sorted(totals), f"{past} + {new.pop()}")
         free = dict.fromkeys(set(self.names) - found.keys(), 1)
         return {name: text for name, text in found.items() if _value(text, free) is not None}
 
@@ -66,6 +70,17 @@ class Dimensions:
             if derived.keys() & (names := names_of(self._graph.inputs[key])):
                 result[key] = tuple(derived.get(n, x) for n, x in zip(names, shape, strict=True))
         return result
+
+    def _mask_lengths(self) -> set[str]:
+        """The names that only a mask's last axis has. A decoder's own mask spans its cache too."""
+        lengths, others = set[str](), set[str]()
+        for key, value in self._graph.inputs.items():
+            names = names_of(value)
+            if "mask" in key.lower() and not _OF_ANOTHER_SEQUENCE.search(key):
+                lengths.update(names[-1:])
+                names = names[:-1]
+            others.update(names)
+        return lengths - others
 
     def _growing(self) -> Iterator[tuple[str, str, list[str]]]:
         """For each input that comes out again with more appended: the name of its length, the

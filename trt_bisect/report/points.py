@@ -38,6 +38,8 @@ def point(case: Case, sample: Tensors, swept: Swept, target: str) -> Point:
 
 
 def _message(result: Result, target: str) -> str | None:
+    if result.obstacle is Obstacle.STOPPED:
+        return f"The sweep {result.stopped} before it had judged every shape."
     if not result.diagnoses:
         if result.agreement and result.agreement.breach:
             return f"It is only rounding, but {result.agreement.breach}."

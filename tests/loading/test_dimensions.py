@@ -71,6 +71,19 @@ def test_a_mask_of_another_sequence_does_not(name, length):
     assert Dimensions(Graph(with_mask(name, length))).formulas == {}
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [("seq", "past + seq"), (2, "past + 2")])
+def test_the_length_of_an_encoder_is_not_appended(tokens, expected):
+    model = parse(
+        f"""(int64[batch, {tokens}] ids, float[batch, past, 4] cache,
+            int64[batch, all] sequence_mask, int64[batch, frames] attention_mask,
+            float[batch, frames, 4] encoder_states) => (float[batch, grown, 4] new) {{
+            x = Gather(words, ids) copy = Concat<axis = 1>(cache) new = Concat<axis = 1>(copy, x)
+        }}""",
+        words=normal(50, 4),
+    )
+    assert Dimensions(Graph(model)).formulas == {"all": expected}
+
+
 def test_a_name_goes_before_a_wildcard():
     wide, narrow = ((1, 1), (2, 3), (4, 8)), ((1, 1), (2, 3), (4, 6))
     (profile,) = load_case(decoder(), None, {"ids": narrow, "*ids": wide, "past": 5}).profiles

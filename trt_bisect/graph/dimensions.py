@@ -20,7 +20,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
 }
 _LONGEST_FORMULA = 200
-_OF_ANOTHER_SEQUENCE = re.compile("enc|cross|memory|source|src", re.IGNORECASE)
+_OF_THE_ENCODER = re.compile(r"encoder|(?<![a-z])enc(?![a-z])|cross|memory|source|src", re.I)
 
 
 def names_of(value: ValueInfoProto) -> list[str]:
@@ -40,7 +40,7 @@ class Dimensions:
         masks = self._mask_lengths()
         for past, total, others in self._growing():
             totals = {total, *masks}.intersection(self.names) - {past}
-            if len(new := set(others) - totals) == 1:
+            if len(new := self._appended(set(others) - totals)) == 1:
                 found |= dict.fromkeys(sorted(totals), f"{past} + {new.pop()}")
         free = dict.fromkeys(set(self.names) - found.keys(), 1)
         return {name: text for name, text in found.items() if _value(text, free) is not None}
@@ -71,12 +71,21 @@ class Dimensions:
                 result[key] = tuple(derived.get(n, x) for n, x in zip(names, shape, strict=True))
         return result
 
+    def _appended(self, names: set[str]) -> set[str]:
+        """Which may be the number of new tokens. Some decoders take a fixed number."""
+        inputs = self._graph.inputs
+        encoders = set(filter(_OF_THE_ENCODER.search, inputs))
+        own = names.difference(*(names_of(inputs[key]) for key in encoders))
+        kinds = (declared(x) for key, x in inputs.items() if key not in encoders)
+        tokens = (x.dims[1] for x in kinds if x.dims and len(x.dims) == 2 and x.dtype.kind == "i")
+        return own or {str(count) for count in tokens if count} or names
+
     def _mask_lengths(self) -> set[str]:
         """The names that only a mask's last axis has. A decoder's own mask spans its cache too."""
         lengths, others = set[str](), set[str]()
         for key, value in self._graph.inputs.items():
             names = names_of(value)
-            if "mask" in key.lower() and not _OF_ANOTHER_SEQUENCE.search(key):
+            if "mask" in key.lower() and not _OF_THE_ENCODER.search(key):
                 lengths.update(names[-1:])
                 names = names[:-1]
             others.update(names)
@@ -88,10 +97,13 @@ class Dimensions:
 
         Exporters call the new one "total_length", or even "past_length + 1".
         """
-        inputs = self._graph.inputs
+        inputs = dict(self._graph.inputs)
         for graph in walk.nested_graphs(self._graph.model.graph):
             outputs = {value.name: names_of(value) for value in graph.output}
             for node in graph.node:
+                is_copy = node.op_type in ("Concat", "Identity") and len(node.input) == 1
+                if is_copy and node.input[0] in inputs:  # As tracing leaves of a cache object.
+                    inputs[node.output[0]] = inputs[node.input[0]]
                 if node.op_type == "Concat" and node.input[0] in inputs and len(node.input) == 2:
                     before, after = names_of(inputs[node.input[0]]), outputs.get(node.output[0], ())
                     axis = walk.attribute(node, "axis", 0)

@@ -29,7 +29,7 @@ def paragraphs(found: Accuracy, target: str) -> Iterator[tuple[str, str]]:
     is_spared = not found.before.breach and found.conversion > SHIPPABLE > found.before.error
     if is_spared:
         yield (
-            "Other targets",
+            "Elsewhere",
             f"That first figure is with each tensor held in its own type. Here {target} does "
             "better, most likely by computing in wider ones. Another runtime or build may not.",
         )

@@ -23,7 +23,7 @@ class Section:
             textwrap.fill(
                 printable(text),
                 _WIDTH,
-                initial_indent=f"  {label}:".ljust(_LABEL_WIDTH),
+                initial_indent=f"  {label}: ".ljust(_LABEL_WIDTH),
                 subsequent_indent=" " * _LABEL_WIDTH,
                 break_on_hyphens=False,
                 break_long_words="/" not in text,  # A path must stay whole, to be clicked.

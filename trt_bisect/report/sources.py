@@ -1,7 +1,8 @@
 """A node's place in the user's code, in words and as data."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,9 @@ def distinct(nodes: Iterable[NodeProto]) -> list[Source]:
 
 
 def briefly(sources: Iterable[Source]) -> list[str]:
-    """A line that many blocks share is given once."""
-    lines = (f"{short_path(x.file)}:{x.line}" if x.file else in_words(x) for x in sources)
-    return list(dict.fromkeys(lines))
+    """A line that many blocks share is given once, and so is the file of several lines."""
+    places = list(dict.fromkeys(replace(x, module=None) if x.file else x for x in sources))
+    return [in_words(x, after) for after, x in pairwise([None, *places]) if x]
 
 
 def as_data(graph: Graph, names: Iterable[str]) -> list[dict[str, Any]]:

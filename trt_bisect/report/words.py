@@ -227,7 +227,7 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     if not found.is_compared:
         return f"{name} was not compared, because a near tie can change its shape."
     if not found.unequal_elements:
-        text = f"{name} is identical"
+        text = f"{name} is identical on both sides"
     elif found.is_discrete:
         return (
             f"{name} differs in {found.unequal_elements} of {found.size} elements, each at a tie."

@@ -16,7 +16,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "M
 _WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 
 
-@rewrite(words="state the defaults of {}, and count its axes from the front")
+@rewrite(words="state the defaults of {}, and count axes from the front")
 def explicit_defaults(site: Site) -> Sequence[Tensor]:
     formals, stated = site.schema.attributes, site.attributes
     slots = {each.name: site.input(slot) for slot, each in enumerate(site.schema.inputs)}

@@ -180,3 +180,18 @@ def test_an_integer_mask_is_all_ones_though_only_arithmetic_reads_it():
 def test_of_inputs_with_one_shape_the_shapes_tried_give_one():
     samples = [dict.fromkeys("ab", normal(n, 2)) | {"c": normal(3)} for n in (1, 4, 4)]
     assert shapes_of_each(samples) == "(a 1x2), (a 4x2)"
+
+
+@pytest.mark.parametrize(
+    ("name", "node", "expected"),
+    [
+        ("x_lengths", "Cast<to = 1>(x_lengths)", {7}),
+        ("seq_len", "Cast<to = 1>(seq_len)", {7}),
+        ("stolen", "Cast<to = 1>(stolen)", {1}),
+        ("length", "Gather(table, length)", {0}),
+    ],
+)
+def test_lengths_span_their_sequences(name, node, expected):
+    graph = f"(float[n, 80, t] x, int64[n] {name}) => (float[n] y) {{ y = {node} }}"
+    case = load_case(parse(graph, table=normal(1)), None, {"n": 3, "t": 7})
+    assert set(case.samples[0][name].tolist()) == expected

@@ -1,6 +1,7 @@
 """Make seeded inputs that are valid for the way the model uses them."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,6 +24,7 @@ _BY_AXIS = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 _BY_TUPLE = frozenset({"GatherND", "ScatterND"})
 _POSITIVE_ONLY = frozenset({"Log", "Pow", "Reciprocal", "Sqrt"})
 _ARITHMETIC = frozenset({"Abs", "Add", "Div", "MatMul", "Max", "Min", "Mod", "Mul", "Neg", "Sub"})
+_LENGTHS = re.compile(r"(?<![a-z])(lengths?|lens?)$", re.IGNORECASE)
 
 
 def generate(graph: Graph, profile: Profile) -> Tensors:
@@ -46,6 +48,7 @@ def generate(graph: Graph, profile: Profile) -> Tensors:
     for name, array in blank.items():
         uses = list(_uses(graph, name, known))
         values = _by_convention(name, array, uses, known, past)
+        values = _lengths(graph, name, blank, uses) if values is None else values
         values = _values(array, uses, known, rng) if values is None else values
         fixed[name] = np.asarray(values).astype(array.dtype)
     return {name: fixed[name] for name in graph.inputs}
@@ -74,6 +77,25 @@ def _by_convention(
         return np.broadcast_to((past + np.arange(blank.shape[-1])) % rows, blank.shape)
     is_number = is_float(blank.dtype) or (blank.dtype.kind == "i" and not tables)
     return np.ones(blank.shape) if "mask" in name.lower() and is_number else None
+
+
+def _lengths(
+    graph: Graph, name: str, blank: Tensors, uses: list[tuple[NodeProto, int]]
+) -> Array | None:
+    """One for each item of a batch. At 1, they would mask out all but the start of a sequence."""
+    own = blank[name]
+    if own.ndim != 1 or own.dtype.kind != "i" or own.itemsize < 4 or not _LENGTHS.search(name):
+        return None
+    if any(slot == 1 and walk.op(node) in _BY_AXIS for node, slot in uses):
+        return None
+    sizes = [
+        size
+        for key, array in blank.items()
+        if array.shape[:1] == own.shape and (dims := types.declared(graph.inputs[key]).dims)
+        for size, fixed in zip(array.shape[1:], dims[1:], strict=True)
+        if fixed is None
+    ]
+    return np.full(own.shape, max(1, min(sizes))) if sizes else None
 
 
 def _uses(

@@ -20,7 +20,7 @@ from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_json
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.scripts import script
-from trt_bisect.report.workaround import steps
+from trt_bisect.report.workaround import steps, tested
 from trt_bisect.search.remedy import Parts
 from trt_bisect.tensors import Tensors, cast
 from trt_bisect.trials.runner import Runner
@@ -116,8 +116,11 @@ def fallback_for(
 def describe(found: Parts, target: str) -> str:
     moved = words.listed([f"'{name}'" for name in found.moved])
     patches = f"In the parts for {target}, {steps(found.changes)}. " if found.changes else ""
-    if found.samples:
-        proof = f"Run in turn they are right, tested at {words.shapes_of_each(found.samples)}."
+    if found.is_by_part:
+        proof = "Rounding can change the shape of the model's outputs, so each part was judged on "
+        proof += f"what it was fed. {tested('Each is right', found)}"
+    elif found.samples:
+        proof = tested("Run in turn they are right", found)
     else:
         proof = f"Those for {target} build. Their values could not be checked here."
     return (

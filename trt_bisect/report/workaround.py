@@ -13,7 +13,7 @@ from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.reproducer import as_given
-from trt_bisect.search.remedy import Change, Fix
+from trt_bisect.search.remedy import Change, Fix, Parts
 from trt_bisect.tensors import Profile, format_shape
 
 _MOST_TRIED = 8
@@ -86,12 +86,24 @@ def describe_tried(tried: Sequence[Change], *, is_stopped: bool) -> str:
     return f"None found{when}. These did not help: {'; '.join(each)}."
 
 
+def tested(claim: str, found: Fix | Parts) -> str:
+    """The claim, for the samples that bear it out."""
+    left_out = set(map(id, found.uncompared))
+    shown = [each for each in found.samples if id(each) not in left_out]
+    sentences = [f"{claim}, tested at {words.shapes_of_each(shown)}."] if shown else []
+    if left_out:
+        sentences.append(
+            f"At {words.shapes_of_each(found.uncompared)} it runs, but its values could not be "
+            "compared, because a near tie can change the shape of an output."
+        )
+    return " ".join(sentences)
+
+
 def _what_was_shown(fix: Fix) -> Iterator[str]:
     if fix.repair:
         yield from accuracy.what_was_shown(fix, fix.repair)
     elif fix.samples:
-        shapes = words.shapes_of_each(fix.samples)
-        yield f"With this change the whole model is right, tested at {shapes}."
+        yield tested("With this change the whole model is right", fix)
     else:
         yield "With this change the whole model builds. Its values could not be checked here."
         if any(each.rewritten or each.folded for each in fix.changes):

@@ -129,6 +129,8 @@ class Fix:
     """How the outputs still fall short of the user's tolerance, on the first sample."""
     repair: Repair | None = None
     """If it is held to the tolerance, and not to the error bound."""
+    uncompared: Sequence[Tensors] = ()
+    """The samples on which a near tie can change the shape of an output."""
 
 
 @dataclass(frozen=True)
@@ -142,3 +144,7 @@ class Parts:
     """Those made in the target's parts, for the faults that have a workaround."""
     samples: Sequence[Tensors]
     """What they agreed on. Empty if the target could only build them."""
+    is_by_part: bool = False
+    """Whether each was judged by itself, since the model's outputs could not be compared."""
+    uncompared: Sequence[Tensors] = ()
+    """The samples on which those of a part could not be compared either."""

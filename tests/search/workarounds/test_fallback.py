@@ -173,3 +173,29 @@ def test_a_part_keeps_the_range_of_an_input_that_sets_a_shape(tmp_path):
     report = tb.bisect(parse(graph), inputs, profile=profile, target=Planted("A"), **QUICK)
     assert report.fallback.parts[1].profile == profile
     assert run_script(report.fallback.save(tmp_path / "p"), inputs, tmp_path)["file"].shape == (4,)
+
+
+def with_near_ties(last="y = Sin(g)"):
+    """Rounding decides how many scores pass, so the output cannot be compared."""
+    graph = f"""(float[512, 64] x) => (float[?] y) {{ s = MatMul(x, w) m = Greater(s, zero)
+        i = NonZero(m) t = Transpose(i) g = GatherND(s, t) {last} }}"""
+    return parse(graph, w=normal(64, 64), zero=np.float32(0)), normal(512, 64, seed=1)
+
+
+def test_parts_are_judged_one_by_one_if_the_outputs_cannot_be_compared():
+    rounding = AtEach(is_op("NonZero"), targets.refuse, base=targets.tf32)
+    fallback = tb.bisect(*with_near_ties(), target=rounding, **QUICK).fallback
+    assert "Run 'I' on" in fallback.description
+    assert "on what it was fed. Each is right, tested at (x 512x64)" in fallback.description
+
+    broken = AtEach(is_op("Asinh"), base=rounding)
+    fallback = tb.bisect(*with_near_ties("y = Asinh(g)"), target=broken, **QUICK).fallback
+    assert "Run 'I', 'Y' on" in fallback.description
+
+
+def test_a_workaround_is_not_called_right_where_nothing_was_compared():
+    target = AtEach(is_op("Mean"), targets.refuse, base=targets.tf32)
+    report = tb.bisect(*with_near_ties("y = Mean(g, g, g)"), target=target, **QUICK)
+    description = report.workaround.description
+    assert "At (x 512x64) it runs, but its values could not be compared" in description
+    assert "is right" not in description

@@ -115,6 +115,12 @@ class ErrorBound:
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
         return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
 
+    def compares(self, actual: Mapping[str, Array]) -> bool:
+        """Call after `agrees`, which also passes an output whose shape a near tie decides."""
+        if all(each.shape_moves is None for each in self._spreads.values()):
+            return True
+        return all(each.is_compared for each in self.measure(actual).values())
+
     def close_to(self, other: Tensors, actual: Tensors, names: Iterable[str]) -> bool:
         """Whether `actual` would pass if `other` were the expected result."""
         for name in names:

@@ -85,6 +85,7 @@ class _Search:
     def __init__(self, whole: Whole, find: FindFaults) -> None:
         self._session, self._cutter, self._find = whole.oracle.session, whole.oracle.cutter, find
         self._known, self._samples = known_of(self._cutter), samples_to_prove_on(whole.oracle)
+        self._oracle = whole.oracle
         self._original = Original(whole.oracle, self._cutter.graph.model)
         self._elements: dict[str, int] = {}
         self._fixes: dict[bytes, Fix] = {}
@@ -110,12 +111,9 @@ class _Search:
         while is_on_target and not more:
             self._session.target.progress.enter("The search for a fallback")
             fed, failed, results = self._in_turn(parts)
-            can = self._session.target.capabilities
-            pairs = () if can.has_dummy_scales else zip(self._samples, results, strict=True)
-            if not failed and all(self._original.admits(sample, [x]) for sample, x in pairs):
-                names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
-                can_run = not can.cannot_run and not can.has_dummy_scales
-                return Parts(parts, names, changes, self._samples if can_run else [])
+            names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
+            if not failed and (found := self._proven(Parts(parts, names, changes, []), results)):
+                return found
             self.obstacle = self.obstacle if failed else "the outputs are wrong too."
             if not (suspects := [n for n in failed or is_on_target if n not in searched]):
                 break
@@ -127,6 +125,27 @@ class _Search:
                 else:
                     more |= at_fault
         return more
+
+    def _proven(self, found: Parts, results: Sequence[Tensors]) -> Parts | None:
+        can, whole = self._session.target.capabilities, self._original
+        pairs = [] if can.has_dummy_scales else list(zip(self._samples, results, strict=True))
+        if not all(whole.admits(sample, [x]) for sample, x in pairs):
+            return None
+        if can.cannot_run or can.has_dummy_scales:
+            return found
+        found = replace(found, samples=self._samples)
+        if all(whole.compares(sample, [x]) for sample, x in pairs):
+            return found
+        # The ties are mostly decided between the parts, so each can be compared on what it got.
+        uncompared = {}
+        for part in (each for each in found.parts if each.is_on_target):
+            for sample, values in pairs:
+                alone, fed = Original(self._oracle, part.model), feeds_of(part, values)
+                if not alone.admits(fed, [values]):
+                    return None
+                if not alone.compares(fed, [values]) and not whole.compares(sample, [values]):
+                    uncompared[id(sample)] = sample
+        return replace(found, is_by_part=True, uncompared=list(uncompared.values()))
 
     def _in_turn(self, parts: list[Part]) -> tuple[list[list[Tensors]], list[int], list[Tensors]]:
         """What each part was fed, which failed, and the results. Each is given its profile."""

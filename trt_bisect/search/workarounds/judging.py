@@ -28,6 +28,10 @@ class Original:
         except ReferenceFailed:
             return False
 
+    def compares(self, sample: Tensors, results: Iterable[Tensors]) -> bool:
+        """For results that it admits: whether that rests on their values."""
+        return all(map(self._bound(sample).compares, results))
+
     def first_wrong(self, outcome: Outcome, samples: Sequence[Tensors]) -> int | None:
         """For an outcome that is no failure."""
         if self._oracle.session.target.capabilities.has_dummy_scales:

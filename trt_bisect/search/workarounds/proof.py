@@ -77,15 +77,18 @@ class Proof:
                 return shown
         graph, can = self._cutter.graph, target.capabilities
         first = None if can.has_dummy_scales else outcome.first
+        ran = [] if can.cannot_run or can.has_dummy_scales else samples
+        runs = ((x, outcome.of_sample(n).distinct) for n, x in enumerate(ran))
         fix = Fix(
             changes,
             None if changed.model is graph.model else changed.model,
             _nodes_changed(graph, changed.model, changes),
             ranges,
             changed.options,
-            [] if can.cannot_run or can.has_dummy_scales else samples,
+            ran,
             leaves_out=leaves_out,
             breach=self._original.breach(samples[0], first) if first else None,
+            uncompared=[x for x, each in runs if not self._original.compares(x, each)],
         )
         self._findings.record(fix=fix)  # First, since the budget may end during the next build.
         if baseline:

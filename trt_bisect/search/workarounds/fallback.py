@@ -112,10 +112,11 @@ class _Search:
             self._session.target.progress.enter("The search for a fallback")
             fed, failed, results = self._in_turn(parts)
             names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
-            if not failed and (found := self._proven(Parts(parts, names, changes, []), results)):
+            found = failed or self._proven(Parts(parts, names, changes, []), results)
+            if isinstance(found, Parts):
                 return found
             self.obstacle = self.obstacle if failed else "the outputs are wrong too."
-            if not (suspects := [n for n in failed or is_on_target if n not in searched]):
+            if not (suspects := [number for number in found if number not in searched]):
                 break
             for number in suspects:
                 searched.add(number)
@@ -126,11 +127,13 @@ class _Search:
                     more |= at_fault
         return more
 
-    def _proven(self, found: Parts, results: Sequence[Tensors]) -> Parts | None:
+    def _proven(self, found: Parts, results: Sequence[Tensors]) -> Parts | list[int]:
+        """The parts with what they were shown right on. Otherwise those that may be wrong."""
         can, whole = self._session.target.capabilities, self._original
+        on_target = {number: x for number, x in enumerate(found.parts) if x.is_on_target}
         pairs = [] if can.has_dummy_scales else list(zip(self._samples, results, strict=True))
         if not all(whole.admits(sample, [x]) for sample, x in pairs):
-            return None
+            return list(on_target)
         if can.cannot_run or can.has_dummy_scales:
             return found
         found = replace(found, samples=self._samples)
@@ -138,11 +141,11 @@ class _Search:
             return found
         # The ties are mostly decided between the parts, so each can be compared on what it got.
         uncompared = {}
-        for part in (each for each in found.parts if each.is_on_target):
+        for number, part in on_target.items():
             for sample, values in pairs:
                 alone, fed = Original(self._oracle, part.model), feeds_of(part, values)
                 if not alone.admits(fed, [values]):
-                    return None
+                    return [number]
                 if not alone.compares(fed, [values]) and not whole.compares(sample, [values]):
                     uncompared[id(sample)] = sample
         return replace(found, is_by_part=True, uncompared=list(uncompared.values()))

@@ -71,7 +71,7 @@ def _by_convention(
     """Nothing in a graph tells positions from tokens, or a mask of numbers from data."""
     if blank.ndim not in (1, 2):
         return None
-    tables = [node for node, slot in uses if slot == 1 and walk.op(node) in _BY_AXIS]
+    tables = _as_index(uses, _BY_AXIS)
     if "position" in name.lower() and blank.dtype.kind == "i" and blank.itemsize > 1:
         rows = min((_limits(x, blank.shape, known)[0] for x in tables), default=2**31)
         return np.broadcast_to((past + np.arange(blank.shape[-1])) % rows, blank.shape)
@@ -86,7 +86,7 @@ def _lengths(
     own = blank[name]
     if own.ndim != 1 or own.dtype.kind != "i" or own.itemsize < 4 or not _LENGTHS.search(name):
         return None
-    if any(slot == 1 and walk.op(node) in _BY_AXIS for node, slot in uses):
+    if _as_index(uses, _BY_AXIS):
         return None
     sizes = [
         size
@@ -96,6 +96,10 @@ def _lengths(
         if fixed is None
     ]
     return np.full(own.shape, max(1, min(sizes))) if sizes else None
+
+
+def _as_index(uses: list[tuple[NodeProto, int]], ops: frozenset[str]) -> list[NodeProto]:
+    return [node for node, slot in uses if slot == 1 and walk.op(node) in ops]
 
 
 def _uses(
@@ -125,7 +129,7 @@ def _values(
     rng: np.random.Generator,
 ) -> Array:
     shape, dtype = blank.shape, blank.dtype
-    indexed = [node for node, slot in uses if slot == 1 and walk.op(node) in _BY_AXIS | _BY_TUPLE]
+    indexed = _as_index(uses, _BY_AXIS | _BY_TUPLE)
     ops = {walk.op(node) for node, _ in uses}
     if indexed:
         return _indices(shape, indexed, known, rng)

@@ -112,7 +112,7 @@ class _Search:
             self._session.target.progress.enter("The search for a fallback")
             fed, failed, results = self._in_turn(parts)
             names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
-            found = failed or self._proven(Parts(parts, names, changes, []), results)
+            found = failed or self._proven(Parts(parts, names, changes, []), fed, results)
             if isinstance(found, Parts):
                 return found
             self.obstacle = self.obstacle if failed else "the outputs are wrong too."
@@ -127,7 +127,9 @@ class _Search:
                     more |= at_fault
         return more
 
-    def _proven(self, found: Parts, results: Sequence[Tensors]) -> Parts | list[int]:
+    def _proven(
+        self, found: Parts, fed: list[list[Tensors]], results: list[Tensors]
+    ) -> Parts | list[int]:
         """The parts with what they were shown right on. Otherwise those that may be wrong."""
         can, whole = self._session.target.capabilities, self._original
         on_target = {number: x for number, x in enumerate(found.parts) if x.is_on_target}
@@ -137,17 +139,18 @@ class _Search:
         if can.cannot_run or can.has_dummy_scales:
             return found
         found = replace(found, samples=self._samples)
-        if all(whole.compares(sample, [x]) for sample, x in pairs):
+        unsure = {n for n, (sample, x) in enumerate(pairs) if not whole.compares(sample, [x])}
+        if not unsure:
             return found
         # The ties are mostly decided between the parts, so each can be compared on what it got.
         uncompared = {}
         for number, part in on_target.items():
-            for sample, values in pairs:
-                alone, fed = Original(self._oracle, part.model), feeds_of(part, values)
-                if not alone.admits(fed, [values]):
+            for n, (feeds, values) in enumerate(zip(fed[number], results, strict=True)):
+                alone = Original(self._oracle, part.model)  # Kept, its draws would fill memory.
+                if not alone.admits(feeds, [values]):
                     return [number]
-                if not alone.compares(fed, [values]) and not whole.compares(sample, [values]):
-                    uncompared[id(sample)] = sample
+                if n in unsure and not alone.compares(feeds, [values]):
+                    uncompared[n] = self._samples[n]
         return replace(found, is_by_part=True, uncompared=list(uncompared.values()))
 
     def _in_turn(self, parts: list[Part]) -> tuple[list[list[Tensors]], list[int], list[Tensors]]:

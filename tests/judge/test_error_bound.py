@@ -191,3 +191,12 @@ def test_a_table_of_indices_that_is_worked_out_in_floats_may_round():
         count=np.float16(8),
     )
     assert locate(model, np.zeros(18, np.int64), target=targets.strict_fp16).verdict == "match"
+
+
+def test_a_part_of_the_loss_from_truncation_can_move_an_element_most(judge):
+    """As in a vocoder's phase: for some columns, all of the loss is a whole period."""
+    weights = np.random.default_rng(0).uniform(1, 2, (4096, 512)) * np.geomspace(0.01, 1, 512)
+    graph = "(float[1, 4096] x) => (float[1, 512] y) { s = MatMul(x, w) y = Sin(s) }"
+    x = np.random.default_rng(1).uniform(1, 2, (1, 4096)).astype(np.float32)
+    bound, truncated = judge(parse(graph, w=weights.astype(np.float32)), x, "tf32")
+    assert bound.agrees(truncated)

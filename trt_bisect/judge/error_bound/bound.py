@@ -13,7 +13,7 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, partial_sums, rounding
-from trt_bisect.judge.error_bound.draws import FIRST, STRENGTH, Draws
+from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, STRENGTH, Draws
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, is_float, widened
@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 MARGIN = 2.0
 # The allowance only grows with more draws, so a tensor that passes early has passed. Each round
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
-_ROUNDS = ((FIRST, 20.0), (8, 4.0), (32, 1.0))
+_ROUNDS = ((FIRST, 20.0), (8, 4.0), (FULL, 1.0))
 # Each batch of draws costs each worker a session, but its results must fit in memory.
 _BATCH, _LIGHT_BYTES = 8, 2**22
 # An element is near a pole if it moves this much, for its tensor and for its own value.
@@ -110,6 +110,9 @@ class ErrorBound:
             self._draw(pending, draws)
             found |= self._differences(actual, pending)
             pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
+        if not quick and (far := [name for name in pending if self._is_nonlinear(name)]):
+            self._draw(far, FULL + len(PARTS))
+            found |= self._differences(actual, far)
         return found | self._excused_by_sums(actual, {n for n in unasked if found[n].is_wrong})
 
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
@@ -171,10 +174,18 @@ class ErrorBound:
         """While they are small, moves are in proportion to the noise, so the draws can tell."""
         if self._noisy.truncates or not self._noisy.is_smooth or self._excused:
             return None
-        moves = {n: x.usual / (norm(self.expected[n]) or 1.0) for n, x in self._spreads.items()}
+        moves = {name: self._relative_move(name) for name in self._spreads}
         if len(moves) < len(self.expected) or max(moves.values(), default=0) > _PROPORTIONAL:
             return None
         return {name: (x * noise.REALISTIC / STRENGTH,) * 2 for name, x in moves.items()}
+
+    def _relative_move(self, name: str) -> float:
+        return self._spreads[name].usual / (norm(self.expected[name]) or 1.0)
+
+    def _is_nonlinear(self, name: str) -> bool:
+        """If so, a part of the loss from truncation may move an element more than all of it."""
+        has_loss = self._noisy.truncates and not self.scales  # INT8's steps dwarf it.
+        return has_loss and self._relative_move(name) > _PROPORTIONAL
 
     @property
     def _noisy(self) -> noise.NoisyModel:

@@ -17,6 +17,9 @@ from trt_bisect.trials.runner import Build
 
 FIRST = 2
 """How many draws nearly every judgement needs."""
+FULL = 32
+"""How many have the whole loss of truncation, to either side. Later ones have a part of it."""
+PARTS = (0.25, 0.5, noise.REALISTIC_TRUNCATION, 0.875)
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
 STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
@@ -88,7 +91,8 @@ class Draws:
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
         strength, sums = STRENGTH * scale, STRENGTH_OF_SUMS * scale
-        return [self.noisy.controls(n, strength, (-1) ** (n + 1) * scale, sums) for n in draws]
+        losses = {n: (-1) ** (n + 1) if n < FULL else -PARTS[n - FULL] for n in draws}
+        return [self.noisy.controls(n, strength, x * scale, sums) for n, x in losses.items()]
 
     def _typical_controls(self) -> list[Tensors]:
         settings = (0.0, -noise.REALISTIC_TRUNCATION) if self.noisy.truncates else (0.0,)

@@ -56,3 +56,10 @@ def bisect_case(name, **options):
     folder = CASES / name
     profile = json.loads((folder / "case.json").read_text())["profile"]
     return tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)
+
+
+def with_near_ties(last="y = Sin(g)"):
+    """Rounding decides how many scores pass, so the output cannot be compared."""
+    graph = f"""(float[512, 64] x) => (float[?] y) {{ s = MatMul(x, w) m = Greater(s, zero)
+        i = NonZero(m) t = Transpose(i) g = GatherND(s, t) {last} }}"""
+    return parse(graph, w=normal(64, 64), zero=np.float32(0)), normal(512, 64, seed=1)

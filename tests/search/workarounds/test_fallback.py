@@ -10,7 +10,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import CASES, SAVED, chain, normal, parse, text
+from tests.models import CASES, SAVED, chain, normal, parse, text, with_near_ties
 from tests.report.test_saved import WITHOUT_US
 from tests.search.workarounds.test_rewrites import on_axis_1
 from tests.search.workarounds.test_workaround import QUICK
@@ -173,13 +173,6 @@ def test_a_part_keeps_the_range_of_an_input_that_sets_a_shape(tmp_path):
     report = tb.bisect(parse(graph), inputs, profile=profile, target=Planted("A"), **QUICK)
     assert report.fallback.parts[1].profile == profile
     assert run_script(report.fallback.save(tmp_path / "p"), inputs, tmp_path)["file"].shape == (4,)
-
-
-def with_near_ties(last="y = Sin(g)"):
-    """Rounding decides how many scores pass, so the output cannot be compared."""
-    graph = f"""(float[512, 64] x) => (float[?] y) {{ s = MatMul(x, w) m = Greater(s, zero)
-        i = NonZero(m) t = Transpose(i) g = GatherND(s, t) {last} }}"""
-    return parse(graph, w=normal(64, 64), zero=np.float32(0)), normal(512, 64, seed=1)
 
 
 def test_parts_are_judged_one_by_one_if_the_outputs_cannot_be_compared():

@@ -8,7 +8,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, normal, parse, text
+from tests.models import bisect_case, chain, normal, parse, text, with_near_ties
 from tests.search.workarounds.test_workaround import QUICK, assert_works
 from tests.targets import AtEach, Compiled, Planted, is_op
 from trt_bisect.graph import walk
@@ -83,6 +83,16 @@ def test_a_form_that_is_not_equivalent_is_never_offered(monkeypatch, request, ca
         report = bisect_case("resize_antialias", **QUICK)
     assert report.workaround is None
     assert "1 other form of" in text(report)
+
+
+def test_near_ties_do_not_let_a_form_pass_as_equivalent(monkeypatch):
+    @rewrite("Mean", words="spoil {}")
+    def spoilt(site):
+        return site.Add(site.input(0), -0.75)
+
+    monkeypatch.setattr(changes, "REWRITES", [spoilt])
+    target = AtEach(is_op("Mean"), targets.refuse, base=AtEach(is_op("Add"), base=targets.tf32))
+    assert tb.bisect(*with_near_ties("y = Mean(g, g)"), target=target, **QUICK).workaround is None
 
 
 def test_causes_are_combined_and_a_fault_behind_them_is_mended_too():

@@ -45,7 +45,8 @@ class Original:
             results = self._oracle.session.reference.run_wide(edit.widen(changed), samples)
         except (BisectError, ReferenceFailed):
             return False
-        return all(self.admits(x, [result]) for x, result in zip(samples, results, strict=True))
+        pairs = zip(samples, results, strict=True)
+        return all(self.admits(x, [result]) and self.compares(x, [result]) for x, result in pairs)
 
     def breach(self, sample: Tensors, actual: Tensors) -> str | None:
         return self._oracle.session.tolerance.breach(self._bound(sample).expected, actual)

@@ -65,7 +65,7 @@ def test_equal_values_may_be_sorted_in_any_order():
 
 def test_values_that_the_user_never_feeds_get_only_a_note():
     report = checked(Step(torch.relu, torch.abs), X.abs())
-    assert report.verdict == "match" and "only if you feed such values" in text(report)
+    assert report.verdict == "match" and "only if you feed such inputs" in text(report)
 
 
 def test_dropout_that_stays_on_is_undefined():
@@ -90,3 +90,43 @@ def test_a_probe_notices_a_change_inside_a_config():
     assert tb.probe(module, X, target=target).verdict == "match"
     config.is_tanh = True
     assert tb.probe(module, X, target=target).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("eager", "exported", "words"),
+    [
+        (torch.tanh, lambda x: x[:, :2], "has the shape 2x2, not 2x8"),
+        (lambda x: x.relu().sqrt(), torch.sqrt, "has NaN or inf on one side only"),
+        (lambda x: x.long() + 10**6, lambda x: x.long() + 10**6 + 9, "a relative error of 9e-06"),
+    ],
+)
+def test_a_difference_that_the_relative_error_hardly_shows(eager, exported, words):
+    report = checked(Step(eager, exported))
+    assert report.verdict == "inconclusive" and words in text(report)
+
+
+def test_a_branch_on_a_size_inside_the_profile_gets_a_note():
+    module = Step(lambda x: x * 2 if x.shape[1] % 2 else x + 1).eval()
+    profile = {"tensors_0": ((2, 8), (2, 8), (2, 16))}
+    report = tb.bisect(module, X, profile=profile, target=healthy, **ONLY_LOCATE)
+    assert "On sizes one above the profile's min, 'output' has a relative error" in text(report)
+
+
+def test_a_convolution_with_a_batch_norm_folded_in_keeps_its_own_source():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3)
+
+        def forward(self, x):
+            x = self.conv(x)
+            return self.norm(x)
+
+    module, x = nn.Sequential(Block()).eval(), X[None]
+    options = {"target": AtEach(is_op("Conv")), **ONLY_LOCATE}
+    source = tb.bisect(module, x, **options).culprit.source
+    assert (source.module, source.line) == ("0.conv", Block.forward.__code__.co_firstlineno + 1)
+
+    model = torch.onnx.export(module, (x,), dynamo=True, verbose=False).model_proto
+    source = tb.bisect(model, **options).culprit.source
+    assert (source.module, source.line) == ("0.conv", None)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 _TRACE, _SCOPES = "pkg.torch.onnx.stack_trace", "pkg.torch.onnx.name_scopes"
+_FX_NODE = "pkg.torch.onnx.fx_node"
+_BATCH_NORM = re.compile(r"target=torch\.ops\.aten\.\w*batch_norm")
 _PYTHON_FRAME = re.compile(r'^\s*File "(.{1,4096}?)", line (\d{1,9})\b', re.MULTILINE)
 _TORCHSCRIPT_FRAME = re.compile(r"^(.{1,4096}?)\((\d{1,9})\): [\w<]", re.MULTILINE)
 _NOT_THE_USERS = re.compile(
@@ -40,8 +42,26 @@ class Traces(NamedTuple):
 
 
 def traces(node: NodeProto) -> Traces:
+    if weight := folded_weight(node):  # Only its weight's name is still its own.
+        owner, _, kind = weight.rpartition(".")
+        return Traces(node.name, "", None, repr([owner, ""] if kind == "weight" else []))
     metadata = {each.key: each.value for each in node.metadata_props}
     return Traces(node.name, node.doc_string, metadata.get(_TRACE), metadata.get(_SCOPES))
+
+
+def folded_weight(node: NodeProto) -> str | None:
+    """The dynamo exporter folds a BatchNorm into this weight, and keeps the BatchNorm's traces."""
+    if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or len(node.input) < 2:
+        return None
+    is_folded = any(x.key == _FX_NODE and _BATCH_NORM.search(x.value) for x in node.metadata_props)
+    return node.input[1] if is_folded else None
+
+
+def set_traces(node: NodeProto, stack: str, modules: list[str]) -> None:
+    """`modules` are the paths of those that enclose it, the outermost first."""
+    del node.metadata_props[:]
+    node.metadata_props.add(key=_TRACE, value=stack)
+    node.metadata_props.add(key=_SCOPES, value=repr([*modules, node.name]))
 
 
 def source_of(node: NodeProto) -> Source | None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from onnx import ModelProto, load_model_from_string
 
 from trt_bisect.errors import BisectError
+from trt_bisect.graph import sources
 from trt_bisect.pytorch.calls import torch
 
 _OLDEST_DYNAMO_OPSET = 18
@@ -73,7 +74,19 @@ def _by_dynamo(task: Task) -> ModelProto:
         verbose=False,
     )
     model: ModelProto = program.model_proto
+    _restore_sources(model, program.exported_program)
     return model
+
+
+def _restore_sources(model: ModelProto, program: Any) -> None:
+    """Give a node with a BatchNorm folded in the traces of the call that reads its weight."""
+    weights = program.graph_signature.inputs_to_parameters
+    readers = {weights[x.name]: list(x.users) for x in program.graph.nodes if x.name in weights}
+    for node in model.graph.node:
+        calls = readers.get(sources.folded_weight(node), [])
+        if len(calls) == 1:
+            modules = [path for path, _ in calls[0].meta.get("nn_module_stack", {}).values()]
+            sources.set_traces(node, calls[0].meta.get("stack_trace") or "", modules)
 
 
 def _by_tracing(task: Task) -> ModelProto:

@@ -1,5 +1,6 @@
 """Check the export against PyTorch, before TensorRT is asked anything."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class _Sample(NamedTuple):
     tensors: Mapping[str, Any]
     is_given: bool = False
     is_decisive: bool = True
-    """False for values of ours, which the module may not be made for."""
+    """False for values or sizes of ours, which the module may not be made for."""
 
 
 def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
@@ -47,7 +48,7 @@ def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
         except Exception as error:
             if sample.is_given:
                 raise BisectError(f"The module fails on {words}: {error!r}. Drop those.") from error
-            if _shapes(tensors) != _shapes(exported.tensors[0]):
+            if sample.is_decisive and _shapes(tensors) != _shapes(exported.tensors[0]):
                 remarks.append(f"PyTorch itself fails on {words}, so check the profile.")
             continue
         if not sample.is_given and not all(np.isfinite(x).all() for x in theirs.values()):
@@ -64,7 +65,7 @@ def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
         if wrong is None:
             agreed += 1
         elif excuse or not sample.is_decisive:
-            reason = excuse or "That matters only if you feed such values."
+            reason = excuse or "That matters only if you feed such inputs."
             remarks.append(f"On {words}, {_described(wrong)}. {reason}")
         else:
             where = _where(exported, tensors, graph, reference, wrong, has_control=number > 0)
@@ -85,10 +86,19 @@ def _samples(exported: Exported, case: Case) -> Iterator[_Sample]:
             if shapes:
                 resized = {name: tiled(first[name], shape) for name, shape in shapes.items()}
                 yield _Sample(f"inputs at the profile's {words}", first | resized)
+        # Both ends are often multiples of a stride, and a branch pads the other sizes.
+        above = {n: tuple(map(_next_size, low, high)) for n, (low, _, high) in profile.items()}
+        if any(shape not in profile[name] for name, shape in above.items()):
+            resized = {name: tiled(first[name], shape) for name, shape in above.items()}
+            yield _Sample("sizes one above the profile's min", first | resized, is_decisive=False)
     if data := {n: x for n, x in first.items() if x.is_floating_point() and "mask" not in n}:
         for words, factor in (("negated", -1), ("times 8", 8), ("times 1/8", 1 / 8)):
             changed = first | {name: x * factor for name, x in data.items()}
             yield _Sample(f"the example inputs {words}", changed, False, exported.has_fixed_values)
+
+
+def _next_size(low: int, high: int) -> int:
+    return min(low + 1, high)
 
 
 def _shapes(tensors: Mapping[str, Any]) -> list[Any]:
@@ -108,9 +118,10 @@ def _difference(
     )
     bound = ErrorBound(reference, graph.model, feed, "fp32" if is_exact else "tf32")
     found = bound.measure(theirs).values()
-    wrong = [x for x in found if x.is_wrong and not x.relative_error <= _LEAST_ERROR]
+    wrong = [x for x in found if x.is_wrong and not _is_slight(x)]
     if not wrong:
-        return None, None
+        uncompared = next((x for x in found if not x.is_compared), None)
+        return uncompared, "A near tie can change its shape." if uncompared else None
     if (cause := explain(bound, theirs)) and cause.verdict == "undefined":
         return wrong[0], f"'{cause.node}' has no one right result there."
     tied = set(_tied_indices(graph, feed, reference))
@@ -119,6 +130,12 @@ def _difference(
     if others := [x for x in wrong if x.tensor not in tied]:
         return others[0], None
     return wrong[0], "It depends on the order of equal values in a sort, which PyTorch leaves open."
+
+
+def _is_slight(found: Difference) -> bool:
+    """The relative error says nothing of another shape, or of a NaN or inf on one side."""
+    is_measured = found.actual_shape == found.expected_shape and math.isfinite(found.largest_error)
+    return is_measured and not found.is_discrete and found.relative_error <= _LEAST_ERROR
 
 
 def _tied_indices(graph: Graph, feed: Tensors, reference: Reference) -> Iterator[str]:
@@ -136,10 +153,14 @@ def _tied_indices(graph: Graph, feed: Tensors, reference: Reference) -> Iterator
 
 
 def _described(wrong: Difference) -> str:
-    if wrong.actual_shape == wrong.expected_shape:
-        return f"'{wrong.tensor}' has a relative error of {wrong.relative_error:.2g}"
-    ours, right = map(format_shape, (wrong.expected_shape, wrong.actual_shape))
-    return f"'{wrong.tensor}' has the shape {ours}, not {right}"
+    if not wrong.is_compared:
+        return f"'{wrong.tensor}' could not be compared"
+    if wrong.actual_shape != wrong.expected_shape:
+        ours, right = map(format_shape, (wrong.expected_shape, wrong.actual_shape))
+        return f"'{wrong.tensor}' has the shape {ours}, not {right}"
+    if not math.isfinite(wrong.largest_error):
+        return f"'{wrong.tensor}' has NaN or inf on one side only"
+    return f"'{wrong.tensor}' has a relative error of {wrong.relative_error:.2g}"
 
 
 def _where(

@@ -235,13 +235,16 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     else:
         text = f"{name} has a relative error of {found.relative_error:.2g}"
         text += f" (at most {found.largest_error:.2g} in one element)"
-    if typical and typical[1] and not found.is_discrete:
+    most = typical[1] if typical and not found.is_discrete else 0.0
+    if typical and most:
         span = " to ".join(dict.fromkeys(f"{error:.2g}" for error in typical))
         text += f"; rounding alone can give about {span}"
-        if typical[1] >= _SWAMPED:
-            text += ", so comparing it proves little"
-        elif found.relative_error > _UNUSUAL * typical[1]:
-            text += ". That is more than usual, but no element is beyond what rounding could do"
+    if most >= _SWAMPED:
+        text += ", so comparing it proves little"
+    elif found.relative_error >= _SWAMPED:
+        text += ". Rounding could do that much here, so comparing it proves little"
+    elif most and found.relative_error > _UNUSUAL * most:
+        text += ". That is more than usual, but no element is beyond what rounding could do"
     return text + "."
 
 

@@ -87,7 +87,7 @@ class Failures:
             self._settle(reducer, trial, culprit)
             return True
         self._findings.settle(reducer, "absent" if first else "present")
-        return bool(first) and self._give_up(trial)
+        return bool(first) and self._give_up(trial, "no node was confirmed for that")
 
     def _settle(self, reducer: Reducer, trial: Trial, index: int) -> None:
         assert trial.failure
@@ -147,10 +147,10 @@ class Failures:
             if oracle.failing(oracle.cutter.runnable([*nodes, *others])):
                 yield nodes[0]
 
-    def _give_up(self, trial: Trial) -> bool:
+    def _give_up(self, trial: Trial, why: str = "the search has reached its limit") -> bool:
         assert trial.failure
         self._findings.incomplete(
-            "With the nodes above cut out, the rest still fails, and no node was confirmed for "
-            f"that. Mend these first, and run it again. The message: {trial.failure.message[:300]}"
+            f"With the nodes above cut out, the rest still fails, and {why}. "
+            f"Mend these first, and run it again. The message: {trial.failure.message[:300]}"
         )
         return False

@@ -125,6 +125,13 @@ def test_a_match_says_how_close_and_on_what():
         assert words in text(report)
 
 
+def test_a_probe_warns_if_rounding_swamps_its_output():
+    model = parse("(float[64] x) => (float[64] y) { y = Sin(x) }")
+    target = Planted("Y", shift=1e-6)
+    report = tb.probe(model, normal(64) * 1e-6, target=target)
+    assert report.verdict == "match" and "comparing it proves little" in text(report)
+
+
 def test_a_declared_precision_is_held_to():
     assert tb.bisect(mlp(1), target=tb.Custom(targets.tf32, "fp32")).verdict == "wrong"
 

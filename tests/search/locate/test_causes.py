@@ -169,3 +169,18 @@ def test_the_list_is_not_complete_if_a_refused_op_reads_a_computed_uint8(rtx):
     assert [cause.nodes for cause in report.causes] == [["D"], ["SHIFTED"]]
     assert not report.is_complete
     assert "from 'NARROW' on" in text(report)
+
+
+def test_a_failure_of_two_nodes_is_reduced_once_and_listed_only_where_it_needs_both():
+    """Block 2 is healthy. In block 5 the Softplus fails by itself, so its Elu is innocent."""
+
+    def fails(node, model, _):
+        is_pair = node.op_type == "Elu" and targets.find(model, f"A{node.name[1:]}")
+        return node.name == "A5" or (is_pair and node.name != "T2")
+
+    blocks = (f"a{n} = Softplus(n{n}) t{n} = Elu(a{n}) n{n + 1} = Neg(t{n})" for n in range(9))
+    model = parse(f"(float[2, 8] n0) => (float[2, 8] n9) {{ {' '.join(blocks)} }}")
+    report = locate(model, target=targets.Compiled(targets.AtEach(fails, refuse)), workers=1)
+    places = {name for nodes in listed(report) for name in nodes}
+    assert places == {"A5", *(f"T{n}" for n in (0, 1, 3, 4, 6, 7, 8))}
+    assert report.is_complete and len(report.findings) == 2

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.places import other_failing_places
 from trt_bisect.search.locate.rest import Rest
 from trt_bisect.search.oracle import Answer, Oracle, Request, Trial
 from trt_bisect.search.reduce import Reducer
@@ -108,19 +109,18 @@ class Failures:
         self._rest.remove(nodes, cause.failure)
 
     def _survey(self, cause: _Known) -> bool:
-        """Try the other nodes of its op, all at once, and say whether any has the cause too."""
+        """Try the other nodes of its op, and say whether any has the cause too."""
         cutter, evidence = self._rest.oracle.cutter, cause.reducer.best.evidence
-        is_lone = evidence.size <= 1 and evidence.is_steady and not evidence.hangs
-        if cause.is_surveyed or not is_lone:
+        is_lone = evidence.size <= 1
+        can_tell = evidence.is_steady and not evidence.hangs
+        if cause.is_surveyed or not can_tell or (cause.failure.refusals and not is_lone):
             return False
         cause.is_surveyed, unsure = True, self._rest.unsure()
-        nodes = [
-            index
-            for index in sorted(self._rest.subgraph().nodes)
-            if self._graph.op(index) == cause.op
-            if unsure.isdisjoint(self._graph.reads[index])
-        ]
-        if not cause.failure.refusals:
+        left = {i for i in self._rest.subgraph().nodes if unsure.isdisjoint(self._graph.reads[i])}
+        nodes = [index for index in sorted(left) if self._graph.op(index) == cause.op]
+        if not is_lone:
+            nodes = list(other_failing_places(cause.reducer.best, left))
+        elif not cause.failure.refusals:
             nodes = list(
                 self._failing_alone(replace(self._rest.oracle, failure=cause.failure), nodes)
             )

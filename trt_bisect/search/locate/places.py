@@ -1,9 +1,10 @@
 """Find the other places at which a confirmed fault occurs, several in each build.
 
 The same ops only make a candidate. It must be wrong at the culprit's counterpart for the same
-reason, right without that node, and wrong among its neighbours too.
+reason, right without that node, and wrong among its neighbours too. So it is for a failure.
 """
 
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -15,7 +16,7 @@ from trt_bisect.search.classify import classify
 from trt_bisect.search.confirm import PASSES_WITHOUT_CULPRIT
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.locate.replay import Replay
-from trt_bisect.search.oracle import Oracle, Request, Trial
+from trt_bisect.search.oracle import Answer, Oracle, Request, Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph
 
 _MOST_CANDIDATES, _MOST_IN_A_BUILD = 256, 32
@@ -32,16 +33,29 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     found = ((key, _as_fault(fault, key, trial)) for key, trial in _together(oracle, candidates))
     places = {key: place for key, place in found if place}
     rests = {key: rest for key, x in places.items() if (rest := x.suspect_and_rest()[1])}
-    wider = _wider(cutter, places, left)
+    wider = _wider(cutter, {key: x.nodes for key, x in places.items()}, left)
     then = [request for request, _ in _groups(oracle, wider)]
     without = _together(oracle, rests, PASSES_WITHOUT_CULPRIT, then)
     passed = {key for key, trial in without if not trial.wrong}
     if dropped := rests.keys() - passed:
         places = {key: x for key, x in places.items() if key not in dropped}
-        wider = _wider(cutter, places, left)
+        wider = _wider(cutter, {key: x.nodes for key, x in places.items()}, left)
     return [
         places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
     ]
+
+
+def other_failing_places(fault: Fault, left: Collection[int]) -> Iterator[int]:
+    """The culprit's counterparts, for a failure that needs several nodes. No two share a build."""
+    cutter, oracle = fault.cutter, replace(fault.oracle, is_proof=False)
+    places = dict(islice(_candidates(fault, left, left), _MOST_CANDIDATES))
+    wider = _wider(cutter, places, left)
+    cuts = {key: (x, cutter.all_but(key, x), wider[key]) for key, x in places.items()}
+    for key in places:
+        oracle.prefetch(Subgraph(nodes) for each in cuts.values() for nodes in each)
+        answers = (oracle.check(Subgraph(x))[0] if x else Answer.CLEAR for x in cuts.pop(key))
+        if all(map(operator.is_, answers, (Answer.SAME, Answer.CLEAR, Answer.SAME))):
+            yield key
 
 
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
@@ -65,12 +79,12 @@ def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]
 
 
 def _wider(
-    cutter: Cutter, places: Mapping[int, Fault], left: Collection[int]
+    cutter: Cutter, places: Mapping[int, frozenset[int]], left: Collection[int]
 ) -> dict[int, frozenset[int]]:
     """Cutting a place off from its neighbours may be what makes it go wrong."""
-    healthy = set(left).difference(*(each.nodes for each in places.values()))
+    healthy = set(left).difference(*places.values())
     return {
-        key: cutter.runnable(cutter.around(cutter.main_nodes(x.nodes), _RADIUS, healthy)).nodes
+        key: cutter.runnable(cutter.around(cutter.main_nodes(x), _RADIUS, healthy)).nodes
         for key, x in places.items()
     }
 

@@ -130,3 +130,11 @@ def test_a_convolution_with_a_batch_norm_folded_in_keeps_its_own_source():
     model = torch.onnx.export(module, (x,), dynamo=True, verbose=False).model_proto
     source = tb.bisect(model, **options).culprit.source
     assert (source.module, source.line) == ("0.conv", None)
+
+
+def test_an_overflow_in_pytorch_itself_is_no_fault_of_the_export():
+    x = X.half()
+    x[0, 0] = 300
+    report = checked(Step(lambda x: x * x / 100), x)
+    assert "The export is at fault" not in text(report)
+    assert "overflows in PyTorch itself" in text(report)

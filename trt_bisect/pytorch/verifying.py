@@ -124,6 +124,8 @@ def _difference(
         return uncompared, "A near tie can change its shape." if uncompared else None
     if (cause := explain(bound, theirs)) and cause.verdict == "undefined":
         return wrong[0], f"'{cause.node}' has no one right result there."
+    if cause and cause.verdict == "overflow":
+        return wrong[0], f"'{cause.node}' overflows in PyTorch itself."
     tied = set(_tied_indices(graph, feed, reference))
     readers = graph.descendants(n for name in tied for n in graph.consumers.get(name, ()))
     tied.update(name for index in readers for name in graph.writes[index])

@@ -1,7 +1,7 @@
 """The whole search. Each step is a folder in `search/`."""
 
 from trt_bisect.search.accuracy import measure_accuracy, repair
-from trt_bisect.search.check import check
+from trt_bisect.search.check import check, check_values, may_run_next_time
 from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
 from trt_bisect.search.fault import Fault, Whole
@@ -48,10 +48,37 @@ def _steps(session: Session, findings: Findings) -> None:
 
 def _find_faults(session: Session, findings: Findings) -> Whole | None:
     """The last two steps call it again, on a patched model or on a part."""
-    if not (whole := check(session, findings, search)):
+    whole = check(session, findings, search)
+    if wrong := _trace_values_instead(session, findings):
+        return wrong
+    if whole:
+        _trace(whole, findings)
+    return whole
+
+
+def _trace_values_instead(session: Session, findings: Findings) -> Whole | None:
+    """For a model that fails in some builds and is wrong in others, so each call has one answer.
+
+    The failure stands unless the values lead to a culprit.
+    """
+    failure, second = findings.facts.whole and findings.facts.whole.failure, Findings(session)
+    if not failure or not may_run_next_time(session, failure):
         return None
+    if whole := check_values(session, second, search):
+        _trace(whole, second)
+    if not any(x.best.verdict == "wrong" and x.best.blame.node for x in second.reducers):
+        return None
+    second.incomplete(
+        "Another build of the model failed to run. That was not traced, and may be the same fault "
+        f"or a second one. The message: {failure.message[:300]}"
+    )
+    findings.adopt(second)
+    return whole
+
+
+def _trace(whole: Whole, findings: Findings) -> None:
     if overflows_as_a_whole(whole, findings):
-        return whole
+        return
     replay = Replay(whole)
     # `locate` reads each confirmed fault from its Reducer, and then looks for the next.
     for reducer in locate(whole, replay, findings):
@@ -59,7 +86,6 @@ def _find_faults(session: Session, findings: Findings) -> Whole | None:
         replay.prefetch(reducer.best)  # Overlaps the reference's runs with the builds below.
         reducer.keep(classify(confirm(reducer)))
     classify_outputs(whole, findings)
-    return whole
 
 
 def _confirm_and_classify(edited: Fault) -> Fault:

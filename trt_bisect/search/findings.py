@@ -70,6 +70,10 @@ class Findings:
         """For a model that cannot be searched."""
         self._facts = result
 
+    def adopt(self, other: "Findings") -> None:
+        """Take all that another search of the model found, in place of this one's."""
+        vars(self).update(vars(other))
+
     def choose(self, sample: int, oracle: Oracle) -> None:
         self._facts, self._oracle = replace(self._facts, sample=sample), oracle
 

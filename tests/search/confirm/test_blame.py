@@ -200,6 +200,35 @@ def test_a_failure_that_never_comes_back_blames_no_node(tmp_path):
     assert (report.verdict, report.culprit) == ("fails", None)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("inputs", [None, normal(2, 8)])
+def test_a_wrong_model_whose_first_build_fails_to_run_keeps_its_culprit(
+    tmp_path, is_compiled, inputs
+):
+    count = counter(tmp_path / "calls")
+    target = Planted("T0", lambda *_: count() == 1, raising("illegal access"), base=Planted("T2"))
+    if is_compiled:
+        target = targets.Compiled(target, "run")
+    profile = {"n": (1, 2, 3)}
+    report = tb.bisect(chain(4, "n, 8"), inputs, profile=profile, target=target, workers=1)
+    assert (report.verdict, report.culprit.name, node_names(report)) == ("wrong", "T2", ["T2"])
+    assert not report.is_complete and "illegal access" in text(report)
+
+
+def test_wrong_values_with_no_culprit_do_not_hide_a_failure(tmp_path):
+    count = counter(tmp_path / "calls")
+
+    def target(model, *rest):
+        if targets.find(model, "T1"):
+            if count() != 2:
+                raise RuntimeError("illegal access")
+            targets.corrupt(model, "T1")
+        return targets.healthy(model, *rest)
+
+    report = tb.bisect(chain(), target=target, workaround=False)
+    assert (report.verdict, report.culprit.name) == ("fails", "T1"), report
+
+
 def test_wrong_values_that_never_come_back_get_no_workaround(tmp_path):
     count, profile = counter(tmp_path / "calls"), {"n": (1, 2, 3)}
     target = Planted("T1", lambda *_: count() == 1)

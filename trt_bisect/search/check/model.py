@@ -44,8 +44,7 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
         for sample in shape_samples(case.graph, case.profiles, session.reference):
             if not any(identical(sample, each) for each in case.samples):
                 case.samples.append(sample)
-    model, runs, started = case.graph.model, target.many_runs, time.monotonic()
-    build = target.submit(model, case.samples, case.profiles, quick=True, runs=runs)
+    started, build = time.monotonic(), _submit(session)
     target.progress.nodes = len(case.graph.nodes)
     target.progress.enter("Building the model")
     target.ask_for(build)
@@ -65,12 +64,32 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
         if is_news(again, outcome):
             outcome, oracle = again, _choose(session, findings, 0)
             whole = _judge(outcome, oracle, None, findings, search)
-    if whole and whole.trial.wrong and whole.bound:
-        ran = outcome.of_sample(findings.facts.sample)
-        took_turns = target.capabilities.specialises and bool(case.profiles)
-        findings.note(*unsteady(whole.bound, ran, took_turns=took_turns))
-        target.fault_shows_late |= whole.trial.actual is not ran.first
+    _compare_runs(whole, outcome, findings)
     return whole
+
+
+def check_values(session: Session, findings: Findings, search: Search) -> Whole | None:
+    """Build it once more. None unless it then runs, and is wrong."""
+    if (outcome := session.target.outcome(_submit(session))).failure:
+        return None
+    whole = _judge(outcome, _choose(session, findings, 0), None, findings, search)
+    _compare_runs(whole, outcome, findings)
+    return whole if whole and whole.trial.wrong else None
+
+
+def _submit(session: Session) -> Build:
+    case, runs = session.case, session.target.many_runs
+    return session.target.submit(
+        case.graph.model, case.samples, case.profiles, quick=True, runs=runs
+    )
+
+
+def _compare_runs(whole: Whole | None, outcome: Outcome, findings: Findings) -> None:
+    if whole and whole.trial.wrong and whole.bound:
+        session, ran = whole.oracle.session, outcome.of_sample(findings.facts.sample)
+        took_turns = session.target.capabilities.specialises and bool(session.case.profiles)
+        findings.note(*unsteady(whole.bound, ran, took_turns=took_turns))
+        session.target.fault_shows_late |= whole.trial.actual is not ran.first
 
 
 def _judge(

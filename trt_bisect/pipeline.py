@@ -12,6 +12,7 @@ from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session
 from trt_bisect.search.workarounds import fall_back, work_around
 from trt_bisect.trials.budget import BudgetSpent
+from trt_bisect.trials.outcome import Failure
 
 
 def search(session: Session) -> Result:
@@ -48,29 +49,28 @@ def _steps(session: Session, findings: Findings) -> None:
 
 def _find_faults(session: Session, findings: Findings) -> Whole | None:
     """The last two steps call it again, on a patched model or on a part."""
-    whole = check(session, findings, search)
-    if wrong := _trace_values_instead(session, findings):
-        return wrong
-    if whole:
+    if whole := check(session, findings, search):
         _trace(whole, findings)
+    failure = findings.facts.whole and findings.facts.whole.failure
+    has_culprit = any(each.best.blame.node for each in findings.reducers)
+    if failure and not has_culprit and may_run_next_time(session, failure):
+        with findings.extra_step("The check of values"):
+            return _trace_values(session, failure, findings) or whole
     return whole
 
 
-def _trace_values_instead(session: Session, findings: Findings) -> Whole | None:
-    """For a model that fails in some builds and is wrong in others, so each call has one answer.
-
-    The failure stands unless the values lead to a culprit.
-    """
-    failure, second = findings.facts.whole and findings.facts.whole.failure, Findings(session)
-    if not failure or not may_run_next_time(session, failure):
+def _trace_values(session: Session, failure: Failure, findings: Findings) -> Whole | None:
+    """For a failure that led to no node. It stands, unless a steady fault in the values does."""
+    if not (whole := check_values(session, second := Findings(session), search)):
         return None
-    if whole := check_values(session, second, search):
-        _trace(whole, second)
-    if not any(x.best.verdict == "wrong" and x.best.blame.node for x in second.reducers):
+    findings.note("Another build of the model ran, and gave wrong values.")
+    _trace(whole, second)
+    faults = (each.best for each in second.reducers)
+    if not any(x.verdict == "wrong" and x.blame.node and x.evidence.is_steady for x in faults):
         return None
     second.incomplete(
-        "Another build of the model failed to run. That was not traced, and may be the same fault "
-        f"or a second one. The message: {failure.message[:300]}"
+        "Another build of the model failed to run. That could not be traced to a node, and may be "
+        f"the same fault or a second one. The message: {failure.message[:300]}"
     )
     findings.adopt(second)
     return whole

@@ -27,7 +27,7 @@ class Doubt(enum.Enum):
     NO_SINGLE_SAMPLE = enum.auto()
     NO_WRITER = enum.auto()
     INSEPARABLE = enum.auto()
-    ONLY_ONCE = enum.auto()
+    WENT_AWAY = enum.auto()
     SLOW_BUILD = enum.auto()
     OUT_OF_MEMORY = enum.auto()
     TOO_MANY_NODES = enum.auto()

@@ -96,7 +96,7 @@ def too_weak(evidence: Evidence) -> Doubt | None:
     """Why the test case cannot single out a node, whatever the controls would show."""
     failure, repeats = evidence.failure, evidence.repeats
     if repeats and repeats.was_only_once:
-        return Doubt.ONLY_ONCE
+        return Doubt.WENT_AWAY
     if not failure or (evidence.removal and evidence.removal.outcome == "named"):
         return None
     if evidence.hangs and evidence.size > _LARGEST_HANG:

@@ -53,7 +53,7 @@ def for_fault(
         return "Make your function or hook accept subgraphs of the model. See the note below."
     if found.test_case is None or found.is_withheld:
         return "There is no reproducer to report, for the reason given below."
-    if found.blame.doubt is Doubt.ONLY_ONCE:
+    if found.blame.doubt is Doubt.WENT_AWAY:
         return "Do not rely on this engine yet. Search again with cache=None, to see if it recurs."
     step = "Save the reproducer, and file the bug report that comes with it."
     remedy = "workaround" if result.fix else result.fallback and "fallback"

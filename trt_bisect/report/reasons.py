@@ -17,9 +17,9 @@ DOUBTS = {
     "several samples in a row.",
     Doubt.NO_WRITER: "The wrong output is an input or a weight, so no node writes it.",
     Doubt.INSEPARABLE: "The nodes below could not be tested separately, so any may be at fault.",
-    Doubt.ONLY_ONCE: (
-        "It failed once and never again, which is too seldom to trace to a node, or to prove "
-        "a workaround."
+    Doubt.WENT_AWAY: (
+        "It stopped failing during the search, so it cannot be traced to a node, and no "
+        "workaround can be proven."
     ),
     Doubt.SLOW_BUILD: "No small subgraph is slow, so the time-out may just be too short.",
     Doubt.OUT_OF_MEMORY: "These nodes run out of memory together, and no node does so alone.",

@@ -218,15 +218,34 @@ def test_a_wrong_model_whose_first_build_fails_to_run_keeps_its_culprit(
 def test_wrong_values_with_no_culprit_do_not_hide_a_failure(tmp_path):
     count = counter(tmp_path / "calls")
 
-    def target(model, *rest):
-        if targets.find(model, "T1"):
-            if count() != 2:
-                raise RuntimeError("illegal access")
-            targets.corrupt(model, "T1")
-        return targets.healthy(model, *rest)
+    def target(*args):
+        if count() == 1:
+            raise RuntimeError("illegal access")
+        return {name: x + 1 for name, x in targets.healthy(*args).items()}
 
-    report = tb.bisect(chain(), target=target, workaround=False)
-    assert (report.verdict, report.culprit.name) == ("fails", "T1"), report
+    report = tb.bisect(chain(4), target=target, workaround=False, workers=1)
+    assert (report.verdict, report.culprit) == ("fails", None), report
+    assert "illegal access" in text(report) and "gave wrong values" in text(report)
+
+
+def test_a_failure_with_a_culprit_is_not_given_up_for_wrong_values(tmp_path):
+    count = counter(tmp_path / "calls")
+    target = Planted("T3", lambda *_: count() != 2, raising("no"), base=Planted("T1"))
+    report = tb.bisect(chain(6), target=target, workaround=False, workers=1)
+    assert (report.verdict, report.culprit.name) == ("fails", "T3"), report
+
+
+@pytest.mark.parametrize("calls", [6, 8])
+def test_a_set_up_that_fails_for_a_while_gets_no_node_blamed(tmp_path, calls):
+    count = counter(tmp_path / "calls")
+
+    def target(*args):
+        if count() <= calls:
+            raise RuntimeError("the device is busy")
+        return targets.healthy(*args)
+
+    report = tb.bisect(chain(6), target=target, workaround=False, workers=1)
+    assert (report.verdict, report.culprit) == ("fails", None), report
 
 
 def test_wrong_values_that_never_come_back_get_no_workaround(tmp_path):

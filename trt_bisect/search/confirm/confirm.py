@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trt_bisect.judge.evidence import Marking, Repeats
+from trt_bisect.judge.evidence import Doubt, Marking, Repeats
 from trt_bisect.judge.verdict import too_weak
 from trt_bisect.search.confirm import experiments
 from trt_bisect.search.confirm.set_up import check_set_up
@@ -50,8 +50,11 @@ def confirm(reducer: Reducer) -> Fault:
     found = replace(reducer.best, evidence=evidence)
     if not too_weak(evidence) and removal.outcome != "named":
         found = found.knowing(set_up=check_set_up(found))
-        if failure and evidence.size > 1 and found.culprit is not None:
-            found = found.knowing(stand_ins=experiments.try_stand_ins(found))
+        if failure and found.culprit is not None:
+            if evidence.size > 1:
+                found = found.knowing(stand_ins=experiments.try_stand_ins(found))
+            elif not found.origin and not evidence.hangs and not experiments.still_fails(found):
+                found = found.knowing(untraced=Doubt.WENT_AWAY)
     start.oracle.prefetch([])
     return found.knowing(needed=list(_needed(found)))
 

@@ -33,8 +33,16 @@ def repeat(reducer: Reducer) -> Repeats:
     while len(trials) < (wanted if len(failed()) == len(trials) else _REPEATS_IF_FLAKY):
         trials.append(oracle.trials.run(oracle.request(first.subgraph)))
     reducer.keep_trial(replace(first, log=failed()[-1].log))
-    builds_differ = not first.failure and not all(identical(x.actual, first.actual) for x in trials)
+    results = (each.actual for each in trials if not each.failure)
+    builds_differ = not first.failure and not all(identical(x, first.actual) for x in results)
     return Repeats(len(failed()), len(trials), any(x.runs_differ for x in trials), builds_differ)
+
+
+def still_fails(fault: Fault) -> bool:
+    """If the set-up was broken for a while, its control may have passed only by coming last."""
+    oracle, tries = fault.oracle, range(max(_REPEATS_IF_FLAKY, fault.oracle.tries))
+    trials = (oracle.trials.run(oracle.request(fault.trial.subgraph)) for _ in tries)
+    return any(oracle.answer(each) is Answer.SAME for each in trials)
 
 
 def remove_suspect(reducer: Reducer, passes: int) -> Removal:

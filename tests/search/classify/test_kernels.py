@@ -5,7 +5,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import normal, parse, text
+from tests.models import CASES, normal, parse, text
 from tests.targets import summed_in_fp16
 from trt_bisect.backends import trt_settings
 from trt_bisect.judge.error_bound.noise import NoisyModel
@@ -54,6 +54,31 @@ def test_a_product_whose_terms_cancel_may_sum_in_fp16(node):
     weights = {"w": w.astype(HALF), "turned": w.T.astype(HALF)}
     model = parse(f"(float16[32, 1536] x) => (float16[32, 16] y) {{ y = {node} }}", **weights)
     assert compared(model, x, summed_in_fp16(x, weights["w"], 16)).verdict == "match"
+
+
+@pytest.mark.parametrize(
+    ("terms", "size", "signs"),
+    [(1152, 1e-6, np.positive), (2304, 1e-4, np.abs), (512, 1e-5, np.abs)],
+)
+def test_a_sum_of_tiny_values_rounds_in_whole_steps(terms, size, signs):
+    x, w = signs(half(32, terms, scale=size)), signs(half(terms, 64, seed=1, scale=terms**-0.5))
+    w = w / HALF(terms**0.5) if signs is np.abs else w
+    graph = f"(float16[32, {terms}] x) => (float16[32, 64] y) {{ y = MatMul(x, w) }}"
+    assert compared(parse(graph, w=w), x, summed_in_fp16(x, w, 16)).verdict == "match"
+    assert compared(parse(graph, w=w), x, 2 * summed_in_fp16(x, w, 16)).verdict == "wrong"
+
+
+def test_tiny_terms_of_one_sign_are_all_rounded_the_same_way():
+    x, w = np.abs(half(32, 2304, scale=1e-5)), np.abs(half(2304, 64, seed=1, scale=1 / 2304))
+    model = parse("(float16[32, 2304] x) => (float16[32, 64] y) { y = MatMul(x, w) }", w=w)
+    assert compared(model, x, summed_in_fp16(x, w, 16)).verdict == "match"
+
+
+def test_a_real_engine_sums_subnormal_values_in_fp16():
+    folder = CASES / "fp16_subnormal_conv"
+    outputs = folder / "tensorrt_outputs.npz"
+    report = tb.compare(folder / "model.onnx", folder / "inputs.npz", outputs=outputs)
+    assert report.verdict == "match"
 
 
 def test_each_sum_is_rounded_by_itself_so_a_later_node_cannot_cancel_that():

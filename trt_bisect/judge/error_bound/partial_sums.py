@@ -3,6 +3,8 @@
 Each rounding is relative to the sum so far, which can be far larger than the result: an edge
 filter on a smooth image adds up much that it later takes away. So the error is drawn as a
 multiple of a partial sum: the same product, with one operand scaled down and 0 from some term on.
+
+Below 6e-5, FP16 has steps of one size, 6e-8. A tiny sum is rounded to those, however small it is.
 """
 
 import math
@@ -21,6 +23,7 @@ _AT_ONCE = 8
 _FEWEST_ROUNDINGS = 4
 # The root mean square of FP16's relative rounding error.
 _TYPICAL_ERROR = 0.42 * 2.0**-11
+SUBNORMAL_STEP = 2.0**-24
 _GOLDEN = (math.sqrt(5) - 1) / 2
 ORDERS = 2
 """Successive draws sum with the channels innermost, and outermost."""
@@ -42,6 +45,16 @@ class PartialSum:
         return math.ceil(self.shape[0] / _AT_ONCE) * math.prod(self.shape[1:])
 
     @property
+    def relative_error(self) -> float:
+        """What all the roundings typically add up to, as a part of the running sum."""
+        return _TYPICAL_ERROR * math.sqrt(self.roundings)
+
+    @property
+    def tiny_error(self) -> float:
+        """What they typically add up to for a sum that stays among the subnormal numbers."""
+        return SUBNORMAL_STEP * math.sqrt(self.roundings / 12)
+
+    @property
     def depends_on_order(self) -> bool:
         return math.prod(self.shape[1:]) > 1
 
@@ -52,7 +65,7 @@ class PartialSum:
         if not draw % ORDERS:
             place = np.moveaxis(place.reshape(*self.shape[1:], self.shape[0]), -1, 0)
         end = terms * ((0.5 + draw // ORDERS * _GOLDEN) % 1)
-        return np.asarray((place < end) * size * _TYPICAL_ERROR * math.sqrt(self.roundings))
+        return np.asarray((place < end) * size * self.relative_error)
 
 
 def partial_sum(node: NodeProto, known: Mapping[str, TensorType]) -> PartialSum | None:

@@ -10,7 +10,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from trt_bisect.graph.cut import declare
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
-from trt_bisect.judge.error_bound.partial_sums import PartialSum
+from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.int8 import LEVELS
 from trt_bisect.tensors import Array, Tensors
@@ -19,7 +19,7 @@ from trt_bisect.tensors import Array, Tensors
 _FIRST_OPSET_WITHOUT_RANDOM = 22
 _LARGEST_ANGLE = 1e3
 _PRIME = 2**31 - 1
-_FP32_HALF_ULP = 2.0**-24
+_FP32_HALF_ULP, _FAR_BELOW_FP16 = 2.0**-24, 1e-30
 # Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
 # Its period is prime, so that it falls in step with no dimension.
 _PERIOD, _LARGE = 65521, 2**14
@@ -58,6 +58,8 @@ class Perturber:
         }
         for number, each in enumerate(self._sums):
             values[f"sum{number}"] = each.shares(draw, sums)
+        if self._sums:
+            values["sums"] = sums
         if self._scales:
             values["headroom"] = 0 if truncation < 0 else np.inf
         if self._has_table:
@@ -127,10 +129,9 @@ class Perturber:
         result, product.output[0] = product.output[0], self.fresh()
         operands, share = product.input[:2], f"{self._prefix}sum{len(self._sums) - 1}"
         operands[partial.slot] = self.emit("Mul", operands[partial.slot], share)
-        if product.op_type == "Gemm" and self._opset < _FIRST_OPSET_WITHOUT_BIAS:
-            operands.append(self._constant(0))
-        error = self.emit(product.op_type, *operands)
-        self.nodes[-1].attribute.extend(product.attribute)
+        error = self.emit("Abs", self._again(product, operands))
+        unsigned = self._again(product, [self.emit("Abs", each) for each in operands])
+        error = self.emit("Add", error, self._among_subnormals(error, unsigned, partial))
         noise = next(self._noises(error, kind.size))
         is_up = self.emit(
             "Cast", self.emit("Greater", noise, self._constant(0)), to=TensorProto.FLOAT
@@ -202,6 +203,32 @@ class Perturber:
         hashed = emit("Cast", emit("Mod", emit("Mul", mixed, mixed), prime), to=TensorProto.FLOAT)
         angles = emit("Mul", hashed, self._constant(_LARGEST_ANGLE / _PRIME))
         return emit("Reshape", angles, emit("Shape", like), allowzero=1)
+
+    def _again(self, product: NodeProto, operands: list[str]) -> str:
+        """The same product of other operands, without its bias."""
+        needs_bias = product.op_type == "Gemm" and self._opset < _FIRST_OPSET_WITHOUT_BIAS
+        result = self.emit(product.op_type, *operands, *([self._constant(0)] if needs_bias else []))
+        self.nodes[-1].attribute.extend(product.attribute)
+        return result
+
+    def _among_subnormals(self, error: str, unsigned: str, partial: PartialSum) -> str:
+        """What a tiny sum loses by being rounded in whole steps, which is at most all its terms.
+
+        `error` is the relative part of its error, and `unsigned` the same if no terms cancelled.
+        """
+        emit, one = self.emit, self._constant(1)
+        size = emit("Mul", error, self._constant(1 / partial.relative_error))
+        usual = self._scaled(partial.tiny_error, "sums")
+        most = emit("Mul", unsigned, self._constant(1 / partial.relative_error))
+        by_chance = emit("Mul", usual, emit("Div", most, self._nonzero(emit("Add", most, usual))))
+        # Terms of one sign that add less than a step at a time are all rounded the same way.
+        alike = emit("Div", error, self._nonzero(unsigned))
+        steps = emit("Mul", size, self._constant(1 / (partial.roundings * SUBNORMAL_STEP)))
+        share = emit("Div", emit("Mul", alike, alike), emit("Add", one, emit("Mul", steps, steps)))
+        return emit("Add", by_chance, emit("Mul", size, share))
+
+    def _nonzero(self, divisor: str) -> str:
+        return self.emit("Add", divisor, self._constant(_FAR_BELOW_FP16))
 
     def _scaled(self, value: float, control: str = "strength") -> str:
         return self.emit("Mul", self._constant(value), self._prefix + control)

@@ -29,6 +29,7 @@ from trt_bisect.report.story import Sides
 from trt_bisect.report.sweep import Sweep
 from trt_bisect.report.versions import Versions
 from trt_bisect.search.check import check_outputs, sweep_shapes
+from trt_bisect.search.classify import Assessor
 from trt_bisect.search.session import Steps
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, check_seconds
@@ -346,9 +347,10 @@ def compare(
     ):
         trusted.runner.start()
         case = lightened(case, files)
-        result = check_outputs(case, trusted, evaluator, given, tolerance, precision)
+        assessor = Assessor(case.graph, Capabilities("the outputs given"), tolerance, evaluator)
+        result = check_outputs(assessor, trusted, case.samples, given, precision)
         case.notes.extend(on_reference(trusted, evaluator))
-        sides = Sides(Capabilities("the outputs given"), trusted.runner.as_started)
+        sides = Sides(assessor.target, trusted.runner.as_started)
         return Report(result, case, sides)
 
 

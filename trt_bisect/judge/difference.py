@@ -7,6 +7,9 @@ import numpy as np
 
 from trt_bisect.tensors import Array, Shape, Tensors, cast, is_float, is_narrow_float
 
+SHIPPABLE = 0.1
+"""With no tolerance given, the largest relative error of an output that is still a match."""
+
 
 @dataclass(frozen=True)
 class Element:
@@ -34,13 +37,24 @@ class Difference:
     """The element that is furthest beyond its allowance."""
     is_discrete: bool = False
     is_compared: bool = True
-    """False if a near tie decides the shape, so that elements cannot be paired."""
+    """False if near ties decide its shape or its rows, so that it cannot be judged."""
     allowance_used: float = 0.0
     """The largest ratio of an element's error to its allowance."""
+    is_index: bool = False
+    """Whether it holds indices. Its relative error is then that of the values that they select."""
+    moved_rows: int = 0
+    """For a list that was compared as a set, how many rows stand in another place."""
+    replaced_rows: int = 0
+    """And how many have been exchanged for others at a near tie."""
 
     @property
     def size(self) -> int:
         return math.prod(self.expected_shape)
+
+
+def is_few(changed: int, total: int) -> bool:
+    """Whether so many indices, flags or rows may change at near ties in a model that is shipped."""
+    return changed <= max(1, SHIPPABLE * total)
 
 
 def distance(expected: Array, actual: Array) -> Array:

@@ -1,19 +1,15 @@
 """How much rounding the user can ship."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.judge.difference import distance, relative
+from trt_bisect.judge.difference import SHIPPABLE, Difference, distance
+from trt_bisect.judge.shipping import Shortfall, shortfall
 from trt_bisect.tensors import Tensors, cast, is_float, widened
-
-# With no tolerance given, the largest relative L2 error of an output that is still a match.
-SHIPPABLE = 0.1
-# An output that should be 0 holds only noise on both sides, so its relative error means nothing.
-_NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -37,13 +33,23 @@ class Tolerance:
     def is_given(self) -> bool:
         return self != Tolerance()
 
-    def breach(self, expected: Tensors, actual: Tensors) -> str | None:
-        """How the outputs fall short of the tolerance, if they do."""
+    def breach(
+        self,
+        expected: Tensors,
+        actual: Tensors,
+        in_order: Tensors | None = None,
+        differences: Iterable[Difference] = (),
+    ) -> str | None:
+        """How the outputs fall short of the tolerance, if they do.
+
+        `in_order` has their rows in the expected order. `differences` say which hold indices.
+        """
         actual = widened({name: actual[name] for name in expected if name in actual})
+        in_order = actual if in_order is None else in_order
         if not self.is_given:
-            return _too_far(expected, actual)
+            return _too_far(expected, in_order, differences)
         if self.atol is not None or self.rtol is not None:
-            for name, array in actual.items():
+            for name, array in in_order.items():
                 if array.shape != expected[name].shape:
                     return f"'{name}' has another shape"
                 if array.dtype.kind in "OSU":
@@ -95,15 +101,22 @@ class Tolerance:
         return breach, score
 
 
-def _too_far(expected: Tensors, actual: Tensors) -> str | None:
-    """Indices have no relative error: one that flips on a near tie may land anywhere."""
-    errors = {}
+def _too_far(expected: Tensors, actual: Tensors, differences: Iterable[Difference]) -> str | None:
+    """How the worst output falls short of the default rule."""
+    indices = {each.tensor: each.relative_error for each in differences if each.is_index}
+    found = {name: Shortfall(error) for name, error in indices.items() if error > SHIPPABLE}
     for name, array in actual.items():
-        if is_float(expected[name].dtype) and array.shape == expected[name].shape:
-            error = distance(expected[name], array)
-            if error.max(initial=0) > _NEGLIGIBLE:
-                errors[name] = relative(error, expected[name])
-    if max(errors.values(), default=0) <= SHIPPABLE:
+        is_judged = name not in indices and array.shape == expected[name].shape
+        if is_judged and (each := shortfall(expected[name], array)):
+            found[name] = each
+    if not found:
         return None
-    name = max(errors, key=errors.__getitem__)
-    return f"'{name}' has a relative error of {errors[name]:.2g}, and a match allows {SHIPPABLE}"
+    name = max(found, key=found.__getitem__)
+    error, part = found[name]
+    if np.isinf(error):
+        return f"'{name}' has NaN or inf"
+    if name not in indices and not is_float(expected[name].dtype):
+        differ = np.count_nonzero(expected[name] != actual[name])
+        return f"{differ} of {expected[name].size} elements of '{name}' differ"
+    what = f"what '{name}' selects" if name in indices else f"'{name}'{part}"
+    return f"{what} has a relative error of {error:.2g}, and a match allows {SHIPPABLE}"

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from trt_bisect.judge.tolerance import SHIPPABLE
+from trt_bisect.judge.difference import SHIPPABLE
 from trt_bisect.report import words
 from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair, ScaleCheck
 

@@ -212,9 +212,14 @@ def _how_far(found: Difference) -> str:
         actual, expected = map(format_shape, (found.actual_shape, found.expected_shape))
         return f"{name} has the shape {actual}, not {expected}."
     text = f"{found.wrong_elements} of {found.size} elements of {name} differ beyond rounding"
-    if found.relative_error and math.isfinite(found.largest_error):
+    if found.relative_error and math.isfinite(found.largest_error) and not found.is_index:
         text += f" (relative error {found.relative_error:.2g})"
-    if worst := found.worst:
+    if (worst := found.worst) and found.is_index:
+        text += (
+            f". At {list(worst.index)} it has the index {worst.actual} where the reference has "
+            f"{worst.expected}, and no tie between their values explains that"
+        )
+    elif worst:
         text += (
             f". The worst, at {list(worst.index)}, is {worst.actual:.7g} where the reference has "
             f"{worst.expected:.7g}. Rounding explains a difference of at most {worst.allowed:.2g}"
@@ -225,7 +230,13 @@ def _how_far(found: Difference) -> str:
 def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
     name = f"'{found.tensor}'"
     if not found.is_compared:
-        return f"{name} was not compared, because a near tie can change its shape."
+        return f"{name} was not compared, because near ties can change its shape or its rows."
+    if found.moved_rows or found.replaced_rows:
+        return (
+            f"{name} was compared as a set. Near ties have moved {count(found.moved_rows, 'row')} "
+            f"and exchanged {found.replaced_rows}. Its relative error is "
+            f"{found.relative_error:.2g}."
+        )
     if not found.unequal_elements:
         text = f"{name} is identical on both sides"
     elif found.is_discrete:

@@ -64,6 +64,13 @@ def test_a_fault_behind_a_poor_scale_is_neither_rounding_nor_another_nodes(spoil
     assert f"Poor scales: '{spoilt}'" in text(report)
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "wrong"), (0.05, "inconclusive")])
+def test_every_entry_point_allows_for_a_poor_scale(factor, verdict):
+    backend = target(scales(r=factor), base=targets.Planted("Y", shift=30))
+    assert tb.probe(layers(), X, target=backend).verdict == verdict
+    assert tb.sweep(layers(), target=backend).verdict == verdict
+
+
 def test_a_tensor_with_no_scale_is_pointed_out():
     some = {name: scale for name, scale in scales().items() if name != "s"}
     report = tb.bisect(layers(), X, target=target(some))

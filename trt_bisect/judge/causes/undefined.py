@@ -96,11 +96,11 @@ def _is_unsorted(node: NodeProto) -> bool:
 
 
 def _beyond_reordering(node: NodeProto, bound: ErrorBound, actual: Tensors) -> bool:
-    """Whether an unsorted TopK's results are wrong in any order."""
+    """Whether the outputs behind an unsorted TopK are wrong in any order."""
     if not _is_unsorted(node):
         return False
     axis = walk.attribute(node, "axis", -1)
-    for name in set(node.output).intersection(actual):
+    for name in set(node.output[:1]).intersection(actual):
         expected = bound.expected[name]
         if actual[name].shape != expected.shape:
             return True
@@ -108,7 +108,7 @@ def _beyond_reordering(node: NodeProto, bound: ErrorBound, actual: Tensors) -> b
         ordered = np.sort(cast(actual[name], expected.dtype), axis)
         if not bound.agrees({name: np.take_along_axis(ordered, ranks, axis)}):
             return True
-    return False
+    return not bound.agrees_in_any_order(actual)
 
 
 def _varying(reason: str, name: str, value: Array, elements: Array) -> Gap:

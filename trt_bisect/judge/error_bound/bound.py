@@ -1,360 +1,68 @@
-"""What a model should give, and how far rounding can take each element from that."""
+"""What a model should give, and how far rounding can take each output from that.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TypeVar
+Most outputs are judged element by element. That says little of one that a TopK, an ArgMax or an
+NMS has chosen, since a near tie moves its elements anywhere, so `choices/` judges those anew.
+"""
 
-import numpy as np
-from onnx import ModelProto
+from collections.abc import Mapping
+from functools import cached_property
 
-from trt_bisect.backends.base import Arithmetic
-from trt_bisect.graph import edit, types
-from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
-from trt_bisect.judge.error_bound import noise, partial_sums, rounding
-from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, STRENGTH, Draws
-from trt_bisect.judge.int8 import Scales
-from trt_bisect.judge.reference import Reference
-from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, is_float, widened
-from trt_bisect.trials.runner import Build
-
-_Result = TypeVar("_Result")
-
-MARGIN = 2.0
-# The allowance only grows with more draws, so a tensor that passes early has passed. Each round
-# is (draws, lead): an error that many times the largest allowance is wrong without more draws.
-_ROUNDS = ((FIRST, 20.0), (8, 4.0), (FULL, 1.0))
-# Each batch of draws costs each worker a session, but its results must fit in memory.
-_BATCH, _LIGHT_BYTES = 8, 2**22
-# An element is near a pole if it moves this much, for its tensor and for its own value.
-_POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
-# For sums in FP16, each round is (places, times): a rough figure can rule out a large error.
-_TIMES_TYPICAL_SUMS = ((2, 6.0), (partial_sums.PLACES, partial_sums.TIMES_TYPICAL))
-_PROPORTIONAL = 0.1
-_FP32_TINY = float(np.finfo(np.float32).tiny)
+from trt_bisect.judge.choices import rows
+from trt_bisect.judge.choices.chosen import ChosenOutputs
+from trt_bisect.judge.choices.sources import choices_in
+from trt_bisect.judge.difference import Difference, distance
+from trt_bisect.judge.error_bound.elements import ElementBound
+from trt_bisect.tensors import Array, Tensors, widened
 
 
-@dataclass
-class _Spread:
-    """What the draws so far did to one tensor."""
-
-    largest: Array
-    draws: int = 0
-    squares: float = 0.0
-    shape_moves: Array | None = None
-    """How far each dimension moved, if a near tie decides the shape."""
-
-    @property
-    def usual(self) -> float:
-        """The norm of one draw's moves."""
-        return float((self.squares / self.draws) ** 0.5) if self.draws else 0.0
-
-
-class ErrorBound:
+class ErrorBound(ElementBound):
     """Any use raises ReferenceFailed if the reference cannot run the model or its noisy copy."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        model: ModelProto,
-        inputs: Tensors,
-        precision: Arithmetic,
-        *,
-        forgive_overflow: bool = False,
-        expected: Tensors | None = None,
-        sums_in_fp16: bool = False,
-        scales: Scales | None = None,
-    ) -> None:
-        """Waits for nothing. `expected` saves a run, if the reference's outputs are at hand."""
-        self.reference, self.model, self.inputs = reference, model, inputs
-        self.precision, self.scales = precision, scales
-        self._forgive_overflow = forgive_overflow
-        self._elements = {value.name: types.declared(value).element for value in model.graph.output}
-        self._spreads: dict[str, _Spread] = {}
-        self._expected = expected or reference.submit(edit.widen(model), [inputs])
-        self._draws = Draws(
-            reference, model, inputs, precision, sums_in_fp16=sums_in_fp16, scales=scales
-        )
-        self._sums_in_fp16 = sums_in_fp16
-        self._excused: dict[str, float] = {}
-        """The outputs that only sums in FP16 explain, each with the typical norm of that error."""
-
-    @property
-    def expected(self) -> Tensors:
-        if isinstance(self._expected, Build):
-            self._expected = self.reference.results(self._expected)[0]
-        return self._expected
-
-    def prefetch(self, *, typical: bool = False) -> None:
-        """Let idle workers make the first draws, and the runs for `typical_error`."""
-        if not self._spreads:
-            self._draws.prefetch(typical=typical)
-
     def measure(self, actual: Mapping[str, Array], *, quick: bool = False) -> dict[str, Difference]:
-        """Judge each output that both sides have. If `quick`, a pass is sure but a fault is not."""
-        if not self._spreads:
-            self._draws.prefetch(urgently=True)
-        actual = widened({name: actual[name] for name in self.expected if name in actual})
-        self._excused = {n: x for n, x in self._excused.items() if n not in actual}
-        found = self._differences(actual, list(actual))
-        pending = [name for name, difference in found.items() if difference.is_wrong]
-        unasked = set() if quick or self._sums_in_fp16 else set(pending)
-        for draws, lead in _ROUNDS[:-1] if quick else _ROUNDS:
-            if not pending or self._noisy.is_exact:
-                break
-            if draws == _ROUNDS[-1][0]:  # These take fewer runs than the last round does.
-                found |= self._excused_by_sums(actual, unasked.intersection(pending))
-                unasked.difference_update(pending)
-                pending = [name for name in pending if found[name].is_wrong]
-            self._draw(pending, draws)
-            found |= self._differences(actual, pending)
-            pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
-        if not quick and (far := [name for name in pending if self._is_nonlinear(name)]):
-            self._draw(far, FULL + len(PARTS))
-            found |= self._differences(actual, far)
-        return found | self._excused_by_sums(actual, {n for n in unasked if found[n].is_wrong})
+        found = super().measure(actual, quick=quick)
+        return found | self._chosen.measure(actual, found, quick=quick) if self._chosen else found
 
-    def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
-        return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
+    def agrees_in_any_order(self, actual: Mapping[str, Array]) -> bool:
+        """Whether no output is seen to be wrong once each unsorted TopK may give any order."""
+        found = super().measure(actual)
+        return not self._chosen or self._chosen.agree_in_any_order(actual, found)
 
     def compares(self, actual: Mapping[str, Array]) -> bool:
-        """Call after `agrees`, which also passes an output whose shape a near tie decides."""
-        if all(each.shape_moves is None for each in self._spreads.values()):
+        """Call after `agrees`, which also passes an output that near ties leave open."""
+        if not self._chosen and not self._has_moving_shapes:
             return True
         return all(each.is_compared for each in self.measure(actual).values())
 
-    def close_to(self, other: Tensors, actual: Tensors, names: Iterable[str]) -> bool:
-        """Whether `actual` would pass if `other` were the expected result."""
-        for name in names:
-            if other[name].shape != actual[name].shape:
-                return False
-            allowed = self._floor(name, other[name])
-            if other[name].shape == self.expected[name].shape:
-                allowed = allowed + self.allowance(name)
-            if (distance(other[name], actual[name]) > allowed).any():
-                return False
-        return True
-
     def wrong_mask(self, name: str, actual: Array) -> Array:
-        """Call after `measure`. With the wrong shape, every element is wrong."""
-        if actual.shape != self.expected[name].shape:
-            return np.ones(actual.shape, bool)
-        return np.asarray(self._error(name, actual) > self._allowance(name))
+        mask = self._chosen.wrong_masks.get(name) if self._chosen else None
+        return super().wrong_mask(name, actual) if mask is None else mask
 
-    def allowance(self, name: str) -> Array:
-        """How far each element of an output may be off."""
-        if name in self._excused:
-            return self._with_fp16_sums.allowance(name)
-        if not self._noisy.is_exact:
-            self._draw([name], _ROUNDS[-1][0])
-        return self._allowance(name)
+    def allowances_that_show(self, actual: Mapping[str, Array]) -> Tensors:
+        """As `allowances` in full, for a script that compares elements and must see this fault.
 
-    def allowances(self, *, in_full: bool) -> Tensors:
-        """For every output. Unless `in_full`, by the draws made so far, so that nothing is run."""
-        if in_full and not self._noisy.is_exact:
-            self._draw(list(self.expected), _ROUNDS[-1][0])
-        return {name: cast(self._allowance(name), np.float32) for name in self.expected}
+        A wrong index may be nearer than a right one. If no element of a wrong output is beyond
+        its allowance, that of the wrong element which comes closest is lowered.
+        """
+        wrong = (
+            [x.tensor for x in self.measure(actual).values() if x.is_wrong] if self._chosen else []
+        )
+        allowances = self.allowances(in_full=True)
+        for name in (each for each in wrong if actual[each].shape == self.expected[each].shape):
+            error = distance(self.expected[name], widened(actual)[name])
+            if not (error > allowances[name]).any():
+                used = self.wrong_mask(name, actual[name]) * error / (1 + allowances[name])
+                allowances[name].flat[used.argmax()] = error.flat[used.argmax()] / 2
+        return allowances
 
-    def typical_error(self) -> dict[str, tuple[float, float]]:
-        """Each output's likely relative error, if kernels round and if they truncate."""
-        if self._noisy.is_exact:
-            return dict.fromkeys(self.expected, (0.0, 0.0))
-        if scaled := self._typical_by_scaling():
-            return scaled
-        runs = self._draws.typical(list(self.expected))
-        return {
-            name: (min(errors), max(*errors, self._excused.get(name, 0.0) / (norm(value) or 1.0)))
-            for name, value in self.expected.items()
-            if all(run[name].shape == value.shape for run in runs)
-            if (errors := [relative(distance(value, run[name]), value) for run in runs])
-        }
+    def in_order(self, actual: Mapping[str, Array]) -> Tensors:
+        """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
+        given = widened({name: actual[name] for name in self.expected if name in actual})
+        return rows.in_order(self._chosen.groups, self.expected, given) if self._chosen else given
 
-    def _typical_by_scaling(self) -> dict[str, tuple[float, float]] | None:
-        """While they are small, moves are in proportion to the noise, so the draws can tell."""
-        if self._noisy.truncates or not self._noisy.is_smooth or self._excused:
-            return None
-        moves = {name: self._relative_move(name) for name in self._spreads}
-        if len(moves) < len(self.expected) or max(moves.values(), default=0) > _PROPORTIONAL:
-            return None
-        return {name: (x * noise.REALISTIC / STRENGTH,) * 2 for name, x in moves.items()}
-
-    def _relative_move(self, name: str) -> float:
-        return self._spreads[name].usual / (norm(self.expected[name]) or 1.0)
-
-    def _is_nonlinear(self, name: str) -> bool:
-        """If so, a part of the loss from truncation may move an element more than all of it."""
-        has_loss = self._noisy.truncates and not self.scales  # INT8's steps dwarf it.
-        return has_loss and self._relative_move(name) > _PROPORTIONAL
-
-    @property
-    def _noisy(self) -> noise.NoisyModel:
-        return self._draws.noisy
+    def keeps_draws_of(self, name: str) -> bool:
+        return self._chosen is not None and self._chosen.needs_draws_of(name)
 
     @cached_property
-    def _with_fp16_sums(self) -> "ErrorBound":
-        return ErrorBound(
-            self.reference,
-            self.model,
-            self.inputs,
-            self.precision,
-            forgive_overflow=self._forgive_overflow,
-            expected=self.expected,
-            sums_in_fp16=True,
-            scales=self.scales,
-        )
-
-    def _excused_by_sums(self, actual: Tensors, names: set[str]) -> dict[str, Difference]:
-        """The wider bound alone would pass a node that is 1% off throughout, so norms count too."""
-        wrong = {n: x for n, x in actual.items() if n in names and n in self._noisy.after_fp16_sums}
-        errors = {
-            name: norm(error)
-            for name, array in wrong.items()
-            if is_float(array.dtype) and array.shape == self.expected[name].shape
-            if np.isfinite(error := self._error(name, array)).all()
-        }
-        if not errors:
-            return {}
-        wider, typical = self._with_fp16_sums, dict[str, float]()
-        for places, times in _TIMES_TYPICAL_SUMS:
-            orders = wider._draws.typical_sums(list(errors), places)
-            typical = {n: max(self._mean_gap(n, runs) for runs in orders) for n in errors}
-            # The norm of a few elements varies more.
-            most = {n: (times + 4 / wrong[n].size ** 0.5) * typical[n] for n in errors}
-            if not (errors := {n: x for n, x in errors.items() if x <= most[n]}):
-                return {}
-        found = wider.measure({name: wrong[name] for name in errors})
-        found = {name: each for name, each in found.items() if not each.is_wrong}
-        self._excused |= {name: typical[name] for name in found}
-        return found
-
-    def _mean_gap(self, name: str, runs: Sequence[Tensors]) -> float:
-        expected = self.expected[name]
-        alike = (run[name] for run in runs if run[name].shape == expected.shape)
-        return float((sum(norm(distance(expected, x)) ** 2 for x in alike) / len(runs)) ** 0.5)
-
-    def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
-        found = self._for_each(lambda name: self._difference(name, actual[name]), names)
-        return dict(zip(names, found, strict=True))
-
-    def _for_each(self, work: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
-        if self._draws.width == 1 or len(names) <= 1:
-            return list(map(work, names))
-        with ThreadPoolExecutor(self._draws.width) as threads:  # NumPy lets go of Python's lock.
-            return list(threads.map(work, names))
-
-    def _difference(self, name: str, actual: Array) -> Difference:
-        expected, spread = self.expected[name], self._spreads.get(name)
-        moves = spread.shape_moves if spread else None
-        shapes = (name, expected.shape, actual.shape)
-        if actual.shape != expected.shape:
-            excused = (
-                moves is not None
-                and actual.ndim == expected.ndim
-                and (np.abs(np.subtract(actual.shape, expected.shape)) <= MARGIN * moves).all()
-            )
-            return Difference(*shapes, is_wrong=not excused, is_compared=not excused)
-        if np.array_equal(expected, actual):
-            return Difference(*shapes, is_wrong=False)
-        usual = spread.usual if spread else 0.0
-        error = self._error(name, actual)
-        found = describe(name, expected, actual, error, self._allowance(name), usual)
-        if found.is_wrong and moves is not None:
-            # One element in and another out would shift all between them.
-            return Difference(*shapes, is_wrong=False, is_compared=False)
-        return found
-
-    def _error(self, name: str, actual: Array) -> Array:
-        expected = self.expected[name]
-        error = distance(expected, actual)
-        slack = self._storage_slack(name)
-        if self._forgive_overflow and slack and slack.subnormal:
-            with np.errstate(all="ignore"):
-                # Sums of a clamped mask and a score land a little short of the limit.
-                pegged = cast(actual, np.float32) * np.sign(expected) > FP16_MAX / 2
-            error[pegged & (np.abs(expected) > FP16_MAX)] = 0
-        return error
-
-    def _storage_slack(self, name: str) -> rounding.Slack | None:
-        return rounding.storage_slack(self._elements[name], self.precision)
-
-    def _allowance(self, name: str) -> Array:
-        if name in self._excused:
-            return self._with_fp16_sums._allowance(name)
-        expected, spread = self.expected[name], self._spreads.get(name)
-        allowance = self._floor(name, expected)
-        if not spread:
-            return allowance
-        if not is_float(expected.dtype):
-            return np.asarray(MARGIN * spread.largest)
-        # The modest move covers elements that the draws happened to move very little.
-        usual = modest(spread.largest)
-        allowance += MARGIN * (spread.largest + usual)
-        if self._noisy.has_poles:
-            # No number of draws bounds an element that is near a pole.
-            stands_out = spread.largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
-            near = stands_out & (spread.largest > _POLE_OF_VALUE * np.abs(expected))
-            allowance = np.where(near, np.inf, allowance)
-        return np.asarray(allowance)
-
-    def _floor(self, name: str, expected: Array) -> Array:
-        """What storing the result alone may cost."""
-        slack = self._storage_slack(name)
-        if slack is None:
-            return np.zeros(expected.shape)
-        size = np.array(expected, np.float64)
-        if not np.isfinite(np.abs(size, out=size).max(initial=0)):
-            size[~np.isfinite(size)] = 0
-        size *= slack.relative
-        size += slack.subnormal + _FP32_TINY
-        return size
-
-    def _gross(self, difference: Difference, lead: float) -> bool:
-        if not self._noisy.is_smooth:
-            return False
-        limit = self._allowance(difference.tensor).max(initial=0)
-        if self._noisy.has_poles and 2 * difference.wrong_elements < difference.size:
-            return False
-        return bool(
-            np.isfinite(difference.largest_error) and difference.largest_error > lead * limit
-        )
-
-    def _draw(self, names: Sequence[str], total: int) -> None:
-        for name in names:
-            self._spreads.setdefault(name, _Spread(np.zeros(self.expected[name].shape)))
-        is_light = sum(self.expected[name].nbytes for name in names) < _LIGHT_BYTES
-        batch = total if is_light and self._noisy.can_be_shared else _BATCH
-        while behind := [name for name in names if self._spreads[name].draws < total]:
-            first = min(self._spreads[name].draws for name in behind)
-            gain, runs = self._draws.make(behind, range(first, min(first + batch, total)))
-            for run in runs:
-                self._for_each(partial(self._record, run, gain), behind)
-
-    def _record(self, run: Tensors, gain: float, name: str) -> None:
-        drawn, expected, spread = run[name], self.expected[name], self._spreads[name]
-        spread.draws += 1
-        if drawn.shape != expected.shape:
-            if drawn.ndim == expected.ndim:
-                moves = np.abs(np.subtract(drawn.shape, expected.shape)) * gain
-                so_far = 0 if spread.shape_moves is None else spread.shape_moves
-                spread.shape_moves = np.maximum(so_far, moves)
-            return
-        moved = distance(expected, drawn)
-        moved *= gain
-        np.maximum(spread.largest, moved, out=spread.largest)
-        spread.squares += norm(moved) ** 2
-
-
-def sample_of(array: Array) -> Array:
-    return array.ravel()[:: array.size // 65536 | 1]
-
-
-def modest(moves: Array) -> float:
-    """A typical small move. Not the mean, which a mask of -1e38 or one flipped tie would set."""
-    sample = sample_of(moves)
-    moved = sample[np.isfinite(sample) & (sample > 0)]
-    return (
-        float(np.quantile(moved, 0.25, method="lower") * moved.size / sample.size)
-        if moved.size
-        else 0.0
-    )
+    def _chosen(self) -> ChosenOutputs | None:
+        choices = choices_in(self.model, self.inputs)
+        return ChosenOutputs(self, choices) if choices else None

@@ -65,7 +65,8 @@ class Emulation:
     def _passes(self, actual: list[Tensors]) -> bool:
         goal, expected = self._goal, self._expected
         if not self._can_ask:
-            return max(map(largest_relative_error, expected, actual)) <= self._aim
+            in_order = map(goal.in_order, expected, actual)
+            return max(map(largest_relative_error, expected, in_order)) <= self._aim
         if goal.breach(expected, actual) or goal.session.tolerance.on_all(expected, actual)[0]:
             return False
         pairs = zip(self._samples, actual, strict=True)

@@ -9,15 +9,18 @@ from onnx import ModelProto
 from trt_bisect.graph import Graph, edit, types
 from trt_bisect.graph.pairing import Pairing, stored_weight
 from trt_bisect.judge import ReferenceFailed
-from trt_bisect.judge.difference import largest_relative_error, relative_gap
+from trt_bisect.judge.choices import rows
+from trt_bisect.judge.choices.sources import choices_in
+from trt_bisect.judge.difference import SHIPPABLE, largest_relative_error, relative_gap
 from trt_bisect.judge.emulation import emulated
-from trt_bisect.judge.tolerance import SHIPPABLE
+from trt_bisect.judge.shipping import shortfall
 from trt_bisect.search.remedy import Figure
 from trt_bisect.search.session import Session
-from trt_bisect.tensors import FEW_SAMPLES, FP16_MAX, Tensors, cast, is_float
+from trt_bisect.tensors import FEW_SAMPLES, Tensors, cast, is_float, widened
 
 # Values this large are a mask, whose own error does not matter.
 _MASK = 1e9
+_SAMPLES_FOR_ROWS = 4
 
 
 class Goal:
@@ -64,16 +67,39 @@ class Goal:
         return emulated(model, known, can.precision, {*can.fp32_nodes, *wide}, can.scales)
 
     def errors(self, actual: Sequence[Tensors]) -> list[float]:
-        return [largest_relative_error(*x) for x in zip(self.expected, actual, strict=True)]
+        pairs = zip(self.expected, actual, strict=True)
+        return [largest_relative_error(want, self.in_order(want, got)) for want, got in pairs]
+
+    def in_order(self, expected: Tensors, actual: Tensors) -> Tensors:
+        """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
+        given = widened({name: actual[name] for name in expected if name in actual})
+        return rows.in_order(self._groups, expected, given)
 
     def breach(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> str | None:
         """How the outputs fall short of the tolerance, `accept_all` aside."""
         tolerance, has_original = self.session.tolerance, self.source is not self.graph
-        for number, (want, got) in enumerate(zip(expected, actual, strict=True)):
-            spoilt = None if tolerance.is_given else _spoilt(want, got, is_strict=has_original)
-            if found := spoilt or tolerance.breach(want, got):
+        ordered = list(map(self.in_order, expected, actual))
+        for number, (want, got, in_order) in enumerate(zip(expected, actual, ordered, strict=True)):
+            if tolerance.is_given:
+                found = tolerance.breach(want, got, in_order)
+            else:  # Indices and flags are counted below, over all samples.
+                floats = {name: x for name, x in in_order.items() if is_float(x.dtype)}
+                found = _spoilt(want, got, in_order) if has_original else None
+                found = found or tolerance.breach(want, got, floats)
+            if found:
                 return found + (f", on sample {number}" if len(actual) > 1 else "")
-        return _flipped(expected, actual) if has_original and not tolerance.is_given else None
+        return None if tolerance.is_given else _flipped(expected, ordered, is_strict=has_original)
+
+    @cached_property
+    def _groups(self) -> list[rows.Group]:
+        """A frame with no detections does not show where the rows are, so a few are tried."""
+        for index in range(len(self.samples))[:_SAMPLES_FOR_ROWS]:
+            if not (choices := choices_in(self.source.model, sample := self.given(index))):
+                break
+            reference, expected = self.session.reference, self.expected[index]
+            if groups := rows.find_groups(choices, reference, sample, expected):
+                return groups
+        return []
 
     def figure(self, actual: Sequence[Tensors]) -> Figure:
         """For the outputs on every sample."""
@@ -102,25 +128,27 @@ class Goal:
         return errors
 
 
-def _spoilt(expected: Tensors, actual: Tensors, *, is_strict: bool) -> str | None:
-    """Unless `is_strict`, the error bound has been through shapes and harmless overflow."""
-    for name in (each for each in expected if each in actual):
-        want, got = expected[name], actual[name]
-        if want.shape != got.shape:
-            if is_strict:
-                return f"'{name}' has another shape"
-        elif is_float(want.dtype):
-            fits = np.isfinite(want) if is_strict else np.abs(want) <= FP16_MAX
-            if (fits & ~np.isfinite(cast(got, np.float32))).any():
+def _spoilt(expected: Tensors, actual: Tensors, in_order: Tensors) -> str | None:
+    """Another shape, or a NaN or inf. Against its original, no error bound has judged those."""
+    for name, got in in_order.items():
+        if (want := expected[name]).shape != got.shape:
+            return f"'{name}' has another shape"
+        if is_float(want.dtype):
+            given = cast(actual[name], np.float32)  # A row that is exchanged counts too.
+            if np.count_nonzero(~np.isfinite(given)) > np.count_nonzero(~np.isfinite(want)):
                 return f"'{name}' has NaN or inf"
     return None
 
 
-def _flipped(expected: Sequence[Tensors], actual: Sequence[Tensors]) -> str | None:
-    """Over all samples, since one index may flip on a near tie."""
+def _flipped(
+    expected: Sequence[Tensors], actual: Sequence[Tensors], *, is_strict: bool
+) -> str | None:
+    """Count the indices and flags that differ over all samples, since one may flip at a tie."""
     for name in (n for n, x in expected[0].items() if n in actual[0] and not is_float(x.dtype)):
-        pairs = zip(expected, actual, strict=True)
-        differ = sum(np.count_nonzero(want[name] != got[name]) for want, got in pairs)
-        if differ > SHIPPABLE * (count := sum(each[name].size for each in expected)):
-            return f"{differ} of {count} elements of '{name}' differ"
+        pairs = ((want[name], got[name]) for want, got in zip(expected, actual, strict=True))
+        if alike := [(want.ravel(), got.ravel()) for want, got in pairs if want.shape == got.shape]:
+            want, got = map(np.concatenate, zip(*alike, strict=True))
+            differ = np.count_nonzero(want != got)
+            if differ > SHIPPABLE * want.size and (is_strict or shortfall(want, got)):
+                return f"{differ} of {want.size} elements of '{name}' differ"
     return None

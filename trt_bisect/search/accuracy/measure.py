@@ -36,7 +36,7 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
             findings.note("accept_all was not called, for lack of outputs.")
         return None
     if scales := session.target.capabilities.scales:
-        findings.record(scales=check_scales(findings.oracle.cutter, scales))
+        findings.record(scales=check_scales(findings.oracle.cutter.values, scales))
     goal = Goal(session, case.samples, facts.expected_of_all)
     if not (case.original or session.tolerance.accept_all):
         return goal

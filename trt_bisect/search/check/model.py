@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trt_bisect.judge import Doubt, ErrorBound, Evidence, Obstacle, ReferenceFailed, overflow
+from trt_bisect.judge import Doubt, ErrorBound, Evidence, ReferenceFailed, overflow
 from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.loading.outputs import Given
 from trt_bisect.search.check.around_gaps import Search, check_around_gaps
@@ -13,7 +13,7 @@ from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.repeats import call_again, is_news, unsteady
 from trt_bisect.search.check.shortlist import shortlist
 from trt_bisect.search.check.unrunnable import explain_reference_failure
-from trt_bisect.search.classify import agreeing
+from trt_bisect.search.classify import Assessor
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import early_requests, unfused_request
@@ -99,10 +99,8 @@ def _judge(
     if failed := _record(outcome, oracle, findings):
         return _failing_sample(Whole(oracle, failed), len(outcome.before_failure), findings)
     outcomes = list(map(outcome.of_sample, range(len(outcome.results))))
-    if not outcomes:
-        findings.record(obstacle=Obstacle.CANNOT_RUN, detail=can.cannot_run)
-    elif can.has_dummy_scales:
-        findings.record(obstacle=Obstacle.DUMMY_SCALES)
+    if result := Assessor.of(session, session.case.graph).without_values(outcome):
+        findings.record(obstacle=result.obstacle, detail=result.detail)
     elif not can.takes_any_model:
         findings.conclude(_check_engine(session, outcome, outcomes))
         findings.record(outputs_of_all=outcome.results)
@@ -168,17 +166,15 @@ def _next_builds(oracle: Oracle) -> list[Request]:
 def _check_engine(session: Session, outcome: Outcome, samples: Sequence[Outcome]) -> Result:
     precision = session.target.capabilities.precision
     declared = None if precision == "tf32" else precision
-    references = session.reference, session.evaluator
+    assessor = Assessor.of(session, session.case.graph)
     results = []
     for which in range(max(len(each.distinct) for each in samples)):
         runs = (each.distinct[-which] for each in samples)
         given = [{name: Given(array) for name, array in run.items()} for run in runs]
-        results.append(check_outputs(session.case, *references, given, session.tolerance, declared))
+        results.append(
+            check_outputs(assessor, session.reference, session.case.samples, given, declared)
+        )
     result = min(results, key=lambda each: WORST_FIRST.index(each.verdict))
-    if session.target.capabilities.may_calibrate and not session.case.graph.quantising():
-        unscaled = (replace(x.evidence, has_unknown_scales=True) for x in result.diagnoses)
-        pairs = zip(result.diagnoses, unscaled, strict=True)
-        result = replace(result, diagnoses=[replace(x, evidence=new) for x, new in pairs])
     if len({bool(each.diagnoses) for each in results}) > 1:
         result = result.noting(f"Of {outcome.runs} runs, some were right and some were not.")
     if result.agreement:
@@ -222,6 +218,7 @@ def _worst_sample(
 ) -> Whole | None:
     """The first that is wrong, or else the one with the worst verdict that is furthest off."""
     session, graph = oracle.session, oracle.cutter.graph
+    assessor = replace(Assessor.of(session, graph), evaluator=None)  # That comes later, for one.
     worst: tuple[tuple[int, float], int, Whole] | None = None
     unjudged: tuple[int, str] | None = None
     for sample, outcome in outcomes.items():
@@ -233,12 +230,11 @@ def _worst_sample(
         except ReferenceFailed as error:
             unjudged = unjudged or (sample, str(error))
             continue
-        breach = session.tolerance.breach(bound.expected, trial.actual)
-        agreed = agreeing(graph, bound.expected, trial.differences or {}, breach)
+        verdict = "wrong" if trial.wrong else assessor.trial(trial, bound).verdict
         errors = (each.relative_error for each in (trial.differences or {}).values())
         # Of generated shapes opt comes first. At max, the inner tensors may not fit in memory.
         furthest = 0.0 if session.case.is_generated else max(errors, default=0.0)
-        rank = WORST_FIRST.index("wrong" if trial.wrong else agreed.verdict), -furthest
+        rank = WORST_FIRST.index(verdict), -furthest
         if worst is None or rank < worst[0]:
             worst = rank, sample, Whole(oracle, trial, bound)
         if trial.wrong:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from trt_bisect.graph import Graph, cut
-from trt_bisect.judge import Doubt, Evidence, Obstacle, ReferenceFailed, explain
+from trt_bisect.graph import cut
+from trt_bisect.judge import Doubt, Obstacle, ReferenceFailed
 from trt_bisect.loading.places import Span
-from trt_bisect.search.classify import agreeing, has_unknown_scales, with_second_opinion
-from trt_bisect.search.oracle import Oracle, Scan, Trial, Trials, judged, own_errors, suspects_in
+from trt_bisect.search.classify import Assessor
+from trt_bisect.search.oracle import Oracle, Scan, Trials, own_errors, suspects_in
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph
@@ -48,33 +48,24 @@ def _build_and_judge(oracle: Oracle, subgraph: Subgraph) -> Result:
     if not can.cannot_run:
         bound.prefetch()
     outcome = target.outcome(build)
-    if outcome.failure:
-        trial = Trial(subgraph, outcome.failure, log=outcome.log)
-        return Result([_diagnosis(cutter, trial, Evidence(outcome.failure))], log=outcome.log)
-    if not outcome.results:
-        return Result(obstacle=Obstacle.CANNOT_RUN, detail=can.cannot_run, log=outcome.log)
-    if can.has_dummy_scales:
-        return Result(obstacle=Obstacle.DUMMY_SCALES, log=outcome.log)
-    trial = judged(graph, subgraph, outcome, bound)
-    if trial.wrong:
-        is_unscaled = has_unknown_scales(can, graph, test_case.model)
-        evidence = Evidence(cause=explain(bound, trial.actual), has_unknown_scales=is_unscaled)
-        result = Result([_diagnosis(cutter, trial, evidence)])
-        result = with_second_opinion(result, session.evaluator, bound)
-    else:
-        breach = session.tolerance.breach(bound.expected, trial.actual)
-        result = agreeing(Graph(test_case.model), bound.expected, trial.differences or {}, breach)
+    result = Assessor.of(session, graph).outcome(outcome, bound, subgraph)
+    diagnoses = [_with_test_case(each, cutter) if each.trial else each for each in result.diagnoses]
+    result = replace(result, diagnoses=diagnoses, log=outcome.log)
+    if not (trial := result.whole):
+        return result
     # With nothing marked, an output's own error is its whole error.
     own = own_errors(oracle, trial) if subgraph.marks else trial.differences or {}
     scan = Scan(own, trial.actual, suspects_in(graph, own))
-    return replace(result, scan=scan, outputs=trial.actual, log=outcome.log)
+    return replace(result, scan=scan, outputs=trial.actual, whole=None)
 
 
-def _diagnosis(cutter: Cutter, trial: Trial, evidence: Evidence) -> Diagnosis:
+def _with_test_case(found: Diagnosis, cutter: Cutter) -> Diagnosis:
+    trial = found.trial
+    assert trial
     test_case = cutter.standalone(trial.subgraph)
     outputs = (value.name for value in test_case.model.graph.output if value.name in cutter.values)
     return Diagnosis(
-        replace(evidence, untraced=Doubt.PROBE),
+        replace(found.evidence, untraced=Doubt.PROBE),
         cutter.graph,
         trial,
         test_case,

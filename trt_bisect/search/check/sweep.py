@@ -2,19 +2,19 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 from trt_bisect.graph import Graph, edit
-from trt_bisect.judge import ErrorBound, Reference, ReferenceFailed, Tolerance, explain
+from trt_bisect.judge import ErrorBound, Reference, Tolerance
 from trt_bisect.judge.error_bound.draws import FIRST
-from trt_bisect.judge.evidence import Evidence, Obstacle
+from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.loading.case import Case
-from trt_bisect.search.classify import agreeing, has_unknown_scales, with_second_opinion
-from trt_bisect.search.oracle import judged
-from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
-from trt_bisect.search.subgraph import Subgraph, lacks_op
+from trt_bisect.search.classify import Assessor
+from trt_bisect.search.result import INTERRUPTED, Result
+from trt_bisect.search.subgraph import lacks_op
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import BudgetSpent, MachineFault
 from trt_bisect.trials.outcome import Outcome
@@ -94,19 +94,16 @@ def _in_turn(
     runs = target.run_each(graph.model, fed, case.profiles, timed=True, runs=target.many_runs)
     actual = dict(zip(valid, runs, strict=True))
     can, bounds = target.capabilities, dict[int, ErrorBound]()
+    assessor = Assessor(graph, can, Tolerance(), evaluator)
     ran = (n for n in valid if actual[n].first is not None and not expected[n].failure)
     for n in range(len(samples)):
         target.progress.enter(f"Judging shape {wanted[n] + 1} of {len(case.samples)}")
-        right, run, error = expected[n], actual.get(n, Outcome()), None
-        if run.failure:
-            result = Result([Diagnosis(Evidence(run.failure), graph)])
-        elif right.failure:
+        right, run = expected[n], actual.get(n, Outcome())
+        if right.failure and not run.failure:
             obstacle = Obstacle.REST_NOT_CHECKED if n in actual else Obstacle.INVALID_SHAPE
             result = Result(obstacle=obstacle, detail=right.failure.message)
-        elif run.first is None:
-            result = Result(obstacle=Obstacle.CANNOT_RUN, detail=target.capabilities.cannot_run)
-        elif can.has_dummy_scales:
-            result = Result(obstacle=Obstacle.DUMMY_SCALES)
+        elif without_values := assessor.without_values(run):
+            result = without_values
         else:
             # A shape's first draws keep only a few of the reference's workers busy.
             for later in islice(ran, max(1, reference.runner.width // FIRST) - len(bounds)):
@@ -119,24 +116,7 @@ def _in_turn(
                     scales=can.scales,
                 )
                 bounds[later].prefetch()
-            result, error = _judge(graph, bounds.pop(n), run, target, evaluator)
-        yield Swept(result, error, right, run)
-
-
-def _judge(
-    graph: Graph, bound: ErrorBound, run: Outcome, target: Runner, evaluator: SecondOpinion | None
-) -> tuple[Result, float | None]:
-    try:
-        trial = judged(graph, Subgraph(frozenset()), run, bound)
-    except ReferenceFailed as error:
-        return Result(obstacle=Obstacle.REFERENCE_FAILS, detail=str(error)), None
-    differences, actual = trial.differences or {}, trial.actual
-    if trial.wrong:
-        is_unscaled = has_unknown_scales(target.capabilities, graph, graph.model)
-        evidence = Evidence(cause=explain(bound, actual), has_unknown_scales=is_unscaled)
-        result = Result([Diagnosis(evidence, graph, trial)])
-    else:
-        breach = Tolerance().breach(bound.expected, actual)
-        result = agreeing(graph, bound.expected, differences, breach)
-    largest = max((each.relative_error for each in differences.values()), default=None)
-    return with_second_opinion(result, evaluator, bound), largest
+            result = assessor.outcome(run, bounds.pop(n))
+        differences = (result.whole and result.whole.differences) or {}
+        error = max((each.relative_error for each in differences.values()), default=None)
+        yield Swept(replace(result, whole=None), error, right, run)

@@ -1,24 +1,23 @@
 """The evidence on a model's outputs: how close they are, and where the difference comes from."""
 
 import contextlib
-from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto
 
-from trt_bisect.graph import Graph, edit
-from trt_bisect.judge import ErrorBound, Hints, ModelValues, ReferenceFailed, SecondOpinion
+from trt_bisect.graph import edit
+from trt_bisect.judge import ErrorBound, Hints, ModelValues, ReferenceFailed
 from trt_bisect.judge.causes.ties import flipped_ties
-from trt_bisect.judge.causes.undefined import random_source
-from trt_bisect.judge.difference import Difference, distance, relative
-from trt_bisect.judge.evidence import Agreement, Evidence, Obstacle
+from trt_bisect.judge.difference import distance, relative
+from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.loading.outputs import Given
+from trt_bisect.search.classify.assess import Assessor
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle import Scan
-from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.result import Result
 from trt_bisect.tensors import Tensors, is_float
 
 _CANDIDATES = 16
@@ -30,7 +29,6 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
     session, trial, bound = whole.oracle.session, whole.trial, whole.bound
     if bound is None:
         return
-    breach = session.tolerance.breach(bound.expected, trial.actual)
     if faults := [each.best for each in findings.reducers]:
         is_function = session.target.capabilities.is_function
         if trial.wrong and is_function and any(each.blame.is_set_up for each in faults):
@@ -38,57 +36,20 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
             given = {name: Given(array) for name, array in trial.actual.items()}
             findings.record(hints=Hints(bound, given).find(bound.precision))
         is_whole_test = not session.tolerance.accept_all and not session.case.original
-        if session.tolerance.is_given and is_whole_test and not breach:
+        is_asked = session.tolerance.is_given and is_whole_test
+        if is_asked and not session.tolerance.breach(bound.expected, trial.actual):
             findings.note("Despite this fault, the outputs are within your tolerance.")
         return
     values, scan = whole.oracle.cutter.values, findings.facts.scan
     vouched = scan.vouches_for(trial.actual)
-    result = agreeing(values.graph, bound.expected, trial.differences or {}, breach, vouched)
-    result = with_second_opinion(result, session.evaluator, bound, values)
+    result = Assessor.of(session, values.graph).trial(trial, bound, values, vouched)
     result = in_detail(result, bound, values, scan.seen | trial.actual)
     if agreement := result.agreement:
-        shares = _shares(bound, values, scan) if breach else []
+        shares = _shares(bound, values, scan) if agreement.breach else []
         agreement = replace(agreement, tensors_checked=len(scan.own), contributors=shares)
         agreement = replace(agreement, runs=whole.runs)
     findings.record(diagnoses=result.diagnoses, agreement=agreement)
     findings.note(*result.notes)
-
-
-def agreeing(
-    graph: Graph,
-    expected: Tensors,
-    differences: Mapping[str, Difference],
-    breach: str | None = None,
-    vouched: Container[str] = (),
-) -> Result:
-    """For outputs within their error bound. `vouched` were checked node by node instead."""
-    if cause := random_source(graph, [n for n, x in differences.items() if x.unequal_elements]):
-        return Result([Diagnosis(Evidence(cause=cause), graph)])
-    compared = {name for name, each in differences.items() if each.is_compared or name in vouched}
-    floats = [np.isnan(x).all() for x in expected.values() if is_float(x.dtype) and x.size]
-    lacking = [name for name in graph.outputs if name not in compared]
-    is_all_nan = any(floats) and all(floats)
-    return Result(agreement=Agreement(list(differences.values()), breach, lacking, is_all_nan))
-
-
-def with_second_opinion(
-    result: Result,
-    evaluator: SecondOpinion | None,
-    bound: ErrorBound,
-    values: ModelValues | None = None,
-) -> Result:
-    """For outputs that were judged as a whole. The evaluator is slow, so nodes are asked first."""
-    if not evaluator or result.verdict not in ("match", "wrong"):
-        return result
-    if (disputed := evaluator.disputed(bound, values)) is None:
-        return result
-    if result.agreement:
-        return replace(result, agreement=replace(result.agreement, disputed=disputed))
-    (found,) = result.diagnoses
-    assert found.trial
-    second = evaluator.on_wrong(bound, found.trial.actual, [x.tensor for x in found.trial.wrong])
-    evidence = replace(found.evidence, evaluator_gives=second)
-    return replace(result, diagnoses=[replace(found, evidence=evidence)])
 
 
 def in_detail(result: Result, bound: ErrorBound, values: ModelValues, observed: Tensors) -> Result:

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from trt_bisect.judge import int8
+from trt_bisect.judge import ModelValues, int8
 from trt_bisect.judge.difference import relative_gap
 from trt_bisect.search.remedy import PoorScale, ScaleCheck
-from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import is_float
 
 # Entropy calibration clips a few outliers on purpose, which costs less than this.
 _LARGE_LOSS = 0.15
 
 
-def check_scales(cutter: Cutter, scales: int8.Scales) -> ScaleCheck:
+def check_scales(values: ModelValues, scales: int8.Scales) -> ScaleCheck:
     """On the reference's values, for the sample that the search is about."""
-    graph, values, inner = cutter.graph, cutter.values, int8.fused(cutter.graph)
-    names = (n for n in (*graph.inputs, *graph.producer) if n not in cutter.data_free)
+    graph = values.graph
+    inner, data_free = int8.fused(graph), graph.data_free(shapes=True)
+    names = (n for n in (*graph.inputs, *graph.producer) if n not in data_free)
     used, poor, lacking = {*graph.consumers, *graph.outputs}, [], []
     for name in (n for n in names if n in values and n in used and n not in inner):
         if not is_float((value := values[name]).dtype):

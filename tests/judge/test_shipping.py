@@ -1,0 +1,73 @@
+"""The default tolerance holds for each part of an output that has a scale of its own."""
+
+import numpy as np
+import pytest
+
+import trt_bisect as tb
+from tests.detectors import outputs_of
+from tests.models import normal, parse, text
+from trt_bisect.judge.shipping import shortfall
+
+
+def detections(rows=200, classes=4):
+    rng = np.random.default_rng(0)
+    return np.hstack([rng.uniform(0, 640, (rows, 4)), rng.uniform(0, 1, (rows, classes))])
+
+
+def scaled(array, where, factor):
+    result = array.copy()
+    result[where] *= factor
+    return result
+
+
+def test_inverted_scores_beside_boxes_are_no_match():
+    graph = """(float[200, 8] x) => (float[200, 8] y) { left, right = Split<axis=1>(x)
+        boxes = Mul(left, pixels) a = Add(right, k) s = Sub(a, k) y = Concat<axis=1>(boxes, s) }"""
+    model, x = parse(graph, pixels=np.float32(640), k=np.float32(4000)), normal(200, 8)
+    y = scaled(outputs_of(model, {"x": x})["y"], np.s_[:, 4:], -1)
+    report = tb.compare(model, x, outputs=y, precision="fp16")
+    assert report.verdict == "rounding" and "'y'[:, 4:8] has a relative error" in text(report)
+
+
+@pytest.mark.parametrize(
+    ("expected", "where", "factor", "part"),
+    [
+        (detections(), np.s_[:, 4:], 1.15, "[:, 4:8]"),
+        (detections().T[None], np.s_[:, 4:], 0.8, "[:, 4:8]"),
+        (detections(classes=80), np.s_[:, 9], 1.3, "[:, 9]"),
+        (detections(rows=1), np.s_[:, 4:], 0.5, "[:, 6:8]"),
+        (normal(50, 40) * np.geomspace(1, 1e-4, 40), np.s_[:, -1], 2, "[:, 36:40]"),
+        (normal(50, 900), np.s_[:, 7], -1, "[:, 7]"),
+        (np.where(normal(9, 9) > 0, -1e9, normal(9, 9, seed=1)), None, 1.5, ", its mask aside,"),
+    ],
+)
+def test_a_small_part_is_held_to_its_own_scale(expected, where, factor, part):
+    actual = scaled(expected, expected > -1e4 if where is None else where, factor)
+    assert shortfall(expected, actual).part == part
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_what_is_small_by_chance_is_not(seed):
+    alike = normal(1, 1000, seed=seed) + 0.01 * normal(8, 1000, seed=seed + 1)
+    mostly_off = normal(1, 512, 7, 7, seed=seed) + 2 * normal(512, 1, 1, seed=seed + 1)
+    for values, then in ((alike, np.positive), (alike[:1], np.positive), (mostly_off, None)):
+        noisy = values + 0.03 * normal(*values.shape, seed=seed + 2)
+        then = then or (lambda x: np.maximum(x, 0))
+        assert shortfall(then(values), then(noisy)) is None
+
+
+def test_a_few_labels_may_flip_but_not_many():
+    expected = np.hstack([detections() / 640, np.arange(200)[:, None] % 80])
+    assert shortfall(expected, scaled(expected, np.s_[70:75, -1], 0)) is None
+    assert shortfall(expected, scaled(expected, np.s_[30:75, -1], 0))
+
+
+def test_flags_and_integers_count_too():
+    flags, pixels = normal(100) > 0, np.arange(256, dtype=np.uint8)
+    assert shortfall(flags, ~flags) and shortfall(pixels, pixels // 2)
+    assert not shortfall(flags, flags ^ (np.arange(100) < 5))
+    assert not shortfall(pixels, pixels | 1)
+
+
+def test_a_nan_that_rounding_could_cause_cannot_be_shipped():
+    assert shortfall(np.ones(100), np.where(np.arange(100), 1, np.nan)).error == np.inf

@@ -1,0 +1,131 @@
+"""The default rule for how much rounding can be shipped.
+
+An output may have a relative L2 error of 0.1. Large values would hide small ones in that norm, so
+the same holds for the columns or channels of each scale, such as the scores beside boxes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trt_bisect.judge.difference import SHIPPABLE, distance, is_few, norm, relative
+from trt_bisect.tensors import FP16_MAX, Array, is_float
+
+# An output that should be 0 holds only noise on both sides, so its relative error means nothing.
+_NEGLIGIBLE = 1e-5
+# What is this much smaller than the largest values is only the reference's own noise.
+_NOISE = 1e-6
+# A mask is -1e4 or less. Its elements count in the whole output, and in none of its parts.
+_MASKED = -9e3
+# Slices are of one scale within this factor.
+_BAND = 8.0
+# Fewer elements than this may all be small by chance.
+_ENOUGH = 8
+# n slices lie below a gap of g by chance once in g**n times.
+_UNLIKELY = 1e3
+# One slice of many is furthest off by chance too, so it must stand out, or be plainly ruined.
+_STANDS_OUT, _RUINED = 5.0, 0.5
+
+
+class Shortfall(NamedTuple):
+    error: float
+    """Relative to the scale of the part."""
+    part: str = ""
+    """Which elements, as in "[:, 4:8]". Empty for the whole output."""
+
+
+def shortfall(expected: Array, actual: Array) -> Shortfall | None:
+    """The worst part of an output that is too far off to ship. Both have one shape."""
+    if expected.dtype.kind in "OSU":
+        return None
+    error = distance(expected, actual)
+    if not is_float(expected.dtype):
+        return _of_whole_numbers(expected, error)
+    # Beyond FP16, the error bound has decided whether an infinity does harm.
+    if (np.isinf(error) & (np.abs(expected) <= FP16_MAX)).any():
+        return Shortfall(np.inf)
+    if error.max(initial=0) <= _NEGLIGIBLE:
+        return None
+    counts = np.isfinite(error) & np.isfinite(expected)
+    values, error = np.where(counts, expected, 0), np.where(counts, error, 0)
+    _excuse_labels(values, error)
+    found = [Shortfall(relative(error, values))]
+    if (masked := values < _MASKED).any():
+        values[masked] = error[masked] = 0
+        found.append(Shortfall(relative(error, values) if norm(values) else 0, ", its mask aside,"))
+    if max(found).error <= SHIPPABLE:
+        found += (each for axis in range(values.ndim) for each in _along(axis, values, error))
+    return max(found) if max(found).error > SHIPPABLE else None
+
+
+def _of_whole_numbers(expected: Array, error: Array) -> Shortfall | None:
+    """A few may flip at near ties. Any may be off by one, as pixels are, unless they are flags."""
+    is_flag = expected.max(initial=0) <= 1 and expected.min(initial=0) >= 0
+    changed = int(np.count_nonzero(error > (0 if is_flag else 1)))
+    if is_few(changed, error.size):
+        return None
+    off = changed / error.size if is_flag else relative(error, expected)
+    return Shortfall(off) if off > SHIPPABLE else None
+
+
+def _excuse_labels(values: Array, error: Array) -> None:
+    """Clear the error of each column of whole numbers in which only a few have flipped."""
+    is_whole = values == np.rint(values)
+    for axis in range(values.ndim):
+        others = tuple(each for each in range(values.ndim) if each != axis)
+        size, by_slice = values.size // values.shape[axis], np.moveaxis(error, axis, 0)
+        is_label = is_whole.all(others) & values.any(others)
+        for position in np.flatnonzero(is_label) if size >= _ENOUGH else ():
+            flipped = by_slice[position] > 0.5
+            if is_few(int(flipped.sum()), size):
+                by_slice[position][flipped] = 0
+
+
+def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
+    """The errors of the slices along an axis: those of each scale together, and the odd ones."""
+    if (count := values.shape[axis]) < 2:
+        return
+    slices, errors = (np.moveaxis(x, axis, 0).reshape(count, -1) for x in (values, error))
+    sizes, off = (np.sqrt(np.square(x, dtype=np.float64).mean(1)) for x in (slices, errors))
+    off[errors.max(1) <= _NEGLIGIBLE] = 0
+    is_small = _of_their_own_scale(slices, sizes)
+    bands = np.zeros(count)
+    bands[is_small] = 1 + np.log(sizes.max() / sizes[is_small]) // np.log(_BAND)
+    for band in np.unique(bands):
+        members = np.flatnonzero(bands == band)
+        if not (scale := norm(sizes[members]) / len(members) ** 0.5):
+            continue
+        if band and (together := norm(off[members]) / norm(sizes[members])) > SHIPPABLE:
+            yield Shortfall(together, _part(members, axis, values))
+        elif slices.shape[1] >= _ENOUGH:
+            each = off[members] / np.maximum(sizes[members], scale)
+            stands_out = bool(band) & (off[members] > _STANDS_OUT * np.median(off[members]))
+            worst = np.where(stands_out | (each > _RUINED), each, 0)
+            yield Shortfall(float(worst.max()), _part(members[[worst.argmax()]], axis, values))
+
+
+def _of_their_own_scale(slices: Array, sizes: Array) -> Array:
+    """Mark the slices that are much smaller than others, and not by chance.
+
+    A logit may be near 0 in every row, but it then varies as much as the others. A channel that a
+    Relu has nearly switched off is small too, but mostly zeros.
+    """
+    filled = np.count_nonzero(slices, axis=1)
+    is_real = (sizes > _NOISE * sizes.max()) & (2 * filled >= filled.max())
+    variation = norm(slices.std(1, dtype=np.float64)) / len(slices) ** 0.5
+    is_small = (filled >= _ENOUGH) & (sizes < variation / (_BAND / 2))
+    ascending = np.sort(sizes[is_real])
+    gaps, below = ascending[1:] / ascending[:-1], np.arange(1, len(ascending))
+    is_gap = (gaps >= _BAND) & (below * np.log(gaps) >= np.log(_UNLIKELY))
+    is_gap &= below * _ENOUGH >= len(ascending)
+    return np.asarray(is_real & (is_small | (sizes <= ascending[:-1][is_gap].max(initial=0))))
+
+
+def _part(members: Array, axis: int, values: Array) -> str:
+    """The slices as an index, such as [:, 4:8]."""
+    first, last, count = int(members[0]), int(members[-1]), len(members)
+    if count != last - first + 1:
+        return f", in {count} of the {values.shape[axis]} slices along axis {axis},"
+    own = str(first) if count == 1 else f"{first}:{last + 1}"
+    return f"[{', '.join([*':' * axis, own])}]"

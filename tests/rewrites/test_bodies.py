@@ -86,6 +86,34 @@ def test_branches_that_may_differ_in_shape_or_fail_are_not_merged(otherwise, kin
     assert rewritten(model, {"Y": bodies.both_branches}, known_of(model)) == model
 
 
+def guarded(then, otherwise="Neg(w)"):
+    return parse(
+        f"""(bool flag, float[n] x, float[1] w, float[4] v, int64[1] at) => (float[?] y) {{
+            y = If(flag) <then_branch = a () => (float[?] t) {{ {then} }},
+                          else_branch = b () => (float[?] e) {{ e = {otherwise} }}> }}""",
+        first=[0],
+    )
+
+
+@pytest.mark.parametrize(
+    ("then", "otherwise", "is_safe"),
+    [
+        ("i = ArgMax(x) t = Cast <to = 1> (i)", "Neg(w)", False),  # x may be empty.
+        ("t = Gather(x, first)", "Neg(w)", False),
+        ("t = Gather(v, at)", "Neg(w)", False),  # The index may be out of range.
+        ("t = Add(x, v)", "Neg(v)", False),  # The flag may say whether x has a length of 4.
+        ("t = Add(x, v)", "Mul(x, v)", True),
+        ("t = Gather(v, first)", "Neg(w)", True),
+        ("i = ArgMax(v) t = Cast <to = 1> (i)", "Neg(w)", True),
+        ("t = ReduceSum(x)", "Neg(w)", True),
+    ],
+)
+def test_a_branch_is_merged_only_if_it_runs_where_it_is_not_taken(then, otherwise, is_safe):
+    model = guarded(then, otherwise)
+    merged = rewritten(model, {"Y": bodies.both_branches}, known_of(model))
+    assert ("If" not in [node.op_type for node in merged.graph.node]) == is_safe
+
+
 @pytest.mark.parametrize(
     "drawn",
     [

@@ -1,6 +1,6 @@
 """Identities of ONNX ops. Each replaces one node with others that compute the same."""
 
 from trt_bisect.rewrites.facts import Known
-from trt_bisect.rewrites.inside import inside
+from trt_bisect.rewrites.inside import inside, types_within
 from trt_bisect.rewrites.library import BARRIERS, INLINING, REWRITES
-from trt_bisect.rewrites.rewrite import Rewrite, rewritten
+from trt_bisect.rewrites.rewrite import Rewrite, assumptions, rewritten

@@ -8,11 +8,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import ModelProto, NodeProto, defs, helper
 
-from trt_bisect.graph import walk
+from trt_bisect.graph import rewire, walk
 from trt_bisect.graph.types import TensorType
 from trt_bisect.tensors import Array, DType
 
 Tensor: TypeAlias = gs.Tensor
+
+LARGEST_READ = 64
+"""Shape inference reads operands such as a Reshape's target, and has no use for larger weights."""
 
 
 class DoesNotApply(Exception):
@@ -31,6 +34,8 @@ class Known:
     type: Callable[[str], TensorType | None]
     """A dimension that may vary is None."""
     value: Callable[[str], Array | None]
+    inner: frozenset[str] = frozenset()
+    """In a body, the names that it and the bodies around it define."""
 
 
 class NodeFacts:
@@ -105,6 +110,10 @@ class NodeFacts:
         require(self.is_constant(tensor))
         is_new = isinstance(tensor, gs.Constant)
         return np.asarray(tensor.values if is_new else self.known.value(tensor.name))
+
+    def writer(self, name: str) -> NodeProto | None:
+        """The node of the main graph that writes this tensor, if one does."""
+        return None if name in self.known.inner else rewire.writer(self.model.graph, name)
 
     def _tensor(self, name: str) -> Tensor:
         return self._tensors.setdefault(name, gs.Variable(name)) if name else gs.Variable.empty()

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 Form: TypeAlias = Callable[[Site], Tensor | Sequence[Tensor | None]]
 
 _LOSSLESS = "This Cast changes no value."
+_ASSUMES = "This rewrite assumes that "
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,35 @@ def splice(
     del graph.node[:]
     graph.node.extend(nodes)
     _skip_lossless_casts(graph.node)
+    _forget_unproved_sizes(
+        [*graph.value_info, *(() if is_main else (*graph.input, *graph.output))], known
+    )
     return count
+
+
+def assumptions(model: ModelProto) -> dict[str, list[str]]:
+    """What the rewrites in a patched model assume, each with the main graph's nodes that do."""
+    found: dict[str, list[str]] = {}
+    for node in model.graph.node:
+        for each in dict.fromkeys(_assumed_by(node)):
+            found.setdefault(each, []).append(node.name)
+    return found
+
+
+def _assumed_by(node: NodeProto) -> list[str]:
+    """Read them from the doc strings, where they outlast later rewrites and stay with the file."""
+    lines = (line for each in walk.nested_nodes([node]) for line in each.doc_string.splitlines())
+    return [line.removeprefix(_ASSUMES) for line in lines if line.startswith(_ASSUMES)]
+
+
+def _forget_unproved_sizes(values: Iterable[ValueInfoProto], known: Known) -> None:
+    """A runtime may fold a new Shape node from a size that the model only declares."""
+    for value in values:
+        dims, kind = value.type.tensor_type.shape.dim, known.type(value.name)
+        sizes = kind.dims if kind and kind.dims and len(kind.dims) == len(dims) else None
+        for axis, dim in enumerate(dims):
+            if dim.HasField("dim_value") and (not sizes or sizes[axis] != dim.dim_value):
+                dim.Clear()
 
 
 def _exported(site: Site, results: Sequence[Tensor | None]) -> GraphProto:
@@ -124,6 +153,8 @@ def _exported(site: Site, results: Sequence[Tensor | None]) -> GraphProto:
     heir = next((new for new in lasting if new.op_type == node.op_type), lasting[-1])
     heir.name = node.name
     heir.metadata_props.extend(node.metadata_props)
+    if assumed := dict.fromkeys([*_assumed_by(node), *site.assumptions]):
+        heir.doc_string = "\n".join(_ASSUMES + each for each in assumed)
     return exported
 
 

@@ -19,12 +19,12 @@ from onnx import (
 )
 
 from trt_bisect.graph import types, walk
-from trt_bisect.rewrites.facts import DoesNotApply, Known, NodeFacts, Tensor, require
+from trt_bisect.rewrites.facts import LARGEST_READ, DoesNotApply, Known, NodeFacts, Tensor, require
 
-__all__ = ["Site", "Tensor", "require"]
+__all__ = ["FINITE", "Site", "Tensor", "require"]
 
-# Shape inference reads operands such as a Reshape's target, and has no use for weights.
-_LARGEST_READ = 64
+FINITE = "its data holds no infinity or NaN"
+"""The assumption of a form that gives some elements a weight of zero, which would make a NaN."""
 
 
 class Site(NodeFacts):
@@ -40,6 +40,7 @@ class Site(NodeFacts):
         self.graph = gs.Graph(opset=self.opset)
         self.lossless: list[Tensor] = []
         """The results of `narrowed`."""
+        self.assumptions: list[str] = []
         self._prefix, self._count = prefix, 0
 
     def __getattr__(self, op: str) -> Callable[..., Tensor]:
@@ -94,6 +95,10 @@ class Site(NodeFacts):
         """A Cast that is sure to change no value, so a Cast after it can skip it."""
         self.lossless.append(result := self.cast(tensor, dtype))
         return result
+
+    def assume(self, condition: str) -> None:
+        """State what the identity needs and nothing can prove. The report tells the user."""
+        self.assumptions.append(condition)
 
     def graft(self, body: GraphProto, operands: Sequence[Tensor] = ()) -> list[Tensor]:
         """Add the nodes of a graph, which may also read the model's tensors. Gives its outputs."""
@@ -157,5 +162,5 @@ class Site(NodeFacts):
     def _small_constants(self, tensors: Sequence[Tensor]) -> Iterator[tuple[str, Any]]:
         for each in (tensor for tensor in tensors if tensor.name):
             size = self._type(each).size
-            if size is not None and size <= _LARGEST_READ and self.is_constant(each):
+            if size is not None and size <= LARGEST_READ and self.is_constant(each):
                 yield each.name, numpy_helper.from_array(self.value(each))

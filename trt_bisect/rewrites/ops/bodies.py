@@ -6,21 +6,10 @@ from onnx import FunctionProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_bisect.graph import edit, walk
 from trt_bisect.graph.index import RANDOM_OPS
+from trt_bisect.rewrites.branch import Branch
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.site import Site, Tensor, require
-from trt_bisect.rewrites.terms import COMPARISONS, has_floats
 
-# These can fail on the values of a run that would not have taken their branch.
-_MAY_FAIL = (
-    *("Gather", "Scatter", "Reshape", "Squeeze", "Split", "Expand", "TopK", "Tile", "Range"),
-    "ConstantOfShape",
-)
-# Their results have the shape that their operands broadcast to.
-_ELEMENTWISE = (
-    *("Identity", "Cast", "Neg", "Abs", "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Erf"),
-    *("Exp", "Log", "Sqrt", "Sin", "Cos", "Softmax", "Add", "Sub", "Mul", "Div", "Pow", "Max"),
-    *("Min", "Where", "Not", "And", "Or", *COMPARISONS),
-)
 # ONNX's bodies for these overflow or cancel on values that the op itself takes.
 _UNSTABLE = (
     *("Softplus", "ReduceL2", "ReduceLogSumExp"),
@@ -70,30 +59,14 @@ def both_branches(site: Site) -> Sequence[Tensor]:
     branches = [site.setting("then_branch"), site.setting("else_branch")]
     for node in (node for branch in branches for node in branch.node):
         require(not any(walk.bodies(node)) and walk.op(node) not in RANDOM_OPS)
-        require(not node.op_type.startswith(_MAY_FAIL))
+    first, second = (Branch(site, each) for each in branches)
+    # An If often guards its branches, so each must run wherever the other does.
+    require(first.runs_where(second) and second.runs_where(first))
     flag, results = site.Reshape(site.input(0), []), []
-    for first, second in zip(*map(site.graft, branches), strict=True):
-        # Two dynamic sizes may differ, and Where would broadcast one to the other.
-        require(site.shape(first) == site.shape(second))
-        require(_dynamic_sources(site, first) == _dynamic_sources(site, second))
-        results.append(site.Where(flag, first, second))
-    for divisor in (new.inputs[1] for new in site.graph.nodes if new.op in ("Div", "Mod")):
-        require(has_floats(site, divisor) or site.value(divisor).all())
+    for a, b in zip(first.results, second.results, strict=True):
+        require(first.sizes(a) == second.sizes(b))  # Or Where would broadcast one to the other.
+        results.append(site.Where(flag, a, b))
     return results
-
-
-def _dynamic_sources(site: Site, x: Tensor) -> set[str]:
-    """The tensors from which a new one has its dynamic sizes, by broadcasting."""
-    found, seen, left = set[str](), set[str](), [x]
-    while left:
-        each = left.pop()
-        if each.name and each.name not in seen and None in site.shape(each):
-            seen.add(each.name)
-            if each.inputs and each.inputs[0].op in _ELEMENTWISE:
-                left += each.inputs[0].inputs
-            else:
-                found.add(each.name)
-    return found
 
 
 def _type_of(site: Site, x: Tensor) -> bytes:

@@ -6,7 +6,7 @@ import numpy as np
 
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import joined, lengths
-from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.site import FINITE, Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, has_floats, wide
 from trt_bisect.rewrites.windows import tap_weights
 
@@ -32,6 +32,7 @@ def grid_sample_as_gather(site: Site) -> Tensor:
     if mode == "nearest":
         y = _read(image, at.Round(), sizes)
     else:
+        site.assume(FINITE)
         steps = (0, 1) if mode == "linear" else (-1, 0, 1, 2)
         at = at.Unsqueeze(axes=[rank - 1])
         taps = at.Floor() + np.array(

@@ -6,7 +6,7 @@ import numpy as np
 
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import END, by_channel, joined, lengths, reshaped
-from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.site import FINITE, Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, has_floats, wide
 from trt_bisect.rewrites.windows import on_images, padded, windows
 
@@ -92,6 +92,7 @@ def conv_then_bias(site: Site) -> Tensor:
 def dilation_in_weights(site: Site) -> Tensor:
     weights, steps = site.value(site.input(1)), [1, 1, *site.setting("dilations", ())]
     require(max(steps) > 1)
+    site.assume(FINITE)
     shape = [(size - 1) * step + 1 for size, step in zip(weights.shape, steps, strict=True)]
     spread = np.zeros(shape, weights.dtype)
     spread[tuple(slice(None, None, step) for step in steps)] = weights

@@ -153,6 +153,8 @@ def _exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
     left, right = digits(a, _BYTE), digits(b, _NIBBLE)
     depth = math.prod(site.shape(b)[axis] or 1 for axis in axes)
     require(len(right) == 1 or depth * _NIBBLE**2 <= EXACT_IN_FLOAT)
+    if reach == math.inf:
+        site.assume(f"its inner size is at most {EXACT_IN_FLOAT // _NIBBLE**2:,}")
     op = "Conv" if is_conv else "MatMul"
     # Winograd's kernels are not exact even on integers, hence the Round.
     terms = [

@@ -43,7 +43,8 @@ def reduce_with_sum(site: Site) -> Tensor:
     y = y.ReduceSum(axes=axes, keepdims=site.setting("keepdims"))
     if kind == "Mean":
         count = scalar(site, product(site, lengths(site, x.tensor, axes)))
-        y /= Term(site, count).to(site.dtype(y.tensor))
+        # Runtimes give 0, and not NaN, as the mean of no elements.
+        y /= Term(site, count).to(site.dtype(y.tensor)).Max(1)
     return (y.Sqrt() if kind == "L2" else y.Log() if kind == "LogSum" else y).like(site.input(0))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import float_positions, joined, reshaped
-from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.site import FINITE, Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, wide
 from trt_bisect.rewrites.windows import tap_weights
 
@@ -16,6 +16,7 @@ _NEAR_SAMPLES = 6
 def roi_align_as_gather(site: Site) -> Tensor:
     x, count = wide(site, site.input(0)), site.setting("sampling_ratio")
     require(count > 0)
+    site.assume(FINITE)
     dtype = site.dtype(x.tensor)
     # The axes are the region, then the bin, sample and neighbour of the height and of the width.
     index, factors = Term(site, site.input(2)).Reshape([-1, 1, 1, 1, 1]), []
@@ -41,6 +42,7 @@ def roi_align_as_matmuls(site: Site) -> Tensor:
     """For a number of samples that depends on the region, and so can be no tensor's length."""
     x = wide(site, site.input(0))
     require(site.setting("sampling_ratio") <= 0 and site.setting("mode") == "avg")
+    site.assume(FINITE)
     dtype, (batch, channels, width) = site.dtype(x.tensor), map(x.length, (0, 1, 3))
     rows, columns = (_adaptive_weights(x, axis) for axis in (2, 3))
     # The images are stacked along the height, which saves a copy of one for each region.

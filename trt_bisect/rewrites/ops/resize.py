@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import float_positions, joined
-from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.site import FINITE, Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, has_floats, wide
 from trt_bisect.rewrites.windows import tap_weights
 
@@ -33,6 +33,7 @@ def resize_as_gathers(site: Site) -> Tensor:
     x, mode = site.input(0), site.setting("mode")
     require(mode == "nearest" or has_floats(site, x))
     y = Term(site, x) if mode == "nearest" else wide(site, x)
+    site.assume("no position lies exactly between two elements" if mode == "nearest" else FINITE)
     for each in _stretches(site):
         at, ones = _positions(site, each), [1] * (site.rank(x) - each.axis - 1)
         if mode == "nearest":
@@ -159,14 +160,13 @@ def _given(site: Site) -> Tensor:
 
 def _copied_sizes(site: Site) -> int:
     """Exporters write the sizes as Concat(Shape(x)[:n], ...). This gives n, or 0."""
-    makers = {name: node for node in site.model.graph.node for name in node.output}
-    concat = makers.get(site.node.input[3])
+    concat = site.writer(site.node.input[3])
     if concat is None or concat.op_type != "Concat":
         return 0
-    node = makers.get(concat.input[0])
+    node = site.writer(concat.input[0])
     if node and node.op_type == "Slice":
         known = [Term(site, gs.Variable(name)).value for name in node.input[1:]]
-        node = makers.get(node.input[0]) if known[0] == [0] and known[3:] in ([], [[1]]) else None
+        node = site.writer(node.input[0]) if known[0] == [0] and known[3:] in ([], [[1]]) else None
     if node is None or node.op_type != "Shape" or node.input[0] != site.node.input[0]:
         return 0
     starts_later = any(each.name == "start" and each.i for each in node.attribute)

@@ -5,6 +5,8 @@ from trt_bisect.rewrites.shapes import float_positions
 from trt_bisect.rewrites.site import Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, wide
 
+_IN_RANGE = "no product of neighbouring elements overflows or underflows"
+
 
 @rewrite("CumSum", words="write {} as sums of copies shifted by 1, 2, 4 and so on")
 def cumsum_by_doubling(site: Site) -> Tensor:
@@ -14,6 +16,7 @@ def cumsum_by_doubling(site: Site) -> Tensor:
 
 @rewrite("CumProd", words="write {} as products of copies shifted by 1, 2, 4 and so on")
 def cumprod_by_doubling(site: Site) -> Tensor:
+    site.assume(_IN_RANGE)
     return _by_doubling(site, "Mul", 1)
 
 
@@ -24,6 +27,7 @@ def cumsum_under_mask(site: Site) -> Tensor:
 
 @rewrite("CumProd", words="write {} as a ReduceProd under a triangular mask")
 def cumprod_under_mask(site: Site) -> Tensor:
+    site.assume(_IN_RANGE)
     return _under_mask(site, "ReduceProd", 1)
 
 

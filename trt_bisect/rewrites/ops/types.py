@@ -136,8 +136,8 @@ def _largest(site: Site, x: Tensor) -> float:
     """A bound on the magnitude of an integer, by its values or by the type it was cast from."""
     if site.is_constant(x):
         return float(np.abs(site.value(x).astype(float)).max(initial=0))
-    casts = (n for n in site.model.graph.node if x.name in n.output and walk.op(n) == "Cast")
-    sources = [site.dtype(gs.Variable(each.input[0])) for each in casts]
+    cast = site.writer(x.name)
+    sources = [site.dtype(gs.Variable(cast.input[0]))] if cast and walk.op(cast) == "Cast" else []
     # A negative number grows when it is cast to an unsigned type.
     kept = [each for each in sources if np.can_cast(each, site.dtype(x))]
     return float(max(map(abs, limits(kept[0] if kept else site.dtype(x)))))

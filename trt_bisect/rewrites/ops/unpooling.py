@@ -15,6 +15,7 @@ from trt_bisect.rewrites.windows import padded, slices, windows
 def max_pool_with_indices(site: Site) -> Sequence[Tensor]:
     x, moves = site.input(0), windows(site, site.setting("kernel_shape"))
     require(site.has_output(1))
+    site.assume("its data holds no NaN")
     rank, sizes = site.rank(x), lengths(site, x)
 
     def offsets(axis: int, inner: Sequence[Tensor]) -> Term:
@@ -40,6 +41,7 @@ def max_pool_with_indices(site: Site) -> Sequence[Tensor]:
 def max_unpool_as_scatter(site: Site) -> Tensor:
     x, indices = (Term(site, each) for each in site.inputs[:2])
     kernel, rank = site.setting("kernel_shape"), site.rank(x.tensor)
+    site.assume("no index comes twice with different values")
     if site.input(2) is not None:
         sizes = [Term(site, site.input(2)).Gather([axis]) for axis in range(rank)]
     else:

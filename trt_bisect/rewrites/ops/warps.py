@@ -20,6 +20,8 @@ def affine_grid_as_sum(site: Site) -> Tensor:
         at = float_positions(size.Gather([count + 1 - column])) * 2
         if site.setting("align_corners"):
             require(length.value != [1])  # Runtimes differ on where a lone point lies.
+            if not length.value:
+                site.assume("no axis of its grid has a length of 1")
             at = (at - (length - 1) * 2) / (length - 1).Max(1) + 1
         else:
             at = (at + 1) / length - 1

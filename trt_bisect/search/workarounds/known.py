@@ -1,72 +1,110 @@
 """What holds for a model's tensors whatever its inputs are, which a rewrite may then rely on.
 
 A size that was the same at a few shapes may still vary, as padding to a multiple does. So it is
-fixed only if ONNX infers that, or if no input and no node before it can change a shape.
+fixed only if ONNX infers that, or if no input and no node before it can change a shape. Of what
+the model declares, only the shapes of its inputs count.
 """
 
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
-from trt_bisect.graph import edit, types
+from trt_bisect.graph import edit, proved, types, walk
+from trt_bisect.graph.index import SHAPE_OPS
 from trt_bisect.graph.types import TensorType
-from trt_bisect.rewrites import Known
+from trt_bisect.rewrites import Known, types_within
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import Array, is_float
 
-# The operands that set the shape of a result.
+# The operands whose values set the shape of a result.
 _SHAPING = {
-    **dict.fromkeys(("Range", "ConstantOfShape", "HannWindow", "HammingWindow"), slice(None)),
+    **dict.fromkeys(("Range", "ConstantOfShape", "MelWeightMatrix"), slice(None)),
+    **dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow"), slice(None)),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Slice", "Split", "Resize"), slice(1, None)),
-    **dict.fromkeys(("Pad", "TopK", "OneHot", "Upsample", "AffineGrid", "Col2Im"), slice(1, 2)),
     **dict.fromkeys(("CenterCropPad", "DFT", "STFT", "Squeeze", "Unsqueeze"), slice(1, None)),
-    "MaxUnpool": slice(2, 3),
+    **dict.fromkeys(("Col2Im", "SplitToSequence", "SequenceAt", "SequenceErase"), slice(1, None)),
+    **dict.fromkeys(("TopK", "OneHot", "Upsample", "AffineGrid"), slice(1, 2)),
+    **dict.fromkeys(("MaxUnpool", "SequenceInsert"), slice(2, 3)),
+    "Pad": slice(1, None, 2),
 }
-_SHAPED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "If", "Loop")
+_SHAPED_BY_DATA = (
+    *("NonZero", "NonMaxSuppression", "Unique", "Compress"),
+    *("ImageDecoder", "StringNormalizer", "StringSplit"),
+)
+# The operand whose length sets the rank of the result.
+_RANKING = {"ConstantOfShape": 0, **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze"), 1)}
 
 
 def known_of(cutter: Cutter) -> Known:
-    graph, values, inferred = cutter.graph, cutter.values, types.infer(cutter.graph.model, {})
-    nodes = range(len(graph.nodes))
-    dynamic = (n for n, value in graph.inputs.items() if types.declared(value).size is None)
-    sources = {index for name in dynamic for index in graph.consumers.get(name, ())}
-    varying = graph.descendants(sources.union(i for i in nodes if _is_shaped_by_data(cutter, i)))
-    # The branches of an If may differ even in rank.
-    ifs = (index for index in nodes if graph.op(index) == "If")
-    unranked = graph.descendants(
-        i
-        for i in ifs
-        if any(n not in inferred or inferred[n].dims is None for n in graph.writes[i])
-    )
-    # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
-    quantised = graph.descendants(graph.quantising())
-    has_narrow = any(kind.element in edit.NARROW_FLOATS for kind in inferred.values())
+    return _Facts(cutter).known
 
-    def type_of(name: str) -> TensorType | None:
-        kind, writer = inferred.get(name), graph.producer.get(name)
-        if name not in values or name in graph.weights:
+
+def is_shaped_by_data(cutter: Cutter) -> bool:
+    """Whether the values of an input may decide a shape, or which nodes run."""
+    return any(_is_shaped_by(node, cutter.data_free) for node in cutter.graph.nodes)
+
+
+class _Facts:
+    """Follows, in running order, which tensors may change their values, sizes or rank."""
+
+    def __init__(self, cutter: Cutter) -> None:
+        self._graph = graph = cutter.graph
+        self._values, self._inferred = cutter.values, proved.infer(graph.model)
+        self._has_narrow = any(x.element in edit.NARROW_FLOATS for x in self._inferred.values())
+        # Q/DQ nodes on weights are how a model asks for INT8, so they must stay.
+        self._quantised = graph.descendants(graph.quantising())
+        self._fixed = set(cutter.constant)
+        self._resized = {n for n, x in graph.inputs.items() if types.declared(x).size is None}
+        self._unranked: set[str] = set()
+        self.known = Known(self._type, self._value)
+        for node, reads, writes in zip(graph.nodes, graph.reads, graph.writes, strict=True):
+            if walk.op(node) in SHAPE_OPS:
+                self._fixed.update(writes if self._resized.isdisjoint(reads) else ())
+                self._resized.update(() if self._unranked.isdisjoint(reads) else writes)
+            elif self._fixed.issuperset(reads) and cutter.data_free.issuperset(writes):
+                self._fixed.update(writes)
+            elif _is_shaped_by(node, self._fixed) or not self._resized.isdisjoint(reads):
+                self._resized.update(n for n in writes if self._proved(n).size is None)
+                unsure = [name for name in writes if self._proved(name).dims is None]
+                if unsure and (self._unranked.intersection(reads) or self._changes_rank(node)):
+                    self._unranked.update(unsure)
+
+    def _type(self, name: str) -> TensorType | None:
+        kind, values = self._inferred.get(name), self._values
+        if name not in values or name in self._graph.weights:
             return kind
         dims: tuple[int | None, ...] | None = values[name].shape
-        if writer is None or writer in varying:
-            of_any_size = None if writer in unranked else (None,) * values[name].ndim
-            dims = kind.dims if kind and kind.dims is not None else of_any_size
+        if name in self._resized and (dims := self._proved(name).dims) is None:
+            dims = None if name in self._unranked else (None,) * values[name].ndim
         # The reference has every float as FP32, so only inference can tell a narrower one.
-        is_unsure = not kind and has_narrow and is_float(values[name].dtype)
+        is_unsure = not kind and self._has_narrow and is_float(values[name].dtype)
         element = helper.np_dtype_to_tensor_dtype(values.dtype(name))
         return TensorType(TensorProto.UNDEFINED if is_unsure else element, dims)
 
-    def value_of(name: str) -> Array | None:
-        writer = graph.producer.get(name)
-        is_from_shapes = name in cutter.data_free and not cutter.profiles and writer not in varying
-        is_fixed = name in values and (name in cutter.constant or is_from_shapes)
-        return values.typed(name) if is_fixed and writer not in quantised else None
+    def _value(self, name: str) -> Array | None:
+        is_fixed = name in self._fixed and name in self._values
+        is_kept = self._graph.producer.get(name) in self._quantised
+        return self._values.typed(name) if is_fixed and not is_kept else None
 
-    return Known(type_of, value_of)
+    def _proved(self, name: str) -> TensorType:
+        return self._inferred.get(name) or TensorType(TensorProto.UNDEFINED, None)
+
+    def _changes_rank(self, node: NodeProto) -> bool:
+        """Whether a result may have another rank at other inputs, though no operand does."""
+        op, model = walk.op(node), self._graph.model
+        if any(walk.bodies(node)) or walk.called(model, node):
+            found = types_within(model, node, self.known)
+            results = (found.get(name) for name in walk.writes(node))
+            return any(not each or (each.element and each.dims is None) for each in results)
+        if op == "Squeeze" and not any(node.input[1:]):
+            return not walk.attribute(node, "axes") and node.input[0] in self._resized
+        drops_axes = op.startswith("Reduce") and not walk.attribute(node, "keepdims", 1)
+        slot = 1 if drops_axes else _RANKING.get(op)
+        return slot is not None and not self._resized.isdisjoint(node.input[slot : slot + 1])
 
 
-def _is_shaped_by_data(cutter: Cutter, index: int) -> bool:
-    graph = cutter.graph
-    op, node = graph.op(index), graph.nodes[index]
+def _is_shaped_by(node: NodeProto, fixed: set[str]) -> bool:
+    """Whether values other than the `fixed` ones may decide the shape of a result."""
+    op = walk.op(node)
     slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
-    is_own = op in _SHAPED_BY_DATA or op != node.op_type  # Nothing is known of another domain.
-    # A profile may give a range to the values of an input.
-    fixed = cutter.constant if cutter.profiles else cutter.data_free
+    # Nothing is known of another domain.
+    is_own = op in _SHAPED_BY_DATA or op != node.op_type or any(walk.bodies(node))
     return is_own or not fixed.issuperset(filter(None, node.input[slots]))

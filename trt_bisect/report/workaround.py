@@ -13,6 +13,7 @@ from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.reproducer import as_given
+from trt_bisect.rewrites import assumptions
 from trt_bisect.search.remedy import Change, Fix, Parts
 from trt_bisect.tensors import Profile, format_shape
 
@@ -99,6 +100,13 @@ def tested(claim: str, found: Fix | Parts) -> str:
     return " ".join(sentences)
 
 
+def unchecked(models: Iterable[ModelProto]) -> Iterator[str]:
+    """Say what the rewrites in these patched models assume of the inputs."""
+    for model in models:
+        for condition, nodes in assumptions(model).items():
+            yield f"Unchecked: the new form of {_names(nodes)} is the same only if {condition}."
+
+
 def _what_was_shown(fix: Fix) -> Iterator[str]:
     if fix.repair:
         yield from accuracy.what_was_shown(fix, fix.repair)
@@ -106,8 +114,14 @@ def _what_was_shown(fix: Fix) -> Iterator[str]:
         yield tested("With this change the whole model is right", fix)
     else:
         yield "With this change the whole model builds. Its values could not be checked here."
-        if any(each.rewritten or each.folded for each in fix.changes):
+        if any(each.changes_nodes for each in fix.changes):
             yield "On the reference it equals the original."
+    if fix.further:
+        yield (
+            f"The reference also ran both on {words.count(fix.further, 'further input')}, made to "
+            "take other branches, counts or selections, and they agree."
+        )
+    yield from unchecked([fix.model] if fix.model else [])
     if fix.breach:
         yield f"Rounding is still too large, though: {fix.breach}."
     if fix.leaves_out:

@@ -50,6 +50,11 @@ class Change:
         return replace(self, rewritten=rewritten, marks=marks, widened=widened)
 
     @property
+    def changes_nodes(self) -> bool:
+        """Whether the reference could compute something else with it."""
+        return bool(self.rewritten or self.folded)
+
+    @property
     def changes_profile(self) -> bool:
         return bool(self.split) or self.is_static
 
@@ -131,6 +136,8 @@ class Fix:
     """If it is held to the tolerance, and not to the error bound."""
     uncompared: Sequence[Tensors] = ()
     """The samples on which a near tie can change the shape of an output."""
+    further: int = 0
+    """On how many inputs with other branches, counts and selections the reference checked it."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,23 @@ import trt_bisect as tb
 from tests import targets
 from tests.models import normal
 from tests.search.locate.test_properties import SEEDS, float_nodes, graph_for, run
+from tests.search.workarounds.deciding import (
+    LENGTH,
+    deciding_graph,
+    fresh_samples,
+    refusing,
+    run_in_turn,
+    sample,
+)
 from tests.search.workarounds.test_workaround import QUICK
 from tests.targets import AtEach, Compiled
+from trt_bisect.graph import walk
+
+# The ops that a target may refuse in these tests. Most have another form.
+REFUSED = (
+    *("If", "ArgMax", "TopK", "Gather", "GatherElements", "Compress", "NonZero", "Slice", "Pad"),
+    *("Softmax", "Softplus", "ReduceMean", "CumSum", "Tile"),
+)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -36,3 +51,24 @@ def test_a_bad_op_ends_in_a_model_that_works(seed):
         actual = report.fallback.run(fresh)
     for name, expected in run(targets.healthy, model, fresh, profile).items():
         np.testing.assert_allclose(actual[name], expected, 1e-3, 1e-4, err_msg=str(report))
+
+
+def test_what_is_offered_for_a_model_that_decides_is_right_however_it_decides():
+    workarounds = 0
+    for seed in SEEDS:
+        model = deciding_graph(seed)
+        ops = sorted({node.op_type for node in walk.every_node(model)} & set(REFUSED))
+        op, seen = random.Random(seed).choice(ops), sample(normal(LENGTH, seed=seed), 1, True)
+        report = tb.bisect(model, seen, target=refusing(op), workers=1, **QUICK)
+        assert report.workaround or report.fallback, f"seed {seed}: {report}"
+        workarounds += report.workaround is not None
+        parts = [report.workaround] if report.workaround else report.fallback.parts
+        for fresh in fresh_samples(seed):
+            actual = run_in_turn([each.model for each in parts], fresh)
+            expected, where = run_in_turn([model], fresh), f"seed {seed}, {fresh}: {report}"
+            assert actual["best"] == expected["best"], where
+            # The scores are a millionth of the boxes, and each is held to its own scale.
+            for part, atol in ((slice(-LENGTH), 0.1), (slice(-LENGTH, None), 1e-7)):
+                pair = actual["y"][part], expected["y"][part]
+                np.testing.assert_allclose(*pair, 1e-3, atol, err_msg=where, strict=True)
+    assert workarounds >= len(SEEDS) / 2

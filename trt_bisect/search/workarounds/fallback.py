@@ -21,8 +21,10 @@ from trt_bisect.search.workarounds.behind import (
     nodes_at_fault,
     search_in,
 )
+from trt_bisect.search.workarounds.further import FurtherInputs
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.search.workarounds.known import known_of
+from trt_bisect.search.workarounds.proof import InModel
 from trt_bisect.search.workarounds.rounds import work_around_in_part
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.outcome import Outcome
@@ -87,6 +89,7 @@ class _Search:
         self._known, self._samples = known_of(self._cutter), samples_to_prove_on(whole.oracle)
         self._oracle = whole.oracle
         self._original = Original(whole.oracle, self._cutter.graph.model)
+        self._further = FurtherInputs(whole.oracle)
         self._elements: dict[str, int] = {}
         self._fixes: dict[bytes, Fix] = {}
         """By the part that each is for, which a later attempt may come to again."""
@@ -114,13 +117,16 @@ class _Search:
             names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
             found = failed or self._proven(Parts(parts, names, changes, []), fed, results)
             if isinstance(found, Parts):
-                return found
+                if self._further.agree([each.model for each in parts]):
+                    return found
+                self.obstacle = "it differs from the original on other inputs."
+                break
             self.obstacle = self.obstacle if failed else "the outputs are wrong too."
             if not (suspects := [number for number in found if number not in searched]):
                 break
             for number in suspects:
                 searched.add(number)
-                fix, at_fault = self._search(parts[number], fed[number])
+                fix, at_fault = self._search(parts, number, fed[number])
                 if fix and fix.model and not fix.options:
                     patch(number, fix)
                 else:
@@ -233,11 +239,18 @@ class _Search:
                 raise _CannotRun(f"ONNX Runtime refuses one. {said.replace(STOOD_IN, '')[:300]}")
         return [outcome.results[0] for outcome in outcomes]
 
-    def _search(self, part: Part, feeds: list[Tensors]) -> tuple[Fix | None, set[str]]:
-        """A workaround for the part's faults, and the nodes to move if there is none."""
+    def _search(
+        self, parts: Sequence[Part], number: int, feeds: list[Tensors]
+    ) -> tuple[Fix | None, set[str]]:
+        """A workaround for one part's faults, and the nodes to move if there is none."""
+
+        def agrees(patched: ModelProto) -> bool:
+            return self._further.agree([patched if x is part else x.model for x in parts])
+
+        part = parts[number]
         whole, found = search_in(part.model, feeds, profiles_of(part), self._session, self._find)
         if whole and whole.trial.is_faulty:
-            work_around_in_part(whole, found, self._find, feeds)
+            work_around_in_part(whole, found, self._find, InModel(feeds, agrees))
             faults, facts = faults_of(found), found.facts
             return facts.fix, set(facts.unavoided) or _culprits(faults) or _named(faults)
         return None, set()

@@ -1,9 +1,10 @@
 """Only the whole model can prove a workaround."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from onnx import ModelProto
 
@@ -15,6 +16,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Change, Fix
 from trt_bisect.search.subgraph import shape_samples
 from trt_bisect.search.workarounds.applying import Changed
+from trt_bisect.search.workarounds.further import FurtherInputs
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.search.workarounds.timing import can_be_timed, ratio, timed
 from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
@@ -31,11 +33,20 @@ class Shown(enum.Enum):
     """It is worse, is not the user's model any more, or could not be tried."""
 
 
+class InModel(NamedTuple):
+    """How a part of a model is checked."""
+
+    samples: list[Tensors]
+    agrees: Callable[[ModelProto], bool]
+    """Whether the whole is right on further inputs, with this in the part's place."""
+
+
 class Proof:
-    def __init__(
-        self, whole: Whole, findings: Findings, samples: list[Tensors] | None = None
-    ) -> None:
-        """`samples` are for a part of a model, whose inputs cannot be made up. It is not timed."""
+    def __init__(self, whole: Whole, findings: Findings, part: InModel | None = None) -> None:
+        """The inputs of a `part` cannot be made up, and it is not timed."""
+        samples = part.samples if part else None
+        self._further = FurtherInputs(whole.oracle)
+        self._agrees_further = part.agrees if part else lambda model: self._further.agree([model])
         self._given, self._is_first = samples, not samples
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
@@ -89,6 +100,7 @@ class Proof:
             leaves_out=leaves_out,
             breach=self._original.breach(samples[0], first) if first else None,
             uncompared=[x for x, each in runs if not self._original.compares(x, each)],
+            further=self._further.count if any(x.changes_nodes for x in changes) else 0,
         )
         self._findings.record(fix=fix)  # First, since the budget may end during the next build.
         if baseline:
@@ -117,8 +129,8 @@ class Proof:
         self, changes: Sequence[Change], model: ModelProto, samples: Sequence[Tensors]
     ) -> bool:
         """The reference computes in FP32 anyway, and a mark changes nothing for it."""
-        is_same = not any(each.rewritten or each.folded for each in changes)
-        return is_same or self._original.equals(model, samples)
+        is_same = not any(each.changes_nodes for each in changes)
+        return is_same or (self._original.equals(model, samples) and self._agrees_further(model))
 
     def _shown(self, outcome: Outcome, samples: Sequence[Tensors]) -> Shown:
         before = self._whole.trial.failure

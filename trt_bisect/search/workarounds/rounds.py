@@ -21,9 +21,8 @@ from trt_bisect.search.workarounds.behind import (
 from trt_bisect.search.workarounds.changes import new_profile
 from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
-from trt_bisect.search.workarounds.proof import Proof, Shown
+from trt_bisect.search.workarounds.proof import InModel, Proof, Shown
 from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
-from trt_bisect.tensors import Tensors
 
 _MOST_ROUNDS = 20
 _MOST_PATCHED_MODELS = 5
@@ -40,11 +39,9 @@ def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
         any(each.changing_profile() for each in shared.searches)
 
 
-def work_around_in_part(
-    whole: Whole, findings: Findings, find: FindFaults, samples: list[Tensors]
-) -> None:
+def work_around_in_part(whole: Whole, findings: Findings, find: FindFaults, part: InModel) -> None:
     if _can_be_avoided(faults_of(findings)):
-        proof = Proof(whole, findings, samples)
+        proof = Proof(whole, findings, part)
         _keeping_profile(_Shared(findings, find, proof, keeps_guesses=True), whole)
 
 

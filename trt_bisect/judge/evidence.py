@@ -16,6 +16,7 @@ from trt_bisect.trials.outcome import Failure
 # What a fault does to the user's own model. It is "absent" if cutting caused it, "behind" if an
 # earlier failure hides it, and "unseen" if it barely moves the outputs.
 Effect: TypeAlias = Literal["explains", "present", "behind", "unseen", "absent"]
+FloatType: TypeAlias = Literal["FP16", "FP32"]
 
 
 class Doubt(enum.Enum):
@@ -91,10 +92,12 @@ class Onset:
 
 @dataclass(frozen=True)
 class StandIns:
-    """The failing test case with an Identity in the place of each node in turn."""
+    """The test case with other nodes in the place of each of its own, from the last."""
 
     needed: str | None
-    """The node that no Identity can replace. None if all can be."""
+    """The node that none can replace. None if all can be."""
+    readers: Sequence[str] = ()
+    """For wrong values, the nodes after it that show the fault as any other reader would."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,10 @@ class Evidence:
     needed: Sequence[str] = ()
     """The other nodes without which it passed."""
     needs_dynamic_shape: bool = False
+    passes_in: FloatType | None = None
+    """The other float type in which the test case passes."""
+    has_invalid_shapes: bool = False
+    """Whether the reference refuses the test case at some shapes of its profile."""
     repeats: Repeats | None = None
     removal: Removal | None = None
     marking: Marking = Marking()
@@ -131,6 +138,10 @@ class Evidence:
     def confirmed(self) -> "Evidence":
         """An edited test case rests on the earlier evidence until it has been through its own."""
         return self.reduced_from.confirmed if self.reduced_from and not self.repeats else self
+
+    @property
+    def readers(self) -> Sequence[str]:
+        return self.stand_ins.readers if self.stand_ins else ()
 
     @property
     def is_flaky(self) -> bool:

@@ -301,13 +301,19 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
     if found.culprit is None and found.others:
         how = "The part has" if found.blame.doubt is Doubt.PROBE else "It was narrowed down to"
         yield f"{how} {_names(found.others)}."
+    readers = [node for node in found.others if node.name in evidence.readers]
+    needed, untested = ([x for x in each if x not in readers] for each in (needed, untested))
     if found.culprit is not None and needed:
         yield f"The fault shows only together with {_names(needed)}."
+    if found.culprit is not None and readers:
+        yield f"It shows only if the culprit's result is read, by {_names(readers)} or other ops."
     # An overflow that was told from the whole model has had no node taken away.
     if found.culprit is not None and untested and (evidence.repeats or not evidence.cause):
         yield f"It may also need {_names(untested)}."
     if evidence.needs_dynamic_shape:
         yield "It needs a dynamic shape, and goes away with fixed shapes."
+    if evidence.passes_in:
+        yield f"It depends on the float type, and goes away in {evidence.passes_in}."
     if evidence.marking.hides_fault:
         yield "It goes away when the inner tensors are marked as outputs, as a faulty fusion would."
     may_start_earlier = evidence.confirmed.marking.may_start_earlier and not evidence.onset
@@ -342,5 +348,7 @@ def _proof(evidence: Evidence, repeats: Repeats) -> Iterator[str]:
         yield f"Its results change between {between}."
     if passes_without_culprit(evidence):
         yield "Without the culprit it passes."
+    if evidence.has_invalid_shapes:
+        yield "The reproducer is valid at its own inputs, but not at every shape of its profile."
     if evidence.evaluator_gives in _SECOND_OPINION:
         yield _SECOND_OPINION[evidence.evaluator_gives]

@@ -7,8 +7,10 @@ import contextlib
 import functools
 import os
 from pathlib import Path
+from typing import Iterator
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 _ASSUMED_MEMORY = 8 * 2**30
 
 
@@ -20,12 +22,40 @@ def cores() -> int:
     return count or 1
 
 
-@functools.lru_cache(maxsize=None)
 def memory() -> int:
     """In bytes. Not what is free just now, so that two calls make the same choices."""
+    return min([_installed_memory(), *_process_limits()])
+
+
+@functools.lru_cache(maxsize=None)
+def _installed_memory() -> int:
     size = _ASSUMED_MEMORY
     with contextlib.suppress(AttributeError, OSError, ValueError):
         size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):
-        size = min(size, int((_CGROUP / "memory.max").read_text()))
+    for file in _cgroup_limits():
+        with contextlib.suppress(OSError, ValueError):  # With no limit it holds "max".
+            size = min(size, int(file.read_text()))
     return size
+
+
+def _cgroup_limits() -> Iterator[Path]:
+    """The files that may limit this process's group, or one above it, as Slurm and systemd do."""
+    groups = {"": "/", "memory": "/"}  # By controller. Version 2 names none.
+    with contextlib.suppress(OSError, ValueError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), path))
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        group = Path(groups[controller].lstrip("/"))
+        yield from (_CGROUP / controller / each / name for each in (group, *group.parents))
+
+
+def _process_limits() -> Iterator[int]:
+    """Those of `ulimit -v` and `ulimit -d`."""
+    with contextlib.suppress(ImportError):
+        import resource
+
+        for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+            limit = resource.getrlimit(kind)[0]
+            if limit != resource.RLIM_INFINITY:
+                yield limit

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto
@@ -12,9 +14,9 @@ from trt_bisect.graph import types, walk
 from trt_bisect.graph.dimensions import Dimensions
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import ranged_by_value
-from trt_bisect.loading.limits import check_array
+from trt_bisect.loading.limits import check_array, check_bytes, within_memory
 from trt_bisect.loading.profile import share_named_dims
-from trt_bisect.tensors import Array, Profile, Shape, Tensors, is_float
+from trt_bisect.tensors import Array, DType, Profile, Shape, Tensors, format_shape, is_float
 
 _REARRANGING = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
@@ -25,8 +27,11 @@ _BY_TUPLE = frozenset({"GatherND", "ScatterND"})
 _POSITIVE_ONLY = frozenset({"Log", "Pow", "Reciprocal", "Sqrt"})
 _ARITHMETIC = frozenset({"Abs", "Add", "Div", "MatMul", "Max", "Min", "Mod", "Mul", "Neg", "Sub"})
 _LENGTHS = re.compile(r"(?<![a-z])(lengths?|lens?)$", re.IGNORECASE)
+# NumPy draws FP64 or INT64, so this many at a time. The values are those of a single draw.
+_DRAWN_AT_ONCE = 2**20
 
 
+@within_memory()
 def generate(graph: Graph, profile: Profile) -> Tensors:
     """Inputs at the profile's opt shapes. A dynamic dimension with no profile is 1."""
     profile, dimensions = share_named_dims(graph, profile), Dimensions(graph)
@@ -41,8 +46,11 @@ def generate(graph: Graph, profile: Profile) -> Tensors:
         if name in profile and ranged_by_value(value):
             fixed[name] = np.array(profile[name][1], kind.dtype).reshape(_shape(graph, name))
         else:
+            check_array(f"The input '{name}'", shapes[name], kind.dtype.itemsize)
             blank[name] = np.broadcast_to(np.zeros((), kind.dtype), shapes[name])
-            check_array(f"The input '{name}'", shapes[name], 8)  # Numbers start as FP64 or INT64.
+    # A run holds them at least twice: here, and in the worker that they are sent to.
+    sizes = ", ".join(f"'{name}' ({format_shape(x.shape)})" for name, x in blank.items())
+    check_bytes(f"Running the model on {sizes}", 2 * sum(x.nbytes for x in blank.values()))
     known = types.infer(graph.model, blank | fixed)
     rng = np.random.default_rng(0)
     for name, array in blank.items():
@@ -50,7 +58,7 @@ def generate(graph: Graph, profile: Profile) -> Tensors:
         values = _by_convention(name, array, uses, known, past)
         values = _lengths(graph, name, blank, uses) if values is None else values
         values = _values(array, uses, known, rng) if values is None else values
-        fixed[name] = np.asarray(values).astype(array.dtype)
+        fixed[name] = np.require(values, array.dtype, ["C_CONTIGUOUS", "OWNDATA", "WRITEABLE"])
     return {name: fixed[name] for name in graph.inputs}
 
 
@@ -76,7 +84,7 @@ def _by_convention(
         rows = min((_limits(x, blank.shape, known)[0] for x in tables), default=2**31)
         return np.broadcast_to((past + np.arange(blank.shape[-1])) % rows, blank.shape)
     is_number = is_float(blank.dtype) or (blank.dtype.kind == "i" and not tables)
-    return np.ones(blank.shape) if "mask" in name.lower() and is_number else None
+    return np.ones(blank.shape, blank.dtype) if "mask" in name.lower() and is_number else None
 
 
 def _lengths(
@@ -132,32 +140,44 @@ def _values(
     indexed = _as_index(uses, _BY_AXIS | _BY_TUPLE)
     ops = {walk.op(node) for node, _ in uses}
     if indexed:
-        return _indices(shape, indexed, known, rng)
+        return _indices(blank, indexed, known, rng)
     if is_float(dtype) and dtype.itemsize > 1:
-        return rng.uniform(0.1, 2, shape) if ops & _POSITIVE_ONLY else rng.standard_normal(shape)
+        positive = partial(rng.uniform, 0.1, 2)
+        return _drawn(shape, dtype, positive if ops & _POSITIVE_ONLY else rng.standard_normal)
     if dtype.kind in "Vf":  # FP8 and 4-bit types all hold 0 and 1.
-        return rng.integers(0, 2, shape).astype(np.float32)
+        return _drawn(shape, dtype, lambda size: rng.integers(0, 2, size).astype(np.float32))
     if dtype.kind == "O":
         return np.full(shape, "text", object)
     if dtype.kind == "b":
         # Mostly true, and always at the start of a row: an all-masked row makes Softmax NaN.
-        mask = np.asarray(rng.random(shape) < 0.8)
+        mask = _drawn(shape, dtype, lambda size: rng.random(size) < 0.8)
         mask[(..., slice(1)) if shape else ...] = True
         return mask
     if dtype.itemsize == 1:
-        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
+        limits = np.iinfo(dtype)
+        return _drawn(shape, dtype, partial(rng.integers, limits.min, limits.max, endpoint=True))
     if ops and ops <= _ARITHMETIC:
-        return rng.integers(1, 10, shape)
-    return np.ones(shape)  # Valid as a mask, a length, a count and a divisor.
+        return _drawn(shape, dtype, partial(rng.integers, 1, 10))
+    return np.ones(shape, dtype)  # Valid as a mask, a length, a count and a divisor.
+
+
+def _drawn(shape: Shape, dtype: DType, draw: Callable[[Shape], Any], width: int = 1) -> Array:
+    """Fill a new array piece by piece, in rows of `width`, so that no wide copy of it is made."""
+    result = np.empty(shape, dtype)
+    rows, step = result.reshape(-1, width), max(1, _DRAWN_AT_ONCE // width)
+    for piece in (rows[start : start + step] for start in range(0, len(rows), step)):
+        piece[...] = draw(piece.shape).astype(dtype)
+    return result
 
 
 def _indices(
-    shape: Shape,
+    blank: Array,
     nodes: list[NodeProto],
     known: dict[str, types.TensorType],
     rng: np.random.Generator,
 ) -> Array:
     """Indices within every table that they address, with no repeats where they scatter."""
+    shape = blank.shape
     limits = [_limits(node, shape, known) for node in nodes]
     scatter = next((node for node in nodes if node.op_type.startswith("Scatter")), None)
     if scatter is not None and shape:
@@ -169,7 +189,7 @@ def _indices(
         along = np.resize(rng.permutation(min(map(min, limits))), shape[axis])
         return np.broadcast_to(along.reshape(-1, *[1] * (len(shape) - axis - 1)), shape)
     high = limits[0] if len(limits) == 1 and len(limits[0]) > 1 else min(map(min, limits))
-    return rng.integers(0, high, shape)
+    return _drawn(shape, blank.dtype, partial(rng.integers, 0, high), np.size(high))
 
 
 def _limits(node: NodeProto, shape: Shape, known: dict[str, types.TensorType]) -> Shape:

@@ -1,7 +1,8 @@
 """Refuse sizes and depths that no real model has, before any memory is taken for them."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import ModelProto, NodeProto
 
@@ -22,11 +23,32 @@ TOO_DEEP = (
 def check_array(what: str, shape: Sequence[int], itemsize: int) -> None:
     """For an array that is about to be read or made."""
     check_elements(what, shape)
-    if (size := math.prod(shape) * itemsize) > machine.memory():
+    check_bytes(f"{what} ({format_shape(shape)})", math.prod(shape) * itemsize)
+
+
+def check_bytes(what: str, size: int) -> None:
+    if size > machine.memory():
         raise BisectError(
-            f"{what} ({format_shape(shape)}) needs {size / 2**30:.0f} GiB, which is more than "
-            "this machine's memory. Use a smaller shape."
+            f"{what} needs {size / 2**30:.1f} GiB, which is more than this machine's memory: "
+            f"{_allowed()}. Use a smaller shape."
         )
+
+
+@contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    """Turn a MemoryError into a BisectError. No check of sizes can foresee every array."""
+    try:
+        yield
+    except MemoryError as error:
+        said = f" ({error})" if str(error) else ""
+        raise BisectError(
+            f"This process ran out of memory{said}: {_allowed()}. Use smaller shapes or fewer "
+            "samples, or raise the limit of the shell (ulimit) or the container."
+        ) from None
+
+
+def _allowed() -> str:
+    return f"it may use {machine.memory() / 2**30:.1f} GiB"
 
 
 def check_structure(model: ModelProto) -> None:

@@ -33,7 +33,7 @@ def without_metadata(model: ModelProto) -> ModelProto:
     result = edit.copy(model)
     for name in _MODEL_METADATA:
         result.ClearField(name)
-    for message in _messages(result):
+    for message in messages(result):
         for name in _METADATA.intersection(message.DESCRIPTOR.fields_by_name):
             message.ClearField(name)
     return result
@@ -73,7 +73,7 @@ def _visit(model: ModelProto, change: Callable[[str, str], str]) -> None:
     """Replace each name with `change(name, kind)`."""
     local = {(each.domain, each.name) for each in model.functions}
     domains = {domain for domain, _ in local}
-    for message in _messages(model):
+    for message in messages(model):
         kind = message.DESCRIPTOR.name
         fields = dict(_NAMED.get(kind, {}))
         if kind in _FUNCTION_FIELDS and message.domain in domains:
@@ -87,7 +87,7 @@ def _visit(model: ModelProto, change: Callable[[str, str], str]) -> None:
                 setattr(message, field, change(value, role))
 
 
-def _messages(root: Message) -> Iterator[Message]:
+def messages(root: Message) -> Iterator[Message]:
     """Every message within, in order. Reading only message fields leaves weights uncopied."""
     stack = [root]
     while stack:

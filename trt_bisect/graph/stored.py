@@ -2,28 +2,79 @@
 
 import math
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
-from trt_bisect.graph import edit, external, walk
-from trt_bisect.tensors import Array, Tensors, cast, is_float
+from trt_bisect.graph import edit, external, labels, walk
+from trt_bisect.tensors import Array, cast, is_float
 
 _LARGEST_POWER = 1022
+_PLAIN_TYPES = {
+    **dict.fromkeys((AttributeProto.FLOAT, AttributeProto.FLOATS), np.float32),
+    **dict.fromkeys((AttributeProto.INT, AttributeProto.INTS), np.int64),
+    **dict.fromkeys((AttributeProto.STRING, AttributeProto.STRINGS), object),
+}
 
 
-def values(model: ModelProto) -> Tensors:
-    return {name: external.to_array(tensor) for name, tensor in _tensors(model)}
+class Stored(NamedTuple):
+    """One array in a model."""
+
+    name: str
+    """Its own, or that of its node's result or its function. Several may have the same."""
+    holder: TensorProto | AttributeProto
+
+    def read(self) -> Array:
+        if isinstance(self.holder, TensorProto):
+            return external.to_array(self.holder)
+        return np.array(helper.get_attribute_value(self.holder), _PLAIN_TYPES[self.holder.type])
+
+    def write(self, array: Array) -> None:
+        old = self.holder
+        if isinstance(old, TensorProto):
+            old.CopyFrom(numpy_helper.from_array(array, old.name))
+        else:
+            old.CopyFrom(helper.make_attribute(old.name, array.tolist(), attr_type=old.type))
+
+
+def values(model: ModelProto) -> list[Stored]:
+    """Every stored array, in an order that renaming and new values do not change."""
+    found: list[Stored] = []
+    for each in labels.messages(model):
+        if isinstance(each, GraphProto):
+            found += (Stored(weight.name, weight) for weight in each.initializer)
+            found += (
+                x for sparse in each.sparse_initializer for x in _parts(sparse.values.name, sparse)
+            )
+        elif isinstance(each, FunctionProto):
+            found += (x for one in each.attribute_proto for x in _held(each.name, one, True))
+        elif isinstance(each, NodeProto):
+            # A function may make a Constant of any attribute that it is called with.
+            are_data = walk.op(each) == "Constant" or walk.called(model, each) is not None
+            name = next(iter(walk.writes(each)), each.name)
+            found += (x for one in each.attribute for x in _held(name, one, are_data))
+    return found
 
 
 def randomised(
-    model: ModelProto, names: Container[str], rng: np.random.Generator, scaled: bool
+    model: ModelProto, positions: Container[object], rng: np.random.Generator, scaled: bool
 ) -> ModelProto:
+    """A copy with random numbers at these positions of `values`."""
     model = edit.copy(model)
-    for name, tensor in _tensors(model):
-        if name in names:
-            array = random_like(external.to_array(tensor), rng, scaled)
-            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    for position, each in enumerate(values(model)):
+        if position in positions:
+            each.write(random_like(each.read(), rng, scaled))
     return model
 
 
@@ -41,26 +92,17 @@ def random_like(array: Array, rng: np.random.Generator, scaled: bool) -> Array:
     return cast(drawn if is_float(array.dtype) else np.asarray(np.floor(drawn)), array.dtype)
 
 
-def with_tensor_constants(model: ModelProto) -> ModelProto:
-    """Constant has several forms. As tensors, their values are replaced like any weight."""
-    model = edit.copy(model)
-    forms = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
-    for node in walk.every_node(model):
-        for each in node.attribute if walk.op(node) == "Constant" else ():
-            if (dtype := forms.get(each.name.removesuffix("s"))) and not each.ref_attr_name:
-                array = np.array(helper.get_attribute_value(each), dtype)
-                each.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
-    return model
+def _held(name: str, attribute: AttributeProto, is_data: bool) -> Iterator[Stored]:
+    """Of an op's own attributes, only tensors and lists of floats can be weights."""
+    if attribute.ref_attr_name:
+        return
+    yield from (Stored(name, each) for each in (*attribute.tensors, attribute.t) if each.data_type)
+    for sparse in (*attribute.sparse_tensors, attribute.sparse_tensor):
+        yield from _parts(name, sparse)
+    if attribute.type in (_PLAIN_TYPES if is_data else [AttributeProto.FLOATS]):
+        yield Stored(name, attribute)
 
 
-def _tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """Every stored value. One in an attribute goes by its node's result or its function."""
-    for graph in walk.every_graph(model):
-        yield from ((weight.name, weight) for weight in graph.initializer)
-        yield from ((each.values.name, each.values) for each in graph.sparse_initializer)
-    owners = [(node.output[0], node.attribute) for node in walk.every_node(model)]
-    owners += [(function.name, function.attribute_proto) for function in model.functions]
-    for name, attributes in owners:
-        for each in attributes:
-            held = [*each.tensors, each.t, each.sparse_tensor.values]
-            yield from ((name, tensor) for tensor in held if tensor.data_type)
+def _parts(name: str, sparse: SparseTensorProto) -> Iterator[Stored]:
+    """Which elements are there tells something too."""
+    yield from (Stored(name, each) for each in (sparse.values, sparse.indices) if each.data_type)

@@ -12,8 +12,8 @@ from onnx import numpy_helper
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, normal, parse, text
-from trt_bisect.graph import walk
+from tests.models import bisect_case, chain, locate, normal, parse, text
+from trt_bisect.graph import stored, walk
 
 PROFILE = {"secret_in": ((1, 6), (2, 6), (4, 6))}
 
@@ -144,3 +144,73 @@ def test_function_defaults_and_unused_domains(tmp_path):
     assert b"secret" not in data
     assert np.float32(1.234567).tobytes() not in data
     assert "the attribute name 'gain'" in report.reproducer.kept
+
+
+SECRET = normal(8, seed=3)
+NUMBERS = ", ".join(f"{value:.9g}" for value in SECRET)
+HIDING_PLACES = {
+    "a name that an empty sibling has too": (
+        f"""y = If(c) <
+        then_branch = a () => (float[8] u) {{ k = Constant <value = float[8] {{{NUMBERS}}}> ()
+            u = Mul(x, k) }},
+        else_branch = b () => (float[8] v) {{ k = Constant <value = float[0] {{}}> ()
+            v = Concat <axis = 0> (x, k) }}>""",
+        "",
+    ),
+    "a name that a setting has too": (
+        f"""y = If(c) <
+        then_branch = a () => (float[8] u) <float[8] k = {{{NUMBERS}}}> {{ u = Mul(x, k) }},
+        else_branch = b () => (float[8] v) <int64[1] k = {{8}}> {{ v = Reshape(x, k) }}>""",
+        "",
+    ),
+    "an attribute of a call": (
+        f"y = local.f <gains = [{NUMBERS}]> (x)",
+        """<domain: "local", opset_import: ["" : 17]>
+        f <gains> (a) => (b) { k = Constant <value_floats: floats = @gains> () b = Mul(a, k) }""",
+    ),
+    "a function whose constant has the name of an input": (
+        "y = local.f(x)",
+        f"""<domain: "local", opset_import: ["" : 17]>
+        f (a) => (b) {{ x = Constant <value_floats = [{NUMBERS}]> () b = Mul(a, x) }}""",
+    ),
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_a_weight_is_replaced_or_listed_wherever_it_lies(tmp_path, place, is_needed):
+    nodes, functions = HIDING_PLACES[place]
+    model = parse(f"(float[8] x, bool c) => (float[8] y) {{ {nodes} }}", functions=functions)
+    word = SECRET[:1].tobytes()
+    assert word in model.SerializeToString()
+
+    def target(model, inputs, profile):
+        last = model.graph.node[-1] if model.graph.node else onnx.NodeProto()
+        is_holder = last.op_type == "If" or last.domain
+        if is_holder and (word in model.SerializeToString() or not is_needed):
+            targets.corrupt(model, last.name)
+        return targets.healthy(model, inputs, profile)
+
+    inputs = {"x": normal(8), "c": np.array(True)}
+    reproducer = locate(model, inputs, target=target, neutral=True).reproducer
+    assert (word in contents(reproducer.save(tmp_path))) == is_needed
+    arrays = [
+        each
+        for each in stored.values(reproducer.model)
+        if each.read().tobytes() == SECRET.tobytes()
+    ]
+    assert len(arrays) == is_needed
+    assert all(f"the values of '{each.name}'" in reproducer.kept for each in arrays)
+
+
+def test_expected_values_that_are_the_users_are_listed():
+    def target(model, inputs, profile):
+        is_own = any(np.array_equal(x, SECRET) for x in inputs.values())
+        return (targets.AtEach(targets.is_op("Sin")) if is_own else targets.healthy)(
+            model, inputs, profile
+        )
+
+    model = parse("(float[8] x) => (float[8] y) { y = Sin(x) }")
+    reproducer = locate(model, SECRET, target=target, neutral=True).reproducer
+    (given,), (result,) = reproducer.inputs, reproducer.expected
+    assert reproducer.kept[1:] == [f"the values of '{given}'", f"the expected values of '{result}'"]

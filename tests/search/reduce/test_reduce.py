@@ -53,7 +53,7 @@ def test_a_long_chain_is_reduced_in_few_builds():
     report = reduce(chain(120), target=targets.downstream("T1", "T118"))
     assert node_names(report) == ["T1", "T118"]
     assert set(shapes(report).values()) == {(1, 1)}
-    assert report.builds <= 109
+    assert report.builds <= 112
     assert "No single node can be removed" in text(report)
 
 
@@ -189,7 +189,7 @@ def test_a_failure_too_wide_to_cut_gets_its_culprit_by_edits():
 
 def test_a_limit_on_builds_keeps_the_best_so_far():
     target, found = targets.downstream("T1", "T58"), []
-    for builds in (1, 45, 75, 85):
+    for builds in (1, 45, 77, 87):
         report = reduce(chain(60), target=target, max_builds=builds)
         assert (report.builds, report.verdict) == (builds, "wrong")
         assert not report.findings[0].is_minimal
@@ -265,7 +265,7 @@ def test_a_branch_that_never_ran_is_not_blamed():
     )
 
 
-def test_a_fault_that_needs_one_size_in_range_becomes_static():
+def test_a_fault_that_goes_with_fixed_shapes_is_not_traded_for_one_at_a_fixed_size():
     def when(model, profile):
         dims = model.graph.input[0].type.tensor_type.shape.dim
         return (
@@ -276,7 +276,8 @@ def test_a_fault_that_needs_one_size_in_range_becomes_static():
 
     profile = {"x": ((1, 8), (2, 8), (4, 8))}
     report = reduce(chain(1, "n, 8"), normal(3, 8), profile=profile, target=Planted("T0", when))
-    assert (report.reproducer.profile, shapes(report)) == (None, {"x": (1, 1)})
+    assert report.reproducer.profile == {"x": ((1, 1), (1, 1), (2, 1))}
+    assert shapes(report) == {"x": (2, 1)} and "goes away with fixed shapes" in text(report)
 
 
 def test_a_shape_tensor_keeps_its_length():
@@ -336,7 +337,7 @@ def test_a_stopped_search_keeps_a_wrong_subgraph_of_a_model_whose_outputs_agree(
     assert_reproduces(Planted("A"), report)
 
 
-@pytest.mark.parametrize("limit", [None, 18])
+@pytest.mark.parametrize("limit", [None, 20])
 @pytest.mark.parametrize("plant", [targets.fused, targets.downstream])
 def test_the_report_says_when_the_error_may_begin_before_the_culprit(plant, limit):
     report = reduce(chain(4), target=plant("T1", "T2"), max_builds=limit)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trt_bisect.judge.evidence import Doubt, Marking, Repeats
-from trt_bisect.judge.verdict import too_weak
+from trt_bisect.judge.verdict import passes_without_culprit, too_weak
 from trt_bisect.search.confirm import experiments
+from trt_bisect.search.confirm.readers import try_other_readers
 from trt_bisect.search.confirm.set_up import check_set_up
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Answer, Request, first_request
@@ -55,8 +56,20 @@ def confirm(reducer: Reducer) -> Fault:
                 found = found.knowing(stand_ins=experiments.try_stand_ins(found))
             elif not found.origin and not evidence.hangs and not experiments.still_fails(found):
                 found = found.knowing(untraced=Doubt.WENT_AWAY)
+        elif found.culprit is not None and passes_without_culprit(found.evidence):
+            found = _past_readers(found)
     start.oracle.prefetch([])
     return found.knowing(needed=list(_needed(found)))
+
+
+def _past_readers(fault: Fault) -> Fault:
+    """Blame an earlier node, if the one that writes the wrong output is only its reader."""
+    if not (stand_ins := try_other_readers(fault)):
+        return fault
+    # The error may still begin before the new culprit, if the test case has nodes there.
+    has_earlier = fault.evidence.size > len(stand_ins.readers) + 1
+    marking = replace(fault.evidence.marking, may_start_earlier=has_earlier)
+    return fault.knowing(stand_ins=stand_ins, marking=marking)
 
 
 def _tries_for(repeats: Repeats) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from trt_bisect.judge.evidence import Marking, Removal, Repeats, StandIns
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Answer, Trial, scan
-from trt_bisect.search.reduce import Reducer
+from trt_bisect.search.reduce import Reducer, passes_when_static
 from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.tensors import identical
 
@@ -98,7 +98,7 @@ def vary_shapes(reducer: Reducer) -> bool:
     subgraph = replace(reducer.best.trial.subgraph, untouched=False)
     if len(profiles) > 1 and (trial := oracle.failing(replace(subgraph, one_profile=True))):
         reducer.keep_trial(trial)
-    return bool(profiles) and oracle.check(replace(subgraph, static=True))[0] is Answer.CLEAR
+    return passes_when_static(reducer.best)
 
 
 def try_stand_ins(fault: Fault) -> StandIns:

@@ -11,6 +11,7 @@ from itertools import islice
 
 from trt_bisect.graph import cut
 from trt_bisect.graph.match import counterparts
+from trt_bisect.judge.evidence import StandIns
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.classify import classify
 from trt_bisect.search.confirm import PASSES_WITHOUT_CULPRIT
@@ -94,15 +95,22 @@ def _candidates(
 ) -> Iterator[tuple[int, frozenset[int]]]:
     """Each counterpart of the culprit, with the nodes of its place."""
     cutter, graph, culprit = fault.cutter, fault.cutter.graph, fault.culprit
-    main = set(cutter.main_nodes(fault.nodes))
+    main, readers = set(cutter.main_nodes(fault.nodes)), fault.evidence.readers
     if culprit is None or culprit not in main:
         return
     needs_support = cutter.close(main) != fault.nodes
+    main.difference_update(map(graph.position, readers))  # Elsewhere those may be any ops.
     for other in sorted(index for index in suspects if graph.op(index) == graph.op(culprit)):
         found = counterparts(graph, culprit, other, main)
         if found.keys() == main and all(index in left for index in found.values()):
-            nodes = cutter.with_support(found.values()) if needs_support else found.values()
-            yield other, cutter.close(nodes)
+            nodes = [*found.values(), *islice(_readers(cutter, other, left), len(readers))]
+            yield other, cutter.close(cutter.with_support(nodes) if needs_support else nodes)
+
+
+def _readers(cutter: Cutter, node: int, left: Collection[int]) -> Iterator[int]:
+    """The first reader of the node's result, then the first of that one's, and so on."""
+    while later := [x for x in cutter.main_nodes(cutter.graph.children(node)) if x in left]:
+        yield (node := later[0])
 
 
 def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
@@ -113,6 +121,8 @@ def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
         return None
     assert fault.evidence.removal
     removal = replace(fault.evidence.removal, suspect=nodes[writer].name)
+    if fault.evidence.readers and writer in fault.cutter.graph.descendants([suspect]) - {suspect}:
+        found = found.knowing(stand_ins=StandIns(nodes[suspect].name, [nodes[writer].name]))
     found = classify(found.knowing(removal=removal, cause=None, effect=None))
     return found if (found.verdict, found.culprit) == (fault.verdict, suspect) else None
 

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from trt_bisect.judge import Evidence, ReferenceFailed, explain
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
+from trt_bisect.search.reduce import controls, whole_profile
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ class EditOracle:
         self._runs = not cutter.gaps
         self._is_finite = _is_finite(cutter)
         self._corners_run = not cutter.profiles or cutter.ranges.corners_run
+        self._runs_all_over = self._runs and whole_profile.runs_all_over(
+            self.start.test_case, self._reference
+        )
+        self._passed_controls = self.start.cutter, self.start.nodes
         sizes = [math.prod(weight.dims) for weight in cutter.graph.weights.values()]
         sizes += (cutter.values[n].size for n in cutter.values if n not in cutter.graph.weights)
         self._largest = max([_ALWAYS_SMALL, *(_MOST_GROWTH * size for size in sizes)])
@@ -79,6 +84,17 @@ class EditOracle:
         if self._checks and not types.passes_checker(cutter.test_case(_all_of(cutter)).model):
             return None
         return cutter
+
+    def valid_start(self) -> Fault:
+        """The start, with earlier nodes if it takes those to be valid all over its profile."""
+        if self._runs_all_over or not self._runs:
+            return self.start
+        wider = whole_profile.with_earlier_nodes(self.origin)
+        (found,) = self.in_turn([Candidate(wider, self.start.suspects) if wider else None])
+        if not found or self.has_drifted(found) or not self.passes_controls(found):
+            return self.start
+        self._runs_all_over = True
+        return found
 
     def in_turn(self, candidates: Iterable[Candidate | None]) -> Iterator[Fault | None]:
         """For each candidate, the fault as it shows it, or None.
@@ -107,6 +123,18 @@ class EditOracle:
         is_culprit = edited.cutter.graph.nodes[suspect].name in edited.suspects
         return is_culprit and edited.oracle.failing(Subgraph(rest)) is not None
 
+    def passes_controls(self, edited: Fault) -> bool:
+        """Whether it passes with fixed shapes, and in another float type, if the original did."""
+        told = self.origin.evidence
+        if (key := (edited.cutter, edited.nodes)) == self._passed_controls:
+            return True
+        if told.needs_dynamic_shape and not controls.passes_when_static(edited):
+            return False
+        if told.passes_in and controls.passing_float_type(edited) != told.passes_in:
+            return False
+        self._passed_controls = key
+        return True
+
     def confirm(self, edited: Fault, *, is_minimal: bool) -> Fault | None:
         """Put it through the experiments that the original passed."""
         # A culprit that was named in a larger test case is not in doubt because this one is large.
@@ -116,10 +144,12 @@ class EditOracle:
             found.verdict != self.origin.verdict
             or (edited.suspects and found.blame.node not in edited.suspects)
             or (self.origin.evidence.is_steady and found.evidence.is_flaky)
+            or _symptom(found.trial) != _symptom(self.origin.trial)
+            or not self.passes_controls(found)
         ):
             logger.info("The controls give %s, %s", found.verdict, found.blame)
             return None
-        return found
+        return found.knowing(passes_in=self.origin.evidence.passes_in)
 
     def _fault(self, oracle: Oracle, trial: Trial, suspects: frozenset[str]) -> Fault:
         earlier = self.origin.evidence
@@ -134,9 +164,16 @@ class EditOracle:
         cutter = self.valid(test_case)
         if cutter is None or (self._reads_inputs and not _reads_inputs(cutter, suspects)):
             return None
+        if self._runs_all_over and not self._is_valid_all_over(cutter):
+            return None
         oracle = self._oracle.on(cutter)
         oracle.prefetch([_all_of(cutter)])
         return oracle, suspects
+
+    def _is_valid_all_over(self, cutter: Cutter) -> bool:
+        test_case = cutter.test_case(_all_of(cutter))
+        with self._reference.time_limit(self._seconds * whole_profile.SHAPES_PER_PROFILE):
+            return whole_profile.runs_all_over(test_case, self._reference)
 
     def _shown(self, started: _Started | None) -> Fault | None:
         if started and started[0].trials.is_busy:
@@ -156,6 +193,8 @@ class EditOracle:
 
     def _has_same_cause(self, edited: Fault) -> bool:
         graph, trial = edited.cutter.graph, edited.trial
+        if _symptom(trial) != _symptom(self.origin.trial):
+            return False
         if trial.failure:
             blamed = None if edited.named_node is None else graph.nodes[edited.named_node].name
         elif cause := explain(edited.oracle.error_bound(edited.test_case), trial.actual):
@@ -166,12 +205,25 @@ class EditOracle:
             writers = graph.producers([trial.wrong[0].tensor])
             if self.origin.verdict != "wrong" or not writers or _margin(trial) < self._margin:
                 return False
+            # With readers, the culprit comes before the node that writes the wrong output.
+            if self.origin.evidence.readers and edited.suspects:
+                return any(graph.nodes[i].name in edited.suspects for i in graph.ancestors(writers))
             blamed = graph.nodes[writers[0]].name
         return not edited.suspects or blamed is None or blamed in edited.suspects
 
 
 def _all_of(cutter: Cutter) -> Subgraph:
     return Subgraph(cutter.whole.nodes)
+
+
+def _symptom(trial: Trial) -> Literal["failure", "shape", "NaN or inf", "values"]:
+    """The kind of error in the first wrong tensor. Which failure it is, the oracle tells."""
+    if not trial.wrong:
+        return "failure"
+    first = trial.wrong[0]
+    if first.actual_shape != first.expected_shape:
+        return "shape"
+    return "values" if math.isfinite(first.largest_error) else "NaN or inf"
 
 
 def _margin(trial: Trial) -> float:

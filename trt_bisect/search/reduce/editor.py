@@ -11,6 +11,8 @@ import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from onnx import ModelProto
+
 from trt_bisect.graph import Graph, inline, resize, rewire, types, walk
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
@@ -23,15 +25,21 @@ logger = logging.getLogger(__name__)
 
 class Editor:
     def __init__(
-        self, reducer: Reducer, oracle: EditOracle, refused: set[bytes], *, confirms_each: bool
+        self,
+        reducer: Reducer,
+        oracle: EditOracle,
+        refused: set[bytes],
+        start: Fault,
+        holds: Callable[[Fault], object] = lambda _: True,
     ) -> None:
-        """With `confirms_each`, an edit must pass every experiment, which takes several builds."""
+        """`holds` is a further test for each edit that still fails, and takes builds of its own."""
         self._reducer, self.oracle = reducer, oracle
-        self._refused, self._confirms_each = refused, confirms_each
+        self._refused, self._holds = refused, holds
         self.bodies_run: dict[str, str | None] = {}
         """For each If and Loop, the body that it ran before any edit could change that."""
         self._keep(oracle.start)
         refused.update(_digest(self.without({name})) for name in oracle.origin.evidence.needed)
+        self._keep(start)
 
     @property
     def best(self) -> Fault:
@@ -76,10 +84,7 @@ class Editor:
     def edited(self, edits: Sequence[rewire.Edit]) -> TestCase:
         """The best test case with the edits made."""
         source = self.best.test_case
-        model = rewire.applied(source.model, edits)
-        inputs = {value.name: source.inputs[value.name] for value in model.graph.input}
-        profiles = [{n: x for n, x in each.items() if n in inputs} for each in source.profiles]
-        return TestCase(model, inputs, profiles if any(profiles) else [])
+        return with_model(source, rewire.applied(source.model, edits))
 
     def without(self, names: Collection[str]) -> TestCase:
         """The best test case with these nodes cut out. What they wrote becomes an input."""
@@ -88,14 +93,19 @@ class Editor:
         return cutter.test_case(Subgraph(cutter.close(kept)))
 
     def _keeps_the_culprit(self, fault: Fault) -> bool:
-        if self.oracle.has_drifted(fault):
-            return False
-        return not self._confirms_each or bool(self.oracle.confirm(fault, is_minimal=False))
+        return not self.oracle.has_drifted(fault) and bool(self._holds(fault))
 
     def _keep(self, fault: Fault) -> None:
         self._reducer.keep(fault)
         for node in self.cutter.graph.nodes:
             self.bodies_run.setdefault(node.name, inline.body_run(node, self.cutter.values))
+
+
+def with_model(source: TestCase, model: ModelProto) -> TestCase:
+    """The test case with an edited model, and only the inputs that this still takes."""
+    inputs = {value.name: source.inputs[value.name] for value in model.graph.input}
+    profiles = [{n: x for n, x in each.items() if n in inputs} for each in source.profiles]
+    return TestCase(model, inputs, profiles if any(profiles) else [])
 
 
 def size(test_case: TestCase) -> tuple[int, ...]:

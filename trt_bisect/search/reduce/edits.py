@@ -3,14 +3,18 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce import nodes, shape_arithmetic, tensors
+from trt_bisect.search.reduce.controls import passing_float_type
 from trt_bisect.search.reduce.edit_oracle import Confirm, EditOracle
 from trt_bisect.search.reduce.editor import Editor, size
 from trt_bisect.search.reduce.neutral import neutralise
 from trt_bisect.search.reduce.reducer import Reducer
+from trt_bisect.search.reduce.whole_profile import runs_all_over
 
 # Those that gain most for a build come first.
 NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
@@ -30,19 +34,28 @@ NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
 
 
 def reduce_by_edits(reducer: Reducer, confirm: Confirm) -> None:
-    origin = reducer.best
+    reducer.keep(origin := _with_float_control(reducer.best))
     session, evidence = origin.oracle.session, origin.evidence
     if origin.verdict == "inconclusive" or not any(_kinds(origin)):
         return
     if origin.culprit is None and (evidence.hangs or not evidence.is_steady):
         return
     session.target.progress.enter("Reducing")
-    oracle, refused, found = EditOracle(origin, confirm), set[bytes](), None
-    # The controls of a flaky fault take hundreds of builds, and may fail by chance.
-    for confirms_each in (False, True) if origin.oracle.tries == 1 else (False,):
-        editor = Editor(reducer, oracle, refused, confirms_each=confirms_each)
-        if found := _last_confirmed(reducer, oracle, _run_passes(editor)):
-            break
+    oracle = EditOracle(origin, confirm)
+    editor = partial(Editor, reducer, oracle, set[bytes]())
+    # Fixed shapes would leave no profile to be invalid in.
+    gets_static = session.steps.shrink_tensors and not evidence.needs_dynamic_shape
+    start = oracle.start if gets_static else oracle.valid_start()
+    stages = _run_passes(editor(start))
+    # The controls cost builds, so each edit is put through them only if the result fails them.
+    if not oracle.passes_controls(stages[-1]):
+        stages = list(takewhile(oracle.passes_controls, stages[:-1]))
+        stages += _run_passes(editor(stages[-1] if stages else start, oracle.passes_controls))
+    found = _last_confirmed(reducer, oracle, list(dict.fromkeys(stages)))
+    # Confirming a flaky fault takes hundreds of builds, and may fail by chance.
+    if not found and origin.oracle.tries == 1:
+        stages = _run_passes(editor(start, partial(oracle.confirm, is_minimal=False)))
+        found = _last_confirmed(reducer, oracle, stages)
     # A node that an edit made is not one that the user has.
     reducer.keep(found if found and (found.culprit is None or found.users_node) else origin)
 
@@ -51,9 +64,20 @@ def finish(reducer: Reducer, confirm: Confirm) -> None:
     """Make the best test case fit to be saved."""
     session = reducer.best.oracle.session
     session.target.progress.enter("Finishing the reproducer")
-    reducer.keep(_with_full_bound(reducer.best.reportable))
+    reducer.keep(_finished(reducer.best.reportable))
     if session.steps.neutral and (neutral := neutralise(EditOracle(reducer.best, confirm))):
-        reducer.keep(replace(reducer.best, neutral=(_with_full_bound(neutral[0]), neutral[1])))
+        reducer.keep(replace(reducer.best, neutral=(_finished(neutral[0]), neutral[1])))
+
+
+def _with_float_control(fault: Fault) -> Fault:
+    """Find out whether a steady defect passes in another float type. That takes one build."""
+    evidence, failure = fault.evidence, fault.trial.failure
+    is_defect = fault.verdict in ("wrong", "fails") and not fault.blame.is_set_up
+    # Another type needs another amount of memory and time, which tells nothing of a cause.
+    is_shortage = evidence.hangs or (failure and failure.is_out_of_memory)
+    if not is_defect or is_shortage or not evidence.is_steady or fault.oracle.tries > 1:
+        return fault
+    return fault.knowing(passes_in=passing_float_type(fault))
 
 
 def _kinds(origin: Fault) -> tuple[bool, bool]:
@@ -104,6 +128,13 @@ def _last_confirmed(reducer: Reducer, oracle: EditOracle, stages: list[Fault]) -
 
 def _count(fault: Fault) -> int:
     return size(fault.test_case)[0]
+
+
+def _finished(fault: Fault) -> Fault:
+    cutter, test_case = fault.cutter, fault.test_case
+    if test_case.profiles and fault.nodes.isdisjoint(gap.node for gap in cutter.gaps):
+        fault = fault.knowing(has_invalid_shapes=not runs_all_over(test_case, cutter.reference))
+    return _with_full_bound(fault)
 
 
 def _with_full_bound(fault: Fault) -> Fault:

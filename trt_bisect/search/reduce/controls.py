@@ -1,0 +1,92 @@
+"""Experiments that tell a fault's cause: the same test case, changed so that it passes.
+
+A reduced test case must pass them too. Otherwise an edit has given it a second cause, and it
+would go on failing once the user's fault is mended.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from trt_bisect.backends.base import Options
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import edit, halving, types
+from trt_bisect.judge import ReferenceFailed
+from trt_bisect.judge.evidence import FloatType
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.oracle import Answer, Trial
+from trt_bisect.search.subgraph import TestCase
+from trt_bisect.tensors import Tensors, widened
+from trt_bisect.trials.outcome import Outcome
+
+
+class _Retyped(NamedTuple):
+    float_type: FloatType
+    test_case: TestCase
+    options: Options
+
+
+def passes_when_static(fault: Fault) -> bool:
+    """Whether a dynamic test case passes with fixed shapes."""
+    static = replace(fault.trial.subgraph, untouched=False, static=True)
+    return bool(fault.test_case.profiles) and fault.oracle.check(static)[0] is Answer.CLEAR
+
+
+def passing_float_type(fault: Fault) -> FloatType | None:
+    """Build it in FP32 if it is narrower, or else in FP16. Gives that type if it then passes."""
+    if not (other := _retyped(fault)):
+        return None
+    outcome = run_control(fault, other.test_case, other.options)
+    if outcome is None or outcome.failure:
+        return None
+    if fault.trial.failure:
+        return other.float_type
+    bound = fault.oracle.error_bound(other.test_case)
+    try:
+        if not outcome.results or not all(map(bound.agrees, outcome.distinct)):
+            return None
+        # FP16 is allowed more error, so a small fault may be there and pass all the same.
+        is_hidden = bound.agrees(_with_error(fault.trial, bound.expected))
+    except ReferenceFailed:
+        return None
+    return None if is_hidden else other.float_type
+
+
+def run_control(fault: Fault, control: TestCase, options: Options | None = None) -> Outcome | None:
+    """Build and run a model that is no subgraph. None if the user's function cannot take it."""
+    target, samples = fault.oracle.session.target, [control.inputs]
+    try:
+        return target.run(control.model, samples, control.profiles, options, runs=target.few_runs)
+    except BisectError:
+        return None
+
+
+def _retyped(fault: Fault) -> _Retyped | None:
+    test_case, can = fault.test_case, fault.oracle.session.target.capabilities
+    without_flag = next((each for each in can.alternatives if "fp16" in each), {})
+    known = types.infer(test_case.model, test_case.inputs).values()
+    if without_flag or any(kind.element in edit.NARROW_FLOATS for kind in known):
+        wide = replace(
+            test_case, model=edit.widen(test_case.model), inputs=widened(test_case.inputs)
+        )
+        return _Retyped("FP32", wide, without_flag)
+    if can.precision not in ("fp32", "tf32") or not (model := halving.in_fp16(test_case.model)):
+        return None
+    narrow = (x.name for x in model.graph.input if types.declared(x).dtype == np.float16)
+    inputs = test_case.inputs | {name: halving.halved(test_case.inputs[name]) for name in narrow}
+    return _Retyped("FP16", replace(test_case, model=model, inputs=inputs), {})
+
+
+def _with_error(wrong: Trial, right: Tensors) -> Tensors:
+    """The right outputs of a control, off by as much as those of the wrong trial are."""
+    moved = {}
+    for name in (each.tensor for each in wrong.wrong):
+        actual, expected = wrong.actual[name], wrong.expected[name]
+        can_add = expected.dtype.kind == "f" and actual.shape == expected.shape == right[name].shape
+        with np.errstate(all="ignore"):
+            shift = np.nan_to_num(right[name] - expected, posinf=0, neginf=0) if can_add else None
+            moved[name] = (
+                actual if shift is None else np.asarray(actual.astype(shift.dtype) + shift)
+            )
+    return moved

@@ -54,8 +54,8 @@ SUMMARIES = [
 def deciding_graph(seed):
     """A model with the inputs `x`, `n` and `flag`. Its output mixes large and small values."""
     rng, lines, x = random.Random(seed), [], "x"
-    blocks = [rng.choice((_guard, _selection, _branches, _loop, _scan)), _step]
-    for number, block in enumerate([*rng.sample(blocks, 2), rng.choice((_step, _guard, _loop))]):
+    kinds = (_loop, _guard, _selection, _loop, _branches, _guard, _scan)
+    for number, block in enumerate([kinds[seed % len(kinds)], _step, rng.choice(kinds)]):
         lines.append(block(rng, x, x := f"t{number}"))
     graph = f"""(float[{LENGTH}] x, int64 n, bool flag) => (float[?] y, int64[1] best) {{
         {" ".join(lines)} boxes = Mul({x}, large) scores = Mul(x, small) best = ArgMax(scores)

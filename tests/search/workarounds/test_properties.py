@@ -53,12 +53,20 @@ def test_a_bad_op_ends_in_a_model_that_works(seed):
         np.testing.assert_allclose(actual[name], expected, 1e-3, 1e-4, err_msg=str(report))
 
 
+def op_to_refuse(model, seed):
+    """Mostly the first If, or an op in the first body, since forms go wrong most easily there."""
+    rng, holders = random.Random(seed), [x for x in model.graph.node if any(walk.bodies(x))]
+    if holders and holders[0].op_type == "If" and rng.random() < 0.5:
+        return "If"
+    nodes = holders[:1] if holders and rng.random() < 0.8 else model.graph.node
+    return rng.choice(sorted({node.op_type for node in walk.nested_nodes(nodes)} & set(REFUSED)))
+
+
 def test_what_is_offered_for_a_model_that_decides_is_right_however_it_decides():
     workarounds = 0
-    for seed in SEEDS:
+    for seed in (seeds := range(2 * len(SEEDS))):
         model = deciding_graph(seed)
-        ops = sorted({node.op_type for node in walk.every_node(model)} & set(REFUSED))
-        op, seen = random.Random(seed).choice(ops), sample(normal(LENGTH, seed=seed), 1, True)
+        op, seen = op_to_refuse(model, seed), sample(normal(LENGTH, seed=seed), 1, True)
         report = tb.bisect(model, seen, target=refusing(op), workers=1, **QUICK)
         assert report.workaround or report.fallback, f"seed {seed}: {report}"
         workarounds += report.workaround is not None
@@ -71,4 +79,4 @@ def test_what_is_offered_for_a_model_that_decides_is_right_however_it_decides():
             for part, atol in ((slice(-LENGTH), 0.1), (slice(-LENGTH, None), 1e-7)):
                 pair = actual["y"][part], expected["y"][part]
                 np.testing.assert_allclose(*pair, 1e-3, atol, err_msg=where, strict=True)
-    assert workarounds >= len(SEEDS) / 2
+    assert workarounds >= len(seeds) / 2

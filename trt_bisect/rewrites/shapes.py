@@ -67,6 +67,8 @@ def float_positions(count: Term) -> Term:
 
 def reshaped(site: Site, x: Tensor, shape: Tensor) -> Tensor:
     """For a shape in which 0 means empty. Before opset 14 it would copy a dimension of `x`."""
+    if site.opset < 14 and not site.is_constant(shape) and not all(site.shape(x)):
+        site.assume("its operands are not empty")
     return site.Reshape(x, shape, allowzero=1 if site.opset >= 14 else None)
 
 

@@ -112,4 +112,7 @@ def _clip_operands(site: Site) -> tuple[Term, Any, Any]:
     for slot, limit in enumerate(site.inputs[1:]):
         limits[slot] = None if limit is None else Term(site, limit)
     require(any(limit is not None for limit in limits))
+    is_open = site.op == "Clip" and any(limit is None for limit in limits)
+    if is_open and has_floats(site, site.input(0)):  # ONNX Runtime clips to the largest float.
+        site.assume("its data holds no infinity")
     return Term(site, site.input(0)), limits[0], limits[1]

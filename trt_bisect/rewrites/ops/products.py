@@ -26,6 +26,7 @@ def gemm_as_matmul(site: Site) -> Tensor:
     y = a.MatMul(b.Transpose(perm=[1, 0]) if site.setting("transB") else b)
     y = y if alpha == 1 else y * alpha
     if bias and beta:
+        _assume_no_overflow(y)
         y += bias[0] if beta == 1 else bias[0] * beta
     return y.like(site.input(0))
 
@@ -133,5 +134,11 @@ def _kernel(site: Site) -> list[int]:
 def _biased(y: Term) -> Tensor:
     site = y.site
     if site.input(2) is not None:
+        _assume_no_overflow(y)
         y += by_channel(Term(site, site.input(2)))
     return y.tensor
+
+
+def _assume_no_overflow(product: Term) -> None:
+    if product.site.dtype(product.tensor) == np.float16:
+        product.site.assume("its product fits in FP16 before the bias is added")

@@ -6,7 +6,7 @@ import numpy as np
 
 from trt_bisect.rewrites.rewrite import rewrite
 from trt_bisect.rewrites.shapes import END, by_channel, joined, lengths, reshaped
-from trt_bisect.rewrites.site import Site, Tensor, require
+from trt_bisect.rewrites.site import FINITE, Site, Tensor, require
 from trt_bisect.rewrites.terms import Term, has_floats, wide
 from trt_bisect.rewrites.windows import on_images, padded, windows
 
@@ -26,6 +26,7 @@ def gemm_as_matmul(site: Site) -> Tensor:
     y = a.MatMul(b.Transpose(perm=[1, 0]) if site.setting("transB") else b)
     y = y if alpha == 1 else y * alpha
     if bias and beta:
+        _assume_no_overflow(y)
         y += bias[0] if beta == 1 else bias[0] * beta
     return y.like(site.input(0))
 
@@ -92,6 +93,7 @@ def conv_then_bias(site: Site) -> Tensor:
 def dilation_in_weights(site: Site) -> Tensor:
     weights, steps = site.value(site.input(1)), [1, 1, *site.setting("dilations", ())]
     require(max(steps) > 1)
+    site.assume(FINITE)
     shape = [(size - 1) * step + 1 for size, step in zip(weights.shape, steps, strict=True)]
     spread = np.zeros(shape, weights.dtype)
     spread[tuple(slice(None, None, step) for step in steps)] = weights
@@ -132,5 +134,11 @@ def _kernel(site: Site) -> list[int]:
 def _biased(y: Term) -> Tensor:
     site = y.site
     if site.input(2) is not None:
+        _assume_no_overflow(y)
         y += by_channel(Term(site, site.input(2)))
     return y.tensor
+
+
+def _assume_no_overflow(product: Term) -> None:
+    if product.site.dtype(product.tensor) == np.float16:
+        product.site.assume("its product fits in FP16 before the bias is added")

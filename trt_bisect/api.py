@@ -17,6 +17,7 @@ from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case, load_sweep
 from trt_bisect.loading.deepstream import is_config
+from trt_bisect.loading.limits import within_memory
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.places import span
@@ -54,11 +55,13 @@ from trt_bisect.wiring import (
 _NO_STEPS = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
+@within_memory()
 def bisect(
     model: Any,
     inputs: Any = None,
     *,
     profile: Any = None,
+    shapes: Any = None,
     target: Backend | RunFunction | None = None,
     reference: Backend | RunFunction | None = None,
     timeout: float | None = None,
@@ -92,6 +95,8 @@ def bisect(
             When absent, seeded data is made, all over the profile.
         profile: `{input: (min, opt, max)}` with shapes, or a list of such profiles. A key may also
             be a wildcard over the inputs, or a dimension's name with three sizes.
+        shapes: A list of `{input: shape}` to test besides the inputs, with values made from
+            theirs. Default: the profile's corners, and odd sizes between. `[]`: only the inputs.
         target: A backend, or a function `(model, inputs, profile) -> outputs by name`.
             Default: `TensorRT()`.
         reference: The same. Default: `OnnxRuntime()`.
@@ -128,10 +133,12 @@ def bisect(
         MemoryLimit(max_marked_bytes),
         Workers(workers, executor),
         original=original,
+        shapes=shapes,
     )
     return run_search(model, inputs, profile, target, reference, plan)
 
 
+@within_memory()
 def rerun(
     folder: str | os.PathLike[str],
     *,
@@ -165,10 +172,12 @@ def rerun(
             record.timeout if timeout is None else timeout,
             progress,
             saved=record,
+            shapes=[],
         ),
     )
 
 
+@within_memory()
 def probe(
     model: Any,
     inputs: Any = None,
@@ -201,6 +210,7 @@ def probe(
     return run_probe(model, inputs, profile, *sides, plan, lambda x: span(x, start, end, mark))
 
 
+@within_memory()
 def versions(
     model: ModelSource,
     inputs: Any = None,
@@ -262,6 +272,7 @@ def versions(
     return Versions(outcomes, saved)
 
 
+@within_memory()
 def sweep(
     model: ModelSource,
     profile: Any = None,
@@ -310,6 +321,7 @@ def sweep(
     return Sweep(points, capabilities, trusted.runner.as_started, tested.builds, results, notes)
 
 
+@within_memory()
 def compare(
     model: ModelSource,
     inputs: Any,

@@ -16,7 +16,7 @@ from trt_bisect.trials.outcome import Failure
 
 
 def search(session: Session) -> Result:
-    """Ctrl-C, or a budget that is spent, gives the best result so far."""
+    """Ctrl-C, a budget that is spent or a lack of memory gives the best result so far."""
     findings = Findings(session)
     try:
         _steps(session, findings)
@@ -24,6 +24,10 @@ def search(session: Session) -> Result:
         return findings.result(stopped=INTERRUPTED)
     except BudgetSpent as limit:
         return findings.result(stopped=str(limit))
+    except MemoryError:
+        if not findings.facts.whole or not (findings.facts.whole.is_faulty or findings.reducers):
+            raise  # There is no result to keep.
+        return findings.result(stopped="ran out of memory, and needs smaller shapes or more of it")
     return findings.result()
 
 

@@ -65,6 +65,7 @@ class Plan:
     crew: Workers = field(default_factory=Workers)
     saved: Record | None = None
     original: ModelSource | None = None
+    shapes: Any = None
 
 
 def run_search(
@@ -83,7 +84,9 @@ def run_search(
     )
     if exported:
         model, inputs, profile = exported.model, exported.samples, exported.profile
-    loaded = functools.cache(lambda: load_case(model, inputs, profile, original=plan.original))
+    loaded = functools.cache(
+        lambda: load_case(model, inputs, profile, original=plan.original, shapes=plan.shapes)
+    )
     trusted = reference_backend(reference)
     feeding = config and _check_feeding(config, loaded())
     backend = fit_to_model(backend, loaded, plan)

@@ -62,3 +62,16 @@ def test_running_out_while_drawing_names_the_remedy(monkeypatch):
     monkeypatch.setattr(generate, "_drawn", exhausted)
     with pytest.raises(tb.BisectError, match=r"out of memory \(Unable to .* Use smaller shapes"):
         tb.bisect(chain(1), target=targets.healthy)
+
+
+def test_running_out_before_any_result_names_the_remedy(monkeypatch):
+    monkeypatch.setattr("trt_bisect.pipeline.check", exhausted)
+    with pytest.raises(tb.BisectError, match="ran out of memory"):
+        tb.bisect(chain(1), target=targets.healthy)
+
+
+def test_a_search_that_runs_out_keeps_what_it_has_found(monkeypatch):
+    monkeypatch.setattr("trt_bisect.pipeline.measure_accuracy", exhausted)
+    report = tb.bisect(chain(3), target=targets.Planted("T1"))
+    assert (report.verdict, report.culprit.name, report.is_complete) == ("wrong", "T1", False)
+    assert any("The search ran out of memory" in line for line in str(report).splitlines())

@@ -105,11 +105,27 @@ def test_a_difference_that_the_relative_error_hardly_shows(eager, exported, word
     assert report.verdict == "inconclusive" and words in text(report)
 
 
-def test_a_branch_on_a_size_inside_the_profile_gets_a_note():
+def test_a_branch_on_a_size_inside_the_profile_is_a_fault_of_the_export():
     module = Step(lambda x: x * 2 if x.shape[1] % 2 else x + 1).eval()
     profile = {"tensors_0": ((2, 8), (2, 8), (2, 16))}
     report = tb.bisect(module, X, profile=profile, target=healthy, **ONLY_LOCATE)
-    assert "On sizes one above the profile's min, 'output' has a relative error" in text(report)
+    assert report.verdict == "inconclusive"
+    assert "On inputs of the shapes tensors_0 2x9, 'output' has a relative error" in text(report)
+    even = [{"tensors_0": (2, 10)}]
+    assert tb.bisect(module, X, profile=profile, shapes=even, target=healthy).verdict == "match"
+
+
+def test_a_mask_stays_as_long_as_the_past_and_the_new_tokens_together():
+    module = Step(
+        lambda past, new, mask: torch.cat([past, new], 1) * mask[:, : past.shape[1] + new.shape[1]],
+        lambda past, new, mask: torch.cat([past, new], 1) * mask,
+    )
+    ranges = {"tensors_0": (2, 5, 9), "tensors_1": (2, 3, 6), "tensors_2": (4, 8, 15)}
+    profile = {name: [(2, size) for size in sizes] for name, sizes in ranges.items()}
+    inputs = X[:, :5], X[:, 5:], X.abs()
+    report = tb.bisect(module.eval(), inputs, profile=profile, target=healthy, **ONLY_LOCATE)
+    assert report.verdict == "match" and "The export agrees with PyTorch" in text(report)
+    assert "tensors_0 2x3, tensors_1 2x3, tensors_2 2x6" in text(report)
 
 
 def test_a_convolution_with_a_batch_norm_folded_in_keeps_its_own_source():

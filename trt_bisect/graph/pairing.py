@@ -8,6 +8,7 @@ from collections import defaultdict
 from functools import cached_property
 
 import numpy as np
+from onnx import NodeProto
 
 from trt_bisect.graph import external, walk
 from trt_bisect.graph.index import Graph
@@ -21,6 +22,10 @@ class Pairing:
     def __init__(self, ours: Graph, theirs: Graph) -> None:
         self._ours, self._theirs = ours, theirs
         self._nodes = _counterparts(ours, theirs)
+
+    def counterpart(self, index: int) -> NodeProto | None:
+        """Their node of the same op that ours at this position was made from."""
+        return self._theirs.nodes[self._nodes[index]] if index in self._nodes else None
 
     @cached_property
     def results(self) -> dict[str, str]:

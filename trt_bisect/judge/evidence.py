@@ -11,6 +11,7 @@ from trt_bisect.backends.kernels import Kernel
 from trt_bisect.judge.causes.ties import Tie
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.values import Cause
+from trt_bisect.tensors import Shape
 from trt_bisect.trials.outcome import Failure
 
 # What a fault does to the user's own model. It is "absent" if cutting caused it, "behind" if an
@@ -180,6 +181,18 @@ class Agreement:
     """Each with the relative output error that its own rounding causes."""
 
 
+@dataclass(frozen=True)
+class Flaw:
+    """A fault of the user's model, which is never the target's."""
+
+    kind: Literal["invalid", "shape", "original"]
+    """The reference refuses the model, or a shape of its profile; or its original is another."""
+    node: NodeProto | None
+    cause: str
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    """Those of the inputs that it refuses."""
+
+
 class Obstacle(enum.Enum):
     """What keeps a model with no fault from being a `match`."""
 
@@ -190,7 +203,7 @@ class Obstacle(enum.Enum):
     MISFED = enum.auto()
     EXPORT_DIFFERS = enum.auto()
     REFERENCE_FAILS = enum.auto()
-    INVALID_MODEL = enum.auto()
+    FLAWED_MODEL = enum.auto()
     INVALID_SHAPE = enum.auto()
     NOT_COMPARED = enum.auto()
     ALL_NAN = enum.auto()

@@ -1,6 +1,8 @@
 """Ask the reference for values. It always gets a widened model."""
 
 import contextlib
+import re
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
@@ -16,10 +18,19 @@ from trt_bisect.trials.runner import Build, Runner
 # The worker holds all of one run's outputs at once, and memory that it has not used before is slow.
 _PART_BYTES = 2**27
 _WIDEST = (TensorProto.INT64, TensorProto.DOUBLE)
+_SOURCE = re.compile(
+    r"\S+\.(?:cc|h):\d+ |\[ONNXRuntimeError\] : \d+ : |Non-zero status code .*?Status Message: "
+)
+_LONGEST_REFUSAL = 500
 
 
 class ReferenceFailed(Exception):
     """The message is the reference's own."""
+
+
+def plain(refusal: str) -> str:
+    """The reference's message, without its status codes and the places in its source code."""
+    return textwrap.shorten(_SOURCE.sub("", refusal), _LONGEST_REFUSAL)
 
 
 class Reference:

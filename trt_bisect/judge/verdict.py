@@ -17,7 +17,7 @@ _INCONCLUSIVE = (
     Obstacle.EXPORT_DIFFERS,
     Obstacle.REFERENCE_FAILS,
     Obstacle.REFERENCES_DISAGREE,
-    Obstacle.INVALID_MODEL,
+    Obstacle.FLAWED_MODEL,
     Obstacle.INVALID_SHAPE,
     Obstacle.REST_RIGHT_ONLY_ALONE,
 )

@@ -1,8 +1,10 @@
 """A model with inputs and profiles that are known to fit it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
@@ -16,10 +18,11 @@ from trt_bisect.loading.original import load_original
 from trt_bisect.loading.profile import complete, load_profiles, share_named_dims
 from trt_bisect.loading.samples import Recipe
 from trt_bisect.loading.shape_grid import grid
-from trt_bisect.loading.stored import Stored
+from trt_bisect.loading.stored import Stored, joined
 from trt_bisect.tensors import Profile, Shape, Tensors
 
 _SHAPES_SWEPT = 49
+_NO_SHAPES = "shapes is not a list of dicts. Give [{'input': (1, 3, 8, 8)}, ...]."
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,21 @@ class Case:
     """The model that this one was converted or quantised from."""
     unrounded: Sequence[Tensors] = ()
     """For that model, each sample's narrow inputs as the user gave them."""
+    shapes: Sequence[Profile] | None = ()
+    """The further shapes to test, each as a profile of one shape. None: choose some."""
+    has_given_profile: bool = False
+    """False if the profile only spans the samples."""
+    made_up: list[Tensors] = field(default_factory=list)
+    """Samples at other shapes, or for other branches, that were made from the user's own."""
+
+    @property
+    def is_only_as_given(self) -> bool:
+        """Whether no other shape, and no other branch, is to be tested."""
+        return self.shapes is not None and not self.shapes
+
+    @property
+    def every_sample(self) -> Sequence[Tensors]:
+        return joined(self.samples, self.made_up)
 
 
 def load_case(
@@ -45,6 +63,7 @@ def load_case(
     *,
     needs_profile: bool = True,
     original: ModelSource | None = None,
+    shapes: Any = (),
 ) -> Case:
     graph = model if isinstance(model, Graph) else _load_graph(model)
     notes: list[str] = []
@@ -64,10 +83,23 @@ def load_case(
             graph, inputs, _usual_shapes(graph, given[0] if given else {}), notes, unrounded
         )
     given = load_profiles(graph, profile, () if inputs is None else samples, notes)
-    profiles = complete(graph, given, samples, notes) if needs_profile else []
+    points = None if shapes is None else _load_points(graph, shapes, samples[:1])
+    # Where no profile says otherwise, the engine is to take the shapes that are asked for too.
+    spanned = joined(samples, [blank_sample(graph, point, samples[0]) for point in points or ()])
+    profiles = complete(graph, given, spanned, notes) if needs_profile else []
     check_inner_tensors(graph.model, samples)
     notes = list(dict.fromkeys(notes))
-    return Case(graph, samples, profiles, notes, inputs is None, source, unrounded or ())
+    return Case(
+        graph,
+        samples,
+        profiles,
+        notes,
+        inputs is None,
+        source,
+        unrounded or (),
+        points,
+        bool(given),
+    )
 
 
 def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
@@ -77,13 +109,8 @@ def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
     given = load_profiles(graph, profile, notes=notes)
     dynamic = [name for name, value in graph.inputs.items() if declared(value).size is None]
     if shapes is not None:
-        if (
-            not shapes
-            or not isinstance(shapes, list | tuple)
-            or not all(isinstance(x, Mapping) for x in shapes)
-        ):
-            raise BisectError("shapes is not a list of dicts. Give [{'input': (1, 3, 8, 8)}, ...].")
-        points = [_exactly(graph, each) for each in shapes]
+        if not (points := _load_points(graph, shapes)):
+            raise BisectError(_NO_SHAPES)
     elif dynamic and not given:
         raise BisectError(f"The input '{dynamic[0]}' is dynamic. Give a profile to sweep over.")
     else:
@@ -94,9 +121,28 @@ def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
     return Case(graph, samples, complete(graph, given, samples, []), notes, is_generated=True)
 
 
-def _exactly(graph: Graph, shapes: Mapping[str, Shape]) -> Profile:
+def _load_points(graph: Graph, shapes: Any, like: Sequence[Tensors] = ()) -> list[Profile]:
+    """A dimension that a point does not name is as in `like`, or 1."""
+    is_list = isinstance(shapes, list | tuple) and all(isinstance(x, Mapping) for x in shapes)
+    if not is_list:
+        raise BisectError(_NO_SHAPES)
+    return [share_named_dims(graph, _exactly(graph, each, like)) for each in shapes]
+
+
+def blank_sample(graph: Graph, point: Profile, like: Tensors) -> Tensors:
+    """A sample at that point which takes no memory. Other inputs are as in `like`."""
+    blank = dict(like)
+    for name, (_, numbers, _) in point.items():
+        if ranged_by_value(graph.inputs[name]):
+            blank[name] = np.reshape(numbers, like[name].shape).astype(like[name].dtype)
+        else:
+            blank[name] = np.broadcast_to(np.zeros((), like[name].dtype), numbers)
+    return blank
+
+
+def _exactly(graph: Graph, shapes: Mapping[str, Shape], like: Sequence[Tensors] = ()) -> Profile:
     exact = {name: (size_or_shape,) * 3 for name, size_or_shape in shapes.items()}
-    return next(iter(load_profiles(graph, exact)), {})
+    return next(iter(load_profiles(graph, exact, like)), {})
 
 
 def _usual_shapes(graph: Graph, profile: Profile) -> dict[str, Shape]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import random
 
 from trt_bisect.graph import profiles
@@ -12,16 +13,44 @@ from trt_bisect.tensors import Profile, Shape
 
 # In the order in which they are added. The last ones are rarely multiples of anything.
 _FRACTIONS = (0.5, 0.25, 0.75, 0.41, 0.125, 0.625, 0.375, 0.875, 0.09, 0.69, 0.19, 0.94, 0.31, 0.56)
+_MOST_MIXED_CORNERS = 3
+
+
+class Space:
+    """The dimensions that a profile lets vary freely. A point has a size for each of them."""
+
+    def __init__(self, graph: Graph, profile: Profile, *, ties_sums: bool = False) -> None:
+        """With `ties_sums`, one that is the sum of two others at opt and at max stays so."""
+        self._profile, self._dimensions = profile, Dimensions(graph)
+        usual = self._dimensions.sizes_in({name: x[1] for name, x in profile.items()})
+        self._derived = self._dimensions.derived(usual)
+        groups = [x for x in _tied(graph, profile) if _name(graph, x[0]) not in self._derived]
+        ranges = [_shared_range(profile, group) for group in groups]
+        self._groups, self._sums = groups, _sums(ranges) if ties_sums else {}
+        self.ranges = ranges
+        """The min, opt and max of each dimension."""
+
+    def corner(self, end: int) -> Shape:
+        """The point at min, opt or max, for 0, 1 or 2."""
+        return tuple(each[end] for each in self.ranges)
+
+    def at(self, point: Shape, *, is_consistent: bool = True) -> Profile | None:
+        """A profile of one shape. None if a dimension that follows from others leaves its range."""
+        found = dict(self._profile)
+        for number, group in enumerate(self._groups):
+            size = sum(point[part] for part in self._sums.get(number, [number]))
+            for place in group:
+                profiles.set_bounds(found, place, (size,) * 3)
+        shapes = {name: bounds[1] for name, bounds in found.items()}
+        shapes = self._dimensions.consistent(shapes) if is_consistent else shapes
+        is_inside = all(_admits(self._profile[name], shape) for name, shape in shapes.items())
+        return {name: (x, x, x) for name, x in shapes.items()} if is_inside else None
 
 
 def grid(graph: Graph, profile: Profile, most: int) -> list[Profile]:
     """Up to `most` profiles of one shape each: opt first, then from small to large."""
-    dimensions = Dimensions(graph)
-    derived = dimensions.derived(dimensions.sizes_in({n: x[1] for n, x in profile.items()}))
-    groups = [x for x in _tied(graph, profile) if _name(graph, x[0]) not in derived]
-    ranges = [_shared_range(profile, group) for group in groups]
-    levels = [_levels(*each) for each in ranges]
-    usual = tuple(each[1] for each in ranges)
+    space = Space(graph, profile)
+    levels, usual = [_levels(*each) for each in space.ranges], space.corner(1)
     depth = max(
         (n for n in range(1, len(_FRACTIONS) + 4) if math.prod(len(x[:n]) for x in levels) <= most),
         default=1,
@@ -30,14 +59,42 @@ def grid(graph: Graph, profile: Profile, most: int) -> list[Profile]:
         points = list(itertools.product(*(each[:depth] for each in levels)))
     else:
         points = _scattered(levels, most)
-    others = sorted(set(points) - {usual}, key=lambda point: (math.prod(point), point))
-    found = [_at(profile, groups, point) for point in (usual, *others)]
-    if not derived:
-        return found
-    whole = (dimensions.consistent({name: x[1] for name, x in each.items()}) for each in found)
-    inside = [each for each in whole if all(_admits(profile[n], x) for n, x in each.items())]
+    points = [usual, *sorted(set(points) - {usual}, key=lambda point: (math.prod(point), point))]
     # If none fits, the names do not mean what they seem to, and the reference must decide.
-    return [{name: (x, x, x) for name, x in each.items()} for each in inside] or found
+    as_named = (space.at(point, is_consistent=False) for point in points)
+    return list(filter(None, map(space.at, points))) or list(filter(None, as_named))
+
+
+def few_points(space: Space) -> list[Shape]:
+    """The corners, and some odd sizes between, with the most telling first."""
+    low, usual, high = map(space.corner, range(3))
+    above = tuple(min(least + 1, most) for least, most in zip(low, high, strict=True))
+    # Each dimension gets another fraction, so that a mix-up of height and width shows.
+    first, second = (
+        tuple(
+            odd_size(least, most, shares[n % 3]) for n, (least, _, most) in enumerate(space.ranges)
+        )
+        for shares in ((0.6, 0.45, 0.7), (0.2, 0.85, 0.33))
+    )
+    free = [number for number, each in enumerate(space.ranges) if each[0] < each[2]]
+    alone = (profiles.with_size(low, n, high[n]) for n in free[:_MOST_MIXED_CORNERS])
+    return list(dict.fromkeys([low, usual, above, high, first, *alone, second]))
+
+
+def odd_size(low: int, high: int, share: float) -> int:
+    """An odd number about that far from `low` to `high`, if there is one."""
+    return min((low + round(share * (high - low))) | 1, high)
+
+
+def _sums(ranges: list[Shape]) -> dict[int, list[int]]:
+    """For each dimension whose range is the sum of two others', as a mask's may be, those two."""
+    sums: dict[int, list[int]] = {}
+    for total, bounds in enumerate(ranges):
+        others = (n for n in range(len(ranges)) if n != total and any(ranges[n]))
+        for first, second in itertools.combinations(others, 2):
+            if bounds[1:] == tuple(map(operator.add, ranges[first], ranges[second]))[1:]:
+                sums[total] = [first, second]
+    return sums
 
 
 def _name(graph: Graph, place: Place) -> str:
@@ -81,11 +138,3 @@ def _scattered(levels: list[list[int]], most: int) -> list[Shape]:
             if len(points) < share:
                 points[tuple(rng.choice(each[:depth]) for each in levels)] = None
     return list(points)
-
-
-def _at(profile: Profile, groups: list[list[Place]], sizes: Shape) -> Profile:
-    point = dict(profile)
-    for group, size in zip(groups, sizes, strict=True):
-        for place in group:
-            profiles.set_bounds(point, place, (size,) * 3)
-    return point

@@ -19,6 +19,30 @@ def kept(samples: Iterable[Tensors]) -> Sequence[Tensors]:
     return first if len(first) <= FEW_SAMPLES else Stored(itertools.chain(first, rest))
 
 
+class Joined(Sequence[Tensors]):
+    """Some samples and then others, with none read before it is needed."""
+
+    def __init__(self, first: Sequence[Tensors], then: Sequence[Tensors]) -> None:
+        self._first, self._then = first, then
+
+    def __len__(self) -> int:
+        return len(self._first) + len(self._then)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensors: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Tensors]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        places, count = range(len(self))[index], len(self._first)
+        if isinstance(places, range):
+            return [self[each] for each in places]
+        return self._first[places] if places < count else self._then[places - count]
+
+
+def joined(first: Sequence[Tensors], then: Sequence[Tensors]) -> Sequence[Tensors]:
+    return [*first, *then] if isinstance(first, list) else Joined(first, then)
+
+
 class Stored(Sequence[Tensors]):
     """Its file has no name, so nothing else can write it, and it goes with this process."""
 

@@ -1,5 +1,6 @@
 """Check the export against PyTorch, before TensorRT is asked anything."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,17 +11,20 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Difference, ErrorBound, Reference, ReferenceFailed, explain
 from trt_bisect.judge.causes.undefined import random_source
+from trt_bisect.judge.reference import plain
 from trt_bisect.loading.case import Case
+from trt_bisect.loading.shape_grid import Space, few_points
 from trt_bisect.pytorch.calls import as_numpy, run, tiled, torch
 from trt_bisect.pytorch.exporting import Exported
 from trt_bisect.pytorch.submodules import Trace, first_to_differ
-from trt_bisect.tensors import Tensors, format_shape
+from trt_bisect.tensors import Profile, Tensors, format_shape
 
 # A submodule's output is taken to be in the export if some tensor is this near, or much nearer
 # than the model's outputs are.
 _NEAR, _SHARE_OF_ERROR = 1e-2, 0.1
 # The two sides have other algorithms, which the error bound for FP32 does not model.
 _LEAST_ERROR = 1e-4
+_SIZES_BETWEEN, _MOST_NAMED = 2, 4
 
 
 class Verified(NamedTuple):
@@ -34,7 +38,9 @@ class _Sample(NamedTuple):
     tensors: Mapping[str, Any]
     is_given: bool = False
     is_decisive: bool = True
-    """False for values or sizes of ours, which the module may not be made for."""
+    """False for values of ours, which the module may not be made for."""
+    may_be_refused: bool = False
+    """Whether it lies between the ends of the profile, where a module may need rounder sizes."""
 
 
 def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
@@ -48,7 +54,7 @@ def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
         except Exception as error:
             if sample.is_given:
                 raise BisectError(f"The module fails on {words}: {error!r}. Drop those.") from error
-            if sample.is_decisive and _shapes(tensors) != _shapes(exported.tensors[0]):
+            if not sample.may_be_refused and _shapes(tensors) != _shapes(exported.tensors[0]):
                 remarks.append(f"PyTorch itself fails on {words}, so check the profile.")
             continue
         if not sample.is_given and not all(np.isfinite(x).all() for x in theirs.values()):
@@ -59,8 +65,10 @@ def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
             if not number:
                 return Verified(True, "The export was not checked, as the reference fails on it.")
             if sample.is_decisive:
-                return Verified(False, f". On {words} it fails, and PyTorch does not: {error}")
-            remarks.append(f"On {words} it fails, and PyTorch does not.")
+                return Verified(
+                    False, f". On {words} it fails, and PyTorch does not: {plain(str(error))}"
+                )
+            remarks.append(f"On {words} it fails, and PyTorch does not: {plain(str(error))}")
             continue
         if wrong is None:
             agreed += 1
@@ -86,19 +94,23 @@ def _samples(exported: Exported, case: Case) -> Iterator[_Sample]:
             if shapes:
                 resized = {name: tiled(first[name], shape) for name, shape in shapes.items()}
                 yield _Sample(f"inputs at the profile's {words}", first | resized)
-        # Both ends are often multiples of a stride, and a branch pads the other sizes.
-        above = {n: tuple(map(_next_size, low, high)) for n, (low, _, high) in profile.items()}
-        if any(shape not in profile[name] for name, shape in above.items()):
-            resized = {name: tiled(first[name], shape) for name, shape in above.items()}
-            yield _Sample("sizes one above the profile's min", first | resized, is_decisive=False)
+    for point in case.shapes if case.shapes is not None else _between(case):
+        if shapes := {n: x[1] for n, x in point.items() if x[1] != tuple(first[n].shape)}:
+            sizes = ", ".join(f"{n} {format_shape(x)}" for n, x in [*shapes.items()][:_MOST_NAMED])
+            resized = {name: tiled(first[name], shape) for name, shape in shapes.items()}
+            yield _Sample(f"inputs of the shapes {sizes}", first | resized, may_be_refused=True)
     if data := {n: x for n, x in first.items() if x.is_floating_point() and "mask" not in n}:
         for words, factor in (("negated", -1), ("times 8", 8), ("times 1/8", 1 / 8)):
             changed = first | {name: x * factor for name, x in data.items()}
             yield _Sample(f"the example inputs {words}", changed, False, exported.has_fixed_values)
 
 
-def _next_size(low: int, high: int) -> int:
-    return min(low + 1, high)
+def _between(case: Case) -> Iterator[Profile]:
+    """Both ends of a profile are often multiples of a stride, and a branch pads the other sizes."""
+    for profile in case.profiles:
+        space = Space(case.graph, profile, ties_sums=True)
+        inner = (x for x in few_points(space) if x not in map(space.corner, range(3)))
+        yield from itertools.islice(filter(None, map(space.at, inner)), _SIZES_BETWEEN)
 
 
 def _shapes(tensors: Mapping[str, Any]) -> list[Any]:

@@ -20,7 +20,7 @@ from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_json
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.scripts import script
-from trt_bisect.report.workaround import steps, tested
+from trt_bisect.report.workaround import steps, tested, unchecked
 from trt_bisect.search.remedy import Parts
 from trt_bisect.tensors import Tensors, cast
 from trt_bisect.trials.runner import Runner
@@ -123,6 +123,7 @@ def describe(found: Parts, target: str) -> str:
         proof = tested("Run in turn they are right", found)
     else:
         proof = f"Those for {target} build. Their values could not be checked here."
+    proof = " ".join([proof, *unchecked(part.model for part in found.parts if part.is_on_target)])
     return (
         f"Run {moved} on ONNX Runtime and the rest on {target}, in {len(found.parts)} parts. "
         f"{patches}{proof} Get them from report.fallback, or with --save-workaround."

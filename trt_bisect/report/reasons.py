@@ -1,14 +1,13 @@
 """Why no node is blamed, or why a model with no fault is no `match`."""
 
-import re
-import textwrap
-
-from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Obstacle
+from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Flaw, Obstacle
+from trt_bisect.judge.reference import plain
 from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.search.result import Result
+from trt_bisect.tensors import format_shape
 
-_SOURCE = re.compile(r"\S+\.(?:cc|h):\d+ ")
-_LONGEST_REFUSAL = 500
+_MOST_SHAPES = 4
+
 DOUBTS = {
     Doubt.STOPPED: "The search was stopped before it had confirmed a node.",
     Doubt.BUILT_ENGINE: "A built engine cannot be cut into subgraphs.",
@@ -24,7 +23,7 @@ DOUBTS = {
     Doubt.SLOW_BUILD: "No small subgraph is slow, so the time-out may just be too short.",
     Doubt.OUT_OF_MEMORY: "These nodes run out of memory together, and no node does so alone.",
     Doubt.TOO_MANY_NODES: "The failure needs too many nodes to test them one by one.",
-    Doubt.ANY_NODES: "It still fails with an Identity in the place of any one of these nodes.",
+    Doubt.ANY_NODES: "It still goes wrong with another node in the place of any one of these.",
     Doubt.ANY_MODEL: "Even a trivial model goes wrong on {target}: one node, with your model's "
     "opset and float type, and a dynamic shape if yours has one.",
     Doubt.CHANGES_OUTPUTS: "Your function goes wrong even on a model that only returns the right "
@@ -54,7 +53,8 @@ OBSTACLES = {
     Obstacle.EXPORT_DIFFERS: (
         "The export is at fault: on the reference, the ONNX model already differs from your "
         "module{detail}.",
-        "Change the module so that it exports faithfully, and try again. No engine was built.",
+        "Change the module so that it exports faithfully, and try again. If you never feed that "
+        "size, list those that you do in `shapes`. No engine was built.",
     ),
     Obstacle.MISFED: (
         "The outputs agree for your input, but DeepStream would not feed the model such values.",
@@ -66,7 +66,6 @@ OBSTACLES = {
         "Give a calibration cache, or samples to calibrate on.",
     ),
     Obstacle.REFERENCE_FAILS: ("The reference fails on this model: {detail}", ""),
-    Obstacle.INVALID_MODEL: ("The reference cannot run the model: it stops at {detail}.", ""),
     Obstacle.INVALID_SHAPE: ("The reference cannot run the model at this shape: {detail}", ""),
     Obstacle.NOT_COMPARED: ("No fault was found, but the outputs {lacking} were not compared.", ""),
     Obstacle.ALL_NAN: (
@@ -105,6 +104,8 @@ UNLESS_FP16 = "If the engine was built without FP16, this is no match, so bisect
 
 def of_result(result: Result, target: str) -> tuple[str, str]:
     agreement = result.agreement or Agreement()
+    if result.flaw:
+        return of_flaw(result.flaw)
     if obstacle := result.obstacle or obstacle_in(result.agreement):
         (what, step), node = OBSTACLES[obstacle], agreement.disputed
         if obstacle is Obstacle.NOT_COMPARED and set(agreement.not_compared) - set(result.outputs):
@@ -122,11 +123,32 @@ def of_result(result: Result, target: str) -> tuple[str, str]:
     return "", ""
 
 
+def of_flaw(flaw: Flaw) -> tuple[str, str]:
+    """What is wrong with the user's model, and what to do about it."""
+    at = f"'{flaw.node.name}' ({flaw.node.op_type})" if flaw.node else "its outputs"
+    if flaw.kind == "original":
+        return (
+            f"The model computes something else than its original, first at {at}: {flaw.cause}.",
+            "Check that it is the right model, and convert it again. This is not rounding.",
+        )
+    if flaw.kind == "shape":
+        shapes = [f"{name} {format_shape(x)}" for name, x in flaw.shapes.items()][:_MOST_SHAPES]
+        return (
+            f"The model is invalid at a shape of its profile, {', '.join(shapes)}. The reference "
+            f"stops at {at}: {plain(flaw.cause)}",
+            "Narrow the profile, or export the model so that it takes that shape.",
+        )
+    return (
+        f"The reference cannot run the model: it stops at {at}. {plain(flaw.cause)}",
+        "Fix the model or its inputs, and try again. This is no defect to report.",
+    )
+
+
 def stood_in(refusal: str) -> str:
     return (
         "ONNX Runtime refused the model, so it was run node by node. ONNX's own evaluator stood in "
         "for any node that was still refused, and so gives no second opinion. "
-        f"ONNX Runtime said: {textwrap.shorten(_SOURCE.sub('', refusal), _LONGEST_REFUSAL)}"
+        f"ONNX Runtime said: {plain(refusal)}"
     )
 
 

@@ -14,7 +14,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, profiles
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.sources import Source, source_of
-from trt_bisect.judge import Obstacle
+from trt_bisect.judge import Flaw, Obstacle
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
 from trt_bisect.report import accuracy, causes, data, fallback, sources, words, workaround
@@ -28,6 +28,7 @@ from trt_bisect.report.reproducer import Reproducer, as_given
 from trt_bisect.report.settings import only_for
 from trt_bisect.report.story import Sides, Story, tell
 from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
+from trt_bisect.tensors import Shape, Tensors
 from trt_bisect.trials.outcome import Stage
 
 FORMAT_VERSION = 1
@@ -256,6 +257,15 @@ def _reproducer(
     )
 
 
+def _shapes(sample: Tensors) -> dict[str, Shape]:
+    return {name: array.shape for name, array in sample.items()}
+
+
+def _flaw_as_data(flaw: Flaw) -> dict[str, Any]:
+    node = flaw.node and data.node_as_data(flaw.node)
+    return {"kind": flaw.kind, "node": node, "cause": flaw.cause, "shapes": dict(flaw.shapes)}
+
+
 def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str, Any]:
     findings = [data.finding_as_data(each, sides.target.name) for each in result.diagnoses]
     fix = result.fix
@@ -265,14 +275,17 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "verdict": result.verdict,
             "stage": findings[0]["stage"] if findings else None,
             "culprit": findings[0]["culprit"] if findings else None,
-            "summary": story.sections[0].headline,
-            "next_step": story.sections[0].next_step,
+            "summary": story.lead.headline,
+            "next_step": story.lead.next_step,
             "hints": list(result.hints),
             "builds": sides.builds,
             "runs": result.agreement.runs if result.agreement else None,
             "target": sides.target.description,
             "reference": sides.reference.description,
-            "sample": result.sample,
+            "sample": result.sample if result.sample < len(case.samples) else 0,
+            "input_shapes": _shapes(case.every_sample[result.sample]),
+            "other_shapes": list(map(_shapes, case.made_up)),
+            "model_fault": result.flaw and _flaw_as_data(result.flaw),
             "notes": story.notes,
             "skipped": [data.node_as_data(node) for node in result.skipped],
             "findings": findings,

@@ -51,6 +51,13 @@ class Story:
     overview: Section | None = None
     """The causes and their counts, if there are several faults."""
     fallback: str | None = None
+    flaw: Section | None = None
+    """What is wrong with the model itself, if the target has faults too. It comes first."""
+
+    @property
+    def lead(self) -> Section:
+        """The section that a summary is taken from."""
+        return self.flaw or self.sections[0]
 
     @property
     def circumstances(self) -> list[tuple[str, str]]:
@@ -61,7 +68,7 @@ class Story:
         ending = [("Workaround", self.workaround)] if self.workaround else []
         ending += [("Fallback", self.fallback)] if self.fallback else []
         last = replace(last, paragraphs=[*last.paragraphs, *ending, *self.circumstances])
-        return "\n".join(x.as_text() for x in (self.overview, *earlier, last) if x)
+        return "\n".join(x.as_text() for x in (self.flaw, self.overview, *earlier, last) if x)
 
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
@@ -116,7 +123,11 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         )
     facts = list(_facts(result, case, sides))
     parts = fallback.describe(result.fallback, target) if result.fallback else None
-    return Story(sections, change, notes, facts, causes.overview(result, case.graph, target), parts)
+    overview, flaw = causes.overview(result, case.graph, target), None
+    if result.flaw and result.diagnoses:
+        what, step = reasons.of_flaw(result.flaw)
+        flaw = Section(result.verdict, what, f"{step} The other faults follow.", [])
+    return Story(sections, change, notes, facts, overview, parts, flaw)
 
 
 def _newer_ops(case: Case, target: Capabilities) -> list[str]:
@@ -145,8 +156,11 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
         if case.original:
             headline = f"The model has lost accuracy against its original: {agreement.breach}."
     paragraphs = list(words.agreement(agreement)) if agreement and not agreement.is_all_nan else []
+    if result.flaw and result.obstacle:
+        paragraphs.append(("Also", reasons.of_result(replace(result, flaw=None), target)[0]))
     ranges = (bounds for profile in case.profiles for bounds in profile.values())
-    untried = not case.is_generated and any(low != high for low, _, high in ranges)
+    is_one_shape = not case.is_generated and not case.made_up
+    untried = is_one_shape and any(low != high for low, _, high in ranges)
     step = advice.without_fault(
         result, target, is_own_code=sides.backend is None, has_other_shapes=untried
     )
@@ -156,12 +170,18 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
 def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]]:
     if not result.diagnoses:
         yield from (("Also seen", notice) for notice in words.notices(result.log))
-    inputs = words.shapes(case.samples[result.sample]) or "none"
-    if len(case.samples) > 1:
+    samples, own = case.every_sample, len(case.samples)
+    inputs = words.shapes(samples[result.sample]) or "none"
+    if result.sample >= own:
+        inputs = f"The figures are for inputs that were made from yours: {inputs}"
+    elif own > 1:
         which = "the one with" if case.is_generated else f"inputs[{result.sample}]:"
-        inputs = f"{len(case.samples)} samples. The figures are for {which} {inputs}"
+        inputs = f"{own} samples. The figures are for {which} {inputs}"
         if not result.diagnoses:
             inputs += f". Shapes tried: {words.shapes_of_each(case.samples)}"
     yield "Inputs", inputs
+    if case.made_up and not result.diagnoses and result.agreement:
+        made = words.count(len(case.made_up), "more sample")
+        yield "Also tested", f"{made}, made from yours: {words.shapes_of_each(case.made_up)}"
     yield "Target", sides.target.description
     yield "Reference", sides.reference.description

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from onnx import NodeProto
+
 from trt_bisect.judge import Doubt, Effect, Evidence, Obstacle
 from trt_bisect.judge.failures import PHASES
 from trt_bisect.judge.verdict import counts_against_model
@@ -45,7 +47,14 @@ class Findings:
     @property
     def reducers(self) -> list[Reducer]:
         """Those whose fault is confirmed in the user's model, by phase and then in graph order."""
-        standing = (each for each in self._reducers if counts_against_model(each.best.evidence))
+        standing = [each for each in self._reducers if counts_against_model(each.best.evidence)]
+        if (flaw := self._facts.flaw) and flaw.node and flaw.kind != "original":
+            # The target is right to refuse a node that the reference refuses.
+            refusals = (each for each in standing if each.best.trial.failure)
+            right = [
+                x for x in refusals if (x.best.users_node or NodeProto()).name == flaw.node.name
+            ]
+            standing = [each for each in standing if each not in right]
         return sorted(standing, key=lambda each: self._rank(each.best.origin or each.best))
 
     def record(self, **facts: Any) -> None:
@@ -68,7 +77,7 @@ class Findings:
 
     def conclude(self, result: Result) -> None:
         """For a model that cannot be searched."""
-        self._facts = result
+        self._facts = replace(result, flaw=self._facts.flaw or result.flaw)
 
     def adopt(self, other: "Findings") -> None:
         """Take all that another search of the model found, in place of this one's."""

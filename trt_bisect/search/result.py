@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from trt_bisect.backends import kernels
 from trt_bisect.graph import Graph, walk
-from trt_bisect.judge import Agreement, Evidence, Obstacle
+from trt_bisect.judge import Agreement, Evidence, Flaw, Obstacle
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.judge.versions import Symptom
@@ -70,6 +70,11 @@ class Diagnosis:
         nodes = self.test_case.model.graph.node if self.test_case else untraced
         return Symptom.of(self.verdict, failure, nodes, self.blame.node)
 
+    @property
+    def _needed_ops(self) -> list[str]:
+        """Without the readers that any op could replace."""
+        return sorted(walk.op(x) for x in self.others if x.name not in self.evidence.readers)
+
     def has_cause_of(self, other: "Diagnosis") -> bool:
         """At the same op, with the same message or, for wrong values, among the same ops."""
         if self.culprit is None or other.culprit is None or self.verdict != other.verdict:
@@ -82,7 +87,7 @@ class Diagnosis:
         if ours and theirs:
             is_alike = same_failure(ours, theirs, names)
         else:
-            is_alike = sorted(map(walk.op, self.others)) == sorted(map(walk.op, other.others))
+            is_alike = self._needed_ops == other._needed_ops
         return is_alike and walk.op(self.culprit) == walk.op(other.culprit)
 
 
@@ -94,10 +99,12 @@ class Result:
     obstacle: Obstacle | None = None
     detail: str | None = None
     """The message, node or outputs that the obstacle is about."""
+    flaw: Flaw | None = None
     stopped: str | None = None
     is_partial: bool = False
     """Whether a step left a part of the model out."""
     sample: int = 0
+    """An index into the user's samples, and then into the made-up ones."""
     whole: Trial | None = None
     """The run of the untouched model."""
     forgives_overflow: bool = False
@@ -124,7 +131,8 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        return verdict([each.evidence for each in self.diagnoses], self.agreement, self.obstacle)
+        obstacle = Obstacle.FLAWED_MODEL if self.flaw else self.obstacle
+        return verdict([each.evidence for each in self.diagnoses], self.agreement, obstacle)
 
     @property
     def is_complete(self) -> bool:

@@ -174,8 +174,24 @@ def test_an_output_that_overflows():
 def test_the_weights_of_another_checkpoint_are_not_taken():
     (converted, _), (_, other) = twins("y = Mul(x, k)", k=2), twins("y = Mul(x, k)", k=5)
     report = tb.bisect(converted, X, target=targets.healthy, original=other)
-    assert (report.verdict, report.workaround) == ("rounding", None)
-    assert "Check that it is the right model" in text(report)
+    assert (report.verdict, report.workaround) == ("inconclusive", None)
+    assert "at 'Y' (Mul): its weight 'k' differs by more than rounding" in text(report)
+
+
+@pytest.mark.parametrize(
+    ("ours", "said"),
+    [
+        ("t = LeakyRelu<alpha=0.2>(x)", "'T' (LeakyRelu): alpha is 0.2"),
+        ("t = Elu(x)", "'T' (Elu): the original has LeakyRelu there"),
+    ],
+)
+@pytest.mark.parametrize("target", [targets.healthy, targets.BuildsOnly()])
+def test_a_model_that_computes_something_else_is_no_case_of_rounding(ours, said, target):
+    converted, _ = twins(f"{ours} y = Mul(t, k)", k=2)
+    _, original = twins("t = LeakyRelu(x) y = Mul(t, k)", k=2)
+    report = tb.bisect(converted, normal(*X.shape), target=target, original=original)
+    assert report.verdict == "inconclusive" and said in text(report)
+    assert json.loads(report.to_json())["model_fault"]["node"]["name"] == "T"
 
 
 def test_a_clip_that_the_range_stood_for_comes_back():

@@ -92,3 +92,11 @@ def test_what_a_form_assumes_is_called_unchecked():
     said = "Unchecked: the new form of 'Y' is the same only if its data holds no infinity or NaN."
     assert said in report.workaround.description
     assert "further input" not in report.workaround.description
+
+
+def test_what_a_form_in_a_part_assumes_is_called_unchecked():
+    graph = """(float[1, 1, 4] x) => (int64[3, ?] y)
+        { r = Resize <mode = "linear"> (x, , by) y = NonZero(r) }"""
+    model, target = parse(graph, by=np.float32([1, 1, 2])), refusing("Resize", "NonZero")
+    report = tb.bisect(model, normal(1, 1, 4), target=target, **QUICK)
+    assert "Unchecked: the new form of 'R'" in report.fallback.description

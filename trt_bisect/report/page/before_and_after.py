@@ -23,7 +23,7 @@ def before_and_after(result: Result, case: Case, target: str) -> BeforeAndAfter 
     changed = parts.moved if parts else fix.nodes if fix and fix.model else ()
     if not changed:
         return None
-    index, sample = graph.position(changed[0]), case.samples[result.sample]
+    index, sample = graph.position(changed[0]), case.every_sample[result.sample]
     others = (other for other in sorted(graph.neighbours([index])) if graph.op(other) != "Constant")
     near = [changed[0], *(graph.nodes[other].name for other in others)][: 1 + _MOST_NEIGHBOURS]
     before = drawing(graph.model, sample, changed[0], only=near)

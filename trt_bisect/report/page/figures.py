@@ -47,6 +47,7 @@ def report_html(
     return render.fragment(
         "report",
         findings=[(section, each.drawing(), each.places()) for section, each in findings],
+        flaw=story.flaw,
         overview=story.overview,
         chart=chart(layers),
         modules=module_tree(layers),

@@ -106,13 +106,17 @@ class Goal:
         breach, score = self.session.tolerance.on_all(self.expected, actual)
         return Figure(max(self.errors(actual)), score, breach or self.breach(self.expected, actual))
 
-    def along(self, model: ModelProto, index: int, wide: Sequence[str] = ()) -> dict[str, float]:
+    def along(
+        self, model: ModelProto, index: int, wide: Sequence[str] = (), *, by_flags: bool = True
+    ) -> dict[str, float]:
         """On that sample, the relative error after each node that the source has too."""
         reference, graph = self.session.reference, Graph(model)
         pairs, source = Pairing(graph, self.source).results, self.source
         try:
             computed = reference.every_value(source.model, self.given(index), pairs.values())
-            found = reference.every_value(self.emulated(model, wide), self.samples[index], pairs)
+            found = reference.every_value(
+                self.emulated(model, wide, by_flags=by_flags), self.samples[index], pairs
+            )
         except ReferenceFailed:
             return {}
         errors = {}

@@ -13,6 +13,7 @@ from trt_bisect.judge import Agreement, Cause, Evidence, Obstacle, ReferenceFail
 from trt_bisect.judge.causes.overflow import Loss
 from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.search.accuracy.goal import Goal
+from trt_bisect.search.accuracy.other_model import other_than_original
 from trt_bisect.search.classify import check_scales
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Accuracy
@@ -63,6 +64,10 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
         )
         accuracy = replace(accuracy, inherited=_inherited(case.graph, accuracy.along))
     findings.record(accuracy=accuracy)
+    falls_short = bool(accuracy.before.breach)
+    if case.original and (flaw := other_than_original(goal, worst, falls_short=falls_short)):
+        findings.record(flaw=facts.flaw or flaw)
+        return None  # No wider type would mend that.
     if not findings.reducers and not facts.diagnoses:
         _conclude(goal, accuracy, worst, actual[worst], findings)
     return goal

@@ -15,6 +15,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import walk
 from trt_bisect.judge import Obstacle, overflow
 from trt_bisect.judge.emulation import FIRST_OPSET
+from trt_bisect.loading.stored import joined
 from trt_bisect.search.accuracy.emulating import Emulation, emulated_with
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.pruning import Nodes, pruned
@@ -55,6 +56,9 @@ class _Search:
         more = [] if session.tolerance.is_given else samples_to_prove_on(oracle, only_new=True)
         is_few = isinstance(goal.samples, list)
         self._goal = Goal(session, [*goal.samples, *more]) if more and is_few else goal
+        # A made-up sample that has overflowed must run too, even if no measure applies to it.
+        is_made_up = findings.facts.sample >= len(goal.samples)
+        self._extra = [oracle.cutter.sample] if is_made_up and self._goal is goal else []
         # An overflow must be gone, also where the tolerance would pass it.
         self._original = None
         if findings.reducers or findings.facts.verdict == "overflow":
@@ -62,7 +66,10 @@ class _Search:
                 oracle, goal.source.model, "fp16" if session.case.original else None
             )
         own = enumerate(self._goal.samples) if is_few else ()
-        self._bounded = dict(own) or {findings.facts.sample: oracle.cutter.sample}
+        at = min(findings.facts.sample, len(goal.samples))
+        self._bounded = dict(own) | (
+            {at: oracle.cutter.sample} if self._extra or not is_few else {}
+        )
         self._figures: dict[Nodes, Figure | None] = {}
         self._kept = Nodes()
         """The nodes that no build can clear."""
@@ -112,7 +119,10 @@ class _Search:
 
     def _submit(self, nodes: Nodes, *, quick: bool = True) -> Build:
         model, options = self._widening.changed(self._widening.change(nodes))
-        samples, profiles = self._goal.samples, self._goal.session.case.profiles
+        samples, profiles = (
+            joined(self._goal.samples, self._extra),
+            self._goal.session.case.profiles,
+        )
         return self._target.submit(model, samples, profiles, options, quick=quick)
 
     def _holds_when_built_anew(self, nodes: Nodes) -> bool:
@@ -136,7 +146,7 @@ class _Search:
         if outcome.failure:
             return None
         actual = outcome.results or self._emulate(goal, nodes, goal.samples)
-        if (figure := goal.figure(actual)).breach:
+        if (figure := goal.figure(actual[: len(goal.samples)])).breach:
             return None
         bounded = ((sample, [actual[index]]) for index, sample in self._bounded.items())
         if self._original and not all(self._original.admits(*each) for each in bounded):

@@ -21,7 +21,7 @@ def call_again(session: Session, seconds: float) -> Outcome | None:
     case, target = session.case, session.target
     if target.capabilities.builds_once or target.counts_builds or seconds > _QUICK_SECONDS:
         return None
-    return target.run(case.graph.model, case.samples, case.profiles, runs=range(1, MOST_RUNS))
+    return target.run(case.graph.model, case.every_sample, case.profiles, runs=range(1, MOST_RUNS))
 
 
 def may_run_next_time(session: Session, failure: Failure) -> bool:

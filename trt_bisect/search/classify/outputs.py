@@ -36,7 +36,8 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
             given = {name: Given(array) for name, array in trial.actual.items()}
             findings.record(hints=Hints(bound, given).find(bound.precision))
         is_whole_test = not session.tolerance.accept_all and not session.case.original
-        is_asked = session.tolerance.is_given and is_whole_test
+        is_own = findings.facts.sample < len(session.case.samples)
+        is_asked = session.tolerance.is_given and is_whole_test and is_own
         if is_asked and not session.tolerance.breach(bound.expected, trial.actual):
             findings.note("Despite this fault, the outputs are within your tolerance.")
         return

@@ -141,5 +141,7 @@ def _with_full_bound(fault: Fault) -> Fault:
     """By every draw, so that a release without the fault passes the saved script."""
     with contextlib.suppress(ReferenceFailed):
         bound = fault.oracle.error_bound(fault.test_case)
-        return replace(fault, full_bound=(bound.expected, bound.allowances(in_full=True)))
+        return replace(
+            fault, full_bound=(bound.expected, bound.allowances_that_show(fault.trial.actual))
+        )
     return fault

@@ -1,6 +1,7 @@
 """Make inputs at shapes all over a profile, since a fault may show at only some."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +9,16 @@ from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import Reference
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.shape_grid import grid
-from trt_bisect.tensors import Profile, Tensors, is_float
+from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast, is_float
 
-_SHAPES_PER_PROFILE = 16
+SHAPES_PER_PROFILE = 16
+
+
+class Made(NamedTuple):
+    sample: Tensors
+    expected: Tensors | None
+    """The reference's outputs. None if it refuses the sample."""
+    refusal: str
 
 
 def shape_samples(
@@ -21,25 +29,59 @@ def shape_samples(
     They have the values of `like` where the model takes those, since seeded ones may be far from
     any that it was made for.
     """
-    points = [point for each in profiles for point in grid(graph, each, _SHAPES_PER_PROFILE)]
+    points = [point for each in profiles for point in grid(graph, each, SHAPES_PER_PROFILE)]
+    return [each.sample for each in samples_at(graph, points, reference, like) if each.expected]
+
+
+def samples_at(
+    graph: Graph, points: Sequence[Profile], reference: Reference, like: Tensors | None = None
+) -> list[Made]:
+    """Make a sample at each point, and run it on the reference. See `shape_samples` for `like`."""
     seeded, model = [generate(graph, point) for point in points], edit.widen(graph.model)
-    found: dict[int, Tensors] = {}
-    alike = [_drawn_from(like, *each) for each in zip(seeded, points, strict=True)] if like else []
+    found: dict[int, Made] = {}
+    alike = [_made_from(like, *each) for each in zip(seeded, points, strict=True)] if like else []
     for samples in (alike, seeded):
-        left = {n: each for n, each in enumerate(samples) if n not in found}
-        outcomes = reference.run_each(model, list(left.values()))
-        found |= {n: left[n] for n, x in zip(left, outcomes, strict=True) if x.results}
-    return [found[number] for number in sorted(found)]
+        left = {n: x for n, x in enumerate(samples) if n not in found or not found[n].expected}
+        for number, outcome in zip(
+            left, reference.run_each(model, list(left.values())), strict=True
+        ):
+            refusal = outcome.failure.message if outcome.failure else ""
+            found[number] = Made(left[number], outcome.first, refusal)
+    return [found[number] for number in range(len(points))]
 
 
-def _drawn_from(like: Tensors, seeded: Tensors, point: Profile) -> Tensors:
-    """Drawn and not tiled, or a fault that mixes up the items of a batch would not show."""
+def _made_from(like: Tensors, seeded: Tensors, point: Profile) -> Tensors:
+    """The user's values at other shapes. Seeded masks, positions and indices fit those better."""
     rng, sample = np.random.default_rng(0), {}
     for name, array in seeded.items():
-        if name not in point:
-            sample[name] = like[name]
-        elif is_float(array.dtype) and like[name].size:
-            sample[name] = np.asarray(rng.choice(like[name].ravel(), array.shape))
+        own = like[name]
+        is_by_value = name in point and point[name][1] != array.shape
+        if name not in point or (own.shape == array.shape and not is_by_value):
+            sample[name] = own
+        elif is_by_value or not own.size or not array.size or own.dtype.kind not in "fiuV":
+            sample[name] = array
+        elif is_float(own.dtype) or own.itemsize == 1 or (_is_data(own) and not _is_data(array, 1)):
+            sample[name] = _resized(own, array.shape, rng)
         else:
-            sample[name] = array  # Real indices may be out of range at another size.
+            sample[name] = array
     return sample
+
+
+def _resized(array: Array, shape: Shape, rng: np.random.Generator) -> Array:
+    """Crop or repeat it. The repeats are varied, or a fault that mixes them up would not show."""
+    places = (np.arange(size) % own for size, own in zip(shape, array.shape, strict=True))
+    result = array[np.ix_(*places)]
+    if not _is_data(array):
+        return result
+    if is_float(array.dtype) and (array != np.rint(array)).any():
+        varied = cast(result * (1 - 0.75 * rng.random(shape, np.float32)), array.dtype)
+    else:
+        varied = rng.choice(array.ravel(), shape)
+    own = tuple(slice(size) for size in array.shape)
+    varied[own] = result[own]
+    return np.asarray(varied)
+
+
+def _is_data(array: Array, fewest: int = 2) -> bool:
+    """Whether it has more than so many different values. A mask has two."""
+    return len(np.unique(array.ravel()[:: array.size // 4096 | 1])) > fewest

@@ -49,7 +49,12 @@ class Original:
         return all(self.admits(x, [result]) and self.compares(x, [result]) for x, result in pairs)
 
     def breach(self, sample: Tensors, actual: Tensors) -> str | None:
-        return self._oracle.session.tolerance.breach(self._bound(sample).expected, actual)
+        """How the outputs fall short of the tolerance, which is for the user's own samples."""
+        bound, session = self._bound(sample), self._oracle.session
+        if session.tolerance.is_given and any(sample is each for each in session.case.made_up):
+            return None
+        differences = bound.measure(actual).values()
+        return session.tolerance.breach(bound.expected, actual, bound.in_order(actual), differences)
 
     def prefetch(self, samples: Sequence[Tensors]) -> None:
         """Start the reference on these, while the target builds."""
@@ -64,18 +69,21 @@ class Original:
 
 
 def samples_to_prove_on(oracle: Oracle, *, only_new: bool = False) -> list[Tensors]:
-    """The one that went wrong, the user's others, and then new ones all over the profile."""
+    """The one that went wrong, the user's others, and then made-up ones all over the profile.
+
+    With `only_new`, just the made-up ones, and last the one that went wrong if it is among them.
+    """
     case, first = oracle.session.case, oracle.cutter.sample
-    samples = [first, *(each for each in case.samples[:FEW_SAMPLES] if each is not first)]
-    can_run = not oracle.session.target.capabilities.cannot_run
-    more = []
-    if case.is_generated and can_run:  # Those are all over it already.
-        samples = [first, *(each for each in case.samples if each is not first)]
-    elif case.profiles:
-        seen = [_extents(oracle, each) for each in samples]
+    is_spread = case.is_generated and not oracle.session.target.capabilities.cannot_run
+    own = case.samples if is_spread else case.samples[:FEW_SAMPLES]
+    more = list(case.made_up)
+    if case.profiles and not is_spread:
+        seen = [_extents(oracle, each) for each in (first, *own, *more)]
         made = shape_samples(case.graph, case.profiles, oracle.session.reference, like=first)
-        more = [each for each in made if _extents(oracle, each) not in seen]
-    return more if only_new else samples + more
+        more += (each for each in made if _extents(oracle, each) not in seen)
+    if only_new:
+        return sorted(more, key=lambda each: each is first)
+    return [first, *(each for each in (*own, *more) if each is not first)]
 
 
 def _extents(oracle: Oracle, sample: Tensors) -> Profile:

@@ -9,26 +9,12 @@ from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.graph import edit, proved, types, walk
 from trt_bisect.graph.index import SHAPE_OPS
+from trt_bisect.graph.shaping import is_shaped_by
 from trt_bisect.graph.types import TensorType
 from trt_bisect.rewrites import Known, types_within
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import Array, is_float
 
-# The operands whose values set the shape of a result.
-_SHAPING = {
-    **dict.fromkeys(("Range", "ConstantOfShape", "MelWeightMatrix"), slice(None)),
-    **dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow"), slice(None)),
-    **dict.fromkeys(("Reshape", "Expand", "Tile", "Slice", "Split", "Resize"), slice(1, None)),
-    **dict.fromkeys(("CenterCropPad", "DFT", "STFT", "Squeeze", "Unsqueeze"), slice(1, None)),
-    **dict.fromkeys(("Col2Im", "SplitToSequence", "SequenceAt", "SequenceErase"), slice(1, None)),
-    **dict.fromkeys(("TopK", "OneHot", "Upsample", "AffineGrid"), slice(1, 2)),
-    **dict.fromkeys(("MaxUnpool", "SequenceInsert"), slice(2, 3)),
-    "Pad": slice(1, None, 2),
-}
-_SHAPED_BY_DATA = (
-    *("NonZero", "NonMaxSuppression", "Unique", "Compress"),
-    *("ImageDecoder", "StringNormalizer", "StringSplit"),
-)
 # The operand whose length sets the rank of the result.
 _RANKING = {"ConstantOfShape": 0, **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze"), 1)}
 
@@ -39,7 +25,7 @@ def known_of(cutter: Cutter) -> Known:
 
 def is_shaped_by_data(cutter: Cutter) -> bool:
     """Whether the values of an input may decide a shape, or which nodes run."""
-    return any(_is_shaped_by(node, cutter.data_free) for node in cutter.graph.nodes)
+    return any(is_shaped_by(node, cutter.data_free) for node in cutter.graph.nodes)
 
 
 class _Facts:
@@ -61,7 +47,7 @@ class _Facts:
                 self._resized.update(() if self._unranked.isdisjoint(reads) else writes)
             elif self._fixed.issuperset(reads) and cutter.data_free.issuperset(writes):
                 self._fixed.update(writes)
-            elif _is_shaped_by(node, self._fixed) or not self._resized.isdisjoint(reads):
+            elif is_shaped_by(node, self._fixed) or not self._resized.isdisjoint(reads):
                 self._resized.update(n for n in writes if self._proved(n).size is None)
                 unsure = [name for name in writes if self._proved(name).dims is None]
                 if unsure and (self._unranked.intersection(reads) or self._changes_rank(node)):
@@ -99,12 +85,3 @@ class _Facts:
         drops_axes = op.startswith("Reduce") and not walk.attribute(node, "keepdims", 1)
         slot = 1 if drops_axes else _RANKING.get(op)
         return slot is not None and not self._resized.isdisjoint(node.input[slot : slot + 1])
-
-
-def _is_shaped_by(node: NodeProto, fixed: set[str]) -> bool:
-    """Whether values other than the `fixed` ones may decide the shape of a result."""
-    op = walk.op(node)
-    slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
-    # Nothing is known of another domain.
-    is_own = op in _SHAPED_BY_DATA or op != node.op_type or any(walk.bodies(node))
-    return is_own or not fixed.issuperset(filter(None, node.input[slots]))

@@ -1,0 +1,30 @@
+"""Which values decide the shape of a node's result."""
+
+from onnx import NodeProto
+
+from trt_bisect.graph import walk
+
+# The operands whose values set the shape of a result.
+_SHAPING = {
+    **dict.fromkeys(("Range", "ConstantOfShape", "MelWeightMatrix"), slice(None)),
+    **dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow"), slice(None)),
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Slice", "Split", "Resize"), slice(1, None)),
+    **dict.fromkeys(("CenterCropPad", "DFT", "STFT", "Squeeze", "Unsqueeze"), slice(1, None)),
+    **dict.fromkeys(("Col2Im", "SplitToSequence", "SequenceAt", "SequenceErase"), slice(1, None)),
+    **dict.fromkeys(("TopK", "OneHot", "Upsample", "AffineGrid"), slice(1, 2)),
+    **dict.fromkeys(("MaxUnpool", "SequenceInsert"), slice(2, 3)),
+    "Pad": slice(1, None, 2),
+}
+_SHAPED_BY_DATA = (
+    *("NonZero", "NonMaxSuppression", "Unique", "Compress"),
+    *("ImageDecoder", "StringNormalizer", "StringSplit"),
+)
+
+
+def is_shaped_by(node: NodeProto, fixed: set[str]) -> bool:
+    """Whether values other than the `fixed` ones may decide the shape of a result."""
+    op = walk.op(node)
+    slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
+    # Nothing is known of another domain.
+    is_own = op in _SHAPED_BY_DATA or op != node.op_type or any(walk.bodies(node))
+    return is_own or not fixed.issuperset(filter(None, node.input[slots]))

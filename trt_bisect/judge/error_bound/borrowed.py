@@ -1,0 +1,53 @@
+"""Pass the outputs for another shape by the error bound of a sample that has passed.
+
+Draws cost many runs of the model, and similar values round alike at any shape. So outputs that are
+no further off than that sample's need none. This can pass outputs, and never fail them.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trt_bisect.judge.difference import Difference, distance, relative
+from trt_bisect.judge.error_bound.elements import ElementBound
+from trt_bisect.judge.shipping import shortfall
+from trt_bisect.tensors import Array, Tensors, is_float, widened
+
+_TIMES_AS_FAR = 2.0
+# A slice with fewer elements says little of its neighbours at another shape.
+_ENOUGH = 8
+
+
+class BorrowedBound:
+    def __init__(self, bound: ElementBound, differences: Mapping[str, Difference]) -> None:
+        """`differences` are those of the sample that has passed `bound`."""
+        self._bound, self._differences = bound, differences
+
+    def passes(self, expected: Tensors, actual: Tensors) -> bool:
+        given = widened({name: actual[name] for name in expected if name in actual})
+        return all(self._passes(name, expected[name], array) for name, array in given.items())
+
+    def _passes(self, name: str, expected: Array, actual: Array) -> bool:
+        if expected.shape != actual.shape:
+            return False
+        if not (error := distance(expected, actual)).any():
+            return True
+        before = self._differences.get(name)
+        if not before or not is_float(expected.dtype) or len(before.expected_shape) != error.ndim:
+            return False
+        return (
+            relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
+            and bool((error <= self._allowance(name, expected)).all())
+            and not shortfall(expected, actual)
+        )
+
+    def _allowance(self, name: str, expected: Array) -> Array:
+        """For each element, the least of the largest allowances in its row, column and so on."""
+        own = self._bound.allowance_so_far(name)
+        own = np.where(np.isfinite(own), own, 0)
+        allowance = own.max(initial=0, keepdims=True)
+        for axis, size in enumerate(own.shape):
+            if size == expected.shape[axis] > 1 and own.size >= _ENOUGH * size:
+                others = tuple(each for each in range(own.ndim) if each != axis)
+                allowance = np.minimum(allowance, own.max(others, keepdims=True))
+        return np.asarray(allowance + self._bound.floor(name, expected))

@@ -1,0 +1,161 @@
+"""Choose the sample that the search is about: the one that fails, or else the worst."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from trt_bisect.judge import Doubt, ErrorBound, Evidence, ReferenceFailed, Tolerance, overflow
+from trt_bisect.judge.error_bound.borrowed import BorrowedBound
+from trt_bisect.judge.verdict import WORST_FIRST, Verdict
+from trt_bisect.search.check.around_gaps import Search, check_around_gaps
+from trt_bisect.search.check.unrunnable import explain_reference_failure
+from trt_bisect.search.classify import Assessor
+from trt_bisect.search.fault import Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.oracle import Oracle, Request, Trials, judged
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.session import Session
+from trt_bisect.search.subgraph import Cutter, Made
+from trt_bisect.trials.outcome import Failure, Outcome
+
+
+def choose(session: Session, findings: Findings, sample: int) -> Oracle:
+    """Make that sample the one that the search is about."""
+    case = session.case
+    cutter = Cutter(case.graph, case.every_sample[sample], case.profiles, session.reference)
+    findings.choose(sample, oracle := Oracle(Trials(session, cutter)))
+    return oracle
+
+
+def bound_of_whole(oracle: Oracle) -> ErrorBound:
+    return oracle.error_bound(oracle.cutter.test_case(oracle.cutter.whole))
+
+
+def failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole | None:
+    """Go on with a sample that fails by itself. None if the failure cannot be traced."""
+    oracle, trial, session = whole.oracle, whole.trial, whole.oracle.session
+    failure, samples = trial.failure, range(len(session.case.every_sample))
+    assert failure
+    if _may_come_of_the_flaw(failure, findings):
+        findings.record(whole=None)
+        findings.note(_fails_too(session, failure))
+        return None
+    doubt = None if session.target.capabilities.takes_any_model else Doubt.BUILT_ENGINE
+    if failure.phase == "run" and len(samples) > 1:
+        for sample in dict.fromkeys([likeliest, *samples]):
+            oracle = choose(session, findings, sample)
+            if (alone := oracle.trials.run(Request(oracle.cutter.whole))).failure:
+                findings.record(whole=(trial := alone))
+                break
+        else:
+            doubt = Doubt.NO_SINGLE_SAMPLE
+    if doubt:
+        evidence = Evidence(trial.failure, untraced=doubt)
+        findings.record(diagnoses=[Diagnosis(evidence, session.case.graph, trial)])
+    elif all(gap.lacks_op for gap in oracle.cutter.gaps):
+        return Whole(oracle, trial)
+    else:
+        _explain_reference_failure(oracle, findings, "")
+        findings.note(_fails_too(session, failure))
+    return None
+
+
+def _may_come_of_the_flaw(failure: Failure, findings: Findings) -> bool:
+    """A builder checks min, opt and max, and is right to refuse a model that is invalid there."""
+    flaw, nodes = findings.facts.flaw, findings.oracle.cutter.graph.nodes
+    if not flaw or not flaw.node or failure.phase == "run":
+        return False
+    return all(nodes[each.node].name == flaw.node.name for each in failure.refusals)
+
+
+def _fails_too(session: Session, failure: Failure) -> str:
+    return f"It fails on {session.target.capabilities.name} too: {failure.message}"
+
+
+def worst_sample(
+    oracle: Oracle,
+    bound: ErrorBound | None,
+    outcomes: Mapping[int, Outcome],
+    findings: Findings,
+    search: Search,
+) -> Whole | None:
+    """The first that is wrong, or else the one with the worst verdict that is furthest off."""
+    session, graph = oracle.session, oracle.cutter.graph
+    assessor = replace(Assessor.of(session, graph), evaluator=None)  # That comes later, for one.
+    worst: tuple[tuple[int, float], int, Whole] | None = None
+    unjudged: tuple[int, str] | None = None
+    for sample, outcome in outcomes.items():
+        if sample:
+            oracle, bound = choose(session, findings, sample), None
+        try:
+            bound = bound or bound_of_whole(oracle)
+            trial = judged(graph, oracle.cutter.whole, outcome, bound)
+        except ReferenceFailed as error:
+            unjudged = unjudged or (sample, str(error))
+            continue
+        verdict = "wrong" if trial.wrong else assessor.trial(trial, bound).verdict
+        errors = (each.relative_error for each in (trial.differences or {}).values())
+        # Of generated shapes opt comes first. At max, the inner tensors may not fit in memory.
+        furthest = 0.0 if session.case.is_generated else max(errors, default=0.0)
+        rank = WORST_FIRST.index(verdict), -furthest
+        if worst is None or rank < worst[0]:
+            worst = rank, sample, Whole(oracle, trial, bound)
+        if trial.wrong:
+            break
+    if unjudged and not (worst and worst[2].trial.wrong):
+        oracle = choose(session, findings, unjudged[0])
+        _explain_reference_failure(oracle, findings, unjudged[1])
+        if findings.facts.skipped and (rest := check_around_gaps(oracle, findings.facts, search)):
+            findings.conclude(rest)
+        return None
+    assert worst
+    findings.choose(worst[1], worst[2].oracle)
+    return worst[2]
+
+
+def worse_when_made_up(
+    whole: Whole, outcomes: Sequence[Outcome], made: Sequence[Made], findings: Findings
+) -> Whole | None:
+    """The first made-up sample that is wrong, or else one that cannot be shipped as `whole` can."""
+    session, graph, start = whole.oracle.session, whole.oracle.cutter.graph, findings.facts.sample
+    if whole.trial.wrong or not whole.bound or not outcomes:
+        return None
+    assessor = Assessor(graph, session.target.capabilities, Tolerance(), None)
+    borrowed = BorrowedBound(whole.bound, whole.trial.differences or {})
+    worse: tuple[int, Whole] | None = None
+    for number, outcome in enumerate(outcomes):
+        expected = made[number].expected if made else None
+        if expected and all(borrowed.passes(expected, run) for run in outcome.distinct):
+            continue
+        oracle = choose(session, findings, sample := len(session.case.samples) + number)
+        result = assessor.outcome(outcome, bound := bound_of_whole(oracle), oracle.cutter.whole)
+        if result.whole and counts_when_made_up(result.verdict, session):
+            if result.whole.wrong:
+                return Whole(oracle, result.whole, bound)
+            worse = worse or (sample, Whole(oracle, result.whole, bound))
+    if worse and assessor.trial(whole.trial, whole.bound).verdict != "rounding":
+        findings.choose(worse[0], worse[1].oracle)
+        return worse[1]
+    findings.choose(start, whole.oracle)
+    return None
+
+
+def counts_when_made_up(verdict: Verdict, session: Session) -> bool:
+    """Made-up values may be undefined for the model, and the user's measure is for real data."""
+    has_own_measure = session.tolerance.is_given or session.case.original
+    return verdict in ("wrong", "overflow") or (verdict == "rounding" and not has_own_measure)
+
+
+def adopted(whole: Whole, findings: Findings) -> Whole:
+    """Record the chosen sample's run, and whether later trials may overflow as harmlessly."""
+    assert whole.bound
+    findings.record(whole=whole.trial, outputs=whole.trial.actual)
+    values = whole.oracle.cutter.values
+    is_harmless = not whole.trial.wrong or overflow.overflow_is_harmless(whole.bound, values)
+    findings.record(forgives_overflow=is_harmless)
+    return replace(whole, oracle=replace(whole.oracle, forgives_overflow=is_harmless))
+
+
+def _explain_reference_failure(oracle: Oracle, findings: Findings, message: str) -> None:
+    cutter, facts = oracle.cutter, findings.facts
+    result = explain_reference_failure(cutter.reference, cutter.graph, cutter.sample, message)
+    findings.conclude(replace(result, sample=facts.sample, log=facts.log))

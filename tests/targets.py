@@ -10,6 +10,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.graph import walk
 from trt_bisect.graph.index import Graph
 
 
@@ -262,6 +263,25 @@ class AtEach(Planting):
             if self.effect:
                 self.effect()
             corrupt(model, name, shift=self.shift)
+
+
+def scaling(op, factor=1.5):
+    """Multiplies the result of each such op, in bodies too."""
+
+    def target(model, inputs, profile):
+        for graph in walk.nested_graphs(model.graph)[::-1]:
+            for position, node in reversed(list(enumerate(graph.node))):
+                if node.op_type == op:
+                    result, node.output[0] = node.output[0], f"{node.output[0]}/true"
+                    value = numpy_helper.from_array(np.float32(factor))
+                    for each in (
+                        helper.make_node("Mul", [node.output[0], f"{result}/k"], [result]),
+                        helper.make_node("Constant", [], [f"{result}/k"], value=value),
+                    ):
+                        graph.node.insert(position + 1, each)
+        return healthy(model, inputs, profile)
+
+    return target
 
 
 def is_op(*ops):

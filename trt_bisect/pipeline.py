@@ -1,12 +1,14 @@
 """The whole search. Each step is a folder in `search/`."""
 
+from contextlib import nullcontext
+
 from trt_bisect.search.accuracy import measure_accuracy, repair
-from trt_bisect.search.check import check, check_values, may_run_next_time
+from trt_bisect.search.check import check, check_values
 from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import Replay, locate, overflows_as_a_whole
+from trt_bisect.search.locate import Replay, locate, overflows_as_a_whole, search_bodies
 from trt_bisect.search.reduce import Reducer, finish, reduce_by_cuts, reduce_by_edits
 from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session
@@ -33,9 +35,13 @@ def search(session: Session) -> Result:
 
 def _steps(session: Session, findings: Findings) -> None:
     whole = _find_faults(session, findings)
+    if whole:
+        # With no fault so far, a `match` would rest on this step, so it must not be skipped.
+        with findings.extra_step("The search of bodies") if findings.reducers else nullcontext():
+            search_bodies(whole, findings, _find_faults)
     goal = measure_accuracy(session, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
-    for reducer in findings.reducers:
+    for reducer in findings.reported:
         with findings.extra_step("Reducing"):
             reduce_by_edits(reducer, _confirm_and_classify)
         with findings.extra_step("Finishing the reproducer"):
@@ -52,30 +58,47 @@ def _steps(session: Session, findings: Findings) -> None:
 
 
 def _find_faults(session: Session, findings: Findings) -> Whole | None:
-    """The last two steps call it again, on a patched model or on a part."""
+    """Later steps call it again, on a body, a patched model or a part."""
     if whole := check(session, findings, search):
         _trace(whole, findings)
-    failure = findings.facts.whole and findings.facts.whole.failure
-    has_culprit = any(each.best.blame.node for each in findings.reducers)
-    if failure and not has_culprit and may_run_next_time(session, failure):
+    if failure := findings.facts.whole and findings.facts.whole.failure:
         with findings.extra_step("The check of values"):
-            return _trace_values(session, failure, findings) or whole
+            if any(each.best.evidence.is_flaky for each in findings.reducers):
+                _look_behind(session, failure, findings)
+            elif not any(each.best.blame.node for each in findings.reducers):
+                return _trace_values(session, failure, findings) or whole
     return whole
+
+
+def _look_behind(session: Session, failure: Failure, findings: Findings) -> None:
+    """A failure that comes and goes leaves runs whose values can be checked too."""
+    session.flaky.extend(
+        x.best.trial.failure
+        for x in findings.reducers
+        if x.best.evidence.is_flaky and x.best.trial.failure
+    )
+    if whole := check_values(session, failure, second := Findings(session), search):
+        _trace(whole, second)
+        findings.include(second)
+    if not whole or not (second.reducers or second.facts.verdict == "match"):
+        findings.incomplete(
+            "Behind the failure that comes and goes, the values could not be shown to be right."
+        )
 
 
 def _trace_values(session: Session, failure: Failure, findings: Findings) -> Whole | None:
     """For a failure that led to no node. It stands, unless a steady fault in the values does."""
-    if not (whole := check_values(session, second := Findings(session), search)):
+    if not session.target.capabilities.takes_any_model or session.target.counts_builds:
+        return None
+    whole = check_values(session, failure, second := Findings(session), search)
+    if not whole or not whole.trial.wrong:
         return None
     findings.note("Another build of the model ran, and gave wrong values.")
+    session.flaky.append(failure)
     _trace(whole, second)
     faults = (each.best for each in second.reducers)
     if not any(x.verdict == "wrong" and x.blame.node and x.evidence.is_steady for x in faults):
         return None
-    second.incomplete(
-        "Another build of the model failed to run. That could not be traced to a node, and may be "
-        f"the same fault or a second one. The message: {failure.message[:300]}"
-    )
     findings.adopt(second)
     return whole
 

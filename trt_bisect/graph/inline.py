@@ -16,11 +16,11 @@ from onnx import (
 
 from trt_bisect.graph import cut, edit, rewire, walk
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.scans import GLUE
 from trt_bisect.tensors import Array
 
 _NUMBERED = re.compile(r"__\d+$")  # As ONNX's inliner leaves a name.
 _FIRST_OPSET_WITH_AXES_INPUT = 13
-_GLUE = "Added by trt_bisect."
 
 
 def body_run(node: NodeProto, values: Mapping[str, Array]) -> str | None:
@@ -109,7 +109,7 @@ def peel_turn(name: str, turn: int, turns: int, model: ModelProto) -> None:
     ]
     node.output[:], position = during, list(graph.node).index(node)
     for each in reversed([*later, *joins]):
-        each.doc_string = _GLUE
+        each.doc_string = GLUE
         graph.node.insert(position + 1, each)
     for each in earlier:
         graph.node.insert(position, each)
@@ -137,7 +137,7 @@ def _with_first_axis(name: str, axes: str, opset: int) -> NodeProto:
 
 def is_glue(node: NodeProto) -> bool:
     """Whether inlining made it, to join the user's nodes."""
-    return node.doc_string == _GLUE
+    return node.doc_string == GLUE
 
 
 def count_turns(graph: Graph, index: int) -> ModelProto:
@@ -182,7 +182,7 @@ def _splice(
     results = [renames.get(value.name, value.name) for value in body.output[skipped_outputs:]]
     replaced = [(old, new) for old, new in zip(node.output, results, strict=False) if old]
     copies = [
-        helper.make_node("Identity", [new], [old], prefix + old, _GLUE) for old, new in replaced
+        helper.make_node("Identity", [new], [old], prefix + old, GLUE) for old, new in replaced
     ]
     nodes = [*before, *body.node, *(copies if keep_names else ()), *after]
     graph.initializer.extend(body.initializer)

@@ -15,8 +15,9 @@ from trt_bisect.tensors import Shape
 from trt_bisect.trials.outcome import Failure
 
 # What a fault does to the user's own model. It is "absent" if cutting caused it, "behind" if an
-# earlier failure hides it, and "unseen" if it barely moves the outputs.
-Effect: TypeAlias = Literal["explains", "present", "behind", "unseen", "absent"]
+# earlier failure hides it, "unseen" if it barely moves the outputs, and "untaken" if it lies in a
+# branch that no sample takes.
+Effect: TypeAlias = Literal["explains", "present", "behind", "unseen", "untaken", "absent"]
 FloatType: TypeAlias = Literal["FP16", "FP32"]
 
 
@@ -206,6 +207,7 @@ class Obstacle(enum.Enum):
     FLAWED_MODEL = enum.auto()
     INVALID_SHAPE = enum.auto()
     NOT_COMPARED = enum.auto()
+    BRANCH_NOT_RUN = enum.auto()
     ALL_NAN = enum.auto()
     REFERENCES_DISAGREE = enum.auto()
     # The reference lacks some ops, and the rest of the model...

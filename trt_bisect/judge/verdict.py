@@ -37,6 +37,8 @@ def verdict(
 ) -> Verdict:
     """On a model, or one sample of it. Of several faults, the first decides."""
     if not faults:
+        if obstacle is Obstacle.BRANCH_NOT_RUN and agreement and agreement.breach:
+            obstacle = None
         if obstacle := obstacle or obstacle_in(agreement):
             return "inconclusive" if obstacle in _INCONCLUSIVE else "unchecked"
         return "rounding" if agreement and agreement.breach else "match"

@@ -68,6 +68,10 @@ OBSTACLES = {
     Obstacle.REFERENCE_FAILS: ("The reference fails on this model: {detail}", ""),
     Obstacle.INVALID_SHAPE: ("The reference cannot run the model at this shape: {detail}", ""),
     Obstacle.NOT_COMPARED: ("No fault was found, but the outputs {lacking} were not compared.", ""),
+    Obstacle.BRANCH_NOT_RUN: (
+        "The outputs agree, but {detail} was not checked, because no input runs it.",
+        "Give a sample that runs it too, or shapes=[] to check only what your inputs do.",
+    ),
     Obstacle.ALL_NAN: (
         "Nothing could be checked, because even the reference gives only NaN.{nan}",
         "Fix the inputs or the model, and try again.",
@@ -106,7 +110,8 @@ def of_result(result: Result, target: str) -> tuple[str, str]:
     agreement = result.agreement or Agreement()
     if result.flaw:
         return of_flaw(result.flaw)
-    if obstacle := result.obstacle or obstacle_in(result.agreement):
+    obstacle = result.obstacle or obstacle_in(result.agreement)
+    if obstacle and result.verdict != "rounding":
         (what, step), node = OBSTACLES[obstacle], agreement.disputed
         if obstacle is Obstacle.NOT_COMPARED and set(agreement.not_compared) - set(result.outputs):
             step = "Give the missing outputs too."

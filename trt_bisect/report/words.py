@@ -26,6 +26,7 @@ _UNUSUAL = 2.0
 GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
+    "untaken": "Your inputs do not run that branch. Others will show this fault.",
     "behind": "This failure shows only once the first is out of the way.",
 }
 _SECOND_OPINION = {
@@ -143,7 +144,9 @@ def details(
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
     if found.test_case and not found.blame.is_set_up:
         effect = found.evidence.effect
-        if effect in (*_IMPACT, "unseen") and (found.evidence.failure or not found.inside):
+        if effect in (*_IMPACT, "unseen") and (
+            found.evidence.failure or not found.inside or effect == "untaken"
+        ):
             hides = effect == "explains" and len(result.diagnoses) > 1
             yield "Impact", _impact(effect, result.whole) + " It may hide the others." * hides
         if trigger := " ".join(_trigger(found)):

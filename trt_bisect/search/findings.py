@@ -33,6 +33,7 @@ class Findings:
         self._oracle: Oracle | None = None
         self._reducers: list[Reducer] = []
         self._places: defaultdict[Reducer, set[int]] = defaultdict(set)
+        self._inner: dict[Reducer, Reducer] = {}
 
     @property
     def facts(self) -> Result:
@@ -57,6 +58,12 @@ class Findings:
             standing = [each for each in standing if each not in right]
         return sorted(standing, key=lambda each: self._rank(each.best.origin or each.best))
 
+    @property
+    def reported(self) -> list[Reducer]:
+        """As `reducers`, with a failure inside a node in the place of that node's own."""
+        inner = set(self._inner.values())
+        return [self._inner.get(each, each) for each in self.reducers if each not in inner]
+
     def record(self, **facts: Any) -> None:
         """Takes the fields of Result."""
         self._facts = replace(self._facts, **facts)
@@ -79,6 +86,15 @@ class Findings:
         """For a model that cannot be searched."""
         self._facts = replace(result, flaw=self._facts.flaw or result.flaw)
 
+    def include(self, other: "Findings") -> None:
+        """List the faults that another search of the model found after this one's."""
+        for reducer in other.reducers:
+            self.add(reducer, other.places(reducer))
+        facts = other.facts
+        self.record(diagnoses=[*self._facts.diagnoses, *facts.diagnoses], scan=facts.scan)
+        self.record(is_partial=self._facts.is_partial or facts.is_partial)
+        self.note(*facts.notes)
+
     def adopt(self, other: "Findings") -> None:
         """Take all that another search of the model found, in place of this one's."""
         vars(self).update(vars(other))
@@ -89,6 +105,15 @@ class Findings:
     def follow(self, oracle: Oracle, trial: Trial) -> Reducer:
         self._reducers.append(Reducer(Fault.of(oracle, trial)))
         return self._reducers[-1]
+
+    def add(self, reducer: Reducer, places: Iterable[int]) -> None:
+        """List a fault that another search has confirmed."""
+        self._reducers.append(reducer)
+        self.occurs_at(reducer, places)
+
+    def lies_in(self, inner: Reducer, outer: Reducer) -> None:
+        """Report the failure of a holder by the node in its body that fails in the same way."""
+        self._inner.setdefault(outer, inner)
 
     def settle(self, reducer: Reducer, effect: Effect) -> None:
         """Record what a confirmed fault does to the user's model."""
@@ -112,7 +137,12 @@ class Findings:
             self.note(f"{name} stopped early, on {error!r}.")
 
     def result(self, stopped: str | None = None) -> Result:
-        result, faults = self._facts, [each.best.reportable for each in self.reducers]
+        effects = {inner: outer.best.evidence.effect for outer, inner in self._inner.items()}
+        result, faults = self._facts, [each.best.reportable for each in self.reported]
+        faults = [
+            fault.knowing(effect=effects[each]) if each in effects else fault
+            for each, fault in zip(self.reported, faults, strict=True)
+        ]
         if stopped:
             result = replace(result, stopped=stopped)
             is_settled = result.diagnoses or (result.agreement and result.agreement.breach)
@@ -123,17 +153,22 @@ class Findings:
                 f"{recalled} of the builds came from the cache. "
                 "To build them again, pass cache=None or --no-cache."
             )
+        if (flaky := self._session.flaky) and not any(each.trial.failure for each in faults):
+            result = replace(result, is_partial=True).noting(
+                "Another build failed to run. That could not be traced to a node, and may be the "
+                f"same fault or a second one. The message: {flaky[0].message[:300]}"
+            )
         if not self._oracle:
             return result
         cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
         diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
-        for number, reducer in enumerate(self.reducers):
+        for number, reducer in enumerate(self.reported):
             nodes = (reducer.best.origin or reducer.best).cutter.graph.nodes
             names = [nodes[index].name for index in self.places(reducer)]
             diagnoses[number] = replace(diagnoses[number], occurs_at=names)
         return replace(
             result,
-            diagnoses=result.diagnoses or diagnoses,
+            diagnoses=[*diagnoses, *result.diagnoses],
             expected=result.expected or (values.computed if values else {}),
             outputs=cutter.sample | result.outputs,
             refusal=self._oracle.trials.refusal or result.refusal,
@@ -142,7 +177,10 @@ class Findings:
     def _rank(self, fault: Fault) -> tuple[int, float]:
         """The first finding must be the failure that the user sees."""
         failure, holder = fault.trial.failure, fault.users_node
-        phase = PHASES.index(failure.phase) if failure else 0
+        is_untaken = fault.evidence.effect == "untaken"
+        phase = (
+            PHASES.index(failure.phase) if failure and not is_untaken else len(PHASES) + is_untaken
+        )
         if self._oracle and holder and fault.cutter.holders:
             return phase, self._oracle.cutter.graph.position(holder.name)
         return phase, _position(fault)

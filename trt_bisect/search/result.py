@@ -115,6 +115,8 @@ class Result:
     expected_of_all: Sequence[Tensors] = ()
     """The reference's, if it has run a whole validation set."""
     scan: Scan = field(default_factory=Scan)
+    bodies_run: frozenset[tuple[str, str]] = frozenset()
+    """For each If and Loop of the main graph, its name with each body that some sample runs."""
     skipped: Sequence[NodeProto] = ()
     """The nodes whose ops the reference lacks."""
     refusal: str | None = None

@@ -1,4 +1,4 @@
-"""Nodes in functions, Ifs and Loops are checked as closely as those of the main graph."""
+"""Nodes in functions, Ifs, Loops and Scans are checked as closely as those of the main graph."""
 
 import json
 
@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 import trt_bisect as tb
 from tests import targets
 from tests.models import locate, node_names, normal, parse, text
-from trt_bisect.graph import Graph, inline, walk
+from trt_bisect.graph import Graph, inline, scans, walk
 
 HALF, SHAPE = np.float16, "float16[8, 64]"
 X = normal(8, 64).astype(HALF)
@@ -38,6 +38,8 @@ HOLDERS = {
     "nested functions": "z = local.Outer(x, w, v)",
     "if": BRANCH,
     "loop": loop(),
+    "scan": f"""rows = Expand(x, three) z = Scan<num_scan_inputs=1,
+        body = b ({SHAPE} h, {SHAPE} row) => ({SHAPE} t5) {{ s = Add(h, row) {LAYERS.format("s")} }}>(zeros, rows)""",
     "loop from zeros": loop(start="zeros"),
     "loop with a scan output": loop("z, all", "x", f", {SHAPE} seen", "seen = Neg(t5)"),
 }
@@ -47,6 +49,7 @@ def model_with(holder, turns=30):
     w, v = ((normal(64, 64, seed=n) / 6).astype(HALF) for n in (1, 2))
     graph = f"({SHAPE} x) => ({SHAPE} y) {{ {holder} y = Neg(z) }}"
     weights = {"w": w, "v": v, "turns": np.int64(turns), "yes": True, "zeros": X * 0}
+    weights["three"] = [3, 8, 64]
     return parse(graph, functions=FUNCTIONS if "local." in holder else "", **weights)
 
 
@@ -101,14 +104,28 @@ def test_a_fault_that_only_inlining_brings_out_does_not_count():
     assert tb.bisect(model_with(HOLDERS["if"]), X, target=target).verdict == "match"
 
 
-def test_a_scan_is_said_to_be_checked_as_a_whole():
+@pytest.mark.parametrize(
+    "ways",
+    [
+        "",
+        ", scan_input_axes=[1], scan_output_axes=[-1]",
+        ", scan_input_directions=[1], scan_output_directions=[1], scan_output_axes=[1]",
+    ],
+)
+def test_a_scan_is_the_same_as_a_loop(ways):
     model = parse(
-        """(float[4, 8] x) => (float[4, 8] y) { y = Scan<num_scan_inputs=1,
-        body = b (float[8] row) => (float[8] o) { o = Tanh(row) }>(x) }"""
+        f"""(float[4, 4, 3] x) => (float[4, 3] last, float[?, ?, ?] all) {{
+        last, all = Scan<num_scan_inputs=1{ways}, body = b (float[4, 3] h, float[4, 3] row)
+        => (float[4, 3] n, float[4, 3] o) {{ s = Add(h, row) n = Tanh(s) o = Neg(n) }}>
+        (start, x) }}""",
+        start=normal(4, 3, seed=1),
     )
-    report = tb.bisect(model, target=targets.healthy)
-    assert (report.verdict, report.is_complete) == ("match", False)
-    assert "inside ['Y'] were checked only together" in text(report)
+    inputs = {"x": normal(4, 4, 3)}
+    expected = targets.healthy(model, inputs, None)
+    scans.scan_as_loop(model.graph.node[0], model, {"all": 3})
+    inline.peel_turn("LAST", 2, 4, model)
+    actual = targets.healthy(model, inputs, None)
+    assert all(np.array_equal(x, actual[name]) for name, x in expected.items())
 
 
 def test_a_loop_that_ends_in_padding_is_checked_at_another_turn():

@@ -3,5 +3,4 @@
 from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.model import check, check_values
 from trt_bisect.search.check.probe import probe_subgraph
-from trt_bisect.search.check.repeats import may_run_next_time
 from trt_bisect.search.check.sweep import Swept, sweep_shapes

@@ -8,6 +8,7 @@ from dataclasses import replace
 from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.search.check.around_gaps import Search
 from trt_bisect.search.check.built_engine import check_engine
+from trt_bisect.search.check.other_branches import in_other_branches
 from trt_bisect.search.check.other_shapes import at_other_shapes
 from trt_bisect.search.check.repeats import call_again, is_news, unsteady
 from trt_bisect.search.check.samples import (
@@ -28,7 +29,7 @@ from trt_bisect.search.oracle import Oracle, Request, Trial, first_request
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Made
 from trt_bisect.trials.budget import BudgetSpent
-from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.runner import Build
 from trt_bisect.trials.workers import FEW_NODES
 
@@ -69,24 +70,28 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
     return whole
 
 
-def check_values(session: Session, findings: Findings, search: Search) -> Whole | None:
-    """Build it once more. None unless it then runs, and is wrong."""
-    if (outcome := session.target.outcome(_submit(session))).failure:
-        return None
-    whole = _judge(outcome, choose(session, findings, 0), None, [], findings, search)
-    _compare_runs(whole, outcome, findings)
-    return whole if whole and whole.trial.wrong else None
+def check_values(
+    session: Session, failure: Failure, findings: Findings, search: Search
+) -> Whole | None:
+    """Build a model that has failed again, until it runs. None if it does not."""
+    for _ in range(session.tries_past(failure)):
+        if not (outcome := session.target.outcome(_submit(session))).failure:
+            whole = _judge(outcome, choose(session, findings, 0), None, [], findings, search)
+            _compare_runs(whole, outcome, findings)
+            return whole
+    return None
 
 
 def _add_samples(session: Session, findings: Findings) -> list[Made]:
-    """Add samples at other shapes to the case. Returns those that were made from the user's."""
+    """Add samples at other shapes and for other branches. Returns those that are made up."""
     case, made = session.case, at_other_shapes(session, findings)
     if session.target.capabilities.cannot_run:
         return []
-    if case.is_generated:
+    if case.is_generated:  # Then no sample is more the user's than another.
         assert isinstance(case.samples, list)
         case.samples.extend(each.sample for each in made)
-        return []
+        made = []
+    made += in_other_branches(session, [each.sample for each in made], findings)
     case.made_up.extend(each.sample for each in made)
     return made
 

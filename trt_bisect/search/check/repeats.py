@@ -6,7 +6,7 @@ from itertools import starmap
 from trt_bisect.judge import ErrorBound
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import identical
-from trt_bisect.trials.outcome import Failure, Outcome
+from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.reruns import MOST_RUNS
 
 _QUICK_SECONDS = 5.0
@@ -22,13 +22,6 @@ def call_again(session: Session, seconds: float) -> Outcome | None:
     if target.capabilities.builds_once or target.counts_builds or seconds > _QUICK_SECONDS:
         return None
     return target.run(case.graph.model, case.every_sample, case.profiles, runs=range(1, MOST_RUNS))
-
-
-def may_run_next_time(session: Session, failure: Failure) -> bool:
-    """A kernel that strays outside its buffers faults in some builds, and is wrong in others."""
-    can_try = session.target.capabilities.takes_any_model and not session.target.counts_builds
-    lacks_resources = failure.stage == "timeout" or failure.is_out_of_memory
-    return can_try and failure.phase == "run" and not lacks_resources
 
 
 def is_news(again: Outcome, first: Outcome) -> bool:

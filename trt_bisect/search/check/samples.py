@@ -128,7 +128,8 @@ def worse_when_made_up(
             continue
         oracle = choose(session, findings, sample := len(session.case.samples) + number)
         result = assessor.outcome(outcome, bound := bound_of_whole(oracle), oracle.cutter.whole)
-        if result.whole and counts_when_made_up(result.verdict, session):
+        counts = result.verdict == "wrong" or not made or made[number].is_lifelike
+        if result.whole and counts and counts_when_made_up(result.verdict, session):
             if result.whole.wrong:
                 return Whole(oracle, result.whole, bound)
             worse = worse or (sample, Whole(oracle, result.whole, bound))

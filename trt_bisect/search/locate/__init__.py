@@ -6,6 +6,7 @@ from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.aim import unfused_request
 from trt_bisect.search.locate.failures import Failures
+from trt_bisect.search.locate.in_bodies import search_bodies
 from trt_bisect.search.locate.overflow import overflows_as_a_whole
 from trt_bisect.search.locate.replay import Replay
 from trt_bisect.search.locate.wrong_values import WrongValues, early_requests

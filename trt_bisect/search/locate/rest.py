@@ -5,13 +5,17 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from trt_bisect.graph import cut, walk
+from trt_bisect.graph import cut
 from trt_bisect.judge.failures import got_further
 from trt_bisect.search.oracle import Oracle, Trial, Trials
 from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.trials.outcome import Failure
 
 _BLAMED_INPUT = re.compile(r"[Nn]etwork input (\S+)")
+
+
+def blames_an_input(failure: Failure) -> bool:
+    return bool(_BLAMED_INPUT.search(failure.message))
 
 
 class Rest:
@@ -75,9 +79,6 @@ class Rest:
 
     def not_checked(self) -> Iterator[str]:
         cutter, graph = self.oracle.cutter, self._graph
-        gone = (graph.nodes[index] for index in sorted(cutter.removed))
-        if holders := [x.name for x in gone if any(walk.bodies(x)) or walk.called(graph.model, x)]:
-            yield f"More nodes may fail inside {holders}."
         readers = {index for name in cutter.guessed for index in graph.consumers.get(name, ())}
         # Whether a node may write UINT8 depends on its reader, which is gone.
         operands = (name for index in self._not_imported for name in graph.reads[index])

@@ -103,7 +103,16 @@ class Trials:
         return outcome.first if outcome and not unless.so_far else None
 
     def run(self, request: Request) -> Trial:
-        """Always a new build."""
+        """Always a new build. A failure that comes and goes must not hide wrong values."""
+        trial = self._run_once(request)
+        failure, wants_values = trial.failure, request.is_judged or request.subgraph.marks
+        for _ in range(self.session.tries_past(failure) if failure and wants_values else 0):
+            if failure and not (trial := self._run_once(request)).failure:
+                self.session.flaky.append(failure)
+                break
+        return trial
+
+    def _run_once(self, request: Request) -> Trial:
         waiting = self._held.get(request) or self._prefetched.get(request)
         build, bound = waiting.pop(0) if waiting else self._start(request)
         self._prepare_bounds(_Started(build, bound))

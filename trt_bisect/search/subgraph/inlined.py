@@ -1,4 +1,4 @@
-"""The same model at one sample, with the nodes of its functions, Ifs and Loops in the open.
+"""The same model at one sample, with the nodes of its functions and bodies in the open.
 
 Only a tensor of the main graph can be marked, and only its nodes can be cut out.
 """
@@ -7,22 +7,24 @@ from collections.abc import Iterator
 
 from onnx import ModelProto, NodeProto
 
-from trt_bisect.graph import Graph, edit, inline, walk
+from trt_bisect.graph import Graph, edit, inline, scans, walk
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.error_bound.rounding import is_exact
 from trt_bisect.search.subgraph.cutter import Cutter
 from trt_bisect.tensors import is_float
 
-_DEEPEST = 4
+DEEPEST = 4
 
 
 def inlined(cutter: Cutter, among: set[int]) -> tuple[Cutter, list[NodeProto]]:
     """Its `holders` has the nodes that came out. Also gives the user's nodes that stay closed.
 
-    A Loop gives one turn. The last shows most in the outputs, but padding or a start from zeros
-    would hide an error, so the first of these with the fewest tensors of zeros is taken.
+    A Loop or a Scan gives one turn. The last shows most in the outputs, but padding or a start from
+    zeros would hide an error, so the first of these with the fewest tensors of zeros is taken.
     """
-    has_loop = any(walk.op(node) == "Loop" for node in walk.every_node(cutter.graph.model))
+    has_loop = any(
+        walk.op(node) in ("Loop", "Scan") for node in walk.every_node(cutter.graph.model)
+    )
     tried = []
     for progress in (1.0, 0.5, 0.0) if has_loop else (1.0,):
         tried.append(_inlined(cutter, among, progress))
@@ -41,13 +43,13 @@ def _zeros(cutter: Cutter) -> int:
 def _inlined(cutter: Cutter, among: set[int], progress: float) -> tuple[Cutter, list[NodeProto]]:
     wanted = {cutter.graph.nodes[i].name: cutter.graph.nodes[i] for i in sorted(among)}
     holders, closed = dict[str, NodeProto](), list[NodeProto]()
-    for _ in range(_DEEPEST):
+    for _ in range(DEEPEST):
         if not (nodes := list(_worth_opening(cutter, wanted))):
             return cutter, closed
         model, inner = edit.copy(cutter.graph.model), dict[str, NodeProto]()
         for node in nodes:
             known = {each.name for each in model.graph.node}
-            if not _open(cutter, node, model, progress):
+            if not open_node(cutter, node, model, progress):
                 closed.append(wanted[node.name])
             else:
                 holders.pop(node.name, None)
@@ -74,7 +76,11 @@ def _worth_opening(cutter: Cutter, names: dict[str, NodeProto]) -> Iterator[Node
             yield node
 
 
-def _open(cutter: Cutter, node: NodeProto, model: ModelProto, progress: float) -> bool:
+def open_node(cutter: Cutter, node: NodeProto, model: ModelProto, progress: float) -> bool:
+    """Put in a node's place, in `model`, what it runs for the cutter's sample. False if it cannot.
+
+    `progress` chooses the turn of a Loop or a Scan, from 0 for the first to 1 for the last.
+    """
     op = walk.op(node)
     if walk.called(model, node):
         inline.inline_call(node.name, model, keep_names=True)
@@ -88,6 +94,15 @@ def _open(cutter: Cutter, node: NodeProto, model: ModelProto, progress: float) -
             return False
         if len(numbers):
             inline.peel_turn(node.name, int(progress * (len(numbers) - 1)), len(numbers), model)
+    elif op == "Scan" and walk.opset(model) >= scans.FIRST_OPSET:
+        sequence = node.input[-walk.attribute(node, "num_scan_inputs")]
+        turns = cutter.values[sequence].shape[walk.attribute(node, "scan_input_axes", [0])[0]]
+        ranks = {name: cutter.values[name].ndim for name in node.output if name in cutter.values}
+        if turns:
+            scans.scan_as_loop(
+                next(x for x in model.graph.node if x.name == node.name), model, ranks
+            )
+            inline.peel_turn(node.name, int(progress * (turns - 1)), turns, model)
     else:
         return False
     return True

@@ -18,7 +18,9 @@ class Made(NamedTuple):
     sample: Tensors
     expected: Tensors | None
     """The reference's outputs. None if it refuses the sample."""
-    refusal: str
+    refusal: str = ""
+    is_lifelike: bool = True
+    """False if its values are unlike the user's, so that only a defect counts, and no overflow."""
 
 
 def shape_samples(

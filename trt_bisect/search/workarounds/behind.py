@@ -20,7 +20,13 @@ Faults: TypeAlias = dict[Fault, Sequence[int]]
 
 
 def faults_of(findings: Findings) -> Faults:
-    return {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
+    """Without the further failures inside a node, which is mended as a whole."""
+    faults = {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
+    return {
+        x: at
+        for x, at in faults.items()
+        if not (x.cutter.holders and x.evidence.effect == "behind")
+    }
 
 
 def search_in(

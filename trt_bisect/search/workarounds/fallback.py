@@ -34,7 +34,10 @@ _MOST_ROUNDS = 6
 
 def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
     session, moved = whole.oracle.session, _culprits(faults_of(findings))
-    is_needed = session.steps.workaround and not findings.facts.fix and whole.trial.is_faulty
+    shows = whole.trial.is_faulty or any(
+        x.evidence.effect == "untaken" for x in faults_of(findings)
+    )
+    is_needed = session.steps.workaround and not findings.facts.fix and shows
     # The saved script has only ONNX Runtime for the other parts.
     can_run = session.reference.runner.capabilities.name == "ONNX Runtime"
     if not is_needed or not moved or not can_run or whole.oracle.cutter.gaps:

@@ -54,7 +54,9 @@ def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
 
 def _can_be_avoided(faults: Faults) -> bool:
     """If a fault cannot be made to show again, any change at all would seem to mend it."""
-    if any(each.blame.doubt is Doubt.WENT_AWAY for each in faults):
+    if any(
+        each.blame.doubt is Doubt.WENT_AWAY or each.evidence.effect == "untaken" for each in faults
+    ):
         return False
     return bool(faults) and all(
         each.verdict in ("wrong", "fails", "overflow") or (cause and cause.is_folded_nan)

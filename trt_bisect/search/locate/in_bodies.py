@@ -1,0 +1,147 @@
+"""Search the bodies that a build and run of the whole model says nothing of.
+
+Those are the branches that no sample takes, and the bodies of a node that the target refuses.
+Each is searched as a model of its own, and what is found there is put down to its holder.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+from onnx import NodeProto
+
+from trt_bisect.graph import Graph, walk
+from trt_bisect.judge import Effect, Obstacle, Tolerance
+from trt_bisect.judge.failures import same_failure
+from trt_bisect.loading.case import Case
+from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate.rest import blames_an_input
+from trt_bisect.search.reduce import Reducer
+from trt_bisect.search.session import Session
+from trt_bisect.search.subgraph import TestCase
+from trt_bisect.search.subgraph.bodies import Untaken, opened_bodies, untaken
+
+_FindFaults: TypeAlias = Callable[[Session, Findings], Whole | None]
+_MOST_SEARCHED = 16
+_BODY_WORDS = {
+    "then_branch": "the then branch",
+    "else_branch": "the else branch",
+    "body": "the body",
+}
+
+
+def search_bodies(whole: Whole, findings: Findings, find: _FindFaults) -> None:
+    session = whole.oracle.session
+    if any(each.best.blame.is_set_up for each in findings.reducers):
+        return
+    refused = _search_refused(whole, findings, find)
+    if not session.case.is_only_as_given and not session.target.capabilities.cannot_run:
+        _search_untaken(whole, refused, findings, find)
+
+
+def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[int]:
+    """A runtime stops at the first failure in a node. Returns the nodes that were opened."""
+    cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
+    failing = [each for each in findings.reducers if each.best.trial.failure]
+    places = {index for each in failing for index in findings.places(each)}
+    holders = {
+        i
+        for i in places
+        if any(walk.bodies(graph.nodes[i])) or walk.called(graph.model, graph.nodes[i])
+    }
+    closed = []
+    for number, index in enumerate(sorted(holders)):
+        holder = graph.nodes[index]
+        has_values = all(name in cutter.values for name in graph.reads[index])
+        cases = opened_bodies(cutter, index) if has_values and number < _MOST_SEARCHED else [None]
+        for case in cases:
+            inner = case and _searched(case, whole.oracle.session, find, with_refused=True)
+            if not inner or inner.facts.is_partial or inner.facts.flaw:
+                closed.append(holder.name)
+            for reducer in inner.reported if inner else ():
+                assert inner
+                _list_failure(reducer, inner, holder, findings)
+    if closed:
+        findings.incomplete(f"More nodes may fail inside {list(dict.fromkeys(closed))}.")
+    return holders
+
+
+def _list_failure(reducer: Reducer, inner: Findings, holder: NodeProto, findings: Findings) -> None:
+    """List a failure inside a node if it is a new one, or if the node is blamed for it so far."""
+    fault, known = reducer.best, findings.reported
+    if not (failure := fault.trial.failure) or fault.culprit is None or blames_an_input(failure):
+        return
+    names = [name for each in (reducer, *known) for name in each.best.oracle.trials.names]
+    earlier = ((each, each.best.trial.failure) for each in known)
+    same = next((each for each, x in earlier if x and same_failure(failure, x, names)), None)
+    if not same or (same.best.blame.node == holder.name and len(findings.places(same)) == 1):
+        _take(reducer, inner, holder, "behind", findings)
+        if same:
+            findings.lies_in(reducer, same)
+
+
+def _search_untaken(whole: Whole, refused: set[int], findings: Findings, find: _FindFaults) -> None:
+    session, unchecked = whole.oracle.session, list[str]()
+    for number, (holder, body) in enumerate(_untaken(whole, refused, findings)):
+        session.target.progress.enter("Checking other branches")
+        case = body.test_case if number < _MOST_SEARCHED else None
+        inner = case and _searched(case, session, find)
+        # The whole model has been built, so a subgraph that is not says nothing against it.
+        faults = [x for x in inner.reducers if _shows_in_a_run(x.best)] if inner else []
+        is_run = (body.node.name, body.body) in findings.facts.bodies_run
+        words = f"{_BODY_WORDS[body.body]} of '{body.node.name}'"
+        if not inner or not (faults or inner.facts.verdict in ("match", "rounding")):
+            unchecked += [] if is_run else [words]
+            continue
+        if not is_run:
+            findings.note(f"No input runs {words}, so it was checked as a subgraph.")
+        known = {_place(each.best) for each in findings.reducers}
+        for reducer in (each for each in faults if _place(each.best) not in known):
+            _take(reducer, inner, holder, "behind" if is_run else "untaken", findings)
+    if unchecked:
+        listed = ", ".join(unchecked[:_MOST_SEARCHED])
+        findings.incomplete(f"No input runs {listed}, nor could a subgraph be checked instead.")
+        obstacle = findings.facts.obstacle or Obstacle.BRANCH_NOT_RUN
+        findings.record(obstacle=obstacle, detail=unchecked[0])
+
+
+def _untaken(
+    whole: Whole, refused: set[int], findings: Findings
+) -> Iterator[tuple[NodeProto, Untaken]]:
+    cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
+    # The outputs for the made-up samples have been judged, unless the user's own were wrong.
+    is_own = findings.facts.sample < len(whole.oracle.session.case.samples)
+    reached = () if whole.trial.is_faulty and is_own else findings.facts.bodies_run
+    for index in sorted(graph.ancestors(graph.producers(graph.outputs)) - refused):
+        yield from ((graph.nodes[index], body) for body in untaken(cutter, index, reached))
+
+
+def _place(fault: Fault) -> tuple[str, ...]:
+    """What its culprit writes. An unnamed node has the same name in either branch."""
+    return () if fault.culprit is None else tuple(fault.cutter.graph.writes[fault.culprit])
+
+
+def _shows_in_a_run(fault: Fault) -> bool:
+    failure = fault.trial.failure
+    return failure.phase == "run" if failure else fault.verdict == "wrong"
+
+
+def _searched(
+    case: TestCase, outer: Session, find: _FindFaults, *, with_refused: bool = False
+) -> Findings:
+    own = Case(Graph(case.model), [case.inputs], list(case.profiles), [])
+    findings = Findings(session := replace(outer, case=own, tolerance=Tolerance()))
+    if (whole := find(session, findings)) and with_refused:
+        _search_refused(whole, findings, find)
+    return findings
+
+
+def _take(
+    reducer: Reducer, inner: Findings, holder: NodeProto, effect: Effect, findings: Findings
+) -> None:
+    """List a fault of a body among the model's own."""
+    cutter = reducer.best.cutter
+    cutter.holders = {x.name: holder for x in cutter.graph.nodes}
+    findings.add(reducer, inner.places(reducer))
+    findings.settle(reducer, effect)

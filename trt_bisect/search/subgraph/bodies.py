@@ -1,0 +1,166 @@
+"""Test cases for the parts of If, Loop and Scan nodes that a run of the model does not reach."""
+
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto
+
+from trt_bisect.graph import Graph, cut, edit, inline, walk
+from trt_bisect.graph.shaping import is_shaped_by
+from trt_bisect.judge import ReferenceFailed
+from trt_bisect.search.subgraph.cutter import Cutter, TestCase
+from trt_bisect.search.subgraph.inlined import DEEPEST, open_node
+
+# Exporters write an If for each squeeze. A branch of only these has no values to get wrong.
+_TRIVIAL = ("Constant", "Identity", "Shape", "Squeeze", "Unsqueeze")
+
+
+class Untaken(NamedTuple):
+    """A branch that does not run, or the body of a Loop that makes no turn."""
+
+    node: NodeProto
+    body: str
+    """The attribute that holds it."""
+    test_case: TestCase | None
+    """The node alone, made to run that body. None if the reference cannot run it so."""
+
+
+def untaken(
+    cutter: Cutter, index: int, reached: Container[tuple[str, str]] = (), depth: int = DEEPEST
+) -> Iterator[Untaken]:
+    """Each body of a node, or inside it, that other inputs could run and this sample does not.
+
+    `reached` has the names and bodies of those that another sample has run.
+    """
+    node, model = cutter.graph.nodes[index], cutter.graph.model
+    body, has_inner = idle_body(cutter, index), _has_inner_control(model, node)
+    if not (body or has_inner) or not all(
+        name in cutter.values for name in cutter.graph.reads[index]
+    ):
+        return
+    cases = [alone := cutter.standalone(cutter.runnable([index]))]
+    if body:
+        forced = _runnable(_forced(alone, node, body, cutter), cutter)
+        cases += filter(None, [forced])
+        # A branch that only another shape takes may well not fit this one.
+        if (node.name, body) not in reached and (forced or is_decided_by_data(cutter, node)):
+            yield Untaken(node, body, forced)
+    for case in cases if has_inner and depth else ():
+        if opened := _opened(Cutter.of(case, cutter.reference), node.name):
+            old = {each.name for each in case.model.graph.node}
+            for number, inner in enumerate(opened.graph.nodes):
+                if inner.name not in old and not inline.is_glue(inner):
+                    yield from untaken(opened, number, depth=depth - 1)
+
+
+def idle_body(cutter: Cutter, index: int) -> str | None:
+    """The body of an If or a Loop that this sample does not run, if other inputs could."""
+    node, op = cutter.graph.nodes[index], cutter.graph.op(index)
+    if op not in ("If", "Loop") or not all(n in cutter.values for n in controls(node)):
+        return None
+    others = {"then_branch": "else_branch", "else_branch": "then_branch", None: "body"}
+    body = others.get(inline.body_run(node, cutter.values))
+    if not body or _is_trivial(walk.attribute(node, body)):
+        return None
+    shaped = filter(cutter.is_shape_tensor, controls(node) if cutter.profiles else ())
+    can_vary = is_decided_by_data(cutter, node) or any(cutter.ranges.varies(x) for x in shaped)
+    return body if can_vary else None
+
+
+def controls(node: NodeProto) -> list[str]:
+    """The condition of an If, or the count and the condition of a Loop."""
+    return [name for name in node.input[:2] if name]
+
+
+def is_decided_by_data(cutter: Cutter, node: NodeProto) -> bool:
+    """Whether the values of an input decide what it runs, if only through a shape."""
+    graph, names = cutter.graph, controls(node)
+    if cutter.constant.issuperset(names):
+        return False
+    earlier = (graph.nodes[index] for index in graph.ancestors(graph.producers(names)))
+    return not cutter.data_free.issuperset(names) or any(
+        is_shaped_by(x, cutter.data_free) for x in earlier
+    )
+
+
+def opened_bodies(cutter: Cutter, index: int) -> list[TestCase | None]:
+    """The nodes of each body of a node, or of its function, by themselves.
+
+    None stands for one whose values the reference cannot give.
+    """
+    node = cutter.graph.nodes[index]
+    cases: list[TestCase | None] = [alone := cutter.standalone(cutter.runnable([index]))]
+    if walk.op(node) in ("If", "Loop") and all(name in cutter.values for name in controls(node)):
+        bodies = ("then_branch", "else_branch") if walk.op(node) == "If" else ("body",)
+        cases = [_forced(alone, node, body, cutter) for body in bodies]
+    found: list[TestCase | None] = []
+    for case in filter(None, cases):
+        if not (opened := _opened(Cutter.of(case, cutter.reference), node.name)):
+            found.append(None)
+            continue
+        old, nodes = {each.name for each in case.model.graph.node}, enumerate(opened.graph.nodes)
+        inner = [i for i, x in nodes if x.name not in old and not inline.is_glue(x)]
+        if (subgraph := opened.runnable(opened.main_nodes(inner))).nodes:
+            found.append(opened.standalone(subgraph))
+    return found
+
+
+def _forced(alone: TestCase, node: NodeProto, body: str, cutter: Cutter) -> TestCase:
+    """The test case with new inputs that make its If take that branch, or its Loop turn once."""
+    goes = body != "else_branch"
+    values = {name: np.full_like(cutter.values[name], goes) for name in controls(node)}
+    model, feeds = edit.pin(alone.model, values)
+    graph = Graph(model)
+    # The branches of an If may differ in rank.
+    outputs = {
+        x.name: cut.declare(x.name, cutter.values.typed(x.name), None)
+        if x.name in cutter.values
+        else x
+        for x in model.graph.output
+    }
+    model = cut.prune(graph, list(outputs), outputs)
+    given = alone.inputs | feeds
+    inputs = {value.name: given[value.name] for value in model.graph.input}
+    profiles = [{n: x for n, x in each.items() if n in inputs} for each in alone.profiles]
+    return TestCase(model, inputs, profiles if any(profiles) else [])
+
+
+def _runnable(case: TestCase, outer: Cutter) -> TestCase | None:
+    """The test case with its outputs declared, if the reference runs it and gives any values."""
+    cutter = Cutter.of(case, outer.reference)
+    try:
+        cutter.require_every_value()
+    except ReferenceFailed:
+        return None
+    has_values = any(
+        cutter.values[name].size for name in cutter.graph.outputs if name in cutter.values
+    )
+    return cutter.standalone(cutter.runnable(cutter.whole.nodes)) if has_values else None
+
+
+def _opened(cutter: Cutter, name: str) -> Cutter | None:
+    """The model with the body that the node of that name runs in its place."""
+    model = edit.copy(cutter.graph.model)
+    try:
+        cutter.require_every_value()
+        if not open_node(cutter, cutter.graph.nodes[cutter.graph.position(name)], model, 1.0):
+            return None
+        opened = Cutter(Graph(model), cutter.sample, cutter.profiles, cutter.reference)
+        opened.require_every_value()
+    except ReferenceFailed:
+        return None
+    return opened
+
+
+def _has_inner_control(model: ModelProto, node: NodeProto) -> bool:
+    function = walk.called(model, node)
+    inner = [
+        *(x for body in walk.bodies(node) for x in body.node),
+        *(function.node if function else ()),
+    ]
+    return any(walk.op(x) in ("If", "Loop") or _has_inner_control(model, x) for x in inner)
+
+
+def _is_trivial(body: GraphProto) -> bool:
+    return all(walk.op(node) in _TRIVIAL for node in body.node)

@@ -6,23 +6,32 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
 from trt_bisect.errors import BisectError
-from trt_bisect.report.files import require_free, require_writable
+from trt_bisect.report.files import (
+    remove_saved,
+    require_free,
+    require_kind,
+    require_not_given,
+    require_writable,
+)
 from trt_bisect.report.report import Report
+from trt_bisect.report.reproducer import MANIFEST
 from trt_bisect.report.sweep import Sweep
 from trt_bisect.report.versions import Versions
 from trt_bisect.report.words import printable
 
 BAD_INPUT = 2
 _ERROR_FORMAT_VERSION = 1
+_PLACES = ("output", "save_workaround", "html")
 
 
 def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+    with contextlib.suppress(OSError):  # A closed pipe must not keep the rest from being saved.
+        print(printable(message), file=sys.stderr)
 
 
 def show(text: str) -> None:
@@ -49,61 +58,88 @@ def refuse(message: str, *, as_json: bool) -> int:
 
 
 def check_places(args: argparse.Namespace) -> None:
-    """Before the search, not after it."""
-    places = {flag: getattr(args, flag, None) for flag in ("output", "save_workaround", "html")}
-    given = [os.path.realpath(place) for place in places.values() if place]
-    if len(set(given)) < len(given):
+    """Refuse a place that cannot be saved to, before the search and not after it."""
+    places = {flag: Path(place) for flag in _PLACES if (place := getattr(args, flag, None))}
+    if len(set(map(os.path.realpath, places.values()))) < len(places):
         raise BisectError("-o, --html and --save-workaround name one place. Give each its own.")
     for flag, place in places.items():
-        if place:
-            require_writable(require_free(place, may_be_folder=flag == "output"))
+        require_not_given([place], _given(args))
+        if not args.overwrite:
+            require_free(place, may_be_folder=flag == "output")
+        elif flag != "save_workaround":  # That may turn out to be a file or a folder.
+            require_kind(place, is_folder=flag == "output")
+        require_writable(place)
 
 
 def save(result: Report | Sweep | Versions, args: argparse.Namespace) -> bool:
-    """Whether all went where it was asked to. One failure does not stop the rest."""
-    saved = []
+    """Save all that was asked for, and say whether each went to its place."""
+    # One failure does not stop the rest.
+    saved = [_save(*each, overwrite=args.overwrite) for each in _saves(result, args)]
+    return all(saved)
+
+
+def _given(args: argparse.Namespace) -> list[Path]:
+    """List what the other arguments may name: the model, inputs, caches, plugins and so on."""
+
+    def paths(value: object) -> Iterator[Path]:
+        if isinstance(value, list | tuple):
+            yield from (path for each in value for path in paths(each))
+        elif isinstance(value, str) and value:
+            yield Path(value)
+
+    return list(paths([value for flag, value in vars(args).items() if flag not in _PLACES]))
+
+
+def _saves(
+    result: Report | Sweep | Versions, args: argparse.Namespace
+) -> Iterator[tuple[str, Callable[..., Path], str]]:
+    """Yield the words, the function and the place of each save, and tell of what is lacking."""
     if isinstance(result, Report) and hasattr(args, "output"):
         has_reproducer = any(each.reproducer for each in result.findings)
         if args.output and has_reproducer:
-            saved.append(_save("the reproducer in", partial(_reproducers, result), args.output))
+            yield "the reproducer in", partial(_reproducers, result, _given(args)), args.output
         elif args.output:
             tell("There is no reproducer, so nothing was saved.")
         elif has_reproducer and not hasattr(args, "folder"):  # A rerun has one already.
             tell("To save the reproducer, add -o FOLDER.")
         place = getattr(args, "save_workaround", None)
         if place and result.workaround:
-            saved.append(_save("the model for the workaround as", result.workaround.save, place))
+            yield "the model for the workaround as", result.workaround.save, place
         elif place and result.fallback:
-            saved.append(_save("the model in parts in the folder", result.fallback.save, place))
+            yield "the model in parts in the folder", result.fallback.save, place
         elif place and result.findings:
             tell("There is no workaround or fallback, so no model was saved.")
     if isinstance(result, Versions) and args.output:
         if result.reproducer:
-            saved.append(_save("the reproducer in", result.reproducer.save, args.output))
+            yield "the reproducer in", result.reproducer.save, args.output
         else:
             tell("There is no reproducer, so nothing was saved.")
     if args.html:  # Last, since it may go in the reproducer's folder.
-        saved.append(_save("the page as", result.save_html, args.html))
-    return all(saved)
+        yield "the page as", result.save_html, args.html
 
 
-def _save(what: str, write: Callable[[Path], Path], place: str) -> bool:
-    """The search may have taken hours, so what cannot go there goes to a temporary folder."""
+def _save(what: str, write: Callable[..., Path], place: str, *, overwrite: bool) -> bool:
+    """Save to the place or, since the search may have taken hours, else to a temporary folder."""
     try:
-        tell(f"Saved {what} {write(Path(place))}.")
+        tell(f"Saved {what} {write(Path(place), overwrite=overwrite)}.")
     except BisectError as error:
         tell(f"trt-bisect: {error}")
         with contextlib.suppress(BisectError, OSError):
-            spare = Path(tempfile.mkdtemp(prefix="trt-bisect-saved-"), Path(place).name)
-            tell(f"Saved {what} {write(spare)} instead.")
+            name = Path(os.path.realpath(place)).name  # The place may be "." or "..".
+            spare = Path(tempfile.mkdtemp(prefix="trt-bisect-saved-"), name)
+            tell(f"Saved {what} {write(spare, overwrite=False)} instead.")
         return False
     return True
 
 
-def _reproducers(report: Report, folder: Path) -> Path:
-    """The first goes in the folder, and any others in subfolders."""
+def _reproducers(report: Report, given: Collection[Path], folder: Path, *, overwrite: bool) -> Path:
+    """Save the first reproducer in the folder, and any others in subfolders."""
     first, *others = (each.reproducer for each in report.findings if each.reproducer)
-    first.save(folder)
-    for number, reproducer in enumerate(others, 2):
-        reproducer.save(folder / f"finding-{number}")
+    first.save(folder, overwrite=overwrite)
+    subfolders = {folder / f"finding-{number}": each for number, each in enumerate(others, 2)}
+    for subfolder, reproducer in subfolders.items():
+        reproducer.save(subfolder, overwrite=overwrite)
+    for stale in set(folder.glob("finding-[0-9]*")) - subfolders.keys():
+        if stale.name.removeprefix("finding-").isdigit():
+            remove_saved(stale, MANIFEST, given)
     return folder

@@ -51,7 +51,7 @@ def run_parser() -> Parser:
     add(
         "--save-workaround",
         metavar="PATH",
-        help="a new file for the patched model, or else a new folder for the model in parts",
+        help="a file for the patched model, or else a folder for the model in parts",
     )
     add(
         "--original",
@@ -81,7 +81,7 @@ def probe_parser() -> Parser:
     for flag, text in (("start", "it starts after"), ("end", "ends it"), ("mark", "is marked")):
         text = f"a tensor, node or module that {text}; repeat it for more"
         add(f"--{flag}", action="append", default=[], metavar="NAME", help=text)
-    add("-o", "--output", metavar="FOLDER", help="save the reproducer in this new folder")
+    add("-o", "--output", metavar="FOLDER", help="save the reproducer in this folder")
     building.add_building(parser)
     building.add_provider(parser)
     return parser
@@ -163,7 +163,8 @@ def _parser(command: str, description: str) -> Parser:
     )
     add = parser.add_argument
     add("--json", action="store_true", help="print the result as JSON")
-    add("--html", metavar="FILE", help="save the result as a page, in this new file")
+    add("--html", metavar="FILE", help="save the result as a page, in this file")
+    add("--overwrite", action="store_true", help="replace what an earlier save left at each place")
     add("--reference", choices=("cpu", "cuda"), help="ONNX Runtime's provider (default: cpu)")
     add("-v", "--verbose", action="store_true", help="show each trial; keep TensorRT's verbose log")
     foreign.add_harmless(parser)
@@ -185,5 +186,5 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
 
 def _add_saving(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-o", "--output", metavar="FOLDER", help="save the reproducer in this new folder")
+    add("-o", "--output", metavar="FOLDER", help="save the reproducer in this folder")
     add("--neutral", action="store_true", help="replace its names and values with neutral ones")

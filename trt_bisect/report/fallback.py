@@ -17,7 +17,7 @@ from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.loading.inputs import load_samples
 from trt_bisect.report import words
 from trt_bisect.report.data import profiles_as_data
-from trt_bisect.report.files import new_folder, write_json
+from trt_bisect.report.files import new_folder, write_manifest
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.scripts import script
 from trt_bisect.report.workaround import steps, tested
@@ -44,6 +44,8 @@ class Fallback:
     """The inputs and outputs of the user's model, and no nodes."""
     _target: Backend = field(kw_only=True)
     _settings: Mapping[str, Any] | None = field(kw_only=True)
+    _given: frozenset[Path] = field(default=frozenset(), kw_only=True)
+    """The user's own files, which no save replaces."""
 
     def __repr__(self) -> str:
         return f"<Fallback: {words.printable(self.description)}>"
@@ -70,8 +72,12 @@ class Fallback:
             x.name: cast(values[x.name], types.declared(x).dtype) for x in self._ends.graph.output
         }
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a new folder: the parts, a manifest, and run.py, which needs no trt_bisect."""
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write a folder: the parts, a manifest, and run.py, which needs no trt_bisect.
+
+        It must be absent or empty. With `overwrite`, an earlier save in it is replaced, and any
+        other files stay.
+        """
         entries = [
             {
                 "file": f"part-{number}.onnx",
@@ -95,22 +101,29 @@ class Fallback:
             "settings": self._settings,
             "parts": entries,
         }
-        with new_folder(folder, last=_MANIFEST) as draft:
+        with new_folder(folder, _MANIFEST, overwrite=overwrite, given=self._given) as draft:
             for part, entry in zip(self.parts, entries, strict=True):
                 write_model(part.model, draft / str(entry["file"]))
             (draft / "run.py").write_bytes(script("run_parts"))
-            write_json(draft / _MANIFEST, manifest)
+            write_manifest(draft / _MANIFEST, manifest)
         return Path(folder)
 
 
 def fallback_for(
-    found: Parts, graph: Graph, target: Backend, name: str, settings: Mapping[str, Any] | None
+    found: Parts,
+    graph: Graph,
+    target: Backend,
+    name: str,
+    settings: Mapping[str, Any] | None,
+    given: frozenset[Path] = frozenset(),
 ) -> Fallback:
     ends = ModelProto()
     ends.graph.input.extend(graph.inputs.values())
     ends.graph.output.extend(graph.outputs.values())
     parts = [replace(x, model=external.without_spill(edit.copy(x.model))) for x in found.parts]
-    return Fallback(describe(found, name), parts, _ends=ends, _target=target, _settings=settings)
+    return Fallback(
+        describe(found, name), parts, _ends=ends, _target=target, _settings=settings, _given=given
+    )
 
 
 def describe(found: Parts, target: str) -> str:

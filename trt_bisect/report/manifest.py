@@ -45,8 +45,9 @@ def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     """The path of the first value that is missing or of the wrong kind."""
     if path := next(_misfits(manifest, _FORM, ""), None):
         return path.removeprefix(".")
-    if path := next(_misfits(manifest.get("versions", []), [[str]], "versions"), None):
-        return path
+    for key, form in (("versions", [[str]]), ("files", [str])):
+        if path := next(_misfits(manifest.get(key, []), form, key), None):
+            return path
     settings = manifest["settings"]
     optional = {key: form for key, form in _OPTIONAL.items() if key in settings}
     optional |= {"calibrator": str} if "scales" in settings else {}

@@ -146,9 +146,9 @@ class Report:
             self._story, self._figures, self.layers, self._before_and_after, self._curves
         )
 
-    def save_html(self, file: str | os.PathLike[str]) -> Path:
-        """Write what a notebook shows to a new file, which needs no network."""
-        return render.save(file, self.verdict, self._repr_html_())
+    def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
+        return render.save(file, self.verdict, self._repr_html_(), overwrite)
 
     @cached_property
     def layers(self) -> list[Layer]:

@@ -18,7 +18,7 @@ from trt_bisect.loading.model import load_model
 from trt_bisect.report import commands, sources
 from trt_bisect.report.bug_report import bug_report
 from trt_bisect.report.data import profiles_as_data
-from trt_bisect.report.files import new_folder, write_json
+from trt_bisect.report.files import new_folder, write_json, write_manifest
 from trt_bisect.report.manifest import first_bad_key
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.privacy import Scrubber
@@ -28,7 +28,7 @@ from trt_bisect.report.settings import CACHE_FILE
 from trt_bisect.tensors import Profile, Tensors, cast
 
 FORMAT_VERSION = 1
-_MANIFEST = "reproducer.json"
+MANIFEST = "reproducer.json"
 _ARRAYS = ("inputs", "expected", "actual", "allowance")
 
 
@@ -55,6 +55,8 @@ class Reproducer:
     log: str
     _record: Record = field(kw_only=True)
     _report: dict[str, Any] = field(kw_only=True)
+    _given: frozenset[Path] = field(default=frozenset(), kw_only=True)
+    """The user's own files, which no save replaces."""
 
     def __repr__(self) -> str:
         return f"<Reproducer of {len(self.model.graph.node)} nodes>"
@@ -64,9 +66,13 @@ class Reproducer:
         """What a neutral reproducer still holds of the original. None if it is not neutral."""
         return None if self._record.kept is None else list(self._record.kept)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a new folder, whole or not at all. It must be absent or empty."""
-        with new_folder(folder, last=_MANIFEST) as draft:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write a folder, whole or not at all.
+
+        It must be absent or empty. With `overwrite`, an earlier save in it is replaced, and any
+        other files stay.
+        """
+        with new_folder(folder, MANIFEST, overwrite=overwrite, given=self._given) as draft:
             self._write(draft)
         return Path(folder)
 
@@ -75,13 +81,13 @@ class Reproducer:
         """Open a folder that this or any earlier release saved."""
         source = Path(folder)
         try:
-            manifest = json.loads(read_file(source / _MANIFEST, "reproducer"))
+            manifest = json.loads(read_file(source / MANIFEST, "reproducer"))
             if manifest["format_version"] > FORMAT_VERSION:
                 raise BisectError(f"{source} was saved by a newer trt_bisect. Upgrade to open it.")
             model = load_model(source / "model.onnx")
             if key := first_bad_key(manifest, {value.name for value in model.graph.input}):
                 raise BisectError(
-                    f"{source / _MANIFEST} is damaged: '{key}' is missing or of the wrong kind. "
+                    f"{source / MANIFEST} is damaged: '{key}' is missing or of the wrong kind. "
                     "Correct it, or save the folder again."
                 )
             profiles: list[Profile] = [
@@ -129,7 +135,7 @@ class Reproducer:
         (folder / "bug_report.md").write_bytes(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
         saved = {key: x for key, x in asdict(record).items() if x or key != "versions"}
-        write_json(folder / _MANIFEST, manifest | saved)
+        write_manifest(folder / MANIFEST, manifest | saved)
 
 
 def as_given(profiles: list[Profile]) -> Profile | list[Profile] | None:

@@ -65,9 +65,9 @@ class Sweep:
         grid = shape_map(worst_last)
         return render.fragment("sweep", section=self._section(), map=grid, rows=self._rows())
 
-    def save_html(self, file: str | os.PathLike[str]) -> Path:
-        """Write what a notebook shows to a new file, which needs no network."""
-        return render.save(file, self.verdict, self._repr_html_())
+    def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
+        return render.save(file, self.verdict, self._repr_html_(), overwrite)
 
     def to_json(self) -> str:
         data = {

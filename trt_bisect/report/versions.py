@@ -68,9 +68,9 @@ class Versions:
     def _repr_html_(self) -> str:
         return render.fragment("versions", section=self._section(), rows=self._rows())
 
-    def save_html(self, file: str | os.PathLike[str]) -> Path:
-        """Write what a notebook shows to a new file, which needs no network."""
-        return render.save(file, self._section().verdict, self._repr_html_())
+    def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
+        return render.save(file, self._section().verdict, self._repr_html_(), overwrite)
 
     def to_json(self) -> str:
         keys = ("target", "verdict", "has_fault", "message")

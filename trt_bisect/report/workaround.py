@@ -42,9 +42,9 @@ class Workaround:
     def __repr__(self) -> str:
         return f"<Workaround: {words.printable(self.description)}>"
 
-    def save(self, file: str | os.PathLike[str]) -> Path:
-        """Write the model to a new ONNX file."""
-        with new_file(file) as draft:
+    def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write the model to an ONNX file. Only with `overwrite` may it exist already."""
+        with new_file(file, overwrite=overwrite) as draft:
             write_model(self.model, draft)
         return Path(file)
 

@@ -1,11 +1,11 @@
 """Fill the templates, for a notebook's cell or for a file of its own."""
 
 import functools
-import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trt_bisect.report.files import new_file
+from trt_bisect.report.files import Place, new_file
 from trt_bisect.report.sources import short_path
 from trt_bisect.report.words import printable
 from trt_bisect.tensors import format_shape
@@ -15,8 +15,10 @@ def fragment(template: str, **facts: object) -> str:
     return str(_environment().get_template(f"{template}.html").render(facts))
 
 
-def save(file: str | os.PathLike[str], verdict: str, body: str) -> Path:
-    with new_file(file) as draft:
+def save(
+    file: Place, verdict: str, body: str, overwrite: bool, given: Collection[Path] = ()
+) -> Path:
+    with new_file(file, overwrite=overwrite, given=given) as draft:
         draft.write_bytes(fragment("document", verdict=verdict, body=body).encode())
     return Path(file)
 

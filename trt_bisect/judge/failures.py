@@ -9,13 +9,21 @@ PHASES = ("parse", "build", "run")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 # Lists of names or sizes grow and shrink with the cut.
 _LIST = re.compile(r"#(?:[\s,+x_.'\"()\[\]-]*#)+")
-_FUSED_LAYER = re.compile(r"\{ForeignNode\[.*?\]\}|\(Unnamed Layer\*[^)]*\) \[\w+\]\w*")
+# So do the names that TensorRT makes up for what it fuses.
+_FUSED_LAYER = re.compile(
+    r"(?<=implementation for node ).*?(?= due to |\.\)|\.$)"
+    r"|\{ForeignNode\[.*?\]\}|\(Unnamed Layer\*[^)]*\) \[\w+\]\w*|__mye\w+"
+)
+# The compiler prints an operation with all its operands. Only its kind, such as "deconv", stays.
+_OPERANDS = re.compile(r"(operation:)\s*\d+: (\w+):.*", re.DOTALL)
 
 
 def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
     """The same stage and message, once the model's names, numbers and addresses are masked."""
     if (first.stage, first.phase) != (second.stage, second.phase):
         return False
+    if first.lacks_gpu_memory and second.lacks_gpu_memory:  # Any allocation may be the one to fail.
+        return True
     present = {name for name in names if name and (name in first.message or name in second.message)}
     return _masked(first.message, present) == _masked(second.message, present)
 
@@ -26,7 +34,7 @@ def got_further(failure: Failure, than: Failure) -> bool:
 
 
 def _masked(message: str, names: set[str]) -> str:
-    message = _FUSED_LAYER.sub("#", message)
+    message = _FUSED_LAYER.sub("#", _OPERANDS.sub(r"\1 \2", message))
     if names:
         longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         message = re.sub(rf"(?<![A-Za-z0-9])(?:{longest_first})(?![A-Za-z0-9])", "#", message)

@@ -40,7 +40,7 @@ class Toolkit:
         return Engine(self.trt, runtime, plan, self.failure, trt_network.io_scales(options.given))
 
     def failure(self, otherwise: str) -> RuntimeFailure:
-        return RuntimeFailure(messages.first_cause(self.log.errors()) or otherwise)
+        return RuntimeFailure(messages.cause_among(self.log.messages()) or otherwise)
 
 
 class Build:
@@ -152,7 +152,7 @@ class Build:
             with open_engine(path) as file:
                 return self._toolkit.load(file.read(), self._options)
         except RuntimeFailure as error:
-            remedy = messages.remedy_for_loading(self._toolkit.log.errors())
+            remedy = messages.remedy_for_loading(self._toolkit.log.messages())
             raise BisectError(f"Cannot load {path}: {error}. {remedy}") from None
 
     def _add_profile(

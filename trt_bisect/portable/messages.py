@@ -4,26 +4,98 @@ import re
 from typing import (
     Any,
     Dict,
+    List,
+    NamedTuple,
     Optional,
     Sequence,
 )
 
 from trt_bisect.portable.releases import name_of
 
-# TensorRT 10 logs these as errors, and then goes on with the next tactic.
-_SURVIVED = re.compile(r"Skipping tactic", re.IGNORECASE)
+# TensorRT's words for an allocation that failed. From 10.13 the first error names only the place.
+NO_GPU_MEMORY = re.compile(
+    r"\bOutOfMemory\b|(?:Cuda Runtime|allocate: 2) \(out of memory|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|insuff?icient memory|User allocator error allocating|Cuda Runtime \(\s*In allocate at"
+)
+# This is a verbose message. It starts the timing of a node, so all before it is about others.
+NEXT_NODE = "=============== Computing costs for"
+# The builder logs this, as a warning or as an error, and goes on with the next tactic.
+_SKIPPED = re.compile(r"Skipping tactic", re.IGNORECASE)
+# It says only this when no tactic is left, whatever the reason.
+_NO_TACTIC = re.compile(r"Could not find any implementation for node (\{ForeignNode)?")
+_OTHER_THAN_ZERO = re.compile(r"tactic ?(?:0x)?0*[1-9a-f][0-9a-f]*\b")
 # With no GPU, TensorRT-RTX logs this at the start, and the parser repeats it after its own error.
 _NO_DRIVER = re.compile(r"cudaError 35\b|Cuda Runtime \(\s*In catchCudaError")
+# How our logger, TensorRT's own, trtexec's and TensorRT 7's print a message, also inside the text
+# of an exception. Further lines of one message are indented, or close its bracket.
+_PRINTED = re.compile(
+    r"^(?:\w+: )?(?:(?:\[[\d/:-]+\] )?(?:\[TRT\] )?\[([FEWIV])\] (?:\[TRT\] )?"
+    r"|\[TensorRT\] (?:INTERNAL.)?([EWIV])[A-Z]+: )(.*(?:\n[ )].*)*)",
+    re.MULTILINE,
+)
+_LONGEST_REASON = 600
 
 
-def first_cause(errors: Sequence[str]) -> Optional[str]:
-    """Later errors only report that the first one happened."""
-    causes = (each for each in errors if not _SURVIVED.search(each) and not _NO_DRIVER.search(each))
-    return next(causes, errors[0] if errors else None)
+class Message(NamedTuple):
+    is_error: bool
+    text: str
 
 
-def remedy_for_loading(errors: Sequence[str]) -> str:
-    if any("HostCodeAllowed" in each for each in errors):
+def in_log(log: str) -> List[Message]:
+    """Split a printed log into its messages."""
+    found = _PRINTED.findall(log)
+    return [Message((new or old) in "FE", text.strip()) for new, old, text in found]
+
+
+def cause_among(messages: Sequence[Message]) -> Optional[str]:
+    """Give the first error that TensorRT did not survive, with the reason that it leaves out.
+
+    Later errors only report that the first one happened.
+    """
+    errors = [at for at, each in enumerate(messages) if each.is_error]
+    at = next((at for at in errors if not _was_survived(messages, at)), None)
+    if at is None:
+        return messages[errors[0]].text if errors else None
+    error = messages[at].text
+    no_tactic = _NO_TACTIC.search(error)
+    if no_tactic:
+        reason = _last_skipped(messages[:at], is_foreign=bool(no_tactic.group(1)))
+        return f"{reason[:_LONGEST_REASON]} {error}" if reason else error
+    if NO_GPU_MEMORY.search(error):
+        later = (messages[n].text for n in errors if n > at)
+        return " ".join([error, *list(filter(NO_GPU_MEMORY.search, later))[:1]])
+    return error
+
+
+def _was_survived(messages: Sequence[Message], at: int) -> bool:
+    """Say whether an error is noise, a skipped tactic, or the allocation that such a one lacked."""
+    text = messages[at].text
+    if _SKIPPED.search(text) or _NO_DRIVER.search(text):
+        return True
+    for later in messages[at + 1 :] if NO_GPU_MEMORY.search(text) else ():
+        if _SKIPPED.search(later.text):
+            return True
+        if later.is_error and not NO_GPU_MEMORY.search(later.text):
+            break
+    return False
+
+
+def _last_skipped(earlier: Sequence[Message], *, is_foreign: bool) -> Optional[str]:
+    """Find why the last tactic of the node that failed was skipped.
+
+    A log that is not verbose does not say which node a tactic was for. But a ForeignNode has
+    only the tactic 0.
+    """
+    for each in reversed(earlier):
+        if each.text.startswith(NEXT_NODE):
+            break
+        if _SKIPPED.search(each.text) and not (is_foreign and _OTHER_THAN_ZERO.search(each.text)):
+            return each.text
+    return None
+
+
+def remedy_for_loading(messages: Sequence[Message]) -> str:
+    if any("HostCodeAllowed" in each.text for each in messages):
         return (
             "It is version-compatible, so loading it runs code from the file. If you trust the "
             "file, pass engine_host_code_allowed=True, or --engine-host-code-allowed."

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 CacheChoice: TypeAlias = str | os.PathLike[str] | Literal[True] | None
 
 # Raise it whenever an entry's layout, or the way a backend builds or runs, changes.
-_VERSION = 6
+_VERSION = 7
 _LARGEST = 4 * 2**30
 # The folder may be the user's own, so nothing else in it is ever removed.
 _OURS = re.compile(r"trial-[0-9a-f]{32}\.(npz|part)")

@@ -51,7 +51,8 @@ class LocalWorker:
             raise
         if needs_new_worker(capabilities, outcome):
             self.stop()
-        return outcome
+        # Our own TensorRT has read the cause from its logger, which sees more than is printed.
+        return outcome if capabilities.settings else outcome.with_logged_cause()
 
     def stop(self) -> None:
         if self._process is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from trt_bisect.backends.base import Phase, Refusal
+from trt_bisect.portable import messages
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.reruns import Reruns
 
@@ -38,7 +39,11 @@ class Failure:
 
     @property
     def is_out_of_memory(self) -> bool:
-        return bool(_OUT_OF_MEMORY.search(self.message))
+        return self.lacks_gpu_memory or bool(_OUT_OF_MEMORY.search(self.message))
+
+    @property
+    def lacks_gpu_memory(self) -> bool:
+        return bool(messages.NO_GPU_MEMORY.search(self.message))
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,18 @@ class Outcome:
             return f"a full disk ({self.failure.message})"
         signal = self.failure.stage == "crash" and _FROM_OUTSIDE.search(self.failure.message)
         return f"a signal from outside ({signal[1]})" if signal else None
+
+    def with_logged_cause(self) -> "Outcome":
+        """Give a failure the cause that a TensorRT inside the target has only printed."""
+        if not self.failure or self.failure.stage in ("crash", "timeout"):
+            return self
+        message = self.failure.message
+        quoted, printed = (messages.cause_among(messages.in_log(x)) for x in (message, self.log))
+        if quoted and "Error Code" in quoted:  # The rest of that log may mislead.
+            message = quoted
+        elif printed and "Error Code" in printed and printed not in message:
+            message += f" TensorRT logged: {printed}"
+        return replace(self, failure=replace(self.failure, message=message))
 
     @property
     def runs(self) -> int:

@@ -220,8 +220,7 @@ class Runner:
         if self._cache and capabilities.identity:
             facts = (capabilities.identity, self._code, task.timeout, build.files)
             build.key = self._cache.key(repr(facts), task.job)
-            kept = self._cache.get(build.key)  # An earlier release may have kept a machine's fault.
-            build.recalled = kept if kept and not kept.machine_fault else None
+            build.recalled = self._cache.get(build.key)
         if build.recalled:
             self.recalled += builds
             task.drop()

@@ -1,14 +1,19 @@
 """What to do next."""
 
 from trt_bisect.judge.evidence import Doubt
+from trt_bisect.judge.failure_kinds import Setting
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.report import reasons
-from trt_bisect.report.data import culprit_as_data
+from trt_bisect.report.data import culprit_as_data, kind_of_failure, lacking_setting
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Diagnosis, Result
 
 # A narrower type could explain a relative error below this.
 _NEAR = 0.1
+FOR_MEMORY = (
+    "Memory ran out. Free some or make the profile smaller, raise any limit on the workspace, "
+    "and run it again."
+)
 _FOR_A_SWEEP: dict[Verdict, str] = {
     "match": "To check real inputs, and each node, bisect the model.",
     "unchecked": "Fix the cause below, and sweep again.",
@@ -27,6 +32,10 @@ def for_fault(
         return "Keep the NaN out of the model or, if you need it, build with strict_nans=True."
     if found.verdict == "undefined":
         return "Fix the model or its inputs. This is no defect to report."
+    if setting := lacking_setting(found):
+        return for_setting(setting)
+    if found.evidence.failure and found.evidence.failure.is_out_of_memory:
+        return _with_remedy(result, FOR_MEMORY)
     if found.blame.doubt is Doubt.STOPPED:
         return "Run the search again and let it finish. Nothing here is confirmed yet."
     if found.verdict == "inconclusive":
@@ -51,19 +60,38 @@ def for_fault(
         return f"Check how {target} is set up. No node is to blame."
     if found.culprit is None and result.refusal:
         return "Make your function or hook accept subgraphs of the model. See the note below."
+    if kind_of_failure(found) == "limit" and found.blame.doubt is not Doubt.WENT_AWAY:
+        return _for_limit(found, result, target)
     if found.test_case is None or found.is_withheld:
         return "There is no reproducer to report, for the reason given below."
     if found.blame.doubt is Doubt.WENT_AWAY:
         return "Do not rely on this engine yet. Search again with cache=None, to see if it recurs."
-    step = "Save the reproducer, and file the bug report that comes with it."
-    remedy = "workaround" if result.fix else result.fallback and "fallback"
-    if found.trial and found.trial.failure and found.trial.failure.stage == "parse":
-        step = "Change the model to avoid what the message names, or report it with the reproducer."
-        if found.culprit and "Plugin not found" in found.trial.failure.message:
-            op = "::".join(filter(None, (found.culprit.domain, found.culprit.op_type)))
-            step = f"Replace the op {op}, which {target} lacks, or load a plugin for it."
-        return f"Use the {remedy} below." if remedy else step
-    return f"Use the {remedy} below. {step}" if remedy else step
+    return _with_remedy(result, "Save the reproducer, and file the bug report that comes with it.")
+
+
+def for_setting(setting: Setting) -> str:
+    return (
+        f"The build lacks a setting, which is no defect. Give tb.TensorRT({setting.option}), or "
+        f"{setting.flag} to the command and to trtexec, and run it again."
+    )
+
+
+def _for_limit(found: Diagnosis, result: Result, target: str) -> str:
+    step, failure = "Change the model to avoid what the message names.", found.evidence.failure
+    if found.culprit and failure and "Plugin not found" in failure.message:
+        op = "::".join(filter(None, (found.culprit.domain, found.culprit.op_type)))
+        step = f"Replace the op {op}, which {target} lacks, or load a plugin for it."
+    if remedy := _remedy(result):
+        step = f"Use the {remedy} below."
+    return f"{step} This is a limit that {target} states, and no defect."
+
+
+def _remedy(result: Result) -> str | None:
+    return "workaround" if result.fix else "fallback" if result.fallback else None
+
+
+def _with_remedy(result: Result, step: str) -> str:
+    return f"Use the {remedy} below. {step}" if (remedy := _remedy(result)) else step
 
 
 def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_shapes: bool) -> str:
@@ -92,7 +120,7 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
 
 def for_opset(known: int | None, result: Result) -> str:
     """For a culprit whose op is newer than the target. That is no defect to report."""
-    remedy = "workaround" if result.fix else result.fallback and "fallback"
+    remedy = _remedy(result)
     step = f"This op is newer than the parser. Export with opset_version={known}, and try again."
     return f"{step} Or use the {remedy} below." if remedy else step
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from onnx import ModelProto, NodeProto
 
 from trt_bisect.graph import walk
-from trt_bisect.report import words
+from trt_bisect.judge.failure_kinds import kind_of, setting_named
+from trt_bisect.report import advice, words
 from trt_bisect.report.layout import text_table
 from trt_bisect.report.record import Record
 from trt_bisect.tensors import Tensors
+from trt_bisect.trials.outcome import Failure
 
 _ENVIRONMENT = {
     "tensorrt": "TensorRT Version",
@@ -30,7 +32,12 @@ _NOT_TENSORRT = (
 
 
 def bug_report(
-    record: Record, model: ModelProto, inputs: Tensors, expected: Tensors, command: str
+    record: Record,
+    failure: Failure | None,
+    model: ModelProto,
+    inputs: Tensors,
+    expected: Tensors,
+    command: str,
 ) -> str:
     """All that comes from the model or a log is in code blocks, where it stays text."""
     about = record.environment
@@ -41,7 +48,8 @@ def bug_report(
     )
     gpu = about.get("gpu", "none")
     product = about.get("tensorrt") or _plain(record.target)
-    title = f"{_KINDS[record.phase]} failure of {product} when running {op}"
+    heading, caveat = _heading(record, failure)
+    title = f"{heading} of {product} when running {op}"
     facts = [f"{record.verdict}: {record.summary}", *(f"{a}: {b}" for a, b in record.details)]
     nodes = list(map(_as_call, model.graph.node[:_MOST_NODES]))
     if extra := len(model.graph.node[_MOST_NODES:]):
@@ -52,6 +60,7 @@ def bug_report(
     parts = [
         f"# {title}{'' if gpu == 'none' else f' on GPU {gpu}'}",
         "## Description",
+        *([caveat] if caveat else ()),
         _block(textwrap.fill(words.printable(line), 100, subsequent_indent="  ") for line in facts),
         f"The model, at opset {walk.opset(model)}:",
         _block(
@@ -87,6 +96,21 @@ def bug_report(
         f"**Can this model run on other frameworks?** {ran}",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _heading(record: Record, failure: Failure | None) -> tuple[str, str | None]:
+    """Give the first words of the title and, for what is no defect, a paragraph that says so."""
+    kind = failure and kind_of(failure, has_culprit=record.culprit is not None)
+    if failure and kind == "setting" and (setting := setting_named(failure)):
+        return "Missing setting", f"**Do not file this.** {_plain(advice.for_setting(setting))}"
+    if failure and failure.is_out_of_memory:
+        return "Shortage of memory", f"**This may be no defect.** {advice.FOR_MEMORY}"
+    if kind == "limit":
+        return "Stated limit", (
+            "**This is a limit that the message below states, and no defect.** "
+            "File it only as a feature request."
+        )
+    return f"{_KINDS[record.phase]} failure", None
 
 
 def _as_call(node: NodeProto) -> str:

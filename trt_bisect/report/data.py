@@ -8,6 +8,7 @@ from typing import Any
 from onnx import NodeProto
 
 from trt_bisect.graph.sources import source_of
+from trt_bisect.judge.failure_kinds import Kind, Setting, kind_of, setting_named
 from trt_bisect.report import reasons, sources, words
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.tensors import Profile
@@ -21,15 +22,30 @@ def culprit_as_data(found: Diagnosis) -> dict[str, str] | None:
     return None if found.culprit is None else node_as_data(found.culprit)
 
 
+def kind_of_failure(found: Diagnosis) -> Kind | None:
+    """Classify a finding that is a failure. None for any other."""
+    failure = found.trial.failure if found.trial else found.evidence.failure
+    return kind_of(failure, has_culprit=found.culprit is not None) if failure else None
+
+
+def lacking_setting(found: Diagnosis) -> Setting | None:
+    """Give the setting for lack of which the model fails, if that is the finding."""
+    failure = found.evidence.failure
+    return setting_named(failure) if failure and kind_of_failure(found) == "setting" else None
+
+
 def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
     trial, test_case = found.trial, found.test_case
     failure = trial and trial.failure
     measured = found.measured or found
     evidence, culprit = found.evidence, culprit_as_data(found)
     source = None if found.culprit is None else source_of(found.culprit)
+    setting = lacking_setting(found)
     return {
         "verdict": found.verdict,
         "stage": failure and failure.stage,
+        "kind": kind_of_failure(found),
+        "setting": setting and {"option": setting.option, "flag": setting.flag},
         "culprit": culprit and (culprit | ({"source": asdict(source)} if source else {})),
         "inside": found.inside and node_as_data(found.inside),
         "summary": words.headline(found, target),

@@ -26,6 +26,7 @@ from trt_bisect.report.record import Record
 from trt_bisect.report.scripts import script
 from trt_bisect.report.settings import CACHE_FILE
 from trt_bisect.tensors import Profile, Tensors, cast
+from trt_bisect.trials.outcome import Failure
 
 FORMAT_VERSION = 1
 MANIFEST = "reproducer.json"
@@ -65,6 +66,19 @@ class Reproducer:
     def kept(self) -> list[str] | None:
         """What a neutral reproducer still holds of the original. None if it is not neutral."""
         return None if self._record.kept is None else list(self._record.kept)
+
+    @property
+    def _failure(self) -> Failure | None:
+        """Find its failure in the report, which is that of the whole search."""
+        findings: Any = self._report.get("findings", ())
+        culprit = (self._record.culprit or {}).get("name")
+        own: Any = next(
+            (x for x in findings if (x.get("culprit") or {}).get("name") == culprit), {}
+        )
+        phase: Any = self._record.phase
+        return (
+            Failure(own.get("stage") or phase, phase, own.get("message") or "") if phase else None
+        )
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a folder, whole or not at all.
@@ -131,7 +145,7 @@ class Reproducer:
         if scales := record.settings.get("scales"):
             (folder / CACHE_FILE).write_bytes(as_cache(record.settings["calibrator"], scales))
         command = (folder / "polygraphy.sh").read_bytes().decode()
-        text = bug_report(record, model, self.inputs, self.expected, command)
+        text = bug_report(record, self._failure, model, self.inputs, self.expected, command)
         (folder / "bug_report.md").write_bytes(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
         saved = {key: x for key, x in asdict(record).items() if x or key != "versions"}

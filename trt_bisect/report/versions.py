@@ -5,16 +5,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from trt_bisect.graph import walk
+from trt_bisect.judge.failure_kinds import kind_of
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.judge.versions import Symptom, first_change, has_fault
 from trt_bisect.report import layout, words
 from trt_bisect.report.page import render
 from trt_bisect.report.report import Report
 from trt_bisect.report.reproducer import Reproducer
-from trt_bisect.trials.outcome import Failure
 
 FORMAT_VERSION = 1
 _ANSWERS = {True: "yes", False: "no", None: "cannot tell"}
@@ -51,6 +50,8 @@ class Versions:
         fault = _saved(saved) if saved else faulty[-1]._symptoms[0] if faulty else None
         self._fault = saved._record.summary if saved else faulty and faulty[-1].findings[0].summary
         self._verdict = fault.verdict if fault else None
+        failure, has_culprit = fault and fault.failure, bool(fault and fault.culprit)
+        self._is_defect = not failure or kind_of(failure, has_culprit=has_culprit) == "defect"
         self._hints = list(dict.fromkeys(hint for each in reports for hint in each.hints))
         self.results = [_version(each, fault) for each in outcomes]
         answers = [each.has_fault for each in self.results]
@@ -105,6 +106,10 @@ class Versions:
             step = "Check what could not be told below." if None in answers else "None."
         elif answers[-1] is False:
             step = "Move to a release that lacks it, or bisect on yours for a workaround."
+        elif not self._is_defect and self.first_bad is None:  # Support that was lost is news.
+            step = (
+                "This is no defect. Bisect the model for the setting or workaround that it needs."
+            )
         paragraphs = [("Fault", self._fault)] if self._fault else []
         paragraphs += [("Hint", hint) for hint in self._hints]
         paragraphs += [
@@ -142,11 +147,5 @@ def _version(outcome: Report | str, fault: Symptom | None) -> Version:
 
 
 def _saved(saved: Reproducer) -> Symptom:
-    """A folder holds the report of the whole search, of which this is one finding."""
     record, nodes = saved._record, list(walk.every_node(saved.model))
-    findings: Any = saved._report.get("findings", ())
-    culprit = (record.culprit or {}).get("name")
-    own: Any = next((x for x in findings if (x.get("culprit") or {}).get("name") == culprit), {})
-    phase: Any = record.phase
-    failure = phase and Failure(own.get("stage") or phase, phase, own.get("message") or "")
-    return Symptom.of(record.verdict, failure, nodes, culprit)
+    return Symptom.of(record.verdict, saved._failure, nodes, (record.culprit or {}).get("name"))

@@ -69,8 +69,10 @@ def test_host_code_is_the_users_own_choice():
     refusal = (
         "Cannot deserialize engine with lean runtime since getEngineHostCodeAllowed() is false"
     )
-    remedy = messages.remedy_for_loading([refusal])
+    remedy = messages.remedy_for_loading([messages.Message(True, refusal)])
     assert "runs code from the file" in remedy and "engine_host_code_allowed=True" in remedy
-    assert "host_code" not in messages.remedy_for_loading(["Version tag does not match"])
+    assert "host_code" not in messages.remedy_for_loading(
+        [messages.Message(True, "Wrong version tag")]
+    )
     with pytest.raises(tb.BisectError, match="Give engine too"):
         tb.TensorRT(engine_host_code_allowed=True)

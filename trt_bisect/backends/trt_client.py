@@ -3,7 +3,7 @@
 All that needs the ONNX model's graph is done on this side.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -65,18 +65,23 @@ class Client:
 
 def _build(build: Build, settings: Settings, job: Job, model: ModelProto) -> bytes | None:
     ranged = build.ranged_inputs()
-    wide = [node for node in model.graph.node if node.name in settings.fp32_nodes]
     return build.build(
         [_complete(profile, ranged, job) for profile in job.profiles or [{}]],
-        {
-            "written": [name for node in wide for name in node.output],
-            "operands": [name for node in wide for name in node.input],
-        },
+        fp32_tensors(model, settings.fp32_nodes),
         quick=job.quick,
         unfused=job.unfused,
         cache=_cache_for(model, settings),
         samples=map(widened, job.samples) if settings._scales == "wanted" else None,
     )
+
+
+def fp32_tensors(model: ModelProto, fp32_nodes: Sequence[str]) -> dict[str, list[str]]:
+    """Name the tensors by which `portable.network.keep_in_fp32` finds the layers of those nodes."""
+    wide = [node for node in model.graph.node if node.name in fp32_nodes]
+    return {
+        "written": [name for node in wide for name in node.output],
+        "operands": [name for node in wide for name in node.input],
+    }
 
 
 def _complete(profile: Profile, ranged: Mapping[str, bool], job: Job) -> Profile:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import IO, Any, Dict, Iterable, List, Optional, Sequence, Tuple
 
 from trt_bisect.errors import BisectError, RuntimeFailure
-from trt_bisect.portable import calibrator, messages, plugins, releases, tactics
+from trt_bisect.portable import calibrator, messages, plugins, releases, setup
 from trt_bisect.portable import network as trt_network
 from trt_bisect.portable import options as trt_options
 from trt_bisect.portable.engine import Arrays, Engine
@@ -18,9 +18,7 @@ class Toolkit:
 
     def __init__(self, trt: Any, wanted_plugins: Sequence[Any]) -> None:
         self.trt, self.log = trt, Log(trt)
-        if hasattr(trt, "init_libnvinfer_plugins"):
-            trt.init_libnvinfer_plugins(self.log.logger, "")
-        self._plugins = [plugins.load(trt, each) for each in wanted_plugins]
+        self._plugins = plugins.load_plugins(trt, self.log.logger, wanted_plugins)
         self.builder = trt.Builder(self.log.logger)
         self._timings: Any = None
         self.calibrator: Any = None
@@ -36,8 +34,7 @@ class Toolkit:
         runtime = self.trt.Runtime(self.log.logger)
         if options.engine_host_code_allowed and hasattr(runtime, "engine_host_code_allowed"):
             runtime.engine_host_code_allowed = True
-        releases.choose_dla(runtime, options.given.get("dla_core"))
-        return Engine(self.trt, runtime, plan, self.failure, trt_network.io_scales(options.given))
+        return Engine(self.trt, runtime, plan, self.failure, options.given)
 
     def failure(self, otherwise: str) -> RuntimeFailure:
         return RuntimeFailure(messages.cause_among(self.log.messages()) or otherwise)
@@ -48,6 +45,7 @@ class Build:
 
     def __init__(self, toolkit: Toolkit, options: Options) -> None:
         self._toolkit, self._trt, self._options = toolkit, toolkit.trt, options
+        self._settings = trt_options.checked(toolkit.trt, options, toolkit.builder)
         self._parsed: Any = None
         self._plan: Any = None
         toolkit.log.set_verbose(options.verbose)
@@ -57,11 +55,9 @@ class Build:
         """Gives the parser's errors, if it fails. `folder` has the external weights."""
         if folder and trt_options.product(self._trt).startswith("TensorRT 7.1"):
             raise BisectError("TensorRT 7.1 reads no external weights. Save the model as one file.")
-        flags = trt_options.network_flags(self._trt, self._options)
-        network = self._toolkit.builder.create_network(flags)
+        network = setup.create_network(self._trt, self._toolkit.builder, self._settings)
         parser = self._trt.OnnxParser(network, self._toolkit.log.logger)
-        # The parser looks for external weights beside the model's path.
-        if parser.parse(model, *([str(Path(folder, "model.onnx"))] if folder else [])):
+        if setup.parse_model(self._trt, parser, model, folder and str(Path(folder, "model.onnx"))):
             self._parsed = model, network, parser  # The network may point into the other two.
             return []
         if not parser.num_errors:
@@ -69,49 +65,34 @@ class Build:
         return [messages.as_data(parser.get_error(n)) for n in range(parser.num_errors)]
 
     def ranged_inputs(self) -> Dict[str, bool]:
-        """Those that a profile must give, and whether it gives their values or their shapes."""
-        network = self._parsed[1]
-        inputs = map(network.get_input, range(network.num_inputs))
-        return {
-            x.name: bool(x.is_shape_tensor)
-            for x in inputs
-            if x.is_shape_tensor or -1 in tuple(x.shape)
-        }
+        return setup.ranged_inputs(self._parsed[1])
 
     def build(
         self,
         profiles: Sequence[Dict[str, Any]],
-        wide_nodes: Dict[str, List[str]],
+        fp32_tensors: Dict[str, List[str]],
         *,
         quick: bool,
         unfused: bool,
         cache: Optional[bytes],
         samples: Optional[Iterable[Arrays]],
     ) -> Optional[bytes]:
-        """With `samples` it calibrates, and gives the cache. `wide_nodes`: see `keep_in_fp32`."""
-        trt, options, toolkit = self._trt, self._options, self._toolkit
-        ranged = self.ranged_inputs()
+        """With `samples` it calibrates, and gives the cache."""
+        trt, options, toolkit, settings = self._trt, self._options, self._toolkit, self._settings
         (_model, network, _parser), self._parsed = self._parsed, None
         toolkit.log.clear()
-        config = toolkit.builder.create_builder_config()
-        trt_options.apply(trt, options, config)
+        config = setup.create_config(trt, toolkit.builder, network, settings, fp32_tensors)
+        for profile in setup.add_profiles(trt, toolkit.builder, network, config, profiles):
+            if samples is not None:
+                config.set_calibration_profile(profile)
         levels = getattr(trt, "ProfilingVerbosity", None)
         if (options.verbose or unfused) and hasattr(levels, "DETAILED"):
             config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
         if unfused:
             network.mark_unfused_tensors_as_debug_tensors()
-        # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
-        if ranged or (trt_options.is_legacy(trt) and _has_runtime_shapes(network)):
-            for profile in profiles:
-                self._add_profile(config, profile, ranged, calibrates=samples is not None)
-        settings = trt_options.as_data(trt, options, config)
-        trt_network.set_precisions(trt, network, config, settings)
-        tactics.refuse_tactics(trt, config, settings)
-        if options.fp32_nodes:
-            trt_options.keep_in_fp32(trt, options.fp32_nodes, wide_nodes, network, config)
         if options.configure:
             self._call_hook(network, config)
-        elif quick and not trt_options.is_rtx(trt) and "refused_tactics" not in settings:
+        elif quick and not releases.is_rtx(trt) and "refused_tactics" not in settings:
             toolkit.share_timings(config)
         if samples is not None:
             config.int8_calibrator = toolkit.calibrator = calibrator.feeding(trt, network, samples)
@@ -155,19 +136,6 @@ class Build:
             remedy = messages.remedy_for_loading(self._toolkit.log.messages())
             raise BisectError(f"Cannot load {path}: {error}. {remedy}") from None
 
-    def _add_profile(
-        self, config: Any, bounds: Dict[str, Any], ranged: Dict[str, bool], *, calibrates: bool
-    ) -> None:
-        profile = self._toolkit.builder.create_optimization_profile()
-        for name, by_value in ranged.items():
-            if by_value:
-                profile.set_shape_input(name, *map(list, bounds[name]))
-            else:
-                profile.set_shape(name, *map(tuple, bounds[name]))
-        config.add_optimization_profile(profile)
-        if calibrates:
-            config.set_calibration_profile(profile)
-
     def _read_cache(self, cache: bytes, network: Any, config: Any) -> None:
         given = self._options.given
         self._toolkit.calibrator = calibrator.reading(self._trt, given["calibrator"], cache)
@@ -202,8 +170,3 @@ def open_engine(path: str) -> IO[bytes]:
         raise BisectError(
             f"Cannot read the engine {path}: {error.strerror}. Check the path."
         ) from None
-
-
-def _has_runtime_shapes(network: Any) -> bool:
-    tensors = (layer.get_output(slot) for layer in network for slot in range(layer.num_outputs))
-    return any("-1" in str(tensor.shape) for tensor in tensors if tensor is not None)

@@ -1,4 +1,4 @@
-"""Choose the kernels that an execution context runs. This text is in saved scripts too.
+"""Choose the kernels that an execution context runs.
 
 TensorRT-RTX starts each new shape of a dynamic engine on fallback kernels, and changes to
 specialised ones when it has compiled them in the background. Either set may have a fault.

@@ -1,4 +1,4 @@
-"""Call the CUDA driver, through cuda-bindings if it is there. This text is in saved scripts too."""
+"""Call the CUDA driver, through cuda-bindings if it is there."""
 
 import ctypes
 import functools

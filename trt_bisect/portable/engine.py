@@ -7,7 +7,7 @@ from typing import (
     Any,
     Callable,
     Dict,
-    Mapping,
+    Optional,
     Sequence,
     Set,
     Tuple,
@@ -16,9 +16,18 @@ from typing import (
 import numpy as np
 
 from trt_bisect.errors import BisectError, RuntimeFailure
-from trt_bisect.portable import contexts, layouts, releases
+from trt_bisect.portable.contexts import can_specialise, make_context
 from trt_bisect.portable.cuda import Stream, unwritten
-from trt_bisect.portable.stopwatch import Stopwatch
+from trt_bisect.portable.layouts import (
+    LAYOUTS,
+    PLAIN_LAYOUTS,
+    packed,
+    packed_shape,
+    quantised,
+    unpacked,
+)
+from trt_bisect.portable.network import io_scales
+from trt_bisect.portable.releases import choose_dla, load_plan
 
 Arrays = Dict[str, Any]
 Shape = Tuple[int, ...]
@@ -46,20 +55,20 @@ class Engine:
         runtime: Any,
         plan: Any,
         failure: Callable[[str], RuntimeFailure],
-        scales: Mapping[str, float],
+        settings: Dict[str, Any],
     ) -> None:
-        """`scales` are for floats that enter or leave as INT8."""
-        self._trt, self._failure, self._scales = trt, failure, scales
+        self._trt, self._failure, self._scales = trt, failure, io_scales(settings)
         self._context: Any = None  # First, so that it is released before the engine and runtime.
-        self._contexts: Dict[bool, Tuple[Any, Any]] = {}
+        self._contexts: Dict[Optional[bool], Tuple[Any, Any]] = {}
         self._engine: Any = None
         self._data_dependent: Set[str] = set()
         self._unfused: Arrays = {}
         self._runtime = runtime
-        self._engine = engine = releases.load_plan(runtime, plan)
+        choose_dla(runtime, settings.get("dla_core"))
+        self._engine = engine = load_plan(runtime, plan)
         if engine is None:
             raise failure("the engine could not be loaded")
-        self._can_specialise = contexts.can_specialise(engine)
+        self._can_specialise = can_specialise(engine)
         if self._use_context(specialised=False) is None:
             raise failure("no execution context could be made")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -67,7 +76,7 @@ class Engine:
         self.outputs = [name for name in names if name not in self.inputs]
         self._layouts = {name: engine.get_tensor_format(name).name for name in names}
         for name, layout in self._layouts.items():
-            if layout not in (*layouts.LAYOUTS, *layouts.PLAIN_LAYOUTS):
+            if layout not in (*LAYOUTS, *PLAIN_LAYOUTS):
                 raise BisectError(
                     f"The engine's tensor '{name}' has the format {layout}, which is not "
                     "supported. Build it with linear inputs and outputs."
@@ -75,6 +84,10 @@ class Engine:
 
     def kinds(self, names: Sequence[str]) -> Dict[str, str]:
         return {name: self._engine.get_tensor_dtype(name).name for name in names}
+
+    def sets_shape(self, name: str) -> bool:
+        """Say whether it has an input of that name whose values set a shape."""
+        return name in self.inputs and bool(self._engine.is_shape_inference_io(name))
 
     def profile_for(self, sample: Arrays) -> int:
         """The first of the engine's own profiles that admits the sample."""
@@ -97,8 +110,11 @@ class Engine:
         self._context.set_debug_listener(listener)
         self._context.unfused_tensors_debug_state = True
 
-    def run(self, sample: Arrays, profile: int, timed: Stopwatch, specialised: bool) -> Arrays:
-        context = self._use_context(specialised=specialised and self._can_specialise)
+    def run(
+        self, sample: Arrays, profile: int, timed: Callable[[Any], Any], specialised: Optional[bool]
+    ) -> Arrays:
+        """Give the outputs by name. `timed` gets the function that executes, and must call it."""
+        context = self._use_context(specialised=specialised if self._can_specialise else False)
         with Stream() as stream:
             if profile != context.active_optimization_profile:
                 context.set_optimization_profile_async(profile, stream.handle)
@@ -109,9 +125,9 @@ class Engine:
             inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
             return {**inner, **{n: self._dequantised(n, read()) for n, read in readers.items()}}
 
-    def _use_context(self, *, specialised: bool) -> Any:
+    def _use_context(self, *, specialised: Optional[bool]) -> Any:
         if specialised not in self._contexts:
-            self._contexts[specialised] = contexts.make_context(self._engine, specialised)
+            self._contexts[specialised] = make_context(self._engine, specialised)
             # Most likely there is no memory for a second, which is no fault of the model.
             if specialised and self._contexts[True][0] is None:
                 _notice("The kernels that are specialised for each shape could not be run.")
@@ -129,12 +145,12 @@ class Engine:
 
     def _bind_input(self, name: str, array: Any, stream: Stream) -> None:
         if self._dtype(name) == np.int8 and array.dtype.kind == "f" and name in self._scales:
-            array = layouts.quantised(array, self._scales[name])
+            array = quantised(array, self._scales[name])
         dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
         if dynamic and not self._context.set_input_shape(name, array.shape):
             raise self._failure(f"the shape of '{name}' was refused")
         with np.errstate(all="ignore"):  # Overflow gives inf, as on the hardware.
-            array = layouts.packed(array.astype(self._dtype(name), copy=False), self._layouts[name])
+            array = packed(array.astype(self._dtype(name), copy=False), self._layouts[name])
         address = stream.share(array).ctypes.data if self._on_host(name) else stream.upload(array)
         self._context.set_tensor_address(name, address)
 
@@ -158,13 +174,13 @@ class Engine:
             self._context.set_tensor_address(name, array.ctypes.data)
             return lambda: array.copy()
         layout = self._layouts[name]
-        held = layouts.packed_shape(shape, dtype, layout)
+        held = packed_shape(shape, dtype, layout)
         size = int(np.prod(held, dtype=np.int64)) * dtype.itemsize
         address = stream.allocate(size)
         self._context.set_tensor_address(name, address)
 
         def read() -> Any:
-            array = layouts.unpacked(stream.download(address, held, dtype), shape, layout)
+            array = unpacked(stream.download(address, held, dtype), shape, layout)
             if stream.overrun(address, size):
                 _notice(f"The engine wrote outside the buffer of '{name}'.")
             count = unwritten(array) if dtype.kind == "f" or dtype == BF16_BITS else 0

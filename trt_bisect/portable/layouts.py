@@ -1,4 +1,4 @@
-"""Arrays as an engine's inputs and outputs hold them. This text is put into saved scripts too."""
+"""Arrays as an engine's inputs and outputs hold them."""
 
 from typing import Any, Tuple
 

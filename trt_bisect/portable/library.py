@@ -13,6 +13,8 @@ from trt_bisect.portable import cuda, plugins
 from trt_bisect.portable import options as trt_options
 from trt_bisect.portable.build import Build, Toolkit, open_engine
 from trt_bisect.portable.options import Options
+from trt_bisect.portable.releases import is_legacy, is_rtx
+from trt_bisect.portable.setup import set_flags
 
 _OLDEST = (7, 1)
 _MOST_PER_GPU = 12
@@ -35,14 +37,14 @@ class Library:
             self._devices = cuda.choose_devices(options.device)
             self._gpu = cuda.select_device(self._devices[worker % len(self._devices)])
         except cuda.NoGpu as reason:
-            if not trt_options.is_rtx(trt) or options.engine:
+            if not is_rtx(trt) or options.engine:
                 raise BisectError(
                     f"{trt_options.product(trt)} needs a GPU for this, and {reason}. Use a "
                     "machine that has one. Without one, tensorrt-rtx can still parse and build."
                 ) from None
             self._cannot_run = str(reason)
         self._toolkit = Toolkit(trt, options.plugins)
-        if self._gpu and trt_options.is_rtx(trt) and not options.engine:
+        if self._gpu and is_rtx(trt) and not options.engine:
             self._cannot_run = self._why_gpu_is_refused(probe)
         return self._facts(self._resolved(options))
 
@@ -53,17 +55,16 @@ class Library:
     def _facts(self, options: Options) -> Dict[str, Any]:
         """Also checks the options, so that one that this version lacks is reported at once."""
         trt, builder = self._trt, self._toolkit.builder
-        trt_options.network_flags(trt, options)
-        trt_options.check_precisions(trt, options, builder)
+        settings = trt_options.checked(trt, options, builder)
         config = builder.create_builder_config()
-        trt_options.apply(trt, options, config)
+        set_flags(trt, config, settings)
         environment = {"tensorrt": trt_options.product(trt), "gpu": self._gpu or "none"}
         return {
             "environment": {**environment, **(cuda.versions() if self._gpu else {})},
             "system": {"os": platform.platform(), "python": platform.python_version()},
             "gpu": self._gpu,
             "cannot_run": self._cannot_run,
-            "settings": trt_options.as_data(trt, options, config),
+            "settings": settings,
             "alternatives": trt_options.alternatives(trt, options, config),
             "plugins": plugins.registered(trt),
             "plugin_digests": [_digest(each) for each in options.plugins if not callable(each)],
@@ -73,9 +74,7 @@ class Library:
             ),
             "specialises": hasattr(trt, "DynamicShapesKernelSpecializationStrategy"),
             "refuses_tactics": hasattr(config, "algorithm_selector"),
-            "newest_opset": (
-                trt_options.newest_opset(trt.__version__) if trt_options.is_legacy(trt) else None
-            ),
+            "newest_opset": (trt_options.newest_opset(trt.__version__) if is_legacy(trt) else None),
             "most_workers": self._most_workers(options),
             "free_device_bytes": cuda.free_bytes() * len(self._devices) if self._gpu else None,
             "memory_bytes": machine.memory(),
@@ -88,7 +87,7 @@ class Library:
     def _most_workers(self, options: Options) -> int:
         if options.configure or options.engine:
             return 1  # A hook may not expect to run twice at once.
-        if not trt_options.is_rtx(self._trt):
+        if not is_rtx(self._trt):
             return len(self._devices)  # It times kernels on the GPU, so builds disturb each other.
         return min(_MOST_PER_GPU * len(self._devices), machine.cores() * 3 // 4)
 

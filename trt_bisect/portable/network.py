@@ -1,4 +1,4 @@
-"""Set precisions, formats and ranges on a parsed network. This text is put into saved scripts too.
+"""Set precisions, formats and ranges on a parsed network.
 
 `settings` are those of reproducer.json. They go by name, so they fit any subgraph.
 """
@@ -7,7 +7,10 @@ import re
 from typing import (
     Any,
     Dict,
+    List,
     Optional,
+    Sequence,
+    Set,
 )
 
 from trt_bisect.portable.releases import constraint_flag, name_of
@@ -57,6 +60,35 @@ def set_layer_types(trt: Any, layer: Any, settings: Dict[str, Any]) -> None:
     if kinds:
         for slot, kind in zip(range(len(results)), kinds.split("+") * len(results)):
             layer.set_output_type(slot, data_type(trt, kind))
+
+
+def keep_in_fp32(
+    trt: Any, names: Sequence[str], tensors: Dict[str, List[str]], network: Any, config: Any
+) -> None:
+    """Pin every layer of the named nodes to FP32.
+
+    The parser may make several layers of a node, and names only one of them after it. So `tensors`
+    has those that the nodes have "written", and their "operands".
+    """
+    written, operands = set(tensors.get("written", ())), set(tensors.get("operands", ()))
+    inside: Set[str] = set()
+    for layer in reversed(list(network)):
+        results = [layer.get_output(slot) for slot in range(layer.num_outputs)]
+        if layer.type == trt.LayerType.CONSTANT or any(
+            x is None or x.is_shape_tensor for x in results
+        ):
+            continue
+        if layer.name not in names and not any(x.name in written | inside for x in results):
+            continue
+        sources = (layer.get_input(slot) for slot in range(layer.num_inputs))
+        inside |= {x.name for x in sources if x is not None} - operands
+        floats = [i for i, x in enumerate(results) if x.dtype in (trt.float32, trt.float16)]
+        if len(floats) == len(results) or (floats and layer.type == trt.LayerType.TOPK):
+            layer.precision = trt.float32
+            for slot in floats:
+                layer.set_output_type(slot, trt.float32)
+            if not config.get_flag(constraint_flag(trt, "prefer")):
+                config.set_flag(constraint_flag(trt, "obey"))
 
 
 def set_ranges(trt: Any, network: Any, config: Any, settings: Dict[str, Any]) -> None:

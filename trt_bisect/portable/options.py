@@ -1,11 +1,12 @@
-"""Apply the user's options to whichever TensorRT is installed, or say what it lacks."""
+"""Turn the user's options into settings for the installed TensorRT, or say what it lacks."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Union
 
 from trt_bisect.errors import BisectError
 from trt_bisect.portable import network as trt_network
-from trt_bisect.portable import releases
 from trt_bisect.portable.plugins import plugin_name
+from trt_bisect.portable.releases import is_legacy, is_rtx, major
+from trt_bisect.portable.setup import has_flag
 
 _PRECISION_ALTERNATIVES = {
     "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
@@ -42,14 +43,6 @@ class Options(NamedTuple):
 _OPSET_BEFORE = (((7, 2), 11), ((8, 4), 13), ((8, 6), 16), ((9, 0), 17), ((10, 0), 19))
 
 
-def is_rtx(trt: Any) -> bool:
-    return "rtx" in trt.__name__
-
-
-def is_legacy(trt: Any) -> bool:
-    return not is_rtx(trt) and _major(trt) < 10
-
-
 def product(trt: Any) -> str:
     return f"{'TensorRT-RTX' if is_rtx(trt) else 'TensorRT'} {trt.__version__}"
 
@@ -67,11 +60,11 @@ def resolved(trt: Any, options: Options, is_ampere_or_later: bool) -> Options:
     return options._replace(bf16=is_ampere_or_later and hasattr(trt.BuilderFlag, "BF16"))
 
 
-def check_precisions(trt: Any, options: Options, builder: Any) -> None:
+def _check_precisions(trt: Any, options: Options, builder: Any) -> None:
     given = options.given
     formats = [text.partition(":") for text in given.get("io_formats", {}).values()]
     kinds = [kind for kind, _, _ in formats if kind]
-    if (is_rtx(trt) or _major(trt) >= 11 or options.strongly_typed) and (
+    if (_is_always_typed(trt) or options.strongly_typed) and (
         "precision_constraints" in given or kinds
     ):
         raise BisectError(
@@ -89,7 +82,7 @@ def check_precisions(trt: Any, options: Options, builder: Any) -> None:
     if "sparsity" in given and not hasattr(trt.BuilderFlag, "SPARSE_WEIGHTS"):
         raise _lacks(trt, "sparse weights", "Drop the option.")
     # TensorRT 7 does not say how many there are.
-    is_silent = not is_rtx(trt) and _major(trt) < 8
+    is_silent = not is_rtx(trt) and major(trt) < 8
     if "dla_core" in given and not is_silent:
         _check_dla(given["dla_core"], getattr(builder, "num_DLA_cores", 0))
 
@@ -102,85 +95,24 @@ def _check_dla(core: int, cores: int) -> None:
         )
 
 
-def network_flags(trt: Any, options: Options) -> int:
-    flags = trt.NetworkDefinitionCreationFlag
-    always_typed = is_rtx(trt) or _major(trt) >= 11
-    if options.strongly_typed is False and always_typed:
+def checked(trt: Any, options: Options, builder: Any) -> Dict[str, Any]:
+    """Give the settings that the options come to, or raise for one that this TensorRT lacks."""
+    _check_precisions(trt, options, builder)
+    config, flags = builder.create_builder_config(), trt.NetworkDefinitionCreationFlag
+    if options.strongly_typed is False and _is_always_typed(trt):
         raise _lacks(trt, "weak typing", "Drop strongly_typed=False, or use TensorRT 10.")
-    result = 0
-    if is_legacy(trt):
-        result |= 1 << int(flags.EXPLICIT_BATCH)
-    if options.strongly_typed and not always_typed:
-        if not hasattr(flags, "STRONGLY_TYPED"):
-            raise _lacks(trt, "strong typing", "Use fp16=True, or TensorRT 10 or later.")
-        result |= 1 << int(flags.STRONGLY_TYPED)
-    return result
-
-
-def apply(trt: Any, options: Options, config: Any) -> None:
+    if options.strongly_typed and not (_is_always_typed(trt) or hasattr(flags, "STRONGLY_TYPED")):
+        raise _lacks(trt, "strong typing", "Use fp16=True, or TensorRT 10 or later.")
     for name, alternative in _PRECISION_ALTERNATIVES.items():
-        if getattr(options, name):
-            # Some TensorRT-RTX releases list these flags but ignore them.
-            if is_rtx(trt) or not hasattr(trt.BuilderFlag, name.upper()):
-                raise _lacks(trt, f"the {name.upper()} flag", alternative)
-            config.set_flag(getattr(trt.BuilderFlag, name.upper()))
-    if options.tf32 is not None and hasattr(trt.BuilderFlag, "TF32"):
-        (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-    if options.strict_nans:
-        if not hasattr(trt.BuilderFlag, "STRICT_NANS"):
-            raise _lacks(trt, "the STRICT_NANS flag", "Drop the option, or use a later release.")
-        config.set_flag(trt.BuilderFlag.STRICT_NANS)
-    releases.set_workspace(trt, config, options.workspace)
-    if options.optimization_level is not None:
-        if not hasattr(config, "builder_optimization_level"):
-            raise _lacks(trt, "optimisation levels", "Drop the option, or use 8.6 or later.")
-        config.builder_optimization_level = options.optimization_level
+        if getattr(options, name) and not has_flag(trt, name):
+            raise _lacks(trt, f"the {name.upper()} flag", alternative)
+    if options.strict_nans and not hasattr(trt.BuilderFlag, "STRICT_NANS"):
+        raise _lacks(trt, "the STRICT_NANS flag", "Drop the option, or use a later release.")
+    if options.optimization_level is not None and not hasattr(config, "builder_optimization_level"):
+        raise _lacks(trt, "optimisation levels", "Drop the option, or use 8.6 or later.")
     if "refused_tactics" in options.given and not hasattr(config, "algorithm_selector"):
         raise _lacks(trt, "an algorithm selector", "Drop refused_tactics.")
-    if options.tactic_sources is not None:
-        if not hasattr(trt, "TacticSource"):
-            raise _lacks(trt, "tactic sources", "Drop the option, or use 7.2 or later.")
-        mask = _tactic_mask(trt, options.tactic_sources, config.get_tactic_sources())
-        # The call also returns False when nothing changes, so read the setting back.
-        config.set_tactic_sources(mask)
-        if config.get_tactic_sources() != mask:
-            raise _lacks(trt, f"the tactic sources {options.tactic_sources}", "Drop the option.")
-
-
-def keep_in_fp32(
-    trt: Any, names: Sequence[str], tensors: Dict[str, List[str]], network: Any, config: Any
-) -> None:
-    """The parser may make several layers of a node, and names only one of them after it.
-
-    `tensors` has those that the nodes have "written", and their "operands".
-    """
-    written, operands = set(tensors["written"]), set(tensors["operands"])
-    inside: Set[str] = set()
-    for layer in reversed(list(network)):
-        results = [layer.get_output(slot) for slot in range(layer.num_outputs)]
-        if layer.type == trt.LayerType.CONSTANT or any(
-            x is None or x.is_shape_tensor for x in results
-        ):
-            continue
-        if layer.name not in names and not any(x.name in written | inside for x in results):
-            continue
-        sources = (layer.get_input(slot) for slot in range(layer.num_inputs))
-        inside |= {x.name for x in sources if x is not None} - operands
-        floats = [i for i, x in enumerate(results) if x.dtype in (trt.float32, trt.float16)]
-        if len(floats) == len(results) or (floats and layer.type == trt.LayerType.TOPK):
-            layer.precision = trt.float32
-            for slot in floats:
-                layer.set_output_type(slot, trt.float32)
-            if not config.get_flag(releases.constraint_flag(trt, "prefer")):
-                config.set_flag(releases.constraint_flag(trt, "obey"))
-
-
-def as_data(trt: Any, options: Options, config: Any) -> Dict[str, Any]:
-    """What the options came to, once applied to `config`. Holds no path."""
-    sources = None
-    if options.tactic_sources is not None:
-        mask, known = config.get_tactic_sources(), trt.TacticSource.__members__
-        sources = {name: bool(mask >> int(bit) & 1) for name, bit in known.items()}
+    names = options.tactic_sources
     return {
         "product": "tensorrt_rtx" if is_rtx(trt) else "tensorrt",
         "narrows_int64": is_legacy(trt),
@@ -191,7 +123,7 @@ def as_data(trt: Any, options: Options, config: Any) -> Dict[str, Any]:
         "strict_nans": options.strict_nans,
         "workspace": options.workspace,
         "optimization_level": options.optimization_level,
-        "tactic_sources": sources,
+        "tactic_sources": None if names is None else _tactic_sources(trt, names, config),
         "plugins": list(map(plugin_name, options.plugins)),
         "has_hook": options.configure is not None,
         **options.given,
@@ -216,21 +148,28 @@ def alternatives(trt: Any, options: Options, config: Any) -> List[Dict[str, Any]
     return others
 
 
-def _tactic_mask(trt: Any, names: Sequence[str], default: int) -> int:
+def _is_always_typed(trt: Any) -> bool:
+    return is_rtx(trt) or major(trt) >= 11
+
+
+def _tactic_sources(trt: Any, names: Sequence[str], config: Any) -> Dict[str, bool]:
+    """Say of each source whether it is on. They are tried on `config`, which must be new."""
+    if not hasattr(trt, "TacticSource"):
+        raise _lacks(trt, "tactic sources", "Drop the option, or use 7.2 or later.")
     known = trt.TacticSource.__members__
     relative = bool(names) and all(name.startswith(("+", "-")) for name in names)
-    mask = default if relative else 0
+    mask = config.get_tactic_sources() if relative else 0
     for name in names:
         plain = name.strip().lstrip("+-").upper().replace("CUBLASLT", "CUBLAS_LT")
         if plain not in known:
             raise _lacks(trt, f"the tactic source {name!r}", f"Choose from {list(known)}.")
         bit = 1 << int(known[plain])
         mask = mask & ~bit if name.startswith("-") else mask | bit
-    return mask
-
-
-def _major(trt: Any) -> int:
-    return int(trt.__version__.split(".")[0])
+    # The call also returns False when nothing changes, so read the setting back.
+    config.set_tactic_sources(mask)
+    if config.get_tactic_sources() != mask:
+        raise _lacks(trt, f"the tactic sources {names}", "Drop the option.")
+    return {name: bool(mask >> int(bit) & 1) for name, bit in known.items()}
 
 
 def _lacks(trt: Any, feature: str, alternative: str) -> BisectError:

@@ -1,9 +1,9 @@
-"""Load plugins into a worker. A registry belongs to one process."""
+"""Load plugins. A registry belongs to one process."""
 
 import ctypes
 import runpy
 from pathlib import Path
-from typing import Any, List
+from typing import Any, List, Sequence
 
 from trt_bisect.errors import BisectError
 
@@ -13,8 +13,14 @@ def plugin_name(plugin: Any) -> str:
     return getattr(plugin, "__name__", "function") if callable(plugin) else Path(plugin).name
 
 
-def load(trt: Any, plugin: Any) -> object:
-    """Keep the result, since the registry does not keep a Python creator alive."""
+def load_plugins(trt: Any, logger: Any, plugins: Sequence[Any]) -> List[object]:
+    """Register the standard plugins and these. Keep the result, which keeps Python ones alive."""
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(logger, "")
+    return [_load_plugin(trt, each) for each in plugins]
+
+
+def _load_plugin(trt: Any, plugin: Any) -> object:
     if not callable(plugin) and Path(plugin).suffix != ".py":
         return _load_library(trt, Path(plugin))
     try:

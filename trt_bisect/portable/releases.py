@@ -1,4 +1,4 @@
-"""What TensorRT before 8.5 does in other ways. This text is in saved scripts too."""
+"""Tell TensorRT's releases apart, and bridge what those before 8.5 do in other ways."""
 
 import ctypes
 import os
@@ -7,6 +7,18 @@ from typing import Any, Optional
 
 # Before 8.4 a builder has no workspace unless it is given one, and many layers need some.
 OLD_WORKSPACE = 2**30
+
+
+def is_rtx(trt: Any) -> bool:
+    return "rtx" in trt.__name__
+
+
+def is_legacy(trt: Any) -> bool:
+    return not is_rtx(trt) and major(trt) < 10
+
+
+def major(trt: Any) -> int:
+    return int(trt.__version__.split(".")[0])
 
 
 def name_of(member: Any) -> str:

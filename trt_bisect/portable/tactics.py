@@ -1,4 +1,4 @@
-"""Keep the builder from choosing some tactics. This text is put into saved scripts too."""
+"""Keep the builder from choosing some tactics."""
 
 from typing import Any, Dict, List
 

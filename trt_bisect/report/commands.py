@@ -155,7 +155,7 @@ def _shared_notes(record: Record) -> Iterator[str]:
     if record.settings.get("refused_tactics"):
         yield "The original build also refused some tactics. reproduce.py does that."
     if record.settings["fp32_nodes"]:
-        yield "Only layers named as the FP32 nodes are pinned, not their helper layers."
+        yield "Only layers named as the FP32 nodes are pinned. reproduce.py pins their helpers too."
     if record.settings["plugins"]:
         yield "Copy the plugin libraries into this folder first. Python ones need reproduce.py."
 

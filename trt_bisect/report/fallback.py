@@ -20,6 +20,7 @@ from trt_bisect.report.data import profiles_as_data
 from trt_bisect.report.files import new_folder, write_manifest
 from trt_bisect.report.model_file import write_model
 from trt_bisect.report.scripts import script
+from trt_bisect.report.settings import for_script
 from trt_bisect.report.workaround import steps, tested
 from trt_bisect.search.remedy import Parts
 from trt_bisect.tensors import Tensors, cast
@@ -90,6 +91,7 @@ class Fallback:
                     for x in part.model.graph.input
                     if ranged_by_value(x) and x.name in (part.profile or ())
                 ],
+                **for_script(part.model, self._settings),
             }
             for number, part in enumerate(self.parts, 1)
         ]

@@ -24,7 +24,7 @@ from trt_bisect.report.model_file import write_model
 from trt_bisect.report.privacy import Scrubber
 from trt_bisect.report.record import Record
 from trt_bisect.report.scripts import script
-from trt_bisect.report.settings import CACHE_FILE
+from trt_bisect.report.settings import CACHE_FILE, for_script
 from trt_bisect.tensors import Profile, Tensors, cast
 from trt_bisect.trials.outcome import Failure
 
@@ -149,7 +149,7 @@ class Reproducer:
         (folder / "bug_report.md").write_bytes(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
         saved = {key: x for key, x in asdict(record).items() if x or key != "versions"}
-        write_manifest(folder / MANIFEST, manifest | saved)
+        write_manifest(folder / MANIFEST, manifest | saved | for_script(model, record.settings))
 
 
 def as_given(profiles: list[Profile]) -> Profile | list[Profile] | None:

@@ -5,7 +5,8 @@ from typing import Any
 
 from onnx import ModelProto, ValueInfoProto
 
-from trt_bisect.graph import Graph, types
+from trt_bisect.backends.trt_client import fp32_tensors
+from trt_bisect.graph import Graph, types, walk
 from trt_bisect.loading.calibration import tensor_names
 from trt_bisect.portable.network import layout_name, matching
 
@@ -18,7 +19,7 @@ LONG_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 def only_for(model: ModelProto, given: Mapping[str, Any]) -> dict[str, Any]:
     """Without the names that it lacks, which may be private."""
     settings, graph = dict(given), Graph(model)
-    nodes, tensors = [node.name for node in graph.nodes], tensor_names(graph)
+    nodes, tensors = [node.name for node in walk.every_node(model)], tensor_names(graph)
     settings["fp32_nodes"] = [name for name in settings["fp32_nodes"] if name in nodes]
     for key in settings.keys() & _LAYERS:
         patterns = settings[key].items()
@@ -29,6 +30,12 @@ def only_for(model: ModelProto, given: Mapping[str, Any]) -> dict[str, Any]:
     reasons = (settings.get(key) for key in ("scales", "dummy_ranges", "has_hook"))
     settings["int8"] = settings["int8"] and (any(reasons) or bool(graph.quantising()))
     return settings
+
+
+def for_script(model: ModelProto, settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Give the further keys that a saved script needs, since it cannot read the model's graph."""
+    names = settings["fp32_nodes"] if settings else ()
+    return {"fp32_tensors": fp32_tensors(model, names)} if names else {}
 
 
 def names_in(settings: Mapping[str, Any]) -> list[str]:

@@ -3,6 +3,8 @@
 
 Needs only Python 3.6, TensorRT (or TensorRT-RTX) and NumPy. Give plugin files as arguments.
 Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
+
+Start reading at check(), near the end. Session.build() makes the engine.
 """
 
 import faulthandler
@@ -19,18 +21,9 @@ from typing import (
 
 import numpy as np
 
-from trt_bisect.report.scripts.engine import (
-    FLAGS,
-    Context,
-    StepFailed,
-    build,
-    has_flag,
-    has_gpu,
-    installed,
-    load,
-    run,
-    start,
-)
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.portable.setup import PRECISION_FLAGS, has_flag
+from trt_bisect.report.scripts.engine import Session, StepFailed, has_gpu, installed, run
 
 HERE = Path(__file__).resolve().parent
 RUNS = 5  # Some faults come and go.
@@ -71,24 +64,19 @@ def check(case: Dict[str, Any]) -> int:
     if not gpu and (product == "tensorrt" or case["phase"] not in ("parse", "build")):
         return 3
     print(product, trt.__version__)
-    logger = start(trt, sys.argv[1:])
+    session = Session(trt, case["settings"], sys.argv[1:])
     if len(sys.argv[1:]) < len(case["settings"]["plugins"]):
         print(f"Give the plugin libraries as arguments: {case['settings']['plugins']!a}")
         return 3
-    lacking = [name.upper() for name in FLAGS if case["settings"][name] and not has_flag(trt, name)]
+    lacking = [x.upper() for x in PRECISION_FLAGS if case["settings"][x] and not has_flag(trt, x)]
     if case["timeout"]:
         faulthandler.dump_traceback_later(case["timeout"], exit=True)
-    plan = build(trt, logger, HERE / "model.onnx", case, inputs)
+    plan = session.build(HERE / "model.onnx", case, inputs)
     if not gpu:
         return passed("It parses and builds.", lacking)
-    engine, _runtime = load(trt, logger, plan, case["settings"])
+    engine = session.load(plan)
     for turn in range(RUNS):
-        outputs = run(
-            trt,
-            engine,
-            Context(engine, case["settings"], case["active_profile"], specialised=turn % 2 == 1),
-            inputs,
-        )
+        outputs = run(engine, inputs, case["active_profile"], specialised=turn % 2 == 1)
         for name in allowance:
             found = mismatch(expected[name], outputs[name], allowance[name])
             if found:
@@ -104,9 +92,13 @@ def main() -> int:
         return check(case)
     except StepFailed as error:
         step, message = error.args
-        is_same = step == case["phase"]  # A failure in another step says nothing of the fault.
-        print(f"{'FAULT' if is_same else 'Cannot tell'}: the {step} step fails: {message}")
-        return 1 if is_same else 3
+    except RuntimeFailure as error:
+        step, message = "run", error
+    except BisectError as error:
+        step, message = "set-up", error
+    is_same = step == case["phase"]  # A failure in another step says nothing of the fault.
+    print(f"{'FAULT' if is_same else 'Cannot tell'}: the {step} step fails: {message}")
+    return 1 if is_same else 3
 
 
 if __name__ == "__main__":

@@ -24,16 +24,8 @@ from typing import (
 
 import numpy as np
 
-from trt_bisect.report.scripts.engine import (
-    Context,
-    StepFailed,
-    build,
-    has_gpu,
-    installed,
-    load,
-    run,
-    start,
-)
+from trt_bisect.errors import BisectError, RuntimeFailure
+from trt_bisect.report.scripts.engine import Session, StepFailed, has_gpu, installed, run
 
 HERE = Path(__file__).resolve().parent
 
@@ -51,28 +43,24 @@ class OnOnnxRuntime:
 
 
 class OnTensorRT:
-    def __init__(self, part: Dict[str, Any], settings: Any, trt: Any, logger: Any) -> None:
-        self.file, self.trt, self.logger = HERE / part["file"], trt, logger
-        self.settings, self.profile = settings, part["profile"]
-        self.engine = None
+    def __init__(self, part: Dict[str, Any], session: Session) -> None:
+        self.part, self.session, self.profile = part, session, part["profile"]
+        self.engine: Any = None
         self.by_value = part["by_value"]  # The inputs whose values set a shape.
 
     def __call__(self, inputs: Dict[str, Any]) -> Dict[str, Any]:
         if self.engine is None or self.widened(inputs) != self.profile:
             try:
                 self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
-            except StepFailed:  # The part may not be valid at the corners of that one.
+            except (StepFailed, RuntimeFailure):  # The part may not be valid at those corners.
                 self.load(self.widened(inputs), inputs)
-        return run(self.trt, self.engine, self.context, inputs)
+        return run(self.engine, inputs, self.engine.profile_for(inputs))
 
     def load(self, profile: Dict[str, Any], inputs: Dict[str, Any]) -> None:
-        case = {"settings": self.settings, "profiles": [profile]}
-        plan = build(self.trt, self.logger, self.file, case, inputs)
-        engine, runtime = load(self.trt, self.logger, plan, self.settings)
-        # In this order, the old context is released before its engine and its runtime.
-        self.context, self.engine, self.runtime = Context(engine, self.settings), engine, runtime
+        case = {**self.part, "profiles": [profile]}
+        self.engine = self.session.load(self.session.build(HERE / case["file"], case, inputs))
         self.profile = profile
-        self.by_value = [n for n in inputs if n in self.by_value or engine.is_shape_inference_io(n)]
+        self.by_value = [n for n in inputs if n in self.by_value or self.engine.sets_shape(n)]
         self.profile = self.widened(inputs)
 
     def widened(self, inputs: Dict[str, Any], room: int = 1) -> Dict[str, Any]:
@@ -96,10 +84,9 @@ class Model:
             product = installed(settings["product"])
             if not product or not has_gpu():
                 sys.exit("This needs TensorRT and a GPU. Without them, add --only-onnxruntime.")
-            trt = importlib.import_module(product)
-            logger = start(trt, list(plugins))
+            session = Session(importlib.import_module(product), settings, list(plugins))
         self.parts = [
-            OnTensorRT(part, settings, trt, logger)
+            OnTensorRT(part, session)
             if settings and part["runtime"] == "target"
             else OnOnnxRuntime(part)
             for part in self.manifest["parts"]
@@ -135,7 +122,7 @@ def main() -> None:
             for name, array in outputs.items():
                 with archive.open(name + ".npy", "w", force_zip64=True) as file:
                     np.save(file, array)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, BisectError, RuntimeFailure) as error:
         sys.exit(str(error))
     except StepFailed as error:
         sys.exit("The {} step fails: {}".format(*error.args))

@@ -1,0 +1,102 @@
+"""Parse a model and set the builder up. The library and its saved scripts both build through this.
+
+`settings` are those of reproducer.json. One that this TensorRT lacks is passed over, so that a
+script runs on other releases. The library has refused it by then.
+"""
+
+from typing import Any, Dict, List, Optional, Sequence
+
+from trt_bisect.portable.network import keep_in_fp32, set_precisions
+from trt_bisect.portable.releases import is_legacy, is_rtx, set_workspace
+from trt_bisect.portable.tactics import refuse_tactics
+
+PRECISION_FLAGS = ("fp16", "bf16", "int8")
+
+
+def has_flag(trt: Any, name: str) -> bool:
+    """Say whether a precision flag works. Some TensorRT-RTX releases list one but ignore it."""
+    return not is_rtx(trt) and hasattr(trt.BuilderFlag, name.upper())
+
+
+def create_network(trt: Any, builder: Any, settings: Dict[str, Any]) -> Any:
+    flags, wanted = trt.NetworkDefinitionCreationFlag, 0
+    if is_legacy(trt):
+        wanted |= 1 << int(flags.EXPLICIT_BATCH)
+    # Without precision flags, every network is strongly typed.
+    if settings["strongly_typed"] and has_flag(trt, "fp16") and hasattr(flags, "STRONGLY_TYPED"):
+        wanted |= 1 << int(flags.STRONGLY_TYPED)
+    return builder.create_network(wanted)
+
+
+def parse_model(trt: Any, parser: Any, model: bytes, path: Optional[str]) -> bool:
+    """Parse a model whose external weights lie beside `path`. TensorRT 7.1 takes no path."""
+    takes_path = path and not (is_legacy(trt) and trt.__version__.startswith("7.1"))
+    return bool(parser.parse(model, path) if takes_path else parser.parse(model))
+
+
+def ranged_inputs(network: Any) -> Dict[str, bool]:
+    """Name the inputs that a profile must give, and say of each whether it gives the values."""
+    inputs = map(network.get_input, range(network.num_inputs))
+    return {
+        x.name: bool(x.is_shape_tensor) for x in inputs if x.is_shape_tensor or -1 in tuple(x.shape)
+    }
+
+
+def create_config(
+    trt: Any,
+    builder: Any,
+    network: Any,
+    settings: Dict[str, Any],
+    fp32_tensors: Dict[str, List[str]],
+) -> Any:
+    """Apply all the settings but the INT8 ranges, which must come last."""
+    config = builder.create_builder_config()
+    set_flags(trt, config, settings)
+    # A script may run on a release that lacks the flags for which the types were chosen.
+    if has_flag(trt, "fp16") or not any(settings[name] for name in PRECISION_FLAGS):
+        set_precisions(trt, network, config, settings)
+        if settings["fp32_nodes"]:
+            keep_in_fp32(trt, settings["fp32_nodes"], fp32_tensors, network, config)
+    refuse_tactics(trt, config, settings)
+    return config
+
+
+def set_flags(trt: Any, config: Any, settings: Dict[str, Any]) -> None:
+    """Apply the settings that need no network."""
+    for name in PRECISION_FLAGS:
+        if settings[name] and has_flag(trt, name):
+            config.set_flag(getattr(trt.BuilderFlag, name.upper()))
+    if not settings["tf32"] and hasattr(trt.BuilderFlag, "TF32"):  # It is set by default.
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.get("strict_nans") and hasattr(trt.BuilderFlag, "STRICT_NANS"):
+        config.set_flag(trt.BuilderFlag.STRICT_NANS)
+    set_workspace(trt, config, settings["workspace"])
+    if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
+        config.builder_optimization_level = settings["optimization_level"]
+    wanted = settings["tactic_sources"]
+    if wanted is not None and hasattr(trt, "TacticSource"):
+        sources = trt.TacticSource.__members__.items()
+        config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
+
+
+def add_profiles(
+    trt: Any, builder: Any, network: Any, config: Any, profiles: Sequence[Dict[str, Any]]
+) -> List[Any]:
+    """Add each profile, given as the min, opt and max of every ranged input, and return them."""
+    ranged, added = ranged_inputs(network), []
+    # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
+    for bounds in profiles if ranged or (is_legacy(trt) and _has_runtime_shapes(network)) else ():
+        profile = builder.create_optimization_profile()
+        for name, by_value in ranged.items():
+            if by_value:
+                profile.set_shape_input(name, *map(list, bounds[name]))
+            else:
+                profile.set_shape(name, *map(tuple, bounds[name]))
+        config.add_optimization_profile(profile)
+        added.append(profile)
+    return added
+
+
+def _has_runtime_shapes(network: Any) -> bool:
+    tensors = (layer.get_output(slot) for layer in network for slot in range(layer.num_outputs))
+    return any("-1" in str(tensor.shape) for tensor in tensors if tensor is not None)

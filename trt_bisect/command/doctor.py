@@ -14,6 +14,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.report.layout import text_table
 from trt_bisect.report.record import this_system
+from trt_bisect.trials.budget import MachineFault
 from trt_bisect.trials.runner import Runner
 
 FORMAT_VERSION = 1
@@ -101,4 +102,6 @@ def _try(backend: Backend, problems: list[str]) -> Capabilities | None:
             return capabilities
     except BisectError as error:
         problems.append(str(error))
-        return None
+    except MachineFault as fault:
+        problems.append(f"The check of {type(backend).__name__} {fault}.")
+    return None

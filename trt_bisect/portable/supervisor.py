@@ -21,13 +21,13 @@ from trt_bisect import machine
 from trt_bisect.portable import wire
 from trt_bisect.portable.wire import Frame
 
-ALIVE_SECONDS = 5
+_ALIVE_SECONDS = 0.5
 _LARGEST_STORE, _LARGEST_LOG = 8 * 2**30, 16 * 2**20
 _FLAGS = {"isolated": "-I", "ignore_environment": "-E", "no_user_site": "-s", "no_site": "-S"}
 
 
 def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> None:
-    lock, leaving = threading.Lock(), threading.Event()
+    lock, leaving, meter = threading.Lock(), threading.Event(), wire.Meter(incoming)
 
     def send(frame: Frame) -> None:
         try:
@@ -39,8 +39,8 @@ def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> N
 
     def keep_alive() -> None:
         while True:
-            time.sleep(ALIVE_SECONDS)
-            send(Frame(wire.ALIVE))
+            time.sleep(_ALIVE_SECONDS)
+            send(Frame(wire.ALIVE, number=meter.count))
 
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, _leave)
@@ -51,7 +51,7 @@ def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> N
             room = min(shutil.disk_usage(tempfile.gettempdir()).free, machine.memory()) // 4
             send(Frame(wire.READY, number=min(room, _LARGEST_STORE)))
             threading.Thread(target=keep_alive, daemon=True).start()
-            for kind, channel, number, data in iter(lambda: wire.read_frame(incoming), _QUIT):
+            for kind, channel, number, data in iter(lambda: wire.read_frame(meter), _QUIT):
                 if kind == wire.OPEN:
                     workers[channel] = _Worker(channel, sources, send)
                 elif kind == wire.KILL:

@@ -5,16 +5,18 @@ Each worker has a channel, which carries messages. Frames share one pair of stre
 
 import json
 import struct
+import time
 import zlib
-from typing import IO, Any, Callable, List, NamedTuple
+from typing import IO, Any, Callable, List, NamedTuple, Union
 
 # To the supervisor. STORE is DATA that is also kept at an offset, and RECALL stands for that.
 OPEN, KILL, STORE, RECALL, QUIT = range(5)
-# From it. DATA goes both ways.
+# From it. DATA goes both ways. ALIVE has the number of bytes of frames that it has read.
 DATA, READY, ALIVE, LOG, EXITED = range(5, 10)
 
 BLOCK = 2**18
 """The most that a frame holds."""
+_PIECE = 2**15
 _FRAME, _NUMBER = struct.Struct("<BIqI"), struct.Struct("<I")
 
 
@@ -23,6 +25,25 @@ class Frame(NamedTuple):
     channel: int = 0
     number: int = 0
     data: Any = b""
+
+    @property
+    def size(self) -> int:
+        """Its bytes on the stream."""
+        return _FRAME.size + _NUMBER.size + len(self.data)
+
+
+class Meter:
+    """Reads a stream a little at a time, so that a slow link can be told from one that stalls."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.count, self.last_read = stream, 0, time.monotonic()
+
+    def read(self, size: int) -> bytes:
+        pieces = []
+        for start in range(0, size, _PIECE):
+            pieces.append(exactly(self._stream, min(_PIECE, size - start)))
+            self.count, self.last_read = self.count + len(pieces[-1]), time.monotonic()
+        return b"".join(pieces)
 
 
 class Pieces(List[Any]):
@@ -36,7 +57,7 @@ def write_frame(stream: IO[bytes], frame: Frame) -> None:
     stream.flush()
 
 
-def read_frame(stream: IO[bytes]) -> Frame:
+def read_frame(stream: Union[IO[bytes], Meter]) -> Frame:
     """Raises EOFError if the stream has ended, or is garbled."""
     head, checksum = exactly(stream, _FRAME.size), exactly(stream, _NUMBER.size)
     kind, channel, number, size = _FRAME.unpack(head)
@@ -46,7 +67,7 @@ def read_frame(stream: IO[bytes]) -> Frame:
     return Frame(kind, channel, number, data)
 
 
-def exactly(stream: IO[bytes], size: int) -> bytes:
+def exactly(stream: Union[IO[bytes], Meter], size: int) -> bytes:
     data = stream.read(size)
     if len(data) < size:
         raise EOFError

@@ -14,9 +14,11 @@ from typing import Any, Protocol
 
 from trt_bisect.backends.base import Capabilities, Job
 from trt_bisect.errors import BisectError
+from trt_bisect.trials.budget import MachineFault
+from trt_bisect.trials.jobs import longest
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.process import POLL_SECONDS, Abandoned
+from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned, abandonable, start_limit
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ class Cluster:
 
     def __init__(self, executor: Executor, backend: bytes, deadline: float | None) -> None:
         self.executor, self.backend, self.deadline = executor, backend, deadline
+        self.answered, self.patience = time.monotonic(), 0.0
+        """When it last finished a request, and the longest that any of them may rightly take."""
         self.renew()
 
     def renew(self) -> None:
@@ -49,15 +53,15 @@ class ExecutorWorker:
         self._cluster, self._number = cluster, number
         self._capabilities: Capabilities | None = None
 
-    def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
+    def start(self, is_unwanted: Callable[[], bool], timeout: float | None) -> Capabilities:
         if self._capabilities is None:
-            self._capabilities, _ = self._ask(None, None, is_unwanted, fresh=False)
+            self._capabilities, _ = self._ask(None, timeout, is_unwanted, fresh=False)
         return self._capabilities
 
     def run(
         self, job: Job, timeout: float | None, is_unwanted: Callable[[], bool], *, fresh: bool
     ) -> Outcome:
-        first = self.start(is_unwanted)
+        first = self.start(is_unwanted, timeout)
         capabilities, outcome = self._ask(job, timeout, is_unwanted, fresh=fresh)
         if not capabilities.is_like(first):
             raise BisectError(
@@ -83,7 +87,7 @@ class ExecutorWorker:
             try:
                 answer: tuple[Capabilities, Outcome | None] = self._wait(request, is_unwanted)
                 return answer
-            except (Abandoned, BisectError):
+            except (Abandoned, BisectError, MachineFault):
                 raise
             except Exception as error:  # Each executor has its own for a lost machine.
                 logger.info("The executor lost a job: %r", error)
@@ -94,15 +98,40 @@ class ExecutorWorker:
         )
 
     def _wait(self, request: "_Request", is_unwanted: Callable[[], bool]) -> Any:
-        # Dask runs equal calls only once, but a repeat must be another build.
-        future = self._cluster.executor.submit(_serve, request, uuid.uuid4().hex)
-        while not future.done():
+        """Wait for the answer. It may queue behind our other requests, so theirs count too."""
+        cluster, asked, timeout = self._cluster, time.monotonic(), request.timeout
+        work = longest(request.job, timeout) if request.job and timeout else 0
+        cluster.patience = max(cluster.patience, start_limit(timeout) + work + _GRACE_SECONDS)
+
+        def is_stalled() -> bool:
+            return time.monotonic() > max(asked, cluster.answered) + cluster.patience
+
+        try:
+            # Any of an executor's methods may block while its scheduler is away.
+            answer = abandonable(
+                lambda: _submit(cluster.executor, request), lambda: is_unwanted() or is_stalled()
+            )
+        except Abandoned:
+            request.is_withdrawn = True
             if is_unwanted():
-                request.is_withdrawn = True  # This reaches only an executor of threads.
-                future.cancel()
-                raise Abandoned
-            time.sleep(POLL_SECONDS)
-        return future.result()
+                raise
+            raise MachineFault(
+                f"had no answer from the executor for {cluster.patience:g} s, which is all that "
+                f"timeout={timeout} allows"
+            ) from None
+        cluster.answered = time.monotonic()
+        return answer
+
+
+def _submit(executor: Executor, request: "_Request") -> Any:
+    # Dask runs equal calls only once, but a repeat must be another build.
+    future = executor.submit(_serve, request, uuid.uuid4().hex)
+    while not future.done():
+        if request.is_withdrawn:  # A job that has begun sees this only in an executor of threads.
+            future.cancel()
+            raise Abandoned
+        time.sleep(POLL_SECONDS)
+    return future.result()
 
 
 class _Request:
@@ -144,7 +173,7 @@ def _serve(request: _Request, _: str) -> tuple[Capabilities, Outcome | None]:
         _warm.worker = LocalWorker(request.backend, request.number)
     worker, job = _warm.worker, request.job
     try:
-        capabilities = worker.start(is_unwanted)
+        capabilities = worker.start(is_unwanted, request.timeout)
         if job is None:
             return capabilities, None
         return capabilities, worker.run(job, request.timeout, is_unwanted, fresh=request.fresh)

@@ -29,6 +29,13 @@ def run_job(
                 send("reruns", reruns.rerun(again, outputs, job.runs, seconds))
 
 
+def longest(job: Job, timeout: float) -> float:
+    """Give the most seconds that a job can take without timing out."""
+    if job.runs == ONCE:
+        return timeout * max(len(job.samples), 1)
+    return timeout * len(job.samples) * (1 + job.runs.start) + reruns.SECONDS
+
+
 class Replies:
     """What a job has sent so far."""
 

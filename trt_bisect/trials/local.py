@@ -11,6 +11,7 @@ from trt_bisect.trials.jobs import Replies, needs_new_worker
 from trt_bisect.trials.messages import AskedFor
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.process import Process, WorkerDied
+from trt_bisect.trials.waiting import starting
 
 
 class LocalWorker:
@@ -22,11 +23,12 @@ class LocalWorker:
         self._capabilities: Capabilities | None = None
         self._has_built = False
 
-    def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
+    def start(self, is_unwanted: Callable[[], bool], timeout: float | None) -> Capabilities:
         if self._capabilities is None:
             self._process = process = Process()
             try:
-                self._capabilities = self._greet(process, is_unwanted)
+                with starting(is_unwanted, timeout) as gives_up:
+                    self._capabilities = self._greet(process, gives_up)
             except BaseException:
                 self.stop()
                 raise
@@ -37,12 +39,12 @@ class LocalWorker:
     ) -> Outcome:
         if fresh and self._has_built:
             self.stop()
-        capabilities, self._has_built = self.start(is_unwanted), True
+        capabilities, self._has_built = self.start(is_unwanted, timeout), True
         assert self._process
         builds = 1 if capabilities.builds_once else len(job.samples)
         deadline = timeout and time.monotonic() + timeout * builds
         try:
-            self._process.send(_with_few_samples(job))
+            self._process.send(_with_few_samples(job), is_unwanted, deadline)
             outcome = _await_outcome(self._process, job, timeout, deadline, is_unwanted)
         except BisectError:
             raise
@@ -60,7 +62,7 @@ class LocalWorker:
         self._process, self._capabilities, self._has_built = None, None, False
 
     def _greet(self, process: Process, is_unwanted: Callable[[], bool]) -> Capabilities:
-        process.send((self._backend, self._number))
+        process.send((self._backend, self._number), is_unwanted)
         try:
             kind, content = process.receive(is_unwanted)
         except WorkerDied as death:
@@ -99,7 +101,7 @@ def _await_outcome(
             if kind == "misuse":
                 raise BisectError(content)
             if kind == "sample":
-                process.send(job.samples[content])
+                process.send(job.samples[content], is_unwanted, deadline)
             elif (more := replies.add(kind, content)) and deadline:
                 deadline += more
     except TimeoutError:

@@ -16,7 +16,7 @@ from trt_bisect.trials.executor import ExecutorWorker
 from trt_bisect.trials.link.worker import LinkedWorker
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.process import Abandoned
+from trt_bisect.trials.waiting import Abandoned
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +60,10 @@ class _Seat:
 
 
 class Pool:
-    def __init__(self, make_worker: Callable[[int], Worker]) -> None:
+    def __init__(self, make_worker: Callable[[int], Worker], timeout: float | None) -> None:
         self._make_worker = make_worker
+        self.timeout = timeout
+        """That of a build, by which the start of a worker is limited too."""
         self._changed = threading.Condition()
         self._starting = threading.Semaphore(_STARTING_AT_ONCE)
         self._queue: deque[Task] = deque()
@@ -155,7 +157,8 @@ class Pool:
             with self._starting if seat.is_new else contextlib.nullcontext():
                 if seat.is_closed:
                     raise Abandoned
-                seat.is_new, capabilities = False, seat.worker.start(lambda: seat.is_closed)
+                seat.is_new = False
+                capabilities = seat.worker.start(lambda: seat.is_closed, self.timeout)
             with self._changed:
                 if not self.capabilities.done():
                     self.capabilities.set_result(capabilities)

@@ -21,6 +21,7 @@ from typing import IO, Any
 
 from trt_bisect.errors import BisectError
 from trt_bisect.trials import messages
+from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned, abandonable
 
 # Takes the pipes before any import can print to them, and the parent's path before any import.
 _BOOTSTRAP = """\
@@ -33,7 +34,6 @@ sys.path[:], sys.argv[:] = sys.argv[1:end], sys.argv[end + 1 :]
 from trt_bisect.trials.worker import serve
 serve(*pipes)
 """
-POLL_SECONDS = 0.02
 _LAST_WORDS_SECONDS = 0.2
 _PIPE_BYTES = 2**20
 _LARGEST_LOG = 16 * 2**20
@@ -41,10 +41,6 @@ _LARGEST_LOG = 16 * 2**20
 
 class WorkerDied(Exception):
     """The message says how."""
-
-
-class Abandoned(Exception):
-    """What was being waited for is no longer wanted."""
 
 
 class Process:
@@ -62,17 +58,25 @@ class Process:
         self._replies: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, daemon=True).start()
 
-    def send(self, message: object) -> None:
-        assert self._child.stdin
-        # If the worker is dead, receive() says how it died.
-        with contextlib.suppress(OSError):
-            messages.send(self._child.stdin, message)
+    def send(
+        self, message: object, is_unwanted: Callable[[], bool], deadline: float | None = None
+    ) -> None:
+        """Write a message, unless the worker stops reading. receive() then says what came of it."""
+        pipe = self._child.stdin
+        assert pipe
+
+        def is_in_vain() -> bool:
+            return is_unwanted() or (deadline is not None and time.monotonic() > deadline)
+
+        with contextlib.suppress(OSError, Abandoned):
+            abandonable(lambda: messages.send(pipe, message), is_in_vain)
 
     def receive(
         self, is_unwanted: Callable[[], bool], deadline: float | None = None
     ) -> tuple[str, Any]:
         """The next reply. Raises WorkerDied, or TimeoutError past a `time.monotonic` deadline."""
         exited: float | None = None
+        last_words = _LAST_WORDS_SECONDS
         while True:
             if is_unwanted():
                 raise Abandoned
@@ -84,12 +88,12 @@ class Process:
                 # A forked child of the worker can hold the pipe open after the worker dies.
                 if exited is None and self._child.poll() is not None:
                     exited = time.monotonic()
-                if exited is None or time.monotonic() < exited + _LAST_WORDS_SECONDS:
+                if exited is None or time.monotonic() < exited + last_words:
                     continue
-                reply = None
-            if reply is None:
-                raise WorkerDied(describe_exit(self._child.wait()))
-            return reply
+                raise WorkerDied(describe_exit(self._child.wait())) from None
+            if reply is not None:
+                return reply
+            last_words = 0  # The pipe has closed. The worker may yet hang on its way out.
 
     def new_log(self) -> str:
         """What the worker has printed since the last call."""

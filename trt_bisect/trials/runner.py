@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import cloudpickle
 from onnx import ModelProto
@@ -33,9 +34,9 @@ from trt_bisect.trials.link.worker import LinkedWorker
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
-from trt_bisect.trials.process import Abandoned
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.reruns import MOST_RUNS
+from trt_bisect.trials.waiting import Abandoned
 from trt_bisect.trials.workers import Workers
 
 _BUDGET_POLL_SECONDS = 0.05
@@ -82,7 +83,7 @@ class Runner:
                 f"The backend cannot be sent to a worker process ({error}). "
                 "Create sessions, locks and open files inside the function, not outside it."
             ) from None
-        self.timeout, self._budget = timeout, budget or Budget()
+        self._budget = budget or Budget()
         self._workers, self.progress = workers or Workers(1), progress or Progress()
         self._cluster: Cluster | None = None
         self._link: Link | None = None
@@ -91,12 +92,12 @@ class Runner:
             if executor is not None:
                 raise BisectError("python and executor both say where to build. Drop one.")
             self._link = Link(as_command(backend.python))
-            self._pool = Pool(partial(LinkedWorker, backend, self._link))
+            self._pool = Pool(partial(LinkedWorker, backend, self._link), timeout)
         elif executor is None:
-            self._pool = Pool(partial(LocalWorker, pickled))
+            self._pool = Pool(partial(LocalWorker, pickled), timeout)
         else:
             self._cluster = Cluster(executor, pickled, self._budget.deadline)
-            self._pool = Pool(partial(ExecutorWorker, self._cluster))
+            self._pool = Pool(partial(ExecutorWorker, self._cluster), timeout)
         functions = backend._functions()
         # A function can change through what it imports or reads, so the user must opt in.
         may_cache = cache is not None and (cache.is_chosen or not functions)
@@ -127,9 +128,19 @@ class Runner:
                 self._link.close()
 
     @property
+    def timeout(self) -> float | None:
+        return self._pool.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._pool.timeout = seconds
+
+    @property
     def capabilities(self) -> Capabilities:
+        """Wait for the first worker to start. Raises BudgetSpent if the time runs out first."""
         if not self._pool.capabilities.done():
             self.start()
+            self._wait(self._pool.capabilities)
         return self._pool.capabilities.result()
 
     @property
@@ -233,11 +244,9 @@ class Runner:
 
     def wait_for_any(self, *tasks: Task) -> None:
         """Of some that have been started. It asks for none of them."""
-        started, futures = time.monotonic(), [each.outcome for each in tasks]
+        started = time.monotonic()
         try:
-            while not concurrent.futures.wait(futures, _BUDGET_POLL_SECONDS, _FIRST).done:
-                self._budget.check()
-                self.progress.tick()
+            self._wait(*(each.outcome for each in tasks))
         finally:
             self.counts.waited += time.monotonic() - started
 
@@ -308,6 +317,12 @@ class Runner:
                 count = 1 if only_this_one else len(left)
                 outcomes += [Outcome(failure=outcome.failure, log=outcome.log)] * count
         return outcomes
+
+    def _wait(self, *futures: concurrent.futures.Future[Any]) -> None:
+        """Wait until one of them is done, within the budget."""
+        while not concurrent.futures.wait(futures, _BUDGET_POLL_SECONDS, _FIRST).done:
+            self._budget.check()
+            self.progress.tick()
 
     def _alone(self, task: Task) -> Outcome:
         self._budget.check(self.builds + self.capabilities.builds_for(task.job))

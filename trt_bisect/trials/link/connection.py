@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import queue
 import re
@@ -13,18 +14,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 from typing import IO, Any
 
 from trt_bisect.errors import BisectError
 from trt_bisect.portable import loader, wire
-from trt_bisect.portable.supervisor import ALIVE_SECONDS
 from trt_bisect.portable.wire import Frame
 from trt_bisect.trials.link.store import Store
-from trt_bisect.trials.process import POLL_SECONDS, Abandoned
+from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned
 
-SILENT_SECONDS = 12 * ALIVE_SECONDS
+# How long a link may stall: the user's time-out, but within these bounds.
+_LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
 _LEAVING_SECONDS = 3
 _LAST_BYTES, _LAST_LINES, _LONGEST = 4096, 4, 400
 # An interactive Python reads its program line by line, and leaves us the rest of its input.
@@ -65,7 +66,12 @@ class Connection:
         self._outbox: queue.SimpleQueue[Frame | bytes | None] = queue.SimpleQueue()
         self._inboxes: dict[int, queue.SimpleQueue[Frame]] = {0: queue.SimpleQueue()}
         self._channels, self._lock = itertools.count(1), threading.Lock()
-        self._heard, self._printed = time.monotonic(), b""
+        assert self._process.stdout
+        self._meter, self._printed = wire.Meter(self._process.stdout), b""
+        self._sent = self._taken = 0
+        """Bytes of frames: those that we have queued, and those that the other side has read."""
+        self._moved = self._beat = time.monotonic()
+        """When anything but a heartbeat last moved, either way, and when the last one came."""
         self._why_lost: str | None = None
         self._is_closed = False
         for work in (self._write, self._read):
@@ -85,29 +91,34 @@ class Connection:
         """Start a worker, and give its channel."""
         channel = next(self._channels)
         self._inboxes[channel] = queue.SimpleQueue()
-        self._outbox.put(Frame(wire.OPEN, channel))
+        self._post([Frame(wire.OPEN, channel)])
         return channel
 
     def kill(self, channel: int) -> None:
         del self._inboxes[channel]
-        self._outbox.put(Frame(wire.KILL, channel))
+        self._post([Frame(wire.KILL, channel)])
 
     def send(self, channel: int, message: Any) -> None:
         """Does not wait for the link."""
-        buffers = wire.encode(message)
-        with self._lock:
-            for frame in self._store.frames(channel, buffers):
-                self._outbox.put(frame)
+        self._post(self._store.frames(channel, wire.encode(message)))
 
-    def receive(self, channel: int, is_unwanted: Callable[[], bool]) -> Frame:
+    def receive(
+        self,
+        channel: int,
+        is_unwanted: Callable[[], bool],
+        timeout: float | None = None,
+        work: float | None = None,
+    ) -> Frame:
+        """Give a channel's next frame. `work` is the seconds for which its worker may be busy."""
+        patience = min(max(timeout or math.inf, _LEAST_PATIENCE), _MOST_PATIENCE)
         while not is_unwanted():
             why_lost = self._why_lost  # First, so that no frame before the end is missed.
             with contextlib.suppress(queue.Empty):
                 return self._inboxes[channel].get(timeout=POLL_SECONDS)
             if why_lost is not None:
                 raise Lost(why_lost)
-            if time.monotonic() > self._heard + SILENT_SECONDS:
-                self.lose(f"there was no answer for {SILENT_SECONDS} s")
+            if stall := self._stall(patience, math.inf if work is None else max(work, 0)):
+                self.lose(stall)
         raise Abandoned
 
     def lose(self, why: str) -> None:
@@ -121,18 +132,45 @@ class Connection:
                 self._why_lost = f"{why}, and it said: {said}" if said else why
 
     def close(self) -> None:
-        """The supervisor ends its workers when it is told to, or when its input ends."""
+        """End the command and all that it has started here.
+
+        The supervisor ends its workers when it is told to, when its input ends, or on SIGTERM.
+        """
+        is_listening = not self.is_lost and hasattr(self, "_store")
         self.lose("it was closed")
         self._is_closed = True
         self._outbox.put(None)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_LEAVING_SECONDS)
-        if self._process.poll() is None and sys.platform != "win32":
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self._await_end(_LEAVING_SECONDS if is_listening else 0)
+        if sys.platform != "win32":
+            for each in (signal.SIGTERM, signal.SIGKILL):
+                with contextlib.suppress(OSError):
+                    os.killpg(self._process.pid, each)
+                self._await_end(1)
         self._process.kill()
         self._process.wait()
         self._errors.close()
+
+    def _await_end(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def _post(self, frames: Iterable[Frame]) -> None:
+        with self._lock:
+            for frame in frames:
+                if self._sent == self._taken:  # Until now there was nothing to move.
+                    self._moved = time.monotonic()
+                self._sent += frame.size
+                self._outbox.put(frame)
+
+    def _stall(self, patience: float, work: float) -> str | None:
+        """Say how the link has stalled, if it has. Its heartbeat alone proves too little."""
+        if time.monotonic() > self._meter.last_read + patience:
+            return f"there was no answer for {patience:g} s"
+        if self._taken < self._sent:
+            is_stalled = self._beat > self._moved + patience
+            return f"it read nothing for {patience:g} s" if is_stalled else None
+        # A worker ends itself when its time is up, unless it is frozen.
+        return "its worker froze" if self._beat > self._moved + work + patience else None
 
     def _write(self) -> None:
         assert self._process.stdin
@@ -153,15 +191,20 @@ class Connection:
                 self._await_greeting(pipe)
                 self._outbox.put(json.dumps(_sources()).encode() + b"\n")
                 while True:
-                    frame, self._heard = wire.read_frame(pipe), time.monotonic()
-                    if frame.kind != wire.ALIVE and (inbox := self._inboxes.get(frame.channel)):
-                        inbox.put(frame)
+                    self._deliver(wire.read_frame(self._meter))
             except EOFError as error:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(1)
+                self._await_end(1)
                 status = self._process.returncode
                 ended = "ended" if status is None else f"ended with status {status}"
                 self.lose(str(error) or f"the command {ended}")
+
+    def _deliver(self, frame: Frame) -> None:
+        if frame.kind != wire.ALIVE or frame.number != self._taken:
+            self._moved = time.monotonic()
+        if frame.kind == wire.ALIVE:
+            self._taken, self._beat = frame.number, time.monotonic()
+        elif inbox := self._inboxes.get(frame.channel):
+            inbox.put(frame)
 
     def _await_greeting(self, pipe: IO[bytes]) -> None:
         while not self._printed.endswith(loader.GREETING):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from trt_bisect.errors import BisectError
 from trt_bisect.trials.budget import MachineFault
 from trt_bisect.trials.link.connection import Connection, Lost
-from trt_bisect.trials.process import POLL_SECONDS, Abandoned
+from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned
 
 logger = logging.getLogger(__name__)
 

@@ -29,6 +29,7 @@ class Proxy:
     def __init__(self, connection: Connection, is_unwanted: Callable[[], bool]) -> None:
         self.connection, self._channel = connection, connection.open()
         self.is_unwanted = is_unwanted
+        self.timeout: float | None = None
         self.seconds_left: float | None = None
         """For work on the other side. The link's time does not count."""
         self._received, self._log = bytearray(), bytearray()
@@ -106,7 +107,9 @@ class Proxy:
 
     def _read(self, size: int) -> bytearray:
         while len(self._received) < size:
-            frame = self.connection.receive(self._channel, self.is_unwanted)
+            frame = self.connection.receive(
+                self._channel, self.is_unwanted, self.timeout, self.seconds_left
+            )
             if frame.kind == wire.EXITED:
                 is_late = self.seconds_left is not None and frame.number == -_SIGALRM
                 raise TimeoutError if is_late else WorkerDied(describe_exit(frame.number))

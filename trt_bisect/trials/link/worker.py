@@ -16,7 +16,8 @@ from trt_bisect.trials.link.connection import Lost
 from trt_bisect.trials.link.link import Link
 from trt_bisect.trials.link.proxy import Proxy
 from trt_bisect.trials.outcome import LOST, Outcome
-from trt_bisect.trials.process import Abandoned, WorkerDied
+from trt_bisect.trials.process import WorkerDied
+from trt_bisect.trials.waiting import Abandoned, starting
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +31,14 @@ class LinkedWorker:
         self._proxy: Proxy | None = None
         self._has_built = self._has_started = False
 
-    def start(self, is_unwanted: Callable[[], bool]) -> Capabilities:
+    def start(self, is_unwanted: Callable[[], bool], timeout: float | None) -> Capabilities:
         for _ in range(_TRIES):
             if self._proxy and not self._proxy.connection.is_lost:
                 return self._client.capabilities
             self.stop()
             try:
-                self._greet(Proxy(self._link.connection(is_unwanted), is_unwanted))
+                with starting(is_unwanted, timeout) as gives_up:
+                    self._greet(Proxy(self._link.connection(gives_up), gives_up))
                 return self._client.capabilities
             except Lost as lost:
                 why = lost
@@ -53,10 +55,10 @@ class LinkedWorker:
     ) -> Outcome:
         if fresh and self._has_built:
             self.stop()
-        capabilities, self._has_built = self.start(is_unwanted), True
+        capabilities, self._has_built = self.start(is_unwanted, timeout), True
         proxy = self._proxy
         assert proxy
-        proxy.is_unwanted, proxy.seconds_left = is_unwanted, timeout
+        proxy.is_unwanted, proxy.timeout, proxy.seconds_left = is_unwanted, timeout, timeout
         try:
             outcome = self._lead(proxy, job, Replies(job, timeout))
         except BaseException:
@@ -117,7 +119,7 @@ class LinkedWorker:
 
     def _free_the_engine(self, proxy: Proxy) -> None:
         """A small board needs the memory back. If that hangs, the results still hold."""
-        proxy.seconds_left = _SECONDS_TO_FREE
+        proxy.seconds_left = min(_SECONDS_TO_FREE, proxy.timeout or _SECONDS_TO_FREE)
         try:
             proxy.end()
         except TimeoutError:

@@ -1,10 +1,10 @@
 """Fingerprints of the code that a target runs, for the cache."""
 
 import hashlib
-import inspect
+import sys
 from pathlib import Path
 
-import cloudpickle
+from trt_bisect.backends.state.gather import defining_module, gather
 
 
 def of_file(path: str | Path) -> str | None:
@@ -15,15 +15,16 @@ def of_file(path: str | Path) -> str | None:
 
 
 def of_function(function: object) -> str | None:
-    """Its state and the file that defines it. What it imports or reads is beyond our sight."""
-    inner = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
-    defined = inner if inspect.isroutine(inner) else type(inner)
-    module = inspect.getmodule(defined)
+    """Digest its own state, that of the user's modules which it reads, and their files."""
     try:
-        state = hashlib.sha256(cloudpickle.dumps(function)).hexdigest()
+        pickled, slots = gather(function, [function])
     except Exception:
         return None
-    if module is None or module.__name__ == "__main__":  # Then the pickle holds its code.
-        return state
-    source = of_file(getattr(module, "__file__", None) or "")
-    return source and state + source
+    digest = hashlib.sha256(pickled)
+    for slot in slots:
+        digest.update(repr((slot.name, slot.outline)).encode() + (slot.pickled or b""))
+    names = {defining_module(function), *(slot.module for slot in slots)}
+    # The pickle holds the code of any other.
+    modules = (sys.modules[name] for name in sorted(names - {"__main__"}) if name in sys.modules)
+    sources = [of_file(getattr(each, "__file__", None) or "") for each in modules]
+    return digest.hexdigest() + "".join(map(str, sources)) if all(sources) else None

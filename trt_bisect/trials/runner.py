@@ -7,6 +7,7 @@ the search, so the answer does not depend on which build ends first.
 
 import concurrent.futures
 import math
+import pickle
 import time
 import weakref
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 from onnx import ModelProto
 
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
+from trt_bisect.backends.state.gather import gather
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.backends.trt_settings import as_command
 from trt_bisect.errors import BisectError
@@ -76,8 +77,9 @@ class Runner:
         workers: Workers | None = None,
         progress: Progress | None = None,
     ) -> None:
+        functions = backend._functions()
         try:
-            pickled: bytes = cloudpickle.dumps(backend)
+            pickled = pickle.dumps(gather(backend, functions))
         except Exception as error:
             raise BisectError(
                 f"The backend cannot be sent to a worker process ({error}). "
@@ -98,8 +100,7 @@ class Runner:
         else:
             self._cluster = Cluster(executor, pickled, self._budget.deadline)
             self._pool = Pool(partial(ExecutorWorker, self._cluster), timeout)
-        functions = backend._functions()
-        # A function can change through what it imports or reads, so the user must opt in.
+        # A function can change through the files or libraries it uses, so the user must opt in.
         may_cache = cache is not None and (cache.is_chosen or not functions)
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
         self._cache = cache if may_cache and all(self._code) else None

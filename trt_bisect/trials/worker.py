@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from trt_bisect.backends.base import Backend, Job, RuntimeFailure, working_in
+from trt_bisect.backends.state.restore import Restored
 from trt_bisect.errors import BisectError
 from trt_bisect.portable.server import die_quietly_and_with_parent
 from trt_bisect.trials import messages
@@ -34,7 +35,9 @@ def serve(requests: int, replies: int) -> None:
 
         try:
             pickled, number = messages.receive(incoming)
-            backend: Backend = pickle.loads(pickled)
+            packed, slots = pickle.loads(pickled)
+            state = Restored(slots)
+            backend: Backend = pickle.loads(packed)
             send("ready", backend._start(number))
         except BisectError as error:
             send("misuse", str(error))
@@ -42,16 +45,21 @@ def serve(requests: int, replies: int) -> None:
         while incoming.peek(1):
             if isinstance((job := messages.receive(incoming)).samples, messages.AskedFor):
                 job.samples.ask = sample
-            _serve_job(backend, job, send)
+            _serve_job(backend, state, job, send)
             del job  # Or its arrays would stay while the next ones arrive.
 
 
-def _serve_job(backend: Backend, job: Job, send: Callable[[str, Any], None]) -> None:
+def _serve_job(
+    backend: Backend, state: Restored, job: Job, send: Callable[[str, Any], None]
+) -> None:
     try:
         if job.options:
             backend = replace(backend, **job.options)  # type: ignore[type-var]
-        with working_in(None if job.is_spilled else job.folder):
-            run_job(partial(backend._build, job), job, send)
+        try:
+            with working_in(None if job.is_spilled else job.folder):
+                run_job(partial(backend._build, job), job, send)
+        finally:
+            state.check()  # A failure may come of missing state too.
         send("done", None)
     except BisectError as error:
         send("misuse", str(error))

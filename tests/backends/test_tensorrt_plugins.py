@@ -48,6 +48,15 @@ def test_a_file_or_a_function_registers_it_in_the_worker(rtx, tmp_path, as_funct
     assert "Swirl was asked for" in locate(MODEL, target=target, max_builds=1).log
 
 
+def test_a_python_plugin_is_cached_only_on_request(rtx, tmp_path, own_cache):
+    """What the file imports may have changed."""
+    (file := tmp_path / "swirl.py").write_text(PLUGIN)
+    target = tb.TensorRT(plugins=[file])
+    assert locate(chain(1), target=target).builds and list(own_cache.iterdir()) == []
+    counts = [locate(chain(1), target=target, cache=tmp_path).builds for _ in range(2)]
+    assert counts[0] > counts[1] == 0
+
+
 def test_a_plugin_file_that_raises(rtx, tmp_path):
     with pytest.raises(tb.BisectError, match=r"plugin gone\.py raised FileNotFoundError"):
         tb.bisect(MODEL, target=tb.TensorRT(plugins=[tmp_path / "gone.py"]))

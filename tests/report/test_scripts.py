@@ -152,6 +152,24 @@ def test_a_node_inside_a_body_keeps_its_precision():
     assert settings["fp32_nodes"] == ["inner"]
 
 
+EXPANDING = parse("(float[1] x, int64[1] n) => (float[?] y) { y = Expand(x, n) }")
+EXPANDED = {"x": normal(1), "n": np.array([4])}
+
+
+def test_a_value_that_no_profile_can_hold_is_no_failure(rtx):
+    with Runner(tb.TensorRT()) as runner, pytest.raises(tb.BisectError, match="'n' set a shape"):
+        runner.run(EXPANDING, [EXPANDED], [{"n": ((1,), (4,), (2**70,))}])
+
+
+@pytest.mark.parametrize(("release", "refuses"), [("10.8.0.43", True), ("10.13.3.9", False)])
+def test_a_trtexec_that_would_narrow_a_shape_tensor_is_not_run(release, refuses, tmp_path):
+    profile = {"n": ((1,), (4,), (8,))}
+    saved = locate(EXPANDING, EXPANDED, profile=profile, target=targets.Planted("Y")).reproducer
+    record = replace(saved._record, environment={"tensorrt": f"TensorRT {release}"})
+    command = (replace(saved, _record=record).save(tmp_path) / "trtexec.sh").read_text()
+    assert ("exit 3" in command, "--shapes=n:4" in command) == (refuses, not refuses)
+
+
 @pytest.mark.parametrize("name", ["reproduce", "run_parts"])
 def test_a_script_defines_each_name_that_it_uses_once(name, tmp_path):
     """Much of it runs only on a GPU, so a linter has to look."""

@@ -135,6 +135,10 @@ class Backend(ABC):
         """The user's own code that it calls."""
         return ()
 
+    def _runs_users_code(self) -> bool:
+        """Say whether its results may depend on Python code of the user's."""
+        return bool(self._functions())
+
     def _profiles(self) -> list[Profile]:
         """Those among its own options, for a call that gives none."""
         return []

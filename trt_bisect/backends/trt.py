@@ -67,6 +67,9 @@ class TensorRT(Settings, Backend):
     def _functions(self) -> list[object]:
         return [each for each in (self.configure, *self.plugins) if callable(each)]
 
+    def _runs_users_code(self) -> bool:
+        return super()._runs_users_code() or any(str(x).endswith(".py") for x in self.plugins)
+
     def _first_workers(self) -> int:
         """TensorRT-RTX times no kernels, so other builds can start beside the untouched one."""
         is_rtx = find_spec("tensorrt_rtx") and not find_spec("tensorrt")

@@ -119,7 +119,8 @@ def checked(trt: Any, options: Options, builder: Any) -> Dict[str, Any]:
         **{name: bool(getattr(options, name)) for name in _PRECISION_ALTERNATIVES},
         "fp32_nodes": list(options.fp32_nodes),
         "tf32": options.tf32 is not False,
-        "strongly_typed": bool(options.strongly_typed),
+        # So that what 11 has built is not built weakly typed again on 10.
+        "strongly_typed": bool(options.strongly_typed) or (not is_rtx(trt) and major(trt) >= 11),
         "strict_nans": options.strict_nans,
         "workspace": options.workspace,
         "optimization_level": options.optimization_level,

@@ -6,6 +6,7 @@ script runs on other releases. The library has refused it by then.
 
 from typing import Any, Dict, List, Optional, Sequence
 
+from trt_bisect.errors import BisectError
 from trt_bisect.portable.network import keep_in_fp32, set_precisions
 from trt_bisect.portable.releases import is_legacy, is_rtx, set_workspace
 from trt_bisect.portable.tactics import refuse_tactics
@@ -89,12 +90,22 @@ def add_profiles(
         profile = builder.create_optimization_profile()
         for name, by_value in ranged.items():
             if by_value:
-                profile.set_shape_input(name, *map(list, bounds[name]))
+                _set_values(profile, name, bounds[name])
             else:
                 profile.set_shape(name, *map(tuple, bounds[name]))
         config.add_optimization_profile(profile)
         added.append(profile)
     return added
+
+
+def _set_values(profile: Any, name: str, bounds: Sequence[Sequence[int]]) -> None:
+    try:
+        profile.set_shape_input(name, *map(list, bounds))
+    except TypeError:  # That is no failure of the builder, and no node's fault.
+        raise BisectError(
+            f"The values of '{name}' set a shape, and are too large for this TensorRT's profiles, "
+            "which hold INT32 up to 10.10. Give smaller values, or make them a constant."
+        ) from None
 
 
 def _has_runtime_shapes(network: Any) -> bool:

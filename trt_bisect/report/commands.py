@@ -1,6 +1,7 @@
 """The Polygraphy and trtexec commands that replay a reproducer, and the files that they read."""
 
 import math
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,9 @@ from trt_bisect.report.settings import LONG_TYPES, names_in, pairs, polygraphy_f
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast
 
 _RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+_BAD_NAMES = "This tool cannot take the names in this model."
+# Their trtexec hands over every shape tensor as INT32.
+_NARROWS_SHAPES = re.compile(r"TensorRT 10\.[0-8]\.")
 
 
 def write_polygraphy(
@@ -57,7 +61,7 @@ def write_polygraphy(
         *settings["plugins"],
     ]
     refused = any(name.startswith("-") or not name.isprintable() for name in names)
-    _write_script(folder / "polygraphy.sh", notes, setup, None if refused else lines)
+    _write_script(folder / "polygraphy.sh", notes, setup, _BAD_NAMES if refused else lines)
 
 
 def write_trtexec(
@@ -67,7 +71,7 @@ def write_trtexec(
     files = {name: f"input_{number}.bin" for number, name in enumerate(inputs)}
     for name, array in inputs.items():
         (folder / files[name]).write_bytes(_as_the_engine_takes(name, array, settings).tobytes())
-    flags = list(trtexec_flags(settings, model))
+    flags, refusal = list(trtexec_flags(settings, model)), None
     if profiles:
         profile = profiles[record.active_profile]
         for corner, word in enumerate(("min", "opt", "max")):
@@ -81,6 +85,9 @@ def write_trtexec(
             for name in profile:
                 if tuple(record.extents[name]) != inputs[name].shape:
                     del files[name]
+                    is_narrowed = _NARROWS_SHAPES.match(record.environment.get("tensorrt", ""))
+                    if is_narrowed and inputs[name].dtype == np.int64:
+                        refusal = "This trtexec would give wrong values to an INT64 shape tensor."
     if files:
         flags.append(f"--loadInputs={pairs(files)}")
     flags.append("--exportOutput=trtexec_outputs.json")
@@ -89,9 +96,10 @@ def write_trtexec(
     if len(profiles) > 1:
         notes.append("It builds only the profile in use, of several.")
     # It splits its lists at commas and quotes, and has no way to escape them.
-    refused = any("," in name or "'" in name for name in (*inputs, *names_in(settings)))
+    if any("," in name or "'" in name for name in (*inputs, *names_in(settings))):
+        refusal = _BAD_NAMES
     lines = [[program, "--onnx=model.onnx"], *([flag] for flag in flags)]
-    _write_script(folder / "trtexec.sh", notes, [], None if refused else lines)
+    _write_script(folder / "trtexec.sh", notes, [], refusal or lines)
 
 
 class Tolerance:
@@ -165,12 +173,11 @@ def _dims(shape: Shape) -> str:
 
 
 def _write_script(
-    path: Path, notes: Sequence[str], setup: Sequence[str], lines: Sequence[Sequence[str]] | None
+    path: Path, notes: Sequence[str], setup: Sequence[str], lines: Sequence[Sequence[str]] | str
 ) -> None:
-    if lines is None:
-        command = (
-            "echo 'This tool cannot take the names in this model. Use reproduce.py.' >&2\nexit 3"
-        )
+    """Write a command's lines or, given a sentence, a script that refuses with it."""
+    if isinstance(lines, str):
+        command = f"echo '{lines} Use reproduce.py.' >&2\nexit 3"
     else:
         command = " \\\n  ".join([*map(shlex.join, lines), '"$@"'])
     head = ["#!/bin/sh", *(f"# {note}" for note in notes), 'cd "$(dirname "$0")" || exit', *setup]

@@ -100,8 +100,8 @@ class Runner:
         else:
             self._cluster = Cluster(executor, pickled, self._budget.deadline)
             self._pool = Pool(partial(ExecutorWorker, self._cluster), timeout)
-        # A function can change through the files or libraries it uses, so the user must opt in.
-        may_cache = cache is not None and (cache.is_chosen or not functions)
+        # Python code can change through the files or libraries it uses, so the user must opt in.
+        may_cache = cache is not None and (cache.is_chosen or not backend._runs_users_code())
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
         self._cache = cache if may_cache and all(self._code) else None
         self._is_replaying = self._cache is not None

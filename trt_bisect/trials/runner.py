@@ -7,17 +7,19 @@ the search, so the answer does not depend on which build ends first.
 
 import concurrent.futures
 import math
+import pickle
 import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import cloudpickle
 from onnx import ModelProto
 
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
+from trt_bisect.backends.state.gather import gather
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.backends.trt_settings import as_command
 from trt_bisect.errors import BisectError
@@ -33,9 +35,9 @@ from trt_bisect.trials.link.worker import LinkedWorker
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
-from trt_bisect.trials.process import Abandoned
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.reruns import MOST_RUNS
+from trt_bisect.trials.waiting import Abandoned
 from trt_bisect.trials.workers import Workers
 
 _BUDGET_POLL_SECONDS = 0.05
@@ -75,14 +77,15 @@ class Runner:
         workers: Workers | None = None,
         progress: Progress | None = None,
     ) -> None:
+        functions = backend._functions()
         try:
-            pickled: bytes = cloudpickle.dumps(backend)
+            pickled = pickle.dumps(gather(backend, functions))
         except Exception as error:
             raise BisectError(
                 f"The backend cannot be sent to a worker process ({error}). "
                 "Create sessions, locks and open files inside the function, not outside it."
             ) from None
-        self.timeout, self._budget = timeout, budget or Budget()
+        self._budget = budget or Budget()
         self._workers, self.progress = workers or Workers(1), progress or Progress()
         self._cluster: Cluster | None = None
         self._link: Link | None = None
@@ -91,15 +94,14 @@ class Runner:
             if executor is not None:
                 raise BisectError("python and executor both say where to build. Drop one.")
             self._link = Link(as_command(backend.python))
-            self._pool = Pool(partial(LinkedWorker, backend, self._link))
+            self._pool = Pool(partial(LinkedWorker, backend, self._link), timeout)
         elif executor is None:
-            self._pool = Pool(partial(LocalWorker, pickled))
+            self._pool = Pool(partial(LocalWorker, pickled), timeout)
         else:
             self._cluster = Cluster(executor, pickled, self._budget.deadline)
-            self._pool = Pool(partial(ExecutorWorker, self._cluster))
-        functions = backend._functions()
-        # A function can change through what it imports or reads, so the user must opt in.
-        may_cache = cache is not None and (cache.is_chosen or not functions)
+            self._pool = Pool(partial(ExecutorWorker, self._cluster), timeout)
+        # Python code can change through the files or libraries it uses, so the user must opt in.
+        may_cache = cache is not None and (cache.is_chosen or not backend._runs_users_code())
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
         self._cache = cache if may_cache and all(self._code) else None
         self._is_replaying = self._cache is not None
@@ -127,9 +129,19 @@ class Runner:
                 self._link.close()
 
     @property
+    def timeout(self) -> float | None:
+        return self._pool.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._pool.timeout = seconds
+
+    @property
     def capabilities(self) -> Capabilities:
+        """Wait for the first worker to start. Raises BudgetSpent if the time runs out first."""
         if not self._pool.capabilities.done():
             self.start()
+            self._wait(self._pool.capabilities)
         return self._pool.capabilities.result()
 
     @property
@@ -220,8 +232,7 @@ class Runner:
         if self._cache and capabilities.identity:
             facts = (capabilities.identity, self._code, task.timeout, build.files)
             build.key = self._cache.key(repr(facts), task.job)
-            kept = self._cache.get(build.key)  # An earlier release may have kept a machine's fault.
-            build.recalled = kept if kept and not kept.machine_fault else None
+            build.recalled = self._cache.get(build.key)
         if build.recalled:
             self.recalled += builds
             task.drop()
@@ -234,11 +245,9 @@ class Runner:
 
     def wait_for_any(self, *tasks: Task) -> None:
         """Of some that have been started. It asks for none of them."""
-        started, futures = time.monotonic(), [each.outcome for each in tasks]
+        started = time.monotonic()
         try:
-            while not concurrent.futures.wait(futures, _BUDGET_POLL_SECONDS, _FIRST).done:
-                self._budget.check()
-                self.progress.tick()
+            self._wait(*(each.outcome for each in tasks))
         finally:
             self.counts.waited += time.monotonic() - started
 
@@ -309,6 +318,12 @@ class Runner:
                 count = 1 if only_this_one else len(left)
                 outcomes += [Outcome(failure=outcome.failure, log=outcome.log)] * count
         return outcomes
+
+    def _wait(self, *futures: concurrent.futures.Future[Any]) -> None:
+        """Wait until one of them is done, within the budget."""
+        while not concurrent.futures.wait(futures, _BUDGET_POLL_SECONDS, _FIRST).done:
+            self._budget.check()
+            self.progress.tick()
 
     def _alone(self, task: Task) -> Outcome:
         self._budget.check(self.builds + self.capabilities.builds_for(task.job))

@@ -318,7 +318,9 @@ def sweep(
     notes = [f"This rests on {runs} runs of the model."] if runs else []
     notes += case.notes
     notes += on_reference(trusted, evaluator)
-    return Sweep(points, capabilities, trusted.runner.as_started, tested.builds, results, notes)
+    return Sweep(
+        points, capabilities, trusted.runner.as_started, tested.builds, results, notes, case.files
+    )
 
 
 @within_memory()

@@ -1,8 +1,10 @@
 """A model with inputs and profiles that are known to fit it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.graph.types import declared
+from trt_bisect.loading.files import recording
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.inputs import load_samples
 from trt_bisect.loading.limits import check_inner_tensors
@@ -23,6 +26,7 @@ from trt_bisect.tensors import Profile, Shape, Tensors
 
 _SHAPES_SWEPT = 49
 _NO_SHAPES = "shapes is not a list of dicts. Give [{'input': (1, 3, 8, 8)}, ...]."
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Case:
     """False if the profile only spans the samples."""
     made_up: list[Tensors] = field(default_factory=list)
     """Samples at other shapes, or for other branches, that were made from the user's own."""
+    files: frozenset[Path] = frozenset()
+    """Those that it was read from."""
 
     @property
     def is_only_as_given(self) -> bool:
@@ -56,6 +62,18 @@ class Case:
         return joined(self.samples, self.made_up)
 
 
+def _with_files(load: Callable[_Arguments, Case]) -> Callable[_Arguments, Case]:
+    """Make a loader note in its case which files it has read."""
+
+    @functools.wraps(load)
+    def recorded(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Case:
+        with recording() as files:
+            return replace(load(*arguments, **options), files=frozenset(files))
+
+    return recorded
+
+
+@_with_files
 def load_case(
     model: ModelSource | Graph,
     inputs: Any = None,
@@ -102,6 +120,7 @@ def load_case(
     )
 
 
+@_with_files
 def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
     """A generated sample for each shape."""
     graph = _load_graph(model)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from contextvars import ContextVar
 from io import BufferedReader
 from pathlib import Path
 
@@ -20,10 +21,26 @@ _NOT_ONNX = {
     rb"....ORTM": "in ONNX Runtime's own format. Give the ONNX file that it was made from.",
     rb"(?i)\s*<(!doctype|html)": "a web page. Download the raw file.",
 }
+_read: ContextVar[set[Path]] = ContextVar("read")
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[set[Path]]:
+    """Collect the files that are read inside, so that no result is saved over one."""
+    token = _read.set(set())
+    try:
+        yield _read.get()
+    finally:
+        _read.reset(token)
+
+
+def record(path: Path) -> None:
+    _read.get(set()).add(path.absolute())
 
 
 @contextlib.contextmanager
 def opened(path: Path, role: str) -> Iterator[BufferedReader]:
+    record(path)
     try:
         with path.open("rb") as file:
             refuse_pointer(file.peek(HEAD_BYTES), str(path))

@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto, external_data_helper, helper
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, external, walk
 from trt_bisect.graph.types import PORTABLE_TYPES
+from trt_bisect.loading import files
 
 PROTOBUF_LIMIT = 2**31 - 1
 _LARGEST_IN_MEMORY = 2**31 - 2**27  # Leaves room for added nodes.
@@ -64,6 +65,7 @@ def can_be_external(tensor: TensorProto) -> bool:
 
 
 def _load(tensor: TensorProto, folder: Path, *, stays: bool) -> None:
+    files.record(folder / external.entry(tensor, "location"))
     try:
         if stays:
             external.set_folder(tensor, folder.resolve())

@@ -94,7 +94,8 @@ class Report:
         self._story = tell(result, case, sides)
         self._data = _as_data(result, case, sides, self._story)
         self.verdict: Verdict = result.verdict
-        self.findings = [_finding(each, result, sides, self._data) for each in result.diagnoses]
+        self._given = case.files
+        self.findings = [_finding(x, result, sides, self._data, case) for x in result.diagnoses]
         first = self.findings[0] if self.findings else None
         self.stage: Stage | None = first.stage if first else None
         self.culprit: Node | None = first.culprit if first else None
@@ -102,11 +103,16 @@ class Report:
         self.kernels = list(result.diagnoses[0].kernels) if first else []
         self.workaround: workaround.Workaround | None = None
         if result.fix and sides.backend:
-            self.workaround = workaround.workaround_for(result.fix, case.graph.model, sides.backend)
+            self.workaround = workaround.workaround_for(result.fix, case, sides.backend)
         self.fallback: fallback.Fallback | None = None
         if result.fallback and sides.backend:
             self.fallback = fallback.fallback_for(
-                result.fallback, case.graph, sides.backend, sides.target.name, sides.target.settings
+                result.fallback,
+                case.graph,
+                sides.backend,
+                sides.target.name,
+                sides.target.settings,
+                case.files,
             )
         self._before_and_after = before_and_after(result, case, sides.target.name)
         self._curves = curves(result)
@@ -149,7 +155,7 @@ class Report:
 
     def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
-        return render.save(file, self.verdict, self._repr_html_(), overwrite)
+        return render.save(file, self.verdict, self._repr_html_(), overwrite, self._given)
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -181,7 +187,9 @@ def _node(node: NodeProto) -> Node:
     return Node(node.name, node.op_type, source_of(node))
 
 
-def _finding(found: Diagnosis, result: Result, sides: Sides, report: dict[str, Any]) -> Finding:
+def _finding(
+    found: Diagnosis, result: Result, sides: Sides, report: dict[str, Any], case: Case
+) -> Finding:
     reproducer = None
     if found.neutral:
         reproducer = _neutral_reproducer(found.neutral[0], list(found.neutral[1]), sides)
@@ -191,7 +199,7 @@ def _finding(found: Diagnosis, result: Result, sides: Sides, report: dict[str, A
         found.verdict,
         found.trial.failure.stage if found.trial and found.trial.failure else None,
         None if found.culprit is None else _node(found.culprit),
-        reproducer,
+        reproducer and replace(reproducer, _given=case.files),
         tuple(map(_node, found.others)),
         words.headline(found, sides.target.name),
         found.is_minimal,

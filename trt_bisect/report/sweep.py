@@ -41,6 +41,7 @@ class Sweep:
         builds: int,
         results: Sequence[Result] = (),
         notes: Sequence[str] = (),
+        given: frozenset[Path] = frozenset(),
     ) -> None:
         self.points = list(points)
         verdicts, obstacles = (x.verdict for x in points), (x.obstacle for x in results)
@@ -48,7 +49,7 @@ class Sweep:
         faults = (found for x in results if x.verdict == self.verdict for found in x.diagnoses)
         self._lead = next((f"{words.headline(found, target.name)} " for found in faults), "")
         self._is_stopped = any(each.stopped for each in results)
-        self.builds, self._notes = builds, notes
+        self.builds, self._notes, self._given = builds, notes, given
         latency = "" if target.cannot_run else f" Latency: {target.timing}."
         self._target = f"{target.description}.{latency}"
         self._reference = (
@@ -67,7 +68,7 @@ class Sweep:
 
     def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
-        return render.save(file, self.verdict, self._repr_html_(), overwrite)
+        return render.save(file, self.verdict, self._repr_html_(), overwrite, self._given)
 
     def to_json(self) -> str:
         data = {

@@ -53,6 +53,7 @@ class Versions:
         failure, has_culprit = fault and fault.failure, bool(fault and fault.culprit)
         self._is_defect = not failure or kind_of(failure, has_culprit=has_culprit) == "defect"
         self._hints = list(dict.fromkeys(hint for each in reports for hint in each.hints))
+        self._given = [file for each in reports for file in each._given]
         self.results = [_version(each, fault) for each in outcomes]
         answers = [each.has_fault for each in self.results]
         self.first_bad = first_change(answers, to=True)
@@ -71,7 +72,9 @@ class Versions:
 
     def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
-        return render.save(file, self._section().verdict, self._repr_html_(), overwrite)
+        return render.save(
+            file, self._section().verdict, self._repr_html_(), overwrite, self._given
+        )
 
     def to_json(self) -> str:
         keys = ("target", "verdict", "has_fault", "message")

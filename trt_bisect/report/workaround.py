@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Backend
 from trt_bisect.graph import edit, external
+from trt_bisect.loading.case import Case
 from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
 from trt_bisect.report.model_file import write_model
@@ -39,23 +40,26 @@ class Workaround:
     target: Backend
     nodes: list[str] = field(default_factory=list)
     slowdown: float | None = None
+    _given: frozenset[Path] = field(default=frozenset(), kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Workaround: {words.printable(self.description)}>"
 
     def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the model to an ONNX file. Only with `overwrite` may it exist already."""
-        with new_file(file, overwrite=overwrite) as draft:
+        with new_file(file, overwrite=overwrite, given=self._given) as draft:
             write_model(self.model, draft)
         return Path(file)
 
 
-def workaround_for(fix: Fix, model: ModelProto, target: Backend) -> Workaround:
+def workaround_for(fix: Fix, case: Case, target: Backend) -> Workaround:
     changed = replace(target, **fix.options) if fix.options else target  # type: ignore[type-var]
     # Copied first, while spilled weights are still only references.
-    patched = external.without_spill(edit.copy(fix.model or model))
+    patched = external.without_spill(edit.copy(fix.model or case.graph.model))
     profile = as_given(list(fix.profiles))
-    return Workaround(describe(fix), patched, profile, changed, list(fix.nodes), fix.slowdown)
+    return Workaround(
+        describe(fix), patched, profile, changed, list(fix.nodes), fix.slowdown, _given=case.files
+    )
 
 
 def describe(fix: Fix, places: Sequence[str] = ()) -> str:

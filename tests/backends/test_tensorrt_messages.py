@@ -149,7 +149,7 @@ def test_a_shortage_of_memory_is_no_defect_and_is_not_cached(rtx, tmp_path, betw
     hook = Logging([SHORT, *between, no_tactic()], switch)
     options = {"target": tb.TensorRT(configure=hook), "cache": tmp_path / "cache"}
     data = json.loads(locate(chain(2), **options).to_json())
-    assert data["verdict"] == "fails"
+    assert (data["verdict"], data["culprit"] is None) == ("fails", is_memory)
     assert data["next_step"].startswith("Memory ran out" if is_memory else "Save the reproducer")
     switch.unlink()
     assert (locate(chain(2), **options).verdict == "fails") != is_memory

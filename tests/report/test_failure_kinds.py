@@ -6,7 +6,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import ONLY_LOCATE, bisect_case, chain
+from tests.models import ONLY_LOCATE, bisect_case, chain, text
 from trt_bisect.command import building, parsers
 from trt_bisect.judge import failure_kinds
 from trt_bisect.trials.outcome import Failure
@@ -84,6 +84,43 @@ def test_a_real_defect_gets_a_bug_report(rtx, tmp_path):
 )
 def test_a_real_limit_gets_none(rtx, case, tmp_path):
     assert_told_as("limit", bisect_case(case, **ONLY_LOCATE), tmp_path)
+
+
+def assert_lacks(report, option, flag):
+    data = json.loads(report.to_json())
+    assert (report.verdict, report.culprit, len(report.causes)) == ("fails", None, 1)
+    assert data["findings"][0]["kind"] == "setting"
+    assert data["findings"][0]["setting"] == {"option": option, "flag": flag}
+    assert option in text(report) and flag in text(report) and "bug report" not in text(report)
+    assert report.builds <= 4  # Idle workers may have started ahead.
+
+
+def test_a_missing_flag_blames_no_node():
+    assert_lacks(tb.bisect(chain(), target=failing_with(NO_INT8)), "int8=True", "--int8")
+
+
+def test_a_real_workspace_that_is_too_small(rtx):
+    report = bisect_case("efficientnet_conv_pair", target=tb.TensorRT(workspace="1K"))
+    assert_lacks(report, "workspace='16G'", "--memPoolSize=workspace:16384")
+
+
+def test_a_setting_that_does_not_help_is_not_advised(rtx):
+    def tiny_workspace(builder, network, config):
+        import tensorrt_rtx as trt
+
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, 1024)
+
+    target = tb.TensorRT(configure=tiny_workspace)
+    report = bisect_case("efficientnet_conv_pair", target=target, **ONLY_LOCATE)
+    assert report.culprit.op_type == "Conv" and "--memPoolSize" not in text(report)
+
+
+@pytest.mark.gpu
+def test_a_quantised_model_without_the_int8_flag(tensorrt):
+    if not tensorrt.startswith("TensorRT 8"):
+        pytest.skip("needs TensorRT 8")
+    target = tb.TensorRT(tactic_sources=["-CUDNN"])
+    assert_lacks(bisect_case("qdq_depthwise_bn_swish", target=target), "int8=True", "--int8")
 
 
 def test_a_probe_names_the_setting(tmp_path):

@@ -33,6 +33,7 @@ class Doubt(enum.Enum):
     WENT_AWAY = enum.auto()
     SLOW_BUILD = enum.auto()
     OUT_OF_MEMORY = enum.auto()
+    LACKS_SETTING = enum.auto()
     TOO_MANY_NODES = enum.auto()
     ANY_NODES = enum.auto()
     # The rest come from controls that hold none of the user's nodes.

@@ -21,7 +21,8 @@ DOUBTS = {
         "workaround can be proven."
     ),
     Doubt.SLOW_BUILD: "No small subgraph is slow, so the time-out may just be too short.",
-    Doubt.OUT_OF_MEMORY: "These nodes run out of memory together, and no node does so alone.",
+    Doubt.OUT_OF_MEMORY: "The nodes below need more memory than there is. None need be faulty.",
+    Doubt.LACKS_SETTING: "The message asks for a setting of the build, so no node is at fault.",
     Doubt.TOO_MANY_NODES: "The failure needs too many nodes to test them one by one.",
     Doubt.ANY_NODES: "It still goes wrong with another node in the place of any one of these.",
     Doubt.ANY_MODEL: "Even a trivial model goes wrong on {target}: one node, with your model's "

@@ -7,6 +7,9 @@ A cause gets one reproducer. Each further node needs the parser's word, or a bui
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from trt_bisect.errors import BisectError
+from trt_bisect.judge import Doubt, Evidence
+from trt_bisect.judge.failure_kinds import Setting, setting_named
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
@@ -14,6 +17,7 @@ from trt_bisect.search.locate.places import other_failing_places
 from trt_bisect.search.locate.rest import Rest
 from trt_bisect.search.oracle import Answer, Oracle, Request, Trial
 from trt_bisect.search.reduce import Reducer
+from trt_bisect.search.result import Diagnosis
 from trt_bisect.trials.outcome import Failure
 
 _MOST_REPRODUCERS, _MOST_ROUNDS = 20, 100
@@ -43,6 +47,8 @@ class Failures:
         trial, rest = self._whole, self._rest
         for _ in range(_MOST_ROUNDS):
             assert trial.failure
+            if self._lacks_setting(trial, trial.failure):
+                break
             search = self._named if trial.failure.refusals else self._unnamed
             if not (yield from search(trial, trial.failure)) or not (left := rest.subgraph()).nodes:
                 break
@@ -54,6 +60,29 @@ class Failures:
             self._give_up(trial)
         for why in rest.not_checked():
             self._findings.incomplete(why)
+
+    def _lacks_setting(self, trial: Trial, failure: Failure) -> bool:
+        """Record a failure that a setting mends, and say whether this is one. It has no culprit."""
+        if not (setting := setting_named(failure)) or not self._may_help(setting, trial, failure):
+            return False
+        if trial is self._whole:
+            evidence = Evidence(failure, untraced=Doubt.LACKS_SETTING)
+            self._findings.record(diagnoses=[Diagnosis(evidence, self._graph, trial)])
+        else:
+            self._give_up(trial, f"it needs {setting.option}, or {setting.flag}")
+        return True
+
+    def _may_help(self, setting: Setting, trial: Trial, failure: Failure) -> bool:
+        """Build with the setting. Where that cannot be done, the message's word is taken."""
+        oracle = self._rest.oracle
+        if (target := oracle.session.target).capabilities.settings is None:
+            return True
+        case = oracle.cutter.test_case(trial.subgraph)
+        try:
+            now = target.run(case.model, [case.inputs], case.profiles, setting.options).failure
+        except BisectError:
+            return True
+        return now is None or setting_named(now) != setting
 
     def _named(self, trial: Trial, failure: Failure) -> Generator[Reducer, None, bool]:
         """Returns whether to go on."""

@@ -33,7 +33,7 @@ from trt_bisect.search.check import check_outputs, sweep_shapes
 from trt_bisect.search.classify import Assessor
 from trt_bisect.search.session import Steps
 from trt_bisect.tensors import Tensors
-from trt_bisect.trials.budget import Budget, check_seconds
+from trt_bisect.trials.budget import Budget, BudgetSpent, check_seconds
 from trt_bisect.trials.cache import CacheChoice
 from trt_bisect.trials.executor import Executor
 from trt_bisect.trials.runner import Runner
@@ -308,10 +308,12 @@ def sweep(
     ):
         live.count_builds = lambda: tested.builds
         trusted.runner.start()
-        capabilities = tested.capabilities  # A bad set-up should not wait for the reference.
-        backend._check_model(case.graph.model, lambda: capabilities)
+        with contextlib.suppress(BudgetSpent):  # The sweep meets it again, and reports it.
+            _ = tested.capabilities  # A bad set-up should not wait for the reference.
+            backend._check_model(case.graph.model, lambda: tested.capabilities)
         case = lightened(case, files)
         swept = sweep_shapes(case, tested, trusted, evaluator, plan.budget.deadline)
+    capabilities = tested.as_started
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
     results = [each.result for each in swept]
     runs = sum(each.actual.runs for each in swept)

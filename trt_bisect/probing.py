@@ -53,7 +53,7 @@ class _Bench:
 
     def open(self, case: Case, target: Backend, reference: Backend, plan: Plan) -> None:
         self.backend = fit_to_model(target, lambda: case, plan)
-        self.target = self.stack.enter_context(Runner(self.backend))
+        self.target = self.stack.enter_context(Runner(self.backend, plan.timeout))
         self.target.start()
         sides = references(reference, Progress(), plan)
         self.reference, self.evaluator = self.stack.enter_context(sides)

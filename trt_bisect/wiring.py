@@ -39,7 +39,7 @@ from trt_bisect.report.story import Sides
 from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
-from trt_bisect.trials.budget import Budget, BudgetSpent, MachineFault, check_seconds
+from trt_bisect.trials.budget import Budget, BudgetSpent, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.runner import Runner
@@ -104,9 +104,10 @@ def run_search(
         loaded.cache_clear()  # Or the model would stay in memory after it is spilled.
         if case.original:
             case = replace(case, original=Graph(files.enter_context(spilled(case.original.model))))
-        backend._check_model(case.graph.model, lambda: tested.capabilities)
-        if isinstance(backend, TensorRT) and backend.python is not None:
-            plan.memory.allow_for(tested.capabilities.memory_bytes)
+        with contextlib.suppress(BudgetSpent):  # The search meets it again, and reports it.
+            backend._check_model(case.graph.model, lambda: tested.capabilities)
+            if isinstance(backend, TensorRT) and backend.python is not None:
+                plan.memory.allow_for(tested.capabilities.memory_bytes)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
         tested.nodes = sum(1 for _ in walk.every_node(case.graph.model))
         if crew.executor is None:  # Another machine could not read the file.
@@ -154,7 +155,9 @@ def export_for(
         plain = TensorRT(device=backend.device, python=backend.python)
         with (
             needing_a_sound_machine(),
-            Runner(plain, workers=Workers(1, plan.crew.executor)) as asked,
+            Runner(
+                plain, plan.timeout, plan.budget, workers=Workers(1, plan.crew.executor)
+            ) as asked,
         ):
             asked.start()
             opset = asked.capabilities.newest_opset
@@ -198,10 +201,12 @@ def fit_to_model(backend: Backend, case: Callable[[], Case], plan: Plan) -> Back
         budget, crew = plan.budget.time_only(), Workers(1, plan.crew.executor)
         with (
             live_progress(plan.progress) as live,
-            Runner(other, None, budget, Cache.open(plan.cache), crew, live) as runner,
+            Runner(other, plan.timeout, budget, Cache.open(plan.cache), crew, live) as runner,
         ):
             live.enter("Calibrating")
             try:
+                _ = runner.capabilities
+                runner.timeout = None  # It limits the start, but calibrating is more than a build.
                 outcome = runner.run(data.graph.model, data.samples, data.profiles)
             except BudgetSpent as limit:
                 return f"it {limit}."
@@ -231,7 +236,7 @@ def needing_a_sound_machine() -> Iterator[None]:
     """For a call that has no best result so far to give."""
     try:
         yield
-    except MachineFault as fault:
+    except BudgetSpent as fault:
         raise BisectError(f"The check {fault}. Fix that, and try again.") from None
 
 

@@ -119,6 +119,10 @@ def run_search(
         case.notes.extend(on_reference(judge, evaluator))
         if feeding:
             result = result.misfed(feeding)
+        is_built_here = not (isinstance(backend, TensorRT) and backend.engine)
+        if config and config.unapplied and is_built_here and result.verdict == "match":
+            keys = ", ".join(config.unapplied)
+            result = replace(result, obstacle=Obstacle.OTHER_ENGINE, detail=keys)
         started = tested.as_started, first.as_started
         return Report(
             result, case, Sides(*started, deepcopy(tested.counts), backend, timeout, plan.saved)

@@ -102,6 +102,12 @@ def test_a_right_config_is_not_called_wrong(config, lines, x):
     assert tb.bisect(config(*lines), x.astype("f4"), target=healthy).verdict == "match"
 
 
+def test_a_key_that_changes_the_engine_is_no_match(config):
+    report = tb.bisect(config("layer-device-precision=Y:fp16:gpu"), target=healthy)
+    assert report.verdict == "unchecked" and "builds another engine" in text(report)
+    assert tb.bisect(config("model-engine-file=a.engine"), target=healthy).verdict == "match"
+
+
 def test_what_an_input_cannot_show_is_said(config):
     assert "cannot show whether RGB" in text(tb.bisect(config(), PIXELS * 1.0, target=healthy))
     assert "give an input that is right" in text(tb.bisect(config(), target=healthy))

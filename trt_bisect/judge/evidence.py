@@ -203,6 +203,7 @@ class Obstacle(enum.Enum):
     DUMMY_SCALES = enum.auto()
     POOR_SCALES = enum.auto()
     MISFED = enum.auto()
+    OTHER_ENGINE = enum.auto()
     EXPORT_DIFFERS = enum.auto()
     REFERENCE_FAILS = enum.auto()
     FLAWED_MODEL = enum.auto()

@@ -19,10 +19,9 @@ _Value = TypeVar("_Value")
 COLOURS = ("RGB", "BGR", "grey")
 _INI, _YAML = (".txt", ".ini", ".cfg", ".conf"), (".yml", ".yaml")
 _FP32, _INT8, _FP16, _BEST = range(4)
-_NOT_APPLIED = (
-    *("engine-create-func-name", "layer-device-precision", "output-io-formats"),
-    *("model-engine-file", "custom-lib-path"),
-)
+# With one of these, nvinfer builds another engine than we do.
+_CHANGE_THE_ENGINE = ("engine-create-func-name", "layer-device-precision", "output-io-formats")
+_NOT_APPLIED = (*_CHANGE_THE_ENGINE, "model-engine-file", "custom-lib-path")
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,8 @@ class Config:
     profile: Profile
     preprocessing: Preprocessing | None
     notes: list[str]
+    unapplied: list[str]
+    """The keys that would change the engine."""
 
 
 def is_config(source: object) -> bool:
@@ -77,7 +78,8 @@ def load_config(source: Any) -> Config:
             COLOURS[keys.choice("model-color-format", len(COLOURS))],
             ": " if keys.is_yaml else "=",
         )
-    return Config(model, _settings(keys, graph, notes), profile, preprocessing, notes)
+    unapplied = list(filter(keys.has, _CHANGE_THE_ENGINE))
+    return Config(model, _settings(keys, graph, notes), profile, preprocessing, notes, unapplied)
 
 
 class _Keys:

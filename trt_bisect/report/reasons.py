@@ -61,6 +61,10 @@ OBSTACLES = {
         "The outputs agree for your input, but DeepStream would not feed the model such values.",
         "Correct the config as the hint says, and try again.",
     ),
+    Obstacle.OTHER_ENGINE: (
+        "The outputs agree, but DeepStream builds another engine, because of {detail}.",
+        "Check the engine that DeepStream has built, with --loadEngine or tb.TensorRT(engine=...).",
+    ),
     Obstacle.DUMMY_SCALES: (
         "The model builds and runs, but its accuracy means nothing: INT8 has no calibration, so "
         "every tensor got a dummy range, as in trtexec.",

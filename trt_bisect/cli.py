@@ -83,6 +83,7 @@ def _run(args: argparse.Namespace) -> Report:
         building.inputs(args, has_opt=_has_opt(args)),
         profile=building.profiles(args),
         target=building.target(args),
+        shapes=args.also_shapes,
         progress=not args.verbose,
         **_options(args, f"timeout cache original max_marked_bytes atol rtol {steps}"),
     )

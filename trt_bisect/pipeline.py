@@ -62,28 +62,24 @@ def _find_faults(session: Session, findings: Findings) -> Whole | None:
     if whole := check(session, findings, search):
         _trace(whole, findings)
     if failure := findings.facts.whole and findings.facts.whole.failure:
+        faults = [each.best for each in findings.reducers]
+        flaky = [x.trial.failure for x in faults if x.trial.failure and x.evidence.is_flaky]
+        session.flaky.extend(flaky)
         with findings.extra_step("The check of values"):
-            if any(each.best.evidence.is_flaky for each in findings.reducers):
-                _look_behind(session, failure, findings)
-            elif not any(each.best.blame.node for each in findings.reducers):
+            if not any(each.blame.node for each in faults):
                 return _trace_values(session, failure, findings) or whole
+            if flaky:
+                _look_behind(session, failure, findings)
     return whole
 
 
 def _look_behind(session: Session, failure: Failure, findings: Findings) -> None:
     """A failure that comes and goes leaves runs whose values can be checked too."""
-    session.flaky.extend(
-        x.best.trial.failure
-        for x in findings.reducers
-        if x.best.evidence.is_flaky and x.best.trial.failure
-    )
     if whole := check_values(session, failure, second := Findings(session), search):
         _trace(whole, second)
         findings.include(second)
     if not whole or not (second.reducers or second.facts.verdict == "match"):
-        findings.incomplete(
-            "Behind the failure that comes and goes, the values could not be shown to be right."
-        )
+        findings.incomplete("Behind the failure that comes and goes, the values are unchecked.")
 
 
 def _trace_values(session: Session, failure: Failure, findings: Findings) -> Whole | None:

@@ -110,7 +110,7 @@ def test_the_first_fault_decides():
         (None, Obstacle.CANNOT_RUN, "unchecked"),
         (Agreement(), Obstacle.REST_AGREES, "unchecked"),
         (Agreement(), Obstacle.STOPPED, "inconclusive"),
-        (None, Obstacle.INVALID_MODEL, "inconclusive"),
+        (None, Obstacle.FLAWED_MODEL, "inconclusive"),
         (None, Obstacle.REFERENCE_FAILS, "inconclusive"),
     ],
 )

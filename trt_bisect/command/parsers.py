@@ -58,6 +58,20 @@ def run_parser() -> Parser:
         metavar="MODEL",
         help="the model that this one was converted or quantised from",
     )
+    add(
+        "--also-shapes",
+        action="append",
+        type=specs.shapes,
+        metavar="NAME:1x3x8x8,...",
+        help="test these shapes too, in place of those that are chosen; repeat it for more",
+    )
+    add(
+        "--only-given-shapes",
+        dest="also_shapes",
+        action="store_const",
+        const=[],
+        help="test no other shape or branch than the inputs have",
+    )
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
     add("--max-marked-bytes", type=float, metavar="N", help="mark inner tensors in such batches")

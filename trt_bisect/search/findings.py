@@ -153,7 +153,7 @@ class Findings:
                 f"{recalled} of the builds came from the cache. "
                 "To build them again, pass cache=None or --no-cache."
             )
-        if (flaky := self._session.flaky) and not any(each.trial.failure for each in faults):
+        if (flaky := self._session.flaky) and not (result.whole and result.whole.failure):
             result = replace(result, is_partial=True).noting(
                 "Another build failed to run. That could not be traced to a node, and may be the "
                 f"same fault or a second one. The message: {flaky[0].message[:300]}"

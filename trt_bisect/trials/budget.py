@@ -1,5 +1,6 @@
 """The user's limit on the effort of one call."""
 
+import math
 import time
 from numbers import Integral, Real
 
@@ -27,6 +28,10 @@ class Budget:
     @property
     def counts_builds(self) -> bool:
         return self._builds is not None
+
+    @property
+    def most_builds(self) -> float:
+        return math.inf if self._builds is None else self._builds
 
     def check(self, builds: int = 0) -> None:
         """Raise if the time is up, or if this many builds in all would be too many."""

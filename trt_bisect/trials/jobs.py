@@ -60,6 +60,8 @@ class Replies:
             self._latencies.append(content[1])
             if self._timeout and (job := self._job).runs != ONCE:
                 return self._timeout * job.runs.start + reruns.SECONDS / len(job.samples)
+            if self._timeout and len(self._results) < len(self._job.samples):
+                return self._timeout
         return 0
 
     def time_out(self) -> None:

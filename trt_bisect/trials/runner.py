@@ -157,6 +157,10 @@ class Runner:
         return len(self._pool.sizes)
 
     @property
+    def builds_left(self) -> float:
+        return self._budget.most_builds - self.builds
+
+    @property
     def workers(self) -> int:
         """How many builds may run at once. Unlike `width`, it is the same with any cache."""
         if self.counts_builds:

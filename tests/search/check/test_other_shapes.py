@@ -1,13 +1,16 @@
 """`bisect` tests shapes across the profile, and blames a model that is invalid there."""
 
 import json
+import time
 
 import numpy as np
+import onnx
 import pytest
 
 import trt_bisect as tb
 from tests import targets
 from tests.models import CASES, chain, locate, normal, parse, text
+from trt_bisect.cli import main
 
 MODEL, X, PROFILE = chain(3, "h, w"), normal(64, 64), {"h": (32, 64, 64), "w": (32, 64, 96)}
 
@@ -67,6 +70,40 @@ def test_a_small_error_at_another_shape_shows_beside_rounding():
     model = parse("(float[n, 64] x) => (float[n, 64] T1) { T1 = MatMul(x, w) }", w=normal(64, 64))
     fault = wrong_where(lambda n, _: n > 9, scale=1.02, shift=0, base=targets.tf32)
     assert locate(model, normal(4, 64), profile={"n": (1, 4, 16)}, target=fault).verdict == "wrong"
+
+
+def test_wrong_values_for_the_users_inputs_come_before_a_failure_at_another_shape():
+    fails = wrong_where(lambda h, w: h == 32, effect=targets.refuse)
+    report = locate(MODEL, X, profile=PROFILE, target=targets.Planted("T0", base=fails))
+    assert (report.verdict, report.culprit.name, report.is_complete) == ("wrong", "T0", False)
+    report = locate(MODEL, X, profile=PROFILE, target=fails)
+    assert (report.verdict, report.culprit.name) == ("fails", "T1")
+
+
+def test_they_leave_a_function_its_time_out_and_its_builds():
+    def slow(model, inputs, profile):
+        time.sleep(0.3)
+        return targets.healthy(model, inputs, profile)
+
+    assert (
+        tb.bisect(MODEL, X, profile=PROFILE, target=slow, timeout=1.5, max_builds=30).verdict
+        == "match"
+    )
+    report = tb.bisect(MODEL, X, profile=PROFILE, target=targets.Planted("T1"), max_builds=1)
+    assert report.verdict == "wrong"
+
+
+def test_the_command_can_choose_them(rtx, tmp_path, capsys):
+    onnx.save(TABLE, tmp_path / "m.onnx")
+    ranges = ["--minShapes=x:1", "--optShapes=x:8", "--maxShapes=x:16"]
+    for flags, said in (
+        ([], "x 16."),
+        (["--also-shapes=x:13"], "x 13."),
+        (["--only-given-shapes"], ""),
+    ):
+        main([str(tmp_path / "m.onnx"), *ranges, *flags, "--json"])
+        summary = json.loads(capsys.readouterr().out)["summary"]
+        assert f"of its profile, {said}" in summary if said else "invalid" not in summary
 
 
 def test_the_rows_of_a_larger_batch_differ():

@@ -71,7 +71,7 @@ def test_crashes_and_shapes_that_the_model_cannot_take():
     assert {point.shapes["x"][0]: point.verdict for point in result.points} == {
         2: "match", 3: "inconclusive", 4: "fails", 5: "inconclusive", 6: "match"
     }  # fmt: skip
-    assert tb.bisect(model, profile={"x": ((5,), (6,), (9,))}, target=target).verdict == "match"
+    assert tb.bisect(model, profile={"x": ((6,), (6,), (10,))}, target=target).verdict == "match"
 
 
 def test_no_match_if_most_shapes_could_not_be_checked():

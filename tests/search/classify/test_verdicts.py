@@ -304,5 +304,6 @@ def test_nan_on_both_sides_is_not_passed_over(x, verdict, words):
 
 def test_a_match_at_one_shape_of_a_profile_points_to_the_sweep():
     profile = {"x": ((1, 8), (2, 8), (8, 8))}
-    report = tb.bisect(chain(2, "n, 8"), normal(2, 8), profile=profile, target=targets.healthy)
+    options = {"profile": profile, "shapes": [], "target": targets.healthy}
+    report = tb.bisect(chain(2, "n, 8"), normal(2, 8), **options)
     assert report.verdict == "match" and "or `sweep` the ONNX model" in text(report)

@@ -120,7 +120,7 @@ def test_a_refused_node_in_a_function_is_named(rtx_1_7):
     model = parse("(float[6] x) => (float[n] y) { y = local.F(x) }", functions=function)
     report = tb.bisect(model, workaround=False)
     assert listed(report) == [["unique"]] and "inside 'Y' (F)" in text(report)
-    assert not report.is_complete  # Its other nodes were cut out with it.
+    assert report.is_complete
 
 
 def test_a_further_node_needs_a_build_of_its_own_and_not_only_the_same_op():

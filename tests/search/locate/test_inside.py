@@ -39,7 +39,8 @@ HOLDERS = {
     "if": BRANCH,
     "loop": loop(),
     "scan": f"""rows = Expand(x, three) z = Scan<num_scan_inputs=1,
-        body = b ({SHAPE} h, {SHAPE} row) => ({SHAPE} t5) {{ s = Add(h, row) {LAYERS.format("s")} }}>(zeros, rows)""",
+        body = b ({SHAPE} h, {SHAPE} row) => ({SHAPE} t5)
+        {{ s = Add(h, row) {LAYERS.format("s")} }}>(zeros, rows)""",
     "loop from zeros": loop(start="zeros"),
     "loop with a scan output": loop("z, all", "x", f", {SHAPE} seen", "seen = Neg(t5)"),
 }

@@ -70,7 +70,7 @@ def test_one_wrong_node(seed, backend):
     assert (report.verdict, len(report.findings)) == ("wrong", 1), report
     assert (report.culprit.name, report.culprit.op_type) == (node.name, node.op_type)
     assert len(names(report)) <= 3  # A Reshape keeps its shape arithmetic, and a DQ its Q.
-    assert report.builds <= (26 if backend is tb.Custom else 40)  # Some are built in vain.
+    assert report.builds <= (34 if backend is tb.Custom else 40)  # A function's shapes are builds.
     assert_reproduces(target, report)
 
 

@@ -104,7 +104,8 @@ def test_each_weight_is_sent_once_though_workers_crash(rtx, tmp_path):
     target = upset(tmp_path, '"T3" in nodes and ctypes.string_at(0)', counting)
     report = locate(model := heavy(), target=target)
     assert report.culprit.name == "T3" and report.builds > 4
-    assert (tmp_path / "sent").stat().st_size < model.ByteSize() + 150_000  # And our own code.
+    # And our own code, and one weight in FP16 for the control in that type.
+    assert (tmp_path / "sent").stat().st_size < model.ByteSize() + 150_000 + 2**17
 
 
 def test_the_time_on_a_slow_link_is_no_time_out(rtx):

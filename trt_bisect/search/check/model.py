@@ -18,6 +18,7 @@ from trt_bisect.search.check.samples import (
     failing_sample,
     worse_when_made_up,
     worst_sample,
+    wrong_before_failure,
 )
 from trt_bisect.search.check.shortlist import shortlist
 from trt_bisect.search.check.unrunnable import flaw_at
@@ -92,6 +93,11 @@ def _add_samples(session: Session, findings: Findings) -> list[Made]:
         case.samples.extend(each.sample for each in made)
         made = []
     made += in_other_branches(session, [each.sample for each in made], findings)
+    room = max(0, session.target.builds_left - len(case.samples)) / 2
+    if not session.target.capabilities.builds_once and len(made) > room:  # Each is then a build.
+        made = made[: int(room)]
+        findings.incomplete("To keep within max_builds, some shapes or branches are unchecked.")
+        findings.record(bodies_run=frozenset())
     case.made_up.extend(each.sample for each in made)
     return made
 
@@ -120,6 +126,8 @@ def _judge(
     search: Search,
 ) -> Whole | None:
     session, own = oracle.session, len(oracle.session.case.samples)
+    if whole := wrong_before_failure(outcome, oracle, findings):
+        return whole
     if failed := _record(outcome, oracle, findings):
         return failing_sample(Whole(oracle, failed), len(outcome.before_failure), findings)
     outcomes = list(map(outcome.of_sample, range(len(outcome.results))))

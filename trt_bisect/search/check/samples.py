@@ -1,5 +1,6 @@
 """Choose the sample that the search is about: the one that fails, or else the worst."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from trt_bisect.search.oracle import Oracle, Request, Trials, judged
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Made
+from trt_bisect.tensors import FEW_SAMPLES
 from trt_bisect.trials.outcome import Failure, Outcome
 
 
@@ -28,6 +30,31 @@ def choose(session: Session, findings: Findings, sample: int) -> Oracle:
 
 def bound_of_whole(oracle: Oracle) -> ErrorBound:
     return oracle.error_bound(oracle.cutter.test_case(oracle.cutter.whole))
+
+
+def wrong_before_failure(outcome: Outcome, oracle: Oracle, findings: Findings) -> Whole | None:
+    """Wrong values for the user's own inputs come before a failure on a made-up sample."""
+    session, failure = oracle.session, outcome.failure
+    case, can = session.case, session.target.capabilities
+    own, can_judge = len(case.samples), can.takes_any_model and not can.has_dummy_scales
+    if (
+        not failure
+        or not can_judge
+        or not own <= len(outcome.before_failure) < len(case.every_sample)
+    ):
+        return None
+    for sample in range(min(own, FEW_SAMPLES)):
+        oracle, ran = choose(session, findings, sample), outcome.of_sample(sample)
+        with contextlib.suppress(ReferenceFailed):
+            bound = bound_of_whole(oracle)
+            if (trial := judged(case.graph, oracle.cutter.whole, ran, bound)).wrong:
+                findings.record(log=outcome.log)
+                findings.incomplete(
+                    "It also fails to run on other inputs, which were made from yours. Mend this "
+                    f"first, and run it again. The message: {failure.message[:300]}"
+                )
+                return adopted(Whole(oracle, trial, bound, ran.runs), findings)
+    return None
 
 
 def failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole | None:

@@ -68,7 +68,7 @@ def load_config(source: Any) -> Config:
     profile = dict(_profile(keys, graph, notes, is_last=is_last))
     preprocessing = None
     if keys.has("mean-file") or keys.choice("input-tensor-from-meta", 2):
-        notes.append("The preprocessing was not checked, since the config does not hold all of it.")
+        notes.append("The preprocessing is unchecked, since the config does not hold all of it.")
     elif graph.inputs:
         preprocessing = Preprocessing(
             next(iter(graph.inputs)),

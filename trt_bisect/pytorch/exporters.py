@@ -52,7 +52,10 @@ def by_either_exporter(task: Task, notes: list[str]) -> tuple[ModelProto, bool]:
             notes.append(f"The module was traced with opset {opset}, which this TensorRT knows.")
         fixed = (x for x in caught if "Converting a tensor" in str(x.message))
         if places := list(dict.fromkeys(f"{x.filename}:{x.lineno}" for x in fixed))[:5]:
-            notes.append(f"Tracing took a tensor's value for a constant at {', '.join(places)}.")
+            notes.append(
+                f"Tracing took a tensor's value for a constant at {', '.join(places)}. A branch "
+                "there that none of the inputs takes is unchecked, so give a sample for each."
+            )
         return model, bool(places)
     both = " ".join(f"The {name} exporter: {cause}." for name, cause in causes.items())
     raise BisectError(

@@ -80,7 +80,9 @@ def what_was_shown(fix: Fix, repair: Repair) -> Iterator[str]:
             f"For trtexec: --precisionConstraints=obey --layerPrecisions={pairs} "
             f"--layerOutputTypes={pairs}. In Python, for each such layer: "
             "layer.precision = trt.float32; layer.set_output_type(0, trt.float32); and once: "
-            "config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)."
+            "config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS). The proof also set any "
+            "unnamed layers that the parser makes of those nodes, so an engine from these flags is "
+            "unchecked: give it as --loadEngine."
         )
 
 

@@ -70,7 +70,23 @@ def test_one_bad_sample_in_a_folder_is_found(tmp_path):
     options = {"accept_all": lambda *_: True, "workaround": False, **QUICK}
     report = tb.bisect(chain(1), tmp_path, target=Compiled(target), **options)
     assert (report.verdict, json.loads(report.to_json())["sample"]) == ("wrong", 37)
-    assert "All 45 samples were compared" in text(report)
+
+
+def test_one_wrong_element_is_found_in_a_sample_that_is_not_among_the_furthest():
+    inputs = [{"x": normal(2048, seed=n) * (1 if n == 20 else 0.1)} for n in range(40)]
+    model = parse(
+        "(float[2048] x) => (float[2048] y) { s = Add(x, k) y = Sub(s, k) }", k=np.float32(8)
+    )
+
+    def target(model, given, profile):
+        results = targets.fp16(model, given, profile)
+        if "y" in results and "x" in given and given["x"].std() > 0.5:
+            results["y"][7] += 0.3
+        return results
+
+    options = {"accept_all": lambda *_: True, "workaround": False, **QUICK}
+    report = tb.bisect(model, inputs, target=Compiled(target, precision="fp16"), **options)
+    assert (report.verdict, json.loads(report.to_json())["sample"]) == ("wrong", 20)
 
 
 def test_an_iterable_is_never_in_memory_at_once():

@@ -1,4 +1,4 @@
-"""Pass the outputs for another shape by the error bound of a sample that has passed.
+"""Pass the outputs for one sample by the error bound of another, which has passed.
 
 Draws cost many runs of the model, and similar values round alike at any shape. So outputs that are
 no further off than that sample's need none. This can pass outputs, and never fail them.

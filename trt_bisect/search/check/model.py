@@ -18,6 +18,7 @@ from trt_bisect.search.check.samples import (
     failing_sample,
     worse_when_made_up,
     worst_sample,
+    wrong_among,
     wrong_before_failure,
 )
 from trt_bisect.search.check.shortlist import shortlist
@@ -138,8 +139,10 @@ def _judge(
         findings.conclude(check_engine(session, outcome, outcomes))
         findings.record(outputs_of_all=outcome.results[:own])
     else:
-        chosen, expected = shortlist(session, outcomes[:own], findings)
+        chosen, expected = shortlist(session, outcomes[:own])
         if whole := worst_sample(oracle, bound, chosen, findings, search):
+            rest = {n: outcomes[n] for n in range(own) if n not in chosen}
+            whole = wrong_among(rest, expected, whole, findings) or whole
             whole = worse_when_made_up(whole, outcomes[own:], made, findings) or whole
             findings.record(outputs_of_all=outcome.results[:own], expected_of_all=expected)
             return replace(adopted(whole, findings), runs=outcome.runs)

@@ -1,7 +1,7 @@
 """Choose the sample that the search is about: the one that fails, or else the worst."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, ReferenceFailed, Tolerance, overflow
@@ -16,16 +16,20 @@ from trt_bisect.search.oracle import Oracle, Request, Trials, judged
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Made
-from trt_bisect.tensors import FEW_SAMPLES
+from trt_bisect.tensors import FEW_SAMPLES, Tensors
 from trt_bisect.trials.outcome import Failure, Outcome
 
 
 def choose(session: Session, findings: Findings, sample: int) -> Oracle:
     """Make that sample the one that the search is about."""
+    findings.choose(sample, oracle := _oracle_for(session, sample))
+    return oracle
+
+
+def _oracle_for(session: Session, sample: int) -> Oracle:
     case = session.case
     cutter = Cutter(case.graph, case.every_sample[sample], case.profiles, session.reference)
-    findings.choose(sample, oracle := Oracle(Trials(session, cutter)))
-    return oracle
+    return Oracle(Trials(session, cutter))
 
 
 def bound_of_whole(oracle: Oracle) -> ErrorBound:
@@ -139,32 +143,65 @@ def worst_sample(
     return worst[2]
 
 
+def wrong_among(
+    outcomes: Mapping[int, Outcome], expected: Sequence[Tensors], whole: Whole, findings: Findings
+) -> Whole | None:
+    """The first of a validation set's other samples that is wrong, if `whole` is not."""
+    for sample, other, _ in _further_off(whole, outcomes, dict(enumerate(expected))):
+        if other.trial.wrong:
+            findings.choose(sample, other.oracle)
+            return other
+    return None
+
+
 def worse_when_made_up(
     whole: Whole, outcomes: Sequence[Outcome], made: Sequence[Made], findings: Findings
 ) -> Whole | None:
-    """The first made-up sample that is wrong, or else one that cannot be shipped as `whole` can."""
-    session, graph, start = whole.oracle.session, whole.oracle.cutter.graph, findings.facts.sample
-    if whole.trial.wrong or not whole.bound or not outcomes:
-        return None
-    assessor = Assessor(graph, session.target.capabilities, Tolerance(), None)
-    borrowed = BorrowedBound(whole.bound, whole.trial.differences or {})
+    """The first made-up sample that is wrong, or else one that cannot be shipped as `whole` can.
+
+    `made` may be empty, if the reference's outputs for them are no longer at hand.
+    """
+    session, own = whole.oracle.session, len(whole.oracle.session.case.samples)
+    expected = {n: each.expected for n, each in enumerate(made, own) if each.expected}
     worse: tuple[int, Whole] | None = None
-    for number, outcome in enumerate(outcomes):
-        expected = made[number].expected if made else None
-        if expected and all(borrowed.passes(expected, run) for run in outcome.distinct):
+    for sample, other, verdict in _further_off(whole, dict(enumerate(outcomes, own)), expected):
+        is_lifelike = not made or made[sample - own].is_lifelike
+        if verdict == "wrong" or (is_lifelike and counts_when_made_up(verdict, session)):
+            worse = (sample, other) if other.trial.wrong or not worse else worse
+            if other.trial.wrong:
+                break
+    if not worse or not (worse[1].trial.wrong or _verdict(whole) != "rounding"):
+        return None
+    findings.choose(worse[0], worse[1].oracle)
+    return worse[1]
+
+
+def _further_off(
+    whole: Whole, outcomes: Mapping[int, Outcome], expected: Mapping[int, Tensors]
+) -> Iterator[tuple[int, Whole, Verdict]]:
+    """Judge in full those samples that the bound of `whole` cannot pass, if that has passed."""
+    if whole.trial.wrong or not whole.bound:
+        return
+    borrowed = BorrowedBound(whole.bound, whole.trial.differences or {})
+    for sample, outcome in outcomes.items():
+        right = expected.get(sample)
+        if right and all(borrowed.passes(right, run) for run in outcome.distinct):
             continue
-        oracle = choose(session, findings, sample := len(session.case.samples) + number)
-        result = assessor.outcome(outcome, bound := bound_of_whole(oracle), oracle.cutter.whole)
-        counts = result.verdict == "wrong" or not made or made[number].is_lifelike
-        if result.whole and counts and counts_when_made_up(result.verdict, session):
-            if result.whole.wrong:
-                return Whole(oracle, result.whole, bound)
-            worse = worse or (sample, Whole(oracle, result.whole, bound))
-    if worse and assessor.trial(whole.trial, whole.bound).verdict != "rounding":
-        findings.choose(worse[0], worse[1].oracle)
-        return worse[1]
-    findings.choose(start, whole.oracle)
-    return None
+        oracle = _oracle_for(whole.oracle.session, sample)
+        with contextlib.suppress(ReferenceFailed):
+            bound = bound_of_whole(oracle)
+            other = Whole(
+                oracle, judged(oracle.cutter.graph, oracle.cutter.whole, outcome, bound), bound
+            )
+            yield sample, other, _verdict(other)
+
+
+def _verdict(whole: Whole) -> Verdict:
+    """By the default tolerance, and with no second opinion."""
+    assert whole.bound
+    session, graph = whole.oracle.session, whole.oracle.cutter.graph
+    assessor = Assessor(graph, session.target.capabilities, Tolerance(), None)
+    return assessor.trial(whole.trial, whole.bound).verdict
 
 
 def counts_when_made_up(verdict: Verdict, session: Session) -> bool:

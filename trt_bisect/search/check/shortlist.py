@@ -1,11 +1,10 @@
-"""Choose the samples of a validation set that are judged element by element."""
+"""Choose the samples of a validation set that get an error bound of their own at once."""
 
 from collections.abc import Sequence
 
 from trt_bisect.graph import edit
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.difference import largest_relative_error
-from trt_bisect.search.findings import Findings
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import FEW_SAMPLES, Tensors
 from trt_bisect.trials.outcome import Outcome
@@ -14,7 +13,7 @@ _FURTHEST = 8
 
 
 def shortlist(
-    session: Session, outcomes: Sequence[Outcome], findings: Findings
+    session: Session, outcomes: Sequence[Outcome]
 ) -> tuple[dict[int, Outcome], list[Tensors]]:
     """Those, by their index and in order, and any outputs that the reference gave for all."""
     case = session.case
@@ -33,10 +32,6 @@ def shortlist(
     # A fault may show at only some shapes.
     at_shape = {repr([x.shape for x in case.samples[n].values()]): n for n in reversed(orders[0])}
     chosen = dict.fromkeys([*list(chosen)[:FEW_SAMPLES], *list(at_shape.values())[:FEW_SAMPLES]])
-    findings.note(
-        f"All {len(outcomes)} samples were compared with the reference. The {len(chosen)} that "
-        "were furthest from it, in an output or at their shape, were held to the error bound."
-    )
     return {index: outcomes[index] for index in sorted(chosen)}, expected
 
 

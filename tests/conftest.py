@@ -7,6 +7,7 @@ import pytest
 
 import trt_bisect as tb
 from tests.models import chain
+from trt_bisect import probing
 from trt_bisect.trials import process
 
 LAUNCH = process._launch
@@ -32,6 +33,7 @@ def forked_workers():
 
             patch.setattr(process, "_launch", Forked)
         yield
+    probing.release()  # Or multiprocessing would wait for a probe's forked workers at exit.
 
 
 @pytest.fixture(autouse=True)

@@ -38,7 +38,7 @@ def _steps(session: Session, findings: Findings) -> None:
     if whole:
         # With no fault so far, a `match` would rest on this step, so it must not be skipped.
         with findings.extra_step("The search of bodies") if findings.reducers else nullcontext():
-            search_bodies(whole, findings, _find_faults)
+            search_bodies(whole, findings, _find_faults, _find_wrong_values)
     goal = measure_accuracy(session, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
     for reducer in findings.reported:
@@ -70,6 +70,13 @@ def _find_faults(session: Session, findings: Findings) -> Whole | None:
                 return _trace_values(session, failure, findings) or whole
             if flaky:
                 _look_behind(session, failure, findings)
+    return whole
+
+
+def _find_wrong_values(session: Session, findings: Findings) -> Whole | None:
+    """As `_find_faults`, but a failure is not traced."""
+    if (whole := check(session, findings, search)) and not whole.trial.failure:
+        _trace(whole, findings)
     return whole
 
 

@@ -66,9 +66,17 @@ def test_engines(tensorrt, release, case, verdict, culprits):
 def test_an_error_that_begins_before_the_culprit(tensorrt):
     if not tensorrt.startswith(RTX_1_4):
         pytest.skip(f"needs {RTX_1_4}")
-    report = bisect_case("generated_1751", workaround=False, shrink_tensors=False)
+    report = bisect_case("generated_1039", workaround=False, shrink_tensors=False)
     assert (report.verdict, report.culprit.name) == ("wrong", "add10")
     assert "is wrong already" in text(report), report
+
+
+@pytest.mark.gpu
+def test_a_reader_that_any_other_could_replace_is_not_blamed(tensorrt):
+    if not tensorrt.startswith(RTX_1_4):
+        pytest.skip(f"needs {RTX_1_4}")
+    report = bisect_case("generated_1751", workaround=False, shrink_tensors=False)
+    assert (report.verdict, report.culprit.name) == ("wrong", "slice9")
 
 
 def test_an_op_that_the_parser_lacks(rtx, tmp_path):

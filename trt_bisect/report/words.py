@@ -332,7 +332,10 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
         yield "It goes away when the inner tensors are marked as outputs, as a faulty fusion would."
     may_start_earlier = evidence.confirmed.marking.may_start_earlier and not evidence.onset
     if may_start_earlier and found.verdict == "wrong" and found.culprit:
-        yield "The culprit writes the wrong tensor, but the error may begin in a node before it."
+        if evidence.readers:
+            yield "The error may begin in a node before the culprit."
+        else:
+            yield "The culprit writes the wrong tensor, but the error may begin in a node before it."
 
 
 def _names(nodes: Sequence[NodeProto]) -> str:

@@ -177,10 +177,8 @@ class Findings:
     def _rank(self, fault: Fault) -> tuple[int, float]:
         """The first finding must be the failure that the user sees."""
         failure, holder = fault.trial.failure, fault.users_node
-        is_untaken = fault.evidence.effect == "untaken"
-        phase = (
-            PHASES.index(failure.phase) if failure and not is_untaken else len(PHASES) + is_untaken
-        )
+        is_elsewhere = fault.evidence.effect in ("untaken", "behind")
+        phase = PHASES.index(failure.phase) if failure else len(PHASES) + is_elsewhere
         if self._oracle and holder and fault.cutter.holders:
             return phase, self._oracle.cutter.graph.position(holder.name)
         return phase, _position(fault)

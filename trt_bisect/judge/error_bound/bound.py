@@ -59,6 +59,11 @@ class ErrorBound(ElementBound):
         given = widened({name: actual[name] for name in self.expected if name in actual})
         return rows.in_order(self._chosen.groups, self.expected, given) if self._chosen else given
 
+    def typical_error(self) -> dict[str, tuple[float, float]]:
+        """Leaves out what was not judged by its elements, for which the figure would mislead."""
+        closer = self._chosen.wrong_masks if self._chosen else {}
+        return {name: x for name, x in super().typical_error().items() if name not in closer}
+
     def keeps_draws_of(self, name: str) -> bool:
         return self._chosen is not None and self._chosen.needs_draws_of(name)
 

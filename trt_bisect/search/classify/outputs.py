@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from trt_bisect.graph import edit
-from trt_bisect.judge import ErrorBound, Hints, ModelValues, ReferenceFailed
+from trt_bisect.judge import Doubt, ErrorBound, Hints, ModelValues, ReferenceFailed
 from trt_bisect.judge.causes.ties import flipped_ties
 from trt_bisect.judge.difference import distance, relative
 from trt_bisect.judge.evidence import Obstacle
@@ -35,6 +35,12 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
             session.target.progress.enter("Trying common mistakes")
             given = {name: Given(array) for name, array in trial.actual.items()}
             findings.record(hints=Hints(bound, given).find(bound.precision))
+        earlier, can = findings.facts.sample, session.target.capabilities
+        if earlier and can.builds_once and any(x.blame.doubt is Doubt.WENT_AWAY for x in faults):
+            findings.note(
+                f"The engine that went wrong had run {earlier} other samples first, and those that "
+                "were right had not. So the fault may need an earlier call."
+            )
         is_whole_test = not session.tolerance.accept_all and not session.case.original
         is_own = findings.facts.sample < len(session.case.samples)
         is_asked = session.tolerance.is_given and is_whole_test and is_own

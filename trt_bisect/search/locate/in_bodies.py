@@ -31,13 +31,15 @@ _BODY_WORDS = {
 }
 
 
-def search_bodies(whole: Whole, findings: Findings, find: _FindFaults) -> None:
+def search_bodies(
+    whole: Whole, findings: Findings, find: _FindFaults, find_wrong_values: _FindFaults
+) -> None:
     session = whole.oracle.session
     if any(each.best.blame.is_set_up for each in findings.reducers):
         return
     refused = _search_refused(whole, findings, find)
     if not session.case.is_only_as_given and not session.target.capabilities.cannot_run:
-        _search_untaken(whole, refused, findings, find)
+        _search_untaken(whole, refused, findings, find_wrong_values)
 
 
 def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[int]:
@@ -82,13 +84,13 @@ def _list_failure(reducer: Reducer, inner: Findings, holder: NodeProto, findings
 
 
 def _search_untaken(whole: Whole, refused: set[int], findings: Findings, find: _FindFaults) -> None:
+    """A subgraph that fails leaves its branch unchecked: the cut may be all that makes it fail."""
     session, unchecked = whole.oracle.session, list[str]()
     for number, (holder, body) in enumerate(_untaken(whole, refused, findings)):
         session.target.progress.enter("Checking other branches")
         case = body.test_case if number < _MOST_SEARCHED else None
         inner = case and _searched(case, session, find)
-        # The whole model has been built, so a subgraph that is not says nothing against it.
-        faults = [x for x in inner.reducers if _shows_in_a_run(x.best)] if inner else []
+        faults = [x for x in inner.reducers if x.best.verdict == "wrong"] if inner else []
         is_run = (body.node.name, body.body) in findings.facts.bodies_run
         words = f"{_BODY_WORDS[body.body]} of '{body.node.name}'"
         if not inner or not (faults or inner.facts.verdict in ("match", "rounding")):
@@ -112,7 +114,7 @@ def _untaken(
     cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
     # The outputs for the made-up samples have been judged, unless the user's own were wrong.
     is_own = findings.facts.sample < len(whole.oracle.session.case.samples)
-    reached = () if whole.trial.is_faulty and is_own else findings.facts.bodies_run
+    reached = () if whole.trial.wrong and is_own else findings.facts.bodies_run
     for index in sorted(graph.ancestors(graph.producers(graph.outputs)) - refused):
         yield from ((graph.nodes[index], body) for body in untaken(cutter, index, reached))
 
@@ -120,11 +122,6 @@ def _untaken(
 def _place(fault: Fault) -> tuple[str, ...]:
     """What its culprit writes. An unnamed node has the same name in either branch."""
     return () if fault.culprit is None else tuple(fault.cutter.graph.writes[fault.culprit])
-
-
-def _shows_in_a_run(fault: Fault) -> bool:
-    failure = fault.trial.failure
-    return failure.phase == "run" if failure else fault.verdict == "wrong"
 
 
 def _searched(

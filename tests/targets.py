@@ -99,6 +99,22 @@ class Planted(Planting):
 
 
 @dataclass(frozen=True)
+class BuiltEngine(Backend):
+    """A function on the path that a built engine takes: it gets the whole model, and no other."""
+
+    function: object
+
+    def _start(self, worker):
+        return Capabilities("a built engine", takes_any_model=False)
+
+    def _build(self, job, enter):
+        model, profile = job.as_given(), job.profiles[0] if job.profiles else None
+        return lambda inputs, timed: timed(
+            lambda: self.function(onnx.ModelProto.FromString(model), inputs, profile)
+        )
+
+
+@dataclass(frozen=True)
 class Compiled(Backend):
     """A planted fault, on the path that TensorRT takes through the search.
 

@@ -18,7 +18,7 @@ from trt_bisect.trials.outcome import Failure
 
 
 def search(session: Session) -> Result:
-    """Ctrl-C, a budget that is spent or a lack of memory gives the best result so far."""
+    """Run every step. Ctrl-C, a spent budget or a lack of memory gives the best result so far."""
     findings = Findings(session)
     try:
         _steps(session, findings)
@@ -37,7 +37,8 @@ def _steps(session: Session, findings: Findings) -> None:
     whole = _find_faults(session, findings)
     if whole:
         # With no fault so far, a `match` would rest on this step, so it must not be skipped.
-        with findings.extra_step("The search of bodies") if findings.reducers else nullcontext():
+        step = findings.extra_step("The search of bodies", finds_faults=True)
+        with step if findings.reducers else nullcontext():
             search_bodies(whole, findings, _find_faults, _find_wrong_values)
     goal = measure_accuracy(session, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
@@ -58,14 +59,14 @@ def _steps(session: Session, findings: Findings) -> None:
 
 
 def _find_faults(session: Session, findings: Findings) -> Whole | None:
-    """Later steps call it again, on a body, a patched model or a part."""
+    """Check a model and trace its faults. It may be a body, a patched model or a part."""
     if whole := check(session, findings, search):
         _trace(whole, findings)
     if failure := findings.facts.whole and findings.facts.whole.failure:
         faults = [each.best for each in findings.reducers]
         flaky = [x.trial.failure for x in faults if x.trial.failure and x.evidence.is_flaky]
         session.flaky.extend(flaky)
-        with findings.extra_step("The check of values"):
+        with findings.extra_step("The check of values", finds_faults=True):
             if not any(each.blame.node for each in faults):
                 return _trace_values(session, failure, findings) or whole
             if flaky:
@@ -81,7 +82,7 @@ def _find_wrong_values(session: Session, findings: Findings) -> Whole | None:
 
 
 def _look_behind(session: Session, failure: Failure, findings: Findings) -> None:
-    """A failure that comes and goes leaves runs whose values can be checked too."""
+    """Check the values of the runs that a flaky failure leaves, and add their faults."""
     if whole := check_values(session, failure, second := Findings(session), search):
         _trace(whole, second)
         findings.include(second)
@@ -90,7 +91,7 @@ def _look_behind(session: Session, failure: Failure, findings: Findings) -> None
 
 
 def _trace_values(session: Session, failure: Failure, findings: Findings) -> Whole | None:
-    """For a failure that led to no node. It stands, unless a steady fault in the values does."""
+    """Let a steady fault in the values take the place of a failure that led to no node."""
     if not session.target.capabilities.takes_any_model or session.target.counts_builds:
         return None
     whole = check_values(session, failure, second := Findings(session), search)

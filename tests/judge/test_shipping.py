@@ -37,6 +37,8 @@ def test_inverted_scores_beside_boxes_are_no_match():
         (detections(classes=80), np.s_[:, 9], 1.3, "[:, 9]"),
         (detections(rows=1), np.s_[:, 4:], 0.5, "[:, 6:8]"),
         (normal(50, 40) * np.geomspace(1, 1e-4, 40), np.s_[:, -1], 2, "[:, 36:40]"),
+        (detections(rows=7, classes=1), np.s_[:, 4:], 0.0, "[:, 4]"),
+        (scaled(detections(classes=1), np.s_[60:, 4], 0), np.s_[:, 4:], 0.0, "[:, 4]"),
         (normal(50, 900), np.s_[:, 7], -1, "[:, 7]"),
         (np.where(normal(9, 9) > 0, -1e9, normal(9, 9, seed=1)), None, 1.5, ", its mask aside,"),
     ],

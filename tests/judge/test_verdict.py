@@ -121,7 +121,7 @@ def test_no_fault(agreement, obstacle, expected):
 @pytest.mark.parametrize("obstacle", Obstacle)
 def test_no_obstacle_is_a_match_and_each_has_its_words(obstacle):
     assert verdict([], Agreement(), obstacle) in ("unchecked", "inconclusive")
-    assert obstacle in reasons.OBSTACLES
+    assert obstacle in reasons.OBSTACLES or obstacle is Obstacle.FLAWED_MODEL  # See `of_flaw`.
 
 
 def test_each_doubt_has_its_words():

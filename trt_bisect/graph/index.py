@@ -65,6 +65,10 @@ class Graph:
         """The nodes and all that they depend on."""
         return reachable(nodes, self.parents)
 
+    def in_use(self) -> list[int]:
+        """The nodes on which an output depends, in order."""
+        return sorted(self.ancestors(self.producers(self.outputs)))
+
     def descendants(self, nodes: Iterable[int]) -> set[int]:
         """The nodes and all that depend on them."""
         return reachable(nodes, self.children)

@@ -1,7 +1,7 @@
 """Move the nodes of an If, a Loop or a local function into the main graph, in place."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 from onnx import (
@@ -135,9 +135,13 @@ def _with_first_axis(name: str, axes: str, opset: int) -> NodeProto:
     return helper.make_node("Unsqueeze", [name, axes], [f"{name}/stacked"], name)
 
 
-def is_glue(node: NodeProto) -> bool:
-    """Whether inlining made it, to join the user's nodes."""
-    return node.doc_string == GLUE
+def added(old: Container[str], after: ModelProto) -> list[int]:
+    """The positions of the user's nodes that inlining has brought into the main graph.
+
+    `old` are the names of the nodes that were there before.
+    """
+    nodes = enumerate(after.graph.node)
+    return [index for index, node in nodes if node.name not in old and node.doc_string != GLUE]
 
 
 def count_turns(graph: Graph, index: int) -> ModelProto:

@@ -22,7 +22,7 @@ _MASKED = -9e3
 _BAND = 8.0
 # Fewer elements than this may all be small by chance.
 _ENOUGH = 8
-# n slices lie below a gap of g by chance once in g**n times.
+# n slices or elements lie below a gap of g by chance once in g**n times.
 _UNLIKELY = 1e3
 # One slice of many is furthest off by chance too, so it must stand out, or be plainly ruined.
 _STANDS_OUT, _RUINED = 5.0, 0.5
@@ -60,7 +60,10 @@ def shortfall(expected: Array, actual: Array) -> Shortfall | None:
 
 
 def _of_whole_numbers(expected: Array, error: Array) -> Shortfall | None:
-    """A few may flip at near ties. Any may be off by one, as pixels are, unless they are flags."""
+    """The shortfall of integers or flags.
+
+    A few may flip at near ties. Any may be off by one, as pixels are, unless they are flags.
+    """
     is_flag = expected.max(initial=0) <= 1 and expected.min(initial=0) >= 0
     changed = int(np.count_nonzero(error > (0 if is_flag else 1)))
     if is_few(changed, error.size):
@@ -87,9 +90,10 @@ def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
     if (count := values.shape[axis]) < 2:
         return
     slices, errors = (np.moveaxis(x, axis, 0).reshape(count, -1) for x in (values, error))
-    sizes, off = (np.sqrt(np.square(x, dtype=np.float64).mean(1)) for x in (slices, errors))
+    filled = np.count_nonzero(slices, axis=1)  # Zeros, such as padding, say nothing of a scale.
+    sizes, off = (_root_mean_square(x, filled) for x in (slices, errors))
     off[errors.max(1) <= _NEGLIGIBLE] = 0
-    is_small = _of_their_own_scale(slices, sizes)
+    is_small = _of_their_own_scale(slices, sizes, filled)
     bands = np.zeros(count)
     bands[is_small] = 1 + np.log(sizes.max() / sizes[is_small]) // np.log(_BAND)
     for band in np.unique(bands):
@@ -98,23 +102,27 @@ def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
             continue
         if band and (together := norm(off[members]) / norm(sizes[members])) > SHIPPABLE:
             yield Shortfall(together, _part(members, axis, values))
-        elif slices.shape[1] >= _ENOUGH:
-            each = off[members] / np.maximum(sizes[members], scale)
+        else:
+            each = off[members] / np.maximum(sizes[members], scale) * (filled[members] >= _ENOUGH)
             stands_out = bool(band) & (off[members] > _STANDS_OUT * np.median(off[members]))
             worst = np.where(stands_out | (each > _RUINED), each, 0)
             yield Shortfall(float(worst.max()), _part(members[[worst.argmax()]], axis, values))
 
 
-def _of_their_own_scale(slices: Array, sizes: Array) -> Array:
+def _root_mean_square(slices: Array, counts: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(slices, dtype=np.float64).sum(1) / np.maximum(counts, 1)))
+
+
+def _of_their_own_scale(slices: Array, sizes: Array, filled: Array) -> Array:
     """Mark the slices that are much smaller than others, and not by chance.
 
-    A logit may be near 0 in every row, but it then varies as much as the others. A channel that a
-    Relu has nearly switched off is small too, but mostly zeros.
+    A logit may be near 0 in every row, but it then varies as much as the others do.
     """
-    filled = np.count_nonzero(slices, axis=1)
-    is_real = (sizes > _NOISE * sizes.max()) & (2 * filled >= filled.max())
-    variation = norm(slices.std(1, dtype=np.float64)) / len(slices) ** 0.5
-    is_small = (filled >= _ENOUGH) & (sizes < variation / (_BAND / 2))
+    is_real = sizes > _NOISE * sizes.max()
+    means = slices.sum(1, dtype=np.float64) / np.maximum(filled, 1)
+    variation = np.sqrt(np.maximum(sizes**2 - means**2, 0).mean())
+    ratio = np.divide(variation, sizes, out=np.ones(len(sizes)), where=is_real).clip(min=1)
+    is_small = (ratio >= _BAND / 2) & (filled * np.log(ratio) >= np.log(_UNLIKELY * len(sizes)))
     ascending = np.sort(sizes[is_real])
     gaps, below = ascending[1:] / ascending[:-1], np.arange(1, len(ascending))
     is_gap = (gaps >= _BAND) & (below * np.log(gaps) >= np.log(_UNLIKELY))

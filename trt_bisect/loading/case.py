@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -29,6 +29,17 @@ _NO_SHAPES = "shapes is not a list of dicts. Give [{'input': (1, 3, 8, 8)}, ...]
 _Arguments = ParamSpec("_Arguments")
 
 
+class Made(NamedTuple):
+    """A sample that we have made, with what the reference makes of it."""
+
+    sample: Tensors
+    expected: Tensors | None
+    """None if the reference refuses the sample."""
+    refusal: str = ""
+    is_lifelike: bool = True
+    """False if its values are unlike the user's, so that only a defect counts, and no overflow."""
+
+
 @dataclass(frozen=True)
 class Case:
     graph: Graph
@@ -47,7 +58,7 @@ class Case:
     """The further shapes to test, each as a profile of one shape. None: choose some."""
     has_given_profile: bool = False
     """False if the profile only spans the samples."""
-    made_up: list[Tensors] = field(default_factory=list)
+    made_up: list[Made] = field(default_factory=list)
     """Samples at other shapes, or for other branches, that were made from the user's own."""
     files: frozenset[Path] = frozenset()
     """Those that it was read from."""
@@ -58,8 +69,12 @@ class Case:
         return self.shapes is not None and not self.shapes
 
     @property
+    def made_up_samples(self) -> list[Tensors]:
+        return [each.sample for each in self.made_up]
+
+    @property
     def every_sample(self) -> Sequence[Tensors]:
-        return joined(self.samples, self.made_up)
+        return joined(self.samples, self.made_up_samples)
 
 
 def _with_files(load: Callable[_Arguments, Case]) -> Callable[_Arguments, Case]:

@@ -292,7 +292,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "reference": sides.reference.description,
             "sample": result.sample if result.sample < len(case.samples) else 0,
             "input_shapes": _shapes(case.every_sample[result.sample]),
-            "other_shapes": list(map(_shapes, case.made_up)),
+            "other_shapes": list(map(_shapes, case.made_up_samples)),
             "model_fault": result.flaw and _flaw_as_data(result.flaw),
             "notes": story.notes,
             "skipped": [data.node_as_data(node) for node in result.skipped],

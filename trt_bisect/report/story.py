@@ -182,6 +182,9 @@ def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]
     yield "Inputs", inputs
     if case.made_up and not result.diagnoses and result.agreement:
         made = words.count(len(case.made_up), "more sample")
-        yield "Also tested", f"{made}, made from yours: {words.shapes_of_each(case.made_up)}"
+        yield (
+            "Also tested",
+            f"{made}, made from yours: {words.shapes_of_each(case.made_up_samples)}",
+        )
     yield "Target", sides.target.description
     yield "Reference", sides.reference.description

@@ -335,7 +335,9 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
         if evidence.readers:
             yield "The error may begin in a node before the culprit."
         else:
-            yield "The culprit writes the wrong tensor, but the error may begin in a node before it."
+            yield (
+                "The culprit writes the wrong tensor, but the error may begin in a node before it."
+            )
 
 
 def _names(nodes: Sequence[NodeProto]) -> str:

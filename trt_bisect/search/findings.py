@@ -84,7 +84,8 @@ class Findings:
 
     def conclude(self, result: Result) -> None:
         """For a model that cannot be searched."""
-        self._facts = replace(result, flaw=self._facts.flaw or result.flaw)
+        flaw, is_partial = self._facts.flaw or result.flaw, self._facts.is_partial
+        self._facts = replace(result, flaw=flaw, is_partial=is_partial or result.is_partial)
 
     def include(self, other: "Findings") -> None:
         """List the faults that another search of the model found after this one's."""
@@ -97,7 +98,9 @@ class Findings:
 
     def adopt(self, other: "Findings") -> None:
         """Take all that another search of the model found, in place of this one's."""
+        of_the_model = {"flaw": self._facts.flaw, "bodies_run": self._facts.bodies_run}
         vars(self).update(vars(other))
+        self.record(**of_the_model)
 
     def choose(self, sample: int, oracle: Oracle) -> None:
         self._facts, self._oracle = replace(self._facts, sample=sample), oracle
@@ -124,7 +127,7 @@ class Findings:
             logger.info("Confirmed a fault in %d nodes", size)
 
     @contextlib.contextmanager
-    def extra_step(self, name: str) -> Iterator[None]:
+    def extra_step(self, name: str, *, finds_faults: bool = False) -> Iterator[None]:
         """A fault that took an hour to confirm must not be lost to an error in a later step."""
         started = time.monotonic()
         try:
@@ -134,7 +137,7 @@ class Findings:
             raise
         except Exception as error:
             logger.warning("%s stopped early.", name, exc_info=True)
-            self.note(f"{name} stopped early, on {error!r}.")
+            (self.incomplete if finds_faults else self.note)(f"{name} stopped early, on {error!r}.")
 
     def result(self, stopped: str | None = None) -> Result:
         effects = {inner: outer.best.evidence.effect for outer, inner in self._inner.items()}

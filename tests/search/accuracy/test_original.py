@@ -8,7 +8,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, normal, parse, text
+from tests.models import chain, locate, normal, parse, text
 from tests.search.accuracy.test_repair import assert_repaired, cancelling
 from tests.search.workarounds.test_workaround import QUICK
 from trt_bisect.cli import main
@@ -192,6 +192,25 @@ def test_a_model_that_computes_something_else_is_no_case_of_rounding(ours, said,
     report = tb.bisect(converted, normal(*X.shape), target=target, original=original)
     assert report.verdict == "inconclusive" and said in text(report)
     assert json.loads(report.to_json())["model_fault"]["node"]["name"] == "T"
+
+
+def test_an_attribute_that_only_spells_out_its_default_is_not_blamed():
+    graph = """(float[4, 8] x) => (float[4, 8] y) {{ s = Shape(x) n = Gather{}(s, both)
+        r = Reshape(x, n) y = LeakyRelu<alpha={}>(r) }}"""
+    original, model = (parse(graph.format(*x), both=[0, 1]) for x in [("", 0.1), ("<axis=0>", 0.9)])
+    said = text(tb.bisect(model, normal(4, 8), original=original, target=targets.healthy))
+    assert "'Y'" in said and "0.9 " in said and "'N'" not in said
+
+
+@pytest.mark.parametrize("factor", [-7, np.nan])
+def test_the_best_rows_of_a_list_are_not_taken_for_near_ties(factor):
+    graph = """(float[200, 4] x) => (float[50, 4] y, float[50] s) {
+        best = ReduceMax<axes=[1], keepdims=0>(x) s, at = TopK(best, k)
+        rows = Gather(x, at) y = Mul(rows, f) }"""
+    spoilt = np.where(np.arange(50)[:, None] < 5, factor, 1)
+    original, model = (parse(graph, k=[50], f=np.float32(f)) for f in (np.ones((50, 1)), spoilt))
+    options = {"original": original, "atol": 1e-3, "target": targets.healthy}
+    assert locate(model, normal(200, 4), **options).verdict == "inconclusive"
 
 
 def test_a_clip_that_the_range_stood_for_comes_back():

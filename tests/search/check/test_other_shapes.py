@@ -134,11 +134,27 @@ def test_an_overflow_at_the_longest_length_is_repaired(tolerance):
     assert report.verdict == "overflow" and "TOTAL" in report.workaround.nodes
 
 
-def test_a_max_that_would_take_far_longer_is_said_to_be_unchecked():
+@pytest.mark.parametrize("target", [targets.healthy, targets.BuiltEngine(targets.healthy)])
+def test_a_max_that_would_take_far_longer_is_said_to_be_unchecked(target):
     model, profile = chain(8, "n, 4096"), {"n": (1, 1, 2**18)}
-    report = tb.bisect(model, normal(1, 4096), profile=profile, target=targets.healthy)
+    report = tb.bisect(model, normal(1, 4096), profile=profile, target=target)
     assert 100 < max(tried(report))[0] < 2**12
     assert "The profile's max, x 262144x4096, is unchecked" in text(report)
+
+
+def test_a_large_validation_set_does_not_crowd_out_the_shape_that_needs_a_repair():
+    graph = """(float[n, 8] x) => (float[n, 8] y) { s = Shape<end=1>(x) f = Cast<to=1>(s)
+        o = Mul(f, k) a = Add(x, o) b = Sub(a, o) t = Tanh(b) y = Neg(t) }"""
+    model, samples = parse(graph, k=np.float32(16)), [normal(2, 8, seed=s) for s in range(40)]
+    options = {"profile": {"n": (1, 2, 256)}, "target": targets.WithFp16Flag()}
+    assert "fp32_nodes=['A', 'B']" in tb.bisect(model, samples, **options).workaround.description
+
+
+def test_strings_are_taken_from_the_users_input():
+    model = parse("(string[n] x) => (float[n] y) { y = Cast<to=1>(x) }")
+    x = np.array(["1", "2", "3"], object)
+    report = tb.bisect(model, x, profile={"n": (1, 3, 8)}, target=targets.healthy)
+    assert report.verdict == "match" and (8,) in tried(report)
 
 
 def test_sizes_that_a_stride_rules_out_are_no_fault():

@@ -21,6 +21,8 @@ def branching(condition, other="[inner] v = Softsign(a)", inputs="", taken="u = 
 
 BY_SIGN = "total = ReduceSum<keepdims=0>(x) c = Greater(total, zero)"
 NEVER = "total = ReduceSum<keepdims=0>(x) c = Greater(total, far)"
+BY_PEAK = "size = Abs(x) peak = ReduceMax<keepdims=0>(size) c = Greater(peak, zero)"
+FROM_A_SEQUENCE = "q = SequenceAt(list, once) [inner] v = Softsign(q)"
 NESTED = """s = ReduceMin<keepdims=0>(a) d = Greater(s, far) {} = If(d) <
     then_branch = p () => (float[n] o) {{ o = Cos(a) }},
     else_branch = q () => (float[n] w) {{ [inner] w = Softsign(a) }}>"""
@@ -31,6 +33,12 @@ CASES = {
     "the data": (branching(BY_SIGN), X, True),
     "a size": (branching("size = Size(x) c = Less(size, twenty)"), X, True),
     "out of reach": (branching(NEVER), X, False),
+    "by zeros, which hide it": (branching(BY_PEAK), X, False),
+    "with a sequence": (
+        branching(f"list = SequenceConstruct(x, a) {NEVER}", FROM_A_SEQUENCE),
+        X,
+        False,
+    ),
     "in the other branch": (branching(BY_SIGN, NESTED.format("v")), X, False),
     "in a loop": (branching("c = Identity(yes)", "v = Neg(a)", taken=IN_A_LOOP), X, False),
 }
@@ -52,6 +60,19 @@ def test_both_branches_are_listed_and_mended():
     report = tb.bisect(model, X, target=targets.scaling("Softplus"), shrink_tensors=False)
     assert [each.culprit.name for each in report.findings] == ["first", "inner"]
     assert "Softplus" not in [node.op_type for node in walk.every_node(report.workaround.model)]
+
+
+def test_branches_that_name_their_tensors_alike_are_both_listed():
+    model = branching(NEVER, "[inner] v = Softplus(a)", taken="[first] u = Softplus(a)")
+    for body in walk.bodies(targets.find(model, "Z")):
+        body.node[0].output[0] = body.output[0].name = "u"
+    report = locate(model, X, target=targets.scaling("Softplus"))
+    assert [each.culprit.name for each in report.findings] == ["first", "inner"]
+
+
+def test_a_built_engine_leaves_a_branch_that_no_input_reaches_unchecked():
+    report = tb.bisect(branching(NEVER), X, target=targets.BuiltEngine(targets.healthy))
+    assert report.verdict == "unchecked" and "the else branch of 'Z'" in text(report)
 
 
 def test_no_workaround_rests_on_samples_that_miss_the_branch():

@@ -51,11 +51,22 @@ class ChosenOutputs:
         is_small = self._bound.expected[name].nbytes <= _LARGEST_KEPT_BYTES
         return is_small and name in self._choices.outputs
 
+    def indices(self, actual: Mapping[str, Array], *, quick: bool) -> _Differences:
+        """Judge the outputs that hold indices in a defined order, where they differ."""
+        found = _Differences()
+        for name in self._choices.outputs.intersection(actual):
+            with contextlib.suppress(ReferenceFailed):
+                if not self._choices.is_unsorted(name) and (
+                    each := self._of_indices(name, actual[name], quick)
+                ):
+                    found[name] = each
+        return found
+
     def measure(
         self, actual: Mapping[str, Array], by_elements: _Differences, *, quick: bool
     ) -> _Differences:
         """Judge anew the outputs that depend on a choice, as far as a sharper way applies."""
-        for name in by_elements:
+        for name in (name for name, each in by_elements.items() if not each.is_index):
             self.wrong_masks.pop(name, None)
         # Another order from an unsorted TopK is `undefined`, which is a verdict of its own.
         wrong = (name for name, each in by_elements.items() if each.is_wrong)
@@ -90,17 +101,14 @@ class ChosenOutputs:
     ) -> _Differences:
         found, right = _Differences(), dict[int, Array]()
         for name, array in actual.items():
-            index, expected = self._choices.index_in(name), self._bound.expected[name]
-            if index is None or array.shape != expected.shape or not array.size:
+            if (index := self._choices.index_in(name)) is None:
                 continue
-            is_same = np.array_equal(array, expected)
-            if (
-                each := by_elements[name]
-                if is_same
-                else self._of_indices(index, name, array, quick)
-            ):
+            is_judged = by_elements[name].is_index or np.array_equal(
+                array, self._bound.expected[name]
+            )
+            if each := by_elements[name] if is_judged else self._of_indices(name, array, quick):
                 found[name] = each
-                right |= {} if each.is_wrong else {index: array}
+                right |= {} if each.is_wrong or not array.size else {index: array}
         # Indices into a list that an unseen choice has ordered do not say what they select.
         right = {i: x for i, x in right.items() if self._choices.earlier_orders(i) <= right.keys()}
         after = set().union(*map(self._choices.follows_indices, right))
@@ -108,9 +116,12 @@ class ChosenOutputs:
             found |= self._given_indices(right, gathered, quick)
         return found
 
-    def _of_indices(self, index: int, name: str, actual: Array, quick: bool) -> Difference | None:
-        """Judge one output of indices. None if the values have no order, as with a NaN."""
-        node, expected = self._graph.nodes[index], self._bound.expected[name]
+    def _of_indices(self, name: str, actual: Array, quick: bool) -> Difference | None:
+        """Judge an output of indices that differ. None for any other, or if a value is NaN."""
+        index, expected = self._choices.index_in(name), self._bound.expected[name]
+        if index is None or actual.shape != expected.shape or np.array_equal(actual, expected):
+            return None
+        node = self._graph.nodes[index]
         operand, operands = node.input[0], self._operand_bound(index)
         values = operands.expected[operand]
         if not is_float(values.dtype) or np.isnan(values).any():

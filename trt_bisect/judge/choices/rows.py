@@ -7,7 +7,7 @@ result of each TopK and NMS, and the outputs then have their rows swapped too.
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ _FIRST_OPSET = 11  # The first with Range.
 _MOST_PAIRS, _MOST_WORK = 2**23, 2**31
 # Pairing must take away this much of what swapping did. A cut-off list loses a row by it.
 _EXPLAINED = 0.75
+# A row of a TopK drops out only from this last part of the list.
+_LAST_ROWS = 1 / 3
 
 
 class Layout(NamedTuple):
@@ -57,9 +59,11 @@ class Group:
     """Outputs whose rows belong together, as a detector's boxes, scores and labels do."""
 
     layouts: Mapping[str, Layout]
+    drops_anywhere: bool = False
+    """Whether a near tie can take a row from the middle of a list, as in an NMS."""
 
     def only(self, names: Collection[str]) -> "Group":
-        return Group({name: layout for name, layout in self.layouts.items() if name in names})
+        return replace(self, layouts={n: x for n, x in self.layouts.items() if n in names})
 
     def fits(self, expected: Tensors, other: Mapping[str, Array]) -> bool:
         """Whether the shapes differ at most in the number of rows, and all have equally many."""
@@ -94,15 +98,25 @@ def in_order(groups: Sequence[Group], expected: Tensors, actual: Tensors) -> Ten
             continue
         ours, theirs = group.table(expected), group.table(actual)
         pairs = pair(ours, theirs)
+        exchanged = ~pairs.is_same & _may_be_exchanged(group, ours, pairs.rows_of(theirs, ours))
         most = len(ours) * max(ours.shape[1], theirs.shape[1])
-        if is_few(most - int(pairs.is_same.sum()), most):
-            table = np.where(pairs.is_same[..., None], pairs.rows_of(theirs, ours), ours)
-        elif ours.shape == theirs.shape:
-            table = pairs.rows_of(theirs, np.zeros(ours.shape))
-        else:
-            continue
+        if not is_few(most - int(pairs.is_same.sum()), most):
+            if ours.shape != theirs.shape:
+                continue
+            exchanged[:] = False
+        table = np.where(exchanged[..., None], ours, pairs.rows_of(theirs, np.zeros(ours.shape)))
         ordered |= {n: cast(x, actual[n].dtype) for n, x in group.arrays(table, expected).items()}
     return ordered
+
+
+def _may_be_exchanged(group: Group, expected: Array, others: Array) -> Array:
+    """Mark the rows that stand where a tie can reach, and whose replacements look like rows."""
+    rows = expected.shape[1]
+    is_near_end = group.drops_anywhere | (np.arange(rows) >= int(rows * (1 - _LAST_ROWS)))
+    low, high = expected.min((0, 1), initial=np.inf), expected.max((0, 1), initial=-np.inf)
+    with np.errstate(invalid="ignore"):
+        is_like = (others >= low - (high - low)) & (others <= high + (high - low))
+    return np.asarray(is_near_end & is_like.all(-1))
 
 
 def find_groups(
@@ -121,14 +135,17 @@ def find_groups(
         swapped = reference.run(_with_neighbours_swapped(choices.graph.model), inputs)
     except ReferenceFailed:
         return []
-    groups = []
+    groups: list[Group] = []
     for index, names in by_source.items():
         counts = _list_counts(choices, choices.nodes_in([index], ORDERING))
-        groups += _groups({name: expected[name] for name in names}, swapped, counts)
+        has_nms = bool(choices.nodes_in(choices.upstream(names[0]), ("NonMaxSuppression",)))
+        found = _alike({name: expected[name] for name in names}, swapped, counts)
+        groups += (Group(layouts, has_nms) for layouts in found)
     return groups
 
 
-def _groups(expected: Tensors, swapped: Tensors, list_counts: set[int]) -> list[Group]:
+def _alike(expected: Tensors, swapped: Tensors, list_counts: set[int]) -> list[dict[str, Layout]]:
+    """Find each output's layout, and put together those with equally many lists and rows."""
     alike: dict[Shape, dict[str, Layout]] = defaultdict(dict)
     still = [n for n, x in expected.items() if np.array_equal(x, swapped[n])]
     for name, array in expected.items():
@@ -143,7 +160,7 @@ def _groups(expected: Tensors, swapped: Tensors, list_counts: set[int]) -> list[
             if (key := layout.sizes(expected[name].shape)[:2]) in alike:
                 alike[key][name] = layout
                 break
-    return list(map(Group, alike.values()))
+    return list(alike.values())
 
 
 def _layouts(array: Array, list_counts: set[int]) -> Iterator[Layout]:

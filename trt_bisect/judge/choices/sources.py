@@ -30,7 +30,7 @@ _COUNTING = (
 
 
 def choices_in(model: ModelProto, inputs: Tensors) -> "Choices | None":
-    """None if no output depends on a choice that rounding can change."""
+    """Find the choices that rounding can change. None if no output depends on one."""
     found = Choices(model, inputs) if any(map(_chooses, walk.every_node(model))) else None
     return found if found and found.outputs else None
 

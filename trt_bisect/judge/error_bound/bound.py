@@ -16,11 +16,17 @@ from trt_bisect.tensors import Array, Tensors, widened
 
 
 class ErrorBound(ElementBound):
-    """Any use raises ReferenceFailed if the reference cannot run the model or its noisy copy."""
+    """Judges a model's outputs on one sample. It raises ReferenceFailed as its base class does."""
 
     def measure(self, actual: Mapping[str, Array], *, quick: bool = False) -> dict[str, Difference]:
-        found = super().measure(actual, quick=quick)
-        return found | self._chosen.measure(actual, found, quick=quick) if self._chosen else found
+        if not self._chosen:
+            return super().measure(actual, quick=quick)
+        # Judging indices by their elements would take every draw, to no purpose.
+        indices = self._chosen.indices(actual, quick=quick)
+        rest = {name: array for name, array in actual.items() if name not in indices}
+        found = super().measure(rest, quick=quick) | indices
+        found |= self._chosen.measure(actual, found, quick=quick)
+        return {name: found[name] for name in self.expected if name in found}
 
     def agrees_in_any_order(self, actual: Mapping[str, Array]) -> bool:
         """Whether no output is seen to be wrong once each unsorted TopK may give any order."""
@@ -28,7 +34,7 @@ class ErrorBound(ElementBound):
         return not self._chosen or self._chosen.agree_in_any_order(actual, found)
 
     def compares(self, actual: Mapping[str, Array]) -> bool:
-        """Call after `agrees`, which also passes an output that near ties leave open."""
+        """Whether every output could be judged. `agrees` also passes one that ties leave open."""
         if not self._chosen and not self._has_moving_shapes:
             return True
         return all(each.is_compared for each in self.measure(actual).values())

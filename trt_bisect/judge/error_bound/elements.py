@@ -52,7 +52,10 @@ class _Spread:
 
 
 class ElementBound:
-    """Any use raises ReferenceFailed if the reference cannot run the model or its noisy copy."""
+    """Judges a model's outputs on one sample, element by element.
+
+    Any use raises ReferenceFailed if the reference cannot run the model or its noisy copy.
+    """
 
     def __init__(
         self,

@@ -6,7 +6,8 @@ conversion gives the original's results.
 
 from collections.abc import Iterator
 
-from onnx import AttributeProto, NodeProto, TensorProto, helper
+import numpy as np
+from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from trt_bisect.graph import Graph, types, walk
 from trt_bisect.judge import ErrorBound, Flaw, ReferenceFailed
@@ -20,7 +21,10 @@ _NOT_SETTINGS = (AttributeProto.GRAPH, AttributeProto.TENSOR)
 
 
 def other_than_original(goal: Goal, sample: int, *, falls_short: bool) -> Flaw | None:
-    """`falls_short` says that the outputs on that sample are beyond the tolerance."""
+    """Find the first node at which the model computes something else, if it does.
+
+    `falls_short` says that the outputs on that sample are beyond the tolerance.
+    """
     graph, session = goal.graph, goal.session
     is_quantised = bool(graph.quantising()) or any("MatMulN" in x.op_type for x in graph.nodes)
     # A model may have been trained further, or pruned. A tolerance of the user's decides that.
@@ -74,9 +78,15 @@ def _differences(goal: Goal, index: int) -> Iterator[str]:
 
 
 def _settings(node: NodeProto) -> dict[str, str]:
-    plain = (each for each in node.attribute if each.type not in _NOT_SETTINGS)
+    """A node's attributes as text, with the defaults of those that it does not set."""
+    known = defs.get_schema(node.op_type).attributes if defs.has(walk.op(node)) else {}
+    defaults = (each.default_value for each in known.values() if each.default_value.name)
+    plain = (each for each in (*defaults, *node.attribute) if each.type not in _NOT_SETTINGS)
     values = {each.name: helper.get_attribute_value(each) for each in plain}
-    return {name: repr(x).removeprefix("b") for name, x in values.items()}
+    return {
+        name: str(np.float32(x)) if isinstance(x, float) else repr(x).removeprefix("b")
+        for name, x in values.items()
+    }
 
 
 def _inner_nodes(node: NodeProto) -> list[tuple[str, dict[str, str]]]:

@@ -54,22 +54,19 @@ class _Search:
         self._errors, self._given = goal.errors(before), goal
         # The user's own measure is for the user's own data.
         more = [] if session.tolerance.is_given else samples_to_prove_on(oracle, only_new=True)
-        is_few = isinstance(goal.samples, list)
-        self._goal = Goal(session, [*goal.samples, *more]) if more and is_few else goal
+        self._goal = Goal(session, joined(goal.samples, more)) if more else goal
         # A made-up sample that has overflowed must run too, even if no measure applies to it.
         is_made_up = findings.facts.sample >= len(goal.samples)
-        self._extra = [oracle.cutter.sample] if is_made_up and self._goal is goal else []
+        self._extra = [oracle.cutter.sample] if is_made_up and not more else []
         # An overflow must be gone, also where the tolerance would pass it.
         self._original = None
         if findings.reducers or findings.facts.verdict == "overflow":
             self._original = Original(
                 oracle, goal.source.model, "fp16" if session.case.original else None
             )
-        own = enumerate(self._goal.samples) if is_few else ()
-        at = min(findings.facts.sample, len(goal.samples))
-        self._bounded = dict(own) | (
-            {at: oracle.cutter.sample} if self._extra or not is_few else {}
-        )
+        every = joined(self._goal.samples, self._extra)
+        worst = {len(every) - 1 if is_made_up else findings.facts.sample: oracle.cutter.sample}
+        self._bounded = dict(enumerate(every)) if isinstance(every, list) else worst
         self._figures: dict[Nodes, Figure | None] = {}
         self._kept = Nodes()
         """The nodes that no build can clear."""

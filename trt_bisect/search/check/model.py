@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
 from trt_bisect.judge import ErrorBound, ReferenceFailed
@@ -29,7 +28,6 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import early_requests, unfused_request
 from trt_bisect.search.oracle import Oracle, Request, Trial, first_request
 from trt_bisect.search.session import Session
-from trt_bisect.search.subgraph import Made
 from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.runner import Build
@@ -40,14 +38,15 @@ _EARLY_WORKERS = 5
 
 
 def check(session: Session, findings: Findings, search: Search) -> Whole | None:
-    """None if there is nothing to locate, and `findings` then has the result.
+    """Run the untouched model on both sides, and choose the sample to go on with.
 
+    None if there is nothing to locate, and `findings` then has the result.
     `search` is for the rest of a model with ops that the reference lacks.
     """
     case, target = session.case, session.target
     oracle = choose(session, findings, 0)
     _ = session.reference.runner.capabilities  # A bad set-up should not wait for a long build.
-    made = _add_samples(session, findings)
+    _add_samples(session, findings)
     started, build = time.monotonic(), _submit(session)
     target.progress.nodes = len(case.graph.nodes)
     target.progress.enter("Building the model")
@@ -62,12 +61,12 @@ def check(session: Session, findings: Findings, search: Search) -> Whole | None:
         raise
     outcome = target.outcome(build)
     seconds = time.monotonic() - started
-    whole = _judge(outcome, oracle, bound, made, findings, search)
+    whole = _judge(outcome, oracle, bound, findings, search)
     if whole and not whole.trial.is_faulty and (again := call_again(session, seconds)):
         whole = replace(whole, runs=whole.runs + again.runs)
         if is_news(again, outcome):
             outcome, oracle = again, choose(session, findings, 0)
-            whole = _judge(outcome, oracle, None, made, findings, search)
+            whole = _judge(outcome, oracle, None, findings, search)
     _compare_runs(whole, outcome, findings)
     return whole
 
@@ -78,17 +77,17 @@ def check_values(
     """Build a model that has failed again, until it runs. None if it does not."""
     for _ in range(session.tries_past(failure)):
         if not (outcome := session.target.outcome(_submit(session))).failure:
-            whole = _judge(outcome, choose(session, findings, 0), None, [], findings, search)
+            whole = _judge(outcome, choose(session, findings, 0), None, findings, search)
             _compare_runs(whole, outcome, findings)
             return whole
     return None
 
 
-def _add_samples(session: Session, findings: Findings) -> list[Made]:
-    """Add samples at other shapes and for other branches. Returns those that are made up."""
+def _add_samples(session: Session, findings: Findings) -> None:
+    """Add samples at other shapes, and for other branches, to the case."""
     case, made = session.case, at_other_shapes(session, findings)
     if session.target.capabilities.cannot_run:
-        return []
+        return
     if case.is_generated:  # Then no sample is more the user's than another.
         assert isinstance(case.samples, list)
         case.samples.extend(each.sample for each in made)
@@ -99,8 +98,7 @@ def _add_samples(session: Session, findings: Findings) -> list[Made]:
         made = made[: int(room)]
         findings.incomplete("To keep within max_builds, some shapes or branches are unchecked.")
         findings.record(bodies_run=frozenset())
-    case.made_up.extend(each.sample for each in made)
-    return made
+    case.made_up.extend(made)
 
 
 def _submit(session: Session) -> Build:
@@ -122,7 +120,6 @@ def _judge(
     outcome: Outcome,
     oracle: Oracle,
     bound: ErrorBound | None,
-    made: Sequence[Made],
     findings: Findings,
     search: Search,
 ) -> Whole | None:
@@ -136,21 +133,21 @@ def _judge(
         findings.record(obstacle=result.obstacle, detail=result.detail)
         _check_model_alone(session, findings)
     elif not session.target.capabilities.takes_any_model:
-        findings.conclude(check_engine(session, outcome, outcomes))
+        findings.conclude(check_engine(oracle, outcome, outcomes, findings.facts.bodies_run))
         findings.record(outputs_of_all=outcome.results[:own])
     else:
         chosen, expected = shortlist(session, outcomes[:own])
         if whole := worst_sample(oracle, bound, chosen, findings, search):
             rest = {n: outcomes[n] for n in range(own) if n not in chosen}
             whole = wrong_among(rest, expected, whole, findings) or whole
-            whole = worse_when_made_up(whole, outcomes[own:], made, findings) or whole
+            whole = worse_when_made_up(whole, outcomes[own:], findings) or whole
             findings.record(outputs_of_all=outcome.results[:own], expected_of_all=expected)
             return replace(adopted(whole, findings), runs=outcome.runs)
     return None
 
 
 def _check_model_alone(session: Session, findings: Findings) -> None:
-    """A model can build and yet be invalid. With no values to judge, nothing else shows that."""
+    """Record what is wrong with a model that builds, if the reference refuses it."""
     case, reference = session.case, session.reference
     try:
         reference.run(case.graph.model, case.samples[0])
@@ -160,7 +157,7 @@ def _check_model_alone(session: Session, findings: Findings) -> None:
 
 
 def _record(outcome: Outcome, oracle: Oracle, findings: Findings) -> Trial | None:
-    """A failure is a result already, even if the search is stopped right now."""
+    """Record the log and any failure, which is a result even if the search is stopped right now."""
     trial = Trial(oracle.cutter.whole, outcome.failure, log=outcome.log)
     findings.record(log=outcome.log, whole=trial if trial.failure else None)
     return findings.facts.whole

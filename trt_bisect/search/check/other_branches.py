@@ -8,9 +8,9 @@ from onnx import ValueInfoProto
 
 from trt_bisect.graph import Graph, edit, inline, walk
 from trt_bisect.graph.shaping import is_shaped_by
+from trt_bisect.loading.case import Made
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.session import Session
-from trt_bisect.search.subgraph import Made
 from trt_bisect.search.subgraph.bodies import controls
 from trt_bisect.tensors import FEW_SAMPLES, Array, Tensors, is_float
 
@@ -21,7 +21,10 @@ _LONGEST_SETTING = 8
 def in_other_branches(
     session: Session, others: Sequence[Tensors], findings: Findings
 ) -> list[Made]:
-    """Each has one input changed. Records the bodies that these, `others` and the user's run."""
+    """Make samples that run further bodies, each by changing one input.
+
+    Records the bodies that these, `others` and the user's own run.
+    """
     case, graph = session.case, session.case.graph
     constant = graph.data_free(shapes=False)
     deciding = [
@@ -54,7 +57,9 @@ def in_other_branches(
             and bodies_run(values) - reached
             and all(map(_is_finite, values.values()))
         ):
-            reached |= bodies_run(values)
+            # Zeros may take a branch, and yet show nothing of what it computes.
+            if all(x.any() for x in sample.values() if is_float(x.dtype) and x.size):
+                reached |= bodies_run(values)
             floats = (name for name, array in sample.items() if is_float(array.dtype))
             is_lifelike = all(sample[name] is first[name] for name in floats)
             expected = {name: values[name] for name in graph.outputs if name in values}
@@ -84,7 +89,7 @@ def _changed(graph: Graph, sample: Tensors, conditions: list[str]) -> Iterator[T
 
 
 def _sets_a_shape(graph: Graph, name: str) -> bool:
-    """An engine takes only those values of such an input that its profile allows."""
+    """Whether an input's values may decide a shape, so that a profile must allow them."""
     after = graph.descendants(graph.consumers.get(name, ()))
     others = {*graph.producer, *graph.inputs, *graph.weights} - {
         name,

@@ -12,20 +12,23 @@ from typing import NamedTuple
 from trt_bisect import machine
 from trt_bisect.graph import profiles, types
 from trt_bisect.judge import ReferenceFailed
+from trt_bisect.judge.choices.sources import choices_in
 from trt_bisect.judge.reference import plain
-from trt_bisect.loading.case import Case, blank_sample
+from trt_bisect.loading.case import Case, Made, blank_sample
 from trt_bisect.loading.shape_grid import Space, few_points, grid, odd_size
 from trt_bisect.search.check.unrunnable import flaw_at
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.session import Session
-from trt_bisect.search.subgraph import Made, lacks_op, samples_at
+from trt_bisect.search.subgraph import lacks_op, samples_at
 from trt_bisect.search.subgraph.samples import SHAPES_PER_PROFILE
 from trt_bisect.tensors import FEW_SAMPLES, Profile, Shape, Tensors, format_shape
 
 # Judging the user's own sample takes about as long as this many plain runs of the reference.
 _RUNS_IN_ALL = 48
 # So many elements in all tensors take no time to speak of, however small the user's sample is.
-_ALWAYS_AFFORDABLE = 2**27
+_ALWAYS_AFFORDABLE = 2**26
+# Indices and rows that near ties have changed take noisy draws at each shape, too.
+_COST_OF_CHOICES = 4
 _SHARE_OF_MEMORY = 1 / 32
 
 
@@ -40,7 +43,7 @@ class _Wanted(NamedTuple):
 def at_other_shapes(session: Session, findings: Findings) -> list[Made]:
     """The samples that the model takes, smallest first. A refused corner is recorded as a flaw."""
     case = session.case
-    if not (wanted := _wanted(session, findings)):
+    if not (wanted := _wanted(session)):
         return []
     session.target.progress.enter("Trying other shapes")
     like = None if case.is_generated else case.samples[0]
@@ -61,7 +64,7 @@ def at_other_shapes(session: Session, findings: Findings) -> list[Made]:
     return sorted(new, key=lambda each: _elements(each.sample))
 
 
-def _wanted(session: Session, findings: Findings) -> list[_Wanted]:
+def _wanted(session: Session) -> list[_Wanted]:
     case = session.case
     if not case.profiles or not (case.shapes or (case.has_given_profile and case.shapes is None)):
         return []
@@ -91,7 +94,7 @@ def _wanted(session: Session, findings: Findings) -> list[_Wanted]:
                     break
         highest = space.at(corners_here[2])
         if can_run and highest and _key(highest) not in found.keys() | seen:
-            findings.note(
+            case.notes.append(
                 f"The profile's max, {_in_words(highest)}, is unchecked: it would take far longer "
                 "than your inputs. To test it too, list it in `shapes`."
             )
@@ -105,6 +108,7 @@ class _Budget:
         self._graph, self._like = case.graph, max(case.samples[:FEW_SAMPLES], key=_elements)
         self._sizes = self._sizes_at(self._like)
         self._left = max(_ALWAYS_AFFORDABLE, _RUNS_IN_ALL * sum(self._sizes))
+        self._left //= _COST_OF_CHOICES if choices_in(case.graph.model, self._like) else 1
 
     def spend(self, point: Profile, *, is_whole: bool) -> bool:
         """Take a point's cost if it is covered. One that was made smaller leaves room for more."""
@@ -144,7 +148,7 @@ def _rounder(point: Shape, space: Space) -> Shape:
 
 
 def _runs_as_given(session: Session, refused: Made) -> bool:
-    """If it does not, the check of the user's own sample says why."""
+    """Whether the reference runs the user's own sample. If not, the check of that says why."""
     if lacks_op(refused.refusal):
         return False
     try:
@@ -155,14 +159,17 @@ def _runs_as_given(session: Session, refused: Made) -> bool:
 
 
 def _explain(refused: Sequence[tuple[_Wanted, Made]], session: Session, findings: Findings) -> None:
-    """Sizes between the corners may need to be multiples of a stride, which no profile can say."""
+    """Record a refused corner as a flaw of the model, or else note the shapes that are left out.
+
+    Sizes between the corners may need to be multiples of a stride, which no profile can say.
+    """
     for wanted, made in (each for each in refused if each[0].is_named):
         if flaw := flaw_at(session.reference, session.case.graph, made.sample, is_made_up=True):
             shapes = {name: bounds[1] for name, bounds in wanted.point.items()}
             findings.record(flaw=replace(flaw, kind="shape", shapes=shapes))
             return
     wanted, made = refused[0]
-    findings.note(
+    session.case.notes.append(
         f"The reference refuses the inputs that were made for {len(refused)} of the shapes, such "
         f"as {_in_words(wanted.point)}, so those are unchecked. It said: {plain(made.refusal)}"
     )

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, ReferenceFailed, Tolerance, overflow
 from trt_bisect.judge.error_bound.borrowed import BorrowedBound
+from trt_bisect.judge.reference import plain
 from trt_bisect.judge.verdict import WORST_FIRST, Verdict
+from trt_bisect.loading.case import Made
 from trt_bisect.search.check.around_gaps import Search, check_around_gaps
 from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import Assessor
@@ -15,7 +17,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle import Oracle, Request, Trials, judged
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
-from trt_bisect.search.subgraph import Cutter, Made
+from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import FEW_SAMPLES, Tensors
 from trt_bisect.trials.outcome import Failure, Outcome
 
@@ -37,7 +39,7 @@ def bound_of_whole(oracle: Oracle) -> ErrorBound:
 
 
 def wrong_before_failure(outcome: Outcome, oracle: Oracle, findings: Findings) -> Whole | None:
-    """Wrong values for the user's own inputs come before a failure on a made-up sample."""
+    """Find wrong values for the user's own inputs, if only a made-up sample has failed to run."""
     session, failure = oracle.session, outcome.failure
     case, can = session.case, session.target.capabilities
     own, can_judge = len(case.samples), can.takes_any_model and not can.has_dummy_scales
@@ -155,18 +157,15 @@ def wrong_among(
 
 
 def worse_when_made_up(
-    whole: Whole, outcomes: Sequence[Outcome], made: Sequence[Made], findings: Findings
+    whole: Whole, outcomes: Sequence[Outcome], findings: Findings
 ) -> Whole | None:
-    """The first made-up sample that is wrong, or else one that cannot be shipped as `whole` can.
-
-    `made` may be empty, if the reference's outputs for them are no longer at hand.
-    """
+    """Find the first made-up sample that is wrong, or else one that cannot be shipped."""
     session, own = whole.oracle.session, len(whole.oracle.session.case.samples)
-    expected = {n: each.expected for n, each in enumerate(made, own) if each.expected}
+    made = dict(enumerate(session.case.made_up, own))
+    expected = {sample: each.expected for sample, each in made.items() if each.expected}
     worse: tuple[int, Whole] | None = None
     for sample, other, verdict in _further_off(whole, dict(enumerate(outcomes, own)), expected):
-        is_lifelike = not made or made[sample - own].is_lifelike
-        if verdict == "wrong" or (is_lifelike and counts_when_made_up(verdict, session)):
+        if counts(verdict, made[sample], session):
             worse = (sample, other) if other.trial.wrong or not worse else worse
             if other.trial.wrong:
                 break
@@ -188,26 +187,33 @@ def _further_off(
         if right and all(borrowed.passes(right, run) for run in outcome.distinct):
             continue
         oracle = _oracle_for(whole.oracle.session, sample)
-        with contextlib.suppress(ReferenceFailed):
+        try:
             bound = bound_of_whole(oracle)
-            other = Whole(
-                oracle, judged(oracle.cutter.graph, oracle.cutter.whole, outcome, bound), bound
-            )
-            yield sample, other, _verdict(other)
+            trial = judged(oracle.cutter.graph, oracle.cutter.whole, outcome, bound)
+            verdict = _verdict(other := Whole(oracle, trial, bound))
+        except ReferenceFailed as error:
+            said = f"One sample is unchecked, since its error bound cannot be had: {error}"
+            oracle.session.case.notes.append(plain(said))
+            continue
+        yield sample, other, verdict
 
 
 def _verdict(whole: Whole) -> Verdict:
-    """By the default tolerance, and with no second opinion."""
+    """The verdict on its outputs, by the default tolerance and with no second opinion."""
     assert whole.bound
     session, graph = whole.oracle.session, whole.oracle.cutter.graph
     assessor = Assessor(graph, session.target.capabilities, Tolerance(), None)
     return assessor.trial(whole.trial, whole.bound).verdict
 
 
-def counts_when_made_up(verdict: Verdict, session: Session) -> bool:
-    """Made-up values may be undefined for the model, and the user's measure is for real data."""
+def counts(verdict: Verdict, made: Made, session: Session) -> bool:
+    """Whether a verdict on a made-up sample counts against the model.
+
+    Made-up values may be undefined for the model, and the user's measure is for real data.
+    """
     has_own_measure = session.tolerance.is_given or session.case.original
-    return verdict in ("wrong", "overflow") or (verdict == "rounding" and not has_own_measure)
+    is_loss = verdict == "overflow" or (verdict == "rounding" and not has_own_measure)
+    return verdict == "wrong" or (is_loss and made.is_lifelike)
 
 
 def adopted(whole: Whole, findings: Findings) -> Whole:

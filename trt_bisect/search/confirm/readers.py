@@ -97,7 +97,7 @@ def _add_reader(model: ModelProto, op: str, operand: str, result: str) -> str:
 
 
 def _wrong_outputs(fault: Fault, control: TestCase) -> set[str]:
-    """A flaky fault gets as many builds as a subgraph would."""
+    """The outputs that a control gets wrong, in as many builds as a subgraph would get."""
     bound = fault.oracle.error_bound(control)
     for _ in range(fault.oracle.tries):
         if not (outcome := run_control(fault, control)) or not outcome.results:

@@ -14,26 +14,22 @@ from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Effect, Obstacle, Tolerance
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.loading.case import Case
-from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.rest import blames_an_input
 from trt_bisect.search.reduce import Reducer
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import TestCase
-from trt_bisect.search.subgraph.bodies import Untaken, opened_bodies, untaken
+from trt_bisect.search.subgraph.bodies import Untaken, has_operands, opened_bodies, untaken
 
 _FindFaults: TypeAlias = Callable[[Session, Findings], Whole | None]
 _MOST_SEARCHED = 16
-_BODY_WORDS = {
-    "then_branch": "the then branch",
-    "else_branch": "the else branch",
-    "body": "the body",
-}
 
 
 def search_bodies(
     whole: Whole, findings: Findings, find: _FindFaults, find_wrong_values: _FindFaults
 ) -> None:
+    """Add the faults in such bodies to `findings`."""
     session = whole.oracle.session
     if any(each.best.blame.is_set_up for each in findings.reducers):
         return
@@ -43,7 +39,7 @@ def search_bodies(
 
 
 def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[int]:
-    """A runtime stops at the first failure in a node. Returns the nodes that were opened."""
+    """Search the bodies of each failing node for further failures, and return those nodes."""
     cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
     failing = [each for each in findings.reducers if each.best.trial.failure]
     places = {index for each in failing for index in findings.places(each)}
@@ -55,7 +51,7 @@ def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[
     closed = []
     for number, index in enumerate(sorted(holders)):
         holder = graph.nodes[index]
-        has_values = all(name in cutter.values for name in graph.reads[index])
+        has_values = has_operands(cutter, index)
         cases = opened_bodies(cutter, index) if has_values and number < _MOST_SEARCHED else [None]
         for case in cases:
             inner = case and _searched(case, whole.oracle.session, find, with_refused=True)
@@ -84,7 +80,10 @@ def _list_failure(reducer: Reducer, inner: Findings, holder: NodeProto, findings
 
 
 def _search_untaken(whole: Whole, refused: set[int], findings: Findings, find: _FindFaults) -> None:
-    """A subgraph that fails leaves its branch unchecked: the cut may be all that makes it fail."""
+    """Search each body that no sample runs for wrong values.
+
+    A subgraph that fails leaves its body unchecked, since the cut may be all that makes it fail.
+    """
     session, unchecked = whole.oracle.session, list[str]()
     for number, (holder, body) in enumerate(_untaken(whole, refused, findings)):
         session.target.progress.enter("Checking other branches")
@@ -92,14 +91,16 @@ def _search_untaken(whole: Whole, refused: set[int], findings: Findings, find: _
         inner = case and _searched(case, session, find)
         faults = [x for x in inner.reducers if x.best.verdict == "wrong"] if inner else []
         is_run = (body.node.name, body.body) in findings.facts.bodies_run
-        words = f"{_BODY_WORDS[body.body]} of '{body.node.name}'"
+        words = body.in_words
         if not inner or not (faults or inner.facts.verdict in ("match", "rounding")):
             unchecked += [] if is_run else [words]
             continue
         if not is_run:
             findings.note(f"No input runs {words}, so it was checked as a subgraph.")
-        known = {_place(each.best) for each in findings.reducers}
-        for reducer in (each for each in faults if _place(each.best) not in known):
+        # The subgraph has nodes of the main graph too, which may have been found at fault already.
+        outer = (each.best for each in findings.reducers if not each.best.cutter.holders)
+        known = {each.blame.node for each in outer}
+        for reducer in (each for each in faults if each.best.blame.node not in known):
             _take(reducer, inner, holder, "behind" if is_run else "untaken", findings)
     if unchecked:
         listed = ", ".join(unchecked[:_MOST_SEARCHED])
@@ -115,13 +116,8 @@ def _untaken(
     # The outputs for the made-up samples have been judged, unless the user's own were wrong.
     is_own = findings.facts.sample < len(whole.oracle.session.case.samples)
     reached = () if whole.trial.wrong and is_own else findings.facts.bodies_run
-    for index in sorted(graph.ancestors(graph.producers(graph.outputs)) - refused):
+    for index in sorted(set(graph.in_use()) - refused):
         yield from ((graph.nodes[index], body) for body in untaken(cutter, index, reached))
-
-
-def _place(fault: Fault) -> tuple[str, ...]:
-    """What its culprit writes. An unnamed node has the same name in either branch."""
-    return () if fault.culprit is None else tuple(fault.cutter.graph.writes[fault.culprit])
 
 
 def _searched(

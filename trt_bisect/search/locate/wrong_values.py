@@ -134,7 +134,10 @@ class WrongValues:
             inside._find_the_explanation()
         self._followed += inside._followed
         holders = (each.users_node for each in (*inside._found, *inside._places))
-        self._left -= {self._cutter.graph.position(node.name) for node in holders if node}
+        done = {self._cutter.graph.position(node.name) for node in holders if node}
+        # A node that feeds one of them a sequence would bring it back into the next subgraph.
+        close = self._cutter.close
+        self._left -= {index for index in close(done) if done & close([index], keep_pairs=False)}
         return unconfirmed
 
     def _each_suspect(self, marks: Scan) -> Generator[Reducer, None, int]:

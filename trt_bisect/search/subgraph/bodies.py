@@ -25,6 +25,10 @@ class Untaken(NamedTuple):
     test_case: TestCase | None
     """The node alone, made to run that body. None if the reference cannot run it so."""
 
+    @property
+    def in_words(self) -> str:
+        return f"the {self.body.replace('_', ' ')} of '{self.node.name}'"
+
 
 def untaken(
     cutter: Cutter, index: int, reached: Container[tuple[str, str]] = (), depth: int = DEEPEST
@@ -35,9 +39,10 @@ def untaken(
     """
     node, model = cutter.graph.nodes[index], cutter.graph.model
     body, has_inner = idle_body(cutter, index), _has_inner_control(model, node)
-    if not (body or has_inner) or not all(
-        name in cutter.values for name in cutter.graph.reads[index]
-    ):
+    if not (body or has_inner):
+        return
+    if not has_operands(cutter, index):
+        yield from [Untaken(node, body, None)] if body else ()
         return
     cases = [alone := cutter.standalone(cutter.runnable([index]))]
     if body:
@@ -48,10 +53,15 @@ def untaken(
             yield Untaken(node, body, forced)
     for case in cases if has_inner and depth else ():
         if opened := _opened(Cutter.of(case, cutter.reference), node.name):
-            old = {each.name for each in case.model.graph.node}
-            for number, inner in enumerate(opened.graph.nodes):
-                if inner.name not in old and not inline.is_glue(inner):
-                    yield from untaken(opened, number, depth=depth - 1)
+            for inner in inline.added({x.name for x in case.model.graph.node}, opened.graph.model):
+                yield from untaken(opened, inner, depth=depth - 1)
+
+
+def has_operands(cutter: Cutter, index: int) -> bool:
+    """Whether the reference has computed all that a node reads."""
+    return cutter.graph.ancestors([index]).isdisjoint(
+        node for gap in cutter.gaps for node in (gap.node, *gap.alike) if node != index
+    )
 
 
 def idle_body(cutter: Cutter, index: int) -> str | None:
@@ -99,8 +109,7 @@ def opened_bodies(cutter: Cutter, index: int) -> list[TestCase | None]:
         if not (opened := _opened(Cutter.of(case, cutter.reference), node.name)):
             found.append(None)
             continue
-        old, nodes = {each.name for each in case.model.graph.node}, enumerate(opened.graph.nodes)
-        inner = [i for i, x in nodes if x.name not in old and not inline.is_glue(x)]
+        inner = inline.added({x.name for x in case.model.graph.node}, opened.graph.model)
         if (subgraph := opened.runnable(opened.main_nodes(inner))).nodes:
             found.append(opened.standalone(subgraph))
     return found

@@ -53,7 +53,7 @@ def _inlined(cutter: Cutter, among: set[int], progress: float) -> tuple[Cutter, 
                 closed.append(wanted[node.name])
             else:
                 holders.pop(node.name, None)
-            new = (x for x in model.graph.node if x.name not in known and not inline.is_glue(x))
+            new = (model.graph.node[index] for index in inline.added(known, model))
             inner |= {each.name: wanted[node.name] for each in new}
         opened = Cutter(Graph(model), cutter.sample, cutter.profiles, cutter.reference)
         try:

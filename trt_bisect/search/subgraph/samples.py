@@ -1,12 +1,12 @@
 """Make inputs at shapes all over a profile, since a fault may show at only some."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import Reference
+from trt_bisect.loading.case import Made
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.shape_grid import grid
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast, is_float
@@ -14,19 +14,10 @@ from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast, is_float
 SHAPES_PER_PROFILE = 16
 
 
-class Made(NamedTuple):
-    sample: Tensors
-    expected: Tensors | None
-    """The reference's outputs. None if it refuses the sample."""
-    refusal: str = ""
-    is_lifelike: bool = True
-    """False if its values are unlike the user's, so that only a defect counts, and no overflow."""
-
-
 def shape_samples(
     graph: Graph, profiles: Sequence[Profile], reference: Reference, like: Tensors | None = None
 ) -> list[Tensors]:
-    """Only at shapes that the model can take. Each profile's opt is among them, if it can.
+    """Make samples all over the profiles, at those shapes that the model can take.
 
     They have the values of `like` where the model takes those, since seeded ones may be far from
     any that it was made for.
@@ -60,9 +51,13 @@ def _made_from(like: Tensors, seeded: Tensors, point: Profile) -> Tensors:
         is_by_value = name in point and point[name][1] != array.shape
         if name not in point or (own.shape == array.shape and not is_by_value):
             sample[name] = own
-        elif is_by_value or not own.size or not array.size or own.dtype.kind not in "fiuV":
+        elif is_by_value or not own.size or not array.size or own.dtype == bool:
             sample[name] = array
-        elif is_float(own.dtype) or own.itemsize == 1 or (_is_data(own) and not _is_data(array, 1)):
+        elif (
+            own.dtype.kind not in "iu"
+            or own.itemsize == 1
+            or (_is_data(own) and not _is_data(array, 1))
+        ):
             sample[name] = _resized(own, array.shape, rng)
         else:
             sample[name] = array

@@ -51,7 +51,9 @@ class Original:
     def breach(self, sample: Tensors, actual: Tensors) -> str | None:
         """How the outputs fall short of the tolerance, which is for the user's own samples."""
         bound, session = self._bound(sample), self._oracle.session
-        if session.tolerance.is_given and any(sample is each for each in session.case.made_up):
+        if session.tolerance.is_given and any(
+            sample is each for each in session.case.made_up_samples
+        ):
             return None
         differences = bound.measure(actual).values()
         return session.tolerance.breach(bound.expected, actual, bound.in_order(actual), differences)
@@ -76,7 +78,7 @@ def samples_to_prove_on(oracle: Oracle, *, only_new: bool = False) -> list[Tenso
     case, first = oracle.session.case, oracle.cutter.sample
     is_spread = case.is_generated and not oracle.session.target.capabilities.cannot_run
     own = case.samples if is_spread else case.samples[:FEW_SAMPLES]
-    more = list(case.made_up)
+    more = case.made_up_samples
     if case.profiles and not is_spread:
         seen = [_extents(oracle, each) for each in (first, *own, *more)]
         made = shape_samples(case.graph, case.profiles, oracle.session.reference, like=first)

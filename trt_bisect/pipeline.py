@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 from trt_bisect.search.accuracy import measure_accuracy, repair
-from trt_bisect.search.check import check, check_values
+from trt_bisect.search.check import check, check_values, require_values
 from trt_bisect.search.classify import classify, classify_outputs, with_onset
 from trt_bisect.search.confirm import confirm
 from trt_bisect.search.fault import Fault, Whole
@@ -41,6 +41,8 @@ def _steps(session: Session, findings: Findings) -> None:
         with step if findings.reducers else nullcontext():
             search_bodies(whole, findings, _find_faults, _find_wrong_values)
     goal = measure_accuracy(session, findings)
+    if not findings.reducers:
+        require_values(session.case, findings)
     # Edits take many builds, so they wait until every fault has a confirmed test case.
     for reducer in findings.reported:
         with findings.extra_step("Reducing"):

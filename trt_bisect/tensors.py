@@ -80,5 +80,9 @@ def seek_aligned(file: IO[bytes], alignment: int) -> int:
     return file.seek(-(-file.tell() // alignment) * alignment)
 
 
+def shapes_of(tensors: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in tensors.items()}
+
+
 def format_shape(shape: Sequence[object]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import trt_bisect as tb
+from tests import targets
 from tests.detectors import outputs_of
-from tests.models import normal, parse, text
+from tests.models import locate, normal, parse, text
 from trt_bisect.judge.shipping import shortfall
 
 
@@ -39,13 +40,15 @@ def test_inverted_scores_beside_boxes_are_no_match():
         (normal(50, 40) * np.geomspace(1, 1e-4, 40), np.s_[:, -1], 2, "[:, 36:40]"),
         (detections(rows=7, classes=1), np.s_[:, 4:], 0.0, "[:, 4]"),
         (scaled(detections(classes=1), np.s_[60:, 4], 0), np.s_[:, 4:], 0.0, "[:, 4]"),
+        (detections().ravel(), np.arange(1600) % 8 == 5, 0.0, ", in the small values that come"),
+        (detections().T.reshape(1, -1), np.s_[:, 800:], 0.7, ", in the small values that come"),
         (normal(50, 900), np.s_[:, 7], -1, "[:, 7]"),
         (np.where(normal(9, 9) > 0, -1e9, normal(9, 9, seed=1)), None, 1.5, ", its mask aside,"),
     ],
 )
 def test_a_small_part_is_held_to_its_own_scale(expected, where, factor, part):
     actual = scaled(expected, expected > -1e4 if where is None else where, factor)
-    assert shortfall(expected, actual).part == part
+    assert shortfall(expected, actual).part.startswith(part)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -56,6 +59,14 @@ def test_what_is_small_by_chance_is_not(seed):
         noisy = values + 0.03 * normal(*values.shape, seed=seed + 2)
         then = then or (lambda x: np.maximum(x, 0))
         assert shortfall(then(values), then(noisy)) is None
+
+
+@pytest.mark.parametrize("shape", [(1, 1000), (8, 1000), (4, 120)])
+@pytest.mark.parametrize("then", [np.exp, lambda x: x / (1 + np.exp(-1.5 * x))])
+def test_nor_is_it_where_most_elements_are_small(shape, then):
+    for seed in range(10):
+        values = 2 * normal(*shape, seed=seed)
+        assert not shortfall(then(values), then(values + 0.03 * normal(*shape, seed=seed + 50)))
 
 
 def test_a_few_labels_may_flip_but_not_many():
@@ -69,6 +80,19 @@ def test_flags_and_integers_count_too():
     assert shortfall(flags, ~flags) and shortfall(pixels, pixels // 2)
     assert not shortfall(flags, flags ^ (np.arange(100) < 5))
     assert not shortfall(pixels, pixels | 1)
+
+
+@pytest.mark.parametrize("ending", ["y = Greater(s, half)", "y = ArgMax<axis=0>(both)"])
+@pytest.mark.parametrize("against", ["reference", "original"])
+def test_a_small_object_may_not_vanish_from_a_mask(ending, against):
+    graph = f"""(float[1, 64, 64] x) => ({"bool" if "Greater" in ending else "int64"}[1, 64, 64] y)
+        {{ a = Add(x, k) s = Sub(a, k) both = Concat<axis=0>(half, s) {ending} }}"""
+    x, half = np.zeros((1, 64, 64), "f"), np.full((1, 64, 64), 0.5, "f")
+    x[:, 10:17, 10:17] = 0.9
+    model = parse(graph, k=np.float32(4000), half=half)
+    options = {"original": model} if against == "original" else {}
+    report = locate(model, x, target=tb.Custom(targets.fp16, "fp16"), **options)
+    assert report.verdict == "rounding" and "49 of 4096 elements of 'y' differ" in text(report)
 
 
 def test_a_nan_that_rounding_could_cause_cannot_be_shipped():

@@ -115,6 +115,30 @@ def test_a_branch_on_a_size_inside_the_profile_is_a_fault_of_the_export():
     assert tb.bisect(module, X, profile=profile, shapes=even, target=healthy).verdict == "match"
 
 
+def on_images(function):
+    profile = {"tensors_0": ((1, 1, 16, 16), (2, 1, 32, 32), (4, 1, 64, 64))}
+    x = torch.randn(2, 1, 32, 32, generator=torch.Generator().manual_seed(0))
+    return tb.bisect(Step(function).eval(), x, profile=profile, target=healthy, **ONLY_LOCATE)
+
+
+def test_the_export_is_compared_at_every_shape_that_the_engine_gets():
+    report = on_images(lambda x: (x.mT if x.shape[2] > x.shape[3] else x).relu())
+    assert report.verdict == "inconclusive" and "1x1x64x16" in text(report)
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdict", "said"), [(2, "match", "two axes equal"), (3, "inconclusive", "x32x64")]
+)
+def test_axes_that_the_exporter_has_tied_are_set_apart(factor, verdict, said):
+    report = on_images(lambda x: x * (2 if x.shape[2] == x.shape[3] else factor))
+    assert report.verdict == verdict and said in text(report)
+
+
+def test_a_nearest_element_that_rounding_decides_is_no_fault_of_the_export():
+    report = on_images(lambda x: functional.interpolate(x, size=(24, 24)))
+    assert report.verdict == "match" and "has no one right result there" in text(report)
+
+
 def test_a_mask_stays_as_long_as_the_past_and_the_new_tokens_together():
     module = Step(
         lambda past, new, mask: torch.cat([past, new], 1) * mask[:, : past.shape[1] + new.shape[1]],

@@ -15,7 +15,7 @@ _SHAPING = {
     **dict.fromkeys(("MaxUnpool", "SequenceInsert"), slice(2, 3)),
     "Pad": slice(1, None, 2),
 }
-_SHAPED_BY_DATA = (
+SHAPED_BY_DATA = (
     *("NonZero", "NonMaxSuppression", "Unique", "Compress"),
     *("ImageDecoder", "StringNormalizer", "StringSplit"),
 )
@@ -26,5 +26,5 @@ def is_shaped_by(node: NodeProto, fixed: set[str]) -> bool:
     op = walk.op(node)
     slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
     # Nothing is known of another domain.
-    is_own = op in _SHAPED_BY_DATA or op != node.op_type or any(walk.bodies(node))
+    is_own = op in SHAPED_BY_DATA or op != node.op_type or any(walk.bodies(node))
     return is_own or not fixed.issuperset(filter(None, node.input[slots]))

@@ -210,6 +210,7 @@ class Obstacle(enum.Enum):
     INVALID_SHAPE = enum.auto()
     NOT_COMPARED = enum.auto()
     BRANCH_NOT_RUN = enum.auto()
+    EMPTY_OUTPUT = enum.auto()
     ALL_NAN = enum.auto()
     REFERENCES_DISAGREE = enum.auto()
     # The reference lacks some ops, and the rest of the model...

@@ -39,6 +39,15 @@ class Reference:
         self.stand_in_reason: str | None = None
         """What the runtime refused, if ONNX's evaluator has stood in for it."""
 
+    @contextlib.contextmanager
+    def steered(self) -> Iterator[None]:
+        """For runs of a model that we have steered, whose refusal the report must not cite."""
+        reason = self.stand_in_reason
+        try:
+            yield
+        finally:
+            self.stand_in_reason = reason
+
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         return self.run_wide(edit.widen(model), [inputs])[0]
 

@@ -26,6 +26,9 @@ _ENOUGH = 8
 _UNLIKELY = 1e3
 # One slice of many is furthest off by chance too, so it must stand out, or be plainly ruined.
 _STANDS_OUT, _RUINED = 5.0, 0.5
+# Half of a class with fewer elements may flip at near ties.
+_SMALLEST_CLASS = 32
+_LONGEST_PERIOD, _MOST_SORTED = 128, 2**16
 
 
 class Shortfall(NamedTuple):
@@ -41,7 +44,7 @@ def shortfall(expected: Array, actual: Array) -> Shortfall | None:
         return None
     error = distance(expected, actual)
     if not is_float(expected.dtype):
-        return _of_whole_numbers(expected, error)
+        return _of_whole_numbers(expected, actual, error)
     # Beyond FP16, the error bound has decided whether an infinity does harm.
     if (np.isinf(error) & (np.abs(expected) <= FP16_MAX)).any():
         return Shortfall(np.inf)
@@ -56,18 +59,29 @@ def shortfall(expected: Array, actual: Array) -> Shortfall | None:
         found.append(Shortfall(relative(error, values) if norm(values) else 0, ", its mask aside,"))
     if max(found).error <= SHIPPABLE:
         found += (each for axis in range(values.ndim) for each in _along(axis, values, error))
+        found += _in_flattened(values, error)
     return max(found) if max(found).error > SHIPPABLE else None
 
 
-def _of_whole_numbers(expected: Array, error: Array) -> Shortfall | None:
+def loses_a_class(expected: Array, actual: Array) -> bool:
+    """Whether a label has lost or gained most of its elements, as a small object in a mask may."""
+    _, classes = np.unique(np.concatenate([expected, actual], None), return_inverse=True)
+    halves = classes.reshape(2, -1)
+    counts = [np.bincount(each, minlength=classes.max(initial=0) + 1) for each in halves]
+    fewer, more = np.min(counts, 0), np.max(counts, 0)
+    return bool(((more >= _SMALLEST_CLASS) & (fewer < _RUINED * more)).any())
+
+
+def _of_whole_numbers(expected: Array, actual: Array, error: Array) -> Shortfall | None:
     """The shortfall of integers or flags.
 
     A few may flip at near ties. Any may be off by one, as pixels are, unless they are flags.
     """
     is_flag = expected.max(initial=0) <= 1 and expected.min(initial=0) >= 0
-    changed = int(np.count_nonzero(error > (0 if is_flag else 1)))
-    if is_few(changed, error.size):
-        return None
+    is_changed = error > (0 if is_flag else 1)
+    if is_few(changed := int(np.count_nonzero(is_changed)), error.size):
+        is_lost = changed and loses_a_class(expected, np.where(is_changed, actual, expected))
+        return Shortfall(1.0) if is_lost else None
     off = changed / error.size if is_flag else relative(error, expected)
     return Shortfall(off) if off > SHIPPABLE else None
 
@@ -104,9 +118,33 @@ def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
             yield Shortfall(together, _part(members, axis, values))
         else:
             each = off[members] / np.maximum(sizes[members], scale) * (filled[members] >= _ENOUGH)
-            stands_out = bool(band) & (off[members] > _STANDS_OUT * np.median(off[members]))
+            own = off[members] / np.maximum(sizes[members], _NOISE * scale)
+            stands_out = bool(band) & _stands_out(off[members]) & _stands_out(own)
             worst = np.where(stands_out | (each > _RUINED), each, 0)
             yield Shortfall(float(worst.max()), _part(members[[worst.argmax()]], axis, values))
+
+
+def _stands_out(errors: Array) -> Array:
+    return np.asarray(errors > _STANDS_OUT * np.median(errors))
+
+
+def _in_flattened(values: Array, error: Array) -> Iterator[Shortfall]:
+    """The errors of the columns or planes that a vector, or a batch of vectors, is made of."""
+    if not 0 < values.squeeze().ndim <= 2:
+        return
+    length = values.squeeze().shape[-1]
+    first = np.square(values.reshape(-1, length)[0], dtype=np.float64)
+    periods = [n for n in range(2, min(_LONGEST_PERIOD, length // _ENOUGH) + 1) if not length % n]
+    folds = [x for n in periods for x in ((length // n, n, 1), (1, n, length // n))]
+
+    def contrast(fold: tuple[int, int, int]) -> float:
+        sizes = first.reshape(fold).mean((0, 2))
+        return float(np.log(sizes[sizes > 0]).std()) if sizes.any() else 0.0
+
+    if fold := max(folds, key=contrast, default=None):
+        how = f"with a period of {fold[1]}" if fold[2] == 1 else f"in runs of {fold[2]}"
+        for each in _along(1, *(x.reshape(-1, *fold[1:]) for x in (values, error))):
+            yield Shortfall(each.error, f", in the small values that come {how},")
 
 
 def _root_mean_square(slices: Array, counts: Array) -> Array:
@@ -122,12 +160,26 @@ def _of_their_own_scale(slices: Array, sizes: Array, filled: Array) -> Array:
     means = slices.sum(1, dtype=np.float64) / np.maximum(filled, 1)
     variation = np.sqrt(np.maximum(sizes**2 - means**2, 0).mean())
     ratio = np.divide(variation, sizes, out=np.ones(len(sizes)), where=is_real).clip(min=1)
-    is_small = (ratio >= _BAND / 2) & (filled * np.log(ratio) >= np.log(_UNLIKELY * len(sizes)))
+    if (is_small := ratio >= _BAND / 2).any():
+        chance = np.maximum(1 / ratio, _share_as_small(slices, filled))
+        is_small &= -filled * np.log(chance) >= np.log(_UNLIKELY * len(sizes))
     ascending = np.sort(sizes[is_real])
     gaps, below = ascending[1:] / ascending[:-1], np.arange(1, len(ascending))
     is_gap = (gaps >= _BAND) & (below * np.log(gaps) >= np.log(_UNLIKELY))
     is_gap &= below * _ENOUGH >= len(ascending)
     return np.asarray(is_real & (is_small | (sizes <= ascending[:-1][is_gap].max(initial=0))))
+
+
+def _share_as_small(slices: Array, filled: Array) -> Array:
+    """For each slice, the share of the other slices' elements that are no larger than its own.
+
+    After a Gelu or a Softmax most elements are small, so a few of them in a row mean little.
+    """
+    magnitudes = np.abs(slices)
+    everything = magnitudes[magnitudes > 0]
+    some = np.sort(everything[:: len(everything) // _MOST_SORTED + 1])
+    below = np.searchsorted(some, magnitudes.max(1), "right") / len(some) * len(everything)
+    return np.asarray((below - filled) / np.maximum(len(everything) - filled, 1))
 
 
 def _part(members: Array, axis: int, values: Array) -> str:

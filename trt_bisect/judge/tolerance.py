@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.judge.difference import SHIPPABLE, Difference, distance
-from trt_bisect.judge.shipping import Shortfall, shortfall
+from trt_bisect.judge.shipping import Shortfall, loses_a_class, shortfall
 from trt_bisect.tensors import Tensors, cast, is_float, widened
 
 
@@ -105,6 +105,9 @@ def _too_far(expected: Tensors, actual: Tensors, differences: Iterable[Differenc
     """How the worst output falls short of the default rule."""
     indices = {each.tensor: each.relative_error for each in differences if each.is_index}
     found = {name: Shortfall(error) for name, error in indices.items() if error > SHIPPABLE}
+    near = (name for name, error in indices.items() if 0 < error <= SHIPPABLE)
+    lost = [name for name in near if loses_a_class(expected[name], actual[name])]
+    found |= dict.fromkeys(lost, Shortfall(1.0))
     for name, array in actual.items():
         is_judged = name not in indices and array.shape == expected[name].shape
         if is_judged and (each := shortfall(expected[name], array)):
@@ -115,7 +118,7 @@ def _too_far(expected: Tensors, actual: Tensors, differences: Iterable[Differenc
     error, part = found[name]
     if np.isinf(error):
         return f"'{name}' has NaN or inf"
-    if name not in indices and not is_float(expected[name].dtype):
+    if name in lost or (name not in indices and not is_float(expected[name].dtype)):
         differ = np.count_nonzero(expected[name] != actual[name])
         return f"{differ} of {expected[name].size} elements of '{name}' differ"
     what = f"what '{name}' selects" if name in indices else f"'{name}'{part}"

@@ -15,7 +15,7 @@ from trt_bisect.graph.types import declared
 from trt_bisect.loading.inputs import require_known
 from trt_bisect.loading.limits import check_elements
 from trt_bisect.portable.network import matching
-from trt_bisect.tensors import Profile, Shape, Tensors, format_shape
+from trt_bisect.tensors import Profile, Shape, Tensors, format_shape, shapes_of
 
 _MOST_NAMED = 8
 _FORM = (
@@ -129,7 +129,7 @@ def _by_names(
     """With an entry for each input that has one of those dimensions."""
     dimensions, known = Dimensions(graph), _known(graph, profile, named)
     lacking = [n for n in dimensions.names if n not in known and n not in dimensions.formulas]
-    shapes = [{name: array.shape for name, array in each.items()} for each in samples]
+    shapes = list(map(shapes_of, samples))
     seen = [dimensions.sizes_in(each) for each in shapes] or [{}]
     assumed = {name: [each.get(name, 1) for each in seen] for name in lacking}
     known = _known(graph, profile, {n: (min(x), x[0], max(x)) for n, x in assumed.items()} | named)

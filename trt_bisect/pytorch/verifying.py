@@ -1,6 +1,5 @@
 """Check the export against PyTorch, before TensorRT is asked anything."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +8,8 @@ import numpy as np
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, walk
+from trt_bisect.graph.dimensions import names_of
+from trt_bisect.graph.profiles import with_size
 from trt_bisect.judge import Difference, ErrorBound, Reference, ReferenceFailed, explain
 from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.reference import plain
@@ -24,7 +25,7 @@ from trt_bisect.tensors import Profile, Tensors, format_shape
 _NEAR, _SHARE_OF_ERROR = 1e-2, 0.1
 # The two sides have other algorithms, which the error bound for FP32 does not model.
 _LEAST_ERROR = 1e-4
-_SIZES_BETWEEN, _MOST_NAMED = 2, 4
+_MOST_NAMED = 4
 
 
 class Verified(NamedTuple):
@@ -72,6 +73,12 @@ def verify(exported: Exported, case: Case, reference: Reference) -> Verified:
             continue
         if wrong is None:
             agreed += 1
+            if not _keeps_ties(graph, tensors):
+                remarks.append(
+                    f"PyTorch takes {words}, but the exporter has made two axes equal, so the "
+                    "engine is tested only where they are. To free them, export with an example "
+                    "in which they differ."
+                )
         elif excuse or not sample.is_decisive:
             reason = excuse or "That matters only if you feed such inputs."
             remarks.append(f"On {words}, {_described(wrong)}. {reason}")
@@ -106,11 +113,28 @@ def _samples(exported: Exported, case: Case) -> Iterator[_Sample]:
 
 
 def _between(case: Case) -> Iterator[Profile]:
-    """Both ends of a profile are often multiples of a stride, and a branch pads the other sizes."""
+    """The other shapes at which the engine is tested, and some with tied axes set apart.
+
+    The exporter gives two axes one name if the module has compared them and found them equal.
+    """
     for profile in case.profiles:
         space = Space(case.graph, profile, ties_sums=True)
-        inner = (x for x in few_points(space) if x not in map(space.corner, range(3)))
-        yield from itertools.islice(filter(None, map(space.at, inner)), _SIZES_BETWEEN)
+        inner = (x for x in few_points(space) if x not in (space.corner(0), space.corner(2)))
+        yield from filter(None, map(space.at, inner))
+        for name, (low, usual, high) in profile.items():
+            axes = names_of(case.graph.inputs[name])
+            for axis in (n for n, x in enumerate(axes) if x and x in axes[:n]):
+                size = high[axis] if high[axis] != usual[axis] else low[axis]
+                yield profile | {name: (low, with_size(usual, axis, size), high)}
+
+
+def _keeps_ties(graph: Graph, tensors: Mapping[str, Any]) -> bool:
+    """Whether the axes of an input that share a name have one size."""
+    for name, value in graph.inputs.items():
+        sizes = {x for x in zip(names_of(value), tensors[name].shape, strict=False) if x[0]}
+        if len(sizes) > len(dict(sizes)):
+            return False
+    return True
 
 
 def _shapes(tensors: Mapping[str, Any]) -> list[Any]:

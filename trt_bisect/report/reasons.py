@@ -77,6 +77,11 @@ OBSTACLES = {
         "The outputs agree, but {detail} was not checked, because no input runs it.",
         "Give a sample that runs it too, or shapes=[] to check only what your inputs do.",
     ),
+    Obstacle.EMPTY_OUTPUT: (
+        "The outputs agree, but {detail} is empty for every input, so its values were not checked.",
+        "Give a sample for which the model selects something, or shapes=[] to check only what "
+        "your inputs do.",
+    ),
     Obstacle.ALL_NAN: (
         "Nothing could be checked, because even the reference gives only NaN.{nan}",
         "Fix the inputs or the model, and try again.",
@@ -156,8 +161,8 @@ def of_flaw(flaw: Flaw) -> tuple[str, str]:
 
 def stood_in(refusal: str) -> str:
     return (
-        "ONNX Runtime refused the model, so it was run node by node. ONNX's own evaluator stood in "
-        "for any node that was still refused, and so gives no second opinion. "
+        "ONNX Runtime refused the model or a cut of it, so it was run node by node. ONNX's own "
+        "evaluator stood in for any node that was still refused, and so gives no second opinion. "
         f"ONNX Runtime said: {plain(refusal)}"
     )
 

@@ -28,7 +28,7 @@ from trt_bisect.report.reproducer import Reproducer, as_given
 from trt_bisect.report.settings import only_for
 from trt_bisect.report.story import Sides, Story, tell
 from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
-from trt_bisect.tensors import Shape, Tensors
+from trt_bisect.tensors import shapes_of
 from trt_bisect.trials.outcome import Stage
 
 FORMAT_VERSION = 1
@@ -265,10 +265,6 @@ def _reproducer(
     )
 
 
-def _shapes(sample: Tensors) -> dict[str, Shape]:
-    return {name: array.shape for name, array in sample.items()}
-
-
 def _flaw_as_data(flaw: Flaw) -> dict[str, Any]:
     node = flaw.node and data.node_as_data(flaw.node)
     return {"kind": flaw.kind, "node": node, "cause": flaw.cause, "shapes": dict(flaw.shapes)}
@@ -291,8 +287,8 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "target": sides.target.description,
             "reference": sides.reference.description,
             "sample": result.sample if result.sample < len(case.samples) else 0,
-            "input_shapes": _shapes(case.every_sample[result.sample]),
-            "other_shapes": list(map(_shapes, case.made_up_samples)),
+            "input_shapes": shapes_of(case.every_sample[result.sample]),
+            "other_shapes": list(map(shapes_of, case.made_up_samples)),
             "model_fault": result.flaw and _flaw_as_data(result.flaw),
             "notes": story.notes,
             "skipped": [data.node_as_data(node) for node in result.skipped],

@@ -20,6 +20,7 @@ from trt_bisect.report import (
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
 from trt_bisect.search.result import Result
+from trt_bisect.tensors import shapes_of
 from trt_bisect.trials.counts import Counts
 
 
@@ -182,9 +183,9 @@ def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]
     yield "Inputs", inputs
     if case.made_up and not result.diagnoses and result.agreement:
         made = words.count(len(case.made_up), "more sample")
-        yield (
-            "Also tested",
-            f"{made}, made from yours: {words.shapes_of_each(case.made_up_samples)}",
-        )
+        shapes = words.shapes_of_each(case.made_up_samples)
+        steered = sum(shapes_of(x) == shapes_of(case.samples[0]) for x in case.made_up_samples)
+        why = f". Of these, {steered} had other values, to take another branch" if steered else ""
+        yield "Also tested", f"{made}, made from yours: {shapes}{why}"
     yield "Target", sides.target.description
     yield "Reference", sides.reference.description

@@ -15,7 +15,7 @@ from trt_bisect.portable.engine import NOTICE
 from trt_bisect.report import reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
-from trt_bisect.tensors import Shape, Tensors, format_shape
+from trt_bisect.tensors import Shape, Tensors, format_shape, shapes_of
 from trt_bisect.trials.outcome import Failure
 
 _MOST_LISTED, _MOST_KERNELS = 8, 3
@@ -83,7 +83,7 @@ def varied_inputs(samples: Sequence[Mapping[str, Shape]]) -> list[list[str]]:
 
 def shapes_of_each(samples: Sequence[Tensors]) -> str:
     """A decoder has dozens of inputs, so each group is given by its first."""
-    sizes = [{name: array.shape for name, array in each.items()} for each in samples]
+    sizes = list(map(shapes_of, samples))
     shown = [names[0] for names in varied_inputs(sizes)]
     texts = (listed([f"{name} {format_shape(each[name])}" for name in shown]) for each in sizes)
     return listed([f"({text})" for text in dict.fromkeys(texts)])

@@ -32,6 +32,12 @@ CASES = {
     "a flag": (branching("", inputs=", bool c"), {"x": X, "c": np.array(True)}, True),
     "the data": (branching(BY_SIGN), X, True),
     "a size": (branching("size = Size(x) c = Less(size, twenty)"), X, True),
+    "one size": (branching("size = Size(x) d = Equal(size, twenty) c = Not(d)"), X, False),
+    "a multiple": (
+        branching("size = Size(x) left = Mod(size, twenty) c = Cast<to=9>(left)"),
+        X,
+        False,
+    ),
     "out of reach": (branching(NEVER), X, False),
     "by zeros, which hide it": (branching(BY_PEAK), X, False),
     "with a sequence": (
@@ -108,6 +114,32 @@ def test_the_body_of_a_loop_that_makes_no_turn_is_checked():
     inputs = {"x": X, "turns": np.array(0)}
     report = locate(parse(graph, yes=True), inputs, target=targets.scaling("Softsign"))
     assert (report.verdict, report.culprit.name) == ("wrong", "inner")
+
+
+def test_a_size_outside_the_profile_takes_no_branch():
+    model = branching("size = Size(x) d = Equal(size, twenty) c = Not(d)")
+    report = tb.bisect(model, X, profile={"n": (8, 16, 18)}, target=targets.scaling("Softsign"))
+    assert report.verdict == "match"
+
+
+def test_a_branch_that_only_a_later_turn_takes_is_checked():
+    graph = """(float[16] x, int64 turns) => (float[16] y) { y = Loop(turns, yes, x) <body = b
+        (int64 i, bool go, float[16] h) => (bool on, float[16] g)
+        { on = Identity(go) c = Less(i, five) g = If(c) <
+        then_branch = t () => (float[16] u) { u = Neg(h) },
+        else_branch = e () => (float[16] v) { [inner] v = Softsign(h) }> }> }"""
+    model, inputs = parse(graph, yes=True, five=np.array(5)), {"x": X, "turns": np.array(3)}
+    report = locate(model, inputs, target=targets.scaling("Softsign"))
+    assert (report.verdict, report.culprit.name) == ("wrong", "inner")
+
+
+def test_an_output_that_is_always_empty_is_unchecked():
+    graph = "(float[16] x) => (float[k] y) { k = Greater(x, high) s = Compress(x, k) y = Tanh(s) }"
+    model, target = parse(graph, high=np.float32(9)), targets.healthy
+    report = tb.bisect(model, X, target=target)
+    assert report.verdict == "unchecked" and "'y' is empty for every input" in text(report)
+    assert tb.bisect(model, [X, X + 9], target=target).verdict == "match"
+    assert tb.bisect(model, X, shapes=[], target=target).verdict == "match"
 
 
 def refusing(*ops):

@@ -9,6 +9,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.index import RANDOM_OPS, Graph
+from trt_bisect.judge.causes.nearest import on_a_border
 from trt_bisect.judge.causes.what_if import WhatIf
 from trt_bisect.judge.difference import distance
 from trt_bisect.judge.error_bound.bound import ErrorBound
@@ -154,6 +155,10 @@ def gaps(node: NodeProto, values: Mapping[str, Array]) -> Iterator[Gap]:
         yield Gap("In training mode it draws random numbers, which differ between runtimes.")
     elif op == "Cast":
         yield from _bad_casts(node, values[node.input[0]])
+    elif op == "Resize" and node.output[0] in values:
+        if (open_ones := on_a_border(node, values)).any():
+            reason = "Some positions lie on a border, so rounding decides which element is nearest."
+            yield _varying(reason, node.output[0], values[node.output[0]], open_ones)
     elif op in ("Div", "Mod"):
         divisor = values[node.input[1]]
         if not is_float(divisor.dtype) and not divisor.all():

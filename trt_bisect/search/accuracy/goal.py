@@ -13,7 +13,7 @@ from trt_bisect.judge.choices import rows
 from trt_bisect.judge.choices.sources import choices_in
 from trt_bisect.judge.difference import SHIPPABLE, largest_relative_error, relative_gap
 from trt_bisect.judge.emulation import emulated
-from trt_bisect.judge.shipping import shortfall
+from trt_bisect.judge.shipping import loses_a_class, shortfall
 from trt_bisect.search.remedy import Figure
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import FEW_SAMPLES, Tensors, cast, is_float, widened
@@ -153,6 +153,7 @@ def _flipped(
         if alike := [(want.ravel(), got.ravel()) for want, got in pairs if want.shape == got.shape]:
             want, got = map(np.concatenate, zip(*alike, strict=True))
             differ = np.count_nonzero(want != got)
-            if differ > SHIPPABLE * want.size and (is_strict or shortfall(want, got)):
+            matters = differ > SHIPPABLE * want.size or (differ and loses_a_class(want, got))
+            if matters and (is_strict or shortfall(want, got)):
                 return f"{differ} of {want.size} elements of '{name}' differ"
     return None

@@ -1,5 +1,6 @@
 """Run the untouched model on both sides. `compare` and `sweep` consist of this step alone."""
 
+from trt_bisect.search.check.empty_outputs import require_values
 from trt_bisect.search.check.given_outputs import check_outputs
 from trt_bisect.search.check.model import check, check_values
 from trt_bisect.search.check.probe import probe_subgraph

@@ -18,7 +18,7 @@ from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.result import Result
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, TestCase
-from trt_bisect.tensors import Profile, Tensors, cast, is_float
+from trt_bisect.tensors import Profile, Tensors, cast, is_float, shapes_of
 from trt_bisect.trials.budget import BudgetSpent
 
 Search: TypeAlias = Callable[[Session], Result]
@@ -58,7 +58,7 @@ def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | N
     if outcome is None or outcome.first is None:
         return None
     fed = {n: cast(outcome.first[n], types.declared(declared[n]).dtype) for n in taken}
-    shapes = [{name: array.shape for name, array in fed.items()}]
+    shapes = [shapes_of(fed)]
     profile: Profile = {}
     if cutter.profiles:
         profile = dict(cutter.profiles[cutter.ranges.active])

@@ -76,9 +76,13 @@ def check_values(
 ) -> Whole | None:
     """Build a model that has failed again, until it runs. None if it does not."""
     for _ in range(session.tries_past(failure)):
-        if not (outcome := session.target.outcome(_submit(session))).failure:
-            whole = _judge(outcome, choose(session, findings, 0), None, findings, search)
+        outcome, oracle = session.target.outcome(_submit(session)), choose(session, findings, 0)
+        if not outcome.failure:
+            whole = _judge(outcome, oracle, None, findings, search)
             _compare_runs(whole, outcome, findings)
+            return whole
+        # With many samples, some run or other may fail every time.
+        if whole := wrong_before_failure(outcome, oracle, findings):
             return whole
     return None
 
@@ -124,7 +128,11 @@ def _judge(
     search: Search,
 ) -> Whole | None:
     session, own = oracle.session, len(oracle.session.case.samples)
-    if whole := wrong_before_failure(outcome, oracle, findings):
+    if outcome.failure and (whole := wrong_before_failure(outcome, oracle, findings)):
+        findings.incomplete(
+            "It also fails to run on other inputs, which were made from yours. Mend this "
+            f"first, and run it again. The message: {outcome.failure.message[:300]}"
+        )
         return whole
     if failed := _record(outcome, oracle, findings):
         return failing_sample(Whole(oracle, failed), len(outcome.before_failure), findings)

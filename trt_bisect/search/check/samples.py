@@ -55,10 +55,6 @@ def wrong_before_failure(outcome: Outcome, oracle: Oracle, findings: Findings) -
             bound = bound_of_whole(oracle)
             if (trial := judged(case.graph, oracle.cutter.whole, ran, bound)).wrong:
                 findings.record(log=outcome.log)
-                findings.incomplete(
-                    "It also fails to run on other inputs, which were made from yours. Mend this "
-                    f"first, and run it again. The message: {failure.message[:300]}"
-                )
                 return adopted(Whole(oracle, trial, bound, ran.runs), findings)
     return None
 

@@ -31,14 +31,21 @@ class Untaken(NamedTuple):
 
 
 def untaken(
-    cutter: Cutter, index: int, reached: Container[tuple[str, str]] = (), depth: int = DEEPEST
+    cutter: Cutter,
+    index: int,
+    reached: Container[tuple[str, str]] = (),
+    depth: int = DEEPEST,
+    *,
+    is_in_turns: bool = False,
 ) -> Iterator[Untaken]:
     """Each body of a node, or inside it, that other inputs could run and this sample does not.
 
-    `reached` has the names and bodies of those that another sample has run.
+    `reached` has the names and bodies of those that another sample has run. `is_in_turns` says
+    that the node is from a Loop of varying length, where a later turn may take any branch.
     """
     node, model = cutter.graph.nodes[index], cutter.graph.model
-    body, has_inner = idle_body(cutter, index), _has_inner_control(model, node)
+    body, has_inner = _idle_body(cutter, node), _has_inner_control(model, node)
+    body = body if body and (is_in_turns or _can_vary(cutter, node)) else None
     if not (body or has_inner):
         return
     if not has_operands(cutter, index):
@@ -53,8 +60,9 @@ def untaken(
             yield Untaken(node, body, forced)
     for case in cases if has_inner and depth else ():
         if opened := _opened(Cutter.of(case, cutter.reference), node.name):
+            in_turns = is_in_turns or (walk.op(node) == "Loop" and _can_vary(cutter, node))
             for inner in inline.added({x.name for x in case.model.graph.node}, opened.graph.model):
-                yield from untaken(opened, inner, depth=depth - 1)
+                yield from untaken(opened, inner, depth=depth - 1, is_in_turns=in_turns)
 
 
 def has_operands(cutter: Cutter, index: int) -> bool:
@@ -64,18 +72,41 @@ def has_operands(cutter: Cutter, index: int) -> bool:
     )
 
 
-def idle_body(cutter: Cutter, index: int) -> str | None:
-    """The body of an If or a Loop that this sample does not run, if other inputs could."""
-    node, op = cutter.graph.nodes[index], cutter.graph.op(index)
-    if op not in ("If", "Loop") or not all(n in cutter.values for n in controls(node)):
+def _idle_body(cutter: Cutter, node: NodeProto) -> str | None:
+    """The body of an If or a Loop that this sample does not run, if it computes anything."""
+    if walk.op(node) not in ("If", "Loop") or not all(n in cutter.values for n in controls(node)):
         return None
     others = {"then_branch": "else_branch", "else_branch": "then_branch", None: "body"}
     body = others.get(inline.body_run(node, cutter.values))
-    if not body or _is_trivial(walk.attribute(node, body)):
-        return None
-    shaped = filter(cutter.is_shape_tensor, controls(node) if cutter.profiles else ())
-    can_vary = is_decided_by_data(cutter, node) or any(cutter.ranges.varies(x) for x in shaped)
-    return body if can_vary else None
+    return body if body and not _is_trivial(walk.attribute(node, body)) else None
+
+
+def _can_vary(cutter: Cutter, node: NodeProto) -> bool:
+    """Whether other inputs could change what an If or a Loop runs."""
+    if is_decided_by_data(cutter, node):
+        return True
+    if not cutter.profiles:
+        return False
+    graph, names = cutter.graph, list(filter(cutter.is_shape_tensor, controls(node)))
+    earlier = (graph.nodes[index] for index in graph.ancestors(graph.producers(names)))
+    return any(map(cutter.ranges.varies, names)) or any(_turns_between(cutter, x) for x in earlier)
+
+
+def _turns_between(cutter: Cutter, node: NodeProto) -> bool:
+    """Whether a node on sizes may give a result inside the profile that no corner shows."""
+    if walk.op(node) not in ("Equal", "Mod") or not cutter.is_shape_tensor(node.output[0]):
+        return False
+    sizes = [name for name in node.input if cutter.is_shape_tensor(name)]
+    if walk.op(node) == "Mod" or not sizes:
+        return any(map(cutter.ranges.varies, sizes))
+    first, second = (
+        np.concatenate(
+            cutter.ranges.contents(name) if name in sizes else [cutter.values[name]], None
+        )
+        for name in node.input
+    )
+    overlap = first.size and max(first.min(), second.min()) <= min(first.max(), second.max())
+    return bool(overlap) and any(map(cutter.ranges.varies, sizes))
 
 
 def controls(node: NodeProto) -> list[str]:
@@ -139,7 +170,8 @@ def _runnable(case: TestCase, outer: Cutter) -> TestCase | None:
     """The test case with its outputs declared, if the reference runs it and gives any values."""
     cutter = Cutter.of(case, outer.reference)
     try:
-        cutter.require_every_value()
+        with outer.reference.steered():
+            cutter.require_every_value()
     except ReferenceFailed:
         return None
     has_values = any(

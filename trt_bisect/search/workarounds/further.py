@@ -110,15 +110,11 @@ class FurtherInputs:
     def _run(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors | None]:
         """The outputs for each sample, or None where it fails."""
         seconds = _LEAST_SECONDS + _TIMES_USUAL * self._seconds * len(samples)
-        # The report must not cite a refusal of a steered model as one of the user's.
-        reason = self._reference.stand_in_reason
         try:
-            with self._reference.time_limit(seconds):
+            with self._reference.steered(), self._reference.time_limit(seconds):
                 outcomes = self._reference.run_each(model, samples)
         except BisectError:
             return [None] * len(samples)
-        finally:
-            self._reference.stand_in_reason = reason
         return [on_disk(each.results[0]) if each.results else None for each in outcomes]
 
     def _is_same(

@@ -51,6 +51,9 @@ def test_engines(tensorrt, release, case, verdict, culprits):
         pytest.skip(f"needs {release}")
     options = {"tf32": False, "tactic_sources": ["CUBLAS", "CUBLAS_LT"]}
     report = bisect_case(case, target=tb.TensorRT(**(options if release == TRT_8_5 else {})))
+    if report.stage == "run" and len(report.findings) == 2:  # A stray write faults in some builds.
+        assert (report.findings[1].verdict, report.findings[1].culprit.name) == (verdict, *culprits)
+        return
     assert report.verdict == verdict, report
     if culprits:
         assert report.culprit.name in culprits.intersection(node_names(report))
@@ -60,6 +63,14 @@ def test_engines(tensorrt, release, case, verdict, culprits):
     if verdict == "wrong":
         assert report.culprit.name in report.kernels[0].nodes, report.reproducer.log[-2000:]
         assert report.kernels[0].name in text(report)
+
+
+@pytest.mark.gpu
+def test_a_fault_that_needs_earlier_calls_at_other_shapes(tensorrt):
+    if not tensorrt.startswith(RTX_1_4):
+        pytest.skip(f"needs {RTX_1_4}")
+    report = bisect_case("mask_longer_than_tokens")
+    assert report.verdict == "wrong" and "may need an earlier call" in text(report)
 
 
 @pytest.mark.gpu

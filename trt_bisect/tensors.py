@@ -53,6 +53,11 @@ def _fp16_by_table(array: Array) -> Array:
     return result.reshape(array.shape)
 
 
+def in_common(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> Tensors:
+    """Take those of `actual` that are expected too, in that order, and widen them."""
+    return widened({name: actual[name] for name in expected if name in actual})
+
+
 def widened(tensors: Mapping[str, Array]) -> Tensors:
     """The same values, with FP16 and BF16 as FP32."""
     return {
@@ -82,6 +87,11 @@ def seek_aligned(file: IO[bytes], alignment: int) -> int:
 
 def shapes_of(tensors: Mapping[str, Array]) -> dict[str, Shape]:
     return {name: array.shape for name, array in tensors.items()}
+
+
+def first_shapes(shapes: Mapping[str, Shape], most: int = 4) -> str:
+    """Name the first few shapes, as in "x 1x8, mask 1x9"."""
+    return ", ".join(f"{name} {format_shape(x)}" for name, x in list(shapes.items())[:most])
 
 
 def format_shape(shape: Sequence[object]) -> str:

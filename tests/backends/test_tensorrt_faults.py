@@ -8,6 +8,12 @@ from tests.models import bisect_case, node_names, parse, text
 RTX_1_4, TRT_8_5 = "TensorRT-RTX 1.4", "TensorRT 8.5"
 
 
+@pytest.fixture
+def rtx_1_4(tensorrt):
+    if not tensorrt.startswith(RTX_1_4):
+        pytest.skip(f"needs {RTX_1_4}")
+
+
 @pytest.mark.parametrize(
     ("case", "stage", "culprit", "nodes", "message"),
     [
@@ -51,8 +57,9 @@ def test_engines(tensorrt, release, case, verdict, culprits):
         pytest.skip(f"needs {release}")
     options = {"tf32": False, "tactic_sources": ["CUBLAS", "CUBLAS_LT"]}
     report = bisect_case(case, target=tb.TensorRT(**(options if release == TRT_8_5 else {})))
-    if report.stage == "run" and len(report.findings) == 2:  # A stray write faults in some builds.
-        assert (report.findings[1].verdict, report.findings[1].culprit.name) == (verdict, *culprits)
+    if (case, report.stage) == ("if_transpose_resize_linear", "run"):  # Its stray write may fault.
+        found = [(each.verdict, each.culprit.name) for each in report.findings]
+        assert found == [("fails", "branch"), ("wrong", "swap")], report
         return
     assert report.verdict == verdict, report
     if culprits:
@@ -66,26 +73,20 @@ def test_engines(tensorrt, release, case, verdict, culprits):
 
 
 @pytest.mark.gpu
-def test_a_fault_that_needs_earlier_calls_at_other_shapes(tensorrt):
-    if not tensorrt.startswith(RTX_1_4):
-        pytest.skip(f"needs {RTX_1_4}")
+def test_a_fault_that_needs_earlier_calls_at_other_shapes(rtx_1_4):
     report = bisect_case("mask_longer_than_tokens")
     assert report.verdict == "wrong" and "may need an earlier call" in text(report)
 
 
 @pytest.mark.gpu
-def test_an_error_that_begins_before_the_culprit(tensorrt):
-    if not tensorrt.startswith(RTX_1_4):
-        pytest.skip(f"needs {RTX_1_4}")
+def test_an_error_that_begins_before_the_culprit(rtx_1_4):
     report = bisect_case("generated_1039", workaround=False, shrink_tensors=False)
     assert (report.verdict, report.culprit.name) == ("wrong", "add10")
     assert "is wrong already" in text(report), report
 
 
 @pytest.mark.gpu
-def test_a_reader_that_any_other_could_replace_is_not_blamed(tensorrt):
-    if not tensorrt.startswith(RTX_1_4):
-        pytest.skip(f"needs {RTX_1_4}")
+def test_a_reader_that_any_other_could_replace_is_not_blamed(rtx_1_4):
     report = bisect_case("generated_1751", workaround=False, shrink_tensors=False)
     assert (report.verdict, report.culprit.name) == ("wrong", "slice9")
 

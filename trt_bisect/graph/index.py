@@ -65,9 +65,9 @@ class Graph:
         """The nodes and all that they depend on."""
         return reachable(nodes, self.parents)
 
-    def in_use(self) -> list[int]:
-        """The nodes on which an output depends, in order."""
-        return sorted(self.ancestors(self.producers(self.outputs)))
+    def in_use(self) -> set[int]:
+        """The nodes on which an output depends."""
+        return self.ancestors(self.producers(self.outputs))
 
     def descendants(self, nodes: Iterable[int]) -> set[int]:
         """The nodes and all that depend on them."""

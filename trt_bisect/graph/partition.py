@@ -37,7 +37,7 @@ def partition(graph: Graph, moved: Collection[int]) -> list[Share]:
     Nodes that only prepare weights or shapes are repeated in each part that needs them, since a
     parser must see how a shape is computed.
     """
-    in_use = graph.ancestors(graph.producers(graph.outputs))
+    in_use = graph.in_use()
     once = {*moved, *graph.producers(graph.outputs)}
     repeated = set(graph.producers(graph.data_free(shapes=True, without=once)))
     starts = (_turns(graph, sorted(in_use), moved, repeated, first) for first in (0, 1))

@@ -63,6 +63,11 @@ def called(model: ModelProto, node: NodeProto) -> FunctionProto | None:
     return next((x for x in model.functions if (x.domain, x.name, x.overload) == key), None)
 
 
+def holds_nodes(model: ModelProto, node: NodeProto) -> bool:
+    """Say whether a node has bodies, or calls one of the model's functions."""
+    return any(bodies(node)) or called(model, node) is not None
+
+
 def every_graph(model: ModelProto) -> list[GraphProto]:
     """As `nested_graphs`, with the bodies in functions too."""
     return [model.graph, *(body for node in every_node(model) for body in bodies(node))]

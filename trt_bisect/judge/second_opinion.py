@@ -85,7 +85,7 @@ def _worth_asking(graph: Graph, is_function: bool) -> Iterator[int]:
     if (opset := walk.opset(graph.model)) < _OLDEST_OPSET:
         return
     misread = (*_MISREAD, *(_MISREAD_BEFORE_13 if opset < 13 else ()))
-    for index in graph.ancestors(graph.producers(graph.outputs)):
+    for index in graph.in_use():
         node, op = graph.nodes[index], graph.op(index)
         is_odd_pool = op in _POOLS and (
             any(walk.attribute(node, name, usual) != usual for name, usual in _PLAIN_POOL.items())

@@ -9,7 +9,7 @@ import numpy as np
 from trt_bisect.errors import BisectError
 from trt_bisect.judge.difference import SHIPPABLE, Difference, distance
 from trt_bisect.judge.shipping import Shortfall, loses_a_class, shortfall
-from trt_bisect.tensors import Tensors, cast, is_float, widened
+from trt_bisect.tensors import Tensors, cast, in_common, is_float, widened
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Tolerance:
 
         `in_order` has their rows in the expected order. `differences` say which hold indices.
         """
-        actual = widened({name: actual[name] for name in expected if name in actual})
+        actual = in_common(expected, actual)
         in_order = actual if in_order is None else in_order
         if not self.is_given:
             return _too_far(expected, in_order, differences)

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import random
+from collections.abc import Sequence
 
 from trt_bisect.graph import profiles
 from trt_bisect.graph.dimensions import Dimensions, names_of
@@ -14,6 +15,7 @@ from trt_bisect.tensors import Profile, Shape
 # In the order in which they are added. The last ones are rarely multiples of anything.
 _FRACTIONS = (0.5, 0.25, 0.75, 0.41, 0.125, 0.625, 0.375, 0.875, 0.09, 0.69, 0.19, 0.94, 0.31, 0.56)
 _MOST_MIXED_CORNERS = 3
+SHAPES_PER_PROFILE = 16
 
 
 class Space:
@@ -23,8 +25,8 @@ class Space:
         """With `ties_sums`, one that is the sum of two others at opt and at max stays so."""
         self._profile, self._dimensions = profile, Dimensions(graph)
         usual = self._dimensions.sizes_in({name: x[1] for name, x in profile.items()})
-        self._derived = self._dimensions.derived(usual)
-        groups = [x for x in _tied(graph, profile) if _name(graph, x[0]) not in self._derived]
+        derived = self._dimensions.derived(usual)
+        groups = [x for x in _tied(graph, profile) if _name(graph, x[0]) not in derived]
         ranges = [_shared_range(profile, group) for group in groups]
         self._groups, self._sums = groups, _sums(ranges) if ties_sums else {}
         self.ranges = ranges
@@ -63,6 +65,11 @@ def grid(graph: Graph, profile: Profile, most: int) -> list[Profile]:
     # If none fits, the names do not mean what they seem to, and the reference must decide.
     as_named = (space.at(point, is_consistent=False) for point in points)
     return list(filter(None, map(space.at, points))) or list(filter(None, as_named))
+
+
+def all_over(graph: Graph, given: Sequence[Profile]) -> list[Profile]:
+    """Choose the shapes that stand for the whole of each profile."""
+    return [point for each in given for point in grid(graph, each, SHAPES_PER_PROFILE)]
 
 
 def few_points(space: Space) -> list[Shape]:

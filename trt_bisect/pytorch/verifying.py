@@ -18,14 +18,13 @@ from trt_bisect.loading.shape_grid import Space, few_points
 from trt_bisect.pytorch.calls import as_numpy, run, tiled, torch
 from trt_bisect.pytorch.exporting import Exported
 from trt_bisect.pytorch.submodules import Trace, first_to_differ
-from trt_bisect.tensors import Profile, Tensors, format_shape
+from trt_bisect.tensors import Profile, Tensors, first_shapes, format_shape
 
 # A submodule's output is taken to be in the export if some tensor is this near, or much nearer
 # than the model's outputs are.
 _NEAR, _SHARE_OF_ERROR = 1e-2, 0.1
 # The two sides have other algorithms, which the error bound for FP32 does not model.
 _LEAST_ERROR = 1e-4
-_MOST_NAMED = 4
 
 
 class Verified(NamedTuple):
@@ -103,9 +102,9 @@ def _samples(exported: Exported, case: Case) -> Iterator[_Sample]:
                 yield _Sample(f"inputs at the profile's {words}", first | resized)
     for point in case.shapes if case.shapes is not None else _between(case):
         if shapes := {n: x[1] for n, x in point.items() if x[1] != tuple(first[n].shape)}:
-            sizes = ", ".join(f"{n} {format_shape(x)}" for n, x in [*shapes.items()][:_MOST_NAMED])
             resized = {name: tiled(first[name], shape) for name, shape in shapes.items()}
-            yield _Sample(f"inputs of the shapes {sizes}", first | resized, may_be_refused=True)
+            words = f"inputs of the shapes {first_shapes(shapes)}"
+            yield _Sample(words, first | resized, may_be_refused=True)
     if data := {n: x for n, x in first.items() if x.is_floating_point() and "mask" not in n}:
         for words, factor in (("negated", -1), ("times 8", 8), ("times 1/8", 1 / 8)):
             changed = first | {name: x * factor for name, x in data.items()}

@@ -4,9 +4,7 @@ from trt_bisect.judge.evidence import Agreement, Doubt, Evidence, Flaw, Obstacle
 from trt_bisect.judge.reference import plain
 from trt_bisect.judge.verdict import obstacle_in
 from trt_bisect.search.result import Result
-from trt_bisect.tensors import format_shape
-
-_MOST_SHAPES = 4
+from trt_bisect.tensors import first_shapes
 
 DOUBTS = {
     Doubt.STOPPED: "The search was stopped before it had confirmed a node.",
@@ -147,10 +145,9 @@ def of_flaw(flaw: Flaw) -> tuple[str, str]:
             "Check that it is the right model, and convert it again. This is not rounding.",
         )
     if flaw.kind == "shape":
-        shapes = [f"{name} {format_shape(x)}" for name, x in flaw.shapes.items()][:_MOST_SHAPES]
         return (
-            f"The model is invalid at a shape of its profile, {', '.join(shapes)}. The reference "
-            f"stops at {at}: {plain(flaw.cause)}",
+            f"The model is invalid at a shape of its profile, {first_shapes(flaw.shapes)}. The "
+            f"reference stops at {at}: {plain(flaw.cause)}",
             "Narrow the profile, or export the model so that it takes that shape.",
         )
     return (

@@ -11,7 +11,7 @@ import numpy as np
 
 from trt_bisect.judge.choices.pairing import pair
 from trt_bisect.judge.difference import distance
-from trt_bisect.judge.error_bound.elements import MARGIN, modest
+from trt_bisect.judge.error_bound.spread import MARGIN, modest
 from trt_bisect.tensors import Array
 
 _ELEMENTS_AT_ONCE = 2**22

@@ -11,7 +11,7 @@ import numpy as np
 from trt_bisect.judge.difference import Difference, distance, relative
 from trt_bisect.judge.error_bound.elements import ElementBound
 from trt_bisect.judge.shipping import shortfall
-from trt_bisect.tensors import Array, Tensors, is_float, widened
+from trt_bisect.tensors import Array, Tensors, in_common, is_float
 
 _TIMES_AS_FAR = 2.0
 # A slice with fewer elements says little of its neighbours at another shape.
@@ -24,7 +24,7 @@ class BorrowedBound:
         self._bound, self._differences = bound, differences
 
     def passes(self, expected: Tensors, actual: Tensors) -> bool:
-        given = widened({name: actual[name] for name in expected if name in actual})
+        given = in_common(expected, actual)
         return all(self._passes(name, expected[name], array) for name, array in given.items())
 
     def _passes(self, name: str, expected: Array, actual: Array) -> bool:

@@ -12,7 +12,7 @@ from trt_bisect.judge.choices.chosen import ChosenOutputs
 from trt_bisect.judge.choices.sources import choices_in
 from trt_bisect.judge.difference import Difference, distance
 from trt_bisect.judge.error_bound.elements import ElementBound
-from trt_bisect.tensors import Array, Tensors, widened
+from trt_bisect.tensors import Array, Tensors, in_common, widened
 
 
 class ErrorBound(ElementBound):
@@ -54,7 +54,7 @@ class ErrorBound(ElementBound):
         )
         allowances = self.allowances(in_full=True)
         for name in (each for each in wrong if actual[each].shape == self.expected[each].shape):
-            error = distance(self.expected[name], widened(actual)[name])
+            error = distance(self.expected[name], widened({name: actual[name]})[name])
             if not (error > allowances[name]).any():
                 used = self.wrong_mask(name, actual[name]) * error / (1 + allowances[name])
                 allowances[name].flat[used.argmax()] = error.flat[used.argmax()] / 2
@@ -62,7 +62,7 @@ class ErrorBound(ElementBound):
 
     def in_order(self, actual: Mapping[str, Array]) -> Tensors:
         """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
-        given = widened({name: actual[name] for name in self.expected if name in actual})
+        given = in_common(self.expected, actual)
         return rows.in_order(self._chosen.groups, self.expected, given) if self._chosen else given
 
     def typical_error(self) -> dict[str, tuple[float, float]]:

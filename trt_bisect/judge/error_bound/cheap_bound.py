@@ -9,9 +9,9 @@ import numpy as np
 
 from trt_bisect.judge.difference import Difference, norm
 from trt_bisect.judge.error_bound.draws import STRENGTH, STRENGTH_OF_SUMS
-from trt_bisect.judge.error_bound.elements import MARGIN, modest, sample_of
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.rounding import Slack
+from trt_bisect.judge.error_bound.spread import MARGIN, modest, sample_of
 from trt_bisect.tensors import Array, cast
 
 # The furthest of all draws comes at least this near to the noise's amplitude.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -14,41 +13,23 @@ from trt_bisect.graph import edit, types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, partial_sums, rounding
 from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, STRENGTH, Draws
+from trt_bisect.judge.error_bound.spread import MARGIN, Spread
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference
-from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, is_float, widened
+from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float
 from trt_bisect.trials.runner import Build
 
 _Result = TypeVar("_Result")
 
-MARGIN = 2.0
 # The allowance only grows with more draws, so a tensor that passes early has passed. Each round
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
 _ROUNDS = ((FIRST, 20.0), (8, 4.0), (FULL, 1.0))
 # Each batch of draws costs each worker a session, but its results must fit in memory.
 _BATCH, _LIGHT_BYTES = 8, 2**22
-# An element is near a pole if it moves this much, for its tensor and for its own value.
-_POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 # For sums in FP16, each round is (places, times): a rough figure can rule out a large error.
 _TIMES_TYPICAL_SUMS = ((2, 6.0), (partial_sums.PLACES, partial_sums.TIMES_TYPICAL))
 _PROPORTIONAL = 0.1
 _FP32_TINY = float(np.finfo(np.float32).tiny)
-
-
-@dataclass
-class _Spread:
-    """What the draws so far did to one tensor."""
-
-    largest: Array
-    draws: int = 0
-    squares: float = 0.0
-    shape_moves: Array | None = None
-    """How far each dimension moved, if a near tie decides the shape."""
-
-    @property
-    def usual(self) -> float:
-        """The norm of one draw's moves."""
-        return float((self.squares / self.draws) ** 0.5) if self.draws else 0.0
 
 
 class ElementBound:
@@ -74,7 +55,7 @@ class ElementBound:
         self.precision, self.scales = precision, scales
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
-        self._spreads: dict[str, _Spread] = {}
+        self._spreads: dict[str, Spread] = {}
         self._expected = expected or reference.submit(edit.widen(model), [inputs])
         self._draws = Draws(
             reference, model, inputs, precision, sums_in_fp16=sums_in_fp16, scales=scales
@@ -125,7 +106,7 @@ class ElementBound:
         """Judge each output that both sides have. If `quick`, a pass is sure but a fault is not."""
         if not self._spreads:
             self._draws.prefetch(urgently=True)
-        actual = widened({name: actual[name] for name in self.expected if name in actual})
+        actual = in_common(self.expected, actual)
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
@@ -317,21 +298,8 @@ class ElementBound:
         """As `allowance`, by the draws that have been made."""
         if name in self._excused:
             return self._with_fp16_sums.allowance_so_far(name)
-        expected, spread = self.expected[name], self._spreads.get(name)
-        allowance = self.floor(name, expected)
-        if not spread:
-            return allowance
-        if not is_float(expected.dtype):
-            return np.asarray(MARGIN * spread.largest)
-        # The modest move covers elements that the draws happened to move very little.
-        usual = modest(spread.largest)
-        allowance += MARGIN * (spread.largest + usual)
-        if self._noisy.has_poles:
-            # No number of draws bounds an element that is near a pole.
-            stands_out = spread.largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
-            near = stands_out & (spread.largest > _POLE_OF_VALUE * np.abs(expected))
-            allowance = np.where(near, np.inf, allowance)
-        return np.asarray(allowance)
+        floor, spread = self.floor(name, self.expected[name]), self._spreads.get(name)
+        return spread.allowance(floor, has_poles=self._noisy.has_poles) if spread else floor
 
     def floor(self, name: str, expected: Array) -> Array:
         """What storing the result alone may cost."""
@@ -359,8 +327,7 @@ class ElementBound:
         kept = list(filter(self.keeps_draws_of, self.expected))
         if not set(kept).isdisjoint(names):  # Their rows belong together, so they share draws.
             names = list(dict.fromkeys([*names, *kept]))
-        for name in names:
-            self._spreads.setdefault(name, _Spread(np.zeros(self.expected[name].shape)))
+        self._spreads |= {n: Spread(self.expected[n]) for n in names if n not in self._spreads}
         is_light = sum(self.expected[name].nbytes for name in names) < _LIGHT_BYTES
         batch = total if is_light and self._noisy.can_be_shared else _BATCH
         while behind := [name for name in names if self._spreads[name].draws < total]:
@@ -373,30 +340,4 @@ class ElementBound:
                 self.kept_draws += ({name: run[name] for name in kept} for run in runs)
 
     def _record(self, run: Tensors, gain: float, name: str) -> None:
-        drawn, expected, spread = run[name], self.expected[name], self._spreads[name]
-        spread.draws += 1
-        if drawn.shape != expected.shape:
-            if drawn.ndim == expected.ndim:
-                moves = np.abs(np.subtract(drawn.shape, expected.shape)) * gain
-                so_far = 0 if spread.shape_moves is None else spread.shape_moves
-                spread.shape_moves = np.maximum(so_far, moves)
-            return
-        moved = distance(expected, drawn)
-        moved *= gain
-        np.maximum(spread.largest, moved, out=spread.largest)
-        spread.squares += norm(moved) ** 2
-
-
-def sample_of(array: Array) -> Array:
-    return array.ravel()[:: array.size // 65536 | 1]
-
-
-def modest(moves: Array) -> float:
-    """A typical small move. Not the mean, which a mask of -1e38 or one flipped tie would set."""
-    sample = sample_of(moves)
-    moved = sample[np.isfinite(sample) & (sample > 0)]
-    return (
-        float(np.quantile(moved, 0.25, method="lower") * moved.size / sample.size)
-        if moved.size
-        else 0.0
-    )
+        self._spreads[name].add(run[name], gain)

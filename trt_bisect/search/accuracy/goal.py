@@ -16,7 +16,7 @@ from trt_bisect.judge.emulation import emulated
 from trt_bisect.judge.shipping import loses_a_class, shortfall
 from trt_bisect.search.remedy import Figure
 from trt_bisect.search.session import Session
-from trt_bisect.tensors import FEW_SAMPLES, Tensors, cast, is_float, widened
+from trt_bisect.tensors import FEW_SAMPLES, Tensors, cast, in_common, is_float
 
 # Values this large are a mask, whose own error does not matter.
 _MASK = 1e9
@@ -72,7 +72,7 @@ class Goal:
 
     def in_order(self, expected: Tensors, actual: Tensors) -> Tensors:
         """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
-        given = widened({name: actual[name] for name in expected if name in actual})
+        given = in_common(expected, actual)
         return rows.in_order(self._groups, expected, given)
 
     def breach(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> str | None:

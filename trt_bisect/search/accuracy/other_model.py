@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
-from trt_bisect.graph import Graph, types, walk
+from trt_bisect.graph import types, walk
 from trt_bisect.judge import ErrorBound, Flaw, ReferenceFailed
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.widening import Widening
@@ -54,7 +54,7 @@ def other_than_original(goal: Goal, sample: int, *, falls_short: bool) -> Flaw |
         if cause := "; ".join(_differences(goal, index)):
             return Flaw("original", node, cause)
         # What is left of quantisation, or a constant in a body, may be all that differs.
-        if error is not None and not is_quantised and not _holds_nodes(graph, node):
+        if error is not None and not is_quantised and not walk.holds_nodes(graph.model, node):
             return Flaw("original", node, f"its result has a relative error of {error:.2g}")
     return None
 
@@ -92,7 +92,3 @@ def _settings(node: NodeProto) -> dict[str, str]:
 def _inner_nodes(node: NodeProto) -> list[tuple[str, dict[str, str]]]:
     inner = (x for body in walk.bodies(node) for x in walk.nested_nodes(body.node))
     return [(x.op_type, _settings(x)) for x in inner if x.op_type not in _OF_A_CONVERSION]
-
-
-def _holds_nodes(graph: Graph, node: NodeProto) -> bool:
-    return any(walk.bodies(node)) or walk.called(graph.model, node) is not None

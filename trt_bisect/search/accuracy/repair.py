@@ -116,10 +116,8 @@ class _Search:
 
     def _submit(self, nodes: Nodes, *, quick: bool = True) -> Build:
         model, options = self._widening.changed(self._widening.change(nodes))
-        samples, profiles = (
-            joined(self._goal.samples, self._extra),
-            self._goal.session.case.profiles,
-        )
+        samples = joined(self._goal.samples, self._extra)
+        profiles = self._goal.session.case.profiles
         return self._target.submit(model, samples, profiles, options, quick=quick)
 
     def _holds_when_built_anew(self, nodes: Nodes) -> bool:

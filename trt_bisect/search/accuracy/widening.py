@@ -22,7 +22,7 @@ class Widening:
         self._source, self._pairing = goal.source, goal.pairing
         is_own = goal.source is goal.graph
         self._weights = {} if is_own else goal.pairing.weights
-        in_use = self._graph.in_use()
+        in_use = sorted(self._graph.in_use())
         # Without an original, the quantised model is what the user wants.
         self._pairs = {i for i in in_use if not is_own and self._can_be_unquantised(i)}
         self.nodes = [i for i in in_use if i in self._pairs or self._can_be_widened(i)]

@@ -43,7 +43,7 @@ def check_around_gaps(oracle: Oracle, gap: Result, search: Search) -> Result | N
 def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | None:
     """The rest, and what the target made of its outputs with every node in the model."""
     cutter, graph = oracle.cutter, oracle.cutter.graph
-    needed = graph.ancestors(graph.producers(graph.outputs))
+    needed = graph.in_use()
     kept = needed.difference(lacking)
     used = dict.fromkeys(cut.entering(graph, kept))
     taken = [name for name in used if name not in graph.inputs]

@@ -40,7 +40,9 @@ def check_engine(
             result = replace(other, sample=number)
     if result.verdict == "match" and not session.case.is_only_as_given:
         cutter = oracle.cutter
-        idle = (x for index in cutter.graph.in_use() for x in untaken(cutter, index, reached))
+        idle = (
+            x for index in sorted(cutter.graph.in_use()) for x in untaken(cutter, index, reached)
+        )
         if body := next(idle, None):
             result = replace(result, obstacle=Obstacle.BRANCH_NOT_RUN, detail=body.in_words)
     if result.agreement:

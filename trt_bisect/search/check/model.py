@@ -82,7 +82,7 @@ def check_values(
             _compare_runs(whole, outcome, findings)
             return whole
         # With many samples, some run or other may fail every time.
-        if whole := wrong_before_failure(outcome, oracle, findings):
+        if whole := wrong_before_failure(outcome, session, findings):
             return whole
     return None
 
@@ -128,7 +128,7 @@ def _judge(
     search: Search,
 ) -> Whole | None:
     session, own = oracle.session, len(oracle.session.case.samples)
-    if outcome.failure and (whole := wrong_before_failure(outcome, oracle, findings)):
+    if outcome.failure and (whole := wrong_before_failure(outcome, session, findings)):
         findings.incomplete(
             "It also fails to run on other inputs, which were made from yours. Mend this "
             f"first, and run it again. The message: {outcome.failure.message[:300]}"

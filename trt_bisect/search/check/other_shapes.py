@@ -15,13 +15,12 @@ from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.choices.sources import choices_in
 from trt_bisect.judge.reference import plain
 from trt_bisect.loading.case import Case, Made, blank_sample
-from trt_bisect.loading.shape_grid import Space, few_points, grid, odd_size
+from trt_bisect.loading.shape_grid import Space, all_over, few_points, odd_size
 from trt_bisect.search.check.unrunnable import flaw_at
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import lacks_op, samples_at
-from trt_bisect.search.subgraph.samples import SHAPES_PER_PROFILE
-from trt_bisect.tensors import FEW_SAMPLES, Profile, Shape, Tensors, format_shape
+from trt_bisect.tensors import FEW_SAMPLES, Profile, Shape, Tensors, first_shapes
 
 # Judging the user's own sample takes about as long as this many plain runs of the reference.
 _RUNS_IN_ALL = 48
@@ -73,7 +72,7 @@ def _wanted(session: Session) -> list[_Wanted]:
         return [_Wanted(at_first | point, is_named=True) for point in case.shapes]
     can_run = not session.target.capabilities.cannot_run
     if case.is_generated and can_run:
-        points = [x for each in case.profiles for x in grid(case.graph, each, SHAPES_PER_PROFILE)]
+        points = all_over(case.graph, case.profiles)
         corners = [x.at(x.corner(end)) for x in _spaces(case) for end in range(3)]
         return [_Wanted(point, is_named=point in corners) for point in points]
     budget, seen = _Budget(case), {_key_of(each, case) for each in case.samples}
@@ -106,6 +105,7 @@ class _Budget:
 
     def __init__(self, case: Case) -> None:
         self._graph, self._like = case.graph, max(case.samples[:FEW_SAMPLES], key=_elements)
+        self._computed = case.graph.producer.keys() - case.graph.data_free(shapes=False)
         self._sizes = self._sizes_at(self._like)
         self._left = max(_ALWAYS_AFFORDABLE, _RUNS_IN_ALL * sum(self._sizes))
         self._left //= _COST_OF_CHOICES if choices_in(case.graph.model, self._like) else 1
@@ -123,9 +123,8 @@ class _Budget:
         return is_covered
 
     def _sizes_at(self, sample: Tensors) -> list[int]:
-        known, graph = types.infer(self._graph.model, sample), self._graph
-        computed = graph.producer.keys() - graph.data_free(shapes=False)
-        return [_elements(sample), *(known[n].size or 0 for n in computed if n in known)]
+        known = types.infer(self._graph.model, sample)
+        return [_elements(sample), *(known[n].size or 0 for n in self._computed if n in known)]
 
 
 def _spaces(case: Case) -> list[Space]:
@@ -184,7 +183,7 @@ def _key(point: Profile) -> str:
 
 
 def _in_words(point: Profile) -> str:
-    return ", ".join(f"{name} {format_shape(x[1])}" for name, x in list(point.items())[:4])
+    return first_shapes({name: bounds[1] for name, bounds in point.items()})
 
 
 def _elements(sample: Tensors) -> int:

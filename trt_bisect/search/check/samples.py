@@ -38,16 +38,11 @@ def bound_of_whole(oracle: Oracle) -> ErrorBound:
     return oracle.error_bound(oracle.cutter.test_case(oracle.cutter.whole))
 
 
-def wrong_before_failure(outcome: Outcome, oracle: Oracle, findings: Findings) -> Whole | None:
+def wrong_before_failure(outcome: Outcome, session: Session, findings: Findings) -> Whole | None:
     """Find wrong values for the user's own inputs, if only a made-up sample has failed to run."""
-    session, failure = oracle.session, outcome.failure
     case, can = session.case, session.target.capabilities
     own, can_judge = len(case.samples), can.takes_any_model and not can.has_dummy_scales
-    if (
-        not failure
-        or not can_judge
-        or not own <= len(outcome.before_failure) < len(case.every_sample)
-    ):
+    if not can_judge or not own <= len(outcome.before_failure) < len(case.every_sample):
         return None
     for sample in range(min(own, FEW_SAMPLES)):
         oracle, ran = choose(session, findings, sample), outcome.of_sample(sample)

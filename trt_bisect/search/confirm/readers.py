@@ -12,7 +12,7 @@ from trt_bisect.graph import cut, edit, rewire
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.evidence import StandIns
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.reduce import run_control, with_model
+from trt_bisect.search.reduce import run_control
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Array, is_float
 
@@ -85,7 +85,7 @@ def _with_stand_ins(
             ends[name] = _add_reader(model, op, ends[name], f"{prefix}{step}/{name}")
         array = fault.cutter.values.typed(name)
         model.graph.output.append(cut.declare(ends[name], array, [None] * array.ndim))
-    return with_model(old, rewire.tidy(model)), ends
+    return old.with_model(rewire.tidy(model)), ends
 
 
 def _add_reader(model: ModelProto, op: str, operand: str, result: str) -> str:

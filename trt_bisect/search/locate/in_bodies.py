@@ -43,11 +43,7 @@ def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[
     cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
     failing = [each for each in findings.reducers if each.best.trial.failure]
     places = {index for each in failing for index in findings.places(each)}
-    holders = {
-        i
-        for i in places
-        if any(walk.bodies(graph.nodes[i])) or walk.called(graph.model, graph.nodes[i])
-    }
+    holders = {index for index in places if walk.holds_nodes(graph.model, graph.nodes[index])}
     closed = []
     for number, index in enumerate(sorted(holders)):
         holder = graph.nodes[index]
@@ -116,7 +112,7 @@ def _untaken(
     # The outputs for the made-up samples have been judged, unless the user's own were wrong.
     is_own = findings.facts.sample < len(whole.oracle.session.case.samples)
     reached = () if whole.trial.wrong and is_own else findings.facts.bodies_run
-    for index in sorted(set(graph.in_use()) - refused):
+    for index in sorted(graph.in_use() - refused):
         yield from ((graph.nodes[index], body) for body in untaken(cutter, index, reached))
 
 

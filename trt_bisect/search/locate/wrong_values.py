@@ -52,7 +52,7 @@ class WrongValues:
         self._start = whole
         self._whole, self._oracle, self._cutter = whole.trial, whole.oracle, whole.oracle.cutter
         self._replay, self._findings, graph = replay, findings, self._cutter.graph
-        self._left = graph.ancestors(graph.producers(graph.outputs))
+        self._left = graph.in_use()
         self._followed: list[Reducer] = []
         self._places: list[Fault] = []
         self._suspects: list[int] | None = None

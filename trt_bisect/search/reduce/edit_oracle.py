@@ -16,6 +16,7 @@ import numpy as np
 from trt_bisect.graph import types, walk
 from trt_bisect.judge import Evidence, ReferenceFailed, explain
 from trt_bisect.judge.verdict import passes_without_culprit
+from trt_bisect.loading.shape_grid import SHAPES_PER_PROFILE
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
 from trt_bisect.search.reduce import controls, whole_profile
@@ -172,7 +173,7 @@ class EditOracle:
 
     def _is_valid_all_over(self, cutter: Cutter) -> bool:
         test_case = cutter.test_case(_all_of(cutter))
-        with self._reference.time_limit(self._seconds * whole_profile.SHAPES_PER_PROFILE):
+        with self._reference.time_limit(self._seconds * SHAPES_PER_PROFILE):
             return whole_profile.runs_all_over(test_case, self._reference)
 
     def _shown(self, started: _Started | None) -> Fault | None:

@@ -11,8 +11,6 @@ import math
 import pickle
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from onnx import ModelProto
-
 from trt_bisect.graph import Graph, inline, resize, rewire, types, walk
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
@@ -84,7 +82,7 @@ class Editor:
     def edited(self, edits: Sequence[rewire.Edit]) -> TestCase:
         """The best test case with the edits made."""
         source = self.best.test_case
-        return with_model(source, rewire.applied(source.model, edits))
+        return source.with_model(rewire.applied(source.model, edits))
 
     def without(self, names: Collection[str]) -> TestCase:
         """The best test case with these nodes cut out. What they wrote becomes an input."""
@@ -99,13 +97,6 @@ class Editor:
         self._reducer.keep(fault)
         for node in self.cutter.graph.nodes:
             self.bodies_run.setdefault(node.name, inline.body_run(node, self.cutter.values))
-
-
-def with_model(source: TestCase, model: ModelProto) -> TestCase:
-    """The test case with an edited model, and only the inputs that this still takes."""
-    inputs = {value.name: source.inputs[value.name] for value in model.graph.input}
-    profiles = [{n: x for n, x in each.items() if n in inputs} for each in source.profiles]
-    return TestCase(model, inputs, profiles if any(profiles) else [])
 
 
 def size(test_case: TestCase) -> tuple[int, ...]:

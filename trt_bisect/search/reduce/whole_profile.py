@@ -7,12 +7,11 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import Reference
 from trt_bisect.loading.generate import generate
-from trt_bisect.loading.shape_grid import grid
+from trt_bisect.loading.shape_grid import all_over
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
 
-SHAPES_PER_PROFILE = 16
 _DEPTHS, _MOST_ADDED = (1, 2, 4, 8, 16, 32), 64
 
 
@@ -21,7 +20,7 @@ def runs_all_over(test_case: TestCase, reference: Reference) -> bool:
     if not test_case.profiles:
         return True
     graph = Graph(test_case.model)
-    points = [x for each in test_case.profiles for x in grid(graph, each, SHAPES_PER_PROFILE)]
+    points = all_over(graph, test_case.profiles)
     model, own = edit.widen(graph.model), test_case.inputs
 
     def runs(samples: list[Tensors]) -> bool:  # One job, which ends at the first shape that fails.

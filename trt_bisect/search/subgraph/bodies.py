@@ -1,6 +1,7 @@
 """Test cases for the parts of If, Loop and Scan nodes that a run of the model does not reach."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -131,12 +132,12 @@ def opened_bodies(cutter: Cutter, index: int) -> list[TestCase | None]:
     None stands for one whose values the reference cannot give.
     """
     node = cutter.graph.nodes[index]
-    cases: list[TestCase | None] = [alone := cutter.standalone(cutter.runnable([index]))]
+    cases = [alone := cutter.standalone(cutter.runnable([index]))]
     if walk.op(node) in ("If", "Loop") and all(name in cutter.values for name in controls(node)):
         bodies = ("then_branch", "else_branch") if walk.op(node) == "If" else ("body",)
         cases = [_forced(alone, node, body, cutter) for body in bodies]
     found: list[TestCase | None] = []
-    for case in filter(None, cases):
+    for case in cases:
         if not (opened := _opened(Cutter.of(case, cutter.reference), node.name)):
             found.append(None)
             continue
@@ -159,11 +160,9 @@ def _forced(alone: TestCase, node: NodeProto, body: str, cutter: Cutter) -> Test
         else x
         for x in model.graph.output
     }
-    model = cut.prune(graph, list(outputs), outputs)
-    given = alone.inputs | feeds
-    inputs = {value.name: given[value.name] for value in model.graph.input}
-    profiles = [{n: x for n, x in each.items() if n in inputs} for each in alone.profiles]
-    return TestCase(model, inputs, profiles if any(profiles) else [])
+    return replace(alone, inputs=alone.inputs | feeds).with_model(
+        cut.prune(graph, list(outputs), outputs)
+    )
 
 
 def _runnable(case: TestCase, outer: Cutter) -> TestCase | None:

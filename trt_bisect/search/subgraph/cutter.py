@@ -45,6 +45,12 @@ class TestCase:
     inputs: Tensors
     profiles: Sequence[Profile]
 
+    def with_model(self, model: ModelProto) -> "TestCase":
+        """Put in an edited model, and keep only the inputs that this still takes."""
+        inputs = {value.name: self.inputs[value.name] for value in model.graph.input}
+        profiles = [{n: x for n, x in each.items() if n in inputs} for each in self.profiles]
+        return TestCase(model, inputs, profiles if any(profiles) else [])
+
 
 class Cutter:
     def __init__(

@@ -8,10 +8,8 @@ from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import Reference
 from trt_bisect.loading.case import Made
 from trt_bisect.loading.generate import generate
-from trt_bisect.loading.shape_grid import grid
+from trt_bisect.loading.shape_grid import all_over
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast, is_float
-
-SHAPES_PER_PROFILE = 16
 
 
 def shape_samples(
@@ -22,7 +20,7 @@ def shape_samples(
     They have the values of `like` where the model takes those, since seeded ones may be far from
     any that it was made for.
     """
-    points = [point for each in profiles for point in grid(graph, each, SHAPES_PER_PROFILE)]
+    points = all_over(graph, profiles)
     return [each.sample for each in samples_at(graph, points, reference, like) if each.expected]
 
 

@@ -76,7 +76,7 @@ class _Facts:
     def _changes_rank(self, node: NodeProto) -> bool:
         """Whether a result may have another rank at other inputs, though no operand does."""
         op, model = walk.op(node), self._graph.model
-        if any(walk.bodies(node)) or walk.called(model, node):
+        if walk.holds_nodes(model, node):
             found = types_within(model, node, self.known)
             results = (found.get(name) for name in walk.writes(node))
             return any(not each or (each.element and each.dims is None) for each in results)

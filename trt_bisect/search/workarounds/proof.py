@@ -150,7 +150,7 @@ def _nodes_changed(graph: Graph, patched: ModelProto, changes: Sequence[Change])
     marks = {name for each in changes for name in each.marks}
     named = {name for each in changes for name in (*each.widened, *each.rewritten)}
     folds = any(each.folded for each in changes)
-    in_use = graph.ancestors(graph.producers(graph.outputs))
+    in_use = graph.in_use()
     return [
         node.name
         for index, node in enumerate(graph.nodes)

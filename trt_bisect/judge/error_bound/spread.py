@@ -1,0 +1,71 @@
+"""Sum up how far the noisy draws have moved one tensor, and turn that into an allowance."""
+
+import numpy as np
+
+from trt_bisect.judge.difference import distance, norm
+from trt_bisect.tensors import Array, is_float
+
+MARGIN = 2.0
+# An element is near a pole if it moves this much, for its tensor and for its own value.
+_POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
+
+
+class Spread:
+    """Records what the draws so far did to one tensor."""
+
+    def __init__(self, expected: Array) -> None:
+        self._expected, self._squares = expected, 0.0
+        self.draws = 0
+        self.largest: Array = np.zeros(expected.shape)
+        """The largest move of each element."""
+        self.shape_moves: Array | None = None
+        """How far each dimension moved, if a near tie decides the shape."""
+
+    @property
+    def usual(self) -> float:
+        """The norm of one draw's moves."""
+        return float((self._squares / self.draws) ** 0.5) if self.draws else 0.0
+
+    def add(self, drawn: Array, gain: float) -> None:
+        """Count one draw, whose moves are scaled up by `gain`."""
+        expected = self._expected
+        self.draws += 1
+        if drawn.shape != expected.shape:
+            if drawn.ndim == expected.ndim:
+                moves = np.abs(np.subtract(drawn.shape, expected.shape)) * gain
+                so_far = 0 if self.shape_moves is None else self.shape_moves
+                self.shape_moves = np.maximum(so_far, moves)
+            return
+        moved = distance(expected, drawn)
+        moved *= gain
+        np.maximum(self.largest, moved, out=self.largest)
+        self._squares += norm(moved) ** 2
+
+    def allowance(self, floor: Array, *, has_poles: bool) -> Array:
+        """Give how far each element may be off. It is added to `floor`, in place."""
+        expected, largest = self._expected, self.largest
+        if not is_float(expected.dtype):
+            return np.asarray(MARGIN * largest)
+        # The modest move covers elements that the draws happened to move very little.
+        usual = modest(largest)
+        floor += MARGIN * (largest + usual)
+        if not has_poles:
+            return np.asarray(floor)
+        # No number of draws bounds an element that is near a pole.
+        stands_out = largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
+        return np.where(stands_out & (largest > _POLE_OF_VALUE * np.abs(expected)), np.inf, floor)
+
+
+def sample_of(array: Array) -> Array:
+    return array.ravel()[:: array.size // 65536 | 1]
+
+
+def modest(moves: Array) -> float:
+    """A typical small move. Not the mean, which a mask of -1e38 or one flipped tie would set."""
+    sample = sample_of(moves)
+    moved = sample[np.isfinite(sample) & (sample > 0)]
+    return (
+        float(np.quantile(moved, 0.25, method="lower") * moved.size / sample.size)
+        if moved.size
+        else 0.0
+    )

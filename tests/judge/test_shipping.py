@@ -95,5 +95,19 @@ def test_a_small_object_may_not_vanish_from_a_mask(ending, against):
     assert report.verdict == "rounding" and "49 of 4096 elements of 'y' differ" in text(report)
 
 
+@pytest.mark.parametrize("ending", ["Identity(all)", "Gather(all, best)"])
+@pytest.mark.parametrize("against", ["reference", "original"])
+@pytest.mark.parametrize(("k", "verdict"), [(4000, "rounding"), (1, "match")])
+def test_the_score_of_a_single_detection_counts(ending, against, k, verdict):
+    graph = f"""(float[1, 4] box, float[1, 1] score) => (float[1, 5] y) {{ a = Add(score, k)
+        s = Sub(a, k) all = Concat<axis=1>(box, s) y = {ending} }}"""
+    model = parse(graph, k=np.float32(k), best=[0])
+    inputs = {"box": np.float32([[40, 90, 300, 520]]), "score": np.float32([[0.7]])}
+    options = {"original": model} if against == "original" else {}
+    report = locate(model, inputs, target=tb.Custom(targets.fp16, "fp16"), **options)
+    assert report.verdict == verdict
+    assert ("'y'[:, 4] has a relative error" in text(report)) == (verdict == "rounding")
+
+
 def test_a_nan_that_rounding_could_cause_cannot_be_shipped():
     assert shortfall(np.ones(100), np.where(np.arange(100), 1, np.nan)).error == np.inf

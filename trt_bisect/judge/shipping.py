@@ -4,7 +4,7 @@ An output may have a relative L2 error of 0.1. Large values would hide small one
 the same holds for the columns or channels of each scale, such as the scores beside boxes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +38,11 @@ class Shortfall(NamedTuple):
     """Which elements, as in "[:, 4:8]". Empty for the whole output."""
 
 
-def shortfall(expected: Array, actual: Array) -> Shortfall | None:
-    """The worst part of an output that is too far off to ship. Both have one shape."""
+def shortfall(expected: Array, actual: Array, widths: Sequence[int] = ()) -> Shortfall | None:
+    """Find the worst part of an output that is too far off to ship. Both have one shape.
+
+    `widths` are those of the groups of columns that the model has joined into it.
+    """
     if expected.dtype.kind in "OSU":
         return None
     error = distance(expected, actual)
@@ -60,6 +63,7 @@ def shortfall(expected: Array, actual: Array) -> Shortfall | None:
     if max(found).error <= SHIPPABLE:
         found += (each for axis in range(values.ndim) for each in _along(axis, values, error))
         found += _in_flattened(values, error)
+        found += _in_joined(values, error, widths)
     return max(found) if max(found).error > SHIPPABLE else None
 
 
@@ -126,6 +130,17 @@ def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
 
 def _stands_out(errors: Array) -> Array:
     return np.asarray(errors > _STANDS_OUT * np.median(errors))
+
+
+def _in_joined(values: Array, error: Array, widths: Sequence[int]) -> Iterator[Shortfall]:
+    """Judge joined columns as outputs of their own, if too few rows would show their scale."""
+    if values.shape[-1:] != (sum(widths),) or values.size >= _ENOUGH * sum(widths):
+        return
+    for columns in np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1]):
+        own, off = values[..., columns], error[..., columns]
+        is_label = (own == np.rint(own)).all()  # One of those may flip at a near tie.
+        if off.max(initial=0) > _NEGLIGIBLE and not is_label:
+            yield Shortfall(relative(off, own), _part(columns, values.ndim - 1, values))
 
 
 def _in_flattened(values: Array, error: Array) -> Iterator[Shortfall]:

@@ -1,6 +1,6 @@
 """How much rounding the user can ship."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -39,15 +39,17 @@ class Tolerance:
         actual: Tensors,
         in_order: Tensors | None = None,
         differences: Iterable[Difference] = (),
+        columns: Mapping[str, Sequence[int]] | None = None,
     ) -> str | None:
         """How the outputs fall short of the tolerance, if they do.
 
-        `in_order` has their rows in the expected order. `differences` say which hold indices.
+        `in_order` has their rows in the expected order. `differences` say which hold indices,
+        and `columns` which were joined from several tensors.
         """
         actual = in_common(expected, actual)
         in_order = actual if in_order is None else in_order
         if not self.is_given:
-            return _too_far(expected, in_order, differences)
+            return _too_far(expected, in_order, differences, columns or {})
         if self.atol is not None or self.rtol is not None:
             for name, array in in_order.items():
                 if array.shape != expected[name].shape:
@@ -101,7 +103,12 @@ class Tolerance:
         return breach, score
 
 
-def _too_far(expected: Tensors, actual: Tensors, differences: Iterable[Difference]) -> str | None:
+def _too_far(
+    expected: Tensors,
+    actual: Tensors,
+    differences: Iterable[Difference],
+    columns: Mapping[str, Sequence[int]],
+) -> str | None:
     """How the worst output falls short of the default rule."""
     indices = {each.tensor: each.relative_error for each in differences if each.is_index}
     found = {name: Shortfall(error) for name, error in indices.items() if error > SHIPPABLE}
@@ -110,7 +117,7 @@ def _too_far(expected: Tensors, actual: Tensors, differences: Iterable[Differenc
     found |= dict.fromkeys(lost, Shortfall(1.0))
     for name, array in actual.items():
         is_judged = name not in indices and array.shape == expected[name].shape
-        if is_judged and (each := shortfall(expected[name], array)):
+        if is_judged and (each := shortfall(expected[name], array, columns.get(name, ()))):
             found[name] = each
     if not found:
         return None

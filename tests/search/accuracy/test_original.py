@@ -194,6 +194,20 @@ def test_a_model_that_computes_something_else_is_no_case_of_rounding(ours, said,
     assert json.loads(report.to_json())["model_fault"]["node"]["name"] == "T"
 
 
+@pytest.mark.parametrize(
+    ("op", "verdict"),
+    [("Relu", "match"), ("LeakyRelu", "inconclusive"), ("LeakyRelu<alpha=0.5>", "inconclusive")],
+)
+def test_another_op_counts_even_if_it_changes_little(op, verdict):
+    ends, w = "(float[16, 32] x) => (float[16, 32] y)", normal(32, 32, seed=1)
+    original = parse(f"{ends} {{ a = MatMul(x, w) y = Relu(a) }}", w=w)
+    body = f"h = Cast<to=10>(x) a = MatMul(h, w) r = {op}(a) y = Cast<to=1>(r)"
+    model = parse(f"{ends} {{ {body} }}", w=w.astype(np.float16))
+    report = locate(model, normal(16, 32), original=original, target=targets.strict_fp16)
+    assert report.verdict == verdict
+    assert ("something else than its original" in text(report)) == (op != "Relu")
+
+
 def test_an_attribute_that_only_spells_out_its_default_is_not_blamed():
     graph = """(float[4, 8] x) => (float[4, 8] y) {{ s = Shape(x) n = Gather{}(s, both)
         r = Reshape(x, n) y = LeakyRelu<alpha={}>(r) }}"""

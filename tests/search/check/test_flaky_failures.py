@@ -33,6 +33,12 @@ def test_both_are_listed_though_no_run_of_all_shapes_gets_through(tmp_path):
     assert [each.culprit.name for each in report.findings] == ["T2", "T1"]
 
 
+def test_a_failure_that_shows_several_times_in_a_row_is_not_taken_for_steady(tmp_path):
+    target = failing_now_and_then(tmp_path / "calls", "T2", lambda n: n % 9, targets.Planted("T1"))
+    report = locate(chain(3), normal(2, 8), target=target)
+    assert [each.culprit.name for each in report.findings] == ["T2", "T1"]
+
+
 def test_the_values_behind_it_may_be_right(tmp_path):
     target = failing_now_and_then(tmp_path / "calls", "T1", lambda n: n % 2, targets.healthy)
     report = locate(chain(3), normal(2, 8), target=target)

@@ -140,6 +140,7 @@ def test_a_max_that_would_take_far_longer_is_said_to_be_unchecked(target):
     report = tb.bisect(model, normal(1, 4096), profile=profile, target=target)
     assert 100 < max(tried(report))[0] < 2**12
     assert "The profile's max, x 262144x4096, is unchecked" in text(report)
+    assert not report.is_complete
 
 
 def test_a_large_validation_set_does_not_crowd_out_the_shape_that_needs_a_repair():

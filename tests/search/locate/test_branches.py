@@ -116,6 +116,16 @@ def test_the_body_of_a_loop_that_makes_no_turn_is_checked():
     assert (report.verdict, report.culprit.name) == ("wrong", "inner")
 
 
+@pytest.mark.parametrize(
+    ("shapes", "verdict"), [(None, "unchecked"), ([{"x": (20,)}], "wrong"), ([], "match")]
+)
+def test_a_branch_that_fits_only_an_untested_size_is_unchecked(shapes, verdict):
+    condition = "size = Size(x) d = Equal(size, twenty) c = Not(d)"
+    other = "to = Constant<value_ints=[20]>() r = Reshape(a, to) [inner] v = Softsign(r)"
+    options = {"profile": {"n": (8, 16, 32)}, "target": targets.scaling("Softsign")}
+    assert locate(branching(condition, other), X, shapes=shapes, **options).verdict == verdict
+
+
 def test_a_size_outside_the_profile_takes_no_branch():
     model = branching("size = Size(x) d = Equal(size, twenty) c = Not(d)")
     report = tb.bisect(model, X, profile={"n": (8, 16, 18)}, target=targets.scaling("Softsign"))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trt_bisect.judge.difference import Difference, distance, relative
-from trt_bisect.judge.error_bound.elements import ElementBound
+from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.shipping import shortfall
 from trt_bisect.tensors import Array, Tensors, in_common, is_float
 
@@ -19,7 +19,7 @@ _ENOUGH = 8
 
 
 class BorrowedBound:
-    def __init__(self, bound: ElementBound, differences: Mapping[str, Difference]) -> None:
+    def __init__(self, bound: ErrorBound, differences: Mapping[str, Difference]) -> None:
         """`differences` are those of the sample that has passed `bound`."""
         self._bound, self._differences = bound, differences
 
@@ -38,7 +38,7 @@ class BorrowedBound:
         return (
             relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
             and bool((error <= self._allowance(name, expected)).all())
-            and not shortfall(expected, actual)
+            and not shortfall(expected, actual, self._bound.columns.get(name, ()))
         )
 
     def _allowance(self, name: str, expected: Array) -> Array:

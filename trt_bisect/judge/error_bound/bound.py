@@ -4,14 +4,16 @@ Most outputs are judged element by element. That says little of one that a TopK,
 NMS has chosen, since a near tie moves its elements anywhere, so `choices/` judges those anew.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+from trt_bisect.graph.columns import joined_columns
 from trt_bisect.judge.choices import rows
 from trt_bisect.judge.choices.chosen import ChosenOutputs
 from trt_bisect.judge.choices.sources import choices_in
 from trt_bisect.judge.difference import Difference, distance
 from trt_bisect.judge.error_bound.elements import ElementBound
+from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.tensors import Array, Tensors, in_common, widened
 
 
@@ -60,7 +62,18 @@ class ErrorBound(ElementBound):
                 allowances[name].flat[used.argmax()] = error.flat[used.argmax()] / 2
         return allowances
 
-    def in_order(self, actual: Mapping[str, Array]) -> Tensors:
+    def breach(
+        self, tolerance: Tolerance, actual: Tensors, differences: Iterable[Difference]
+    ) -> str | None:
+        """Say how outputs that were measured here fall short of a tolerance, if they do."""
+        in_order = self._in_order(actual)
+        return tolerance.breach(self.expected, actual, in_order, differences, self.columns)
+
+    @cached_property
+    def columns(self) -> dict[str, list[int]]:
+        return joined_columns(self.model, self.inputs)
+
+    def _in_order(self, actual: Mapping[str, Array]) -> Tensors:
         """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
         given = in_common(self.expected, actual)
         return rows.in_order(self._chosen.groups, self.expected, given) if self._chosen else given

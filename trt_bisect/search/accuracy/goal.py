@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_bisect.graph import Graph, edit, types
+from trt_bisect.graph.columns import joined_columns
 from trt_bisect.graph.pairing import Pairing, stored_weight
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.choices import rows
@@ -85,10 +86,14 @@ class Goal:
             else:  # Indices and flags are counted below, over all samples.
                 floats = {name: x for name, x in in_order.items() if is_float(x.dtype)}
                 found = _spoilt(want, got, in_order) if has_original else None
-                found = found or tolerance.breach(want, got, floats)
+                found = found or tolerance.breach(want, got, floats, (), self._columns)
             if found:
                 return found + (f", on sample {number}" if len(actual) > 1 else "")
         return None if tolerance.is_given else _flipped(expected, ordered, is_strict=has_original)
+
+    @cached_property
+    def _columns(self) -> dict[str, list[int]]:
+        return joined_columns(self.source.model, self.given(0))
 
     @cached_property
     def _groups(self) -> list[rows.Group]:

@@ -10,12 +10,15 @@ import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from trt_bisect.graph import types, walk
-from trt_bisect.judge import ErrorBound, Flaw, ReferenceFailed
+from trt_bisect.judge import Difference, ErrorBound, Flaw, ReferenceFailed
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.widening import Widening
+from trt_bisect.tensors import Tensors
 
 # A node's result is off if its relative error is this large, with nothing left that rounds.
 _OFF = 2e-3
+# The error bound leaves room for the worst element. A whole output is never this far off by chance.
+_TIMES_TYPICAL = 8
 _OF_A_CONVERSION = ("Cast", "Constant", "DequantizeLinear", "Identity", "QuantizeLinear")
 _NOT_SETTINGS = (AttributeProto.GRAPH, AttributeProto.TENSOR)
 
@@ -42,9 +45,12 @@ def other_than_original(goal: Goal, sample: int, *, falls_short: bool) -> Flaw |
         expected=goal.expected[sample],
     )
     try:
-        if bound.agrees(session.reference.run(wide, goal.samples[sample] | goal.given(sample))):
-            return None
+        actual = session.reference.run(wide, goal.samples[sample] | goal.given(sample))
+        # A converter also clamps tiny weights, which is no other model while the bound holds.
+        off = _first_off(bound, actual, by_norm=not goal.pairing.unlike)
     except ReferenceFailed:
+        return None
+    if not off:
         return None
     errors = goal.along(wide, sample, by_flags=False)
     for index, node in enumerate(graph.nodes):
@@ -56,7 +62,25 @@ def other_than_original(goal: Goal, sample: int, *, falls_short: bool) -> Flaw |
         # What is left of quantisation, or a constant in a body, may be all that differs.
         if error is not None and not is_quantised and not walk.holds_nodes(graph.model, node):
             return Flaw("original", node, f"its result has a relative error of {error:.2g}")
-    return None
+    if is_quantised or any(walk.holds_nodes(graph.model, node) for node in graph.nodes):
+        return None
+    # The node that differs has no counterpart to be measured against.
+    return Flaw(
+        "original", None, f"'{off.tensor}' has a relative error of {off.relative_error:.2g}"
+    )
+
+
+def _first_off(bound: ErrorBound, actual: Tensors, *, by_norm: bool) -> Difference | None:
+    """Find an output that is beyond the bound or, `by_norm`, far beyond what rounding gives."""
+    found = bound.measure(actual).values()
+    if wrong := next((each for each in found if each.is_wrong), None):
+        return wrong
+    far = [x for x in found if by_norm and not x.is_discrete and x.relative_error >= _OFF]
+    typical = bound.typical_error() if far else {}
+    known = (each for each in far if each.tensor in typical)
+    return next(
+        (x for x in known if x.relative_error > _TIMES_TYPICAL * typical[x.tensor][1]), None
+    )
 
 
 def _differences(goal: Goal, index: int) -> Iterator[str]:

@@ -42,7 +42,7 @@ class _Wanted(NamedTuple):
 def at_other_shapes(session: Session, findings: Findings) -> list[Made]:
     """The samples that the model takes, smallest first. A refused corner is recorded as a flaw."""
     case = session.case
-    if not (wanted := _wanted(session)):
+    if not (wanted := _wanted(session, findings)):
         return []
     session.target.progress.enter("Trying other shapes")
     like = None if case.is_generated else case.samples[0]
@@ -63,7 +63,7 @@ def at_other_shapes(session: Session, findings: Findings) -> list[Made]:
     return sorted(new, key=lambda each: _elements(each.sample))
 
 
-def _wanted(session: Session) -> list[_Wanted]:
+def _wanted(session: Session, findings: Findings) -> list[_Wanted]:
     case = session.case
     if not case.profiles or not (case.shapes or (case.has_given_profile and case.shapes is None)):
         return []
@@ -93,6 +93,7 @@ def _wanted(session: Session) -> list[_Wanted]:
                     break
         highest = space.at(corners_here[2])
         if can_run and highest and _key(highest) not in found.keys() | seen:
+            findings.record(is_partial=True)
             case.notes.append(
                 f"The profile's max, {_in_words(highest)}, is unchecked: it would take far longer "
                 "than your inputs. To test it too, list it in `shapes`."

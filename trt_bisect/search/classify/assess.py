@@ -82,8 +82,7 @@ class Assessor:
         differences = trial.differences or {}
         if cause := random_source(graph, [n for n, x in differences.items() if x.unequal_elements]):
             return Result([Diagnosis(Evidence(cause=cause), graph)], whole=trial)
-        in_order = bound.in_order(trial.actual)
-        breach = self.tolerance.breach(bound.expected, trial.actual, in_order, differences.values())
+        breach = bound.breach(self.tolerance, trial.actual, differences.values())
         compared = {n for n, each in differences.items() if each.is_compared or n in vouched}
         lacking = [name for name in graph.outputs if name not in compared]
         floats = [

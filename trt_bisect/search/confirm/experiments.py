@@ -14,8 +14,16 @@ _REPEATS_IF_FLAKY = 12
 
 
 def repeats_for(fault: Fault) -> int:
-    """Each build of a hang costs a time-out, and a parser gives the same answer every time."""
-    return 2 if fault.evidence.hangs or fault.named_node is not None else _REPEATS
+    """Give the number of builds in which a fault must show, to count as steady.
+
+    Each build of a hang costs a time-out, and a parser gives the same answer every time. A failure
+    to run that only seems steady would hide wrong values, so that takes the most.
+    """
+    if fault.evidence.hangs or fault.named_node is not None:
+        return 2
+    failure = fault.trial.failure
+    may_hide = failure and not fault.origin and fault.oracle.session.tries_past(failure)
+    return _REPEATS_IF_FLAKY if may_hide else _REPEATS
 
 
 def repeat(reducer: Reducer) -> Repeats:

@@ -56,8 +56,10 @@ def untaken(
     if body:
         forced = _runnable(_forced(alone, node, body, cutter), cutter)
         cases += filter(None, [forced])
-        # A branch that only another shape takes may well not fit this one.
-        if (node.name, body) not in reached and (forced or is_decided_by_data(cutter, node)):
+        # `reached` knows only the main graph. An inner branch that does not fit this shape has
+        # run all the same, if a corner of the profile takes it.
+        has_run = not forced and depth < DEEPEST and _turns_at_a_corner(cutter, node)
+        if (node.name, body) not in reached and not has_run:
             yield Untaken(node, body, forced)
     for case in cases if has_inner and depth else ():
         if opened := _opened(Cutter.of(case, cutter.reference), node.name):
@@ -84,13 +86,19 @@ def _idle_body(cutter: Cutter, node: NodeProto) -> str | None:
 
 def _can_vary(cutter: Cutter, node: NodeProto) -> bool:
     """Whether other inputs could change what an If or a Loop runs."""
-    if is_decided_by_data(cutter, node):
+    if _is_decided_by_data(cutter, node) or _turns_at_a_corner(cutter, node):
         return True
     if not cutter.profiles:
         return False
     graph, names = cutter.graph, list(filter(cutter.is_shape_tensor, controls(node)))
     earlier = (graph.nodes[index] for index in graph.ancestors(graph.producers(names)))
-    return any(map(cutter.ranges.varies, names)) or any(_turns_between(cutter, x) for x in earlier)
+    return any(_turns_between(cutter, each) for each in earlier)
+
+
+def _turns_at_a_corner(cutter: Cutter, node: NodeProto) -> bool:
+    """Whether sizes decide what it runs, and do so in another way at a corner of the profile."""
+    names = filter(cutter.is_shape_tensor, controls(node) if cutter.profiles else ())
+    return any(cutter.ranges.varies(name) for name in names)
 
 
 def _turns_between(cutter: Cutter, node: NodeProto) -> bool:
@@ -115,7 +123,7 @@ def controls(node: NodeProto) -> list[str]:
     return [name for name in node.input[:2] if name]
 
 
-def is_decided_by_data(cutter: Cutter, node: NodeProto) -> bool:
+def _is_decided_by_data(cutter: Cutter, node: NodeProto) -> bool:
     """Whether the values of an input decide what it runs, if only through a shape."""
     graph, names = cutter.graph, controls(node)
     if cutter.constant.issuperset(names):

@@ -55,8 +55,7 @@ class Original:
             sample is each for each in session.case.made_up_samples
         ):
             return None
-        differences = bound.measure(actual).values()
-        return session.tolerance.breach(bound.expected, actual, bound.in_order(actual), differences)
+        return bound.breach(session.tolerance, actual, bound.measure(actual).values())
 
     def prefetch(self, samples: Sequence[Tensors]) -> None:
         """Start the reference on these, while the target builds."""

@@ -51,7 +51,7 @@ def _cgroup_limits() -> Iterator[Path]:
 
 
 def _process_limits() -> Iterator[int]:
-    """Those of `ulimit -v` and `ulimit -d`."""
+    """Yield the limits that `ulimit -v` and `ulimit -d` have set."""
     with contextlib.suppress(ImportError):
         import resource
 

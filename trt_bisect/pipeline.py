@@ -77,7 +77,7 @@ def _find_faults(session: Session, findings: Findings) -> Whole | None:
 
 
 def _find_wrong_values(session: Session, findings: Findings) -> Whole | None:
-    """As `_find_faults`, but a failure is not traced."""
+    """Check a model and trace its wrong values. A failure is not traced."""
     if (whole := check(session, findings, search)) and not whole.trial.failure:
         _trace(whole, findings)
     return whole

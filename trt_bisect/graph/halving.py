@@ -10,7 +10,7 @@ from trt_bisect.tensors import FP16_MAX, Array
 
 
 def in_fp16(model: ModelProto) -> ModelProto | None:
-    """None if it has no FP32 input or weight, or would not be valid in FP16."""
+    """Copy a model into FP16. None if it has no FP32 input or weight, or would not be valid."""
     if any(map(external.is_external, model.graph.initializer)):
         return None
     result, opset = edit.copy(model), walk.opset(model)

@@ -37,7 +37,7 @@ class _State(NamedTuple):
 
 
 def infer(model: ModelProto) -> dict[str, TensorType]:
-    """Types by tensor name. A tensor of a body has the body's `scope` before its name."""
+    """Infer each tensor's type. One in a body has the body's `scope` before its name."""
     if not model.functions and len(walk.nested_graphs(model.graph)) == 1:
         return types.infer(model, {})
     model = edit.copy(model)

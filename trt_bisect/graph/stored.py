@@ -93,7 +93,7 @@ def random_like(array: Array, rng: np.random.Generator, scaled: bool) -> Array:
 
 
 def _held(name: str, attribute: AttributeProto, is_data: bool) -> Iterator[Stored]:
-    """Of an op's own attributes, only tensors and lists of floats can be weights."""
+    """Yield an attribute's arrays. Of an op's own, only tensors and lists of floats are weights."""
     if attribute.ref_attr_name:
         return
     yield from (Stored(name, each) for each in (*attribute.tensors, attribute.t) if each.data_type)
@@ -104,5 +104,5 @@ def _held(name: str, attribute: AttributeProto, is_data: bool) -> Iterator[Store
 
 
 def _parts(name: str, sparse: SparseTensorProto) -> Iterator[Stored]:
-    """Which elements are there tells something too."""
+    """Yield a sparse tensor's values, and its indices, which tell something too."""
     yield from (Stored(name, each) for each in (sparse.values, sparse.indices) if each.data_type)

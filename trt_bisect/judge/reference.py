@@ -41,7 +41,7 @@ class Reference:
 
     @contextlib.contextmanager
     def steered(self) -> Iterator[None]:
-        """For runs of a model that we have steered, whose refusal the report must not cite."""
+        """Keep the refusal of a model that we have steered out of the report."""
         reason = self.stand_in_reason
         try:
             yield

@@ -156,7 +156,7 @@ def load_sweep(model: ModelSource, profile: Any, shapes: Any) -> Case:
 
 
 def _load_points(graph: Graph, shapes: Any, like: Sequence[Tensors] = ()) -> list[Profile]:
-    """A dimension that a point does not name is as in `like`, or 1."""
+    """Read `shapes` as profiles of one shape. An unnamed dimension is as in `like`, or 1."""
     is_list = isinstance(shapes, list | tuple) and all(isinstance(x, Mapping) for x in shapes)
     if not is_list:
         raise BisectError(_NO_SHAPES)

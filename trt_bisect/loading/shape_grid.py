@@ -22,7 +22,7 @@ class Space:
     """The dimensions that a profile lets vary freely. A point has a size for each of them."""
 
     def __init__(self, graph: Graph, profile: Profile, *, ties_sums: bool = False) -> None:
-        """With `ties_sums`, one that is the sum of two others at opt and at max stays so."""
+        """Find the dimensions. With `ties_sums`, a sum of two others at opt and max stays so."""
         self._profile, self._dimensions = profile, Dimensions(graph)
         usual = self._dimensions.sizes_in({name: x[1] for name, x in profile.items()})
         derived = self._dimensions.derived(usual)

@@ -108,13 +108,13 @@ def assumptions(model: ModelProto) -> dict[str, list[str]]:
 
 
 def _assumed_by(node: NodeProto) -> list[str]:
-    """Read them from the doc strings, where they outlast later rewrites and stay with the file."""
+    """Read a node's assumptions from doc strings, which outlast rewrites and stay in the file."""
     lines = (line for each in walk.nested_nodes([node]) for line in each.doc_string.splitlines())
     return [line.removeprefix(_ASSUMES) for line in lines if line.startswith(_ASSUMES)]
 
 
 def _forget_unproved_sizes(values: Iterable[ValueInfoProto], known: Known) -> None:
-    """A runtime may fold a new Shape node from a size that the model only declares."""
+    """Clear the sizes that are only declared, since a runtime may fold a new Shape from them."""
     for value in values:
         dims, kind = value.type.tensor_type.shape.dim, known.type(value.name)
         sizes = kind.dims if kind and kind.dims and len(kind.dims) == len(dims) else None

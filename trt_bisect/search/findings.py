@@ -60,7 +60,7 @@ class Findings:
 
     @property
     def reported(self) -> list[Reducer]:
-        """As `reducers`, with a failure inside a node in the place of that node's own."""
+        """List the faults to report, with a failure inside a node in place of that node's own."""
         inner = set(self._inner.values())
         return [self._inner.get(each, each) for each in self.reducers if each not in inner]
 

@@ -72,7 +72,7 @@ class Diagnosis:
 
     @property
     def _needed_ops(self) -> list[str]:
-        """Without the readers that any op could replace."""
+        """List the other ops that the fault needs, without readers that any op could replace."""
         return sorted(walk.op(x) for x in self.others if x.name not in self.evidence.readers)
 
     def has_cause_of(self, other: "Diagnosis") -> bool:

@@ -21,7 +21,7 @@ _ROUNDS = 24
 
 
 class Pairs(NamedTuple):
-    """Both have an entry for each expected row."""
+    """Says, for each expected row, which row of another table goes with it."""
 
     partner: Array
     """The position of its row in the other table, or -1."""

@@ -34,7 +34,7 @@ class Turnover:
     def __init__(
         self, expected: Array, draws: Sequence[Array], floor: Array, *, has_open_order: bool
     ) -> None:
-        """`floor` is what storing each element may cost."""
+        """Pair each draw with the expected rows. `floor` is what storing an element may cost."""
         self._expected = expected
         # Labels and indices are not rounded, so a row with another one is another row.
         is_whole = np.all([(x == np.rint(x)).all((0, 1)) for x in (expected, *draws)], 0)
@@ -76,7 +76,7 @@ class Turnover:
         )
 
     def _most_unknown_in_a_draw(self) -> int:
-        """Where very many rows tie, each draw brings in some that no other has."""
+        """Count the most rows that one draw alone brings in, as it does where very many tie."""
         counts = [0]
         for number, (draw, entered) in enumerate(self._entering[:_DRAWS_LEFT_OUT]):
             others = self._entering[:number] + self._entering[number + 1 :]

@@ -20,7 +20,7 @@ _ENOUGH = 8
 
 class BorrowedBound:
     def __init__(self, bound: ErrorBound, differences: Mapping[str, Difference]) -> None:
-        """`differences` are those of the sample that has passed `bound`."""
+        """Borrow the bound of a sample that has passed it with these `differences`."""
         self._bound, self._differences = bound, differences
 
     def passes(self, expected: Tensors, actual: Tensors) -> bool:

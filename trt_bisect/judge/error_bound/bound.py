@@ -46,7 +46,7 @@ class ErrorBound(ElementBound):
         return super().wrong_mask(name, actual) if mask is None else mask
 
     def allowances_that_show(self, actual: Mapping[str, Array]) -> Tensors:
-        """As `allowances` in full, for a script that compares elements and must see this fault.
+        """Give allowances by which a script that compares elements sees this fault.
 
         A wrong index may be nearer than a right one. If no element of a wrong output is beyond
         its allowance, that of the wrong element which comes closest is lowered.
@@ -79,7 +79,7 @@ class ErrorBound(ElementBound):
         return rows.in_order(self._chosen.groups, self.expected, given) if self._chosen else given
 
     def typical_error(self) -> dict[str, tuple[float, float]]:
-        """Leaves out what was not judged by its elements, for which the figure would mislead."""
+        """Give the likely relative error of each output that was judged by its elements."""
         closer = self._chosen.wrong_masks if self._chosen else {}
         return {name: x for name, x in super().typical_error().items() if name not in closer}
 

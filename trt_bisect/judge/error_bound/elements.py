@@ -295,7 +295,7 @@ class ElementBound:
         return rounding.storage_slack(self._elements[name], self.precision)
 
     def allowance_so_far(self, name: str) -> Array:
-        """As `allowance`, by the draws that have been made."""
+        """Give how far each element may be off, by the draws that have been made."""
         if name in self._excused:
             return self._with_fp16_sums.allowance_so_far(name)
         floor, spread = self.floor(name, self.expected[name]), self._spreads.get(name)

@@ -97,7 +97,7 @@ class Goal:
 
     @cached_property
     def _groups(self) -> list[rows.Group]:
-        """A frame with no detections does not show where the rows are, so a few are tried."""
+        """Find the outputs that are lists of rows. A few samples are tried, as one may be empty."""
         for index in range(len(self.samples))[:_SAMPLES_FOR_ROWS]:
             if not (choices := choices_in(self.source.model, sample := self.given(index))):
                 break
@@ -138,7 +138,7 @@ class Goal:
 
 
 def _spoilt(expected: Tensors, actual: Tensors, in_order: Tensors) -> str | None:
-    """Another shape, or a NaN or inf. Against its original, no error bound has judged those."""
+    """Describe another shape, or a NaN or inf. No bound has judged those against the original."""
     for name, got in in_order.items():
         if (want := expected[name]).shape != got.shape:
             return f"'{name}' has another shape"

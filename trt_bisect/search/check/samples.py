@@ -84,7 +84,7 @@ def failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole | 
 
 
 def _may_come_of_the_flaw(failure: Failure, findings: Findings) -> bool:
-    """A builder checks min, opt and max, and is right to refuse a model that is invalid there."""
+    """Say whether the builder may be rightly refusing a model that is invalid at a corner."""
     flaw, nodes = findings.facts.flaw, findings.oracle.cutter.graph.nodes
     if not flaw or not flaw.node or failure.phase == "run":
         return False

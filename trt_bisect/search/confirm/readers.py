@@ -65,7 +65,7 @@ def _wrong_for_any_reader(
 
 
 def _readers_of(array: Array) -> list[str]:
-    """Ops that keep the type. Most fusions end at one that only moves data, so that comes first."""
+    """List ops that keep the type. One that only moves data ends most fusions, so it is first."""
     is_signed = is_float(array.dtype) or array.dtype.kind == "i"
     pointwise = ["Neg", "Abs"] if is_signed else ["Not"] * (array.dtype.kind == "b")
     return ["Concat"] * (array.ndim > 0) + pointwise

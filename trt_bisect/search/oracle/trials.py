@@ -103,7 +103,7 @@ class Trials:
         return outcome.first if outcome and not unless.so_far else None
 
     def run(self, request: Request) -> Trial:
-        """Always a new build. A failure that comes and goes must not hide wrong values."""
+        """Make a new build, and more if a failure that comes and goes may hide wrong values."""
         trial = self._run_once(request)
         failure, wants_values = trial.failure, request.is_judged or request.subgraph.marks
         for _ in range(self.session.tries_past(failure) if failure and wants_values else 0):

@@ -30,7 +30,7 @@ class Editor:
         start: Fault,
         holds: Callable[[Fault], object] = lambda _: True,
     ) -> None:
-        """`holds` is a further test for each edit that still fails, and takes builds of its own."""
+        """Begin at `start`. `holds` is a further test, with builds, for each edit that fails."""
         self._reducer, self.oracle = reducer, oracle
         self._refused, self._holds = refused, holds
         self.bodies_run: dict[str, str | None] = {}

@@ -20,7 +20,7 @@ Faults: TypeAlias = dict[Fault, Sequence[int]]
 
 
 def faults_of(findings: Findings) -> Faults:
-    """Without the further failures inside a node, which is mended as a whole."""
+    """Give the faults to mend, without further failures in a node that is mended as a whole."""
     faults = {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
     return {
         x: at

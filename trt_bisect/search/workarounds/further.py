@@ -89,7 +89,7 @@ class FurtherInputs:
 
     @cached_property
     def _varied(self) -> list[Tensors]:
-        """Each kind of change at all inputs of a type, and then at each input alone."""
+        """Vary the sample: each kind of change at all inputs of a type, and then at each alone."""
         sample, graph = self._cutter.sample, self._cutter.graph
         # The samples of the proof already span the values that a profile bounds.
         bounded = {n for x in self._cutter.profiles for n in x if ranged_by_value(graph.inputs[n])}
@@ -150,7 +150,7 @@ def _other_values(x: Array) -> list[Array]:
 
 
 def _settings(dials: Sequence[Dial]) -> list[tuple[int, ...]]:
-    """All at their least and their most, then each alone, then some at random for nested ones."""
+    """Choose settings: all dials at their least and most, each alone, and some at random."""
     rng, count = random.Random(0), len(dials)
     together = [(1,) * count, (2,) * count]
     alone = [
@@ -168,7 +168,7 @@ def _set(dials: Sequence[Dial], settings: Sequence[int]) -> Tensors:
 
 
 def _where_defined(expected: Array, actual: Array) -> Array:
-    """Where the original overflows or gives a NaN, a more stable form need not."""
+    """Ignore the elements at which the original gives inf or NaN, as a stabler form need not."""
     if expected.shape != actual.shape or expected.dtype.kind != "f":
         return actual
     return np.where(np.isfinite(expected), actual, expected)

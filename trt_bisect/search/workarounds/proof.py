@@ -43,7 +43,7 @@ class InModel(NamedTuple):
 
 class Proof:
     def __init__(self, whole: Whole, findings: Findings, part: InModel | None = None) -> None:
-        """The inputs of a `part` cannot be made up, and it is not timed."""
+        """Set up the proof. A `part` of a model gets no made-up inputs, and is not timed."""
         samples = part.samples if part else None
         self._further = FurtherInputs(whole.oracle)
         self._agrees_further = part.agrees if part else lambda model: self._further.agree([model])

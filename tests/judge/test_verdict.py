@@ -63,8 +63,8 @@ UNKNOWN, NAMED = Removal("b", "unknown"), Removal("a", "named")
         (FAILS, {"stand_ins": StandIns(None)}, "fails", Doubt.ANY_NODES),
         (HANGS, {"size": 4}, "fails", "b"),
         (HANGS, {"size": 5}, "fails", Doubt.SLOW_BUILD),
-        (NO_MEMORY, {"size": 1}, "fails", "b"),
         (NO_MEMORY, {}, "fails", Doubt.OUT_OF_MEMORY),
+        (NO_MEMORY, {"size": 1}, "fails", Doubt.OUT_OF_MEMORY),
         # Outputs that were computed elsewhere allow no experiment.
         (Evidence(), {}, "wrong", None),
     ],

@@ -103,8 +103,7 @@ def too_weak(evidence: Evidence) -> Doubt | None:
         return None
     if evidence.hangs and evidence.size > _LARGEST_HANG:
         return Doubt.SLOW_BUILD
-    # Any node can lack the GPU's memory, since other processes take from it too.
-    if failure.lacks_gpu_memory or (failure.is_out_of_memory and evidence.size > 1):
+    if failure.is_out_of_memory:  # Any node can lack memory, since other processes take it too.
         return Doubt.OUT_OF_MEMORY
     return None if evidence.is_fully_cut else Doubt.TOO_MANY_NODES
 

@@ -30,7 +30,7 @@ def run_case(folder, save, **options):
     seconds = time.perf_counter() - started
     verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
     culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
-    sizes = ", ".join(size(f) for f in report.findings if f.reproducer)
+    sizes = ", ".join(reproducer_size(f) for f in report.findings if f.reproducer)
     workaround, slowdown = remedy(report), report.workaround and report.workaround.slowdown
     row = (
         f"`{folder.name}`",
@@ -54,9 +54,22 @@ def remedy(report):
     return found.description.split(". ")[0] if found else ""
 
 
-def size(finding):
-    count = sum(node.op_type != "Constant" for node in finding.reproducer.model.graph.node)
-    return f"{count}{'' if finding.is_minimal else '*'}"
+def size(model):
+    """Count a model's nodes, without its Constants."""
+    return sum(node.op_type != "Constant" for node in model.graph.node)
+
+
+def reproducer_size(finding):
+    return f"{size(finding.reproducer.model)}{'' if finding.is_minimal else '*'}"
+
+
+def show(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def show_head(columns):
+    show(*columns)
+    show(*["---"] * len(columns))
 
 
 def main():
@@ -84,10 +97,8 @@ def main():
         parser.error(f"no such case in {args.folder}")
     if args.save:
         args.save.mkdir(parents=True)
-    print(
-        "| Case | Verdict | Culprit | Reproducer nodes | Workaround | Slowdown | Builds | Seconds |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
+    columns = "Case,Verdict,Culprit,Reproducer nodes,Workaround,Slowdown,Builds,Seconds"
+    show_head(columns.split(","))
     targets, total = set(), Counts()
     steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
     steps["workaround"] = not args.no_workaround
@@ -97,7 +108,7 @@ def main():
     run = partial(run_case, save=args.save, **sides, **limits, **steps)
     with ProcessPoolExecutor(args.jobs) as pool:
         for row, description, counts in pool.map(run, folders):
-            print("|", " | ".join(map(str, row)), "|", flush=True)
+            show(*row)
             targets.add(description)
             total.builds.update(counts.builds)
             total.gains.update(counts.gains)

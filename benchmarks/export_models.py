@@ -1,6 +1,7 @@
 """Export well-known architectures, with seeded random weights, as cases for cases.py.
 
-Needs PyTorch, torchvision and transformers. Each model is written in FP32 and as FP16.
+Needs PyTorch, torchvision, transformers and, for coat, timm. Each model is written in FP32 and
+as FP16.
 """
 
 import argparse
@@ -24,6 +25,7 @@ VISION = (
 )
 TEXT = {"bert_base": "Bert", "gpt2": "GPT2", "distilbert": "DistilBert"}
 EAGER = {"attn_implementation": "eager"}
+PRECISIONS = ("fp32", "fp16")
 
 
 def vision_model(name):
@@ -32,17 +34,24 @@ def vision_model(name):
 
     model = torchvision.models.get_model(name)
     for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = None
         # Some layers start at or near zero, which would hide all that comes before them.
         if isinstance(module, torch.nn.Linear) and not module.weight.any():
             module.reset_parameters()
         if hasattr(module, "layer_scale"):
             torch.nn.init.constant_(module.layer_scale, 0.1)
-    # Without running statistics, activations vanish or explode as they never do when trained.
-    with torch.no_grad():
-        model.train()(torch.randn(2, 3, 224, 224))
+    warm_up(model, torch.randn(2, 3, 224, 224))
     return model.eval(), {"image": torch.randn(1, 3, 224, 224)}
+
+
+def warm_up(model, images):
+    """Give each BatchNorm real statistics, without which activations vanish or explode."""
+    import torch
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None
+    with torch.no_grad():
+        model.train()(images)
 
 
 def text_model(name, tokens):
@@ -57,19 +66,24 @@ def text_model(name, tokens):
     return model, {"ids": torch.randint(config.vocab_size, (1, tokens)), "mask": mask}
 
 
-def hidden_state(inner, *keywords):
-    """A transformers model that takes its inputs by position, and gives one tensor."""
+def calling(inner, call):
+    """Wrap a model in one whose forward pass is `call(*tensors)`."""
     import torch
 
-    class Hidden(torch.nn.Module):
+    class Calling(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.inner = inner
 
         def forward(self, *tensors):
-            return self.inner(**dict(zip(keywords, tensors, strict=True))).last_hidden_state
+            return call(*tensors)
 
-    return Hidden().eval()
+    return Calling().eval()
+
+
+def hidden_state(inner, *keywords):
+    """Wrap a transformers model, so that it takes its inputs by position and gives one tensor."""
+    return calling(inner, lambda *x: inner(**dict(zip(keywords, x, strict=True))).last_hidden_state)
 
 
 def segformer_b0():
@@ -94,37 +108,74 @@ def llama():
     return hidden_state(inner, "input_ids", "attention_mask"), inputs, profile
 
 
-DYNAMIC = {each.__name__: each for each in (segformer_b0, llama)}
+def coat():
+    import timm
+    import torch
+
+    inner = timm.create_model("coat_lite_tiny")
+    warm_up(inner, torch.randn(4, 3, 224, 224))
+    profile = {"image": [[batch, 3, 224, 224] for batch in (1, 2, 4)]}
+    return calling(inner, inner.forward_features), {"image": torch.randn(2, 3, 224, 224)}, profile
 
 
-def export(folder, tokens, name):
+def encodec():
+    import torch
+    import transformers
+
+    inner = transformers.EncodecModel(transformers.EncodecConfig(**EAGER))
+    model = calling(inner, lambda audio: inner.decoder(inner.encoder(audio)))
+    return model, {"audio": torch.randn(1, 1, 9600) * 0.3}, None
+
+
+def t5():
+    import torch
+    import transformers
+
+    config = transformers.T5Config(num_layers=4, vocab_size=2000, **EAGER)
+    model = hidden_state(transformers.T5EncoderModel(config), "input_ids", "attention_mask")
+    mask = (torch.arange(24) < 20).long().repeat(2, 1)
+    inputs = {"ids": torch.randint(3, config.vocab_size, (2, 24)), "mask": mask}
+    return model, inputs, {name: [[1, 4], [2, 64], [4, 256]] for name in inputs}
+
+
+# Each gives a model, its inputs and its profile.
+OTHERS = {each.__name__: each for each in (segformer_b0, llama, coat, encodec, t5)}
+NAMES = (*TEXT, *VISION, *OTHERS)
+OPSETS = {"t5": 16}  # That at which TensorRT 8.5 shows its fault.
+
+
+def export(folder, tokens, name, precisions=PRECISIONS):
     import torch
 
     torch.manual_seed(0)
     torch.set_num_threads(2)
-    if name in DYNAMIC:
-        model, inputs, profile = DYNAMIC[name]()
-        save_cases(folder, name, model, inputs, profile=profile)
+    if name in OTHERS:
+        model, inputs, profile = OTHERS[name]()
     else:
-        save_cases(
-            folder, name, *(text_model(name, tokens) if name in TEXT else vision_model(name))
+        (model, inputs), profile = (
+            text_model(name, tokens) if name in TEXT else vision_model(name),
+            None,
         )
+    save_cases(folder, name, model, inputs, profile=profile, precisions=precisions)
 
 
-def save_cases(folder, name, model, inputs, outputs=("output",), profile=None):
-    """One in FP32, and one in FP16."""
+def save_cases(
+    folder, name, model, inputs, outputs=("output",), profile=None, precisions=PRECISIONS
+):
+    """Write a case for each precision, in a folder that ends in its name."""
     import torch
 
     warnings.simplefilter("ignore")
     torch.backends.mha.set_fastpath_enabled(False)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     axes = {
         key: {axis: f"axis_{axis}" for axis, size in enumerate(low) if size != high[axis]}
         for key, (low, _, high) in (profile or {}).items()
     }
-    for suffix, dtype in (("fp32", torch.float32), ("fp16", torch.float16)):
-        case = folder / f"{name}_{suffix}"
-        case.mkdir(parents=True)
+    for precision in precisions:
+        dtype = torch.float16 if precision == "fp16" else torch.float32
+        device = "cuda" if precision == "fp16" and torch.cuda.is_available() else "cpu"
+        case = folder / f"{name}_{precision}"
+        case.mkdir(parents=True, exist_ok=True)
         (case / "case.json").write_text(json.dumps({"profile": profile}))
         typed = {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs.items()}
         np.savez(case / "inputs.npz", **{key: x.numpy() for key, x in typed.items()})
@@ -135,7 +186,7 @@ def save_cases(folder, name, model, inputs, outputs=("output",), profile=None):
             input_names=list(typed),
             output_names=list(outputs),
             dynamic_axes=axes,
-            opset_version=17,
+            opset_version=OPSETS.get(name, 17),
             dynamo=False,
         )
 
@@ -144,7 +195,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument(
-        "names", nargs="*", default=[*TEXT, *VISION], help=f"also: {', '.join(DYNAMIC)}"
+        "names", nargs="*", default=[*TEXT, *VISION], help=f"also: {', '.join(OTHERS)}"
     )
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=32)

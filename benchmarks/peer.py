@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import psutil
 
+import trt_bisect as tb
 from benchmarks.cases import profile_of
 from trt_bisect.report.polygraphy_files import write_inputs
 
@@ -19,6 +20,14 @@ _POLYGRAPHY = [
     "-c",
     "import sys; sys.modules['torch'] = None; from polygraphy.tools import main; sys.exit(main())",
 ]
+
+
+def target_and_flags(tactic_sources):
+    """Give the same settings for both tools. Polygraphy's own default is TF32 off."""
+    if not tactic_sources:
+        return tb.TensorRT(), []
+    flags = ["--tactic-sources", *tactic_sources.lower().split(",")]
+    return tb.TensorRT(tf32=False, tactic_sources=tactic_sources), flags
 
 
 def prepare(case, folder):

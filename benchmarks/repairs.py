@@ -27,7 +27,7 @@ import onnx
 
 import trt_bisect as tb
 from benchmarks import peer
-from benchmarks.speed import show, target_and_flags
+from benchmarks.cases import show, show_head
 from trt_bisect.graph import Graph, types
 from trt_bisect.judge.difference import largest_relative_error, relative_gap
 from trt_bisect.judge.error_bound.rounding import is_product
@@ -170,10 +170,9 @@ def main():
     if args.verbose:
         logging.basicConfig(format="%(relativeCreated)d %(message).300s")
         logging.getLogger("trt_bisect").setLevel(logging.DEBUG)
-    target, flags = target_and_flags(args.tacticSources)
+    target, flags = peer.target_and_flags(args.tacticSources)
     columns = "Model,Tool,Seconds,Builds,Nodes wide,Products wide,Holds,Error,Latency ms"
-    show(*columns.split(","))
-    show(*["---"] * len(columns.split(",")))
+    show_head(columns.split(","))
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(args.case, Path(work), args.tolerance, flags)
         for way in args.ways:

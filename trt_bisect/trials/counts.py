@@ -28,6 +28,7 @@ class Counts:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By step, for those that follow the last confirmed fault."""
     confirmed: list[Confirmed] = field(default_factory=list)
+    remedied: Confirmed | None = None
     waited: float = 0.0
     """Seconds for which the search waited for a build."""
     kept: int = 0

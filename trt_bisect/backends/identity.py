@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from trt_bisect.backends.state.gather import defining_module, gather
+from trt_bisect.backends.state.steady import SteadyPickler
 
 
 def of_file(path: str | Path) -> str | None:
@@ -17,7 +18,7 @@ def of_file(path: str | Path) -> str | None:
 def of_function(function: object) -> str | None:
     """Digest its own state, that of the user's modules which it reads, and their files."""
     try:
-        pickled, slots = gather(function, [function])
+        pickled, slots = gather(function, [function], SteadyPickler)
     except Exception:
         return None
     digest = hashlib.sha256(pickled)

@@ -23,24 +23,7 @@ _STANDARD_LIBRARY = Path(inspect.__file__).parent
 _NEVER_THE_USERS = ("__main__", "trt_bisect", "polygraphy")
 
 
-def gather(root: object, functions: Iterable[object]) -> tuple[bytes, list[Slot]]:
-    """Pickle `root`, and list the slots that its code can reach, each after the one that holds it.
-
-    The packages of `functions` count as the user's own, wherever they are installed.
-    """
-    walk = _Walk({defining_module(each).partition(".")[0] for each in functions})
-    pickled = walk.pickle(root)
-    walk.finish()
-    return pickled, walk.slots
-
-
-def defining_module(function: Any) -> str:
-    """Name the module that has the code of a function, a method, a partial or a callable."""
-    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
-    return str(getattr(inner if inspect.isroutine(inner) else type(inner), "__module__", ""))
-
-
-class _Watcher(cloudpickle.CloudPickler):  # type: ignore[misc]
+class Watcher(cloudpickle.CloudPickler):  # type: ignore[misc]
     """A pickler that shows each function, class, module and instance that it meets."""
 
     def __init__(self, file: io.BytesIO, meet: Callable[[Any], None]) -> None:
@@ -52,9 +35,28 @@ class _Watcher(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+def gather(
+    root: object, functions: Iterable[object], pickler: type[Watcher] = Watcher
+) -> tuple[bytes, list[Slot]]:
+    """Pickle `root`, and list the slots that its code can reach, each after the one that holds it.
+
+    The packages of `functions` count as the user's own, wherever they are installed.
+    """
+    walk = _Walk({defining_module(each).partition(".")[0] for each in functions}, pickler)
+    pickled = walk.pickle(root)
+    walk.finish()
+    return pickled, walk.slots
+
+
+def defining_module(function: Any) -> str:
+    """Name the module that has the code of a function, a method, a partial or a callable."""
+    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    return str(getattr(inner if inspect.isroutine(inner) else type(inner), "__module__", ""))
+
+
 class _Walk:
-    def __init__(self, packages: set[str]) -> None:
-        self._packages = packages
+    def __init__(self, packages: set[str], pickler: type[Watcher]) -> None:
+        self._packages, self._pickler = packages, pickler
         self.slots: list[Slot] = []
         self._wanted: deque[tuple[str, str]] = deque()
         self._globals: set[tuple[str, str]] = set()
@@ -65,7 +67,7 @@ class _Walk:
         self._aliases: dict[int, tuple[int, object]] = {}  # Held, so that no id is used again.
 
     def pickle(self, value: object) -> bytes:
-        _Watcher(file := io.BytesIO(), self._meet).dump(value)
+        self._pickler(file := io.BytesIO(), self._meet).dump(value)
         return file.getvalue()
 
     def finish(self) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from trt_bisect.graph import cut, edit, rewire, types, walk
+from trt_bisect.graph.emitter import Emitter
 from trt_bisect.tensors import DType, Tensors
 
 _Setting = tuple[Any, Any]
@@ -135,13 +136,8 @@ def _steer_value(graph: GraphProto, dial: Dial) -> None:
 
 def _steer_turns(body: GraphProto, dial: Dial) -> None:
     least, most = dial.inputs
-
-    def add(op: str, *operands: str, **attributes: Any) -> str:
-        body.node.append(
-            helper.make_node(op, operands, [f"{least}/{len(body.node)}"], **attributes)
-        )
-        return str(body.node[-1].output[0])
-
-    turn = add("Cast", body.input[0].name, to=TensorProto.FLOAT)
-    goes_on = add("Or", dial.tensor, add("Less", turn, least))
-    body.output[0].name = add("And", goes_on, add("Less", turn, most))
+    added = Emitter(f"{least}/{len(body.node)}/")
+    turn = added.emit("Cast", body.input[0].name, to=TensorProto.FLOAT)
+    goes_on = added.emit("Or", dial.tensor, added.emit("Less", turn, least))
+    body.output[0].name = added.emit("And", goes_on, added.emit("Less", turn, most))
+    body.node.extend(added.nodes)

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, numpy_helper
 
 from trt_bisect.graph import edit, walk
+from trt_bisect.graph.emitter import Emitter
 from trt_bisect.judge.choices.pairing import pair
 from trt_bisect.judge.choices.sources import ORDERING, Choices
 from trt_bisect.judge.difference import distance, is_few, norm
@@ -212,24 +213,17 @@ def _with_neighbours_swapped(model: ModelProto) -> ModelProto:
 
 def _swapping(node: NodeProto, prefix: str, zero: str, one: str, two: str) -> list[NodeProto]:
     """Give the node other outputs, and return the nodes that swap those into its old ones."""
-    nodes: list[NodeProto] = []
-
-    def emit(op: str, *operands: str) -> str:
-        nodes.append(helper.make_node(op, operands, [f"{prefix}{len(nodes)}"]))
-        return str(nodes[-1].output[0])
-
+    added = Emitter(prefix)
+    emit = added.emit
     axis = walk.attribute(node, "axis", -1) if walk.op(node) == "TopK" else 0
     results = {f"{prefix}result{n}": name for n, name in enumerate(node.output)}
     node.output[:] = list(results)
-    which = emit("Constant")
-    nodes[-1].attribute.append(
-        helper.make_attribute("value", numpy_helper.from_array(np.array(axis)))
-    )
+    which = emit("Constant", value=numpy_helper.from_array(np.array(axis)))
     count = emit("Gather", emit("Shape", node.output[0]), which)
     places = emit("Range", zero, emit("Add", count, one), one)
     others = emit("Sub", emit("Add", places, one), emit("Mul", emit("Mod", places, two), two))
     order = emit("Compress", others, emit("Less", others, count))
-    gathers = (
-        helper.make_node("Gather", [x, order], [n], axis=axis) for x, n in results.items() if n
-    )
-    return [*nodes, *gathers]
+    for source, name in results.items():
+        if name:
+            emit("Gather", source, order, axis=axis, result=name)
+    return added.nodes

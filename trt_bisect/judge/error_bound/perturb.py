@@ -5,9 +5,10 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from trt_bisect.graph.cut import declare
+from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
@@ -32,18 +33,17 @@ def _table(draw: int) -> Array:
     return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD)).astype(np.float32)
 
 
-class Perturber:
+class Perturber(Emitter):
     """Appends to `nodes`. Uses only ops that every opset from 7 on has in some form."""
 
     def __init__(self, prefix: str, opset: int, *, prefers_table: bool) -> None:
+        super().__init__(prefix)
         self.is_in_body = False
         self.has_state = False
         """Whether a draw depends on how many its session has made before."""
         self._prefers_table = prefers_table
-        self.nodes: list[NodeProto] = []
-        self.count = 0
         self.truncates = False
-        self._prefix, self._opset = prefix, opset
+        self._opset = opset
         self._constants: dict[tuple[float, str, int], str] = {}
         self._has_table = False
         self._sums: list[PartialSum] = []
@@ -137,8 +137,7 @@ class Perturber:
             "Cast", self.emit("Greater", noise, self._constant(0)), to=TensorProto.FLOAT
         )
         signs = self.emit("Sub", self.emit("Add", is_up, is_up), self._constant(1))
-        self.emit("Add", product.output[0], self.emit("Mul", error, signs))
-        self.nodes[-1].output[0] = result
+        self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
         """A Range may add its step again and again. Whole steps add up exactly."""
@@ -154,15 +153,6 @@ class Perturber:
         emit = self.emit
         reach = emit("Abs", emit("Sub", self.perturb(left, slack, kind), left))
         return emit("Less", emit("Abs", emit("Sub", left, right)), emit("Add", reach, reach))
-
-    def emit(self, op_type: str, *operands: str, **attributes: Any) -> str:
-        name = self.fresh()
-        self.nodes.append(helper.make_node(op_type, operands, [name], name, **attributes))
-        return name
-
-    def fresh(self) -> str:
-        self.count += 1
-        return f"{self._prefix}{self.count}"
 
     def _noises(self, like: str, size: int | None) -> Iterator[str]:
         """Two tensors of its shape, each with the sines of random angles."""
@@ -181,7 +171,9 @@ class Perturber:
         if not is_small:
             period, two = (self._constant(value, "int64", rank=1) for value in (_PERIOD, 2))
             table = emit("Tile", table, emit("Add", emit("Div", count, period), two))
-        zeros = {"allowzero": 1} if self._opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        zeros: dict[str, Any] = (
+            {"allowzero": 1} if self._opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        )
         for _ in range(2):
             start = self._constant(self.count * 2654435761 % _PERIOD % starts, "int64", rank=1)
             part = emit("Slice", table, start, emit("Add", start, count))

@@ -14,7 +14,7 @@ from trt_bisect.tensors import Profile, Tensors
 
 @dataclass(frozen=True)
 class Change:
-    """What may avoid a fault."""
+    """Describes edits and settings that may avoid a fault."""
 
     folded: frozenset[str] = frozenset()
     rewritten: Mapping[str, Rewrite] = field(default_factory=dict)
@@ -44,14 +44,17 @@ class Change:
         )
 
     def without(self, other: "Change") -> "Change":
-        """Only what is done at single nodes and tensors can go."""
+        """Take out another change's rewrites, marks and widened nodes.
+
+        Only what is done at single nodes and tensors can go.
+        """
         rewritten = {n: x for n, x in self.rewritten.items() if n not in other.rewritten}
         marks, widened = self.marks - other.marks, self.widened - other.widened
         return replace(self, rewritten=rewritten, marks=marks, widened=widened)
 
     @property
     def changes_nodes(self) -> bool:
-        """Whether the reference could compute something else with it."""
+        """Say whether the reference could compute something else with it."""
         return bool(self.rewritten or self.folded)
 
     @property
@@ -60,7 +63,7 @@ class Change:
 
 
 class Figure(NamedTuple):
-    """How good the outputs are, over all samples."""
+    """Says how good the outputs are, over all samples."""
 
     error: float
     """The largest relative error."""
@@ -71,7 +74,7 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Against the original, if the user gave one."""
+    """Holds a model's measured errors, against the original if the user gave one."""
 
     samples: int
     before: Figure
@@ -115,7 +118,7 @@ class Repair:
 
 @dataclass(frozen=True)
 class Fix:
-    """Changes with which the whole model was built again, and agreed."""
+    """Holds changes with which the whole model was built again, and agreed."""
 
     changes: Sequence[Change]
     """Each is made to the model that the one before it gives."""
@@ -142,7 +145,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Parts:
-    """The model in parts, which were run one after another, and agreed."""
+    """Holds the model in parts, which were run one after another, and agreed."""
 
     parts: Sequence[Part]
     moved: Sequence[str]

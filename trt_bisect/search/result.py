@@ -22,7 +22,7 @@ INTERRUPTED = "was interrupted"
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """One fault, in a form that outlasts the workers."""
+    """Describes one fault, in a form that outlasts the workers."""
 
     evidence: Evidence
     graph: Graph
@@ -59,7 +59,7 @@ class Diagnosis:
 
     @cached_property
     def kernels(self) -> list[kernels.Kernel]:
-        """Those of the test case's engine."""
+        """List the kernels of the test case's engine."""
         is_shown = self.test_case and not self.blame.is_set_up
         return kernels.around(self.blame.node, self.trial.log) if is_shown and self.trial else []
 
@@ -76,7 +76,10 @@ class Diagnosis:
         return sorted(walk.op(x) for x in self.others if x.name not in self.evidence.readers)
 
     def has_cause_of(self, other: "Diagnosis") -> bool:
-        """At the same op, with the same message or, for wrong values, among the same ops."""
+        """Say whether two faults have one cause.
+
+        They must be at the same op, with the same message or, for wrong values, among the same ops.
+        """
         if self.culprit is None or other.culprit is None or self.verdict != other.verdict:
             return False
         ours, theirs = (x.trial.failure if x.trial else None for x in (self, other))
@@ -138,7 +141,7 @@ class Result:
 
     @property
     def is_complete(self) -> bool:
-        """False whenever there may be faults that are not listed."""
+        """Say whether every fault is listed. It is False whenever there may be others."""
         is_cut_short = self.stopped or self.is_partial or self.refusal
         is_traced = all(each.test_case and each.culprit is not None for each in self.diagnoses)
         is_open = self.verdict in ("unchecked", "inconclusive") or self.skipped
@@ -155,8 +158,10 @@ class Result:
         return groups
 
     def as_the_user_has_it(self, found: Diagnosis) -> Trial | None:
-        """The trial with the user's own values and shapes. If the set-up is at fault, what goes
-        wrong in a subgraph would only mislead."""
+        """Give the trial with the user's own values and shapes.
+
+        If the set-up is at fault, what goes wrong in a subgraph would only mislead.
+        """
         is_set_up = found.blame.is_set_up and self.whole and self.whole.is_faulty
         return self.whole if is_set_up else (found.measured or found).trial
 
@@ -164,12 +169,15 @@ class Result:
         return replace(self, notes=[*self.notes, *notes])
 
     def misfed(self, hint: str) -> "Result":
-        """An application that feeds the model wrongly cannot ship, however right the engine is."""
+        """Add a hint that the application feeds the model wrongly, and take back any `match`.
+
+        Such an application cannot ship, however right the engine is.
+        """
         obstacle = Obstacle.MISFED if self.verdict == "match" else self.obstacle
         return replace(self, hints=[hint, *self.hints], obstacle=obstacle)
 
     def as_part_of(self, whole: Graph, skipped: Sequence[NodeProto]) -> "Result":
-        """A result for the part of a model that the reference can run, as one for all of it."""
+        """Turn the result for the part that the reference can run into one for the whole model."""
         names = {node.name for node in (*skipped, *self.skipped)}
         taken = {name for node in skipped for name in node.output}  # Those were the target's.
         expected = {name: x for name, x in self.expected.items() if name not in taken}

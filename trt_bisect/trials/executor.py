@@ -31,11 +31,11 @@ _GRACE_SECONDS = 1.0
 
 class Executor(Protocol):
     def submit(self, function: Any, /, *arguments: Any) -> Any:
-        """Returns a future with `done`, `result` and `cancel`."""
+        """Schedule a call, and give a future with `done`, `result` and `cancel`."""
 
 
 class Cluster:
-    """The executor, as one call uses it."""
+    """Holds the executor, and the state that one call's workers share."""
 
     def __init__(self, executor: Executor, backend: bytes, deadline: float | None) -> None:
         self.executor, self.backend, self.deadline = executor, backend, deadline
@@ -44,7 +44,7 @@ class Cluster:
         self.renew()
 
     def renew(self) -> None:
-        """A worker on the far side is replaced when it meets another generation."""
+        """Begin a new generation. A worker on the far side is replaced when it meets one."""
         self.generation = uuid.uuid4().hex
 
 
@@ -72,7 +72,7 @@ class ExecutorWorker:
         return outcome
 
     def stop(self) -> None:
-        """The executor picks the process for each job, so none is this worker's to end."""
+        """Do nothing. The executor picks the process for each job, so none is this one's to end."""
 
     def _ask(
         self,
@@ -135,7 +135,10 @@ def _submit(executor: Executor, request: "_Request") -> Any:
 
 
 class _Request:
-    """Not a dataclass, which Dask would take apart to look for futures."""
+    """Carries a job to the executor.
+
+    It is not a dataclass, which Dask would take apart to look for futures.
+    """
 
     def __init__(
         self, cluster: Cluster, number: int, job: Job | None, timeout: float | None, *, fresh: bool
@@ -147,7 +150,7 @@ class _Request:
 
 
 class _Warm(threading.local):
-    """Each of the executor's threads keeps its last worker for a while."""
+    """Keeps the last worker of each of the executor's threads for a while."""
 
     generation: str | None = None
     worker: LocalWorker

@@ -37,7 +37,7 @@ def longest(job: Job, timeout: float) -> float:
 
 
 class Replies:
-    """What a job has sent so far."""
+    """Collects what a job sends, and makes an outcome of it."""
 
     def __init__(self, job: Job, timeout: float | None) -> None:
         self._job, self._timeout = job, timeout
@@ -48,7 +48,7 @@ class Replies:
         self.failure: Failure | None = None
 
     def add(self, kind: str, content: Any) -> float:
-        """Gives the seconds that it adds to the time limit, which is for one run."""
+        """Record a reply, and give the seconds that it adds to the time limit of one run."""
         if kind == "failed":
             self.failure = Failure(self._phase, self._phase, *content)
         elif kind == "phase":
@@ -84,7 +84,10 @@ def needs_new_worker(capabilities: Capabilities, outcome: Outcome) -> bool:
 
 
 def _is_sound(capabilities: Capabilities, failure: Failure, log: str) -> bool:
-    """A CUDA error poisons the context, and would fail the innocent models that follow."""
+    """Say whether a worker can be trusted after a failure.
+
+    A CUDA error poisons the context, and would fail the innocent models that follow.
+    """
     if failure.stage == "run":
         return capabilities.survives_errors
     lines = (line for line in log.splitlines() if not line.startswith(VERBOSE))

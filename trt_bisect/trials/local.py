@@ -15,7 +15,10 @@ from trt_bisect.trials.waiting import starting
 
 
 class LocalWorker:
-    """Its process dies with the thread that started it, so one thread must make every call."""
+    """Runs jobs in a process on this machine.
+
+    The process dies with the thread that started it, so one thread must make every call.
+    """
 
     def __init__(self, backend: bytes, number: int) -> None:
         self._backend, self._number = backend, number
@@ -79,7 +82,7 @@ class LocalWorker:
 
 
 def _with_few_samples(job: Job) -> Job:
-    """The worker asks for those of a validation set one at a time."""
+    """Take a validation set out of a job. The worker asks for its samples one at a time."""
     return (
         job if len(job.samples) <= FEW_SAMPLES else replace(job, samples=AskedFor(len(job.samples)))
     )

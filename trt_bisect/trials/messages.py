@@ -44,7 +44,7 @@ def send(pipe: IO[bytes], message: object) -> None:
 
 
 def receive(pipe: IO[bytes]) -> Any:
-    """Raises EOFError or PickleError if the other side has gone."""
+    """Read one message. Raises EOFError or PickleError if the other side has gone."""
     content, sizes = pickle.load(pipe)
     buffers = [np.empty(size, np.uint8).data for size in sizes]
     if any(cast(BufferedIOBase, pipe).readinto(each) < each.nbytes for each in buffers):

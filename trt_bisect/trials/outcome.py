@@ -31,7 +31,7 @@ class Failure:
     """Every node that it names, that one included."""
 
     def of(self, refusal: Refusal) -> "Failure":
-        """As if that node had been named first."""
+        """Give the failure as it would be if that refusal's node had been named first."""
         return replace(self, message=refusal.message, node=refusal.node)
 
     def each_named(self) -> list["Failure"]:
@@ -61,7 +61,7 @@ class Outcome:
 
     @property
     def machine_fault(self) -> str | None:
-        """What went wrong with the machine, if that is why it failed."""
+        """Say what went wrong with the machine, if that is why the job failed."""
         if not self.failure:
             return None
         if self.failure.stage == "crash" and self.failure.message == LOST:
@@ -90,7 +90,7 @@ class Outcome:
 
     @property
     def distinct(self) -> list[Tensors]:
-        """For one sample: its first result, and the one that is furthest from that."""
+        """List the first result of the first sample, and the rerun that is furthest from it."""
         return [*self.results[:1], *(x.furthest for x in self.reruns[:1] if x.furthest is not None)]
 
     def of_sample(self, index: int) -> "Outcome":

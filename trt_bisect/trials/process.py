@@ -40,7 +40,7 @@ _LARGEST_LOG = 16 * 2**20
 
 
 class WorkerDied(Exception):
-    """The message says how."""
+    """Reports that a worker's process has ended. The message says how."""
 
 
 class Process:
@@ -74,7 +74,10 @@ class Process:
     def receive(
         self, is_unwanted: Callable[[], bool], deadline: float | None = None
     ) -> tuple[str, Any]:
-        """The next reply. Raises WorkerDied, or TimeoutError past a `time.monotonic` deadline."""
+        """Wait for the next reply.
+
+        Raises WorkerDied, or TimeoutError past a `time.monotonic` deadline.
+        """
         exited: float | None = None
         last_words = _LAST_WORDS_SECONDS
         while True:
@@ -96,7 +99,7 @@ class Process:
             last_words = 0  # The pipe has closed. The worker may yet hang on its way out.
 
     def new_log(self) -> str:
-        """What the worker has printed since the last call."""
+        """Read what the worker has printed since the last call."""
         end = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(self._log_read, end - _LARGEST_LOG))
         text = self._log.read()
@@ -115,7 +118,7 @@ class Process:
         self._log.close()
 
     def _widen_pipes(self) -> None:
-        """A reader needs Python's global lock each time that it has emptied the pipe."""
+        """Enlarge both pipes, as a reader needs Python's global lock whenever it empties one."""
         if sys.platform == "linux":
             import fcntl
 

@@ -34,7 +34,7 @@ def rerun(run: Callable[[], Tensors], first: Tensors, runs: range, seconds: floa
 
 
 def _gap(first: Array, other: Array) -> float:
-    """The largest change in one element."""
+    """Measure the largest change in one element."""
     if first.shape != other.shape or first.dtype.kind in "OSU":
         return np.inf
     left, right = (np.nan_to_num(cast(x, np.float64), nan=1e300) for x in (first, other))

@@ -18,7 +18,7 @@ SECONDS_TO_START = 10.0
 
 
 class Abandoned(Exception):
-    """What was being waited for is no longer wanted."""
+    """Ends a wait for something that is no longer wanted."""
 
 
 def start_limit(timeout: float | None) -> float:

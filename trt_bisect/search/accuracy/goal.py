@@ -25,12 +25,18 @@ _SAMPLES_FOR_ROWS = 4
 
 
 class Goal:
-    """Its `source` is the original if the user gave one, and else the model itself, widened."""
+    """Says what a model's outputs should be on every sample, and how far others fall short.
+
+    Its `source` is the original if the user gave one, and else the model itself, widened.
+    """
 
     def __init__(
         self, session: Session, samples: Sequence[Tensors], expected: Sequence[Tensors] = ()
     ) -> None:
-        """`expected` are the reference's outputs for the model itself, if they are at hand."""
+        """Set the goal for these samples.
+
+        `expected` are the reference's outputs for the model itself, if they are at hand.
+        """
         self.session, self.samples, self.graph = session, samples, session.case.graph
         self.source: Graph = session.case.original or self.graph
         self._at_hand = () if session.case.original else expected
@@ -50,12 +56,12 @@ class Goal:
         return [x for part in parts for x in self.on_reference(model, list(map(self.given, part)))]
 
     def given(self, index: int) -> Tensors:
-        """A sample for the source. Rounding it to the model's input types is part of the loss."""
+        """Give a sample for the source. Rounding it to the model's types is part of the loss."""
         unrounded = self.session.case.unrounded
         return self.samples[index] | (unrounded[index] if index < len(unrounded) else {})
 
     def on_reference(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
-        """For a widened model."""
+        """Run a widened model on the reference."""
         return self.session.reference.run_many(model, samples)
 
     def emulated(
@@ -72,12 +78,12 @@ class Goal:
         return [largest_relative_error(want, self.in_order(want, got)) for want, got in pairs]
 
     def in_order(self, expected: Tensors, actual: Tensors) -> Tensors:
-        """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
+        """Put the rows that a TopK or an NMS has chosen in the expected order."""
         given = in_common(expected, actual)
         return rows.in_order(self._groups, expected, given)
 
     def breach(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> str | None:
-        """How the outputs fall short of the tolerance, `accept_all` aside."""
+        """Say how the outputs fall short of the tolerance, `accept_all` aside."""
         tolerance, has_original = self.session.tolerance, self.source is not self.graph
         ordered = list(map(self.in_order, expected, actual))
         for number, (want, got, in_order) in enumerate(zip(expected, actual, ordered, strict=True)):
@@ -107,14 +113,14 @@ class Goal:
         return []
 
     def figure(self, actual: Sequence[Tensors]) -> Figure:
-        """For the outputs on every sample."""
+        """Rate the outputs of all samples together."""
         breach, score = self.session.tolerance.on_all(self.expected, actual)
         return Figure(max(self.errors(actual)), score, breach or self.breach(self.expected, actual))
 
     def along(
         self, model: ModelProto, index: int, wide: Sequence[str] = (), *, by_flags: bool = True
     ) -> dict[str, float]:
-        """On that sample, the relative error after each node that the source has too."""
+        """Measure, on one sample, the relative error after each node that the source has too."""
         reference, graph = self.session.reference, Graph(model)
         pairs, source = Pairing(graph, self.source).results, self.source
         try:

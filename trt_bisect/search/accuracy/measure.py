@@ -26,7 +26,10 @@ _MOST_TRIED = 16
 
 
 def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
-    """A loss that it finds is `rounding` or `overflow`, and never changes a fault's verdict."""
+    """Hold all samples to the tolerance and the original, and record the result.
+
+    A loss that it finds is `rounding` or `overflow`, and never changes a fault's verdict.
+    """
     case, facts = session.case, findings.facts
     # What the conversion lost can be told without the target.
     is_emulated = bool(case.original) and facts.obstacle is Obstacle.CANNOT_RUN
@@ -85,7 +88,7 @@ def _caveats(goal: Goal) -> Iterator[str]:
 
 
 def _converted(goal: Goal) -> Sequence[Tensors] | None:
-    """In the model's own types, whatever the builder's flags are."""
+    """Emulate the model in its own types, whatever the builder's flags are."""
     try:
         return goal.on_reference(goal.emulated(goal.graph.model, by_flags=False), goal.samples)
     except ReferenceFailed:
@@ -93,7 +96,10 @@ def _converted(goal: Goal) -> Sequence[Tensors] | None:
 
 
 def _inherited(graph: Graph, along: Mapping[str, float]) -> dict[str, float]:
-    """A node that the original lacks passes on what it gets."""
+    """Find the largest error that reaches each node.
+
+    A node that the original lacks passes on what it gets.
+    """
     carried, inherited = list[float](), {}
     for index, node in enumerate(graph.nodes):
         inherited[node.name] = max((carried[each] for each in graph.parents(index)), default=0.0)
@@ -116,7 +122,7 @@ def _conclude(
 
 
 def _overflow(goal: Goal, worst: int, actual: Tensors) -> Cause | None:
-    """Weights or values that FP16 cannot hold, if they alone give much of the error."""
+    """Find weights or values that FP16 cannot hold, if they alone give much of the error."""
     graph, expected = goal.graph, goal.expected[worst]
     much = min(largest_relative_error(expected, actual), 1.0) / 2
     if clamped := list(_beyond_fp16(goal)):

@@ -84,7 +84,7 @@ def _first_off(bound: ErrorBound, actual: Tensors, *, by_norm: bool) -> Differen
 
 
 def _differences(goal: Goal, index: int) -> Iterator[str]:
-    """How a node differs from its counterpart in the original."""
+    """Say how a node differs from its counterpart in the original."""
     node, other = goal.graph.nodes[index], goal.pairing.counterpart(index)
     for name in (each for each in node.input if each in goal.pairing.unlike):
         yield f"its weight '{name}' differs by more than rounding"
@@ -102,7 +102,7 @@ def _differences(goal: Goal, index: int) -> Iterator[str]:
 
 
 def _settings(node: NodeProto) -> dict[str, str]:
-    """A node's attributes as text, with the defaults of those that it does not set."""
+    """Give a node's attributes as text, with the defaults of those that it does not set."""
     known = defs.get_schema(node.op_type).attributes if defs.has(walk.op(node)) else {}
     defaults = (each.default_value for each in known.values() if each.default_value.name)
     plain = (each for each in (*defaults, *node.attribute) if each.type not in _NOT_SETTINGS)

@@ -14,7 +14,10 @@ from trt_bisect.tensors import Array
 
 
 class Widening:
-    """A set of nodes is given by their positions. A DequantizeLinear stands for its Q/DQ pair."""
+    """Finds the nodes that can be kept wide, and makes the change for a set of them.
+
+    A set of nodes is given by their positions. A DequantizeLinear stands for its Q/DQ pair.
+    """
 
     def __init__(self, goal: Goal) -> None:
         self._graph, self._can = goal.graph, goal.session.target.capabilities
@@ -28,12 +31,15 @@ class Widening:
         self.nodes = [i for i in in_use if i in self._pairs or self._can_be_widened(i)]
 
     def is_heavy(self, index: int) -> bool:
-        """Whether it is a product, or decides the type in which one runs."""
+        """Say whether a node is a product, or decides the type in which one runs."""
         users = self._graph.children(index) if index in self._pairs else [index]
         return any(is_product(self._graph.nodes[each]) for each in users)
 
     def change(self, nodes: Collection[int]) -> Change:
-        """With the Casts that narrow what these nodes read, or each would be undone at once."""
+        """Make the change that keeps these nodes wide.
+
+        It includes the Casts that narrow what they read, or each would be undone at once.
+        """
         graph, wide = self._graph, set(nodes) - self._pairs
         casts = {i for n in wide for i in graph.parents(n) if graph.op(i) == "Cast"}
         wide |= {

@@ -45,7 +45,7 @@ class Assessor:
         return cls(graph, session.target.capabilities, session.tolerance, session.evaluator)
 
     def without_values(self, outcome: Outcome, subgraph: Subgraph = _NO_SUBGRAPH) -> Result | None:
-        """The result for an outcome that has no values to judge. None for any other."""
+        """Give the result for an outcome that has no values to judge, and None for any other."""
         if outcome.failure:
             trial = Trial(subgraph, outcome.failure, log=outcome.log)
             return Result([Diagnosis(Evidence(outcome.failure), self.graph, trial)])
@@ -56,7 +56,7 @@ class Assessor:
     def outcome(
         self, outcome: Outcome, bound: ErrorBound, subgraph: Subgraph = _NO_SUBGRAPH
     ) -> Result:
-        """The result for the runs on one sample. If they were judged, `whole` is their trial."""
+        """Give the result for the runs on one sample. If they were judged, `whole` is its trial."""
         if result := self.without_values(outcome, subgraph):
             return result
         try:
@@ -71,7 +71,7 @@ class Assessor:
         values: ModelValues | None = None,
         vouched: Container[str] = (),
     ) -> Result:
-        """The result for a trial that `bound` has judged.
+        """Give the result for a trial that `bound` has judged.
 
         `values` save a run of the reference. `vouched` outputs were checked node by node.
         """
@@ -103,7 +103,7 @@ class Assessor:
         *,
         is_cut_down: bool = False,
     ) -> Evidence:
-        """Before the target is blamed for wrong values, look for a cause that is no defect.
+        """Look for a cause that is no defect, before the target is blamed for wrong values.
 
         `values` are those of the whole graph. ONNX's evaluator is slow, so unless the model is
         cut down, it gets all of it only if it disputes a node.
@@ -118,7 +118,7 @@ class Assessor:
         return Evidence(evaluator_gives=self.evaluator.on_wrong(bound, trial.actual, wrong))
 
     def _has_unknown_scales(self, bound: ErrorBound, values: ModelValues | None) -> bool:
-        """Whether INT8 rounds by scales that are not known, or that are too poor to judge by.
+        """Say whether INT8 rounds by scales that are not known, or too poor to judge by.
 
         The error of a poor scale may hide a fault at one node, and let it show at the next.
         """

@@ -25,7 +25,7 @@ _CONTRIBUTORS = 5
 
 
 def classify_outputs(whole: Whole, findings: Findings) -> None:
-    """What the outputs of the untouched model add to the faults that were found, if any."""
+    """Record what the untouched model's outputs add to the faults that were found, if any."""
     session, trial, bound = whole.oracle.session, whole.trial, whole.bound
     if bound is None:
         return
@@ -60,7 +60,7 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
 
 
 def in_detail(result: Result, bound: ErrorBound, values: ModelValues, observed: Tensors) -> Result:
-    """With what a report says of the agreement. None of that bears on the verdict."""
+    """Add what a report says of the agreement. None of that bears on the verdict."""
     if not (agreement := result.agreement):
         return result
     with contextlib.suppress(ReferenceFailed):
@@ -86,7 +86,7 @@ def _first_nan(values: ModelValues, outputs: list[str]) -> str:
 
 
 def _shares(bound: ErrorBound, values: ModelValues, scan: Scan) -> list[tuple[NodeProto, float]]:
-    """The nodes whose own rounding, added to the reference alone, moves the outputs most."""
+    """Find the nodes whose own rounding, added to the reference alone, moves the outputs most."""
     graph = values.graph
     judged = {n: x for n, x in scan.seen.items() if n in scan.own and n in graph.producer}
     seen = {n: values.typed(n, x) for n, x in judged.items() if x.shape == values[n].shape}

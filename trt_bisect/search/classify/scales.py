@@ -12,7 +12,10 @@ _LARGE_LOSS = 0.15
 
 
 def check_scales(values: ModelValues, scales: int8.Scales) -> ScaleCheck:
-    """On the reference's values, for the sample that the search is about."""
+    """Find the INT8 scales that are poor or lacking.
+
+    They are held to the reference's values, for the sample that the search is about.
+    """
     graph = values.graph
     inner, data_free = int8.fused(graph), graph.data_free(shapes=True)
     names = (n for n in (*graph.inputs, *graph.producer) if n not in data_free)

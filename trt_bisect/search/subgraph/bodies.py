@@ -18,7 +18,7 @@ _TRIVIAL = ("Constant", "Identity", "Shape", "Squeeze", "Unsqueeze")
 
 
 class Untaken(NamedTuple):
-    """A branch that does not run, or the body of a Loop that makes no turn."""
+    """Names a branch that does not run, or the body of a Loop that makes no turn."""
 
     node: NodeProto
     body: str
@@ -39,7 +39,7 @@ def untaken(
     *,
     is_in_turns: bool = False,
 ) -> Iterator[Untaken]:
-    """Each body of a node, or inside it, that other inputs could run and this sample does not.
+    """Yield each body in a node, at any depth, that other inputs could run and this one does not.
 
     `reached` has the names and bodies of those that another sample has run. `is_in_turns` says
     that the node is from a Loop of varying length, where a later turn may take any branch.
@@ -69,14 +69,14 @@ def untaken(
 
 
 def has_operands(cutter: Cutter, index: int) -> bool:
-    """Whether the reference has computed all that a node reads."""
+    """Say whether the reference has computed all that a node reads."""
     return cutter.graph.ancestors([index]).isdisjoint(
         node for gap in cutter.gaps for node in (gap.node, *gap.alike) if node != index
     )
 
 
 def _idle_body(cutter: Cutter, node: NodeProto) -> str | None:
-    """The body of an If or a Loop that this sample does not run, if it computes anything."""
+    """Name the body of an If or a Loop that this sample does not run, if it computes anything."""
     if walk.op(node) not in ("If", "Loop") or not all(n in cutter.values for n in controls(node)):
         return None
     others = {"then_branch": "else_branch", "else_branch": "then_branch", None: "body"}
@@ -85,7 +85,7 @@ def _idle_body(cutter: Cutter, node: NodeProto) -> str | None:
 
 
 def _can_vary(cutter: Cutter, node: NodeProto) -> bool:
-    """Whether other inputs could change what an If or a Loop runs."""
+    """Say whether other inputs could change what an If or a Loop runs."""
     if _is_decided_by_data(cutter, node) or _turns_at_a_corner(cutter, node):
         return True
     if not cutter.profiles:
@@ -96,13 +96,13 @@ def _can_vary(cutter: Cutter, node: NodeProto) -> bool:
 
 
 def _turns_at_a_corner(cutter: Cutter, node: NodeProto) -> bool:
-    """Whether sizes decide what it runs, and do so in another way at a corner of the profile."""
+    """Say whether sizes decide what a node runs, and do so otherwise at a profile's corner."""
     names = filter(cutter.is_shape_tensor, controls(node) if cutter.profiles else ())
     return any(cutter.ranges.varies(name) for name in names)
 
 
 def _turns_between(cutter: Cutter, node: NodeProto) -> bool:
-    """Whether a node on sizes may give a result inside the profile that no corner shows."""
+    """Say whether a node on sizes may give a result inside the profile that no corner shows."""
     if walk.op(node) not in ("Equal", "Mod") or not cutter.is_shape_tensor(node.output[0]):
         return False
     sizes = [name for name in node.input if cutter.is_shape_tensor(name)]
@@ -119,12 +119,12 @@ def _turns_between(cutter: Cutter, node: NodeProto) -> bool:
 
 
 def controls(node: NodeProto) -> list[str]:
-    """The condition of an If, or the count and the condition of a Loop."""
+    """Name the condition of an If, or the count and the condition of a Loop."""
     return [name for name in node.input[:2] if name]
 
 
 def _is_decided_by_data(cutter: Cutter, node: NodeProto) -> bool:
-    """Whether the values of an input decide what it runs, if only through a shape."""
+    """Say whether the values of an input decide what a node runs, if only through a shape."""
     graph, names = cutter.graph, controls(node)
     if cutter.constant.issuperset(names):
         return False
@@ -135,7 +135,7 @@ def _is_decided_by_data(cutter: Cutter, node: NodeProto) -> bool:
 
 
 def opened_bodies(cutter: Cutter, index: int) -> list[TestCase | None]:
-    """The nodes of each body of a node, or of its function, by themselves.
+    """Make a test case of the nodes in each body of a node, or in its function.
 
     None stands for one whose values the reference cannot give.
     """
@@ -156,7 +156,7 @@ def opened_bodies(cutter: Cutter, index: int) -> list[TestCase | None]:
 
 
 def _forced(alone: TestCase, node: NodeProto, body: str, cutter: Cutter) -> TestCase:
-    """The test case with new inputs that make its If take that branch, or its Loop turn once."""
+    """Give a test case new inputs that make its If take that branch, or its Loop turn once."""
     goes = body != "else_branch"
     values = {name: np.full_like(cutter.values[name], goes) for name in controls(node)}
     model, feeds = edit.pin(alone.model, values)
@@ -174,7 +174,7 @@ def _forced(alone: TestCase, node: NodeProto, body: str, cutter: Cutter) -> Test
 
 
 def _runnable(case: TestCase, outer: Cutter) -> TestCase | None:
-    """The test case with its outputs declared, if the reference runs it and gives any values."""
+    """Declare a test case's outputs. Gives None unless the reference runs it and gives values."""
     cutter = Cutter.of(case, outer.reference)
     try:
         with outer.reference.steered():
@@ -188,7 +188,7 @@ def _runnable(case: TestCase, outer: Cutter) -> TestCase | None:
 
 
 def _opened(cutter: Cutter, name: str) -> Cutter | None:
-    """The model with the body that the node of that name runs in its place."""
+    """Replace the node of that name with the body that it runs."""
     model = edit.copy(cutter.graph.model)
     try:
         cutter.require_every_value()

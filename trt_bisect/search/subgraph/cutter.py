@@ -22,7 +22,7 @@ _LARGEST_TAKEN_IN = 2**27
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Some of a model's nodes, by position, and how to make a test case of them."""
+    """Names some of a model's nodes, by position, and says how to make a test case of them."""
 
     nodes: frozenset[int]
     marks: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class TestCase:
-    """A model with its inputs and profiles: all that one build and run needs."""
+    """Holds a model with its inputs and profiles: all that one build and run needs."""
 
     __test__ = False  # Or pytest would collect it.
 
@@ -78,7 +78,7 @@ class Cutter:
         return cls(Graph(test_case.model), test_case.inputs, test_case.profiles, reference)
 
     def without(self, nodes: Iterable[int]) -> "Cutter":
-        """For finding failures behind those nodes."""
+        """Make a cutter that leaves out those nodes, to find the failures behind them."""
         behind = copy.copy(self)
         behind.removed = self.removed.union(nodes)
         if not self.removed:
@@ -88,7 +88,10 @@ class Cutter:
         return behind
 
     def with_zeros(self) -> "Cutter | None":
-        """One that can mark the model before the reference has run, if its shapes are known."""
+        """Make a cutter that can mark the model before the reference has run.
+
+        Gives None unless all shapes are known.
+        """
         zeros, known = widened(self.sample), types.infer(self.graph.model, self.sample)
         for name in self.graph.producer:
             kind = known.get(name)
@@ -107,17 +110,17 @@ class Cutter:
         return self._values
 
     def require_every_value(self) -> None:
-        """Raises ReferenceFailed, in place of looking for the gaps."""
+        """Run the reference, and raise ReferenceFailed in place of looking for the gaps."""
         self._values = ModelValues(self.reference, self.graph, self.sample)
 
     @property
     def values_so_far(self) -> ModelValues | None:
-        """None if the reference has not run yet."""
+        """Give the reference's values, or None if it has not run yet."""
         return self._values
 
     @property
     def gaps(self) -> list[ReferenceGap]:
-        """The nodes that the reference cannot run. What follows them has no values."""
+        """List the nodes that the reference cannot run. What follows them has no values."""
         _ = self.values
         return self._gaps
 
@@ -127,15 +130,15 @@ class Cutter:
         return Ranges(self.values, self.profiles, watched)
 
     def main_nodes(self, nodes: Iterable[int]) -> list[int]:
-        """In order, without those that only prepare weights or shapes for other nodes."""
+        """Sort the nodes, and drop those that only prepare weights or shapes for others."""
         return [index for index in sorted(nodes) if not self._is_support(index)]
 
     def real_nodes(self, nodes: Iterable[int]) -> list[int]:
-        """In order, without Constant nodes, which are weights by another name."""
+        """Sort the nodes, and drop Constant nodes, which are weights by another name."""
         return [index for index in sorted(nodes) if self.graph.op(index) != "Constant"]
 
     def with_support(self, nodes: Iterable[int]) -> set[int]:
-        """The nodes, and those that prepare their weights and shapes."""
+        """Add the nodes that prepare these nodes' weights and shapes."""
         graph, free = self.graph, self.data_free
 
         def support(index: int) -> set[int]:
@@ -144,18 +147,18 @@ class Cutter:
         return reachable(nodes, support)
 
     def around(self, nodes: Iterable[int], radius: int, within: Set[int]) -> set[int]:
-        """The nodes, and the main nodes of `within` that are up to `radius` steps from them."""
+        """Add the main nodes of `within` that are up to `radius` steps from these nodes."""
         near = set(nodes)
         for _ in range(radius):
             near.update(self.main_nodes(self.graph.neighbours(self.main_nodes(near)) & within))
         return near
 
     def runnable(self, nodes: Iterable[int]) -> Subgraph:
-        """The nodes, with all that they need."""
+        """Make a subgraph of the nodes, with all that they need."""
         return Subgraph(self.close(self.with_support(nodes)))
 
     def close(self, nodes: Iterable[int], *, keep_pairs: bool = True) -> frozenset[int]:
-        """The nodes, and those that cannot be cut away from them."""
+        """Add the nodes that cannot be cut away from these."""
         graph = self.graph
         chosen = set(nodes)
         while True:
@@ -168,14 +171,14 @@ class Cutter:
             chosen |= readers
 
     def all_but(self, node: int, nodes: Iterable[int]) -> frozenset[int]:
-        """What follows the node goes too, if the tensor between them cannot be cut."""
+        """Remove a node. What follows it goes too, if the tensor between them cannot be cut."""
         rest = set(self.real_nodes(nodes) or nodes) - {node}
         if node in self.close(rest, keep_pairs=False):
             rest -= self.graph.descendants([node])
         return self.close(rest, keep_pairs=False)
 
     def markable(self, nodes: frozenset[int]) -> list[str]:
-        """The inner tensors of a subgraph that a target can be asked for, in order."""
+        """List the inner tensors of a subgraph that a target can be asked for, in order."""
         outputs = set(cut.leaving(self.graph, nodes))
         return [
             name
@@ -208,7 +211,7 @@ class Cutter:
         return TestCase(model, inputs, self._profiles_for(declarations, subgraph))
 
     def standalone(self, subgraph: Subgraph) -> TestCase:
-        """As `test_case`, but it outlasts the call."""
+        """Make a test case that outlasts the call, as that of `test_case` does not."""
         test_case = self.test_case(subgraph)
         inputs = {n: x if x.flags.writeable else x.copy() for n, x in test_case.inputs.items()}
         return TestCase(external.without_spill(test_case.model), inputs, test_case.profiles)
@@ -219,7 +222,7 @@ class Cutter:
         return bool(is_inner) and self.data_free.issuperset(written)
 
     def is_shape_tensor(self, name: str) -> bool:
-        """Whether it is a vector or scalar that nodes compute from shapes."""
+        """Say whether a tensor is a vector or scalar that nodes compute from shapes."""
         if name not in self.data_free or name in self.constant or name in self.graph.inputs:
             return False
         return name in self.values and self.values[name].ndim <= 1
@@ -229,7 +232,7 @@ class Cutter:
         return kind is not None and kind.element not in types.PORTABLE_TYPES
 
     def _is_qdq(self, name: str) -> bool:
-        """Whether it lies between a Q and its DQ. Ops that compute on integers make no pair."""
+        """Say whether a tensor lies between a Q and its DQ. Ops on integers make no pair."""
         sources = self.graph.producers([name])
         if not self.removed.isdisjoint([*sources, *self.graph.consumers.get(name, ())]):
             return False
@@ -243,7 +246,7 @@ class Cutter:
         return self.graph.producers(filter(self._cannot_enter, self.graph.reads[index]))
 
     def _cannot_enter(self, name: str) -> bool:
-        """Whether a subgraph that reads the tensor must hold the node that writes it."""
+        """Say whether a subgraph that reads the tensor must hold the node that writes it."""
         if name not in self.graph.producer:
             return False
         if name not in self.values or self._is_qdq(name):
@@ -262,7 +265,10 @@ class Cutter:
         return cut.declare(name, np.empty(0, self.values.dtype(name)), dims)
 
     def declare_output(self, name: str) -> ValueInfoProto:
-        """Only the rank is given. Sizes may depend on the data, or on a profile that is gone."""
+        """Declare a tensor as an output, with only its rank.
+
+        Sizes may depend on the data, or on a profile that is gone.
+        """
         if name in self.values:
             return self._declare(name, [None] * self.values[name].ndim)
         if name in self.graph.outputs:

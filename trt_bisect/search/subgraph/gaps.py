@@ -32,7 +32,10 @@ def lacks_op(message: str) -> bool:
 
 
 def _calls_unknown_op(graph: Graph, index: int) -> bool:
-    """For a plugin in a local function, ONNX Runtime only says that a type cannot be inferred."""
+    """Say whether a node calls a local function that holds an unknown op.
+
+    For a plugin in such a function, ONNX Runtime only says that a type cannot be inferred.
+    """
     call = cut.extract(graph, [index], [], [])
     inner = (node for function in call.functions for node in walk.nested_nodes(function.node))
     return any(not defs.has(x.op_type, x.domain) and not walk.called(call, x) for x in inner)

@@ -17,7 +17,9 @@ DEEPEST = 4
 
 
 def inlined(cutter: Cutter, among: set[int]) -> tuple[Cutter, list[NodeProto]]:
-    """Its `holders` has the nodes that came out. Also gives the user's nodes that stay closed.
+    """Open the bodies and functions of these nodes, and give a cutter for the result.
+
+    Its `holders` has the nodes that came out. Also gives the user's nodes that stay closed.
 
     A Loop or a Scan gives one turn. The last shows most in the outputs, but padding or a start from
     zeros would hide an error, so the first of these with the fewest tensors of zeros is taken.
@@ -66,7 +68,10 @@ def _inlined(cutter: Cutter, among: set[int], progress: float) -> tuple[Cutter, 
 
 
 def _worth_opening(cutter: Cutter, names: dict[str, NodeProto]) -> Iterator[NodeProto]:
-    """Where nothing is rounded, nothing can hide in the error bound."""
+    """Yield the named nodes that call a function, or whose bodies round.
+
+    Where nothing is rounded, nothing can hide in the error bound.
+    """
     graph = cutter.graph
     for node, writes in zip(graph.nodes, graph.writes, strict=True):
         if node.name not in names or cutter.data_free.issuperset(writes):

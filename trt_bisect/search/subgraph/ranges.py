@@ -14,13 +14,15 @@ _MOST_SOLO_PROBES = 8
 
 
 class Ranges:
-    """Each probe is one run at one set of input shapes; the first is at the user's inputs.
+    """Finds how each tensor's shape varies over the profiles, by probing the reference.
+
+    Each probe is one run at one set of input shapes; the first is at the user's inputs.
 
     Dimensions that agree in every probe get one name, so that they stay equal in a cut.
     """
 
     def __init__(self, values: ModelValues, given: Sequence[Profile], watched: list[str]) -> None:
-        """`watched` are the shape tensors, whose values are kept."""
+        """Run the probes. `watched` are the shape tensors, whose values are kept."""
         self._values, self._profiles = values, given
         graph = values.graph
         self.active = profiles.first_admitting(given, graph.inputs, values.inputs) or 0
@@ -45,12 +47,12 @@ class Ranges:
         return not all(np.array_equal(first, each) for each in others)
 
     def contents(self, shape_tensor: str) -> list[Array]:
-        """Its value in every probe that ran, in the order of `sizes`."""
+        """List a shape tensor's value in every probe that ran, in the order of `sizes`."""
         return [self._values[shape_tensor], *self._contents[shape_tensor]]
 
     @property
     def corners_run(self) -> bool:
-        """Whether the model is valid at min, opt and max of each profile."""
+        """Say whether the model is valid at min, opt and max of each profile."""
         return all(self._shapes[1 : 1 + 3 * len(self._profiles)])
 
     def dims(self, name: str) -> list[int | str]:
@@ -65,7 +67,7 @@ class Ranges:
         return profiles.spanning(corners[1] or seen[-1], seen)
 
     def sizes(self, name: str) -> list[Shape]:
-        """For each dimension, its size in every probe that ran."""
+        """List, for each dimension of a tensor, its size in every probe that ran."""
         shapes = (self._shape(name, probe) for probe in range(len(self._shapes)))
         seen = [shape for shape in shapes if shape is not None]
         return list(zip(self._values[name].shape, *seen, strict=True))

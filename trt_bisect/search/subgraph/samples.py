@@ -42,7 +42,10 @@ def samples_at(
 
 
 def _made_from(like: Tensors, seeded: Tensors, point: Profile) -> Tensors:
-    """The user's values at other shapes. Seeded masks, positions and indices fit those better."""
+    """Carry the user's values to other shapes.
+
+    Masks, positions and indices stay seeded, since those fit the new shapes better.
+    """
     rng, sample = np.random.default_rng(0), {}
     for name, array in seeded.items():
         own = like[name]
@@ -78,5 +81,5 @@ def _resized(array: Array, shape: Shape, rng: np.random.Generator) -> Array:
 
 
 def _is_data(array: Array, fewest: int = 2) -> bool:
-    """Whether it has more than so many different values. A mask has two."""
+    """Say whether an array has more than so many different values. A mask has two."""
     return len(np.unique(array.ravel()[:: array.size // 4096 | 1])) > fewest

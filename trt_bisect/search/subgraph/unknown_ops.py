@@ -17,7 +17,7 @@ _MOST_ROUNDS = 8
 
 
 def made_up(values: ModelValues, gaps: list[ReferenceGap]) -> tuple[ModelValues, set[str]]:
-    """A value for every tensor, and the tensors whose type or shape is a guess."""
+    """Make up a value for each tensor that has none, and name those of guessed type or shape."""
     graph, declared, lacking = values.graph, _declared(values), set[int]()
     narrow = any(kind.element in edit.NARROW_FLOATS for kind in values.types.values())
     # The reference has every float as FP32, so only inference can tell a narrower one.
@@ -53,7 +53,7 @@ def _of(values: ModelValues, name: str) -> tuple[int, Shape]:
 
 
 def _declared(values: ModelValues) -> dict[str, tuple[int, Shape]]:
-    """The types and shapes that the model itself gives in full, at the sample's sizes."""
+    """Read the types and shapes that the model itself gives in full, at the sample's sizes."""
     graph, found = values.graph, {}
     sizes = {
         dim.dim_param: size
@@ -72,7 +72,10 @@ def _declared(values: ModelValues) -> dict[str, tuple[int, Shape]]:
 def _with_stand_ins(
     graph: Graph, lacking: set[int], declared: dict[str, tuple[int, Shape]]
 ) -> ModelProto:
-    """Each such node keeps its position, as a copy of its first operand or as nothing of use."""
+    """Copy the model, with an Identity in place of each node whose op the reference lacks.
+
+    It keeps the node's position, and gives a copy of its first operand or nothing of use.
+    """
     model = edit.copy(graph.model)
     prefix = edit.unused_prefix(model, "made_up")
     for index in lacking:

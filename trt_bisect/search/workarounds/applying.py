@@ -21,7 +21,7 @@ class Changed(NamedTuple):
 
 
 def apply(change: Change, oracle: Oracle, known: Known, model: ModelProto) -> Changed:
-    """`model` is the oracle's own, or a subgraph of it."""
+    """Make a change to a model, which is the oracle's own or a subgraph of it."""
     cutter, options = oracle.cutter, dict(change.options)
     capabilities = oracle.session.target.capabilities
     written = {name for node in model.graph.node for name in node.output}
@@ -41,7 +41,7 @@ def apply(change: Change, oracle: Oracle, known: Known, model: ModelProto) -> Ch
 def everywhere(
     change: Change, graph: Graph, known: Known, places: Sequence[Mapping[int, int]]
 ) -> Change:
-    """The change, and its like at other places. Each maps nodes to their counterparts."""
+    """Extend a change to other places. Each place maps nodes to their counterparts."""
     marks, widened, forms = set(change.marks), set(change.widened), dict(change.rewritten)
     for ours, theirs in (pair for place in places for pair in place.items()):
         name, other = graph.nodes[ours].name, graph.nodes[theirs]
@@ -56,7 +56,7 @@ def everywhere(
 
 
 def at_every_such_op(change: Change, graph: Graph, known: Known) -> Change:
-    """With each of its rewrites also made at the other nodes of the same op."""
+    """Extend each rewrite of a change to the other nodes of the same op."""
     forms = {
         graph.op(i): change.rewritten.get(x.name)
         for i, x in enumerate(graph.nodes)

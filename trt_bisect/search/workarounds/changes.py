@@ -26,7 +26,10 @@ class _Form(NamedTuple):
 
 
 def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[Iterator[Change]]:
-    """All of them keep the profile. `ops` are those that are at fault, also inside a body."""
+    """List the kinds of change that may avoid a fault, all of which keep the profile.
+
+    `ops` are those that are at fault, also inside a body.
+    """
     if fault.verdict == "undefined":
         return [other_settings(fault)]
     if fault.cutter.holders:  # No edit of the main graph reaches its nodes.
@@ -47,7 +50,7 @@ def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[It
 
 
 def fold_constants(fault: Fault, known: Known) -> Iterator[Change]:
-    """The computed constants that the failing nodes read, then those of the whole model."""
+    """Fold the computed constants that the failing nodes read, then those of the whole model."""
     cutter, graph, nodes = fault.cutter, fault.cutter.graph, fault.nodes
     if not fault.trial.failure:
         return
@@ -63,7 +66,7 @@ def fold_constants(fault: Fault, known: Known) -> Iterator[Change]:
 
 
 def other_forms(fault: Fault, known: Known) -> Iterator[Change]:
-    """Of one node, or of all that are alike. The fewest new nodes first."""
+    """Rewrite one node, or all that are alike. Forms with the fewest new nodes come first."""
     graph = fault.cutter.graph
     culprits = [] if fault.culprit is None else [fault.culprit]
     # The Q/DQ nodes on a weight only prepare it, but decide which kernels can run.
@@ -86,7 +89,7 @@ def other_forms(fault: Fault, known: Known) -> Iterator[Change]:
 
 
 def forms_inside(fault: Fault, known: Known, ops: Collection[str]) -> Iterator[Change]:
-    """In the bodies of the culprit: of the ops at fault, or of each op if those are not known."""
+    """Rewrite the ops at fault in the culprit's bodies, or each op if those are not known."""
     if fault.culprit is None:
         return
     graph, holder = fault.cutter.graph, fault.cutter.graph.nodes[fault.culprit]
@@ -102,7 +105,7 @@ def forms_inside(fault: Fault, known: Known, ops: Collection[str]) -> Iterator[C
 
 
 def barriers(fault: Fault, known: Known) -> Iterator[Change]:
-    """At every inner tensor at once. Those that are not needed are dropped later."""
+    """Put a barrier at every inner tensor at once. Those that are not needed are dropped later."""
     graph, failure = fault.cutter.graph, fault.trial.failure
     # Unlike a mark, one may also split a region that is compiled as a whole.
     needs_others = len(fault.cutter.main_nodes(fault.nodes)) > 1
@@ -128,7 +131,10 @@ def mark_one_tensor(fault: Fault) -> Iterator[Change]:
 
 
 def mark_around(fault: Fault) -> Iterator[Change]:
-    """In the whole model a fusion can reach past the subgraph, or form again around one mark."""
+    """Mark the tensors around the subgraph, in ever wider circles.
+
+    In the whole model a fusion can reach past the subgraph, or form again around one mark.
+    """
     if not fault.evidence.marking.hides_fault:
         return
     graph, every = fault.cutter.graph, frozenset(fault.cutter.markable(fault.cutter.whole.nodes))
@@ -141,7 +147,7 @@ def mark_around(fault: Fault) -> Iterator[Change]:
 
 
 def keep_in_fp32(fault: Fault) -> Iterator[Change]:
-    """The fewest nodes that FP32 could help, then those and their neighbours."""
+    """Widen the fewest nodes that FP32 could help, then those and their neighbours."""
     cutter, graph, target = fault.cutter, fault.cutter.graph, fault.oracle.session.target
     if fault.culprit is None:
         return
@@ -182,12 +188,15 @@ def new_profile(fault: Fault) -> Iterator[Change]:
 
 
 def _may_be_fusion(fault: Fault) -> bool:
-    """If the fault is still there with every tensor marked, fewer marks will not remove it."""
+    """Say whether marking a tensor could avoid the fault.
+
+    If it is still there with every tensor marked, fewer marks will not remove it.
+    """
     return bool(fault.trial.failure) or fault.evidence.marking.hides_fault or fault.oracle.tries > 1
 
 
 def _splits(cutter: Cutter) -> Iterator[tuple[Profile, ...]]:
-    """The profile in use, cut in two along one dimension."""
+    """Cut the profile in use in two, along one dimension at a time."""
     active = cutter.ranges.active
     profile = cutter.profiles[active]
     groups = profiles.dynamic_groups(profile, cutter.graph.inputs)

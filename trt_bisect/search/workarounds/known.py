@@ -24,7 +24,7 @@ def known_of(cutter: Cutter) -> Known:
 
 
 def is_shaped_by_data(cutter: Cutter) -> bool:
-    """Whether the values of an input may decide a shape, or which nodes run."""
+    """Say whether the values of an input may decide a shape, or which nodes run."""
     return any(is_shaped_by(node, cutter.data_free) for node in cutter.graph.nodes)
 
 
@@ -74,7 +74,7 @@ class _Facts:
         return self._inferred.get(name) or TensorType(TensorProto.UNDEFINED, None)
 
     def _changes_rank(self, node: NodeProto) -> bool:
-        """Whether a result may have another rank at other inputs, though no operand does."""
+        """Say whether a result may have another rank at other inputs, though no operand does."""
         op, model = walk.op(node), self._graph.model
         if walk.holds_nodes(model, node):
             found = types_within(model, node, self.known)

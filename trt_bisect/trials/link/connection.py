@@ -43,7 +43,7 @@ _PROMPTS = re.compile(
 
 
 class Lost(Exception):
-    """The connection has ended. The message has the command's last words."""
+    """Reports that the connection has ended. The message has the command's last words."""
 
 
 class Connection:
@@ -99,7 +99,7 @@ class Connection:
         self._post([Frame(wire.KILL, channel)])
 
     def send(self, channel: int, message: Any) -> None:
-        """Does not wait for the link."""
+        """Queue a message for a channel's worker, without waiting for the link."""
         self._post(self._store.frames(channel, wire.encode(message)))
 
     def receive(

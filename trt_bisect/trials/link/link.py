@@ -24,7 +24,10 @@ class Link:
         self._given_up: Exception | None = None
 
     def connection(self, is_unwanted: Callable[[], bool]) -> Connection:
-        """Raises BisectError if the command has never worked, and else MachineFault."""
+        """Give the connection, and make one if there is none or it is lost.
+
+        Raises BisectError if the command has never worked, and else MachineFault.
+        """
         with self._lock:
             if self._given_up:
                 raise self._given_up
@@ -40,7 +43,10 @@ class Link:
             return self._connection
 
     def hold_to_first(self, environment: Mapping[str, str]) -> None:
-        """One search must not mix the results of two machines."""
+        """Raise MachineFault if the environment is not the first one.
+
+        One search must not mix the results of two machines.
+        """
         self._first = self._first or environment
         if environment != self._first:
             raise MachineFault("found another TensorRT, GPU or system when it connected again")

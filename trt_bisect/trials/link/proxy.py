@@ -24,7 +24,10 @@ _SIGALRM = 14
 
 
 class Proxy:
-    """A call may raise what the method does, or WorkerDied, TimeoutError, Lost or Abandoned."""
+    """Calls TensorRT's methods in a worker of the other Python.
+
+    A call may raise what the method does, or WorkerDied, TimeoutError, Lost or Abandoned.
+    """
 
     def __init__(self, connection: Connection, is_unwanted: Callable[[], bool]) -> None:
         self.connection, self._channel = connection, connection.open()

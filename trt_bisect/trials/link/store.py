@@ -16,7 +16,10 @@ _WORTH_KEEPING = 1024
 
 
 class Store:
-    """A file of bounded size, written in a ring. Frames must be sent in the order given."""
+    """Tracks the blocks that the other side keeps, so that they need not be sent again.
+
+    They lie in a file of bounded size, written in a ring. Frames must be sent in the order given.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -47,7 +50,7 @@ class Store:
 
 
 def cut_at_weights(model: bytes) -> wire.Pieces:
-    """So that a weight gives the same blocks in every subgraph."""
+    """Cut a model's bytes at each weight, so that it gives the same blocks in every subgraph."""
     cuts, end = {0, len(model)}, 0
     for weight in _weights(ModelProto.FromString(model)):
         data = weight.raw_data or weight.SerializeToString()

@@ -118,7 +118,7 @@ class LinkedWorker:
         return replies.outcome(proxy.new_log())
 
     def _free_the_engine(self, proxy: Proxy) -> None:
-        """A small board needs the memory back. If that hangs, the results still hold."""
+        """Free the engine, as a small board needs the memory. If that hangs, the results hold."""
         proxy.seconds_left = min(_SECONDS_TO_FREE, proxy.timeout or _SECONDS_TO_FREE)
         try:
             proxy.end()

@@ -36,9 +36,9 @@ class Target(Runner):
 
     stops_at_failure = False
 
-    def outcome(self, build):
+    def run(self, *arguments, **options):
         stops, self.stops_at_failure = self.stops_at_failure, False
-        if (outcome := super().outcome(build)).failure and stops:
+        if (outcome := super().run(*arguments, **options)).failure and stops:
             raise Refused(outcome.failure.stage)
         return outcome
 

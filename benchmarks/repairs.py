@@ -50,7 +50,7 @@ class Bench:
     def measure(self, model, target):
         """On a new engine: whether the tolerance holds, the relative error and the latency."""
         with Runner(target) as runner:
-            outcome = runner.outcome(runner.submit(model, [self.inputs], [], timed="fastest"))
+            outcome = runner.run(model, [self.inputs], timed="fastest")
         if outcome.failure:
             return False, outcome.failure.message, ""
         pairs = [(x, outcome.results[0][name]) for name, x in self.expected.items()]

@@ -109,7 +109,8 @@ def run_search(
             if isinstance(backend, TensorRT) and backend.python is not None:
                 plan.memory.allow_for(tested.capabilities.memory_bytes)
         tested.weight_bytes = first.weight_bytes = external.weight_bytes(case.graph.model)
-        tested.nodes = sum(1 for _ in walk.every_node(case.graph.model))
+        ops = [walk.op(node) for node in walk.every_node(case.graph.model)]
+        tested.nodes, tested.family = len(ops), " ".join(sorted(set(ops)))
         if crew.executor is None:  # Another machine could not read the file.
             case = lightened(case, files)
         result = _check_export(exported, case, judge) if exported else None

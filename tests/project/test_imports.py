@@ -18,16 +18,8 @@ ORDERS = {
         *("machine", "tensors", "errors"),
     ],
     "trt_bisect.search": [
-        *(
-            "check",
-            "locate",
-            "accuracy",
-            "workarounds",
-            "classify",
-            "confirm",
-            "findings",
-            "reduce",
-        ),
+        *("accuracy", "workarounds", "find", "check", "locate", "reduce", "trace"),
+        *("classify", "confirm", "findings", "cut", "minimise"),
         *("result", "remedy", "fault", "oracle", "subgraph", "session"),
     ],
 }

@@ -18,7 +18,6 @@ import trt_bisect as tb
 from benchmarks.attention import attention_model
 from benchmarks.scaling import residual_model
 from tests import targets
-from tests.fusing import Fusing
 from tests.models import bisect_case, chain, locate, node_names, normal, parse, text
 from tests.targets import Planted
 from trt_bisect import machine
@@ -27,7 +26,6 @@ from trt_bisect.graph import Graph
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.reference import Reference
 from trt_bisect.portable.cuda import devices_among
-from trt_bisect.search.oracle import Trials
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.runner import Runner
@@ -254,8 +252,8 @@ def test_an_executor_gives_fresh_processes_and_ends_a_hung_one():
         with Runner(tb.Custom(pid), workers=Workers(3, pool)) as runner:
 
             def run(**options):
-                build = runner.submit(chain(1), [{"x": np.zeros((2, 8), np.float32)}], **options)
-                return int(runner.outcome(build).first["t0"])
+                outcome = runner.run(chain(1), [{"x": np.zeros((2, 8), np.float32)}], **options)
+                return int(outcome.first["t0"])
 
             runner.warm_up()
             first, second, fresh = run(), run(), run(fresh=True)
@@ -340,24 +338,3 @@ def test_a_small_model_gets_few_workers(monkeypatch):
     can = Capabilities("", most_workers=12)
     assert [Workers().choose(can, 0, nodes) for nodes in (10, 100)] == [5, 12]
     assert Workers(8).choose(can, 0, 10) == 8
-
-
-@dataclass(frozen=True)
-class Specialising(Fusing):
-    """The build with many runs ends after the one that shows unfused tensors."""
-
-    def _start(self, worker):
-        return replace(super()._start(worker), specialises=True)
-
-    def _build(self, job, enter):
-        time.sleep(1.0 * (len(job.runs) > 1))
-        return super()._build(job, enter)
-
-
-def test_judging_the_unfused_build_first_changes_no_answer(monkeypatch):
-    peeked, peek = [], Trials.peek
-    monkeypatch.setattr(Trials, "peek", lambda *x: peeked.append(peek(*x)) or peeked[-1])
-    given = {"profile": {"x": ((1, 8), (2, 8), (4, 8))}, "workers": 4}
-    model, target = chain(70, "n, 8"), Specialising(Planted("T40").plant)
-    report = locate(model, normal(2, 8), target=target, **given)
-    assert (report.verdict, report.culprit.name, len(peeked)) == ("wrong", "T40", 1)

@@ -45,14 +45,19 @@ class Job:
     """Where external weights lie. If it is the user's, it is the job's working directory."""
     is_spilled: bool = False
     """Whether the user gave those weights inside the model."""
-    quick: bool = False
-    """Whether the build may draw on earlier ones. A proof must not, since the user's will not."""
+    warm: bool = False
+    """Whether the build may draw on the kernels or timings of earlier ones."""
     runs: range = ONCE
     """How often to run each sample: at least the first number, and more while that is quick."""
     survey: bool = False
     """Whether only to parse, going on past each node that is refused."""
     unfused: bool = False
     """Whether to log the kernels, and give the tensors between them with the outputs."""
+
+    kernels: str | None = None
+    """The file through which builds share those."""
+    specialised: bool = False
+    """Whether the first run of a sample is on the kernels that are compiled for its shape."""
 
     def as_given(self) -> bytes:
         """The model, with its weights where the user had them."""
@@ -109,6 +114,8 @@ class Capabilities:
     """That its parser knows, if that is older than what PyTorch exports."""
     most_workers: int = 1
     """How many builds at once pay off, and are known to be safe."""
+    timing_gpus: int = 0
+    """On how many GPUs its builds time kernels, which other builds there disturb."""
     free_device_bytes: int | None = None
     memory_bytes: int | None = None
     """Of the machine that builds, if that may be another."""

@@ -57,8 +57,11 @@ class TensorRT(Settings, Backend):
         input_formats, output_formats: Such as "fp16:chw16": one for all, a list or a dict by name.
         sparsity: Set the SPARSE_WEIGHTS flag.
         dla_core, gpu_fallback: Build for that DLA core, and let the GPU take other layers.
+        timing_cache: The path of your timing cache. Every build starts from it, and none writes it.
+        specialize: False keeps TensorRT-RTX on the fallback kernels of a dynamic model.
         python: Build and run in that Python, which needs only NumPy and TensorRT: a path, or a
-            command such as `["ssh", "jetson", "python3"]`. `plugins` and `engine` are paths there.
+            command such as `["ssh", "jetson", "python3"]`. Other paths are then paths there,
+            but for `calibration_cache`.
     """
 
     def __repr__(self) -> str:
@@ -120,6 +123,7 @@ def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) ->
     scales = settings.get("scales")
     saved = TensorRT(
         **{name: settings[name] for name in optional if name in settings},
+        specialize=settings.get("unspecialised") is not True,
         sparsity=settings.get("sparsity") is True,
         gpu_fallback=settings.get("gpu_fallback") is True,
         input_formats=settings.get("io_formats"),

@@ -34,7 +34,8 @@ class Client:
         self.capabilities = _capabilities(settings, facts)
 
     def build(self, settings: Settings, job: Job, enter: EnterPhase) -> Run | None:
-        build, model = self._library.begin(as_options(settings)), ModelProto.FromString(job.model)
+        build = self._library.begin(as_options(settings), job.kernels, job.warm)
+        model = ModelProto.FromString(job.model)
         if settings.engine is not None:
             enter("run")
             ends = build.load(unfused=False)
@@ -68,7 +69,6 @@ def _build(build: Build, settings: Settings, job: Job, model: ModelProto) -> byt
     return build.build(
         [_complete(profile, ranged, job) for profile in job.profiles or [{}]],
         fp32_tensors(model, settings.fp32_nodes),
-        quick=job.quick,
         unfused=job.unfused,
         cache=_cache_for(model, settings),
         samples=map(widened, job.samples) if settings._scales == "wanted" else None,
@@ -111,16 +111,25 @@ def _cache_for(model: ModelProto, settings: Settings) -> bytes | None:
 def _runner(
     build: Build, job: Job, kinds: Mapping[str, str], profile_for: Callable[[Tensors], int | None]
 ) -> Run:
-    """A latency is that of the specialised kernels. Many runs of a sample take turns on both."""
+    """Make the function that runs a sample. Many runs of one take turns on both sets of kernels.
+
+    A latency is that of the specialised ones.
+    """
     last: Tensors | None = None
     specialised = False
 
     def run(sample: Tensors, timed: Stopwatch) -> Tensors:
         nonlocal last, specialised
         takes_turn = sample is last and len(job.runs) > 1
-        last, specialised = sample, not specialised if takes_turn else bool(job.timed)
+        last, specialised = (
+            sample,
+            not specialised if takes_turn else bool(job.timed or job.specialised),
+        )
+        anew = takes_turn and specialised and job.specialised
         fed = {name: _plain(sample[name], kind) for name, kind in kinds.items()}
-        outputs, timed.seconds = build.run(fed, profile_for(sample), timed.enabled, specialised)
+        outputs, timed.seconds = build.run(
+            fed, profile_for(sample), timed.enabled, specialised, anew
+        )
         return {n: x.view(BFLOAT16) if x.dtype == BF16_BITS else x for n, x in outputs.items()}
 
     return run
@@ -150,10 +159,16 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
     environment = facts["environment"] | ({} if is_here else facts["system"])
     # The command is left out of reports, since it names the user's machines.
     details = ", ".join([facts["gpu"] or "no GPU", *replace(settings, python=None)._settings()])
-    decisive = ("environment", "settings", "plugin_digests", "switches", "cannot_run")
+    decisive = (
+        "environment",
+        "settings",
+        "plugin_digests",
+        "timings_digest",
+        "switches",
+        "cannot_run",
+    )
     identity = (
         *(facts[key] for key in decisive),
-        settings.verbose,
         found and found.cache,
         settings.python,
     )
@@ -164,7 +179,7 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         name="TensorRT",
         takes_any_model=settings.engine is None,
         shows_unfused=facts["shows_unfused"],
-        specialises=facts["specialises"],
+        specialises=facts["specialises"] and settings.specialize,
         may_calibrate=settings.int8,
         scales=found.scales if found else {},
         has_inner_scales=bool(found and found.has_inner_scales),
@@ -182,6 +197,7 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         leaks=environment["tensorrt"].startswith("TensorRT 7."),
         newest_opset=facts["newest_opset"],
         most_workers=facts["most_workers"],
+        timing_gpus=facts["timing_gpus"],
         free_device_bytes=facts["free_device_bytes"],
         memory_bytes=None if is_here else facts["memory_bytes"],
     )

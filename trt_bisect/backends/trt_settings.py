@@ -56,6 +56,8 @@ class Settings:
     sparsity: bool = False
     dla_core: int | None = None
     gpu_fallback: bool = False
+    timing_cache: str | os.PathLike[str] | None = None
+    specialize: bool = True
     python: Command | None = None
     _scales: Calibration | Literal["dummy", "wanted"] | None = None
     """For INT8 with no Q/DQ nodes. It is settled once, for the whole model."""
@@ -179,6 +181,7 @@ def as_options(settings: Settings) -> dict[str, Any]:
         "workspace": None if settings.workspace is None else workspace_bytes(settings.workspace),
         "plugins": [x if callable(x) else os.fspath(x) for x in settings.plugins],
         "engine": settings.engine and os.fspath(settings.engine),
+        "timing_cache": settings.timing_cache and os.fspath(settings.timing_cache),
         "given": only_if_given(settings),
     }
 
@@ -193,6 +196,8 @@ def only_if_given(options: Settings) -> dict[str, Any]:
         "refused_tactics": list(options.refused_tactics),
         "sparsity": bool(options.sparsity),
         "gpu_fallback": bool(options.gpu_fallback),
+        "has_timing_cache": options.timing_cache is not None,
+        "unspecialised": not options.specialize,
         "dummy_ranges": scales == "dummy",
     }
     given = {key: value for key, value in given.items() if value}

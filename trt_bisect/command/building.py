@@ -6,6 +6,7 @@ import logging
 import operator
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
@@ -99,6 +100,12 @@ def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
     add("--device", type=specs.devices, default=0, metavar="N", help="or several, as 0,1, or all")
     add("--loadEngine", metavar="FILE", help="check this built engine; it cannot be bisected")
     add("--engine-host-code-allowed", action="store_true", help="let that engine run its own code")
+    add("--timingCacheFile", "--load-timing-cache", metavar="FILE", help="it is never written")
+    add(
+        "--specializeStrategyDS",
+        choices=("lazy", "eager", "none"),
+        help="none keeps TensorRT-RTX on its fallback kernels; otherwise both sets are run",
+    )
     add("--strict-nans", action="store_true", help="set the STRICT_NANS flag")
 
     add = parser.add_argument_group("build flags, as in Polygraphy").add_argument
@@ -140,6 +147,13 @@ def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
             "Here it is %s%s. To check that engine, give workspace:%sB.",
             *(size[0], size[1], size[1], size[2].upper(), size[1]),
         )
+    # Both tools begin with an empty one if there is no such file yet.
+    timing_cache = args.timingCacheFile
+    if timing_cache and (args.provider or not (python or Path(timing_cache).exists())):
+        logger.warning(
+            "The timing cache %s is not there to use, so builds start cold.", timing_cache
+        )
+        timing_cache = None
     in_bytes = args.pool_limit or (args.trt and args.workspace)
     return TensorRT(
         **precision.settings(args),
@@ -153,6 +167,8 @@ def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
         engine=args.loadEngine,
         engine_host_code_allowed=args.engine_host_code_allowed,
         strict_nans=args.strict_nans,
+        timing_cache=timing_cache,
+        specialize=args.specializeStrategyDS != "none",
         verbose=args.verbose,
         python=python,
     )

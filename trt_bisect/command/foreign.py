@@ -21,7 +21,7 @@ _HARMLESS: dict[int | str, str] = {
     "--profilingVerbosity --nvtxMode --save-engine --save-inputs --save-outputs --save-results "
     "--save-timing-cache --warm-up --model-type "
     # These sway the choice of kernels, but so does the noise in any build's timings.
-    "--timingCacheFile --load-timing-cache --avgTiming --minTiming",
+    "--avgTiming --minTiming",
     "+": "--trt-outputs --onnx-outputs",
 }
 _REFUSED = {

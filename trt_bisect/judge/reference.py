@@ -4,6 +4,7 @@ import contextlib
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
@@ -13,7 +14,7 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.tensors import FEW_SAMPLES, Array, Profile, Tensors, cast, widened
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.runner import Build, Runner
+from trt_bisect.trials.runner import Runner
 
 # The worker holds all of one run's outputs at once, and memory that it has not used before is slow.
 _PART_BYTES = 2**27
@@ -22,6 +23,7 @@ _SOURCE = re.compile(
     r"\S+\.(?:cc|h):\d+ |\[ONNXRuntimeError\] : \d+ : |Non-zero status code .*?Status Message: "
 )
 _LONGEST_REFUSAL = 500
+_is_steered = ContextVar("is_steered", default=False)
 
 
 class ReferenceFailed(Exception):
@@ -42,36 +44,29 @@ class Reference:
     @contextlib.contextmanager
     def steered(self) -> Iterator[None]:
         """Keep the refusal of a model that we have steered out of the report."""
-        reason = self.stand_in_reason
+        token = _is_steered.set(True)
         try:
             yield
         finally:
-            self.stand_in_reason = reason
+            _is_steered.reset(token)
 
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         return self.run_wide(edit.widen(model), [inputs])[0]
 
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
-        return self.results(self.submit(model, samples))
-
-    def run_many(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
-        """As `run_wide`, with only a few samples in memory at once."""
-        some = (samples[n : n + FEW_SAMPLES] for n in range(0, len(samples), FEW_SAMPLES))
-        return [result for each in some for result in self.run_wide(model, each)]
-
-    def submit(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> Build:
-        """The first half of `run_wide`. It starts at once if there are workers to spare."""
-        return self.runner.submit(model, *_feeds_and_profiles(model, samples))
-
-    def results(self, build: Build) -> list[Tensors]:
-        outcome = self.runner.outcome(build)
+        outcome = self.runner.run(model, *_feeds_and_profiles(model, samples))
         if outcome.failure:
             raise ReferenceFailed(outcome.failure.message)
         if not outcome.results:
             raise ReferenceFailed(self.runner.capabilities.cannot_run)
         self._look_for_stand_in(outcome)
         return outcome.results
+
+    def run_many(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
+        """As `run_wide`, with only a few samples in memory at once."""
+        some = (samples[n : n + FEW_SAMPLES] for n in range(0, len(samples), FEW_SAMPLES))
+        return [result for each in some for result in self.run_wide(model, each)]
 
     def run_each(
         self, model: ModelProto, samples: Sequence[Tensors], *, timed: bool = False
@@ -81,14 +76,6 @@ class Reference:
         for outcome in (each for each in outcomes if each.results):
             self._look_for_stand_in(outcome)
         return outcomes
-
-    @contextlib.contextmanager
-    def time_limit(self, seconds: float) -> Iterator[None]:
-        before, self.runner.timeout = self.runner.timeout, seconds
-        try:
-            yield
-        finally:
-            self.runner.timeout = before
 
     def every_value(
         self, model: ModelProto, inputs: Mapping[str, Array], only: Iterable[str] | None = None
@@ -116,7 +103,8 @@ class Reference:
         return values
 
     def _look_for_stand_in(self, outcome: Outcome) -> None:
-        if not self.stand_in_reason and (said := outcome.log.partition(STOOD_IN)[2]):
+        said = outcome.log.partition(STOOD_IN)[2]
+        if said and not self.stand_in_reason and not _is_steered.get():
             self.stand_in_reason = said.splitlines()[0]
 
 

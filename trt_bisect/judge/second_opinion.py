@@ -74,7 +74,7 @@ class SecondOpinion(Reference):
         model, feeds = edit.pin(cut.extract(graph, nodes, [], results), operands)
         for value in model.graph.output:
             value.CopyFrom(cut.declare(value.name, values.typed(value.name), None))
-        with self.time_limit(_SECONDS_FOR_AN_OP):
+        with self.runner.time_limit(_SECONDS_FOR_AN_OP):
             second = self.run(model, feeds)
         differences = ErrorBound(whole.reference, model, feeds, whole.precision).measure(second)
         return graph.producers(name for name, each in differences.items() if each.is_wrong)

@@ -1,15 +1,18 @@
 """One model on TensorRT: parse, build, load and run."""
 
+import contextlib
 from pathlib import Path
-from typing import IO, Any, Dict, Iterable, List, Optional, Sequence, Tuple
+from typing import IO, Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from trt_bisect.errors import BisectError, RuntimeFailure
 from trt_bisect.portable import calibrator, messages, plugins, releases, setup
 from trt_bisect.portable import network as trt_network
 from trt_bisect.portable import options as trt_options
+from trt_bisect.portable.contexts import Sharing, unshared
 from trt_bisect.portable.engine import Arrays, Engine
 from trt_bisect.portable.logger import Log
 from trt_bisect.portable.options import Options
+from trt_bisect.portable.shared_kernels import SharedKernels
 from trt_bisect.portable.stopwatch import Stopwatch
 
 
@@ -20,30 +23,27 @@ class Toolkit:
         self.trt, self.log = trt, Log(trt)
         self._plugins = plugins.load_plugins(trt, self.log.logger, wanted_plugins)
         self.builder = trt.Builder(self.log.logger)
-        self._timings: Any = None
         self.calibrator: Any = None
+        self.shared = SharedKernels()
 
-    def share_timings(self, config: Any) -> None:
-        """Besides saving time, a subgraph then gets the tactics that the whole model got."""
-        if hasattr(config, "create_timing_cache"):
-            if self._timings is None:
-                self._timings = config.create_timing_cache(b"")
-            config.set_timing_cache(self._timings, ignore_mismatch=False)
-
-    def load(self, plan: Any, options: Options) -> Engine:
+    def load(self, plan: Any, options: Options, sharing: Sharing = unshared) -> Engine:
         runtime = self.trt.Runtime(self.log.logger)
         if options.engine_host_code_allowed and hasattr(runtime, "engine_host_code_allowed"):
             runtime.engine_host_code_allowed = True
-        return Engine(self.trt, runtime, plan, self.failure, options.given)
+        return Engine(self.trt, runtime, plan, self.failure, options.given, sharing)
 
     def failure(self, otherwise: str) -> RuntimeFailure:
         return RuntimeFailure(messages.cause_among(self.log.messages()) or otherwise)
 
 
 class Build:
-    """Its methods are called in their order here."""
+    """Takes one model through its phases. Its methods are called in their order here."""
 
-    def __init__(self, toolkit: Toolkit, options: Options) -> None:
+    def __init__(
+        self, toolkit: Toolkit, options: Options, kernels: Optional[str], warm: bool
+    ) -> None:
+        """`kernels` is the file that builds share, and `warm` whether this one may read it."""
+        self._kernels, self._warm = kernels, warm
         self._toolkit, self._trt, self._options = toolkit, toolkit.trt, options
         self._settings = trt_options.checked(toolkit.trt, options, toolkit.builder)
         self._parsed: Any = None
@@ -72,7 +72,6 @@ class Build:
         profiles: Sequence[Dict[str, Any]],
         fp32_tensors: Dict[str, List[str]],
         *,
-        quick: bool,
         unfused: bool,
         cache: Optional[bytes],
         samples: Optional[Iterable[Arrays]],
@@ -90,16 +89,16 @@ class Build:
             config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
         if unfused:
             network.mark_unfused_tensors_as_debug_tensors()
+        timings = setup.start_timings(trt, config, settings, users_timings(options))
         if options.configure:
             self._call_hook(network, config)
-        elif quick and not releases.is_rtx(trt) and "refused_tactics" not in settings:
-            toolkit.share_timings(config)
         if samples is not None:
             config.int8_calibrator = toolkit.calibrator = calibrator.feeding(trt, network, samples)
         elif cache:
             self._read_cache(cache, network, config)
         trt_network.set_ranges(trt, network, config, settings)
-        self._plan = releases.build_plan(toolkit.builder, network, config)
+        with self._sharing_timings(None if options.configure else timings, config):
+            self._plan = releases.build_plan(toolkit.builder, network, config)
         # The scales are of use even if the build then fails.
         if not (self._plan is not None if samples is None else toolkit.calibrator.written):
             raise toolkit.failure("the builder gave no reason")
@@ -118,17 +117,44 @@ class Build:
         return self._engine.inspect()
 
     def run(
-        self, sample: Arrays, profile: Optional[int], timed: Any, specialised: bool = False
+        self,
+        sample: Arrays,
+        profile: Optional[int],
+        timed: Any,
+        specialised: bool = False,
+        anew: bool = False,
     ) -> Tuple[Arrays, Any]:
-        """Gives the outputs and the latency. With no `profile`, takes the first that fits."""
+        """Gives the outputs and the latency. With no `profile`, takes the first that fits.
+
+        `anew` compiles the specialised kernels again.
+        """
         stopwatch = Stopwatch(timed)
+        if anew:
+            self._engine.forget_specialised()
         index = self._engine.profile_for(sample) if profile is None else profile
         return self._engine.run(sample, index, stopwatch, specialised), stopwatch.seconds
+
+    @contextlib.contextmanager
+    def _sharing_timings(self, cache: Any, config: Any) -> Iterator[None]:
+        """Share a timing cache, which also gives a subgraph the whole model's tactics."""
+
+        def merge(content: bytes) -> bool:  # The entries that it has already stay as they are.
+            other = config.create_timing_cache(content)
+            return other is not None and bool(cache.combine(other, False))
+
+        with contextlib.ExitStack() as stack:
+            if cache is not None:
+                shared = self._toolkit.shared
+                stack.enter_context(shared.using(cache, merge, self._kernels, warm=self._warm))
+            yield
+
+    def _sharing_kernels(self, cache: Any) -> Any:
+        return self._toolkit.shared.using(cache, cache.deserialize, self._kernels, warm=self._warm)
 
     def _load(self, plan: Any) -> Engine:
         path = self._options.engine
         if path is None:
-            return self._toolkit.load(plan, self._options)
+            return self._toolkit.load(plan, self._options, self._sharing_kernels)
         try:
             with open_engine(path) as file:
                 return self._toolkit.load(file.read(), self._options)
@@ -161,6 +187,17 @@ class Build:
                     f"The configure hook sets the {name.upper()} flag. "
                     f"Pass {name}=True as well, so that its rounding is allowed for."
                 )
+
+
+def users_timings(options: Options) -> bytes:
+    """Read the user's timing cache, if one is given."""
+    try:
+        return Path(options.timing_cache).read_bytes() if options.timing_cache else b""
+    except OSError as error:
+        raise BisectError(
+            f"Cannot read the timing cache {options.timing_cache}: {error.strerror}. "
+            "Check the path, or drop the option."
+        ) from None
 
 
 def open_engine(path: str) -> IO[bytes]:

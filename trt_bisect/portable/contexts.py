@@ -4,7 +4,11 @@ TensorRT-RTX starts each new shape of a dynamic engine on fallback kernels, and 
 specialised ones when it has compiled them in the background. Either set may have a fault.
 """
 
-from typing import Any, Optional, Tuple
+import contextlib
+from typing import Any, Callable, ContextManager, Iterator, Optional, Tuple
+
+# Takes a runtime cache, and surrounds the compiling that fills it.
+Sharing = Callable[[Any], ContextManager[None]]
 
 
 def can_specialise(engine: Any) -> bool:
@@ -19,12 +23,33 @@ def can_specialise(engine: Any) -> bool:
     )
 
 
-def make_context(engine: Any, specialised: Optional[bool]) -> Tuple[Any, Any]:
-    """The context or None, and what must outlive it. By default TensorRT chooses."""
-    if specialised is None or not can_specialise(engine):
-        return engine.create_execution_context(), None
-    config = engine.create_runtime_config()
-    strategies = type(config.dynamic_shapes_kernel_specialization_strategy)
-    strategy = strategies.EAGER if specialised else strategies.NONE
-    config.dynamic_shapes_kernel_specialization_strategy = strategy
-    return engine.create_execution_context(config), config
+@contextlib.contextmanager
+def unshared(cache: Any) -> Iterator[None]:
+    yield
+
+
+class Contexts:
+    """Makes an engine's contexts, with one runtime cache so that they compile each kernel once."""
+
+    def __init__(self, engine: Any, sharing: Sharing) -> None:
+        self._engine, self._sharing = engine, sharing
+        self._cache: Any = None
+
+    def make(self, specialised: Optional[bool]) -> Tuple[Any, Any]:
+        """Give the context or None, and what must outlive it. By default TensorRT chooses."""
+        engine = self._engine
+        config = (
+            engine.create_runtime_config() if hasattr(engine, "create_runtime_config") else None
+        )
+        if not hasattr(config, "create_runtime_cache"):
+            return engine.create_execution_context(), None
+        assert config is not None
+        if specialised is not None and can_specialise(engine):
+            strategies = type(config.dynamic_shapes_kernel_specialization_strategy)
+            strategy = strategies.EAGER if specialised else strategies.NONE
+            config.dynamic_shapes_kernel_specialization_strategy = strategy
+        is_first = self._cache is None
+        self._cache = config.create_runtime_cache() if is_first else self._cache
+        with (self._sharing if is_first else unshared)(self._cache):
+            config.set_runtime_cache(self._cache)
+            return engine.create_execution_context(config), (config, self._cache)

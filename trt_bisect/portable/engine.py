@@ -16,7 +16,7 @@ from typing import (
 import numpy as np
 
 from trt_bisect.errors import BisectError, RuntimeFailure
-from trt_bisect.portable.contexts import can_specialise, make_context
+from trt_bisect.portable.contexts import Contexts, Sharing, can_specialise, unshared
 from trt_bisect.portable.cuda import Stream, unwritten
 from trt_bisect.portable.layouts import (
     LAYOUTS,
@@ -56,19 +56,23 @@ class Engine:
         plan: Any,
         failure: Callable[[str], RuntimeFailure],
         settings: Dict[str, Any],
+        sharing: Sharing = unshared,
     ) -> None:
         self._trt, self._failure, self._scales = trt, failure, io_scales(settings)
         self._context: Any = None  # First, so that it is released before the engine and runtime.
         self._contexts: Dict[Optional[bool], Tuple[Any, Any]] = {}
+        self._maker: Any = None
         self._engine: Any = None
         self._data_dependent: Set[str] = set()
         self._unfused: Arrays = {}
+        self._shown_to: Any = None
         self._runtime = runtime
         choose_dla(runtime, settings.get("dla_core"))
         self._engine = engine = load_plan(runtime, plan)
         if engine is None:
             raise failure("the engine could not be loaded")
-        self._can_specialise = can_specialise(engine)
+        self._maker = Contexts(engine, sharing)
+        self._can_specialise = can_specialise(engine) and not settings.get("unspecialised")
         if self._use_context(specialised=False) is None:
             raise failure("no execution context could be made")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -106,15 +110,16 @@ class Engine:
     def show_unfused(self) -> None:
         """From now on, a run also gives the tensors that were marked as unfused debug tensors."""
         listener = _listener(self._trt)
-        listener.seen = self._unfused
-        self._context.set_debug_listener(listener)
-        self._context.unfused_tensors_debug_state = True
+        listener.seen, self._shown_to = self._unfused, listener
 
     def run(
         self, sample: Arrays, profile: int, timed: Callable[[Any], Any], specialised: Optional[bool]
     ) -> Arrays:
         """Give the outputs by name. `timed` gets the function that executes, and must call it."""
         context = self._use_context(specialised=specialised if self._can_specialise else False)
+        if self._shown_to is not None:
+            context.set_debug_listener(self._shown_to)
+            context.unfused_tensors_debug_state = True
         with Stream() as stream:
             if profile != context.active_optimization_profile:
                 context.set_optimization_profile_async(profile, stream.handle)
@@ -125,9 +130,14 @@ class Engine:
             inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
             return {**inner, **{n: self._dequantised(n, read()) for n, read in readers.items()}}
 
+    def forget_specialised(self) -> None:
+        """Drop the specialised kernels. Compiling them again does not always give the same."""
+        self._context = self._contexts[False][0]
+        self._contexts.pop(True, None)
+
     def _use_context(self, *, specialised: Optional[bool]) -> Any:
         if specialised not in self._contexts:
-            self._contexts[specialised] = make_context(self._engine, specialised)
+            self._contexts[specialised] = self._maker.make(specialised)
             # Most likely there is no memory for a second, which is no fault of the model.
             if specialised and self._contexts[True][0] is None:
                 _notice("The kernels that are specialised for each shape could not be run.")

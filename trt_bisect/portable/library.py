@@ -11,13 +11,15 @@ from trt_bisect import machine
 from trt_bisect.errors import BisectError, RuntimeFailure
 from trt_bisect.portable import cuda, plugins
 from trt_bisect.portable import options as trt_options
-from trt_bisect.portable.build import Build, Toolkit, open_engine
+from trt_bisect.portable.build import Build, Toolkit, open_engine, users_timings
 from trt_bisect.portable.options import Options
 from trt_bisect.portable.releases import is_legacy, is_rtx
-from trt_bisect.portable.setup import set_flags
+from trt_bisect.portable.setup import set_flags, start_timings
 
 _OLDEST = (7, 1)
 _MOST_PER_GPU = 12
+# Builds that time their kernels disturb each other, and more than these fill the GPU.
+_MOST_TIMING_PER_GPU = 6
 _AMPERE = 8
 # Environment variables that change what TensorRT builds.
 _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")
@@ -48,9 +50,9 @@ class Library:
             self._cannot_run = self._why_gpu_is_refused(probe)
         return self._facts(self._resolved(options))
 
-    def begin(self, given: Dict[str, Any]) -> Build:
-        """The options may differ from the first ones, but not in the device or the plugins."""
-        return Build(self._toolkit, self._resolved(Options(**given)))
+    def begin(self, given: Dict[str, Any], kernels: Optional[str], warm: bool) -> Build:
+        """Begin a build. Its options may differ from the first, but not in device or plugins."""
+        return Build(self._toolkit, self._resolved(Options(**given)), kernels, warm)
 
     def _facts(self, options: Options) -> Dict[str, Any]:
         """Also checks the options, so that one that this version lacks is reported at once."""
@@ -58,6 +60,8 @@ class Library:
         settings = trt_options.checked(trt, options, builder)
         config = builder.create_builder_config()
         set_flags(trt, config, settings)
+        timings = users_timings(options)
+        start_timings(trt, config, settings, timings)
         environment = {"tensorrt": trt_options.product(trt), "gpu": self._gpu or "none"}
         return {
             "environment": {**environment, **(cuda.versions() if self._gpu else {})},
@@ -68,6 +72,7 @@ class Library:
             "alternatives": trt_options.alternatives(trt, options, config),
             "plugins": plugins.registered(trt),
             "plugin_digests": [_digest(each) for each in options.plugins if not callable(each)],
+            "timings_digest": hashlib.sha256(timings).hexdigest(),
             "switches": sorted(x for x in os.environ.items() if x[0].startswith(_VARIABLES)),
             "shows_unfused": hasattr(
                 trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"
@@ -76,6 +81,7 @@ class Library:
             "refuses_tactics": hasattr(config, "algorithm_selector"),
             "newest_opset": (trt_options.newest_opset(trt.__version__) if is_legacy(trt) else None),
             "most_workers": self._most_workers(options),
+            "timing_gpus": 0 if is_rtx(trt) else len(self._devices),
             "free_device_bytes": cuda.free_bytes() * len(self._devices) if self._gpu else None,
             "memory_bytes": machine.memory(),
         }
@@ -87,9 +93,12 @@ class Library:
     def _most_workers(self, options: Options) -> int:
         if options.configure or options.engine:
             return 1  # A hook may not expect to run twice at once.
-        if not is_rtx(self._trt):
-            return len(self._devices)  # It times kernels on the GPU, so builds disturb each other.
-        return min(_MOST_PER_GPU * len(self._devices), machine.cores() * 3 // 4)
+        gpus, cores = len(self._devices), machine.cores()
+        if is_rtx(self._trt):
+            return min(_MOST_PER_GPU * gpus, cores * 3 // 4)
+        # A DLA holds only a few engines at once.
+        each = 1 if "dla_core" in options.given else _MOST_TIMING_PER_GPU
+        return max(gpus, min(each * gpus, cores // 2))
 
     def _why_gpu_is_refused(self, probe: bytes) -> Optional[str]:
         """TensorRT-RTX builds for any GPU but runs only on some. That is no fault of a model."""

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     engine: Optional[str] = None
     engine_host_code_allowed: bool = False
     verbose: bool = False
+    timing_cache: Optional[str] = None
     given: Dict[str, Any] = {}  # noqa: RUF012 - never changed
     """The rest, where they are given, as reproducer.json has them."""
 
@@ -112,6 +113,8 @@ def checked(trt: Any, options: Options, builder: Any) -> Dict[str, Any]:
         raise _lacks(trt, "optimisation levels", "Drop the option, or use 8.6 or later.")
     if "refused_tactics" in options.given and not hasattr(config, "algorithm_selector"):
         raise _lacks(trt, "an algorithm selector", "Drop refused_tactics.")
+    if options.timing_cache and not hasattr(config, "create_timing_cache") and not is_rtx(trt):
+        raise _lacks(trt, "timing caches", "Drop the option, or use 8.0 or later.")
     names = options.tactic_sources
     return {
         "product": "tensorrt_rtx" if is_rtx(trt) else "tensorrt",

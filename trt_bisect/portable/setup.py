@@ -80,6 +80,22 @@ def set_flags(trt: Any, config: Any, settings: Dict[str, Any]) -> None:
         config.set_tactic_sources(sum(1 << int(bit) for name, bit in sources if wanted.get(name)))
 
 
+def start_timings(trt: Any, config: Any, settings: Dict[str, Any], given: bytes) -> Any:
+    """Give the build a timing cache that starts from those bytes, and return it.
+
+    None where there is no such thing, or its entries would get past the refusal of a tactic.
+    """
+    if is_rtx(trt) or not hasattr(config, "create_timing_cache") or "refused_tactics" in settings:
+        return None
+    cache = config.create_timing_cache(given)
+    if cache is None or not config.set_timing_cache(cache, False):
+        raise BisectError(
+            "The timing cache is damaged, or is from another GPU or another TensorRT. "
+            "Give the one that your build uses on this machine, or drop the option."
+        )
+    return cache
+
+
 def add_profiles(
     trt: Any, builder: Any, network: Any, config: Any, profiles: Sequence[Dict[str, Any]]
 ) -> List[Any]:

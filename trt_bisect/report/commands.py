@@ -162,6 +162,10 @@ def _shared_notes(record: Record) -> Iterator[str]:
         yield "The original build also had the STRICT_NANS flag. reproduce.py sets it."
     if record.settings.get("refused_tactics"):
         yield "The original build also refused some tactics. reproduce.py does that."
+    if record.settings.get("has_timing_cache"):
+        yield "The original build started from a timing cache, which is not here."
+    if record.settings.get("unspecialised"):
+        yield "The original engine ran only its fallback kernels. reproduce.py does that."
     if record.settings["fp32_nodes"]:
         yield "Only layers named as the FP32 nodes are pinned. reproduce.py pins their helpers too."
     if record.settings["plugins"]:

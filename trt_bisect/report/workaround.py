@@ -69,6 +69,11 @@ def describe(fix: Fix, places: Sequence[str] = ()) -> str:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
     if "refused_tactics" in fix.options:
         change += ". In your own code, an IAlgorithmSelector does that; trtexec has no flag for it"
+    if "specialize" in fix.options:
+        change += (
+            ", which keeps it on its fallback kernels. In your own code, set the runtime config's "
+            "dynamic_shapes_kernel_specialization_strategy to NONE"
+        )
     if fix.changes[-1].changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
     where = [f"In your code, that is {words.listed(places)}."] if places else []

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.search.oracle import Oracle, Trial
 from trt_bisect.search.subgraph import Cutter, TestCase
 from trt_bisect.tensors import Tensors
+from trt_bisect.trials.strands import lazy
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Fault:
     def nodes(self) -> frozenset[int]:
         return self.trial.subgraph.nodes
 
-    @cached_property
+    @lazy
     def test_case(self) -> TestCase:
         return self.cutter.test_case(self.trial.subgraph)
 
@@ -69,7 +69,7 @@ class Fault:
     def blame(self) -> Blame:
         return blame(self.evidence)
 
-    @cached_property
+    @lazy
     def culprit(self) -> int | None:
         name = self.blame.node
         return None if name is None else self.cutter.graph.position(name)
@@ -107,6 +107,10 @@ class Fault:
     def knowing(self, **evidence: Any) -> "Fault":
         """A copy with these fields of Evidence set."""
         return replace(self, evidence=replace(self.evidence, **evidence))
+
+    def with_trial(self, trial: Trial) -> "Fault":
+        """Give the fault as another subgraph shows it, which has not been built again yet."""
+        return replace(self, trial=trial).knowing(repeats=None)
 
     def suspect_and_rest(self) -> tuple[int | None, frozenset[int]]:
         """The writer of the first wrong tensor or a failure's last node, and the other nodes."""

@@ -14,9 +14,9 @@ from onnx import NodeProto
 from trt_bisect.judge import Doubt, Effect, Evidence, Obstacle
 from trt_bisect.judge.failures import PHASES
 from trt_bisect.judge.verdict import counts_against_model
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
-from trt_bisect.search.reduce import Reducer
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import Array
@@ -34,6 +34,8 @@ class Findings:
         self._reducers: list[Reducer] = []
         self._places: defaultdict[Reducer, set[int]] = defaultdict(set)
         self._inner: dict[Reducer, Reducer] = {}
+        self.has_run_past_gaps = False
+        """Whether the target has run a model with ops that the reference lacks."""
 
     @property
     def facts(self) -> Result:

@@ -16,7 +16,7 @@ class MachineFault(BudgetSpent):
 
 
 class Budget:
-    """The clock starts when it is made."""
+    """Limits seconds and builds. The clock starts when it is made."""
 
     def __init__(self, seconds: float | None = None, builds: int | None = None) -> None:
         check_seconds("max_seconds", seconds)
@@ -41,7 +41,7 @@ class Budget:
             raise BudgetSpent(f"reached max_seconds={self._seconds:g}")
 
     def time_only(self) -> "Budget":
-        """For the reference, whose builds are not counted."""
+        """Give the budget for the reference, whose builds are not counted."""
         budget = Budget(self._seconds)
         budget.deadline = self.deadline
         return budget

@@ -2,6 +2,9 @@
 
 An entry is one .npz file, renamed into place when whole. So processes need no lock, and the
 format's checksums turn any damage into a miss.
+
+A repeat must be another build. So a job has a row of entries, of which a call takes each only once,
+and to which it adds those that it builds.
 """
 
 import contextlib
@@ -29,18 +32,18 @@ logger = logging.getLogger(__name__)
 CacheChoice: TypeAlias = str | os.PathLike[str] | Literal[True] | None
 
 # Raise it whenever an entry's layout, or the way a backend builds or runs, changes.
-_VERSION = 7
+_VERSION = 8
 _LARGEST = 4 * 2**30
 # The folder may be the user's own, so nothing else in it is ever removed.
-_OURS = re.compile(r"trial-[0-9a-f]{32}\.(npz|part)")
+_OURS = re.compile(r"(trial|kernels)-[0-9a-f]{32}\.(npz|bin|part)")
 
 
 class Cache:
     def __init__(self, folder: Path, *, is_chosen: bool) -> None:
-        self._folder = folder
+        self.folder = folder
         self.is_chosen = is_chosen
         """Whether the user named the folder."""
-        self._asked: Counter[str] = Counter()
+        self._used: Counter[str] = Counter()
         self._room: int | None = None
 
     @classmethod
@@ -61,21 +64,40 @@ class Cache:
         return cls(folder, is_chosen=choice is not True)
 
     def key(self, identity: str, job: Job) -> str:
-        """The nth request for one job gets its own key: a repeat must be another build."""
+        """Digest all that decides a job's outcome."""
         samples = [_layout(each) for each in job.samples]
-        asked = (job.profiles, job.options, job.runs, job.survey, job.unfused, job.timed)
+        asked: tuple[object, ...] = (
+            job.profiles,
+            job.options,
+            job.runs,
+            job.survey,
+            job.unfused,
+            job.timed,
+        )
+        asked += (job.warm, job.specialised)
         digest = hashlib.sha256(repr((_VERSION, identity, samples, *asked)).encode())
         digest.update(job.model)
         for array in (array for sample in job.samples for array in sample.values()):
             digest.update(
                 repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
             )
-        self._asked[digest.hexdigest()] += 1
-        digest.update(str(self._asked[digest.hexdigest()]).encode())
-        return digest.hexdigest()[:32]
+        return digest.hexdigest()
 
-    def get(self, key: str) -> Outcome | None:
-        path = self._folder / f"trial-{key}.npz"
+    def take(self, key: str) -> Outcome | None:
+        """Give an outcome for that key which this call has not had yet, if there is one."""
+        outcome = self._read(self._next_entry(key))
+        self._used[key] += outcome is not None
+        return outcome
+
+    def add(self, key: str, outcome: Outcome) -> None:
+        self._write(self._next_entry(key), outcome)
+        self._used[key] += 1
+
+    def _next_entry(self, key: str) -> str:
+        return hashlib.sha256(f"{key} {self._used[key]}".encode()).hexdigest()[:32]
+
+    def _read(self, key: str) -> Outcome | None:
+        path = self.folder / f"trial-{key}.npz"
         try:
             with np.load(path, allow_pickle=False) as entry:
                 facts = json.loads(entry["facts"].tobytes())
@@ -110,7 +132,7 @@ class Cache:
             os.utime(path)
         return outcome
 
-    def put(self, key: str, outcome: Outcome) -> None:
+    def _write(self, key: str, outcome: Outcome) -> None:
         others = [each.furthest for each in outcome.reruns if each.furthest is not None]
         runs = [*(outcome.results or outcome.before_failure), *others]
         arrays = {f"{n}.{i}": x for n, run in enumerate(runs) for i, x in enumerate(run.values())}
@@ -126,13 +148,13 @@ class Cache:
             "reruns": [(each.runs, each.furthest is not None) for each in outcome.reruns],
         }
         arrays["facts"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
-        draft = self._folder / f"trial-{uuid.uuid4().hex}.part"
+        draft = self.folder / f"trial-{uuid.uuid4().hex}.part"
         try:
             with draft.open("wb") as file:
                 # NumPy's format has no BF16, but bytes hold any type.
                 np.savez(file, **{name: as_bytes(x) for name, x in arrays.items()})  # type: ignore[arg-type]
             written = draft.stat().st_size
-            draft.replace(self._folder / f"trial-{key}.npz")
+            draft.replace(self.folder / f"trial-{key}.npz")
             self._make_room(written)
         except OSError as error:
             logger.info("The result was not cached: %s", error)
@@ -146,7 +168,7 @@ class Cache:
             self._room -= written
             return
         entries = []
-        for path in self._folder.iterdir():
+        for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):  # Another process removed it.
                 if _OURS.fullmatch(path.name):
                     status = path.stat()

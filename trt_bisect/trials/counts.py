@@ -1,15 +1,13 @@
 """What a search has cost, for benchmarks and tests."""
 
-import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Confirmed(NamedTuple):
-    """The moment at which a fault had a confirmed test case."""
+    """The moment at which a fault had a confirmed test case, or a model a proven remedy."""
 
     clock: float
     """By `time.perf_counter`."""
@@ -22,7 +20,7 @@ class Counts:
     sizes: list[int] = field(default_factory=list)
     """The number of nodes in each build that was started."""
     builds: Counter[str] = field(default_factory=Counter)
-    """By reduction pass, the builds that it asked for."""
+    """By reduction pass, the candidates that were tried."""
     gains: Counter[str] = field(default_factory=Counter)
     """By reduction pass, the candidates that were kept."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -30,19 +28,13 @@ class Counts:
     confirmed: list[Confirmed] = field(default_factory=list)
     remedied: Confirmed | None = None
     waited: float = 0.0
-    """Seconds for which the search waited for a build."""
-    kept: int = 0
-    """How often a Reducer has taken another test case."""
-
-    @contextlib.contextmanager
-    def counting(self, name: str, builds: Callable[[], int]) -> Iterator[None]:
-        """Credit a pass with what happens inside, also if the search is stopped there."""
-        built, kept = builds(), self.kept
-        try:
-            yield
-        finally:
-            self.builds[name] += builds() - built
-            self.gains[name] += self.kept - kept
+    """Seconds that steps have waited for builds, summed over those that ran side by side."""
 
     def confirm(self, nodes: int) -> None:
-        self.confirmed.append(Confirmed(time.perf_counter(), len(self.sizes), nodes))
+        self.confirmed.append(self._now(nodes))
+
+    def remedy(self) -> None:
+        self.remedied = self.remedied or self._now(0)
+
+    def _now(self, nodes: int) -> Confirmed:
+        return Confirmed(time.perf_counter(), len(self.sizes), nodes)

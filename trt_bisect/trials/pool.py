@@ -1,10 +1,9 @@
-"""Hand jobs to workers. Each worker has one thread, which only waits for it."""
+"""Hand jobs to workers, by rank. Each worker has one thread, which only waits for it."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from trt_bisect.trials.executor import ExecutorWorker
 from trt_bisect.trials.link.worker import LinkedWorker
 from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.strands import Rank
 from trt_bisect.trials.waiting import Abandoned
 
 logger = logging.getLogger(__name__)
@@ -35,21 +35,22 @@ class Task:
     job: Job
     timeout: float | None
     nodes: int
+    rank: Callable[[], Rank]
+    """It may change while the task is queued."""
     fresh: bool = False
     """Whether it needs a worker that has built nothing."""
+    is_lone: bool = False
+    """Whether it needs a GPU to itself, if the target times its kernels there."""
     outcome: "Future[Outcome]" = field(default_factory=Future)
     started: float | None = None
     had_company: bool = False
     is_dropped: bool = False
 
-    def drop(self) -> None:
-        """Takes no lock, since the garbage collector may call it anywhere."""
-        self.is_dropped = True
-
 
 @dataclass(eq=False)
 class _Seat:
     worker: Worker
+    number: int
     is_spare: bool
     """A spare is kept fresh, so that a task that needs such a worker does not wait for one."""
     task: Task | None = None
@@ -66,7 +67,7 @@ class Pool:
         """That of a build, by which the start of a worker is limited too."""
         self._changed = threading.Condition()
         self._starting = threading.Semaphore(_STARTING_AT_ONCE)
-        self._queue: deque[Task] = deque()
+        self._queue: list[Task] = []
         self._seats: list[_Seat] = []
         self._threads: list[threading.Thread] = []
         self.capabilities: Future[Capabilities] = Future()
@@ -84,19 +85,22 @@ class Pool:
                 self._add_seat(is_spare=True)
             self._add_seats(width)
 
-    def put(self, task: Task, width: int, *, first: bool) -> None:
-        """With `first`, a task that is already queued moves to the front."""
+    def put(self, task: Task, width: int) -> None:
+        """Queue a task, and start as many workers as there is work for."""
         with self._changed:
-            if task.started is not None or task.outcome.done():
-                return
-            self._queue = deque(x for x in self._queue if x is not task and not x.is_dropped)
-            self._queue.insert(0 if first else len(self._queue), task)
+            self._queue = [*(each for each in self._queue if not each.is_dropped), task]
             busy = sum(seat.task is not None for seat in self._seats)
             self.grow(min(width, busy + len(self._queue)))
             self._changed.notify_all()
 
+    def drop(self, task: Task) -> None:
+        """Give up a task. If it is running, it is ended once that is quicker than waiting."""
+        with self._changed:
+            task.is_dropped = True
+            self._changed.notify_all()
+
     def release_idle(self, keep: int) -> None:
-        """Does not wait for them to end."""
+        """End the idle workers beyond the first few, without waiting for them."""
         with self._changed:
             for seat in self._seats[keep:]:
                 seat.is_closed = seat.task is None
@@ -104,11 +108,17 @@ class Pool:
             self._changed.notify_all()
 
     def renew(self) -> None:
-        """No later task runs in a process that has built something by now."""
+        """Replace each worker that has built something, before its next task."""
         with self._changed:
             for seat in self._seats:
                 seat.is_stale = seat.is_used
             self._changed.notify_all()
+
+    def narrow(self) -> None:
+        """Go on with one worker. Any others are ended, which gives their memory back."""
+        if self.most > 1 or len(self._seats) > 1:
+            self.most = 1
+            self.close()
 
     def close(self) -> None:
         """End every worker. Tasks that were running or queued end in Abandoned."""
@@ -129,7 +139,7 @@ class Pool:
             self._add_seat(is_spare=False)
 
     def _add_seat(self, *, is_spare: bool) -> None:
-        seat = _Seat(self._make_worker(len(self._seats)), is_spare)
+        seat = _Seat(self._make_worker(len(self._seats)), len(self._seats), is_spare)
         for other in self._seats:
             if task := other.task:
                 task.had_company = True
@@ -152,7 +162,7 @@ class Pool:
             seat.worker.stop()
 
     def _start(self, seat: _Seat) -> Exception | None:
-        """A worker that cannot start leaves the others to it. The last one reports why."""
+        """Start a worker, and give its error. Only the last that cannot start ends the search."""
         try:
             with self._starting if seat.is_new else contextlib.nullcontext():
                 if seat.is_closed:
@@ -186,14 +196,33 @@ class Pool:
     def _take(self, seat: _Seat) -> Task | None:
         with self._changed:
             while not seat.is_closed and not seat.is_stale:
-                has_spare = any(each.is_spare for each in self._seats)
-                for task in self._queue:
-                    if not task.is_dropped and (task.fresh == seat.is_spare or not has_spare):
-                        self._queue.remove(task)
-                        self._assign(seat, task)
-                        return task
+                if task := self._next_for(seat):
+                    self._queue.remove(task)
+                    self._assign(seat, task)
+                    return task
                 self._changed.wait()
         return None
+
+    def _next_for(self, seat: _Seat) -> Task | None:
+        """Choose the task of least rank that suits the seat, if it may start now."""
+        has_spare = any(each.is_spare for each in self._seats)
+        wanted = sorted((x for x in self._queue if not x.is_dropped), key=lambda x: x.rank())
+        running = [x.task for x in self._seats if x.task and self._share_timings(x, seat)]
+        if any(each.is_lone for each in running):
+            return None
+        for task in wanted:
+            # Later tasks wait too, or the GPU might never be free.
+            if task.is_lone and running:
+                return None
+            if task.fresh == seat.is_spare or not has_spare:
+                return task
+        return None
+
+    def _share_timings(self, first: _Seat, second: _Seat) -> bool:
+        """Say whether both workers time their kernels on the same GPU."""
+        started = self.capabilities
+        gpus = started.result().timing_gpus if started.done() and not started.exception() else 0
+        return bool(gpus) and (first.number - second.number) % gpus == 0
 
     def _assign(self, seat: _Seat, task: Task) -> None:
         seat.task, task.started = task, time.monotonic()
@@ -202,7 +231,7 @@ class Pool:
     def _run(self, seat: _Seat, task: Task, error: Exception | None) -> None:
         def is_unwanted() -> bool:
             is_long = time.monotonic() - (task.started or 0) > _RESTART_SECONDS
-            return seat.is_closed or (task.is_dropped and (is_long or len(self._seats) == 1))
+            return seat.is_closed or (task.is_dropped and is_long)
 
         try:
             if error:
@@ -215,7 +244,9 @@ class Pool:
             )
         except Exception as raised:
             outcome = raised
-        seat.task = None
+        with self._changed:
+            seat.task = None
+            self._changed.notify_all()
         if not error:
             ending = outcome.failure or "ran" if isinstance(outcome, Outcome) else repr(outcome)
             seconds = time.monotonic() - (task.started or 0)

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from trt_bisect.trials import strands
+
 logger = logging.getLogger(__name__)
 
 
@@ -14,13 +16,21 @@ class Progress:
         """How many the fault has been narrowed to."""
 
     def enter(self, phase: str) -> None:
+        """Show a new phase, unless it is that of a step which may not be needed."""
+        if strands.current().doubt():
+            return
         if phase != self._phase:
             logger.info("%s", phase)
         self._phase = phase
         self.tick()
 
+    def narrow(self, nodes: int) -> None:
+        """Show how many nodes are left, on the same terms."""
+        if not strands.current().doubt():
+            self.nodes = nodes
+
     def tick(self) -> None:
-        """Called many times a second while the search waits."""
+        """Show where the search stands. It is called many times a second during a wait."""
         if self._show:
             left = "" if self.nodes is None else f", nodes left {self.nodes}"
             builds = f": builds {self.count_builds()}" if self.count_builds else ""

@@ -1,19 +1,17 @@
-"""Run models on one backend, within the budget, and never twice.
+"""Run models on one backend, within the budget, and never twice."""
 
-A search is written as if builds ran one at a time. It may submit those that it is likely to
-need, and idle workers then start on them. Only a build that is asked for reaches the cache or
-the search, so the answer does not depend on which build ends first.
-"""
-
-import concurrent.futures
+import contextlib
+import hashlib
 import math
 import pickle
+import tempfile
 import time
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 from onnx import ModelProto
 
@@ -26,6 +24,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import external
 from trt_bisect.portable.stopwatch import Timed
 from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.trials import strands
 from trt_bisect.trials.budget import Budget, MachineFault
 from trt_bisect.trials.cache import Cache
 from trt_bisect.trials.counts import Counts
@@ -37,37 +36,23 @@ from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.reruns import MOST_RUNS
+from trt_bisect.trials.schedule import Scheduler
 from trt_bisect.trials.waiting import Abandoned
 from trt_bisect.trials.workers import Workers
 
-_BUDGET_POLL_SECONDS = 0.05
-_FIRST = concurrent.futures.FIRST_COMPLETED
 _KEPT_WARM = 2
 _FEW_RUNS = 3
 _TRIES_ON_A_FAULTY_MACHINE = 3
+# From this many bytes of weights and inputs, one build's timing of kernels fills a GPU.
+_LARGE_BYTES = 2**23
 
 
-class Build:
-    """One job. If nothing refers to it any more, it is cancelled."""
-
-    def __init__(self, model: ModelProto, task: Task) -> None:
-        self.files = external.fingerprint(model)
-        self.task = task
-        self.key: str | None = None
-        self.is_asked_for = False
-        self.recalled: Outcome | None = None
-        weakref.finalize(self, task.drop)
-
-    @property
-    def so_far(self) -> Outcome | None:
-        """Its outcome, if that takes no waiting."""
-        future = self.task.outcome
-        return self.recalled or (
-            future.result() if future.done() and not future.exception() else None
-        )
+_time_limits: ContextVar["dict[Runner, float]"] = ContextVar("time_limits")
 
 
 class Runner:
+    """The one gate through which a backend's builds go. Steps share it through `schedule`."""
+
     def __init__(
         self,
         backend: Backend,
@@ -105,16 +90,19 @@ class Runner:
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
         self._cache = cache if may_cache and all(self._code) else None
         self._is_replaying = self._cache is not None
+        """Whether the cache has answered every request so far."""
+        self.schedule = Scheduler(lambda: self.workers, self._tick)
         self.counts_builds = self._budget.counts_builds
         is_alone = self.counts_builds or self._workers.count == 1 or self._cluster
         self._first_workers = 1 if is_alone else backend._first_workers()
         self.weight_bytes, self.nodes = 0, math.inf
         """The size of the largest model to come, which limits the number of workers."""
+        self.family = ""
+        """Names the models that have their kernels in common, as those with the same ops do."""
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
         self.fault_shows_late = False
         """Whether a model's first run was right and a later one wrong, as a cut's may then be."""
         self.counts = Counts(self._pool.sizes)
-        self.trials = 0
-        """Builds asked for. Unlike `builds`, it leaves out the unwanted and counts the recalled."""
         self.recalled = 0
         """How many builds the cache saved."""
 
@@ -127,6 +115,8 @@ class Runner:
         finally:
             if self._link:
                 self._link.close()
+            if self._folder:
+                self._folder.cleanup()
 
     @property
     def timeout(self) -> float | None:
@@ -141,19 +131,19 @@ class Runner:
         """Wait for the first worker to start. Raises BudgetSpent if the time runs out first."""
         if not self._pool.capabilities.done():
             self.start()
-            self._wait(self._pool.capabilities)
+            strands.wait_for(self._pool.capabilities, self._tick)
         return self._pool.capabilities.result()
 
     @property
     def as_started(self) -> Capabilities:
-        """As `capabilities`, but never waits for a worker."""
+        """Give the capabilities as far as they are known, without waiting for a worker."""
         started = self._pool.capabilities
         is_known = started.done() and not started.exception()
         return started.result() if is_known else Capabilities("not started")
 
     @property
     def builds(self) -> int:
-        """All that were started, wanted or not."""
+        """Count the builds that were started, wanted or not."""
         return len(self._pool.sizes)
 
     @property
@@ -162,25 +152,20 @@ class Runner:
 
     @property
     def workers(self) -> int:
-        """How many builds may run at once. Unlike `width`, it is the same with any cache."""
-        if self.counts_builds:
+        """Say how many builds may run at once."""
+        if self.counts_builds or self._workers.count == 1:
             return 1
         chosen = self._workers.choose(self.capabilities, self.weight_bytes, self.nodes)
         return int(min(chosen, self._pool.most))
 
     @property
-    def width(self) -> int:
-        """How many builds are worth submitting at once. At 1, none starts before it is needed."""
-        return 1 if self._is_replaying else self.workers
-
-    @property
     def few_runs(self) -> range:
-        """Running a built engine again is cheap, and shows faults that come and go."""
+        """Say how often to run a subgraph. That is cheap, and shows faults that come and go."""
         return self.many_runs if self.fault_shows_late else self.many_runs[:1]
 
     @property
     def many_runs(self) -> range:
-        """For a build on which a `match` may rest."""
+        """Say how often to run a build on which a `match` may rest."""
         return range(_FEW_RUNS, MOST_RUNS + 1) if self.capabilities.builds_once else ONCE
 
     def start(self) -> None:
@@ -188,106 +173,28 @@ class Runner:
         self._pool.grow(self._first_workers, with_spare=False)
 
     def warm_up(self, most: int | None = None) -> None:
-        """Start more, or all."""
-        self._pool.grow(min(self.width, most or self.width))
+        """Start more workers, or all, unless the cache may still make them needless."""
+        if not self._is_replaying:
+            self._pool.grow(min(self.workers, most or self.workers))
 
     def wind_down(self) -> None:
         """End most idle workers now, since that takes a while. They start again if needed."""
         self._pool.release_idle(keep=_KEPT_WARM)
 
     def renew(self) -> None:
-        """No later build runs in a process that has built something by now."""
+        """Replace each worker that has built something, before its next build."""
         self._pool.renew()
         if self._cluster:
             self._cluster.renew()
 
-    def submit(
-        self,
-        model: ModelProto,
-        samples: Sequence[Tensors],
-        profiles: Sequence[Profile] = (),
-        options: Options | None = None,
-        *,
-        timed: Timed = False,
-        quick: bool = False,
-        fresh: bool = False,
-        runs: range = ONCE,
-        survey: bool = False,
-        unfused: bool = False,
-    ) -> Build:
-        """A build that may be needed. See Task for `fresh`, and Job for the rest."""
-        plain, folder = external.detached(model)
-        data, is_spilled = plain.SerializeToString(), external.has_spill(model)
-        job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, quick)
-        job = replace(job, runs=runs, survey=survey, unfused=unfused)
-        build = Build(model, Task(job, self.timeout, len(model.graph.node), fresh))
-        if (width := self.width) > 1:
-            self._pool.put(build.task, width, first=False)
-        elif self._first_workers > self.workers:  # The model has turned out too large for several.
-            self._pool.release_idle(keep=1)
-        return build
-
-    def ask_for(self, build: Build) -> None:
-        """Read it from the cache, or start it. Raises BudgetSpent if it is not covered."""
-        if build.is_asked_for:
-            return
-        task, capabilities = build.task, self.capabilities
-        builds = capabilities.builds_for(task.job)
-        if self._cache and capabilities.identity:
-            facts = (capabilities.identity, self._code, task.timeout, build.files)
-            build.key = self._cache.key(repr(facts), task.job)
-            build.recalled = self._cache.get(build.key)
-        if build.recalled:
-            self.recalled += builds
-            task.drop()
-        else:
-            self._budget.check(self.builds + builds)
-            self._is_replaying = False
-            self._pool.put(task, self.width, first=True)
-        build.is_asked_for = True
-        self.trials += builds
-
-    def wait_for_any(self, *tasks: Task) -> None:
-        """Of some that have been started. It asks for none of them."""
-        started = time.monotonic()
+    @contextlib.contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Set another time-out for the builds of this block, and of no step beside it."""
+        token = _time_limits.set({**_time_limits.get({}), self: seconds})
         try:
-            self._wait(*(each.outcome for each in tasks))
+            yield
         finally:
-            self.counts.waited += time.monotonic() - started
-
-    def outcome(self, build: Build) -> Outcome:
-        """Wait for it. What went wrong with the model is in the outcome, and nothing else is."""
-        self.ask_for(build)
-        if build.recalled:
-            return build.recalled
-        task = build.task
-        try:
-            outcome = self._finish(task)
-        except Abandoned:
-            outcome = self._alone(task)
-        failure = outcome.failure
-        # Other builds take memory and time, so only a build that ran alone can lack either.
-        if (
-            failure
-            and task.had_company
-            and (failure.is_out_of_memory or failure.stage == "timeout")
-        ):
-            self._pool.most = 1
-            self._pool.close()
-            outcome = self._alone(task)
-        elif _was_killed(outcome):
-            outcome = self._alone(task)
-        tries = 1
-        while cause := outcome.machine_fault:
-            if tries == _TRIES_ON_A_FAULTY_MACHINE:
-                raise MachineFault(f"was stopped {tries} times in a row by {cause}")
-            outcome, tries = self._alone(task), tries + 1
-            if _was_killed(outcome):
-                outcome = self._alone(task)
-        # How much memory is free depends on what else is running.
-        if self._cache and build.key and not (outcome.failure and outcome.failure.is_out_of_memory):
-            self._cache.put(build.key, outcome)
-        return outcome
+            _time_limits.reset(token)
 
     def run(
         self,
@@ -296,11 +203,45 @@ class Runner:
         profiles: Sequence[Profile] = (),
         options: Options | None = None,
         *,
-        timed: bool = False,
+        timed: Timed = False,
+        warm: bool = False,
+        fresh: bool = False,
         runs: range = ONCE,
+        survey: bool = False,
+        unfused: bool = False,
+        is_whole: bool = False,
     ) -> Outcome:
-        """Build the model and run every sample."""
-        return self.outcome(self.submit(model, samples, profiles, options, timed=timed, runs=runs))
+        """Build the model and run every sample. See Task for `fresh`, and Job for most others.
+
+        What goes wrong with the model is in the outcome, and nothing else is. A model that
+        `is_whole` must get the kernels that the user's build would, so nothing may disturb that.
+        """
+        capabilities, (plain, folder) = self.capabilities, external.detached(model)
+        data, is_spilled = plain.SerializeToString(), external.has_spill(model)
+        # Only timings can lead a build to other kernels than it would choose by itself.
+        warm = not fresh and (warm or not capabilities.timing_gpus)
+        job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, warm)
+        job = replace(job, runs=runs, survey=survey, unfused=unfused, kernels=self._kernels_file())
+        job = replace(job, specialised=self.fault_shows_late)
+        timeout = _time_limits.get({}).get(self, self.timeout)
+        is_lone = bool(capabilities.timing_gpus and (timed or is_whole or _is_large(model, job)))
+        task = Task(job, timeout, len(model.graph.node), strands.current().rank, fresh, is_lone)
+        if not self._cache or not capabilities.identity:
+            self._is_replaying = False
+            return self._built(task)
+        facts = (capabilities.identity, self._code, timeout, fresh, external.fingerprint(model))
+        key, strand = self._cache.key(repr(facts), job), strands.current()
+        # A call that repeats an earlier one must build nothing, also for a step that it drops.
+        strands.wait(lambda: not self._is_replaying or not strand.doubt(), self._tick)
+        if outcome := self._cache.take(key):
+            self.recalled += capabilities.builds_for(job)
+            return outcome
+        self._is_replaying = False
+        outcome = self._built(task)
+        # How much memory is free depends on what else is running.
+        if not (outcome.failure and outcome.failure.is_out_of_memory):
+            self._cache.add(key, outcome)
+        return outcome
 
     def run_each(
         self,
@@ -311,7 +252,7 @@ class Runner:
         timed: bool = False,
         runs: range = ONCE,
     ) -> list[Outcome]:
-        """An outcome for each sample. Builds again only to go on past a sample that fails."""
+        """Give an outcome for each sample. It builds again only to go past one that fails."""
         outcomes: list[Outcome] = []
         while left := samples[len(outcomes) :]:
             batch = left if self.capabilities.builds_once else left[:1]
@@ -323,28 +264,67 @@ class Runner:
                 outcomes += [Outcome(failure=outcome.failure, log=outcome.log)] * count
         return outcomes
 
-    def _wait(self, *futures: concurrent.futures.Future[Any]) -> None:
-        """Wait until one of them is done, within the budget."""
-        while not concurrent.futures.wait(futures, _BUDGET_POLL_SECONDS, _FIRST).done:
-            self._budget.check()
-            self.progress.tick()
+    def _kernels_file(self) -> str | None:
+        """Name the file in which TensorRT's workers on this machine share kernels or timings."""
+        can = self.capabilities
+        if can.settings is None or can.cannot_run or self._link or self._cluster:
+            return None
+        name = (
+            f"kernels-{hashlib.sha256(repr((can.identity, self.family)).encode()).hexdigest()[:32]}"
+        )
+        if self._cache and can.identity:
+            return str(self._cache.folder.absolute() / f"{name}.bin")
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="trt-bisect-")
+        return str(Path(self._folder.name, f"{name}.bin"))
 
-    def _alone(self, task: Task) -> Outcome:
-        self._budget.check(self.builds + self.capabilities.builds_for(task.job))
-        again = Task(task.job, task.timeout, task.nodes, task.fresh)
-        self._pool.put(again, 1, first=True)
-        return self._finish(again)
+    def _tick(self) -> None:
+        self._budget.check()
+        self.progress.tick()
 
-    def _finish(self, task: Task) -> Outcome:
-        try:
-            self.wait_for_any(task)
-            self.progress.tick()
-            return task.outcome.result()
-        finally:
-            task.drop()
+    def _built(self, task: Task) -> Outcome:
+        """Run a task, and again where the machine or other builds may have spoilt it."""
+        outcome, had_company = self._finished(task)
+        failure = outcome.failure
+        # Other builds take memory and time, so only a build that ran alone can lack either.
+        if failure and had_company and (failure.is_out_of_memory or failure.stage == "timeout"):
+            self._pool.narrow()
+            outcome, _ = self._finished(task)
+        elif _was_killed(outcome):
+            outcome, _ = self._finished(task)
+        tries = 1
+        while cause := outcome.machine_fault:
+            if tries == _TRIES_ON_A_FAULTY_MACHINE:
+                raise MachineFault(f"was stopped {tries} times in a row by {cause}")
+            (outcome, _), tries = self._finished(task), tries + 1
+            if _was_killed(outcome):
+                outcome, _ = self._finished(task)
+        return outcome
+
+    def _finished(self, wanted: Task) -> tuple[Outcome, bool]:
+        """Queue a copy of the task, and give its outcome and whether other workers were there."""
+        while True:
+            self._budget.check(self.builds + self.capabilities.builds_for(wanted.job))
+            task, started = replace(wanted, outcome=Future()), time.monotonic()
+            if self._first_workers > self.workers:  # The model is too large for so many.
+                self._pool.release_idle(keep=self.workers)
+            self._pool.put(task, self.workers)
+            try:
+                outcome = strands.wait_for(task.outcome, self._tick)
+                self.progress.tick()
+                return outcome, task.had_company
+            except Abandoned:  # Another task has narrowed the pool.
+                continue
+            finally:
+                self._pool.drop(task)
+                self.counts.waited += time.monotonic() - started
+
+
+def _is_large(model: ModelProto, job: Job) -> bool:
+    inputs = sum(array.nbytes for sample in job.samples[:1] for array in sample.values())
+    return external.weight_bytes(model) + inputs >= _LARGE_BYTES
 
 
 def _was_killed(outcome: Outcome) -> bool:
-    """SIGKILL may have come from a person, and not from the kernel for lack of memory."""
+    """Say whether SIGKILL ended it, which may come from a person as well as from the kernel."""
     failure = outcome.failure
     return bool(failure and failure.stage == "crash" and failure.is_out_of_memory)

@@ -34,7 +34,7 @@ class Workers:
             )
 
     def for_reference(self) -> "Workers":
-        """It stays on this machine, and is held to one worker only if the target is."""
+        """Give the reference's workers: on this machine, and one only if the target has one."""
         return Workers(1 if self.count == 1 else None)
 
     def choose(self, backend: Capabilities, weight_bytes: int, nodes: float = math.inf) -> int:

@@ -15,7 +15,6 @@ from tests.models import chain, node_names, normal, parse, text
 from tests.search.locate.test_properties import assert_reproduces, float_nodes, shows
 from tests.targets import Planted
 from trt_bisect.graph import walk
-from trt_bisect.search.reduce import in_runs
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "4")))
 

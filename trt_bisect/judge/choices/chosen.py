@@ -10,7 +10,6 @@ import contextlib
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -27,6 +26,7 @@ from trt_bisect.judge.error_bound import rounding
 from trt_bisect.judge.error_bound.elements import ElementBound
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.tensors import Array, Tensors, cast, is_float, widened
+from trt_bisect.trials.strands import lazy
 
 _Differences: TypeAlias = dict[str, Difference]
 # Every draw of a chosen output is kept in memory, if each is this small.
@@ -42,7 +42,7 @@ class ChosenOutputs:
         self.wrong_masks: Tensors = {}
         """The wrong elements of each output, as it was last measured here."""
 
-    @cached_property
+    @lazy
     def groups(self) -> list[Group]:
         bound = self._bound
         return rows.find_groups(self._choices, bound.reference, bound.inputs, bound.expected)

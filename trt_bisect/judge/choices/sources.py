@@ -1,12 +1,11 @@
 """Find the nodes that choose among values by rank, and the outputs that follow from them."""
 
-from functools import cached_property
-
 from onnx import ModelProto, NodeProto, TensorProto
 
 from trt_bisect.graph import Graph, edit, reachable, types, walk
 from trt_bisect.judge.error_bound import rounding
 from trt_bisect.tensors import Tensors
+from trt_bisect.trials.strands import lazy
 
 RANKING = ("ArgMax", "ArgMin", "TopK")
 """The ops whose indices can be checked against the values that they select."""
@@ -78,12 +77,12 @@ class Choices:
         """The outputs that depend on what a node chose. A TopK's values alone move smoothly."""
         return self._from_indices(index, stops=())
 
-    @cached_property
+    @lazy
     def carried(self) -> set[str]:
         """The outputs that hold indices, or what those select, and not a count or a sum of them."""
         return set().union(*(self._from_indices(index, _COUNTING) for index in self._held))
 
-    @cached_property
+    @lazy
     def outputs(self) -> set[str]:
         """Every output that depends on a choosing node."""
         return set(self.graph.outputs).intersection(set().union(*self._descendants.values()))
@@ -99,7 +98,7 @@ class Choices:
         has_classes = any(not x or not x.dims or x.dims[1:2] != (1,) for x in scores)
         return has_classes or self.is_unsorted(output)
 
-    @cached_property
+    @lazy
     def _descendants(self) -> dict[int, set[str]]:
         graph = self.graph
         after = {index: graph.descendants([index]) for index in self._held}

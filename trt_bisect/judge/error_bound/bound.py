@@ -5,7 +5,6 @@ NMS has chosen, since a near tie moves its elements anywhere, so `choices/` judg
 """
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 
 from trt_bisect.graph.columns import joined_columns
 from trt_bisect.judge.choices import rows
@@ -15,6 +14,7 @@ from trt_bisect.judge.difference import Difference, distance
 from trt_bisect.judge.error_bound.elements import ElementBound
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.tensors import Array, Tensors, in_common, widened
+from trt_bisect.trials.strands import lazy
 
 
 class ErrorBound(ElementBound):
@@ -23,11 +23,12 @@ class ErrorBound(ElementBound):
     def measure(self, actual: Mapping[str, Array], *, quick: bool = False) -> dict[str, Difference]:
         if not self._chosen:
             return super().measure(actual, quick=quick)
-        # Judging indices by their elements would take every draw, to no purpose.
-        indices = self._chosen.indices(actual, quick=quick)
-        rest = {name: array for name, array in actual.items() if name not in indices}
-        found = super().measure(rest, quick=quick) | indices
-        found |= self._chosen.measure(actual, found, quick=quick)
+        with self._judging:
+            # Judging indices by their elements would take every draw, to no purpose.
+            indices = self._chosen.indices(actual, quick=quick)
+            rest = {name: array for name, array in actual.items() if name not in indices}
+            found = super().measure(rest, quick=quick) | indices
+            found |= self._chosen.measure(actual, found, quick=quick)
         return {name: found[name] for name in self.expected if name in found}
 
     def agrees_in_any_order(self, actual: Mapping[str, Array]) -> bool:
@@ -69,7 +70,7 @@ class ErrorBound(ElementBound):
         in_order = self._in_order(actual)
         return tolerance.breach(self.expected, actual, in_order, differences, self.columns)
 
-    @cached_property
+    @lazy
     def columns(self) -> dict[str, list[int]]:
         return joined_columns(self.model, self.inputs)
 
@@ -86,7 +87,7 @@ class ErrorBound(ElementBound):
     def keeps_draws_of(self, name: str) -> bool:
         return self._chosen is not None and self._chosen.needs_draws_of(name)
 
-    @cached_property
+    @lazy
     def _chosen(self) -> ChosenOutputs | None:
         choices = choices_in(self.model, self.inputs)
         return ChosenOutputs(self, choices) if choices else None

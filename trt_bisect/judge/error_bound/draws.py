@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import partial
 
 from onnx import ModelProto
 
@@ -13,7 +13,7 @@ from trt_bisect.judge.error_bound import noise, partial_sums
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
-from trt_bisect.trials.runner import Build
+from trt_bisect.trials.strands import lazy
 
 FIRST = 2
 """How many draws nearly every judgement needs."""
@@ -41,52 +41,62 @@ class Draws:
     ) -> None:
         self._reference, self._model, self._inputs = reference, model, inputs
         self._precision, self._sums_in_fp16, self._scales = precision, sums_in_fp16, scales
-        self._first: list[Build] = []
-        self._typical: list[Build] = []
+        self._is_prepared = False
         size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
         self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
-        self.width = reference.runner.width if self._is_heavy else 1
 
-    @cached_property
+    @property
+    def width(self) -> int:
+        """Say how many workers are worth giving a share of the draws."""
+        return self._reference.runner.workers if self._is_heavy else 1
+
+    @lazy
     def noisy(self) -> noise.NoisyModel:
         options = {"to_share": self._is_heavy, "sums_in_fp16": self._sums_in_fp16}
         return noise.NoisyModel(
             self._model, self._inputs, self._precision, scales=self._scales, **options
         )
 
-    def prefetch(self, *, typical: bool = False, urgently: bool = False) -> None:
-        """Let idle workers make the first draws, for every output."""
-        if self.width == 1 or self.noisy.is_exact:
-            return
-        names = [value.name for value in self._model.graph.output]
-        self._first = self._first or self._submit(names, self._controls(range(FIRST), 1.0))
-        if typical and self.noisy.truncates:
-            self._typical = self._submit(names, self._typical_controls())
-        if urgently:
-            self._hurry(self._first)
+    def prepare(self) -> None:
+        """Make the draws that nearly every judgement needs, if there are workers to share them."""
+        if self.width > 1 and not self.noisy.is_exact:
+            self._is_prepared = True
+            _ = self._first
 
     def make(self, names: Sequence[str], draws: range) -> tuple[float, list[Tensors]]:
-        """What to multiply their effect by, and each draw's outputs."""
-        if self._first and draws == range(FIRST):
-            builds, self._first = self._first, []
-            with contextlib.suppress(ReferenceFailed):  # It ran all outputs, not only these.
-                return 1.0, self._collect(builds)
+        """Give what to multiply their effect by, and each draw's outputs."""
+        if self._is_prepared and draws == range(FIRST) and (first := self._first):
+            self._is_prepared, self._first = False, []  # Or they would stay in memory.
+            return 1.0, first
         try:
-            return 1.0, self._collect(self._submit(names, self._controls(draws, 1.0)))
+            return 1.0, self._run(names, self._controls(draws, 1.0))
         except ReferenceFailed:
             # The noise may have pushed an index or a size out of range. Use less, and scale.
-            return 8.0, self._collect(self._submit(names, self._controls(draws, 1 / 8)))
+            return 8.0, self._run(names, self._controls(draws, 1 / 8))
 
-    def typical(self, names: Sequence[str]) -> list[Tensors]:
-        """With as much noise as real rounding: if kernels round, and if they truncate."""
-        builds, self._typical = self._typical, []
-        return self._collect(builds or self._submit(names, self._typical_controls()))
+    @lazy
+    def typical(self) -> list[Tensors]:
+        """Run with as much noise as real rounding: if kernels round, and if they truncate."""
+        settings = (0.0, -noise.REALISTIC_TRUNCATION) if self.noisy.truncates else (0.0,)
+        controls = [self.noisy.controls(0, noise.REALISTIC, each) for each in settings]
+        return self._run(self._outputs, controls)
+
+    @lazy
+    def _first(self) -> list[Tensors]:
+        """Make the first draws for every output. Empty if the reference cannot."""
+        with contextlib.suppress(ReferenceFailed):
+            return self._run(self._outputs, self._controls(range(FIRST), 1.0))
+        return []
+
+    @property
+    def _outputs(self) -> list[str]:
+        return [value.name for value in self._model.graph.output]
 
     def typical_sums(self, names: Sequence[str], places: int) -> list[list[Tensors]]:
         """The same with sums in FP16: for each order of summing, a run for each place."""
         settings = noise.REALISTIC, -noise.REALISTIC_TRUNCATION, 1.0
         controls = [self.noisy.controls(n, *settings) for n in range(places * partial_sums.ORDERS)]
-        runs = self._collect(self._submit(names, controls))
+        runs = self._run(names, controls)
         return [runs[order :: partial_sums.ORDERS] for order in range(partial_sums.ORDERS)]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
@@ -94,11 +104,7 @@ class Draws:
         losses = {n: (-1) ** (n + 1) if n < FULL else -PARTS[n - FULL] for n in draws}
         return [self.noisy.controls(n, strength, x * scale, sums) for n, x in losses.items()]
 
-    def _typical_controls(self) -> list[Tensors]:
-        settings = (0.0, -noise.REALISTIC_TRUNCATION) if self.noisy.truncates else (0.0,)
-        return [self.noisy.controls(0, noise.REALISTIC, each) for each in settings]
-
-    def _submit(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Build]:
+    def _run(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Tensors]:
         model = cut.prune(self.noisy.graph, names)
         # Widened once, so that the samples share them, in a message too.
         inputs = widened(
@@ -106,14 +112,8 @@ class Draws:
         )
         samples = [inputs | each for each in controls]
         share = math.ceil(len(samples) / (self.width if self.noisy.can_be_shared else 1))
-        starts = range(0, len(samples), share)
-        return [self._reference.submit(model, samples[at : at + share]) for at in starts]
-
-    def _hurry(self, builds: Sequence[Build]) -> None:
-        """Put them before the work that was only prefetched."""
-        for build in builds:
-            self._reference.runner.ask_for(build)
-
-    def _collect(self, builds: Sequence[Build]) -> list[Tensors]:
-        self._hurry(builds)
-        return [run for build in builds for run in self._reference.results(build)]
+        shares = (samples[at : at + share] for at in range(0, len(samples), share))
+        runs = self._reference.runner.schedule.each(
+            shares, partial(self._reference.run_wide, model)
+        )
+        return [run for each in runs for run in each]

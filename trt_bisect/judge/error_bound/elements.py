@@ -1,23 +1,24 @@
 """How far rounding can take each element of a model's outputs from its expected value."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Arithmetic
-from trt_bisect.graph import edit, types
+from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, partial_sums, rounding
 from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, STRENGTH, Draws
 from trt_bisect.judge.error_bound.spread import MARGIN, Spread
 from trt_bisect.judge.int8 import Scales
-from trt_bisect.judge.reference import Reference
+from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float
-from trt_bisect.trials.runner import Build
+from trt_bisect.trials.strands import Lock, lazy
 
 _Result = TypeVar("_Result")
 
@@ -50,13 +51,15 @@ class ElementBound:
         sums_in_fp16: bool = False,
         scales: Scales | None = None,
     ) -> None:
-        """Waits for nothing. `expected` saves a run, if the reference's outputs are at hand."""
+        """Set it up, and run nothing. `expected` saves a run of the reference."""
         self.reference, self.model, self.inputs = reference, model, inputs
         self.precision, self.scales = precision, scales
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, Spread] = {}
-        self._expected = expected or reference.submit(edit.widen(model), [inputs])
+        self._given = expected
+        self._judging = Lock()
+        """Steps that run side by side may share a bound, and must not count a draw twice."""
         self._draws = Draws(
             reference, model, inputs, precision, sums_in_fp16=sums_in_fp16, scales=scales
         )
@@ -93,19 +96,34 @@ class ElementBound:
 
     @property
     def expected(self) -> Tensors:
-        if isinstance(self._expected, Build):
-            self._expected = self.reference.results(self._expected)[0]
+        if isinstance(self._expected, str):
+            raise ReferenceFailed(self._expected)
         return self._expected
 
-    def prefetch(self, *, typical: bool = False) -> None:
-        """Let idle workers make the first draws, and the runs for `typical_error`."""
+    @lazy
+    def _expected(self) -> Tensors | str:
+        """Give the reference's outputs or its refusal, which may have taken as long."""
+        try:
+            return self._given or self.reference.run(self.model, self.inputs)
+        except ReferenceFailed as refusal:
+            return str(refusal)
+
+    def prepare(self, *, typical: bool = False) -> None:
+        """Make the runs that need none of the target's results. Their errors wait for `measure`."""
+        steps: list[Callable[[], object]] = [lambda: self.expected]
         if not self._spreads:
-            self._draws.prefetch(typical=typical)
+            steps.append(self._draws.prepare)
+        if typical and self._draws.width > 1:
+            steps.append(lambda: self._noisy.truncates and self._draws.typical)
+        with contextlib.suppress(ReferenceFailed):
+            self.reference.runner.schedule.each(steps, lambda step: step())
 
     def measure(self, actual: Mapping[str, Array], *, quick: bool = False) -> dict[str, Difference]:
         """Judge each output that both sides have. If `quick`, a pass is sure but a fault is not."""
-        if not self._spreads:
-            self._draws.prefetch(urgently=True)
+        with self._judging:
+            return self._measure(actual, quick=quick)
+
+    def _measure(self, actual: Mapping[str, Array], *, quick: bool) -> dict[str, Difference]:
         actual = in_common(self.expected, actual)
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
@@ -183,7 +201,7 @@ class ElementBound:
             return dict.fromkeys(self.expected, (0.0, 0.0))
         if scaled := self._typical_by_scaling():
             return scaled
-        runs = self._draws.typical(list(self.expected))
+        runs = self._draws.typical
         return {
             name: (min(errors), max(*errors, self._excused.get(name, 0.0) / (norm(value) or 1.0)))
             for name, value in self.expected.items()
@@ -212,7 +230,7 @@ class ElementBound:
     def _noisy(self) -> noise.NoisyModel:
         return self._draws.noisy
 
-    @cached_property
+    @lazy
     def _with_fp16_sums(self) -> "ElementBound":
         return self.of(self.model, self.inputs, expected=self.expected, sums_in_fp16=True)
 
@@ -324,15 +342,22 @@ class ElementBound:
         )
 
     def _draw(self, names: Sequence[str], total: int) -> None:
+        with self._judging:
+            self._draw_up_to(names, total)
+
+    def _draws_of(self, name: str) -> int:
+        return self._spreads[name].draws if name in self._spreads else 0
+
+    def _draw_up_to(self, names: Sequence[str], total: int) -> None:
         kept = list(filter(self.keeps_draws_of, self.expected))
         if not set(kept).isdisjoint(names):  # Their rows belong together, so they share draws.
             names = list(dict.fromkeys([*names, *kept]))
-        self._spreads |= {n: Spread(self.expected[n]) for n in names if n not in self._spreads}
         is_light = sum(self.expected[name].nbytes for name in names) < _LIGHT_BYTES
         batch = total if is_light and self._noisy.can_be_shared else _BATCH
-        while behind := [name for name in names if self._spreads[name].draws < total]:
-            first = min(self._spreads[name].draws for name in behind)
+        while behind := [name for name in names if self._draws_of(name) < total]:
+            first = min(map(self._draws_of, behind))
             gain, runs = self._draws.make(behind, range(first, min(first + batch, total)))
+            self._spreads |= {n: Spread(self.expected[n]) for n in behind if n not in self._spreads}
             self.has_weakened_draws |= gain != 1
             for run in runs:
                 self._for_each(partial(self._record, run, gain), behind)

@@ -1,19 +1,17 @@
 """Judge each node of a model whose nodes read pinned operands, with no more work than it needs."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 from onnx import ModelProto
 
 from trt_bisect import machine
 from trt_bisect.backends.base import Arithmetic
-from trt_bisect.graph import Graph, cut, edit, types, walk
+from trt_bisect.graph import Graph, cut, types, walk
 from trt_bisect.judge.difference import Difference, norm
 from trt_bisect.judge.error_bound import noise, rounding, sensitivity
 from trt_bisect.judge.error_bound.bound import ErrorBound
@@ -22,10 +20,10 @@ from trt_bisect.judge.error_bound.partial_sums import TIMES_TYPICAL, PartialSum
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, Tensors, is_float
+from trt_bisect.trials.strands import wait_for
 
 logger = logging.getLogger(__name__)
 
-_Result = TypeVar("_Result")
 # What the reference has given for one tensor so far: the last arguments of `_passing`.
 _Facts: TypeAlias = tuple[Array, ...]
 # Once pinned, no node waits for another, so the reference's workers can share out such parts.
@@ -62,71 +60,59 @@ class OwnErrors:
             else:
                 doubtful[name] = facts
 
-        def try_with(
-            start: Callable[[list[str]], Callable[[], dict[str, _Facts]]], names: Iterable[str]
-        ) -> None:
-            parts = self._in_parts({name: sizes[name] for name in names}, start)
+        def try_with(run: Callable[[list[str]], dict[str, _Facts]], names: Iterable[str]) -> None:
+            def judge_part(part: list[str]) -> None:
+                for each in [threads.submit(judge, *each) for each in run(part).items()]:
+                    wait_for(each)
+
             with ThreadPoolExecutor(min(_MOST_THREADS, machine.cores())) as threads:
-                started = [threads.submit(judge, *each) for part in parts for each in part.items()]
-                for each in started:
-                    each.result()
+                self._in_parts({name: sizes[name] for name in names}, judge_part)
 
         def left(facts: int) -> list[str]:
             return [name for name in sizes if len(doubtful.get(name, ())) == facts]
 
-        try_with(self._start_expected, sizes)
-        try_with(self._start_sensitivity, (n for n in left(1) if self._has_rule(n, doubtful[n][0])))
-        try_with(self._start_sums, filter(self._fp16_sum, left(2)))
+        try_with(self._expected, sizes)
+        try_with(self._sensitivity, (n for n in left(1) if self._has_rule(n, doubtful[n][0])))
+        try_with(self._sums, filter(self._fp16_sum, left(2)))
         expected = {name: doubtful.pop(name)[0] for name in sizes if name in doubtful}
         rest = {name: sizes[name] for name in expected}
-        for differences in self._in_parts(rest, partial(self._start_draws, expected, actual)):
-            found |= differences
+        self._in_parts(rest, lambda names: found.update(self._drawn(expected, actual, names)))
         return {name: found[name] for name in sizes if name in found}
 
-    def _in_parts(
-        self, sizes: dict[str, int], start: Callable[[list[str]], Callable[[], _Result]]
-    ) -> Iterator[_Result]:
-        """A few parts are started ahead, and each is let go as soon as it has been used."""
-        waiting = deque(self._reference.memory.batches(sizes, _PART_BYTES))
-        started = deque[Callable[[], _Result]]()
-        while waiting or started:
-            while waiting and len(started) < 2 * self._reference.runner.width:
-                started.append(start(waiting.popleft()))
+    def _in_parts(self, sizes: dict[str, int], judge: Callable[[list[str]], None]) -> None:
+        """Judge tensors a part at a time, on each of the reference's workers."""
+
+        def attempt(names: list[str]) -> None:
             try:
-                yield started.popleft()()
+                judge(names)
             except ReferenceFailed as error:
                 logger.info("The reference cannot run on the target's values: %s", error)
 
-    def _start_expected(self, names: Sequence[str]) -> Callable[[], dict[str, _Facts]]:
-        build = self._reference.submit(edit.widen(self._part(names)), [self._inputs])
-        return lambda: {name: (x,) for name, x in self._reference.results(build)[0].items()}
+        parts = self._reference.memory.batches(sizes, _PART_BYTES)
+        self._reference.runner.schedule.each(parts, attempt)
 
-    def _start_sensitivity(self, names: Sequence[str]) -> Callable[[], dict[str, _Facts]]:
-        return self._start_facts(sensitivity.model_for(self._graph, names), names)
+    def _expected(self, names: Sequence[str]) -> dict[str, _Facts]:
+        return {n: (x,) for n, x in self._reference.run(self._part(names), self._inputs).items()}
 
-    def _start_sums(self, names: Sequence[str]) -> Callable[[], dict[str, _Facts]]:
+    def _sensitivity(self, names: Sequence[str]) -> dict[str, _Facts]:
+        return self._facts(sensitivity.model_for(self._graph, names), names)
+
+    def _sums(self, names: Sequence[str]) -> dict[str, _Facts]:
         sums = {name: each for name in names if (each := self._fp16_sum(name))}
-        return self._start_facts(sensitivity.model_for_sums(self._graph, sums), names)
+        return self._facts(sensitivity.model_for_sums(self._graph, sums), names)
 
-    def _start_facts(
-        self, model: ModelProto, names: Sequence[str]
-    ) -> Callable[[], dict[str, _Facts]]:
-        """The model has equally many outputs for each name, in their order."""
-        build = self._reference.submit(model, [self._inputs])
+    def _facts(self, model: ModelProto, names: Sequence[str]) -> dict[str, _Facts]:
+        """Run a model that has equally many outputs for each name, in their order."""
+        (results,) = self._reference.run_wide(model, [self._inputs])
         outputs = np.reshape([value.name for value in model.graph.output], (len(names), -1))
+        rows = zip(names, outputs.tolist(), strict=True)
+        return {name: tuple(results[each] for each in row) for name, row in rows}
 
-        def collect() -> dict[str, _Facts]:
-            results = self._reference.results(build)[0]
-            rows = zip(names, outputs.tolist(), strict=True)
-            return {name: tuple(results[each] for each in row) for name, row in rows}
-
-        return collect
-
-    def _start_draws(
+    def _drawn(
         self, expected: Tensors, actual: Tensors, names: Sequence[str]
-    ) -> Callable[[], dict[str, Difference]]:
+    ) -> dict[str, Difference]:
         model = self._part(names)
-        bound = ErrorBound(
+        return ErrorBound(
             self._reference,
             model,
             {value.name: self._inputs[value.name] for value in model.graph.input},
@@ -134,9 +120,7 @@ class OwnErrors:
             forgive_overflow=self._forgive_overflow,
             scales=self._scales,
             expected={name: expected.pop(name) for name in names},
-        )
-        bound.prefetch()
-        return lambda: bound.measure(actual)
+        ).measure(actual)
 
     def _part(self, names: Sequence[str]) -> ModelProto:
         return cut.prune(self._graph, names, self._graph.outputs)

@@ -18,6 +18,7 @@ from trt_bisect.portable.setup import (
     create_network,
     parse_model,
     ranged_inputs,
+    start_timings,
 )
 
 
@@ -50,6 +51,8 @@ class Session:
         self.plugins = load_plugins(trt, self.logger, plugins)
         if settings["has_hook"]:
             print("The original build also had settings made by code. Add them to build().")
+        if settings.get("has_timing_cache"):
+            print("The original build started from a timing cache. Copy it here as timing.cache.")
 
     def build(self, file: Path, case: Dict[str, Any], inputs: Dict[str, Any]) -> Any:
         """Give the serialised engine. `case` has the "profiles", and maybe "fp32_tensors"."""
@@ -71,7 +74,13 @@ class Session:
         config = create_config(trt, builder, network, self.settings, case.get("fp32_tensors", {}))
         add_profiles(trt, builder, network, config, profiles)
         set_ranges(trt, network, config, self.settings)
+        saved = file.with_name("timing.cache")
+        is_wanted = self.settings.get("has_timing_cache") and saved.exists()
+        timings = start_timings(
+            trt, config, self.settings, saved.read_bytes() if is_wanted else b""
+        )
         plan = build_plan(builder, network, config)
+        del timings  # The build needs it until here.
         if plan is None:
             raise StepFailed("build", "see the log")
         return plan

@@ -26,7 +26,7 @@ from trt_bisect.portable.setup import PRECISION_FLAGS, has_flag
 from trt_bisect.report.scripts.engine import Session, StepFailed, has_gpu, installed, run
 
 HERE = Path(__file__).resolve().parent
-RUNS = 5  # Some faults come and go.
+RUNS = 10  # Some faults come and go.
 
 
 def mismatch(expected: Any, actual: Any, allowed: Any) -> Optional[str]:
@@ -76,6 +76,7 @@ def check(case: Dict[str, Any]) -> int:
         return passed("It parses and builds.", lacking)
     engine = session.load(plan)
     for turn in range(RUNS):
+        engine.forget_specialised()
         outputs = run(engine, inputs, case["active_profile"], specialised=turn % 2 == 1)
         for name in allowance:
             found = mismatch(expected[name], outputs[name], allowance[name])

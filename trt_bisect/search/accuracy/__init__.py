@@ -1,4 +1,5 @@
 """Measure what a narrow type costs the outputs, and keep the fewest nodes wide that win it back."""
 
+from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.measure import measure_accuracy
 from trt_bisect.search.accuracy.repair import repair

@@ -8,9 +8,9 @@ from onnx import ModelProto
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.difference import largest_relative_error
 from trt_bisect.search.accuracy.goal import Goal
-from trt_bisect.search.accuracy.pruning import Nodes, pruned
+from trt_bisect.search.accuracy.pruning import Nodes, Pruner
 from trt_bisect.search.accuracy.widening import Widening
-from trt_bisect.search.workarounds import Original, ahead
+from trt_bisect.search.workarounds import Original
 from trt_bisect.tensors import Tensors
 
 _MOST_TRIALS, _MOST_SAMPLES = 600, 4
@@ -38,29 +38,26 @@ class Emulation:
         self._aim = min(max(errors), 1.0) / _GAIN
 
     def shrinking_sets(self, guess: Iterable[int]) -> list[Nodes]:
-        """From every node down. That alone, if the emulation shows no loss, or no gain."""
+        """List sets from every node down, or that alone if emulation shows no loss or no gain."""
         every = frozenset(self._widening.nodes)
         start = (Nodes(), every.intersection(guess), every)
-        if not (passing := self._first(start)):
+        schedule = self._goal.session.reference.runner.schedule
+        if not (passing := schedule.first(start, lambda x: x if self._is_enough(x) else None)):
             return [every]
-        is_heavy, is_guess = self._widening.is_heavy, start[passing] != every
+        is_guess = passing != every
         is_last_word = self._goal.session.target.capabilities.has_layer_precision
-        found = pruned(
-            start[passing], self._first, is_heavy, _MOST_TRIALS, singly=is_guess, again=is_last_word
-        )
-        return [*[every] * is_guess, *found.sets]
+        pruner = Pruner(schedule, self._is_enough, self._widening.is_heavy, _MOST_TRIALS)
+        return [
+            *[every] * is_guess,
+            *pruner.pruned(passing, singly=is_guess, again=is_last_word).sets,
+        ]
 
-    def _first(self, sets: Iterable[Nodes]) -> int | None:
-        reference = self._goal.session.reference
-        models = (emulated_with(each, self._widening, self._goal) for each in sets)
-        started = (reference.submit(model, self._samples) for model in models)
-        for number, build in enumerate(ahead(started, reference.runner.width)):
-            try:
-                if self._passes(reference.results(build)):
-                    return number
-            except ReferenceFailed:
-                continue
-        return None
+    def _is_enough(self, nodes: Nodes) -> bool:
+        model = emulated_with(nodes, self._widening, self._goal)
+        try:
+            return self._passes(self._goal.session.reference.run_wide(model, self._samples))
+        except ReferenceFailed:
+            return False
 
     def _passes(self, actual: list[Tensors]) -> bool:
         goal, expected = self._goal, self._expected

@@ -1,7 +1,6 @@
 """What the outputs should be on the user's samples, and how close is close enough."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from onnx import ModelProto
@@ -18,6 +17,7 @@ from trt_bisect.judge.shipping import loses_a_class, shortfall
 from trt_bisect.search.remedy import Figure
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import FEW_SAMPLES, Tensors, cast, in_common, is_float
+from trt_bisect.trials.strands import lazy
 
 # Values this large are a mask, whose own error does not matter.
 _MASK = 1e9
@@ -41,11 +41,11 @@ class Goal:
         self.source: Graph = session.case.original or self.graph
         self._at_hand = () if session.case.original else expected
 
-    @cached_property
+    @lazy
     def pairing(self) -> Pairing:
         return Pairing(self.graph, self.source)
 
-    @cached_property
+    @lazy
     def expected(self) -> Sequence[Tensors]:
         if self._at_hand:
             return self._at_hand
@@ -97,11 +97,11 @@ class Goal:
                 return found + (f", on sample {number}" if len(actual) > 1 else "")
         return None if tolerance.is_given else _flipped(expected, ordered, is_strict=has_original)
 
-    @cached_property
+    @lazy
     def _columns(self) -> dict[str, list[int]]:
         return joined_columns(self.source.model, self.given(0))
 
-    @cached_property
+    @lazy
     def _groups(self) -> list[rows.Group]:
         """Find the outputs that are lists of rows. A few samples are tried, as one may be empty."""
         for index in range(len(self.samples))[:_SAMPLES_FOR_ROWS]:

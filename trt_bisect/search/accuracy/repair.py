@@ -6,7 +6,7 @@ timings of kernels choose the types, so a build that does without a node may onl
 """
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,19 +18,18 @@ from trt_bisect.judge.emulation import FIRST_OPSET
 from trt_bisect.loading.stored import joined
 from trt_bisect.search.accuracy.emulating import Emulation, emulated_with
 from trt_bisect.search.accuracy.goal import Goal
-from trt_bisect.search.accuracy.pruning import Nodes, pruned
+from trt_bisect.search.accuracy.pruning import Nodes, Pruner
 from trt_bisect.search.accuracy.widening import Widening
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
-from trt_bisect.search.workarounds import Original, ahead, samples_to_prove_on, slowdown
+from trt_bisect.search.workarounds import Original, samples_to_prove_on, slowdown
 from trt_bisect.tensors import Tensors
-from trt_bisect.trials.runner import Build
 
 _MOST_BUILDS = 100
 
 
 def repair(goal: Goal | None, findings: Findings) -> None:
-    """For `rounding`, or if every fault is an overflow."""
+    """Look for a repair, if the verdict is `rounding` or every fault is an overflow."""
     verdicts = {x.best.verdict for x in findings.reducers} or {findings.facts.verdict}
     if not goal or not goal.session.steps.workaround or not verdicts <= {"rounding", "overflow"}:
         return
@@ -92,8 +91,9 @@ class _Search:
             self._kept = chain[-1]
         self._record(nodes)
         if self._can_run:
-            first, singly = self._first_on_target, 1 < count == len(chain)
-            found = pruned(nodes, first, widening.is_heavy, _MOST_BUILDS, singly=singly, again=True)
+            terms = self._is_enough, widening.is_heavy, _MOST_BUILDS, self._record
+            pruner = Pruner(self._target.schedule, *terms)
+            found = pruner.pruned(nodes, singly=1 < count == len(chain), again=True)
             larger = dict.fromkeys(reversed([*chain[:count], *found.sets]))
             if not (nodes := next(filter(self._holds_when_built_anew, larger), Nodes())):
                 self._findings.record(fix=None)
@@ -105,36 +105,27 @@ class _Search:
     def _emulate(self, goal: Goal, nodes: Nodes, samples: Sequence[Tensors]) -> list[Tensors]:
         return goal.on_reference(emulated_with(nodes, self._widening, goal), samples)
 
-    def _first_on_target(self, sets: Iterable[Nodes]) -> int | None:
-        sets = (x if x >= self._kept else Nodes() for x in sets)
-        started = ((x, self._submit(x) if x and x not in self._figures else None) for x in sets)
-        for number, (nodes, build) in enumerate(ahead(started, self._target.width)):
-            if nodes and self._passes(nodes, build):
-                self._record(nodes)
-                return number
-        return None
+    def _is_enough(self, nodes: Nodes) -> bool:
+        return bool(nodes) and nodes >= self._kept and self._passes(nodes)
 
-    def _submit(self, nodes: Nodes, *, quick: bool = True) -> Build:
+    def _holds_when_built_anew(self, nodes: Nodes) -> bool:
+        """Build it as the user will, if a builder flag lets the timings choose the types."""
+        if self._target.capabilities.has_layer_precision:
+            self._figures[nodes] = self._figure(nodes, warm=False)
+        return self._passes(nodes)
+
+    def _passes(self, nodes: Nodes) -> bool:
+        if nodes not in self._figures:
+            self._figures[nodes] = self._figure(nodes, warm=True)
+        return self._figures[nodes] is not None
+
+    def _figure(self, nodes: Nodes, *, warm: bool) -> Figure | None:
+        """Build it, and give its figure on the user's own samples. None unless it passes on all."""
         model, options = self._widening.changed(self._widening.change(nodes))
         samples = joined(self._goal.samples, self._extra)
         profiles = self._goal.session.case.profiles
-        return self._target.submit(model, samples, profiles, options, quick=quick)
-
-    def _holds_when_built_anew(self, nodes: Nodes) -> bool:
-        """Under a builder flag, kernels' timings choose the types. The user's build times anew."""
-        if self._target.capabilities.has_layer_precision:
-            self._figures[nodes] = self._figure(nodes, self._submit(nodes, quick=False))
-        return self._passes(nodes)
-
-    def _passes(self, nodes: Nodes, build: Build | None = None) -> bool:
-        if nodes not in self._figures:
-            self._figures[nodes] = self._figure(nodes, build or self._submit(nodes))
-        return self._figures[nodes] is not None
-
-    def _figure(self, nodes: Nodes, build: Build) -> Figure | None:
-        """On the user's own samples. None unless it passes on all."""
         try:
-            outcome = self._target.outcome(build)
+            outcome = self._target.run(model, samples, profiles, options, warm=warm, is_whole=True)
         except BisectError:
             return None
         goal, own = self._goal, len(self._errors)
@@ -164,6 +155,7 @@ class _Search:
             repair=Repair(self._accuracy.before, figure, (len(set(heavy) - nodes), len(heavy))),
         )
         self._findings.record(fix=fix)
+        self._target.counts.remedy()
         return fix
 
     def _finish(self, nodes: Nodes, is_minimal: bool) -> None:

@@ -1,11 +1,9 @@
 """Build and run the untouched model."""
 
-import contextlib
 import time
 from dataclasses import replace
 
 from trt_bisect.judge import ErrorBound, ReferenceFailed
-from trt_bisect.search.check.around_gaps import Search
 from trt_bisect.search.check.built_engine import check_engine
 from trt_bisect.search.check.other_branches import in_other_branches
 from trt_bisect.search.check.other_shapes import at_other_shapes
@@ -25,60 +23,49 @@ from trt_bisect.search.check.unrunnable import flaw_at
 from trt_bisect.search.classify import Assessor
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import early_requests, unfused_request
-from trt_bisect.search.oracle import Oracle, Request, Trial, first_request
+from trt_bisect.search.oracle import Oracle, Trial
 from trt_bisect.search.session import Session
-from trt_bisect.trials.budget import BudgetSpent
 from trt_bisect.trials.outcome import Failure, Outcome
-from trt_bisect.trials.runner import Build
 from trt_bisect.trials.workers import FEW_NODES
 
-# Starting more would slow the model's own build, so the rest wait for a fault.
-_EARLY_WORKERS = 5
 
-
-def check(session: Session, findings: Findings, search: Search) -> Whole | None:
-    """Run the untouched model on both sides, and choose the sample to go on with.
-
-    None if there is nothing to locate, and `findings` then has the result.
-    `search` is for the rest of a model with ops that the reference lacks.
-    """
-    case, target = session.case, session.target
+def prepare(session: Session, findings: Findings) -> Oracle:
+    """Make up the further samples, and give the oracle for the first of the user's."""
     oracle = choose(session, findings, 0)
     _ = session.reference.runner.capabilities  # A bad set-up should not wait for a long build.
     _add_samples(session, findings)
-    started, build = time.monotonic(), _submit(session)
-    target.progress.nodes = len(case.graph.nodes)
-    target.progress.enter("Building the model")
-    target.ask_for(build)
-    try:
-        bound = _prefetch(oracle)
-        if bound and case.profiles and target.capabilities.specialises:
-            _judge_ahead(oracle, bound, build)
-    except (KeyboardInterrupt, BudgetSpent):
-        if early := build.so_far:
-            _record(early, oracle, findings)
-        raise
-    outcome = target.outcome(build)
-    seconds = time.monotonic() - started
-    whole = _judge(outcome, oracle, bound, findings, search)
+    return oracle
+
+
+def check(oracle: Oracle, findings: Findings) -> Whole | None:
+    """Run the untouched model on both sides, and choose the sample to go on with.
+
+    None if there is nothing to locate, and `findings` then has the result.
+    """
+    session, bound, started = oracle.session, bound_of_whole(oracle), time.monotonic()
+    session.target.progress.narrow(len(session.case.graph.nodes))
+    session.target.progress.enter("Building the model")
+    if len(session.case.graph.nodes) > FEW_NODES and session.has_values_to_judge:
+        session.reference.runner.warm_up()
+    with session.beside_build(bound, typical=True):
+        outcome = _run(session)
+        seconds = time.monotonic() - started
+        whole = _judge(outcome, oracle, bound, findings)
     if whole and not whole.trial.is_faulty and (again := call_again(session, seconds)):
         whole = replace(whole, runs=whole.runs + again.runs)
         if is_news(again, outcome):
             outcome, oracle = again, choose(session, findings, 0)
-            whole = _judge(outcome, oracle, None, findings, search)
+            whole = _judge(outcome, oracle, None, findings)
     _compare_runs(whole, outcome, findings)
     return whole
 
 
-def check_values(
-    session: Session, failure: Failure, findings: Findings, search: Search
-) -> Whole | None:
+def check_values(session: Session, failure: Failure, findings: Findings) -> Whole | None:
     """Build a model that has failed again, until it runs. None if it does not."""
     for _ in range(session.tries_past(failure)):
-        outcome, oracle = session.target.outcome(_submit(session)), choose(session, findings, 0)
+        outcome, oracle = _run(session), choose(session, findings, 0)
         if not outcome.failure:
-            whole = _judge(outcome, oracle, None, findings, search)
+            whole = _judge(outcome, oracle, None, findings)
             _compare_runs(whole, outcome, findings)
             return whole
         # With many samples, some run or other may fail every time.
@@ -105,11 +92,10 @@ def _add_samples(session: Session, findings: Findings) -> None:
     case.made_up.extend(made)
 
 
-def _submit(session: Session) -> Build:
-    case, runs = session.case, session.target.many_runs
-    return session.target.submit(
-        case.graph.model, case.every_sample, case.profiles, quick=True, runs=runs
-    )
+def _run(session: Session) -> Outcome:
+    case, target = session.case, session.target
+    model, runs = case.graph.model, target.many_runs
+    return target.run(model, case.every_sample, case.profiles, runs=runs, is_whole=True)
 
 
 def _compare_runs(whole: Whole | None, outcome: Outcome, findings: Findings) -> None:
@@ -125,7 +111,6 @@ def _judge(
     oracle: Oracle,
     bound: ErrorBound | None,
     findings: Findings,
-    search: Search,
 ) -> Whole | None:
     session, own = oracle.session, len(oracle.session.case.samples)
     if outcome.failure and (whole := wrong_before_failure(outcome, session, findings)):
@@ -145,7 +130,7 @@ def _judge(
         findings.record(outputs_of_all=outcome.results[:own])
     else:
         chosen, expected = shortlist(session, outcomes[:own])
-        if whole := worst_sample(oracle, bound, chosen, findings, search):
+        if whole := worst_sample(oracle, bound, chosen, findings):
             rest = {n: outcomes[n] for n in range(own) if n not in chosen}
             whole = wrong_among(rest, expected, whole, findings) or whole
             whole = worse_when_made_up(whole, outcomes[own:], findings) or whole
@@ -169,36 +154,3 @@ def _record(outcome: Outcome, oracle: Oracle, findings: Findings) -> Trial | Non
     trial = Trial(oracle.cutter.whole, outcome.failure, log=outcome.log)
     findings.record(log=outcome.log, whole=trial if trial.failure else None)
     return findings.facts.whole
-
-
-def _prefetch(oracle: Oracle) -> ErrorBound | None:
-    """While the untouched model builds, do what will be needed if it runs."""
-    case, target = oracle.session.case, oracle.session.target
-    can = target.capabilities
-    if target.width == 1 or can.cannot_run or can.has_dummy_scales or not can.takes_any_model:
-        return None
-    is_large = len(case.graph.nodes) > FEW_NODES
-    target.warm_up(_EARLY_WORKERS if is_large else 2)
-    if len(case.samples) == 1:
-        if is_large and (guess := oracle.cutter.with_zeros()):  # The real values take a while.
-            uncut = (x for x in _next_builds(oracle.on(guess)) if x.subgraph.untouched)
-            oracle.trials.prefetch(uncut, guess)
-        oracle.trials.prefetch(_next_builds(oracle))
-    bound = bound_of_whole(oracle)
-    bound.prefetch(typical=True)
-    if is_large:
-        oracle.session.reference.runner.warm_up()
-    return bound
-
-
-def _judge_ahead(oracle: Oracle, bound: ErrorBound, build: Build) -> None:
-    """While specialised kernels compile, make the draws that the unfused build's outputs need."""
-    if outputs := oracle.trials.peek(unfused_request(oracle), build):
-        with contextlib.suppress(ReferenceFailed):
-            if not bound.agrees(outputs, quick=True):
-                oracle.session.target.warm_up()
-                bound.measure(outputs)
-
-
-def _next_builds(oracle: Oracle) -> list[Request]:
-    return [first_request(oracle, oracle.cutter.whole), *early_requests(oracle)]

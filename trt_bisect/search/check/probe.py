@@ -40,15 +40,10 @@ def _build_and_judge(oracle: Oracle, subgraph: Subgraph) -> Result:
     target, test_case = session.target, cutter.test_case(subgraph)
     can = target.capabilities
     target.progress.enter("Building the subgraph")
-    build = target.submit(
-        test_case.model, [test_case.inputs], test_case.profiles, can.verbose, runs=target.many_runs
-    )
-    target.ask_for(build)
-    bound = oracle.error_bound(test_case)
-    if not can.cannot_run:
-        bound.prefetch()
-    outcome = target.outcome(build)
-    result = Assessor.of(session, graph).outcome(outcome, bound, subgraph)
+    model, samples, bound = test_case.model, [test_case.inputs], oracle.error_bound(test_case)
+    with session.beside_build(bound):
+        outcome = target.run(model, samples, test_case.profiles, can.verbose, runs=target.many_runs)
+        result = Assessor.of(session, graph).outcome(outcome, bound, subgraph)
     diagnoses = [_with_test_case(each, cutter) if each.trial else each for each in result.diagnoses]
     result = replace(result, diagnoses=diagnoses, log=outcome.log)
     if not (trial := result.whole):

@@ -9,7 +9,6 @@ from trt_bisect.judge.error_bound.borrowed import BorrowedBound
 from trt_bisect.judge.reference import plain
 from trt_bisect.judge.verdict import WORST_FIRST, Verdict
 from trt_bisect.loading.case import Made
-from trt_bisect.search.check.around_gaps import Search, check_around_gaps
 from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import Assessor
 from trt_bisect.search.fault import Whole
@@ -40,9 +39,8 @@ def bound_of_whole(oracle: Oracle) -> ErrorBound:
 
 def wrong_before_failure(outcome: Outcome, session: Session, findings: Findings) -> Whole | None:
     """Find wrong values for the user's own inputs, if only a made-up sample has failed to run."""
-    case, can = session.case, session.target.capabilities
-    own, can_judge = len(case.samples), can.takes_any_model and not can.has_dummy_scales
-    if not can_judge or not own <= len(outcome.before_failure) < len(case.every_sample):
+    case, own, ran_well = session.case, len(session.case.samples), len(outcome.before_failure)
+    if not session.has_values_to_judge or not own <= ran_well < len(case.every_sample):
         return None
     for sample in range(min(own, FEW_SAMPLES)):
         oracle, ran = choose(session, findings, sample), outcome.of_sample(sample)
@@ -100,7 +98,6 @@ def worst_sample(
     bound: ErrorBound | None,
     outcomes: Mapping[int, Outcome],
     findings: Findings,
-    search: Search,
 ) -> Whole | None:
     """The first that is wrong, or else the one with the worst verdict that is furthest off."""
     session, graph = oracle.session, oracle.cutter.graph
@@ -128,8 +125,7 @@ def worst_sample(
     if unjudged and not (worst and worst[2].trial.wrong):
         oracle = choose(session, findings, unjudged[0])
         _explain_reference_failure(oracle, findings, unjudged[1])
-        if findings.facts.skipped and (rest := check_around_gaps(oracle, findings.facts, search)):
-            findings.conclude(rest)
+        findings.has_run_past_gaps = bool(findings.facts.skipped)
         return None
     assert worst
     findings.choose(worst[1], worst[2].oracle)

@@ -1,14 +1,12 @@
 """Judge one engine at many shapes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 from trt_bisect.graph import Graph, edit
 from trt_bisect.judge import ErrorBound, Reference, Tolerance
-from trt_bisect.judge.error_bound.draws import FIRST
 from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.loading.case import Case
@@ -37,16 +35,15 @@ def sweep_shapes(
     evaluator: SecondOpinion | None,
     deadline: float | None = None,
 ) -> list[Swept]:
-    """Ctrl-C, or a budget that is spent, leaves the other shapes open."""
-    swept: list[Swept] = []
+    """Judge each sample. Ctrl-C, or a budget that is spent, leaves the other shapes open."""
+    swept: dict[int, Swept] = {}
     stopped = "was about to reach max_seconds"
     try:
         while len(swept) < len(case.samples):
             # Where each shape has its own build, a stop should not lose all that came before.
             count = len(case.samples) if target.capabilities.builds_once else len(swept) // 2 + 1
             wanted = range(len(case.samples))[len(swept) :][:count]
-            for each in _in_turn(case, wanted, target, reference, evaluator, deadline):
-                swept.append(each)
+            _sweep(case, wanted, target, reference, evaluator, deadline, swept)
             if len(swept) < wanted.stop:
                 break
     except KeyboardInterrupt:
@@ -56,13 +53,13 @@ def sweep_shapes(
     except BudgetSpent as limit:
         stopped = str(limit)
     left = Swept(Result(obstacle=Obstacle.STOPPED, stopped=stopped), None, Outcome(), Outcome())
-    return swept + [left] * (len(case.samples) - len(swept))
+    return [swept.get(n, left) for n in range(len(case.samples))]
 
 
 def _on_reference(
     graph: Graph, samples: Sequence[Tensors], reference: Reference, deadline: float | None
 ) -> list[Outcome]:
-    """With a deadline, only as many shapes as leave time to build, run and judge."""
+    """Time the reference, with a deadline on only as many shapes as leave time for the rest."""
     model, now = edit.widen(graph.model), time.monotonic()
     if deadline is None:
         return reference.run_each(model, samples, timed=True)
@@ -73,15 +70,16 @@ def _on_reference(
     return expected
 
 
-def _in_turn(
+def _sweep(
     case: Case,
     wanted: range,
     target: Runner,
     reference: Reference,
     evaluator: SecondOpinion | None,
     deadline: float | None,
-) -> Iterator[Swept]:
-    """The two sides run in turn, so that neither slows the other's timing."""
+    swept: dict[int, Swept],
+) -> None:
+    """Add these shapes to `swept`. The two sides run in turn, so that neither slows the other."""
     graph = case.graph
     target.progress.enter("Timing the reference")
     samples = case.samples[wanted.start : wanted.stop]
@@ -93,30 +91,21 @@ def _in_turn(
     fed = [samples[n] for n in valid]
     runs = target.run_each(graph.model, fed, case.profiles, timed=True, runs=target.many_runs)
     actual = dict(zip(valid, runs, strict=True))
-    can, bounds = target.capabilities, dict[int, ErrorBound]()
+    can = target.capabilities
     assessor = Assessor(graph, can, Tolerance(), evaluator)
-    ran = (n for n in valid if actual[n].first is not None and not expected[n].failure)
-    for n in range(len(samples)):
+
+    def judge(n: int) -> None:
         target.progress.enter(f"Judging shape {wanted[n] + 1} of {len(case.samples)}")
         right, run = expected[n], actual.get(n, Outcome())
         if right.failure and not run.failure:
             obstacle = Obstacle.REST_NOT_CHECKED if n in actual else Obstacle.INVALID_SHAPE
             result = Result(obstacle=obstacle, detail=right.failure.message)
-        elif without_values := assessor.without_values(run):
-            result = without_values
         else:
-            # A shape's first draws keep only a few of the reference's workers busy.
-            for later in islice(ran, max(1, reference.runner.width // FIRST) - len(bounds)):
-                bounds[later] = ErrorBound(
-                    reference,
-                    graph.model,
-                    samples[later],
-                    can.precision,
-                    expected=expected[later].first,
-                    scales=can.scales,
-                )
-                bounds[later].prefetch()
-            result = assessor.outcome(run, bounds.pop(n))
+            terms = reference, graph.model, samples[n], can.precision
+            bound = ErrorBound(*terms, expected=right.first, scales=can.scales)
+            result = assessor.outcome(run, bound)
         differences = (result.whole and result.whole.differences) or {}
         error = max((each.relative_error for each in differences.values()), default=None)
-        yield Swept(replace(result, whole=None), error, right, run)
+        swept[wanted[n]] = Swept(replace(result, whole=None), error, right, run)
+
+    reference.runner.schedule.each(range(len(samples)), judge)

@@ -12,7 +12,6 @@ from trt_bisect.graph import cut, edit, rewire
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.evidence import StandIns
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.reduce import run_control
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Array, is_float
 
@@ -21,9 +20,11 @@ _KINDS = 2
 _MOST_READERS = 4
 
 
-def try_other_readers(fault: Fault) -> StandIns | None:
+def try_other_readers(fault: Fault, suspect: int | None) -> StandIns | None:
     """Move the blame back past each node that others can replace. None if the culprit stays."""
-    cutter, graph, suspect = fault.cutter, fault.cutter.graph, fault.culprit
+    cutter, graph = fault.cutter, fault.cutter.graph
+    if not fault.trial.wrong:
+        return None
     inner, readers = set(cutter.markable(fault.nodes)), list[int]()
     lengths: dict[str, int] = {}  # How many stand-ins read each tensor, one after another.
     while suspect is not None and len(readers) < _MOST_READERS:
@@ -98,9 +99,9 @@ def _add_reader(model: ModelProto, op: str, operand: str, result: str) -> str:
 
 def _wrong_outputs(fault: Fault, control: TestCase) -> set[str]:
     """The outputs that a control gets wrong, in as many builds as a subgraph would get."""
-    bound = fault.oracle.error_bound(control)
+    bound, runs = fault.oracle.error_bound(control), fault.oracle.session.target.few_runs
     for _ in range(fault.oracle.tries):
-        if not (outcome := run_control(fault, control)) or not outcome.results:
+        if not (outcome := fault.oracle.trials.attempt(control, runs=runs)) or not outcome.results:
             break
         try:
             differences = [x for run in outcome.distinct for x in bound.measure(run).values()]

@@ -14,7 +14,9 @@ _LARGEST_WEIGHTS = 2**30
 
 
 def check_set_up(fault: Fault) -> Doubt | None:
-    """A broken set-up fails on every subgraph, and the search then ends at the first node."""
+    """Look for a broken set-up, which fails on every subgraph and so would blame the first node."""
+    if fault.named_node is not None:
+        return None
     for _ in range(fault.oracle.tries if fault.evidence.size <= 1 else 0):
         if _run_trivial(fault) in (Answer.SAME, None):
             return Doubt.ANY_MODEL

@@ -5,9 +5,11 @@ import itertools
 import numpy as np
 
 from trt_bisect.search.oracle import Oracle, Request, Unfused, unfused_in
+from trt_bisect.search.oracle.marking import fits_in_memory
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import Array, cast
 
+_FEWEST_NODES = 64
 # Rounding moves the moments by far less. A smaller fault is left to the marked model.
 _ASTRAY = 0.01
 # One tensor may be a step inside a node, such as a norm before its scale. An error is passed on.
@@ -16,14 +18,17 @@ _IN_A_ROW = 3
 _REACHES = ((3, 1), (8, 3), (16, 7))
 
 
-def unfused_request(oracle: Oracle) -> Request:
-    return Request(oracle.cutter.whole, is_unfused=True)
+def can_aim(oracle: Oracle) -> bool:
+    """Say whether the target shows those tensors, and the model is large enough to gain by it."""
+    cutter, nodes = oracle.cutter, oracle.cutter.main_nodes(oracle.cutter.whole.nodes)
+    is_worth_it = oracle.session.target.capabilities.shows_unfused and len(nodes) >= _FEWEST_NODES
+    return is_worth_it and not cutter.gaps and fits_in_memory(cutter)
 
 
 def aimed_windows(oracle: Oracle) -> list[list[int]]:
-    """Ever wider ones. Empty if nothing seems to go astray."""
+    """Give ever wider windows around the first tensors that go astray, if any do."""
     cutter = oracle.cutter
-    seen = unfused_in(cutter, oracle.trials.run(unfused_request(oracle)))
+    seen = unfused_in(cutter, oracle.trials.run(Request(cutter.whole, is_unfused=True)))
     for is_astray, group in itertools.groupby(seen, lambda each: _is_astray(cutter, each)):
         run = list(itertools.islice(group, _IN_A_ROW))
         if is_astray and (len(run) == _IN_A_ROW or run[-1] is seen[-1]):

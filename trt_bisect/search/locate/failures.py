@@ -4,20 +4,20 @@ The nodes that are known to fail are cut out, and the rest is built again, until
 A cause gets one reproducer. Each further node needs the parser's word, or a build of its own.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from trt_bisect.errors import BisectError
 from trt_bisect.judge import Doubt, Evidence
 from trt_bisect.judge.failure_kinds import Setting, setting_named
 from trt_bisect.judge.failures import same_failure
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.places import other_failing_places
 from trt_bisect.search.locate.rest import Rest
-from trt_bisect.search.oracle import Answer, Oracle, Request, Trial
-from trt_bisect.search.reduce import Reducer
+from trt_bisect.search.oracle import Request, Trial
 from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.trace import trace
 from trt_bisect.trials.outcome import Failure
 
 _MOST_REPRODUCERS, _MOST_ROUNDS = 20, 100
@@ -43,14 +43,14 @@ class Failures:
         self._graph = whole.oracle.cutter.graph
         self._causes: list[_Known] = []
 
-    def each(self) -> Iterator[Reducer]:
+    def search(self) -> None:
         trial, rest = self._whole, self._rest
         for _ in range(_MOST_ROUNDS):
             assert trial.failure
             if self._lacks_setting(trial, trial.failure):
                 break
             search = self._named if trial.failure.refusals else self._unnamed
-            if not (yield from search(trial, trial.failure)) or not (left := rest.subgraph()).nodes:
+            if not search(trial, trial.failure) or not (left := rest.subgraph()).nodes:
                 break
             if (trial := rest.oracle.trials.run(Request(left))).was_refused:
                 self._findings.incomplete("The rest of the model could not be built by itself.")
@@ -75,17 +75,13 @@ class Failures:
     def _may_help(self, setting: Setting, trial: Trial, failure: Failure) -> bool:
         """Build with the setting. Where that cannot be done, the message's word is taken."""
         oracle = self._rest.oracle
-        if (target := oracle.session.target).capabilities.settings is None:
+        if oracle.session.target.capabilities.settings is None:
             return True
-        case = oracle.cutter.test_case(trial.subgraph)
-        try:
-            now = target.run(case.model, [case.inputs], case.profiles, setting.options).failure
-        except BisectError:
-            return True
-        return now is None or setting_named(now) != setting
+        outcome = oracle.trials.attempt(oracle.cutter.test_case(trial.subgraph), setting.options)
+        return not outcome or not outcome.failure or setting_named(outcome.failure) != setting
 
-    def _named(self, trial: Trial, failure: Failure) -> Generator[Reducer, None, bool]:
-        """Returns whether to go on."""
+    def _named(self, trial: Trial, failure: Failure) -> bool:
+        """Trace each new cause among the nodes that the parser names, and say whether to go on."""
         order, rest = sorted(trial.subgraph.nodes), self._rest
         for refusal in failure.refusals:
             index, own = order[refusal.node], failure.of(refusal)
@@ -99,11 +95,12 @@ class Failures:
             elif len(self._causes) == _MOST_REPRODUCERS:
                 return self._give_up(alone)
             else:
-                yield (reducer := self._findings.follow(rest.oracle, alone))
+                trace(reducer := self._findings.follow(rest.oracle, alone))
                 self._settle(reducer, alone, index)
         return True
 
-    def _unnamed(self, trial: Trial, failure: Failure) -> Generator[Reducer, None, bool]:
+    def _unnamed(self, trial: Trial, failure: Failure) -> bool:
+        """Trace a failure that names no node, and say whether to go on."""
         rest, first = self._rest, self._causes[0] if self._causes else None
         if any(self._survey(x) for x in self._causes if self._is_same(x.failure, failure)):
             return True
@@ -111,7 +108,7 @@ class Failures:
         searches = sum(not each.failure.refusals for each in self._causes)
         if first and (searches == _MOST_UNNAMED or (first.failure.refusals and is_large)):
             return self._give_up(trial)
-        yield (reducer := self._findings.follow(rest.oracle, trial))
+        trace(reducer := self._findings.follow(rest.oracle, trial))
         culprit = reducer.best.culprit
         if culprit is not None and not rest.may_come_of_cutting(trial, culprit, reducer.nodes):
             self._settle(reducer, trial, culprit)
@@ -147,12 +144,9 @@ class Failures:
         cause.is_surveyed, unsure = True, self._rest.unsure()
         left = {i for i in self._rest.subgraph().nodes if unsure.isdisjoint(self._graph.reads[i])}
         nodes = [index for index in sorted(left) if self._graph.op(index) == cause.op]
-        if not is_lone:
-            nodes = list(other_failing_places(cause.reducer.best, left))
-        elif not cause.failure.refusals:
-            nodes = list(
-                self._failing_alone(replace(self._rest.oracle, failure=cause.failure), nodes)
-            )
+        if not cause.failure.refusals:
+            oracle = replace(self._rest.oracle, failure=cause.failure)
+            nodes = other_failing_places(cause.reducer.best, oracle, left)
         elif nodes:
             subgraph = cutter.runnable(nodes)
             failure = self._rest.oracle.trials.run(Request(subgraph, is_survey=True)).failure
@@ -161,20 +155,6 @@ class Failures:
             nodes = [index for index in nodes if index in same]
         self._add(cause, nodes)
         return bool(nodes)
-
-    def _failing_alone(self, oracle: Oracle, nodes: Sequence[int]) -> Iterator[int]:
-        subgraph = oracle.cutter.runnable(nodes)
-        if not nodes or (answer := oracle.check(subgraph)[0]) is Answer.CLEAR:
-            return
-        if len(nodes) > 1:
-            for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]):
-                yield from self._failing_alone(oracle, half)
-        elif answer is Answer.SAME and set(oracle.cutter.main_nodes(subgraph.nodes)) == {*nodes}:
-            # Cutting a node off from its neighbours may be what makes it fail.
-            near = oracle.cutter.main_nodes(self._graph.neighbours(nodes) - oracle.cutter.removed)
-            others = (i for i in near if self._graph.op(i) != self._graph.op(nodes[0]))
-            if oracle.failing(oracle.cutter.runnable([*nodes, *others])):
-                yield nodes[0]
 
     def _give_up(self, trial: Trial, why: str = "the search has reached its limit") -> bool:
         assert trial.failure

@@ -26,13 +26,13 @@ def overflows_as_a_whole(whole: Whole, findings: Findings) -> bool:
         return False
     target.progress.enter("Testing for overflow")
     near = (cutter.runnable(x) for x in around(cutter, first.node, cutter.whole.nodes))
-    if any(map(oracle.failing, near)):
+    if oracle.first_failing(near):
         return False
     nodes = overflow.touching(cutter.graph, losses := [first, *harmful])
     names = sorted(cutter.graph.nodes[index].name for index in nodes)
     options = {"fp32_nodes": (*target.capabilities.fp32_nodes, *names)}
-    build = target.submit(cutter.graph.model, [cutter.sample], cutter.profiles, options, quick=True)
-    if not (actual := target.outcome(build).first) or not whole.bound.agrees(actual):
+    outcome = oracle.trials.attempt(cutter.test_case(cutter.whole), options, warm=True)
+    if not outcome or not outcome.first or not whole.bound.agrees(outcome.first):
         return False
     _blame(losses, whole, findings)
     findings.note(

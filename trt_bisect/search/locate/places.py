@@ -4,9 +4,9 @@ The same ops only make a candidate. It must be wrong at the culprit's counterpar
 reason, right without that node, and wrong among its neighbours too. So it is for a failure.
 """
 
-import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from trt_bisect.graph import cut
@@ -17,7 +17,7 @@ from trt_bisect.search.classify import classify
 from trt_bisect.search.confirm import PASSES_WITHOUT_CULPRIT
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.locate.replay import Replay
-from trt_bisect.search.oracle import Answer, Oracle, Request, Trial
+from trt_bisect.search.oracle import Answer, Oracle, Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph
 
 _MOST_CANDIDATES, _MOST_IN_A_BUILD = 256, 32
@@ -30,48 +30,60 @@ def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -
     if not removal or removal.outcome == "unknown" or fault.trial.subgraph.marks:
         return []
     fault = replace(fault, oracle=(oracle := replace(fault.oracle, is_proof=False)))
-    candidates = dict(islice(_candidates(fault, suspects, left), _MOST_CANDIDATES))
-    found = ((key, _as_fault(fault, key, trial)) for key, trial in _together(oracle, candidates))
-    places = {key: place for key, place in found if place}
+    candidates = dict(islice(_candidates(fault, cutter, suspects, left), _MOST_CANDIDATES))
+    shown = _together(oracle, candidates)
+    found = oracle.session.schedule.each(shown, lambda key: _as_fault(fault, key, shown[key]))
+    places = {key: place for key, place in zip(shown, found, strict=True) if place}
     rests = {key: rest for key, x in places.items() if (rest := x.suspect_and_rest()[1])}
     wider = _wider(cutter, {key: x.nodes for key, x in places.items()}, left)
-    then = [request for request, _ in _groups(oracle, wider)]
-    without = _together(oracle, rests, PASSES_WITHOUT_CULPRIT, then)
-    passed = {key for key, trial in without if not trial.wrong}
-    if dropped := rests.keys() - passed:
-        places = {key: x for key, x in places.items() if key not in dropped}
-        wider = _wider(cutter, {key: x.nodes for key, x in places.items()}, left)
-    return [
-        places[key] for key in sorted(k for k, trial in _together(oracle, wider) if trial.wrong)
-    ]
+    with oracle.session.schedule.beside(partial(_together, oracle, wider)) as in_context:
+        without = _together(oracle, rests, PASSES_WITHOUT_CULPRIT)
+        dropped = rests.keys() - {key for key, trial in without.items() if not trial.wrong}
+        trials = {} if dropped else in_context()
+    if dropped:  # Their nodes are healthy, and so may be among the neighbours of the others.
+        kept = {key: x.nodes for key, x in places.items() if key not in dropped}
+        trials = _together(oracle, _wider(cutter, kept, left))
+    return [places[key] for key in sorted(trials) if trials[key].wrong]
 
 
-def other_failing_places(fault: Fault, left: Collection[int]) -> Iterator[int]:
-    """The culprit's counterparts, for a failure that needs several nodes. No two share a build."""
-    cutter, oracle = fault.cutter, replace(fault.oracle, is_proof=False)
-    places = dict(islice(_candidates(fault, left, left), _MOST_CANDIDATES))
+def other_failing_places(fault: Fault, oracle: Oracle, left: Collection[int]) -> list[int]:
+    """Find the culprit's counterparts among `left` that fail as it does, by halving them.
+
+    `oracle` is for the model without the nodes that are known to fail.
+    """
+    cutter, schedule = oracle.cutter, oracle.session.schedule
+    places = dict(islice(_candidates(fault, cutter, left, left), _MOST_CANDIDATES))
     wider = _wider(cutter, places, left)
-    cuts = {key: (x, cutter.all_but(key, x), wider[key]) for key, x in places.items()}
-    for key in places:
-        oracle.prefetch(Subgraph(nodes) for each in cuts.values() for nodes in each)
-        answers = (oracle.check(Subgraph(x))[0] if x else Answer.CLEAR for x in cuts.pop(key))
-        if all(map(operator.is_, answers, (Answer.SAME, Answer.CLEAR, Answer.SAME))):
-            yield key
+
+    def answer(nodes: frozenset[int]) -> Answer:
+        return oracle.check(Subgraph(nodes))[0] if nodes else Answer.CLEAR
+
+    def failing(keys: Sequence[int]) -> list[int]:
+        if (found := answer(frozenset().union(*map(places.__getitem__, keys)))) is Answer.CLEAR:
+            return []
+        if len(keys) > 1:
+            halves = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+            return [key for half in schedule.each(halves, failing) for key in half]
+        if found is not Answer.SAME:
+            return []
+        rest = cutter.all_but(keys[0], places[keys[0]]) if fault.evidence.size > 1 else frozenset()
+        controls = schedule.each([rest, wider[keys[0]]], answer)
+        return list(keys) if controls == [Answer.CLEAR, Answer.SAME] else []
+
+    return failing(list(places))
 
 
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
     """Those that the outputs of the user's own engine do not speak against."""
-    kept, explaining = [], None
-    for place in places:
+
+    def weighed(place: Fault) -> tuple[Fault, bool] | None:
         replay = Replay(whole)  # Not kept, since it holds a copy of the model.
-        if counts_against_model(place.knowing(effect=replay.effect(place)).evidence):
-            kept.append(place)
-            if (
-                not explaining
-                and replay.may_explain(place)
-                and replay.explains([place], quick=True)
-            ):
-                explaining = place
+        if not counts_against_model(place.knowing(effect=replay.effect(place)).evidence):
+            return None
+        return place, replay.may_explain(place) and replay.explains([place], quick=True)
+
+    found = list(filter(None, whole.oracle.session.reference.runner.schedule.each(places, weighed)))
+    kept, explaining = [x for x, _ in found], next((x for x, explains in found if explains), None)
     if not explaining:
         return kept
     if Replay(whole).rules_out(explaining, first):
@@ -91,10 +103,10 @@ def _wider(
 
 
 def _candidates(
-    fault: Fault, suspects: Iterable[int], left: Collection[int]
+    fault: Fault, cutter: Cutter, suspects: Iterable[int], left: Collection[int]
 ) -> Iterator[tuple[int, frozenset[int]]]:
     """Each counterpart of the culprit, with the nodes of its place."""
-    cutter, graph, culprit = fault.cutter, fault.cutter.graph, fault.culprit
+    graph, culprit = cutter.graph, fault.culprit
     main, readers = set(cutter.main_nodes(fault.nodes)), fault.evidence.readers
     if culprit is None or culprit not in main:
         return
@@ -128,39 +140,25 @@ def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
 
 
 def _together(
-    oracle: Oracle,
-    parts: Mapping[int, frozenset[int]],
-    tries: int = 1,
-    then: Sequence[Request] = (),
-) -> Iterator[tuple[int, Trial]]:
-    """Each part's share of a trial of several: the first that is wrong, or else the last.
+    oracle: Oracle, parts: Mapping[int, frozenset[int]], tries: int = 1
+) -> dict[int, Trial]:
+    """Build several parts at once, and give each its share: the first that is wrong, or the last.
 
-    A part is left out if a trial could not tell. Idle workers go on to `then`.
+    A part is left out if a trial could not tell.
     """
-    cutter, tries, groups = oracle.cutter, max(tries, oracle.tries), _groups(oracle, parts)
-    while groups:
-        request, group = groups.pop(0)
-        later = [each for each, _ in groups for _ in range(tries)]
-        for left in range(tries, 0, -1):
-            oracle.trials.prefetch([*[request] * left, *later, *then])
-            trial = oracle.trials.run(request)
-            for key in list(group):
-                share = _share(cutter, trial, parts[key])
-                if share and not share.wrong and left > 1:
-                    continue
-                group.remove(key)
-                if share:
-                    yield key, share
-            if not group:
-                break
-    oracle.trials.prefetch(then)
+    cutter, schedule, tries = oracle.cutter, oracle.session.schedule, max(tries, oracle.tries)
 
+    def shares(group: list[int]) -> dict[int, Trial | None]:
+        nodes = frozenset().union(*(parts[key] for key in group))
+        trial = oracle.trials.run(oracle.request(Subgraph(nodes)))
+        return {key: _share(cutter, trial, parts[key]) for key in group}
 
-def _groups(oracle: Oracle, parts: Mapping[int, frozenset[int]]) -> list[tuple[Request, list[int]]]:
-    return [
-        (oracle.request(Subgraph(frozenset().union(*(parts[key] for key in group)))), group)
-        for group in _apart(oracle.cutter, parts)
-    ]
+    found: dict[int, Trial | None] = {}
+    for built in schedule.each(_apart(cutter, parts) * tries, shares):
+        for key, share in built.items():
+            if key not in found or ((earlier := found[key]) and not earlier.wrong):
+                found[key] = share
+    return {key: trial for key, trial in found.items() if trial}
 
 
 def _share(cutter: Cutter, trial: Trial, nodes: frozenset[int]) -> Trial | None:

@@ -19,12 +19,6 @@ class Replay:
         self._whole, self._cutter = whole, whole.oracle.cutter
         self._bounds: dict[tuple[int, ...], tuple[Tensors, ErrorBound]] = {}
 
-    def prefetch(self, fault: Fault) -> None:
-        if fault.trial.wrong and fault.cutter is self._cutter:
-            bound = self._bound([fault])
-            if self._whole.trial.wrong:
-                bound.prefetch()
-
     def effect(self, fault: Fault) -> Effect:
         """If the outputs move clearly further than the engine's did, it lacks those values."""
         whole = self._whole.trial

@@ -70,8 +70,11 @@ def first_request(oracle: Oracle, subgraph: Subgraph) -> Request:
     return Request(marks.subgraph_for(marks.batches[0]), is_proof=oracle.is_proof)
 
 
-def scan(oracle: Oracle, subgraph: Subgraph) -> Scan:
-    """If the marked subgraph will not build, mark each half of the tensors in turn, and so on."""
+def scan(oracle: Oracle, subgraph: Subgraph, first: Trial | None = None) -> Scan:
+    """Judge each node of a subgraph. `first` is the trial of `first_request`, if that was made.
+
+    If the marked subgraph will not build, each half of the tensors is marked in turn, and so on.
+    """
     marks = _Marks(oracle.cutter, subgraph)
     batches = deque(marks.batches)
     own: dict[str, Difference] = {}
@@ -80,7 +83,9 @@ def scan(oracle: Oracle, subgraph: Subgraph) -> Scan:
         if not batches:
             break
         batch = batches.popleft()
-        trial = oracle.trials.run(Request(marks.subgraph_for(batch), is_proof=oracle.is_proof))
+        request = Request(marks.subgraph_for(batch), is_proof=oracle.is_proof)
+        is_made = first and first.subgraph == request.subgraph and not first.was_refused
+        trial = first if first and is_made else oracle.trials.run(request)
         if trial.actual:
             seen |= trial.actual if marks.fits else on_disk(trial.actual)
             errors = own_errors(oracle, trial)

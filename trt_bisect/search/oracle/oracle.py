@@ -1,9 +1,8 @@
 """Decide whether a subgraph shows one particular fault. None is built twice without reason."""
 
 import enum
-import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from trt_bisect.backends.base import Arithmetic
@@ -24,7 +23,7 @@ class Answer(enum.Enum):
 
 @dataclass(frozen=True)
 class Oracle:
-    """For other terms, make another with `replace`. It shares the trials so far."""
+    """Says whether a subgraph shows one fault. A copy with other terms shares its trials."""
 
     trials: Trials
     failure: Failure | None = None
@@ -45,7 +44,7 @@ class Oracle:
         return self.trials.session
 
     def on(self, cutter: Cutter) -> "Oracle":
-        """For the same fault in an edited model."""
+        """Make an oracle for the same fault in an edited model."""
         trials, names = Trials(self.session, cutter), [*self.old_names, *self.trials.names]
         return replace(self, trials=trials, old_names=names, is_proof=False)
 
@@ -53,48 +52,33 @@ class Oracle:
         return self.trials.error_bound(test_case, self.forgives_overflow, precision)
 
     def check(self, subgraph: Subgraph, tries: int = 1) -> tuple[Answer, Trial]:
-        history = self.trials.history.setdefault((subgraph, not self.failure), [])
-        for attempt in range(max(tries, self.tries, len(history))):
-            if attempt == len(history):
-                trial = self.trials.run(self.request(subgraph))
-                history.append(trial if trial.wrong else replace(trial, actual={}, expected={}))
-            if (answer := self.answer(history[attempt])) is not Answer.CLEAR:
-                break
+        """Give the first answer that is not clear, of at least that many builds, and its trial."""
+        request = self.request(subgraph)
+
+        def telling(number: int) -> Trial | None:
+            trial = self.trials.nth(request, number)
+            return None if self.answer(trial) is Answer.CLEAR else trial
+
+        count = max(tries, self.tries, len(self.trials.so_far(request)))
+        trial = self.session.schedule.first(range(count), telling)
+        answer = self.answer(trial := trial or self.trials.nth(request, count - 1))
         logger.info("%d nodes: %s", len(subgraph.nodes), answer.value)
-        return answer, self._focused(history[attempt])
+        return answer, self._focused(trial)
 
     def failing(self, subgraph: Subgraph) -> Trial | None:
-        answer, trial = self.check(subgraph)
+        """Give the subgraph's trial if it shows the fault."""
+        answer, trial = self.check(subgraph) if subgraph.nodes else (None, None)
         return trial if answer is Answer.SAME else None
 
-    def in_turn(
-        self, subgraphs: Iterable[Subgraph], then: Sequence[Subgraph] = ()
-    ) -> Iterator[Subgraph]:
-        """Each subgraph, to be checked, while idle workers build those after it, and `then`."""
-        rest = iter(subgraphs)
-        while subgraph := next(rest, None):
-            rest, ahead = itertools.tee(rest)
-            self.prefetch(itertools.chain([subgraph], ahead, then))
-            yield subgraph
-
-    def prefetch(self, subgraphs: Iterable[Subgraph]) -> None:
-        self.trials.prefetch(self.requests(subgraphs))
+    def first_failing(self, subgraphs: Iterable[Subgraph]) -> Trial | None:
+        return self.session.schedule.first(subgraphs, self.failing)
 
     def request(self, subgraph: Subgraph, *, is_fresh: bool = False) -> Request:
         return Request(subgraph, not self.failure, self.forgives_overflow, self.is_proof, is_fresh)
 
-    def requests(self, subgraphs: Iterable[Subgraph], tries: int = 1) -> Iterator[Request]:
-        """The builds that `check` would ask for, if each of these were clear."""
-        seen = set()
-        for subgraph in subgraphs:
-            if subgraph.nodes and subgraph not in seen and self.answers(subgraph) <= {Answer.CLEAR}:
-                left = max(tries, self.tries) - len(self._history(subgraph))
-                yield from [self.request(subgraph)] * left
-            seen.add(subgraph)
-
     def answers(self, subgraph: Subgraph) -> set[Answer]:
-        """What the subgraph's trials so far have shown."""
-        return set(map(self.answer, self._history(subgraph)))
+        """Give what the subgraph's trials so far have shown."""
+        return set(map(self.answer, self.trials.so_far(self.request(subgraph))))
 
     def answer(self, trial: Trial) -> Answer:
         if trial.was_refused or (not self.failure and trial.differences is None):
@@ -106,7 +90,7 @@ class Oracle:
         return Answer.SAME if self._matching(trial.failure) else Answer.UNKNOWN
 
     def _matching(self, failure: Failure) -> Failure | None:
-        """Of all that one failure names, the first that is the fault to look for."""
+        """Find the fault to look for among all that one failure names."""
         if not self.failure:
             return None
         names = [*self.trials.names, *self.old_names]
@@ -117,6 +101,3 @@ class Oracle:
     def _focused(self, trial: Trial) -> Trial:
         same = trial.failure and trial.failure.refusals and self._matching(trial.failure)
         return replace(trial, failure=same) if same else trial
-
-    def _history(self, subgraph: Subgraph) -> list[Trial]:
-        return self.trials.history.get((subgraph, not self.failure), [])

@@ -1,13 +1,13 @@
-"""Build and run subgraphs of one model, some of them ahead of need."""
+"""Build, run and judge subgraphs of one model."""
 
-import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trt_bisect.backends.base import ONCE, Arithmetic
+from trt_bisect.backends.base import ONCE, Arithmetic, Options
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
 from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
@@ -15,7 +15,7 @@ from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.outcome import Failure, Outcome
-from trt_bisect.trials.runner import Build
+from trt_bisect.trials.strands import Lock
 
 logger = logging.getLogger(__name__)
 
@@ -55,52 +55,31 @@ class Trial:
         return bool(self.failure or self.wrong)
 
 
-class _Started(NamedTuple):
-    build: Build
-    bound: ErrorBound | None
-
-
 class Trials:
-    """Starting a build early changes no answer, and dropping one cancels it."""
+    """The one path from a test case to the target and back."""
 
     def __init__(self, session: Session, cutter: Cutter) -> None:
         self.session, self.cutter, graph = session, cutter, cutter.graph
         self.names = [*graph.producer, *graph.consumers, *(node.name for node in graph.nodes)]
-        self.history: dict[tuple[Subgraph, bool], list[Trial]] = {}
-        """By subgraph, and whether its values were judged."""
         self.refusal: str | None = None
         """Why the user's function or hook could not take a subgraph, though it took the model."""
-        self._prefetched: dict[Request, list[_Started]] = {}
-        self._held: dict[Request, list[_Started]] = {}
-        self._last_bound: tuple[Subgraph, ErrorBound] | None = None
+        self._history = defaultdict[tuple[Subgraph, bool], dict[int, Trial]](dict)
+        self._building = defaultdict[tuple[Subgraph, bool, int], Lock](Lock)
+        self._bounds = weakref.WeakValueDictionary[tuple[Subgraph, bool], ErrorBound]()
+        self._last_bound: ErrorBound | None = None
 
-    @property
-    def is_busy(self) -> bool:
-        return any(not x.build.so_far for each in self._prefetched.values() for x in each)
+    def so_far(self, request: Request) -> list[Trial]:
+        """List the trials that `nth` has made of that subgraph."""
+        return list(self._history.get((request.subgraph, request.is_judged), {}).values())
 
-    def prefetch(self, requests: Iterable[Request], cutter: Cutter | None = None) -> None:
-        """Start on these, the likeliest first, and stop all others. One worker reads none.
-
-        Another `cutter` must make the same test cases of them.
-        """
-        if (width := self.session.target.width) == 1:
-            return
-        wanted = Counter(x for x in itertools.islice(requests, width) if not self._held.get(x))
-        self._prefetched = {x: self._prefetched.get(x, [])[:count] for x, count in wanted.items()}
-        for request, started in self._prefetched.items():
-            started += (self._start(request, cutter) for _ in range(wanted[request] - len(started)))
-
-    def hold(self, request: Request) -> None:
-        """Start a long build, and let it go on whatever is prefetched later."""
-        self._held[request] = self._prefetched.pop(request, []) or [self._start(request)]
-
-    def peek(self, request: Request, unless: Build) -> Tensors | None:
-        """The outputs of a prefetched build, if it ends first. They may only guide other work."""
-        if not (started := self._prefetched.get(request)) or unless.so_far:
-            return None
-        self.session.target.wait_for_any(started[0].build.task, unless.task)
-        outcome = started[0].build.so_far
-        return outcome.first if outcome and not unless.so_far else None
+    def nth(self, request: Request, number: int) -> Trial:
+        """Give a subgraph's trial of that number, which is built only once for all who ask."""
+        history = self._history[request.subgraph, request.is_judged]
+        with self._building[request.subgraph, request.is_judged, number]:
+            if number not in history:
+                trial = self.run(request)
+                history[number] = trial if trial.wrong else replace(trial, actual={}, expected={})
+        return history[number]
 
     def run(self, request: Request) -> Trial:
         """Make a new build, and more if a failure that comes and goes may hide wrong values."""
@@ -113,28 +92,55 @@ class Trials:
         return trial
 
     def _run_once(self, request: Request) -> Trial:
-        waiting = self._held.get(request) or self._prefetched.get(request)
-        build, bound = waiting.pop(0) if waiting else self._start(request)
-        self._prepare_bounds(_Started(build, bound))
-        outcome = self._outcome(build)
-        if outcome is None:
-            return Trial(request.subgraph, was_refused=True)
-        if bound and outcome.results:
+        target, subgraph = self.session.target, request.subgraph
+        test_case = self.cutter.test_case(subgraph)
+        bound = self._shared_bound(request, test_case) if request.is_judged else None
+        with self.session.beside_build(bound):
             try:
-                return judged(self.cutter.graph, request.subgraph, outcome, bound)
-            except ReferenceFailed as error:
-                logger.info("The reference cannot judge this subgraph: %s", error)
-        return Trial(request.subgraph, outcome.failure, actual=outcome.first or {}, log=outcome.log)
+                outcome = target.run(
+                    test_case.model,
+                    [test_case.inputs],
+                    test_case.profiles,
+                    target.capabilities.verbose if request.is_proof else {},
+                    warm=not request.is_proof,
+                    fresh=request.is_fresh,
+                    runs=ONCE if len(subgraph.marks) > 1 or request.is_unfused else target.few_runs,
+                    survey=request.is_survey,
+                    unfused=request.is_unfused,
+                )
+            except BisectError as error:
+                logger.info("This subgraph cannot be tried: %s", error)
+                self.refusal = str(error)
+                return Trial(subgraph, was_refused=True)
+            if bound and outcome.results:
+                try:
+                    return judged(self.cutter.graph, subgraph, outcome, bound)
+                except ReferenceFailed as error:
+                    logger.info("The reference cannot judge this subgraph: %s", error)
+        return Trial(subgraph, outcome.failure, actual=outcome.first or {}, log=outcome.log)
 
-    def attempt(self, test_case: TestCase) -> Outcome | None:
-        """For a model that is no subgraph. None if it was refused."""
-        target = self.session.target
-        return self._outcome(target.submit(test_case.model, [test_case.inputs], test_case.profiles))
+    def attempt(
+        self,
+        test_case: TestCase,
+        options: Options | None = None,
+        runs: range | None = None,
+        *,
+        warm: bool = False,
+    ) -> Outcome | None:
+        """Build and run a model that is no subgraph. None if the user's code cannot take it."""
+        target, samples = self.session.target, [test_case.inputs]
+        try:
+            return target.run(
+                test_case.model, samples, test_case.profiles, options, runs=runs or ONCE, warm=warm
+            )
+        except BisectError as error:
+            logger.info("This model cannot be tried: %s", error)
+            return None
 
     def error_bound(
         self, test_case: TestCase, forgives_overflow: bool, precision: Arithmetic | None = None
     ) -> ErrorBound:
-        """By default at the target's precision."""
+        """Make a test case's error bound, by default at the target's precision."""
         can = self.session.target.capabilities
         return ErrorBound(
             self.session.reference,
@@ -145,42 +151,11 @@ class Trials:
             scales=can.scales,
         )
 
-    def _start(self, request: Request, cutter: Cutter | None = None) -> _Started:
-        target, subgraph = self.session.target, request.subgraph
-        test_case = (cutter or self.cutter).test_case(subgraph)
-        build = target.submit(
-            test_case.model,
-            [test_case.inputs],
-            test_case.profiles,
-            target.capabilities.verbose if request.is_proof else {},
-            quick=not request.is_proof,
-            fresh=request.is_fresh,
-            runs=ONCE if len(subgraph.marks) > 1 or request.is_unfused else target.few_runs,
-            survey=request.is_survey,
-            unfused=request.is_unfused,
-        )
-        if not request.is_judged:
-            return _Started(build, None)
-        if not self._last_bound or self._last_bound[0] != subgraph:
-            self._last_bound = subgraph, self.error_bound(test_case, request.forgives_overflow)
-        return _Started(build, self._last_bound[1])
-
-    def _prepare_bounds(self, awaited: _Started) -> None:
-        """That takes this process a while, so for later trials only until the build has ended."""
-        if self.session.target.width == 1:
-            return
-        self.session.target.ask_for(awaited.build)
-        for each in (awaited, *itertools.chain(*self._prefetched.values())):
-            if each.bound and (each is awaited or not awaited.build.so_far):
-                each.bound.prefetch()
-
-    def _outcome(self, build: Build) -> Outcome | None:
-        try:
-            return self.session.target.outcome(build)
-        except BisectError as error:
-            logger.info("This subgraph cannot be tried: %s", error)
-            self.refusal = str(error)
-            return None
+    def _shared_bound(self, request: Request, test_case: TestCase) -> ErrorBound:
+        """Give one bound to all builds of a subgraph that run at once, or in a row."""
+        key = request.subgraph, request.forgives_overflow
+        self._last_bound = self._bounds.get(key) or self.error_bound(test_case, key[1])
+        return self._bounds.setdefault(key, self._last_bound)
 
 
 def _error(differences: dict[str, Difference]) -> float:
@@ -188,7 +163,7 @@ def _error(differences: dict[str, Difference]) -> float:
 
 
 def judged(graph: Graph, subgraph: Subgraph, outcome: Outcome, bound: ErrorBound) -> Trial:
-    """The trial for several runs on one sample. It is wrong if any run is."""
+    """Judge several runs on one sample. The trial is wrong if any run is."""
     distinct, measured = outcome.distinct, []
     for run in distinct:
         measured.append((run, differences := bound.measure(run)))

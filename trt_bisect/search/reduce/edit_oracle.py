@@ -6,27 +6,28 @@ another defect. A search that accepted any error would drift to those, and blame
 
 import logging
 import math
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypeAlias
+from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from trt_bisect.graph import types, walk
 from trt_bisect.judge import Evidence, ReferenceFailed, explain
+from trt_bisect.judge.evidence import FloatType
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.loading.shape_grid import SHAPES_PER_PROFILE
+from trt_bisect.search.confirm import passes_when_static, passing_float_type
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
-from trt_bisect.search.reduce import controls, whole_profile
+from trt_bisect.search.reduce import whole_profile
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
+from trt_bisect.search.trace import establish
 
 logger = logging.getLogger(__name__)
-
-# Runs the steps that come after this one, `confirm` and `classify`.
-Confirm: TypeAlias = Callable[[Fault], Fault]
-_Started: TypeAlias = tuple[Oracle, frozenset[str]]
 
 # An error this many times its allowance is beyond doubt. A smaller one may fade by half at most.
 _CLEAR_MARGIN = 10.0
@@ -35,14 +36,13 @@ _MOST_GROWTH, _ALWAYS_SMALL = 4, 2**16
 _REFERENCE_SECONDS, _SECONDS_PER_ELEMENT = 3.0, 4e-6
 
 
-class Candidate(NamedTuple):
-    test_case: TestCase
-    suspects: frozenset[str]
-
-
 class EditOracle:
-    def __init__(self, origin: Fault, confirm: Confirm) -> None:
-        self.origin, self._confirm, self._reference = origin, confirm, origin.cutter.reference
+    """Holds each edited test case to what the confirmed one showed."""
+
+    def __init__(self, origin: Fault, passes_in: Callable[[], FloatType | None]) -> None:
+        """`passes_in` gives the result of the original's control in another float type."""
+        self.origin, self._passes_in, self._reference = origin, passes_in, origin.cutter.reference
+        self._schedule = origin.oracle.session.schedule
         self._oracle = replace(origin.oracle, failure=origin.trial.failure)
         self._margin = min(_margin(origin.trial) / 2, _CLEAR_MARGIN)
         cutter = Cutter.of(origin.cutter.standalone(origin.trial.subgraph), self._reference)
@@ -58,19 +58,20 @@ class EditOracle:
         self._runs_all_over = self._runs and whole_profile.runs_all_over(
             self.start.test_case, self._reference
         )
-        self._passed_controls = self.start.cutter, self.start.nodes
+        self._passed_controls = weakref.WeakKeyDictionary[Cutter, frozenset[int]]()
+        self._passed_controls[cutter] = self.start.nodes
         sizes = [math.prod(weight.dims) for weight in cutter.graph.weights.values()]
         sizes += (cutter.values[n].size for n in cutter.values if n not in cutter.graph.weights)
         self._largest = max([_ALWAYS_SMALL, *(_MOST_GROWTH * size for size in sizes)])
         self._seconds = _REFERENCE_SECONDS + _SECONDS_PER_ELEMENT * sum(sizes)
 
     def valid(self, test_case: TestCase) -> Cutter | None:
-        """A cutter for it, if it is as sound a model as the original. Builds nothing."""
+        """Give a cutter for it, if it is as sound a model as the original. Builds nothing."""
         known = types.infer(test_case.model, test_case.inputs).values()
         if not test_case.model.graph.node or any((x.size or 0) > self._largest for x in known):
             return None
         cutter = Cutter.of(test_case, self._reference)
-        with self._reference.time_limit(self._seconds):
+        with self._reference.runner.time_limit(self._seconds):
             try:
                 if self._runs:
                     cutter.require_every_value()
@@ -87,60 +88,69 @@ class EditOracle:
         return cutter
 
     def valid_start(self) -> Fault:
-        """The start, with earlier nodes if it takes those to be valid all over its profile."""
+        """Give the start, with earlier nodes if it takes those to be valid all over its profile."""
         if self._runs_all_over or not self._runs:
             return self.start
         wider = whole_profile.with_earlier_nodes(self.origin)
-        (found,) = self.in_turn([Candidate(wider, self.start.suspects) if wider else None])
-        if not found or self.has_drifted(found) or not self.passes_controls(found):
+        oracle = wider and self.for_candidate(wider, self.start.suspects)
+        found = oracle and self.with_same_culprit(oracle, self.start.suspects)
+        if not found or not self.passes_controls(found):
             return self.start
         self._runs_all_over = True
         return found
 
-    def in_turn(self, candidates: Iterable[Candidate | None]) -> Iterator[Fault | None]:
-        """For each candidate, the fault as it shows it, or None.
+    def for_candidate(self, test_case: TestCase, suspects: frozenset[str]) -> Oracle | None:
+        """Make the oracle for an edited test case, unless that is not worth a build."""
+        if suspects and suspects.isdisjoint(node.name for node in test_case.model.graph.node):
+            return None
+        cutter = self.valid(test_case)
+        if cutter is None or (self._reads_inputs and not _reads_inputs(cutter, suspects)):
+            return None
+        if self._runs_all_over and not self._is_valid_all_over(cutter):
+            return None
+        return self._oracle.on(cutter)
 
-        While the next one builds, those after it are started. Leaving early cancels them.
-        """
-        width, started = self._oracle.session.target.width, deque[_Started | None]()
-        for candidate in candidates:
-            started.append(candidate and self._start(candidate))
-            while started and not (
-                started[0] and started[0][0].trials.is_busy and sum(map(bool, started)) < width
-            ):
-                yield self._shown(started.popleft())
-        yield from map(self._shown, started)
+    def with_same_cause(self, oracle: Oracle, suspects: frozenset[str]) -> Fault | None:
+        """Build a candidate, and give its fault if that is of the original's kind and place."""
+        if not (trial := oracle.failing(_all_of(oracle.cutter))):
+            return None
+        fault = self._fault(oracle, trial, suspects)
+        return fault if self._has_same_cause(fault) else None
 
-    def has_drifted(self, edited: Fault) -> bool:
-        """Whether it fails without the culprit too, as the original did not.
+    def with_same_culprit(self, oracle: Oracle, suspects: frozenset[str]) -> Fault | None:
+        """Give what `with_same_cause` does, unless it now fails without the culprit too.
 
         An edit can bring out a fault in an earlier node, which the culprit then only passes on.
         """
-        if not passes_without_culprit(self.origin.evidence) or len(edited.suspects) != 1:
-            return False
-        suspect, rest = edited.suspect_and_rest()
-        if suspect is None or not rest or suspect in rest:
-            return False
-        is_culprit = edited.cutter.graph.nodes[suspect].name in edited.suspects
-        return is_culprit and edited.oracle.failing(Subgraph(rest)) is not None
+        if not passes_without_culprit(self.origin.evidence) or len(suspects) != 1:
+            return self.with_same_cause(oracle, suspects)
+        culprit = oracle.cutter.graph.position(*suspects)
+        rest = oracle.cutter.all_but(culprit, oracle.cutter.whole.nodes)
+        control = Subgraph(frozenset() if culprit in rest else rest)
+        with self._schedule.beside(partial(oracle.failing, control)) as fails_without:
+            fault = self.with_same_cause(oracle, suspects)
+            has_drifted = fault and fault.suspect_and_rest()[0] == culprit and fails_without()
+            return None if has_drifted else fault
 
     def passes_controls(self, edited: Fault) -> bool:
-        """Whether it passes with fixed shapes, and in another float type, if the original did."""
-        told = self.origin.evidence
-        if (key := (edited.cutter, edited.nodes)) == self._passed_controls:
+        """Say whether it passes with fixed shapes, and in another type, if the original did."""
+        if self._passed_controls.get(edited.cutter) == edited.nodes:
             return True
-        if told.needs_dynamic_shape and not controls.passes_when_static(edited):
+        controls: tuple[Callable[[], bool], ...] = (
+            lambda: not self.origin.evidence.needs_dynamic_shape or passes_when_static(edited),
+            lambda: not self._passes_in() or passing_float_type(edited) == self._passes_in(),
+        )
+        if self._schedule.first(controls, lambda passes: None if passes() else "failed"):
             return False
-        if told.passes_in and controls.passing_float_type(edited) != told.passes_in:
-            return False
-        self._passed_controls = key
+        self._passed_controls[edited.cutter] = edited.nodes
         return True
 
     def confirm(self, edited: Fault, *, is_minimal: bool) -> Fault | None:
         """Put it through the experiments that the original passed."""
         # A culprit that was named in a larger test case is not in doubt because this one is large.
         is_cut = is_minimal or self.origin.blame.node is not None
-        found = self._confirm(edited.knowing(is_fully_cut=is_cut))
+        establish(reducer := Reducer(edited.knowing(is_fully_cut=is_cut)))
+        found = reducer.best
         if (
             found.verdict != self.origin.verdict
             or (edited.suspects and found.blame.node not in edited.suspects)
@@ -150,47 +160,17 @@ class EditOracle:
         ):
             logger.info("The controls give %s, %s", found.verdict, found.blame)
             return None
-        return found.knowing(passes_in=self.origin.evidence.passes_in)
+        return found.knowing(passes_in=self._passes_in())
 
     def _fault(self, oracle: Oracle, trial: Trial, suspects: frozenset[str]) -> Fault:
         earlier = self.origin.evidence
         evidence = Evidence(trial.failure, effect=earlier.effect, reduced_from=earlier)
         return Fault(replace(oracle, failure=trial.failure), trial, evidence, self.origin, suspects)
 
-    def _start(self, candidate: Candidate) -> _Started | None:
-        """None if it is not worth a build."""
-        test_case, suspects = candidate
-        if suspects and suspects.isdisjoint(node.name for node in test_case.model.graph.node):
-            return None
-        cutter = self.valid(test_case)
-        if cutter is None or (self._reads_inputs and not _reads_inputs(cutter, suspects)):
-            return None
-        if self._runs_all_over and not self._is_valid_all_over(cutter):
-            return None
-        oracle = self._oracle.on(cutter)
-        oracle.prefetch([_all_of(cutter)])
-        return oracle, suspects
-
     def _is_valid_all_over(self, cutter: Cutter) -> bool:
         test_case = cutter.test_case(_all_of(cutter))
-        with self._reference.time_limit(self._seconds * SHAPES_PER_PROFILE):
+        with self._reference.runner.time_limit(self._seconds * SHAPES_PER_PROFILE):
             return whole_profile.runs_all_over(test_case, self._reference)
-
-    def _shown(self, started: _Started | None) -> Fault | None:
-        if started and started[0].trials.is_busy:
-            started[0].prefetch([_all_of(started[0].cutter), *self._drift_control(*started)])
-        if not started or not (trial := started[0].failing(_all_of(started[0].cutter))):
-            return None
-        fault = self._fault(started[0], trial, started[1])
-        return fault if self._has_same_cause(fault) else None
-
-    def _drift_control(self, oracle: Oracle, suspects: frozenset[str]) -> Iterator[Subgraph]:
-        """What `has_drifted` will ask for, if the candidate fails."""
-        cutter = oracle.cutter
-        if passes_without_culprit(self.origin.evidence) and len(suspects) == 1:
-            culprit = cutter.graph.position(*suspects)
-            if culprit not in (rest := cutter.all_but(culprit, cutter.whole.nodes)):
-                yield Subgraph(rest)
 
     def _has_same_cause(self, edited: Fault) -> bool:
         graph, trial = edited.cutter.graph, edited.trial
@@ -218,7 +198,7 @@ def _all_of(cutter: Cutter) -> Subgraph:
 
 
 def _symptom(trial: Trial) -> Literal["failure", "shape", "NaN or inf", "values"]:
-    """The kind of error in the first wrong tensor. Which failure it is, the oracle tells."""
+    """Give the kind of error in the first wrong tensor. Which failure it is, the oracle tells."""
     if not trial.wrong:
         return "failure"
     first = trial.wrong[0]
@@ -228,7 +208,7 @@ def _symptom(trial: Trial) -> Literal["failure", "shape", "NaN or inf", "values"
 
 
 def _margin(trial: Trial) -> float:
-    """The worst element's error over its allowance."""
+    """Give the worst element's error over its allowance."""
     worst = trial.wrong[0].worst if trial.wrong else None
     if worst is None or not worst.allowed:
         return math.inf
@@ -237,7 +217,7 @@ def _margin(trial: Trial) -> float:
 
 
 def _reads_inputs(cutter: Cutter, suspects: Collection[str]) -> bool:
-    """A node that reads only weights is folded by the builder, and never runs as a kernel."""
+    """Say whether a suspect runs as a kernel. One that reads only weights is folded."""
     nodes = (node for node in cutter.graph.nodes if not suspects or node.name in suspects)
     return any(not cutter.constant.issuperset(walk.writes(node)) for node in nodes)
 

@@ -1,4 +1,4 @@
-"""What a pass uses to offer edited test cases to the Reducer.
+"""Try the edits that passes offer, and give the Reducer those with which it still fails.
 
 Smaller means, in this order: fewer nodes (those in bodies and functions too, Constants aside),
 fewer that do more than Identity, fewer Constants, fewer outputs, fewer dynamic dimensions, fewer
@@ -9,34 +9,75 @@ import hashlib
 import logging
 import math
 import pickle
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 from trt_bisect.graph import Graph, inline, resize, rewire, types, walk
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
-from trt_bisect.search.reduce.reducer import Reducer
-from trt_bisect.search.reduce.runs import in_runs
+from trt_bisect.search.minimise import Gain, Minimiser
+from trt_bisect.search.reduce.edit_oracle import EditOracle
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase
+from trt_bisect.trials.strands import Once
 
 logger = logging.getLogger(__name__)
 
+# A pass on tensors that has been refused this often, and has gained nothing, is not run again.
+_HOPELESS = 8
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One way to get rid of something."""
+
+    subject: str
+    """The node or tensor that it is about. Of several edits with one subject, one will do."""
+    way: tuple[str, ...]
+    """With the subject, it names the edit from round to round."""
+    change: rewire.Edit | None = None
+    """None cuts the node out, so that what it wrote becomes an input."""
+    suspects: frozenset[str] = frozenset()
+    """Further nodes that may then be the culprit."""
+
+    @property
+    def key(self) -> Hashable:
+        return self.subject, self.way
+
+
+CUT = ("cut",)
+Pass: TypeAlias = "Callable[[Editor], Iterable[Edit]]"
+_Gain: TypeAlias = Gain[Edit, Fault]
+
 
 class Editor:
+    """Holds what one reduction has learnt: its best test case, and the edits that were refused."""
+
     def __init__(
         self,
         reducer: Reducer,
         oracle: EditOracle,
-        refused: set[bytes],
         start: Fault,
         holds: Callable[[Fault], object] = lambda _: True,
     ) -> None:
         """Begin at `start`. `holds` is a further test, with builds, for each edit that fails."""
-        self._reducer, self.oracle = reducer, oracle
-        self._refused, self._holds = refused, holds
+        self._reducer, self.oracle, self._holds = reducer, oracle, holds
+        session = start.oracle.session
+        self._schedule, self._counts = session.schedule, session.target.counts
+        self._edits = Minimiser(self._schedule, self._with_edits)
+        self._pass = ""
+        self._refused: dict[Hashable, Fault] = {}
+        """For each edit, the test case on which it was last refused."""
+        self._verdicts: dict[bytes, Once[tuple[bool, Fault | None]]] = {}
+        """By digest, whether a test case was worth a build, and its fault."""
+        self._tried: set[bytes] = set()
+        """The digests of those that the present pass has had built."""
+        self._hopeless: set[str] = set()
         self.bodies_run: dict[str, str | None] = {}
         """For each If and Loop, the body that it ran before any edit could change that."""
         self._keep(oracle.start)
-        refused.update(_digest(self.without({name})) for name in oracle.origin.evidence.needed)
+        self._refused = {(name, CUT): oracle.start for name in oracle.origin.evidence.needed}
         self._keep(start)
 
     @property
@@ -47,54 +88,113 @@ class Editor:
     def cutter(self) -> Cutter:
         return self.best.cutter
 
-    def run(self, *passes: "Callable[[Editor], None]") -> None:
-        for each in passes:
-            self._reducer.run(each, self)
+    def round(self, passes: Sequence[Pass], singly: float, *, again: bool = False) -> bool:
+        """Try all the edits of these passes side by side, merge those that work, and say if any do.
 
-    def first(self, test_cases: Iterable[TestCase], suspects: Collection[str] = ()) -> int | None:
-        """Keep the first that is smaller and still fails, and say which that was.
-
-        `suspects` are further nodes that may be the culprit.
+        More subjects than `singly` are first tried at once, and then by halves. An edit that was
+        refused before is left out, or with `again` only if nothing has changed since.
         """
-        to_beat, offered = size(self.best.test_case), list[bytes]()
+        base, by_subject, source = self.best, dict[str, list[Edit]](), dict[Hashable, str]()
+        for each in passes:
+            for edit in each(self):
+                refused_on = self._refused.get(edit.key)
+                if edit.key not in source and (not refused_on or (again and refused_on != base)):
+                    by_subject.setdefault(edit.subject, []).append(edit)
+                    source[edit.key] = each.__name__
 
-        def candidate(test_case: TestCase) -> Candidate | None:
-            digest = _digest(test_case) if size(test_case) < to_beat else b""
-            is_new = digest and digest not in self._refused and digest not in offered
-            offered.append(digest)
-            return Candidate(test_case, self.best.suspects.union(suspects)) if is_new else None
+        def alone(ways: list[Edit]) -> _Gain | None:
+            self._counts.builds.update(source[each.key] for each in ways[:1])
+            found = self._schedule.position([[each] for each in ways], self._edits.attempt)
+            self._refused |= {each.key: base for each in ways[: found[0] if found else None]}
+            return found and found[1]
 
-        for position, fault in enumerate(self.oracle.in_turn(map(candidate, test_cases))):
-            if fault and size(fault.test_case) < to_beat and self._keeps_the_culprit(fault):
-                self._keep(fault)
-                logger.info("Reduced to %d nodes", size(fault.test_case)[0])
-                return position
-            self._refused.add(offered[position])
-        return None
+        def gains(subjects: Sequence[list[Edit]]) -> list[_Gain]:
+            if len(subjects) <= singly:
+                return list(filter(None, self._schedule.each(subjects, alone)))
+            if at_once := self._edits.attempt([ways[0] for ways in subjects]):
+                return [at_once]
+            halves = subjects[: len(subjects) // 2], subjects[len(subjects) // 2 :]
+            return [gain for half in self._schedule.each(halves, gains) for gain in half]
 
-    def offer(self, test_case: TestCase) -> bool:
-        return self.first([test_case]) is not None
+        # If they will not all go together, those that gain most alone are kept.
+        found = sorted(gains(list(by_subject.values())), key=lambda x: size(x.result.test_case))
+        if merged := self._edits.merged(found):
+            self._counts.gains.update({source[each.key] for each in merged.items})
+            self._keep(merged.result)
+        return merged is not None
 
-    def apply(self, edits: Sequence[rewire.Edit], together: int = 1, growth: int = 2) -> None:
-        """Keep each edit with which it still fails. See `in_runs` for how they are grouped."""
-        in_runs(edits, lambda runs: self.first(map(self.edited, runs)), together, growth)
+    def run(self, *passes: "Callable[[Editor], None]") -> None:
+        """Run passes that offer whole test cases, but for those that have proved hopeless."""
+        for each in (x for x in passes if x.__name__ not in self._hopeless):
+            self._pass, before, self._tried = each.__name__, self.best, set()
+            each(self)
+            if self.best is before and len(self._tried) >= _HOPELESS:
+                self._hopeless.add(self._pass)
 
-    def edited(self, edits: Sequence[rewire.Edit]) -> TestCase:
-        """The best test case with the edits made."""
-        source = self.best.test_case
-        return source.with_model(rewire.applied(source.model, edits))
+    def first(self, test_cases: Iterable[TestCase]) -> int | None:
+        """Keep the first that is smaller and still fails, and say which that was."""
+        if found := self._schedule.position(test_cases, self._offered):
+            self._keep_offered(found[1])
+        return found and found[0]
 
-    def without(self, names: Collection[str]) -> TestCase:
-        """The best test case with these nodes cut out. What they wrote becomes an input."""
-        cutter, nodes = self.cutter, self.cutter.graph.nodes
-        kept = [i for i in cutter.real_nodes(cutter.whole.nodes) if nodes[i].name not in names]
-        return cutter.test_case(Subgraph(cutter.close(kept)))
+    def least(self, count: int, test_cases: Callable[[int], Iterable[TestCase]]) -> None:
+        """Search by halves for the least number with a test case that still fails, and keep it."""
 
-    def _keeps_the_culprit(self, fault: Fault) -> bool:
-        return not self.oracle.has_drifted(fault) and bool(self._holds(fault))
+        def failing(number: int) -> Fault | None:
+            return self._schedule.first(test_cases(number), self._offered)
+
+        self._schedule.least(range(count), failing, self._keep_offered)
+
+    def edited(self, edits: Sequence[Edit]) -> TestCase:
+        """Give the best test case with the edits made."""
+        test_case = self.best.test_case
+        if names := {each.subject for each in edits if not each.change}:
+            cutter, nodes = self.cutter, self.cutter.graph.nodes
+            kept = [i for i in cutter.real_nodes(cutter.whole.nodes) if nodes[i].name not in names]
+            test_case = cutter.test_case(Subgraph(cutter.close(kept)))
+        changes = [each.change for each in edits if each.change]
+        return (
+            test_case.with_model(rewire.applied(test_case.model, changes)) if changes else test_case
+        )
+
+    def _with_edits(self, edits: Sequence[Edit]) -> Fault | None:
+        return self._failing(self.edited(edits), [n for each in edits for n in each.suspects])
+
+    def _offered(self, test_case: TestCase) -> Fault | None:
+        self._counts.builds[self._pass] += 1
+        return self._failing(test_case, ())
+
+    def _failing(self, test_case: TestCase, suspects: Collection[str]) -> Fault | None:
+        """Give the fault as a test case shows it, if that is smaller and has the same culprit."""
+        to_beat, suspects = size(self.best.test_case), self.best.suspects.union(suspects)
+        if size(test_case) >= to_beat:
+            return None
+        digest = _digest(test_case)
+        if not (judge := self._verdicts.get(digest)):
+            judge = self._verdicts[digest] = Once(partial(self._judged, test_case, suspects))
+        is_built, fault = judge()
+        self._tried.update([digest] * is_built)
+        return fault if fault and size(fault.test_case) < to_beat else None
+
+    def _judged(self, test_case: TestCase, suspects: frozenset[str]) -> tuple[bool, Fault | None]:
+        if not (oracle := self.oracle.for_candidate(test_case, suspects)):
+            return False, None
+        fault = self.oracle.with_same_culprit(oracle, suspects)
+        return True, fault if fault and self._holds(fault) else None
+
+    def _keep_offered(self, fault: Fault) -> None:
+        self._counts.gains[self._pass] += 1
+        self._keep(fault)
 
     def _keep(self, fault: Fault) -> None:
         self._reducer.keep(fault)
+        # The faults that were not kept would hold their models to no purpose.
+        self._verdicts = {
+            digest: each
+            for digest, each in self._verdicts.items()
+            if each.so_far and not each.so_far[1]
+        }
+        logger.info("Reduced to %d nodes", size(fault.test_case)[0])
         for node in self.cutter.graph.nodes:
             self.bodies_run.setdefault(node.name, inline.body_run(node, self.cutter.values))
 
@@ -118,7 +218,7 @@ def size(test_case: TestCase) -> tuple[int, ...]:
 
 
 def _elements(test_case: TestCase) -> int:
-    """Also counts the sizes that small integer weights hold, as a Resize's or a TopK's do."""
+    """Count the elements of inputs and weights, and the sizes that a Resize or a TopK asks for."""
     weights = test_case.model.graph.initializer
     asked = sum(each.size for each in resize.slots(Graph(test_case.model)) if each.is_entry)
     stored = sum(math.prod(weight.dims) for weight in weights)

@@ -1,27 +1,32 @@
 """Run the passes that edit a test case until none gains anything, then confirm the result."""
 
 import contextlib
-from collections.abc import Callable
+import math
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
 from trt_bisect.judge import ReferenceFailed
+from trt_bisect.judge.evidence import FloatType
+from trt_bisect.search.confirm import passing_float_type
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.reduce import nodes, shape_arithmetic, tensors
-from trt_bisect.search.reduce.controls import passing_float_type
-from trt_bisect.search.reduce.edit_oracle import Confirm, EditOracle
-from trt_bisect.search.reduce.editor import Editor, size
+from trt_bisect.search.reduce.edit_oracle import EditOracle
+from trt_bisect.search.reduce.editor import Editor, Pass, size
 from trt_bisect.search.reduce.neutral import neutralise
-from trt_bisect.search.reduce.reducer import Reducer
 from trt_bisect.search.reduce.whole_profile import runs_all_over
+from trt_bisect.trials.strands import Once
 
-# Those that gain most for a build come first.
-NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
+# Each builds on the one before, and so has a round of its own.
+ARITHMETIC_PASSES: tuple[Pass, ...] = (
     shape_arithmetic.fold_constants,
     shape_arithmetic.fix_reshapes,
     shape_arithmetic.merge_equal,
     shape_arithmetic.read_from_inputs,
+)
+# These share a round. For each node, the way that is likeliest to work comes first.
+NODE_PASSES: tuple[Pass, ...] = (
     nodes.drop_outputs,
     nodes.inline_bodies,
     nodes.bypass_alike,
@@ -31,57 +36,70 @@ NODE_PASSES: tuple[Callable[[Editor], None], ...] = (
     nodes.turn_into_weights,
     nodes.thin_bodies,
 )
+# Of so few nodes most are needed, so trying several at once would only add builds.
+_FEW = 8
 
 
-def reduce_by_edits(reducer: Reducer, confirm: Confirm) -> None:
-    reducer.keep(origin := _with_float_control(reducer.best))
+def reduce_by_edits(reducer: Reducer) -> None:
+    """Replace a confirmed test case by the smallest edit of it that is confirmed too."""
+    origin = reducer.best
     session, evidence = origin.oracle.session, origin.evidence
-    if origin.verdict == "inconclusive" or not any(_kinds(origin)):
-        return
-    if origin.culprit is None and (evidence.hangs or not evidence.is_steady):
-        return
-    session.target.progress.enter("Reducing")
-    oracle = EditOracle(origin, confirm)
-    editor = partial(Editor, reducer, oracle, set[bytes]())
-    # Fixed shapes would leave no profile to be invalid in.
-    gets_static = session.steps.shrink_tensors and not evidence.needs_dynamic_shape
-    start = oracle.start if gets_static else oracle.valid_start()
-    stages = _run_passes(editor(start))
-    # The controls cost builds, so each edit is put through them only if the result fails them.
-    if not oracle.passes_controls(stages[-1]):
-        stages = list(takewhile(oracle.passes_controls, stages[:-1]))
-        stages += _run_passes(editor(stages[-1] if stages else start, oracle.passes_controls))
-    found = _last_confirmed(reducer, oracle, list(dict.fromkeys(stages)))
-    # Confirming a flaky fault takes hundreds of builds, and may fail by chance.
-    if not found and origin.oracle.tries == 1:
-        stages = _run_passes(editor(start, partial(oracle.confirm, is_minimal=False)))
-        found = _last_confirmed(reducer, oracle, stages)
-    # A node that an edit made is not one that the user has.
-    reducer.keep(found if found and (found.culprit is None or found.users_node) else origin)
+    is_in_vain = origin.culprit is None and (evidence.hangs or not evidence.is_steady)
+    with session.schedule.beside(partial(_float_control, origin)) as passes_in:
+        found = None
+        if origin.verdict != "inconclusive" and any(_kinds(origin)) and not is_in_vain:
+            session.target.progress.enter("Reducing")
+            found = _reduced(reducer, EditOracle(origin, Once(passes_in)))
+        # A node that an edit made is not one that the user has.
+        reducer.keep(found if found and (found.culprit is None or found.users_node) else origin)
+        reducer.keep(reducer.best.knowing(passes_in=passes_in()))
 
 
-def finish(reducer: Reducer, confirm: Confirm) -> None:
+def finish(reducer: Reducer) -> None:
     """Make the best test case fit to be saved."""
     session = reducer.best.oracle.session
     session.target.progress.enter("Finishing the reproducer")
-    reducer.keep(_finished(reducer.best.reportable))
-    if session.steps.neutral and (neutral := neutralise(EditOracle(reducer.best, confirm))):
-        reducer.keep(replace(reducer.best, neutral=(_finished(neutral[0]), neutral[1])))
+    reducer.keep(best := _finished(reducer.best.reportable))
+    if session.steps.neutral and (
+        neutral := neutralise(EditOracle(best, lambda: best.evidence.passes_in))
+    ):
+        reducer.keep(replace(best, neutral=(_finished(neutral[0]), neutral[1])))
 
 
-def _with_float_control(fault: Fault) -> Fault:
+def _reduced(reducer: Reducer, oracle: EditOracle) -> Fault | None:
+    """Run the passes, and run them again with more care if their result does not hold."""
+    origin, editor = oracle.origin, partial(Editor, reducer, oracle)
+    # Fixed shapes would leave no profile to be invalid in.
+    is_static = (
+        origin.oracle.session.steps.shrink_tensors and not origin.evidence.needs_dynamic_shape
+    )
+    start = oracle.start if is_static else oracle.valid_start()
+    stages = _run_passes(editor(start))
+    # The controls cost builds, so each edit is put through them only if the result fails them.
+    if not oracle.passes_controls(stages[-1].fault):
+        stages = list(takewhile(lambda each: oracle.passes_controls(each.fault), stages[:-1]))
+        stages += _run_passes(editor(stages[-1].fault if stages else start, oracle.passes_controls))
+    found = _last_confirmed(reducer, stages)
+    # Confirming a flaky fault takes hundreds of builds, and may fail by chance.
+    if not found and origin.oracle.tries == 1:
+        stages = _run_passes(editor(start, partial(oracle.confirm, is_minimal=False)))
+        found = _last_confirmed(reducer, stages)
+    return found
+
+
+def _float_control(fault: Fault) -> FloatType | None:
     """Find out whether a steady defect passes in another float type. That takes one build."""
     evidence, failure = fault.evidence, fault.trial.failure
     is_defect = fault.verdict in ("wrong", "fails") and not fault.blame.is_set_up
     # Another type needs another amount of memory and time, which tells nothing of a cause.
     is_shortage = evidence.hangs or (failure and failure.is_out_of_memory)
     if not is_defect or is_shortage or not evidence.is_steady or fault.oracle.tries > 1:
-        return fault
-    return fault.knowing(passes_in=passing_float_type(fault))
+        return None
+    return passing_float_type(fault)
 
 
 def _kinds(origin: Fault) -> tuple[bool, bool]:
-    """Whether to reduce nodes, and tensors. Each size that still hangs would cost a time-out."""
+    """Say whether to reduce nodes, and tensors. Each size that still hangs costs a time-out."""
     steps = origin.oracle.session.steps
     # The parser has named the node, and the user has another failure to mend first.
     can_wait = origin.evidence.effect == "behind" and origin.named_node is not None
@@ -89,40 +107,64 @@ def _kinds(origin: Fault) -> tuple[bool, bool]:
     return with_nodes, steps.shrink_tensors and not origin.evidence.hangs
 
 
-def _run_passes(editor: Editor) -> list[Fault]:
-    """The best test case after each round of the node passes."""
-    with_nodes, with_tensors = _kinds(editor.oracle.origin)
+class _Stage:
+    """A test case on the way, to fall back on if a later one only failed by luck."""
+
+    def __init__(self, oracle: EditOracle, fault: Fault) -> None:
+        self.fault, self._oracle = fault, oracle
+        self.confirmed = Once(self._confirm)
+
+    def _confirm(self) -> Fault | None:
+        oracle, stage, (is_minimal, _) = self._oracle, self.fault, _kinds(self._oracle.origin)
+        if stage is oracle.start:
+            return replace(oracle.origin, is_minimal=is_minimal)
+        schedule = stage.oracle.session.schedule
+        with schedule.beside(partial(oracle.confirm, stage, is_minimal=is_minimal)) as confirmed:
+            found = confirmed() if oracle.passes_controls(stage) else None
+        # The controls may have cut it further, and then nothing is known of the rest.
+        return found and replace(found, is_minimal=is_minimal and _count(found) == _count(stage))
+
+
+def _run_passes(editor: Editor) -> list[_Stage]:
+    """Edit until every edit has been refused on the best test case itself."""
+    oracle, stages = editor.oracle, dict[Fault, _Stage]()
+    with_nodes, with_tensors = _kinds(oracle.origin)
+
+    def stage() -> _Stage:
+        return stages.setdefault(editor.best, _Stage(oracle, editor.best))
+
     if with_tensors:
-        if not editor.oracle.origin.evidence.needs_dynamic_shape:
+        if not oracle.origin.evidence.needs_dynamic_shape:
             editor.run(tensors.make_static)
         # Now, since later cuts make inputs whose ranges depend on each other.
         editor.run(tensors.narrow_profile)
-    stages = [_remove_nodes(editor) if with_nodes else editor.best]
-    while with_tensors and (len(stages) == 1 or _count(stages[-1]) != _count(stages[-2])):
-        editor.run(tensors.narrow_profile, tensors.shrink_dimensions)
-        stages.append(_remove_nodes(editor) if with_nodes else editor.best)
-    return list(dict.fromkeys(stages))
+    while True:
+        while with_nodes and _remove_nodes(editor):
+            pass
+        stage()
+        if with_tensors:
+            editor.run(
+                tensors.narrow_profile, tensors.shrink_all_dimensions, tensors.shrink_dimensions
+            )
+        # An edit that was refused seldom works later, so this is likely to be the result.
+        with editor.best.oracle.session.schedule.beside(stage().confirmed) as confirmed:
+            every = ARITHMETIC_PASSES + NODE_PASSES
+            if not with_nodes or not editor.round(every, math.inf, again=True):
+                confirmed()
+                return list(stages.values())
 
 
-def _remove_nodes(editor: Editor) -> Fault:
-    """When this ends, every pass has been refused on the best test case itself."""
-    before = None
-    while editor.best is not before:
-        before = editor.best
-        editor.run(*NODE_PASSES)
-    return editor.best
+def _remove_nodes(editor: Editor) -> bool:
+    gains = [editor.round([each], singly=1) for each in ARITHMETIC_PASSES]
+    return editor.round(NODE_PASSES, _FEW) or any(gains)
 
 
-def _last_confirmed(reducer: Reducer, oracle: EditOracle, stages: list[Fault]) -> Fault | None:
-    """An edit can pass by luck, as when an engine reads memory that it never wrote."""
-    is_minimal, _ = _kinds(oracle.origin)
+def _last_confirmed(reducer: Reducer, stages: list[_Stage]) -> Fault | None:
+    """Confirm the stages from the last, since an edit can fail by luck, as on unwritten memory."""
     for stage in reversed(stages):
-        reducer.keep(stage)
-        if stage is oracle.start:
-            return replace(oracle.origin, is_minimal=is_minimal)
-        if found := oracle.confirm(stage, is_minimal=is_minimal):
-            # The controls may have cut it further, and then nothing is known of the rest.
-            return replace(found, is_minimal=is_minimal and _count(found) == _count(stage))
+        reducer.keep(stage.fault)
+        if found := stage.confirmed():
+            return found
     return None
 
 
@@ -138,7 +180,7 @@ def _finished(fault: Fault) -> Fault:
 
 
 def _with_full_bound(fault: Fault) -> Fault:
-    """By every draw, so that a release without the fault passes the saved script."""
+    """Add the allowance by every draw, so that a release without the fault passes the script."""
     with contextlib.suppress(ReferenceFailed):
         bound = fault.oracle.error_bound(fault.test_case)
         return replace(

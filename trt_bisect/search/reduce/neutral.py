@@ -13,9 +13,8 @@ import numpy as np
 
 from trt_bisect.graph import labels, stored, walk
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.reduce.edit_oracle import Candidate, EditOracle
-from trt_bisect.search.reduce.reducer import Reducer
-from trt_bisect.search.reduce.runs import in_runs
+from trt_bisect.search.minimise import Minimiser
+from trt_bisect.search.reduce.edit_oracle import EditOracle
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Array
 
@@ -27,20 +26,18 @@ _LONGEST_SETTING = 8
 
 
 def neutralise(oracle: EditOracle) -> tuple[Fault, list[str]] | None:
-    """The neutral fault, and what is original all the same. None if none could be confirmed."""
+    """Give the neutral fault, and what is original all the same. None unless confirmed."""
     start, is_minimal = oracle.start.test_case, oracle.origin.is_minimal
     model = labels.without_unused_opsets(labels.without_metadata(start.model))
-    (bare,) = oracle.in_turn([Candidate(replace(start, model=model), oracle.start.suspects)])
-    if bare is None:
+    if not (bare := _shown(oracle, replace(start, model=model), oracle.start.suspects)):
         return None
-    edits, names = _Edits(oracle, Reducer(bare)), labels.neutral_names(bare.test_case.model)
-    in_runs(list(names.items()), edits.rename, len(names))
-    named = edits.reducer.best
+    edits, names = _Edits(oracle, bare), labels.neutral_names(bare.test_case.model)
+    edits.rename(names)
+    named = edits.best
     secret = [key for key, _, x in _values(named.test_case) if not _is_setting(key, x)]
     for scaled in (False, True):
-        left = [key for key in secret if key not in edits.replaced]
-        in_runs(left, partial(edits.replace, scaled=scaled), len(left))
-    for candidate in dict.fromkeys((edits.reducer.best, named)):
+        edits.replace([key for key in secret if key not in edits.replaced], scaled=scaled)
+    for candidate in dict.fromkeys((edits.best, named)):
         if found := oracle.confirm(candidate, is_minimal=is_minimal):
             kept = list(_kept(found.test_case, names, _values_kept(found, named, edits.drawn)))
             settings = found.oracle.session.target.capabilities.settings or {}
@@ -50,47 +47,57 @@ def neutralise(oracle: EditOracle) -> tuple[Fault, list[str]] | None:
 
 
 class _Edits:
-    def __init__(self, oracle: EditOracle, reducer: Reducer) -> None:
-        self._oracle, self.reducer = oracle, reducer
+    """Replaces as many names and values as the fault can do without."""
+
+    def __init__(self, oracle: EditOracle, start: Fault) -> None:
+        self._oracle, self.best, self._schedule = oracle, start, start.oracle.session.schedule
         self.replaced: set[_Key] = set()
         self.drawn: dict[bytes, bool] = {}
         """For the digest of each array that was put in, whether its size was copied."""
 
-    def rename(self, runs: Iterable[Sequence[tuple[str, str]]]) -> int | None:
-        return self._first(self._renamed(dict(pairs)) for pairs in runs)
+    def rename(self, names: Mapping[str, str]) -> None:
+        def keep(fault: Fault) -> None:
+            self.best = fault
 
-    def replace(self, runs: Iterable[Sequence[_Key]], scaled: bool) -> int | None:
-        runs = list(runs)
-        if (taken := self._first(self._randomised(keys, scaled) for keys in runs)) is not None:
-            self.replaced.update(runs[taken])
-            new = (x for key, _, x in _values(self.reducer.best.test_case) if key in runs[taken])
+        Minimiser(self._schedule, self._renamed).in_runs(list(names.items()), keep, len(names))
+
+    def replace(self, keys: Sequence[_Key], *, scaled: bool) -> None:
+        def keep(found: tuple[Fault, Sequence[_Key]]) -> None:
+            self.best, taken = found
+            self.replaced.update(taken)
+            new = (x for key, _, x in _values(self.best.test_case) if key in taken)
             self.drawn |= dict.fromkeys(map(_digest, new), scaled)
-        return taken
 
-    def _renamed(self, names: dict[str, str]) -> Candidate:
-        old = self.reducer.best.test_case
+        Minimiser(self._schedule, partial(self._randomised, scaled)).in_runs(keys, keep, len(keys))
+
+    def _renamed(self, pairs: Sequence[tuple[str, str]]) -> Fault | None:
+        old, names = self.best.test_case, dict(pairs)
         inputs = {names.get(name, name): array for name, array in old.inputs.items()}
         profiles = [{names.get(n, n): b for n, b in each.items()} for each in old.profiles]
-        suspects = frozenset(names.get(name, name) for name in self.reducer.best.suspects)
-        return Candidate(TestCase(labels.renamed(old.model, names), inputs, profiles), suspects)
+        suspects = frozenset(names.get(name, name) for name in self.best.suspects)
+        return self._holding(TestCase(labels.renamed(old.model, names), inputs, profiles), suspects)
 
-    def _randomised(self, keys: Sequence[_Key], scaled: bool) -> Candidate:
-        old, rng = self.reducer.best.test_case, np.random.default_rng(len(self.replaced))
+    def _randomised(
+        self, scaled: bool, keys: Sequence[_Key]
+    ) -> tuple[Fault, Sequence[_Key]] | None:
+        old, rng = self.best.test_case, np.random.default_rng(len(self.replaced))
         model = stored.randomised(old.model, keys, rng, scaled)
         new = {n: stored.random_like(x, rng, scaled) for n, x in old.inputs.items() if n in keys}
-        suspects = self.reducer.best.suspects
-        return Candidate(TestCase(model, old.inputs | new, old.profiles), suspects)
+        fault = self._holding(TestCase(model, old.inputs | new, old.profiles), self.best.suspects)
+        return (fault, keys) if fault else None
 
-    def _first(self, candidates: Iterable[Candidate]) -> int | None:
-        for position, fault in enumerate(self._oracle.in_turn(candidates)):
-            if fault and self._oracle.passes_controls(fault):
-                self.reducer.keep(fault)
-                return position
-        return None
+    def _holding(self, test_case: TestCase, suspects: frozenset[str]) -> Fault | None:
+        fault = _shown(self._oracle, test_case, suspects)
+        return fault if fault and self._oracle.passes_controls(fault) else None
+
+
+def _shown(oracle: EditOracle, test_case: TestCase, suspects: frozenset[str]) -> Fault | None:
+    candidate = oracle.for_candidate(test_case, suspects)
+    return oracle.with_same_cause(candidate, suspects) if candidate else None
 
 
 def _values(test_case: TestCase) -> list[tuple[_Key, str, Array]]:
-    """The key, name and values of each array in the model and its inputs that is not empty."""
+    """List the key, name and values of each array in the model and its inputs that is not empty."""
     found: list[tuple[_Key, str, Array]] = [
         (position, each.name, each.read())
         for position, each in enumerate(stored.values(test_case.model))

@@ -1,42 +1,38 @@
-"""Passes that edit nodes away. Each goes from the last node to the first."""
+"""Passes that offer edits which take nodes away. Each goes from the last node to the first."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from onnx import NodeProto
 
 from trt_bisect.graph import bodies, inline, rewire, walk
-from trt_bisect.search.reduce.editor import Editor
-from trt_bisect.search.reduce.runs import in_runs
+from trt_bisect.search.reduce.editor import CUT, Edit, Editor
 from trt_bisect.search.subgraph import Cutter
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
 
 
-def drop_outputs(editor: Editor) -> None:
-    names = list(editor.cutter.graph.outputs)[::-1]
-    editor.apply([partial(rewire.drop_output, name) for name in names])
+def drop_outputs(editor: Editor) -> Iterator[Edit]:
+    for name in reversed(editor.cutter.graph.outputs):
+        yield Edit(f"output {name}", (), partial(rewire.drop_output, name))
 
 
-def cut_out(editor: Editor) -> None:
-    graph = editor.cutter.graph
-    names = [graph.nodes[index].name for index in _removable(editor)]
-    in_runs(names, lambda runs: editor.first(map(editor.without, runs)))
+def cut_out(editor: Editor) -> Iterator[Edit]:
+    return (Edit(editor.cutter.graph.nodes[index].name, CUT) for index in _removable(editor))
 
 
-def turn_into_weights(editor: Editor) -> None:
+def turn_into_weights(editor: Editor) -> Iterator[Edit]:
     values = editor.cutter.values
-    names = [name for name in _removable_results(editor) if name in values]
-    editor.apply([partial(rewire.freeze, name, values.typed(name)) for name in names], growth=1)
+    return (frozen(editor, name) for name in _removable_results(editor) if name in values)
 
 
-def skip_blocks(editor: Editor) -> None:
+def skip_blocks(editor: Editor) -> Iterator[Edit]:
     """Read an earlier tensor of the same type and shape: the first there is, or else the nearest.
 
     That skips nodes which cannot go singly, such as a Reshape and its inverse, or a Q/DQ pair.
     """
-    cutter, edits = editor.cutter, list[rewire.Edit]()
-    alike: dict[Hashable, list[str]] = {}
+    cutter, alike = editor.cutter, dict[Hashable, list[str]]()
     for name in (*cutter.graph.inputs, *cutter.graph.producer):
         if name in cutter.values and name not in cutter.data_free:
             alike.setdefault(_kind(cutter, name), []).append(name)
@@ -44,54 +40,71 @@ def skip_blocks(editor: Editor) -> None:
         if name in cutter.values and name not in cutter.data_free:
             group = alike[_kind(cutter, name)]
             earlier = group[: group.index(name)]
-            sources = dict.fromkeys(earlier[:1] + earlier[-1:])
-            edits += (partial(rewire.redirect, name, source) for source in sources)
-    editor.apply(edits, growth=1)
+            yield from (redirected(editor, name, each) for each in earlier[:1] + earlier[-1:])
 
 
-def bypass_alike(editor: Editor) -> None:
+def bypass_alike(editor: Editor) -> Iterator[Edit]:
     """Read a node's operand in place of its result, where they have one shape. Most such work."""
-    cutter, edits = editor.cutter, []
+    cutter = editor.cutter
     for name, operands in _operands(editor):
         known = (x for x in operands if x not in cutter.data_free and name in cutter.values)
         if alike := next((n for n in known if _kind(cutter, n) == _kind(cutter, name)), None):
-            edits.append(partial(rewire.redirect, name, alike))
-    editor.apply(edits)
+            yield redirected(editor, name, alike)
 
 
-def bypass(editor: Editor) -> None:
-    """The same with any operand of that type. The reference refuses what does not fit."""
-    pairs = [(name, each) for name, operands in _operands(editor) for each in operands]
-    editor.apply([partial(rewire.redirect, *pair) for pair in pairs])
+def bypass(editor: Editor) -> Iterator[Edit]:
+    """Read any operand of the result's type in its place. The reference refuses what misfits."""
+    return (redirected(editor, name, x) for name, operands in _operands(editor) for x in operands)
 
 
-def inline_bodies(editor: Editor) -> None:
-    """If the fault survives without the If, Loop or call that was blamed, it lies inside."""
+def inline_bodies(editor: Editor) -> Iterator[Edit]:
+    """Put a body in the place of its If, Loop or call. The blame then moves inside."""
+    old = {node.name for node in editor.cutter.graph.nodes}
     for node in reversed(editor.cutter.graph.nodes):
-        for each in _ways_to_inline(editor, node):
-            inlined, old = editor.edited([each]), {x.name for x in editor.cutter.graph.nodes}
-            inner = {x.name for x in inlined.model.graph.node} - old
-            editor.first([inlined], inner if node.name in editor.best.suspects else ())
+        for body, change in _ways_to_inline(editor, node):
+            edit = Edit(node.name, ("inline", body), change)
+            if node.name in editor.best.suspects:
+                inner = {each.name for each in editor.edited([edit]).model.graph.node} - old
+                edit = replace(edit, suspects=frozenset(inner))
+            yield edit
 
 
-def _ways_to_inline(editor: Editor, node: NodeProto) -> Iterator[rewire.Edit]:
+def _ways_to_inline(editor: Editor, node: NodeProto) -> Iterator[tuple[str, rewire.Edit]]:
     failure = editor.best.trial.failure
     is_compiled_only = failure is not None and failure.phase != "run"
     if walk.called(editor.cutter.graph.model, node):
-        yield partial(inline.inline_call, node.name)
+        yield "call", partial(inline.inline_call, node.name)
     for body in _BODIES.get(walk.op(node), ()):
         # A body that never ran may have a fault of its own, but not the user's.
         if body != editor.bodies_run[node.name] and not is_compiled_only:
             continue
         if body == "body":
-            yield partial(inline.inline_first_turn, node.name)
+            yield body, partial(inline.inline_first_turn, node.name)
         else:
-            yield partial(inline.inline_branch, node.name, body)
+            yield body, partial(inline.inline_branch, node.name, body)
 
 
-def thin_bodies(editor: Editor) -> None:
-    pairs = bodies.inner_operands(editor.best.test_case.model)
-    editor.apply([partial(bodies.bypass_inner, *pair) for pair in pairs])
+def thin_bodies(editor: Editor) -> Iterator[Edit]:
+    for result, operand in bodies.inner_operands(editor.best.test_case.model):
+        yield Edit(f"inner {result}", (operand,), partial(bodies.bypass_inner, result, operand))
+
+
+def redirected(editor: Editor, name: str, source: str) -> Edit:
+    """Let the readers of a tensor read another."""
+    return Edit(
+        writer(editor, name), ("read", name, source), partial(rewire.redirect, name, source)
+    )
+
+
+def frozen(editor: Editor, name: str) -> Edit:
+    """Turn a tensor into a weight."""
+    change = partial(rewire.freeze, name, editor.cutter.values.typed(name))
+    return Edit(writer(editor, name), ("freeze", name), change)
+
+
+def writer(editor: Editor, name: str) -> str:
+    graph = editor.cutter.graph
+    return str(graph.nodes[graph.producer[name]].name)
 
 
 def _removable(editor: Editor) -> Iterator[int]:
@@ -106,7 +119,7 @@ def _removable_results(editor: Editor) -> list[str]:
 
 
 def _operands(editor: Editor) -> Iterator[tuple[str, list[str]]]:
-    """Each result, with those operands of its node that may have its type."""
+    """Yield each result, with those operands of its node that may have its type."""
     graph, values = editor.cutter.graph, editor.cutter.values
     for name in _removable_results(editor):
         reads = graph.reads[graph.producer[name]]

@@ -1,6 +1,5 @@
 """Passes that make inputs, weights and the profile smaller."""
 
-import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +16,7 @@ _MOST_GROUPS = 48
 
 
 def make_static(editor: Editor) -> None:
-    editor.offer(editor.cutter.test_case(Subgraph(editor.cutter.whole.nodes, static=True)))
+    editor.first([editor.cutter.test_case(Subgraph(editor.cutter.whole.nodes, static=True))])
 
 
 def narrow_profile(editor: Editor) -> None:
@@ -31,10 +30,12 @@ def narrow_profile(editor: Editor) -> None:
                 pass
 
 
+def shrink_all_dimensions(editor: Editor) -> None:
+    """Try the smallest sizes that are valid. Many faults need no size, which one build shows."""
+    editor.first([_smallest_valid(editor)])
+
+
 def shrink_dimensions(editor: Editor) -> None:
-    # Many faults need no size at all, which one build shows.
-    if editor.offer(_smallest_valid(editor)):
-        return
     done: set[int] = set()
     while left := {slot.size for slot in _slots(editor.best.test_case)} - done:
         size = _shrink_one(editor, sorted(left, reverse=True))
@@ -42,7 +43,7 @@ def shrink_dimensions(editor: Editor) -> None:
 
 
 def _narrower(test_case: TestCase, group: Sequence[Place]) -> Iterator[TestCase]:
-    """One dynamic dimension with other values for its min, opt, max and actual size."""
+    """Yield the test case with another min, opt, max and actual size for one dimension."""
     (name, axis), profile = group[0], test_case.profiles[0] if test_case.profiles else {}
     if name not in profile:
         return
@@ -79,7 +80,7 @@ def _smallest_valid(editor: Editor) -> TestCase:
 
 
 def _groups(editor: Editor, size: int, test_case: TestCase) -> Iterator[Sequence[Slot]]:
-    """Sets of slots that can shrink together: all of this size, then the smallest sets."""
+    """Yield sets of slots that can shrink together: all of this size, then the smallest sets."""
     every = _slots(test_case)
     equal = [slot for slot in every if slot.size == size]
     # A Reshape may split the dimension into factors, or merge it with others.
@@ -107,10 +108,7 @@ def _possible_sizes(group: Sequence[Slot], size: int) -> list[int]:
 
 
 def _shrink_one(editor: Editor, sizes: Sequence[int]) -> int:
-    """Shrink the first group that will go, and give its size, or 0.
-
-    They are offered in one stream, so that idle workers get ahead to the next group.
-    """
+    """Shrink the first group that will go, and give its size, or 0."""
     start, keep = editor.best.test_case, {size: _positions(editor, size) for size in sizes}
     offered: list[tuple[Sequence[Slot], int, Sequence[int]]] = []
 
@@ -121,18 +119,17 @@ def _shrink_one(editor: Editor, sizes: Sequence[int]) -> int:
                     offered.append((group, size, smaller))
                     yield _resized(start, group, size, new, at)
 
-    def works(new: int) -> bool:
-        return editor.first(_resized(start, group, size, new, at) for at in keep[size]) is not None
-
     if (taken := editor.first(candidates())) is None:
         return 0
     group, size, smaller = offered[taken]
-    bisect.bisect_left(smaller, True, key=works)
+    editor.least(
+        len(smaller), lambda n: [_resized(start, group, size, smaller[n], at) for at in keep[size]]
+    )
     return size
 
 
 def _first_tries(group: Sequence[Slot], size: int) -> list[tuple[int, Sequence[int]]]:
-    """New sizes, each with those left to bisect if it works.
+    """List new sizes, each with those left to bisect if it works.
 
     If neither half nor one less works, the fault needs this very size.
     """
@@ -146,7 +143,7 @@ def _first_tries(group: Sequence[Slot], size: int) -> list[tuple[int, Sequence[i
 
 
 def _positions(editor: Editor, size: int) -> list[int]:
-    """Where, along an axis of this size, the values that bring out the fault may lie."""
+    """List where, along an axis of this size, the values that bring out the fault may lie."""
     first = next(iter(editor.best.trial.wrong), None)
     if first is None or first.worst is None or 2 * first.wrong_elements > first.size:
         return [0]

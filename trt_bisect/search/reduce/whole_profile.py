@@ -5,7 +5,7 @@ A cut or an edit can leave inputs whose sizes depend on each other, which no pro
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, edit
-from trt_bisect.judge import Reference
+from trt_bisect.judge import Reference, ReferenceFailed
 from trt_bisect.loading.generate import generate
 from trt_bisect.loading.shape_grid import all_over
 from trt_bisect.search.fault import Fault
@@ -24,7 +24,10 @@ def runs_all_over(test_case: TestCase, reference: Reference) -> bool:
     model, own = edit.widen(graph.model), test_case.inputs
 
     def runs(samples: list[Tensors]) -> bool:  # One job, which ends at the first shape that fails.
-        return bool(reference.runner.outcome(reference.submit(model, samples)).results)
+        try:
+            return bool(reference.run_wide(model, samples))
+        except ReferenceFailed:
+            return False
 
     # An input outside the profile needs its own values if they are sizes, and new ones if indices.
     try:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
@@ -15,6 +14,7 @@ from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
 from trt_bisect.search.subgraph.ranges import Ranges
 from trt_bisect.search.subgraph.unknown_ops import made_up
 from trt_bisect.tensors import Profile, Tensors, is_float, is_narrow_float, widened
+from trt_bisect.trials.strands import lazy
 
 # A subgraph of a large model holds its own weights if they are this small.
 _LARGEST_TAKEN_IN = 2**27
@@ -106,8 +106,12 @@ class Cutter:
     @property
     def values(self) -> ModelValues:
         if self._values is None:
-            self._values, self._gaps = values_around_gaps(self.reference, self.graph, self.sample)
+            self._values, self._gaps = self._on_reference
         return self._values
+
+    @lazy
+    def _on_reference(self) -> tuple[ModelValues, list[ReferenceGap]]:
+        return values_around_gaps(self.reference, self.graph, self.sample)
 
     def require_every_value(self) -> None:
         """Run the reference, and raise ReferenceFailed in place of looking for the gaps."""
@@ -124,7 +128,7 @@ class Cutter:
         _ = self.values
         return self._gaps
 
-    @cached_property
+    @lazy
     def ranges(self) -> Ranges:
         watched = [name for name in self.graph.producer if self.is_shape_tensor(name)]
         return Ranges(self.values, self.profiles, watched)

@@ -1,6 +1,6 @@
 """Search a patched model, or a part, for the faults that it still has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -10,11 +10,11 @@ from trt_bisect.graph import Graph
 from trt_bisect.judge import Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.search.fault import Fault, Whole
+from trt_bisect.search.find import find_faults
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Profile, Tensors
 
-FindFaults: TypeAlias = Callable[[Session, Findings], Whole | None]
 # Each as it was found in the model's own graph, with all its places.
 Faults: TypeAlias = dict[Fault, Sequence[int]]
 
@@ -34,17 +34,16 @@ def search_in(
     samples: Sequence[Tensors],
     profiles: Sequence[Profile],
     session: Session,
-    find: FindFaults,
 ) -> tuple[Whole | None, Findings]:
     case = Case(Graph(model), list(samples), list(profiles), [])
     steps = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
     inner = replace(session, case=case, tolerance=Tolerance(), steps=steps)
-    whole = find(inner, findings := Findings(inner))
+    whole = find_faults(inner, findings := Findings(inner))
     return whole, findings
 
 
 def nodes_at_fault(fault: Fault, places: Sequence[int]) -> list[str]:
-    """For a node in a function, an If or a Loop, the node of the main graph that holds it."""
+    """Name the nodes of the main graph that have the fault, or whose bodies or functions do."""
     cutter, culprit = fault.cutter, fault.users_node
     others = (cutter.holders.get(x.name, x) for x in map(cutter.graph.nodes.__getitem__, places))
     return list(dict.fromkeys(each.name for each in (culprit, *others) if each))

@@ -16,7 +16,6 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Change, Fix, Parts
 from trt_bisect.search.workarounds.behind import (
     Faults,
-    FindFaults,
     faults_of,
     nodes_at_fault,
     search_in,
@@ -32,7 +31,7 @@ from trt_bisect.trials.outcome import Outcome
 _MOST_ROUNDS = 6
 
 
-def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
+def fall_back(whole: Whole, findings: Findings) -> None:
     session, moved = whole.oracle.session, _culprits(faults_of(findings))
     shows = whole.trial.is_faulty or any(
         x.evidence.effect == "untaken" for x in faults_of(findings)
@@ -42,7 +41,7 @@ def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
     can_run = session.reference.runner.capabilities.name == "ONNX Runtime"
     if not is_needed or not moved or not can_run or whole.oracle.cutter.gaps:
         return
-    search = _Search(whole, find)
+    search = _Search(whole)
     # The other faults get their workarounds in the parts that they end up in.
     moved = set(findings.facts.unavoided) or moved
     try:
@@ -50,6 +49,7 @@ def fall_back(whole: Whole, findings: Findings, find: FindFaults) -> None:
             found = search.attempt(moved)
             if isinstance(found, Parts):
                 findings.record(fallback=found)
+                session.target.counts.remedy()
                 return
             if found <= moved:
                 break
@@ -87,8 +87,8 @@ class _CannotRun(Exception):
 
 
 class _Search:
-    def __init__(self, whole: Whole, find: FindFaults) -> None:
-        self._session, self._cutter, self._find = whole.oracle.session, whole.oracle.cutter, find
+    def __init__(self, whole: Whole) -> None:
+        self._session, self._cutter = whole.oracle.session, whole.oracle.cutter
         self._known, self._samples = known_of(self._cutter), samples_to_prove_on(whole.oracle)
         self._oracle = whole.oracle
         self._original = Original(whole.oracle, self._cutter.graph.model)
@@ -116,7 +116,7 @@ class _Search:
                 patch(number, known)
         while is_on_target and not more:
             self._session.target.progress.enter("The search for a fallback")
-            fed, failed, results = self._in_turn(parts)
+            fed, failed, results = self._run_parts(parts)
             names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
             found = failed or self._proven(Parts(parts, names, changes, []), fed, results)
             if isinstance(found, Parts):
@@ -162,8 +162,8 @@ class _Search:
                     uncompared[n] = self._samples[n]
         return replace(found, is_by_part=True, uncompared=list(uncompared.values()))
 
-    def _in_turn(self, parts: list[Part]) -> tuple[list[list[Tensors]], list[int], list[Tensors]]:
-        """What each part was fed, which failed, and the results. Each is given its profile."""
+    def _run_parts(self, parts: list[Part]) -> tuple[list[list[Tensors]], list[int], list[Tensors]]:
+        """Run each part, with a profile that fits. Give their feeds, failures and results."""
         values, fed, failed = self._samples, [], []
         for number, part in enumerate(parts):
             fed.append(feeds := [feeds_of(part, each) for each in values])
@@ -251,9 +251,9 @@ class _Search:
             return self._further.agree([patched if x is part else x.model for x in parts])
 
         part = parts[number]
-        whole, found = search_in(part.model, feeds, profiles_of(part), self._session, self._find)
+        whole, found = search_in(part.model, feeds, profiles_of(part), self._session)
         if whole and whole.trial.is_faulty:
-            work_around_in_part(whole, found, self._find, InModel(feeds, agrees))
+            work_around_in_part(whole, found, InModel(feeds, agrees))
             faults, facts = faults_of(found), found.facts
             return facts.fix, set(facts.unavoided) or _culprits(faults) or _named(faults)
         return None, set()

@@ -8,7 +8,6 @@ for that. Only the reference runs, and only for a model whose data decides a sha
 import random
 import time
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from onnx import ModelProto
@@ -22,6 +21,7 @@ from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.workarounds.judging import Original
 from trt_bisect.search.workarounds.known import is_shaped_by_data, known_of
 from trt_bisect.tensors import Array, Tensors, cast, is_float
+from trt_bisect.trials.strands import lazy
 
 _MOST_VARIED, _MOST_STEERED, _MIXTURES = 16, 16, 6
 _LONGEST_COUNTS = 8
@@ -62,11 +62,11 @@ class FurtherInputs:
         self._passed, self.count = list(parts), len(runs)
         return True
 
-    @cached_property
+    @lazy
     def _model(self) -> ModelProto:
         return edit.widen(self._cutter.graph.model)
 
-    @cached_property
+    @lazy
     def _fixed(self) -> set[str]:
         known, cutter = known_of(self._cutter), self._cutter
         computed = cutter.data_free - cutter.constant
@@ -87,7 +87,7 @@ class FurtherInputs:
             self._expected[dials] = [(x, outputs) for x, outputs in results if outputs is not None]
         return self._expected[dials]
 
-    @cached_property
+    @lazy
     def _varied(self) -> list[Tensors]:
         """Vary the sample: each kind of change at all inputs of a type, and then at each alone."""
         sample, graph = self._cutter.sample, self._cutter.graph
@@ -111,7 +111,7 @@ class FurtherInputs:
         """The outputs for each sample, or None where it fails."""
         seconds = _LEAST_SECONDS + _TIMES_USUAL * self._seconds * len(samples)
         try:
-            with self._reference.steered(), self._reference.time_limit(seconds):
+            with self._reference.steered(), self._reference.runner.time_limit(seconds):
                 outcomes = self._reference.run_each(model, samples)
         except BisectError:
             return [None] * len(samples)

@@ -20,6 +20,7 @@ class Original:
     ) -> None:
         """`precision` is for a model whose narrow twin the target runs."""
         self._oracle, self._model, self._precision = oracle, model, precision
+        self._schedule = oracle.session.reference.runner.schedule
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
 
     def admits(self, sample: Tensors, results: Iterable[Tensors], *, quick: bool = False) -> bool:
@@ -33,11 +34,14 @@ class Original:
         return all(map(self._bound(sample).compares, results))
 
     def first_wrong(self, outcome: Outcome, samples: Sequence[Tensors]) -> int | None:
-        """For an outcome that is no failure."""
+        """Give the first sample on which an outcome that is no failure goes wrong."""
         if self._oracle.session.target.capabilities.has_dummy_scales:
             return None
-        runs = ((n, x, outcome.of_sample(n).distinct) for n, x in enumerate(samples))
-        return next((n for n, x, each in runs if each and not self.admits(x, each)), None)
+
+        def if_wrong(n: int) -> int | None:
+            return None if self.admits(samples[n], outcome.of_sample(n).distinct) else n
+
+        return self._schedule.first(range(len(samples)), if_wrong)
 
     def equals(self, changed: ModelProto, samples: Sequence[Tensors]) -> bool:
         """Whether the reference gives the same for both, within rounding."""
@@ -57,10 +61,9 @@ class Original:
             return None
         return bound.breach(session.tolerance, actual, bound.measure(actual).values())
 
-    def prefetch(self, samples: Sequence[Tensors]) -> None:
-        """Start the reference on these, while the target builds."""
-        for sample in samples:
-            self._bound(sample)
+    def prepare(self, samples: Sequence[Tensors]) -> None:
+        """Make the reference's runs that judging these samples will need."""
+        self._schedule.each(samples, lambda sample: self._bound(sample).prepare())
 
     def _bound(self, sample: Tensors) -> ErrorBound:
         if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.

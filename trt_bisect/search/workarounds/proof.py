@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -21,7 +20,7 @@ from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.search.workarounds.timing import can_be_timed, ratio, timed
 from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.runner import Build
+from trt_bisect.trials.strands import lazy
 
 
 class Shown(enum.Enum):
@@ -47,46 +46,51 @@ class Proof:
         samples = part.samples if part else None
         self._further = FurtherInputs(whole.oracle)
         self._agrees_further = part.agrees if part else lambda model: self._further.agree([model])
-        self._given, self._is_first = samples, not samples
+        self._given = samples
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
         self._original = Original(whole.oracle, self._cutter.graph.model)
         self._is_timed = can_be_timed(whole.oracle) and not (whole.trial.failure or samples)
 
-    @cached_property
+    @lazy
     def samples(self) -> list[Tensors]:
         return self._given or samples_to_prove_on(self._whole.oracle)
 
     def attempt(
         self, changes: Sequence[Change], changed: Changed, tries: int, leaves_out: Sequence[str]
     ) -> Shown:
-        """If it is right, it becomes the workaround."""
+        """Build the changed model and judge it. If it is right, it becomes the workaround."""
+        with self._target.schedule.beside(lambda: self._baseline):
+            return self._attempt(changes, changed, tries, leaves_out)
+
+    def _attempt(
+        self, changes: Sequence[Change], changed: Changed, tries: int, leaves_out: Sequence[str]
+    ) -> Shown:
         samples, ranges = self._samples_and_profiles(changes[-1])
-        target = self._target
-        for attempt in range(tries):
-            build = target.submit(
-                changed.model,
-                samples,
-                ranges,
-                changed.options,
-                timed="fastest" if self._is_timed else False,
-                runs=target.many_runs,
-            )
-            target.ask_for(build)
-            baseline = self._baseline
-            if self._is_first:  # It is most likely the last build, and ending workers takes time.
-                self._is_first = False
-                target.wind_down()
-            self._original.prefetch(samples)
-            if not attempt and not self._is_equivalent(changes, changed.model, samples):
-                return Shown.UNFIT
+        target, outcomes = self._target, dict[int, Outcome]()
+
+        def flaw(number: int) -> Shown | None:
             try:
-                outcome = target.outcome(build)
+                outcomes[number] = target.run(
+                    changed.model,
+                    samples,
+                    ranges,
+                    changed.options,
+                    timed="fastest" if self._is_timed else False,
+                    runs=target.many_runs,
+                    is_whole=True,
+                )
             except BisectError:
                 return Shown.UNFIT
-            if (shown := self._shown(outcome, samples)) is not Shown.RIGHT:
+            shown = self._shown(outcomes[number], samples)
+            return None if shown is Shown.RIGHT else shown
+
+        with target.schedule.beside(lambda: target.schedule.first(range(tries), flaw)) as flawed:
+            if not self._is_equivalent(changes, changed.model, samples):
+                return Shown.UNFIT
+            if shown := flawed():
                 return shown
-        graph, can = self._cutter.graph, target.capabilities
+        outcome, graph, can = outcomes[tries - 1], self._cutter.graph, target.capabilities
         first = None if can.has_dummy_scales else outcome.first
         ran = [] if can.cannot_run or can.has_dummy_scales else samples
         runs = ((x, outcome.of_sample(n).distinct) for n, x in enumerate(ran))
@@ -103,13 +107,14 @@ class Proof:
             further=self._further.count if any(x.changes_nodes for x in changes) else 0,
         )
         self._findings.record(fix=fix)  # First, since the budget may end during the next build.
-        if baseline:
-            slowdown = ratio(outcome, target.outcome(baseline))
-            self._findings.record(fix=replace(fix, slowdown=slowdown))
+        if not self._given:
+            target.counts.remedy()
+        if baseline := self._baseline:
+            self._findings.record(fix=replace(fix, slowdown=ratio(outcome, baseline)))
         return Shown.RIGHT
 
-    @cached_property
-    def _baseline(self) -> Build | None:
+    @lazy
+    def _baseline(self) -> Outcome | None:
         return timed(self._whole.oracle) if self._is_timed else None
 
     def _samples_and_profiles(self, change: Change) -> tuple[list[Tensors], Sequence[Profile]]:
@@ -128,7 +133,7 @@ class Proof:
     def _is_equivalent(
         self, changes: Sequence[Change], model: ModelProto, samples: Sequence[Tensors]
     ) -> bool:
-        """The reference computes in FP32 anyway, and a mark changes nothing for it."""
+        """Say whether the reference computes the same. Marks and FP32 change nothing for it."""
         is_same = not any(each.changes_nodes for each in changes)
         return is_same or (self._original.equals(model, samples) and self._agrees_further(model))
 

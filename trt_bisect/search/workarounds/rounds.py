@@ -13,7 +13,6 @@ from trt_bisect.search.remedy import Change
 from trt_bisect.search.workarounds.applying import Changed, apply, at_every_such_op
 from trt_bisect.search.workarounds.behind import (
     Faults,
-    FindFaults,
     faults_of,
     nodes_at_fault,
     search_in,
@@ -23,26 +22,27 @@ from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import InModel, Proof, Shown
 from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
+from trt_bisect.trials.schedule import ONE_AT_A_TIME
 
 _MOST_ROUNDS = 20
 _MOST_PATCHED_MODELS = 5
 
 
-def work_around(whole: Whole, findings: Findings, find: FindFaults) -> None:
+def work_around(whole: Whole, findings: Findings) -> None:
     session, faults = whole.oracle.session, faults_of(findings)
     if not session.steps.workaround or findings.facts.fix or not _can_be_avoided(faults):
         return
     session.target.progress.enter("The search for a workaround")
-    shared = _Shared(findings, find, Proof(whole, findings))
+    shared = _Shared(findings, Proof(whole, findings))
     if not _keeping_profile(shared, whole):
         # That gives up what the user asked for, so it is the last resort.
         any(each.changing_profile() for each in shared.searches)
 
 
-def work_around_in_part(whole: Whole, findings: Findings, find: FindFaults, part: InModel) -> None:
+def work_around_in_part(whole: Whole, findings: Findings, part: InModel) -> None:
     if _can_be_avoided(faults_of(findings)):
         proof = Proof(whole, findings, part)
-        _keeping_profile(_Shared(findings, find, proof, keeps_guesses=True), whole)
+        _keeping_profile(_Shared(findings, proof, keeps_guesses=True), whole)
 
 
 def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
@@ -68,7 +68,6 @@ def _can_be_avoided(faults: Faults) -> bool:
 @dataclass(frozen=True)
 class _Shared:
     findings: Findings
-    find: FindFaults
     proof: Proof
     keeps_guesses: bool = False
     """In a part, a few needless rewrites matter less than the many builds that would find them."""
@@ -191,9 +190,7 @@ class _Search:
         if changed.options or len(shared.searches) > _MOST_PATCHED_MODELS:
             return False
         session, samples = self._oracle.session, shared.proof.samples
-        whole, found = search_in(
-            changed.model, samples, session.case.profiles, session, shared.find
-        )
+        whole, found = search_in(changed.model, samples, session.case.profiles, session)
         session.target.progress.enter("The search for a workaround")
         faults = faults_of(found)
         if not whole or not _can_be_avoided(faults):
@@ -207,7 +204,10 @@ class _Search:
         needed = {name for each in self._candidates for name in each.needed_marks}
         if len(change.marks) > len(culprits) and not change.marks <= needed and self._are_shown:
             spare += each_mark(change, self._graph.producer)
-        thinned(change, [*guesses, *spare], lambda fewer: self._attempt(fewer) is Shown.RIGHT)
+        # Each attempt that is right becomes the workaround, so none may be made on a guess.
+        thinned(
+            change, [*guesses, *spare], lambda x: self._attempt(x) is Shown.RIGHT, ONE_AT_A_TIME
+        )
 
     def _places_beside(self, fault: Fault) -> list[int]:
         alike = (

@@ -6,21 +6,20 @@ from trt_bisect.backends.base import Options
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.remedy import Fix
 from trt_bisect.trials.outcome import Outcome
-from trt_bisect.trials.runner import Build
 
 
 def can_be_timed(oracle: Oracle) -> bool:
-    """A function's time includes its build."""
+    """Say whether a run has a latency of its own. A function's time includes its build."""
     can = oracle.session.target.capabilities
     return can.builds_once and not can.cannot_run
 
 
-def timed(oracle: Oracle, model: ModelProto | None = None, options: Options | None = None) -> Build:
-    """With the timing cache, two builds differ only in the kernels that a change reaches."""
+def timed(
+    oracle: Oracle, model: ModelProto | None = None, options: Options | None = None
+) -> Outcome:
+    """Build and time a model. With the timing cache, only the kernels that differ are new."""
     cutter, target, model = oracle.cutter, oracle.session.target, model or oracle.cutter.graph.model
-    return target.submit(
-        model, [cutter.sample], cutter.profiles, options, timed="fastest", quick=True
-    )
+    return target.run(model, [cutter.sample], cutter.profiles, options, timed="fastest", warm=True)
 
 
 def ratio(after: Outcome, before: Outcome) -> float | None:
@@ -29,8 +28,7 @@ def ratio(after: Outcome, before: Outcome) -> float | None:
 
 
 def slowdown(oracle: Oracle, fix: Fix) -> float | None:
-    """By two builds, one after the other."""
+    """Measure a fix's slowdown, by two builds one after the other."""
     if not can_be_timed(oracle):
         return None
-    outcome = oracle.session.target.outcome
-    return ratio(outcome(timed(oracle, fix.model, fix.options)), outcome(timed(oracle)))
+    return ratio(timed(oracle, fix.model, fix.options), timed(oracle))

@@ -1,32 +1,37 @@
 """Try each change on a subgraph around its fault, which is quick."""
 
 import functools
-import itertools
 import operator
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple
 
-from trt_bisect.errors import BisectError
 from trt_bisect.graph.match import counterparts
 from trt_bisect.judge.failures import got_further, same_failure
 from trt_bisect.rewrites import Known
 from trt_bisect.search.fault import Fault
-from trt_bisect.search.reduce import in_runs
+from trt_bisect.search.minimise import Minimiser
 from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.search.workarounds.applying import apply, everywhere
 from trt_bisect.search.workarounds.changes import kinds_of_change
 from trt_bisect.search.workarounds.judging import Original
-from trt_bisect.trials.runner import Build
+from trt_bisect.trials.outcome import Outcome
+from trt_bisect.trials.schedule import Scheduler
+from trt_bisect.trials.strands import Once, lazy
 
-_Item = TypeVar("_Item")
 _MOST_THINNED = 16
 # If the whole model has turned down this many changes of one kind, the next kind gets its turn.
 _MOST_OF_A_KIND = 4
 # A fusion can reach past the fault's own nodes, so in a large model this many more are taken.
 _RADIUS, _LARGEST_SURROUNDINGS = 4, 0.25
+
+
+class _Offer(NamedTuple):
+    kind: int
+    change: Change
+    refusal: Once[Outcome | None]
 
 
 class Candidates:
@@ -52,35 +57,37 @@ class Candidates:
         self._near = cutter.around(fault.nodes, _RADIUS, cutter.whole.nodes.difference(faulty))
 
     def __iter__(self) -> Iterator[Change]:
-        fault, width = self.fault, self.fault.oracle.session.target.width
+        fault, schedule = self.fault, self.fault.oracle.session.schedule
         # The output of an overflowing subgraph is itself too large, whatever computes it.
-        is_tried = fault.verdict != "overflow"
-        kept = [0] * len(kinds := kinds_of_change(fault, self._known, self._ops))
-        offered = (
-            (n, x) for n, kind in enumerate(kinds) for x in kind if kept[n] < _MOST_OF_A_KIND
-        )
-        started = ((n, x, self._start(x) if is_tried else None) for n, x in offered)
-        for kind, change, build in ahead(started, width):
-            if kept[kind] == _MOST_OF_A_KIND:
-                continue
-            if build and not self._works(change, build):
-                self._give_up(change)
-                if not self.halfway and change.rewritten and self._fails_otherwise(build):
-                    self.halfway = self._at_each_place(change)
-                continue
-            kept[kind] += 1
+        is_tried, kept = fault.verdict != "overflow", Counter[int]()
+        left = [
+            _Offer(kind, change, Once(functools.partial(self._refusal, change)))
+            for kind, changes in enumerate(kinds_of_change(fault, self._known, self._ops))
+            for change in changes
+        ]
+        while left := [each for each in left if kept[each.kind] < _MOST_OF_A_KIND]:
+            found = schedule.position(left, lambda x: None if is_tried and x.refusal() else x)
+            count, offer = found or (len(left), None)
+            for each in left[:count]:
+                self._give_up(each.change)
+                if not self.halfway and each.change.rewritten and self._is_new(each.refusal()):
+                    self.halfway = self._at_each_place(each.change)
+            if not offer:
+                return
+            change, left = offer.change, left[count + 1 :]
+            kept[offer.kind] += 1
             spare = each_mark(change, fault.cutter.graph.producer) if self._surroundings else []
             spare += [Change(rewritten={name: x}) for name, x in change.rewritten.items()]
-            if build and len(spare) > 1:
-                fewer = thinned(change, spare, self._works)
+            if is_tried and len(spare) > 1:
+                fewer = thinned(change, spare, lambda x: not self._refusal(x), schedule)
                 self.needed_marks |= self._at_each_place(fewer).marks
                 if fewer != change:
                     yield self._at_each_place(fewer)
             yield self._at_each_place(change)
 
-    @functools.cached_property
+    @lazy
     def _surroundings(self) -> TestCase | None:
-        """A wider subgraph that has the fault too, if the model is much larger still.
+        """Find a wider subgraph that has the fault too, if the model is much larger still.
 
         Around a failure it may hold faults that are not known yet, and would refuse every change.
         """
@@ -91,35 +98,33 @@ class Candidates:
         oracle = replace(fault.oracle, is_proof=False)
         return cutter.test_case(wider) if oracle.failing(wider) else None
 
-    @functools.cached_property
+    @lazy
     def _test_case(self) -> TestCase:
         return self._surroundings or self.fault.cutter.standalone(self.fault.trial.subgraph)
 
-    @functools.cached_property
+    @lazy
     def _original(self) -> Original:
         return Original(self.fault.oracle, self._test_case.model)
 
-    def _start(self, change: Change) -> Build:
+    def _refusal(self, change: Change) -> Outcome | None:
+        """Try a change on the subgraph, and give the outcome that shows it not to work, if any."""
         oracle, test_case = self.fault.oracle, self._test_case
         model, options = apply(change, oracle, self._known, test_case.model)
-        target = oracle.session.target
+        target, changed = oracle.session.target, replace(test_case, model=model)
         runs = target.many_runs if oracle.tries > 1 else target.few_runs
-        return target.submit(model, [test_case.inputs], test_case.profiles, options, runs=runs)
 
-    def _works(self, change: Change, first: Build | None = None) -> bool:
-        oracle, samples = self.fault.oracle, [self._test_case.inputs]
-        for attempt in range(oracle.tries):
-            build = first if first and not attempt else self._start(change)
-            try:
-                outcome = oracle.session.target.outcome(build)
-            except BisectError:
-                return False
-            if outcome.failure or self._original.first_wrong(outcome, samples) is not None:
-                return False
-        return True
+        def if_wrong(_: int) -> Outcome | None:
+            outcome = oracle.trials.attempt(changed, options, runs, warm=not change.options)
+            if not outcome or outcome.failure:
+                return outcome or Outcome()
+            is_right = self._original.first_wrong(outcome, [test_case.inputs]) is None
+            return None if is_right else Outcome()
 
-    def _fails_otherwise(self, build: Build) -> bool:
-        before, now = self.fault.trial.failure, build.so_far and build.so_far.failure
+        return target.schedule.first(range(oracle.tries), if_wrong)
+
+    def _is_new(self, refusal: Outcome | None) -> bool:
+        """Say whether it is another failure than the fault's, and no earlier one."""
+        before, now = self.fault.trial.failure, refusal and refusal.failure
         if not before or not now or got_further(before, now):
             return False
         return not same_failure(before, now, self.fault.oracle.trials.names)
@@ -137,28 +142,15 @@ def each_mark(change: Change, in_order: Iterable[str]) -> list[Change]:
     return [Change(marks=frozenset([name])) for name in in_order if name in change.marks]
 
 
-def thinned(change: Change, spare: Sequence[Change], works: Callable[[Change], bool]) -> Change:
-    """The change without those of the spare parts that it works without."""
-    attempts = itertools.count()
+def thinned(
+    change: Change, spare: Sequence[Change], works: Callable[[Change], bool], schedule: Scheduler
+) -> Change:
+    """Give the change without those of the spare parts that it works without."""
+    kept = [change]
 
-    def drop(run: Sequence[Change]) -> bool:
-        nonlocal change
-        fewer = change.without(functools.reduce(operator.or_, run))
-        if is_kept := fewer != Change() and next(attempts) < _MOST_THINNED and works(fewer):
-            change = fewer
-        return is_kept
+    def without(parts: Sequence[Change]) -> Change | None:
+        fewer = kept[-1].without(functools.reduce(operator.or_, parts))
+        return fewer if fewer != Change() and works(fewer) else None
 
-    def first(runs: Iterable[Sequence[Change]]) -> int | None:
-        return next((position for position, run in enumerate(runs) if drop(run)), None)
-
-    in_runs(spare, first, max(1, len(spare) // 2))
-    return change
-
-
-def ahead(items: Iterator[_Item], width: int) -> Iterator[_Item]:
-    """Each item, with the next few made already."""
-    made = deque(itertools.islice(items, width - 1))
-    for item in items:
-        made.append(item)
-        yield made.popleft()
-    yield from made
+    Minimiser(schedule, without).in_runs(spare, kept.append, max(1, len(spare) // 2), _MOST_THINNED)
+    return kept[-1]

@@ -44,9 +44,9 @@ class Proxy:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return partial(self._call, method)
 
-    def begin(self, options: dict[str, Any]) -> "Proxy":
+    def begin(self, *arguments: Any) -> "Proxy":
         self._offsets, self._weight_bytes = {}, 0
-        self._call("begin", options)
+        self._call("begin", *arguments)
         return self
 
     def parse(self, model: bytes, folder: str | None) -> Any:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_bisect.backends.base import Options
-from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, halving, types
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.evidence import FloatType
@@ -18,7 +17,6 @@ from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Answer, Trial
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors, widened
-from trt_bisect.trials.outcome import Outcome
 
 
 class _Retyped(NamedTuple):
@@ -37,7 +35,8 @@ def passing_float_type(fault: Fault) -> FloatType | None:
     """Build it in FP32 if it is narrower, or else in FP16. Gives that type if it then passes."""
     if not (other := _retyped(fault)):
         return None
-    outcome = run_control(fault, other.test_case, other.options)
+    runs = fault.oracle.session.target.few_runs
+    outcome = fault.oracle.trials.attempt(other.test_case, other.options, runs)
     if outcome is None or outcome.failure:
         return None
     if fault.trial.failure:
@@ -51,15 +50,6 @@ def passing_float_type(fault: Fault) -> FloatType | None:
     except ReferenceFailed:
         return None
     return None if is_hidden else other.float_type
-
-
-def run_control(fault: Fault, control: TestCase, options: Options | None = None) -> Outcome | None:
-    """Build and run a model that is no subgraph. None if the user's function cannot take it."""
-    target, samples = fault.oracle.session.target, [control.inputs]
-    try:
-        return target.run(control.model, samples, control.profiles, options, runs=target.few_runs)
-    except BisectError:
-        return None
 
 
 def _retyped(fault: Fault) -> _Retyped | None:

@@ -4,9 +4,8 @@ Those are the branches that no sample takes, and the bodies of a node that the t
 Each is searched as a model of its own, and what is found there is put down to its holder.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeAlias
 
 from onnx import NodeProto
 
@@ -14,31 +13,29 @@ from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Effect, Obstacle, Tolerance
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.loading.case import Case
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
+from trt_bisect.search.find.faults import find_faults, find_wrong_values
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.rest import blames_an_input
-from trt_bisect.search.reduce import Reducer
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.search.subgraph.bodies import Untaken, has_operands, opened_bodies, untaken
 
-_FindFaults: TypeAlias = Callable[[Session, Findings], Whole | None]
 _MOST_SEARCHED = 16
 
 
-def search_bodies(
-    whole: Whole, findings: Findings, find: _FindFaults, find_wrong_values: _FindFaults
-) -> None:
+def search_bodies(whole: Whole, findings: Findings) -> None:
     """Add the faults in such bodies to `findings`."""
     session = whole.oracle.session
     if any(each.best.blame.is_set_up for each in findings.reducers):
         return
-    refused = _search_refused(whole, findings, find)
+    refused = _search_refused(whole, findings)
     if not session.case.is_only_as_given and not session.target.capabilities.cannot_run:
-        _search_untaken(whole, refused, findings, find_wrong_values)
+        _search_untaken(whole, refused, findings)
 
 
-def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[int]:
+def _search_refused(whole: Whole, findings: Findings) -> set[int]:
     """Search the bodies of each failing node for further failures, and return those nodes."""
     cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
     failing = [each for each in findings.reducers if each.best.trial.failure]
@@ -50,7 +47,7 @@ def _search_refused(whole: Whole, findings: Findings, find: _FindFaults) -> set[
         has_values = has_operands(cutter, index)
         cases = opened_bodies(cutter, index) if has_values and number < _MOST_SEARCHED else [None]
         for case in cases:
-            inner = case and _searched(case, whole.oracle.session, find, with_refused=True)
+            inner = case and _searched(case, whole.oracle.session, is_refused=True)
             if not inner or inner.facts.is_partial or inner.facts.flaw:
                 closed.append(holder.name)
             for reducer in inner.reported if inner else ():
@@ -75,7 +72,7 @@ def _list_failure(reducer: Reducer, inner: Findings, holder: NodeProto, findings
             findings.lies_in(reducer, same)
 
 
-def _search_untaken(whole: Whole, refused: set[int], findings: Findings, find: _FindFaults) -> None:
+def _search_untaken(whole: Whole, refused: set[int], findings: Findings) -> None:
     """Search each body that no sample runs for wrong values.
 
     A subgraph that fails leaves its body unchecked, since the cut may be all that makes it fail.
@@ -84,7 +81,7 @@ def _search_untaken(whole: Whole, refused: set[int], findings: Findings, find: _
     for number, (holder, body) in enumerate(_untaken(whole, refused, findings)):
         session.target.progress.enter("Checking other branches")
         case = body.test_case if number < _MOST_SEARCHED else None
-        inner = case and _searched(case, session, find)
+        inner = case and _searched(case, session)
         faults = [x for x in inner.reducers if x.best.verdict == "wrong"] if inner else []
         is_run = (body.node.name, body.body) in findings.facts.bodies_run
         words = body.in_words
@@ -116,13 +113,14 @@ def _untaken(
         yield from ((graph.nodes[index], body) for body in untaken(cutter, index, reached))
 
 
-def _searched(
-    case: TestCase, outer: Session, find: _FindFaults, *, with_refused: bool = False
-) -> Findings:
+def _searched(case: TestCase, outer: Session, *, is_refused: bool = False) -> Findings:
+    """Search a body for wrong values or, if its holder is refused, for any fault."""
     own = Case(Graph(case.model), [case.inputs], list(case.profiles), [])
     findings = Findings(session := replace(outer, case=own, tolerance=Tolerance()))
-    if (whole := find(session, findings)) and with_refused:
-        _search_refused(whole, findings, find)
+    if not is_refused:
+        find_wrong_values(session, findings)
+    elif whole := find_faults(session, findings):
+        _search_refused(whole, findings)
     return findings
 
 

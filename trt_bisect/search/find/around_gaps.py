@@ -3,9 +3,8 @@
 The target's own results for those nodes become inputs of the rest, which can then be checked.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from onnx import TensorProto, ValueInfoProto, helper
 
@@ -14,6 +13,7 @@ from trt_bisect.graph.profiles import spanning
 from trt_bisect.judge import Obstacle, ReferenceFailed, Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.loading.generate import generate
+from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.result import Result
 from trt_bisect.search.session import Session
@@ -21,23 +21,39 @@ from trt_bisect.search.subgraph import Cutter, TestCase
 from trt_bisect.tensors import Profile, Tensors, cast, is_float, shapes_of
 from trt_bisect.trials.budget import BudgetSpent
 
-Search: TypeAlias = Callable[[Session], Result]
+
+@dataclass(frozen=True)
+class Remainder:
+    """The part of a model that the reference can run, to be searched as a model of its own."""
+
+    session: Session
+    _oracle: Oracle
+    _gap: Result
+    _in_place: Tensors
+    """What the target made of its outputs, with every node in the model."""
+
+    def in_whole(self, result: Result) -> Result:
+        """Turn the result of that search into one for the whole model."""
+        oracle, gap = self._oracle, self._gap
+        result = _borne_out(result, oracle, self.session.case, self._in_place)
+        result = result.as_part_of(oracle.cutter.graph, gap.skipped)
+        if oracle.session.tolerance.is_given:
+            result = result.noting("Your tolerance was not applied, for lack of expected outputs.")
+        if len(oracle.session.case.samples) > 1:
+            result = result.noting("Only one of the samples was checked.")
+        return replace(result, sample=gap.sample, log=gap.log)
 
 
-def check_around_gaps(oracle: Oracle, gap: Result, search: Search) -> Result | None:
-    """None if no node is left, or the target will not give the skipped nodes' results."""
-    session, graph = oracle.session, oracle.cutter.graph
-    if not (rest := _without(oracle, [graph.position(node.name) for node in gap.skipped])):
+def remainder_of(findings: Findings) -> Remainder | None:
+    """Cut the gaps out of a model that ran, if any node is left and the target fills them."""
+    gap, oracle = findings.facts, findings.oracle
+    lacking = [oracle.cutter.graph.position(node.name) for node in gap.skipped]
+    if not findings.has_run_past_gaps or not (rest := _without(oracle, lacking)):
         return None
     # A workaround is proven on the whole model, which the reference cannot run.
-    steps = replace(session.steps, workaround=False)
-    result = search(replace(session, case=rest[0], tolerance=Tolerance(), steps=steps))
-    result = _borne_out(result, oracle, *rest).as_part_of(graph, gap.skipped)
-    if session.tolerance.is_given:
-        result = result.noting("Your tolerance was not applied, for lack of expected outputs.")
-    if len(session.case.samples) > 1:
-        result = result.noting("Only one of the samples was checked.")
-    return replace(result, sample=gap.sample, log=gap.log)
+    steps = replace(oracle.session.steps, workaround=False)
+    session = replace(oracle.session, case=rest[0], tolerance=Tolerance(), steps=steps)
+    return Remainder(session, oracle, gap, rest[1])
 
 
 def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | None:

@@ -1,9 +1,9 @@
 """Passes that cut a test case down to a subgraph. They mark nothing, and change no value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
+from trt_bisect.search.cut.reducer import Reducer
 from trt_bisect.search.oracle import Answer
-from trt_bisect.search.reduce.reducer import OutOfPatience, Reducer
 from trt_bisect.search.subgraph import Cutter
 
 # Thinning costs about two builds for each node that has to stay. So it gives up after this many
@@ -20,20 +20,20 @@ _DEPTHS = (1, 4, 8, 32)
 def reduce_by_cuts(reducer: Reducer) -> None:
     reducer.best.oracle.session.target.progress.enter("Bisecting")
     for each in CUT_PASSES:
-        reducer.run(each, reducer)
+        reducer.run(each)
 
 
 def follow_the_error(reducer: Reducer) -> None:
     """Keep the node that the target's error names, or what the first wrong tensor depends on."""
     best, graph = reducer.best, reducer.cutter.graph
     if best.named_node is not None:
-        reducer.offer(reducer.cutter.with_support([best.named_node]))
+        reducer.first([reducer.cutter.with_support([best.named_node])])
     elif best.trial.wrong:
-        reducer.offer(graph.ancestors(graph.producers([best.trial.wrong[0].tensor])))
+        reducer.first([graph.ancestors(graph.producers([best.trial.wrong[0].tensor]))])
 
 
 def grow_from_named_node(reducer: Reducer) -> None:
-    """A parser goes through the nodes in order, so it can only trip over what came before."""
+    """Try the named node with ever more of what came before, as a parser has seen only that."""
     cutter, named = reducer.cutter, reducer.best.named_node
     if named is None:
         return
@@ -52,12 +52,9 @@ def step_into_windows(reducer: Reducer) -> None:
     twice its size, can be built all at once, and find a fault that spans under a twelfth of it.
     The two large ones find any that spans under a quarter.
     """
-    while (
-        reducer.first(small_windows(reducer.cutter, reducer.nodes)) is not None
-        or reducer.first(_unclear_halves(reducer)) is not None
-    ):
+    while reducer.first(_small_windows(reducer)) or reducer.first(_unclear_halves(reducer)):
         follow_the_error(reducer)
-    while reducer.first(_large_windows(reducer.cutter, reducer.nodes)) is not None:
+    while reducer.first(_large_windows(reducer.cutter, reducer.nodes)):
         follow_the_error(reducer)
 
 
@@ -80,16 +77,16 @@ def thin_all_nodes(reducer: Reducer) -> None:
 
 
 def split_off_arithmetic(reducer: Reducer) -> None:
-    """The fault may need none of the weight and shape arithmetic, or lie wholly in it."""
+    """Try without any weight and shape arithmetic, and then with only that."""
     main = reducer.cutter.main_nodes(reducer.nodes)
     if reducer.cut_to(main).nodes != reducer.nodes:
         reducer.first([main, reducer.cutter.real_nodes(reducer.nodes.difference(main))])
 
 
 def keep_only_constants(reducer: Reducer) -> None:
-    """A Constant has attributes to trip over too."""
+    """Try only the Constant nodes, which have attributes to trip over too."""
     constants = reducer.nodes.difference(reducer.cutter.real_nodes(reducer.nodes))
-    if reducer.best.trial.failure and reducer.offer(constants):
+    if reducer.best.trial.failure and (constants == reducer.nodes or reducer.first([constants])):
         _thin(reducer, sorted, set)
 
 
@@ -113,42 +110,47 @@ def _thin(
 ) -> bool:
     """Cut out ever shorter runs of nodes, until none can go. False if it gave up."""
     is_patient &= not reducer.best.evidence.hangs
-    patience = (_PATIENCE if is_patient else _SHORT_PATIENCE) * reducer.best.oracle.tries
-    length, until, before = len(removable(reducer.nodes)), reducer.builds + patience, None
+    left = patience = _PATIENCE if is_patient else _SHORT_PATIENCE
+    length, before = len(removable(reducer.nodes)), None
     while length > 1 or reducer.nodes != before:
         length, before = max(1, length // 2), reducer.nodes
         order = removable(before)[::-1]
-        runs = [set(order[start : start + length]) for start in range(0, len(order), length)]
-        while runs:
-            nodes = reducer.nodes
-            rests = (complete(removable(nodes - run)) if nodes & run else () for run in runs)
-            try:
-                if (taken := reducer.first(rests, until)) is None:
-                    break
-            except OutOfPatience:
+        runs: list[Set[int]] = [set(order[n : n + length]) for n in range(0, len(order), length)]
+        while runs := _open(reducer, runs):
+            if left <= 0:
                 return False
-            follow_the_error(reducer)
-            runs, until = runs[taken + 1 :], reducer.builds + patience
+            nodes, now, later = reducer.nodes, runs[:left], runs[left:]
+            again, refused = reducer.drop(now, lambda run: complete(removable(nodes - run)))  # noqa: B023
+            runs, left = [*again, *later], left - refused
+            if reducer.nodes != nodes:
+                follow_the_error(reducer)
+                left = patience
     return True
 
 
-def small_windows(cutter: Cutter, nodes: Iterable[int]) -> list[set[int]]:
-    order = cutter.main_nodes(nodes)
-    return _windows(cutter, order, _WINDOWS_APART) if len(order) > _MEDIUM else []
+def _open(reducer: Reducer, runs: Iterable[Set[int]]) -> list[Set[int]]:
+    """List the runs that are yet to be cut out. The suspect alone is left to its control."""
+    suspect, rest = reducer.best.suspect_and_rest()
+    return [run for run in runs if run & reducer.nodes and (run != {suspect} or suspect in rest)]
+
+
+def _small_windows(reducer: Reducer) -> list[set[int]]:
+    order = reducer.cutter.main_nodes(reducer.nodes)
+    return _windows(reducer.cutter, order, _WINDOWS_APART) if len(order) > _MEDIUM else []
 
 
 def _windows(cutter: Cutter, order: Sequence[int], apart: int) -> list[set[int]]:
-    """`apart` of them side by side, and one across each seam."""
+    """Give `apart` windows side by side, and one across each seam."""
     ends = [len(order) * half // (2 * apart) for half in range(2 * apart + 1)]
     return [cutter.with_support(order[a:b]) for a, b in zip(ends, ends[2:], strict=False)]
 
 
 def _unclear_halves(reducer: Reducer) -> list[set[int]]:
-    """A window that trips over another fault may still hold this one."""
+    """Halve the windows that trip over another fault, since they may still hold this one."""
     cutter = reducer.cutter
     unclear = [
         cutter.main_nodes(window)
-        for window in small_windows(cutter, reducer.nodes)
+        for window in _small_windows(reducer)
         if Answer.UNKNOWN in reducer.best.oracle.answers(reducer.cut_to(window))
     ]
     if len(unclear) > _MOST_UNCLEAR:

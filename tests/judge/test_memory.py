@@ -60,13 +60,13 @@ def test_nothing_that_the_user_gets_needs_the_file(temporary, tmp_path):
 
 
 def test_sweep_and_compare_send_no_weights_to_the_reference(temporary, monkeypatch):
-    sizes, submit = [], Reference.submit
+    sizes, run = [], Reference.run_wide
 
     def measuring(self, model, samples):
         sizes.append(model.ByteSize())
-        return submit(self, model, samples)
+        return run(self, model, samples)
 
-    monkeypatch.setattr(Reference, "submit", measuring)
+    monkeypatch.setattr(Reference, "run_wide", measuring)
     model, inputs = heavy(), {"x": normal(2, 2048)}
     assert tb.sweep(model, target=InsistsOnWeights(Planted("B"))).verdict == "wrong"
     report = tb.compare(model, inputs, outputs=targets.tf32(heavy(), inputs, None))

@@ -63,7 +63,7 @@ def test_a_rounded_result_takes_no_draw(reference, node, monkeypatch):
     bound, own, dtype = one_node(reference, node, "float16")
     actual = {"y": bound.expected["y"].astype(dtype)}
     full = bound.measure(actual)["y"]
-    monkeypatch.delattr(Draws, "_submit")
+    monkeypatch.delattr(Draws, "_run")
     cheap = own.measure(actual)["y"]
     assert not cheap.is_wrong
     assert cheap.unequal_elements == full.unequal_elements
@@ -90,7 +90,7 @@ def test_subnormal_results_that_are_rounded_twice_take_no_draw(reference, monkey
     y = (powers / powers.sum(-1, keepdims=True)).astype(np.float16)
     model = parse("(float16[256, 64] x) => (float16[256, 64] y) { y = Softmax(x) }")
     assert ErrorBound(reference, model, {"x": x}, "tf32").agrees({"y": y})
-    monkeypatch.delattr(Draws, "_submit")
+    monkeypatch.delattr(Draws, "_run")
     own = OwnErrors(reference, model, {"x": x}, "tf32", forgive_overflow=False)
     assert not own.measure({"y": y})["y"].is_wrong
 
@@ -109,7 +109,7 @@ def cancelling_product(op):
 @pytest.mark.parametrize("op", ["MatMul", "Gemm", "Conv"])
 def test_a_sum_in_fp16_takes_no_draw(reference, op, monkeypatch):
     model, inputs, y = cancelling_product(op)
-    monkeypatch.delattr(Draws, "_submit")
+    monkeypatch.delattr(Draws, "_run")
     own = OwnErrors(reference, model, inputs, "tf32", forgive_overflow=False)
     assert not own.measure({"y": y})["y"].is_wrong
 

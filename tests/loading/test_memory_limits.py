@@ -65,7 +65,7 @@ def test_running_out_while_drawing_names_the_remedy(monkeypatch):
 
 
 def test_running_out_before_any_result_names_the_remedy(monkeypatch):
-    monkeypatch.setattr("trt_bisect.pipeline.check", exhausted)
+    monkeypatch.setattr("trt_bisect.pipeline.checked", exhausted)
     with pytest.raises(tb.BisectError, match="ran out of memory"):
         tb.bisect(chain(1), target=targets.healthy)
 

@@ -57,6 +57,14 @@ def test_imports_point_down(package):
     assert upwards == []
 
 
+def test_no_step_holds_one_of_pythons_locks_while_it_waits():
+    """`cached_property` does up to 3.11, and the strand that asked next would block all others."""
+    steps = (x for x in FILES if x.startswith(("trt_bisect.search.", "trt_bisect.judge.")))
+    assert [x for x in steps if "cached_property" in FILES[x].read_text()] == [
+        "trt_bisect.search.result"  # It runs nothing.
+    ]
+
+
 def test_there_is_no_cycle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 

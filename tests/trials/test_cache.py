@@ -85,9 +85,9 @@ def test_a_killed_search_goes_on_and_two_can_share_a_folder(tmp_path):
 def test_a_timed_build_keeps_its_latencies_and_has_its_own_entry(tmp_path):
     cache, job = Cache.open(tmp_path), Job(b"model", [{}], [])
     key = cache.key("target", replace(job, timed=True))
-    cache.put(key, Outcome([{"y": np.ones(2)}], latencies=[0.25]))
-    assert cache.get(key).latencies == [0.25]
-    assert cache.get(cache.key("target", job)) is None
+    cache.add(key, Outcome([{"y": np.ones(2)}], latencies=[0.25]))
+    assert Cache.open(tmp_path).take(key).latencies == [0.25]
+    assert Cache.open(tmp_path).take(cache.key("target", job)) is None
 
 
 def test_a_function_is_cached_only_in_a_folder_that_was_named(tmp_path, own_cache):
@@ -122,11 +122,20 @@ def test_every_part_of_a_job_is_in_its_key(tmp_path):
         Job(b"a", [{"x": x}] * 2, []),
         Job(b"a", [{"x": x}], [{"x": ((1, 2), (2, 2), (3, 2))}]),
         Job(b"a", [{"x": x}], [], {"tf32": False}),
+        Job(b"a", [{"x": x}], [], warm=True),
+        Job(b"a", [{"x": x}], [], specialised=True),
+        Job(b"a", [{"x": x}], [], until="build"),
     ]
     keys = [Cache.open(tmp_path).key(gpu, job) for job in jobs for gpu in "ab"]
     assert len(set(keys)) == len(keys)
-    cache = Cache.open(tmp_path)
-    assert cache.key("a", jobs[0]) == keys[0] != cache.key("a", jobs[0])
+
+
+def test_a_call_takes_each_build_of_a_job_only_once(tmp_path):
+    first, second = Cache.open(tmp_path), Cache.open(tmp_path)
+    for log in "ab":
+        assert first.take("job") is None
+        first.add("job", Outcome(log=log))
+    assert [each and each.log for each in map(second.take, ["job"] * 3)] == ["a", "b", None]
 
 
 def test_outcomes_come_back_whole(tmp_path):
@@ -136,8 +145,8 @@ def test_outcomes_come_back_whole(tmp_path):
         "s": np.array(True),
         "e": np.zeros((0, 2)),
     }
-    cache.put("0" * 32, Outcome([], Failure("crash", "run", "é", 3), "log", [None], [run]))
-    found = cache.get("0" * 32)
+    cache._write("0" * 32, Outcome([], Failure("crash", "run", "é", 3), "log", [None], [run]))
+    found = cache._read("0" * 32)
     assert (found.results, found.failure, found.log) == ([], Failure("crash", "run", "é", 3), "log")
     for name, array in run.items():
         np.testing.assert_array_equal(found.before_failure[0][name], array, strict=True)
@@ -146,7 +155,7 @@ def test_outcomes_come_back_whole(tmp_path):
 @pytest.mark.parametrize("part", ["values", "facts", "end"])
 def test_a_damaged_entry_is_a_miss_and_can_be_written_again(tmp_path, part):
     cache, outcome = Cache.open(tmp_path), Outcome([{"y": normal(99)}], log="the log")
-    cache.put("0" * 32, outcome)
+    cache._write("0" * 32, outcome)
     (entry,) = tmp_path.iterdir()
     data = bytearray(entry.read_bytes())
     if part == "end":
@@ -154,9 +163,9 @@ def test_a_damaged_entry_is_a_miss_and_can_be_written_again(tmp_path, part):
     else:  # What is left is still a valid number, or valid JSON.
         data[data.index(normal(99).tobytes() if part == "values" else b"the log")] ^= 1
     entry.write_bytes(data)
-    assert cache.get("0" * 32) is None
-    cache.put("0" * 32, outcome)
-    np.testing.assert_array_equal(cache.get("0" * 32).first["y"], normal(99))
+    assert cache._read("0" * 32) is None
+    cache._write("0" * 32, outcome)
+    np.testing.assert_array_equal(cache._read("0" * 32).first["y"], normal(99))
 
 
 def test_it_is_bounded_and_removes_only_its_own(tmp_path, monkeypatch):
@@ -164,12 +173,12 @@ def test_it_is_bounded_and_removes_only_its_own(tmp_path, monkeypatch):
     (tmp_path / "mine.npz").write_bytes(b"x" * 99_999)
     cache = Cache.open(tmp_path)
     for number in range(40):
-        cache.put(f"{number:032}", Outcome([{"y": normal(1000)}]))
+        cache._write(f"{number:032}", Outcome([{"y": normal(1000)}]))
         os.utime(tmp_path / f"trial-{number:032}.npz", (number, number))
-        assert cache.get(f"{0:032}")  # In use, so it stays.
+        assert cache._read(f"{0:032}")  # In use, so it stays.
     assert sum(file.stat().st_size for file in tmp_path.glob("trial-*")) <= 50_000
-    assert cache.get(f"{39:032}")
-    assert not cache.get(f"{1:032}")
+    assert cache._read(f"{39:032}")
+    assert not cache._read(f"{1:032}")
     assert (tmp_path / "mine.npz").exists()
 
 

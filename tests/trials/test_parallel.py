@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import time
 import uuid
@@ -16,9 +17,11 @@ import pytest
 
 import trt_bisect as tb
 from benchmarks.attention import attention_model
+from benchmarks.depth import depth
 from benchmarks.scaling import residual_model
 from tests import targets
-from tests.models import bisect_case, chain, locate, node_names, normal, parse, text
+from tests.fusing import Fusing
+from tests.models import bisect_case, chain, locate, node_names, normal, parse
 from tests.targets import Planted
 from trt_bisect import machine
 from trt_bisect.backends.base import Capabilities
@@ -64,8 +67,10 @@ class Crowded:
 
 
 def answer(report):
-    data = json.loads(report.to_json())
+    """Give the report without its counts and timings."""
+    data = json.loads(re.sub(r"A run takes [\d.]+ times", "", report.to_json()))
     del data["builds"]
+    (data["workaround"] or {}).pop("slowdown", None)
     return data
 
 
@@ -73,53 +78,71 @@ def out_of_memory():
     raise MemoryError("out of memory")
 
 
+def bisect_with_each(counts, model, *inputs, **options):
+    """Check that the reports and what they save are the same, and give them."""
+    first, *others = reports = [tb.bisect(model, *inputs, workers=n, **options) for n in counts]
+    for other in others:
+        assert answer(other) == answer(first)
+        for ours, theirs in zip(other.findings, first.findings, strict=True):
+            assert ours.reproducer.model == theirs.reproducer.model
+            np.testing.assert_equal(ours.reproducer.inputs, theirs.reproducer.inputs)
+        assert other._counts.gains == first._counts.gains
+    return reports
+
+
 @pytest.mark.parametrize(
-    "target",
+    ("target", "culprits"),
     [
-        targets.fused("mul21", "add21"),
-        Planted("tanh9", base=Planted("add30")),
-        targets.fused("tanh5", "mul5", effect=targets.refuse),
-        targets.tf32,
+        (targets.fused("mul21", "add21"), ["add21"]),
+        (Planted("tanh9", base=Planted("add30")), ["tanh9", "add30"]),
+        (targets.fused("tanh5", "mul5", effect=targets.refuse), ["mul5"]),
+        (targets.downstream("tanh1", "add5"), ["add5"]),
+        (targets.tf32, []),
     ],
-    ids=["hidden", "two", "failure", "healthy"],
+    ids=["hidden", "two", "failure", "far apart", "healthy"],
 )
-def test_the_report_is_the_same_with_more_workers(target):
-    one, four = (locate(residual_model(160), target=target, workers=n) for n in (1, 4))
-    assert answer(one) == answer(four)
+def test_the_report_is_the_same_with_1_3_and_8_workers(target, culprits):
+    one, *_, eight = bisect_with_each((1, 3, 8), residual_model(160), target=target)
+    assert [each.culprit.name for each in one.findings] == culprits
+    assert all(each.is_minimal for each in one.findings)
+    assert eight.builds > one.builds or not culprits  # So the others did build on a guess.
 
 
-@pytest.mark.parametrize("effect", [None, targets.refuse])
-def test_reducing_takes_the_same_path_with_more_workers(effect):
-    target = targets.Compiled(targets.downstream("tanh1", "add5", effect=effect))
-    one, four = (tb.bisect(residual_model(28), target=target, workers=n) for n in (1, 4))
-    assert one.findings[0].is_minimal and answer(one) == answer(four)
-    assert one.reproducer.model == four.reproducer.model
-    assert (one._counts.builds, one._counts.gains) == (four._counts.builds, four._counts.gains)
-    assert four.builds > one.builds  # So the others did build ahead.
+def test_of_a_fault_in_each_block_the_same_place_is_the_culprit_with_any_workers():
+    model, inputs = attention_model(4, 8, 16, 2, np.float32)
+
+    def plant(model, profile):
+        for block in (1, 2, 3):
+            targets.fused(f"b{block}/gate", f"b{block}/gated").plant(model, profile)
+
+    one, *_ = bisect_with_each((1, 3, 8), model, inputs, target=Fusing(plant))
+    assert (one.culprit.name, len(one.causes[0].nodes)) == ("b1/gated", 3)
 
 
-@pytest.mark.parametrize(
-    "fault", [Planted("add12"), targets.fused("mul12", "add12")], ids=["shown", "hidden"]
-)
-def test_a_fault_is_confirmed_while_the_marked_model_still_builds(tmp_path, monkeypatch, fault):
+@pytest.mark.parametrize("first", [1, 5, 9])
+def test_at_most_ten_builds_wait_for_each_other(first):
+    assert depth(workers=8, first=first) <= 10
+
+
+def test_a_fault_is_confirmed_while_the_marked_model_still_builds(tmp_path, monkeypatch):
     confirmed, tally = tmp_path / "confirmed", tmp_path / "marked"
 
-    def slow_when_marked(model, inputs, profile):
-        if len(model.graph.output) == 80:
+    def slow_when_marked(model, profile):
+        if len(model.graph.output) > 64:
             deadline = time.monotonic() + 60
             while not confirmed.exists() and time.monotonic() < deadline:
                 time.sleep(0.05)
             with tally.open("a") as file:
                 print(confirmed.exists(), file=file)
-        return fault(model, inputs, profile)
+        targets.fused("mul12", "add12").plant(model, profile)
 
     monkeypatch.setattr(Counts, "confirm", lambda *_: confirmed.touch())
-    report = locate(residual_model(80), target=slow_when_marked, workers=4)
+    report = locate(residual_model(80), target=Fusing(slow_when_marked), workers=4)
     assert [each.culprit.name for each in report.findings] == ["add12"]
     assert tally.read_text().split() == ["True"]
 
 
-def test_a_segment_that_no_output_needs_is_not_blamed():
+def test_a_node_that_no_output_needs_is_not_blamed():
     model = residual_model(80)
     model.graph.output[0].name = "add14"
     target = Planted("add17", shift=50, base=targets.fused("mul3", "add3"))
@@ -165,7 +188,8 @@ def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
 
     (finding,) = answer(locate(chain(), target=Tired(), workers=1))["findings"]
     assert 0 < finding["repeats"]["failed"] < finding["repeats"]["total"]
-    assert "failed in 4 of 4" not in text(locate(chain(), target=Tired(), workers=3))
+    for each in answer(locate(chain(), target=Tired(), workers=3))["findings"]:
+        assert each["repeats"]["failed"] < each["repeats"]["total"]
 
 
 def test_a_failure_is_kept_when_time_runs_out_on_the_reference():
@@ -336,5 +360,5 @@ def test_the_marked_model_is_the_same_before_the_reference_has_run(dtype):
 def test_a_small_model_gets_few_workers(monkeypatch):
     monkeypatch.setattr(machine, "memory", lambda: 2**40)
     can = Capabilities("", most_workers=12)
-    assert [Workers().choose(can, 0, nodes) for nodes in (10, 100)] == [5, 12]
-    assert Workers(8).choose(can, 0, 10) == 8
+    assert [Workers().choose(can, 0, nodes) for nodes in (10, 100)] == [8, 12]
+    assert Workers(9).choose(can, 0, 10) == 9

@@ -54,6 +54,8 @@ class Job:
     unfused: bool = False
     """Whether to log the kernels, and give the tensors between them with the outputs."""
 
+    until: Phase = "run"
+    """The last phase that matters. A failure to build is sought far sooner without running."""
     kernels: str | None = None
     """The file through which builds share those."""
     specialised: bool = False

@@ -48,10 +48,12 @@ class Client:
             return None
         if errors := build.parse(job.as_given(), folder):
             raise trt_parser.failure(errors, model.graph.node)
+        if job.until == "parse":
+            return None
         enter("build")
         if cache := _build(build, settings, job, model):
             return lambda sample, timed: {"cache": np.frombuffer(cache, "u1")}
-        if self.capabilities.cannot_run:
+        if self.capabilities.cannot_run or job.until == "build":
             return None
         enter("run")
         ends = build.load(unfused=job.unfused)

@@ -40,7 +40,7 @@ class SharedKernels:
         self, merge: Callable[[bytes], object], path: Optional[str], unless: Optional[bytes] = None
     ) -> bytes:
         """Give the shared bytes, after merging them. TensorRT ignores any that do not fit."""
-        started, content = time.monotonic(), self._own
+        started, content = time.monotonic(), b"" if path else self._own
         with contextlib.suppress(OSError):
             content = Path(path).read_bytes() if path else content
         if content and content != unless:

@@ -1,5 +1,6 @@
 """What the steps hand to each other."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -85,6 +86,21 @@ class Fault:
         position = self.trial.failure.node if self.trial.failure else None
         order = sorted(self.nodes)
         return order[position] if position is not None and position < len(order) else None
+
+    @property
+    def mentioned_nodes(self) -> list[int]:
+        """List its nodes whose name, or whose result's name, is in the failure's message."""
+        nodes, message = self.cutter.graph.nodes, self.trial.failure and self.trial.failure.message
+
+        def is_mentioned(name: str) -> bool:
+            pattern = rf"(?<![\w/.]){re.escape(name)}(?![\w/])"
+            return bool(name and message and name in message and re.search(pattern, message))
+
+        return [
+            index
+            for index in self.cutter.real_nodes(self.nodes)
+            if any(map(is_mentioned, (nodes[index].name, *nodes[index].output)))
+        ]
 
     @property
     def users_node(self) -> NodeProto | None:

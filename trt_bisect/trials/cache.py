@@ -74,7 +74,7 @@ class Cache:
             job.unfused,
             job.timed,
         )
-        asked += (job.warm, job.specialised)
+        asked += (job.warm, job.specialised, job.until)
         digest = hashlib.sha256(repr((_VERSION, identity, samples, *asked)).encode())
         digest.update(job.model)
         for array in (array for sample in job.samples for array in sample.values()):

@@ -17,7 +17,7 @@ from trt_bisect.trials.outcome import Failure, Outcome
 def run_job(
     build: Callable[[EnterPhase], Run | None], job: Job, send: Callable[[str, Any], None]
 ) -> None:
-    if run := build(lambda phase: send("phase", phase)):
+    if (run := build(lambda phase: send("phase", phase))) and job.until == "run":
         send("phase", "run")
         for sample in job.samples:
             stopwatch = Stopwatch(job.timed)

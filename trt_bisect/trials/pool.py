@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 
 Worker: TypeAlias = LocalWorker | ExecutorWorker | LinkedWorker
 
-# Ending a build that is no longer wanted costs a new worker, which takes about this long.
-_RESTART_SECONDS = 2.0
+# Ending a build that is no longer wanted costs a new worker: its start, and a slow first build.
+_LEAST_RESTART_SECONDS, _RESTART_IN_STARTS = 2.0, 2
 # Workers that start together slow each other, and the first few are needed first.
 _STARTING_AT_ONCE = 3
 # If the spare came last, the first confirmation would wait for all the others to start.
@@ -44,7 +44,12 @@ class Task:
     outcome: "Future[Outcome]" = field(default_factory=Future)
     started: float | None = None
     had_company: bool = False
-    is_dropped: bool = False
+    dropped: float | None = None
+    """When it was given up."""
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.dropped is not None
 
 
 @dataclass(eq=False)
@@ -73,6 +78,7 @@ class Pool:
         self.capabilities: Future[Capabilities] = Future()
         self.most = float("inf")
         """Lowered for good when a worker cannot start, or builds get in each other's way."""
+        self._restart_seconds = _LEAST_RESTART_SECONDS
         self.sizes: list[int] = []
         """The number of nodes in each build that was started."""
 
@@ -94,9 +100,9 @@ class Pool:
             self._changed.notify_all()
 
     def drop(self, task: Task) -> None:
-        """Give up a task. If it is running, it is ended once that is quicker than waiting."""
+        """Give up a task. One that is running gets as long to end as a new worker would cost."""
         with self._changed:
-            task.is_dropped = True
+            task.dropped = time.monotonic()
             self._changed.notify_all()
 
     def release_idle(self, keep: int) -> None:
@@ -167,10 +173,12 @@ class Pool:
             with self._starting if seat.is_new else contextlib.nullcontext():
                 if seat.is_closed:
                     raise Abandoned
-                seat.is_new = False
+                seat.is_new, started = False, time.monotonic()
                 capabilities = seat.worker.start(lambda: seat.is_closed, self.timeout)
             with self._changed:
                 if not self.capabilities.done():
+                    seconds = _RESTART_IN_STARTS * (time.monotonic() - started)
+                    self._restart_seconds = max(self._restart_seconds, seconds)
                     self.capabilities.set_result(capabilities)
             if not capabilities.is_like(self.capabilities.result()):
                 raise BisectError(
@@ -230,8 +238,8 @@ class Pool:
 
     def _run(self, seat: _Seat, task: Task, error: Exception | None) -> None:
         def is_unwanted() -> bool:
-            is_long = time.monotonic() - (task.started or 0) > _RESTART_SECONDS
-            return seat.is_closed or (task.is_dropped and is_long)
+            waited = 0 if task.dropped is None else time.monotonic() - task.dropped
+            return seat.is_closed or waited > self._restart_seconds
 
         try:
             if error:

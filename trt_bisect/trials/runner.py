@@ -16,7 +16,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trt_bisect.backends import identity
-from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options
+from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options, Phase
 from trt_bisect.backends.state.gather import gather
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.backends.trt_settings import as_command
@@ -209,6 +209,7 @@ class Runner:
         runs: range = ONCE,
         survey: bool = False,
         unfused: bool = False,
+        until: Phase = "run",
         is_whole: bool = False,
     ) -> Outcome:
         """Build the model and run every sample. See Task for `fresh`, and Job for most others.
@@ -222,9 +223,10 @@ class Runner:
         warm = not fresh and (warm or not capabilities.timing_gpus)
         job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, warm)
         job = replace(job, runs=runs, survey=survey, unfused=unfused, kernels=self._kernels_file())
-        job = replace(job, specialised=self.fault_shows_late)
+        job = replace(job, until=until, specialised=self.fault_shows_late)
         timeout = _time_limits.get({}).get(self, self.timeout)
-        is_lone = bool(capabilities.timing_gpus and (timed or is_whole or _is_large(model, job)))
+        is_heavy = until != "parse" and (timed or is_whole or _is_large(model, job))
+        is_lone = bool(capabilities.timing_gpus and is_heavy)
         task = Task(job, timeout, len(model.graph.node), strands.current().rank, fresh, is_lone)
         if not self._cache or not capabilities.identity:
             self._is_replaying = False

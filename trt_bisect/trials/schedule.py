@@ -91,12 +91,12 @@ class Scheduler:
         numbers: range,
         test: Callable[[int], _Result | None],
         keep: Callable[[_Result], object],
-    ) -> int:
-        """Search by halves for the least number whose result is not None, and count the steps.
+    ) -> None:
+        """Search by halves for the least number whose result is not None.
 
         Each such result on the way is kept, so the last is that of the least.
         """
-        low, high, steps = numbers.start, numbers.stop, 0
+        low, high = numbers.start, numbers.stop
         started: dict[int, _Started[_Result | None]] = {}
         try:
             while low < high:
@@ -112,10 +112,8 @@ class Scheduler:
                 if result is not None:
                     keep(result)
                 low, high = (middle + 1, high) if result is None else (low, middle)
-                steps += 1
         finally:
             _cancel(started.values())
-        return steps
 
     @contextlib.contextmanager
     def _beside(

@@ -11,7 +11,7 @@ from trt_bisect.trials.executor import Executor
 
 _BEHIND_AN_EXECUTOR = 4
 # Such builds are so short that more workers would cost more to start and end than they save.
-FEW_NODES, _FOR_FEW_NODES = 32, 5
+FEW_NODES, _FOR_FEW_NODES = 32, 8
 # What one worker may take: its libraries and context, and several copies of the weights.
 _BASE_BYTES, _HOST_COPIES, _DEVICE_COPIES = 2**30, 6, 3
 # Past this, one build at a time already holds gigabytes, and memory counts for more than speed.

@@ -15,6 +15,8 @@ from tests.models import chain, node_names, normal, parse, text
 from tests.search.locate.test_properties import assert_reproduces, float_nodes, shows
 from tests.targets import Planted
 from trt_bisect.graph import walk
+from trt_bisect.search.minimise import Minimiser
+from trt_bisect.trials.schedule import ONE_AT_A_TIME
 
 SEEDS = range(int(os.environ.get("TRT_BISECT_SEEDS", "4")))
 
@@ -195,15 +197,15 @@ def test_a_limit_on_builds_keeps_the_best_so_far():
         assert f"reached max_builds={builds}" in text(report)
         assert_reproduces(target, report)
         found.append((len(node_names(report)), report.culprit and report.culprit.name))
-    assert found == [(60, None), (58, None), (51, "T58"), (5, "T58")]
+    assert found == [(60, None), (58, None), (58, "T58"), (2, "T58")]
 
 
 def test_each_pass_is_credited_with_its_own_builds_and_gains():
     report = reduce(chain(8), target=targets.downstream("T1", "T6"))
     counts = report._counts
-    assert set(+counts.gains) == {"bisect_both_ends", "bypass_alike", "shrink_dimensions"}
+    assert set(+counts.gains) == {"bisect_both_ends", "bypass_alike", "shrink_all_dimensions"}
     assert all(counts.builds[name] >= gains for name, gains in counts.gains.items())
-    assert counts.builds["cut_out"] > 0 and counts.builds.total() < report.builds
+    assert counts.builds["bypass_alike"] > 0 and counts.builds.total() < report.builds
 
 
 def test_a_limit_on_seconds_ends_a_build_that_hangs():
@@ -227,13 +229,10 @@ def test_runs_take_every_item_that_can_go(seed):
 
     def attempt(run):
         calls.append(run)
-        return stuck.isdisjoint(run) and not taken.extend(run)
+        return run if stuck.isdisjoint(run) else None
 
-    in_runs(
-        items,
-        lambda runs: next((n for n, x in enumerate(runs) if attempt(x)), None),
-        rng.choice([1, len(items)]),
-    )
+    length = rng.choice([1, len(items)])
+    assert Minimiser(ONE_AT_A_TIME, attempt).in_runs(items, taken.extend, length) == len(calls)
     assert taken == [each for each in items if each not in stuck]
     assert len(calls) <= 16 + min(2 * len(items), 16 * len(stuck))
 

@@ -14,7 +14,9 @@ _LARGE = 64
 _MEDIUM, _WINDOWS_APART = 24, 6
 # If more windows than this cannot tell, the cause is one that their halves would have too.
 _MOST_UNCLEAR = 3
-_DEPTHS = (1, 4, 8, 32)
+_DEPTHS, _RADII = (1, 4, 8, 32), (0, 1, 2, 4)
+# Of so few nodes, cutting out several at once would seldom save a build.
+_FEW = 12
 
 
 def reduce_by_cuts(reducer: Reducer) -> None:
@@ -45,6 +47,16 @@ def grow_from_named_node(reducer: Reducer) -> None:
     reducer.first([*candidates, cutter.graph.ancestors([named])])
 
 
+def grow_from_mentioned_nodes(reducer: Reducer) -> None:
+    """Try the nodes that a builder's message mentions, with ever more of their neighbours."""
+    cutter, nodes, candidates = reducer.cutter, set(reducer.best.mentioned_nodes), []
+    for radius in range(_RADII[-1] + 1 if nodes and reducer.best.named_node is None else 0):
+        if radius in _RADII:
+            candidates.append(cutter.with_support(nodes))
+        nodes |= cutter.graph.neighbours(cutter.real_nodes(nodes)) & reducer.nodes
+    reducer.first(candidates)
+
+
 def step_into_windows(reducer: Reducer) -> None:
     """Keep whichever of some overlapping windows fails, while the subgraph is large.
 
@@ -72,6 +84,10 @@ def thin_main_nodes(reducer: Reducer) -> None:
 
 
 def thin_all_nodes(reducer: Reducer) -> None:
+    """Cut out weight and shape arithmetic too, where that may hold the culprit or be all."""
+    has_main = bool(reducer.cutter.main_nodes(reducer.nodes))
+    if reducer.best.trial.wrong and reducer.best.oracle.session.steps.shrink_nodes and has_main:
+        return  # The edits do that in fewer builds, and the remedy need not wait for them.
     is_done = _thin(reducer, reducer.cutter.real_nodes, set, reducer.best.evidence.is_fully_cut)
     reducer.keep(reducer.best.knowing(is_fully_cut=is_done))
 
@@ -92,6 +108,7 @@ def keep_only_constants(reducer: Reducer) -> None:
 
 CUT_PASSES = (
     grow_from_named_node,
+    grow_from_mentioned_nodes,
     follow_the_error,
     step_into_windows,
     bisect_both_ends,
@@ -113,8 +130,8 @@ def _thin(
     left = patience = _PATIENCE if is_patient else _SHORT_PATIENCE
     length, before = len(removable(reducer.nodes)), None
     while length > 1 or reducer.nodes != before:
-        length, before = max(1, length // 2), reducer.nodes
-        order = removable(before)[::-1]
+        order, before = removable(reducer.nodes)[::-1], reducer.nodes
+        length = 1 if len(order) <= _FEW else max(1, length // 2)
         runs: list[Set[int]] = [set(order[n : n + length]) for n in range(0, len(order), length)]
         while runs := _open(reducer, runs):
             if left <= 0:

@@ -1,6 +1,6 @@
 """Find each independent fault in a model that runs."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,8 @@ _MOST_UNCONFIRMED = 4
 # Two places may be alike by chance, so each gets a reproducer.
 _FEWEST_OTHER_PLACES = 2
 _RADII = (0, 1, 3)
+# If the outputs are wrong, one more cut is cheap beside bisecting the whole model.
+_RADII_IF_WRONG = (*_RADII, 8)
 _LARGEST_NEIGHBOURHOOD = 32
 # Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
 _NOTABLE_EXCESS = 0.05
@@ -28,11 +30,13 @@ _MORE_FAULTS = "There may be more faults: not every suspect node was tested."
 _BEHIND_NAN = "Behind a NaN or inf, the further nodes of a cause were seen only in subgraphs."
 
 
-def around(cutter: Cutter, centre: int, among: Set[int]) -> Iterator[set[int]]:
+def around(
+    cutter: Cutter, centre: int, among: Set[int], radii: Sequence[int] = _RADII
+) -> Iterator[set[int]]:
     """Yield ever larger neighbourhoods of a node."""
     nodes = {centre}
-    for radius in range(_RADII[-1] + 1):
-        if radius in _RADII:
+    for radius in range(radii[-1] + 1):
+        if radius in radii:
             yield nodes
         wider = nodes.union(cutter.main_nodes(cutter.graph.neighbours(nodes) & among))
         nodes = set(sorted(wider, key=lambda n: abs(n - centre))[:_LARGEST_NEIGHBOURHOOD])
@@ -214,7 +218,8 @@ class WrongValues:
         return self._oracle.first_failing(map(self._subgraph, candidates))
 
     def _wrong_around(self, centre: int) -> Trial | None:
-        return self._first_wrong(around(self._cutter, centre, self._left))
+        radii = _RADII_IF_WRONG if self._whole.wrong else _RADII
+        return self._first_wrong(around(self._cutter, centre, self._left, radii))
 
     def _marking_made_it_better(self, marks: Scan) -> bool:
         """Say whether the marked run, whose error is mere rounding, is clearly closer."""

@@ -74,7 +74,8 @@ class Oracle:
         return self.session.schedule.first(subgraphs, self.failing)
 
     def request(self, subgraph: Subgraph, *, is_fresh: bool = False) -> Request:
-        return Request(subgraph, not self.failure, self.forgives_overflow, self.is_proof, is_fresh)
+        terms = not self.failure, self.forgives_overflow, self.is_proof, is_fresh
+        return Request(subgraph, *terms, until=self.failure.phase if self.failure else "run")
 
     def answers(self, subgraph: Subgraph) -> set[Answer]:
         """Give what the subgraph's trials so far have shown."""

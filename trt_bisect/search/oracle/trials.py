@@ -3,11 +3,11 @@
 import logging
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trt_bisect.backends.base import ONCE, Arithmetic, Options
+from trt_bisect.backends.base import ONCE, Arithmetic, Options, Phase
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
 from trt_bisect.judge import Difference, ErrorBound, ReferenceFailed
@@ -30,6 +30,12 @@ class Request(NamedTuple):
     """Whether it needs a process that has built nothing."""
     is_survey: bool = False
     is_unfused: bool = False
+    until: Phase = "run"
+
+    @property
+    def key(self) -> tuple[Subgraph, bool, Phase]:
+        """Give what two requests must share, for one's trial to answer the other."""
+        return self.subgraph, self.is_judged, self.until
 
 
 @dataclass(frozen=True)
@@ -63,19 +69,19 @@ class Trials:
         self.names = [*graph.producer, *graph.consumers, *(node.name for node in graph.nodes)]
         self.refusal: str | None = None
         """Why the user's function or hook could not take a subgraph, though it took the model."""
-        self._history = defaultdict[tuple[Subgraph, bool], dict[int, Trial]](dict)
-        self._building = defaultdict[tuple[Subgraph, bool, int], Lock](Lock)
+        self._history = defaultdict[Hashable, dict[int, Trial]](dict)
+        self._building = defaultdict[Hashable, Lock](Lock)
         self._bounds = weakref.WeakValueDictionary[tuple[Subgraph, bool], ErrorBound]()
         self._last_bound: ErrorBound | None = None
 
     def so_far(self, request: Request) -> list[Trial]:
         """List the trials that `nth` has made of that subgraph."""
-        return list(self._history.get((request.subgraph, request.is_judged), {}).values())
+        return list(self._history.get(request.key, {}).values())
 
     def nth(self, request: Request, number: int) -> Trial:
         """Give a subgraph's trial of that number, which is built only once for all who ask."""
-        history = self._history[request.subgraph, request.is_judged]
-        with self._building[request.subgraph, request.is_judged, number]:
+        history = self._history[request.key]
+        with self._building[request.key, number]:
             if number not in history:
                 trial = self.run(request)
                 history[number] = trial if trial.wrong else replace(trial, actual={}, expected={})
@@ -107,6 +113,7 @@ class Trials:
                     runs=ONCE if len(subgraph.marks) > 1 or request.is_unfused else target.few_runs,
                     survey=request.is_survey,
                     unfused=request.is_unfused,
+                    until=request.until,
                 )
             except BisectError as error:
                 logger.info("This subgraph cannot be tried: %s", error)

@@ -10,7 +10,7 @@ import logging
 import math
 import pickle
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -40,6 +40,8 @@ class Edit:
     """None cuts the node out, so that what it wrote becomes an input."""
     suspects: frozenset[str] = frozenset()
     """Further nodes that may then be the culprit."""
+    number: int = 0
+    """Its place among all that a round was offered."""
 
     @property
     def key(self) -> Hashable:
@@ -64,8 +66,8 @@ class Editor:
         """Begin at `start`. `holds` is a further test, with builds, for each edit that fails."""
         self._reducer, self.oracle, self._holds = reducer, oracle, holds
         session = start.oracle.session
-        self._schedule, self._counts = session.schedule, session.target.counts
-        self._edits = Minimiser(self._schedule, self._with_edits)
+        self.schedule, self._counts = session.schedule, session.target.counts
+        self._edits = Minimiser(self.schedule, self._with_edits)
         self._pass = ""
         self._refused: dict[Hashable, Fault] = {}
         """For each edit, the test case on which it was last refused."""
@@ -99,25 +101,29 @@ class Editor:
             for edit in each(self):
                 refused_on = self._refused.get(edit.key)
                 if edit.key not in source and (not refused_on or (again and refused_on != base)):
-                    by_subject.setdefault(edit.subject, []).append(edit)
+                    by_subject.setdefault(edit.subject, []).append(
+                        replace(edit, number=len(source))
+                    )
                     source[edit.key] = each.__name__
 
         def alone(ways: list[Edit]) -> _Gain | None:
             self._counts.builds.update(source[each.key] for each in ways[:1])
-            found = self._schedule.position([[each] for each in ways], self._edits.attempt)
+            found = self.schedule.position([[each] for each in ways], self._edits.attempt)
             self._refused |= {each.key: base for each in ways[: found[0] if found else None]}
             return found and found[1]
 
-        def gains(subjects: Sequence[list[Edit]]) -> list[_Gain]:
+        def gains(subjects: Sequence[list[Edit]], singly: float = 1) -> list[_Gain]:
             if len(subjects) <= singly:
-                return list(filter(None, self._schedule.each(subjects, alone)))
+                return list(filter(None, self.schedule.each(subjects, alone)))
             if at_once := self._edits.attempt([ways[0] for ways in subjects]):
                 return [at_once]
             halves = subjects[: len(subjects) // 2], subjects[len(subjects) // 2 :]
-            return [gain for half in self._schedule.each(halves, gains) for gain in half]
+            return [gain for half in self.schedule.each(halves, gains) for gain in half]
 
         # If they will not all go together, those that gain most alone are kept.
-        found = sorted(gains(list(by_subject.values())), key=lambda x: size(x.result.test_case))
+        found = sorted(
+            gains(list(by_subject.values()), singly), key=lambda x: size(x.result.test_case)
+        )
         if merged := self._edits.merged(found):
             self._counts.gains.update({source[each.key] for each in merged.items})
             self._keep(merged.result)
@@ -131,19 +137,11 @@ class Editor:
             if self.best is before and len(self._tried) >= _HOPELESS:
                 self._hopeless.add(self._pass)
 
-    def first(self, test_cases: Iterable[TestCase]) -> int | None:
-        """Keep the first that is smaller and still fails, and say which that was."""
-        if found := self._schedule.position(test_cases, self._offered):
-            self._keep_offered(found[1])
-        return found and found[0]
-
-    def least(self, count: int, test_cases: Callable[[int], Iterable[TestCase]]) -> None:
-        """Search by halves for the least number with a test case that still fails, and keep it."""
-
-        def failing(number: int) -> Fault | None:
-            return self._schedule.first(test_cases(number), self._offered)
-
-        self._schedule.least(range(count), failing, self._keep_offered)
+    def first(self, test_cases: Iterable[TestCase]) -> bool:
+        """Keep the first that is smaller and still fails, and say whether one was."""
+        if fault := self.schedule.first(test_cases, self.failing):
+            self.keep(fault)
+        return fault is not None
 
     def edited(self, edits: Sequence[Edit]) -> TestCase:
         """Give the best test case with the edits made."""
@@ -152,7 +150,10 @@ class Editor:
             cutter, nodes = self.cutter, self.cutter.graph.nodes
             kept = [i for i in cutter.real_nodes(cutter.whole.nodes) if nodes[i].name not in names]
             test_case = cutter.test_case(Subgraph(cutter.close(kept)))
-        changes = [each.change for each in edits if each.change]
+        # From the last node back, or one edit could bring back what another has bypassed.
+        places = {node.name: index for index, node in enumerate(self.cutter.graph.nodes)}
+        in_order = sorted(edits, key=lambda x: (-places.get(x.subject, math.inf), x.number))
+        changes = [each.change for each in in_order if each.change]
         return (
             test_case.with_model(rewire.applied(test_case.model, changes)) if changes else test_case
         )
@@ -160,12 +161,12 @@ class Editor:
     def _with_edits(self, edits: Sequence[Edit]) -> Fault | None:
         return self._failing(self.edited(edits), [n for each in edits for n in each.suspects])
 
-    def _offered(self, test_case: TestCase) -> Fault | None:
+    def failing(self, test_case: TestCase) -> Fault | None:
+        """Give the fault as a test case shows it, if that is smaller. It is not kept."""
         self._counts.builds[self._pass] += 1
         return self._failing(test_case, ())
 
     def _failing(self, test_case: TestCase, suspects: Collection[str]) -> Fault | None:
-        """Give the fault as a test case shows it, if that is smaller and has the same culprit."""
         to_beat, suspects = size(self.best.test_case), self.best.suspects.union(suspects)
         if size(test_case) >= to_beat:
             return None
@@ -182,7 +183,7 @@ class Editor:
         fault = self.oracle.with_same_culprit(oracle, suspects)
         return True, fault if fault and self._holds(fault) else None
 
-    def _keep_offered(self, fault: Fault) -> None:
+    def keep(self, fault: Fault) -> None:
         self._counts.gains[self._pass] += 1
         self._keep(fault)
 

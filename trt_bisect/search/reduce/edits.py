@@ -147,7 +147,7 @@ def _run_passes(editor: Editor) -> list[_Stage]:
                 tensors.narrow_profile, tensors.shrink_all_dimensions, tensors.shrink_dimensions
             )
         # An edit that was refused seldom works later, so this is likely to be the result.
-        with editor.best.oracle.session.schedule.beside(stage().confirmed) as confirmed:
+        with editor.schedule.beside(stage().confirmed) as confirmed:
             every = ARITHMETIC_PASSES + NODE_PASSES
             if not with_nodes or not editor.round(every, math.inf, again=True):
                 confirmed()

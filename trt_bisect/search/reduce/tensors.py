@@ -1,11 +1,15 @@
 """Passes that make inputs, weights and the profile smaller."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from trt_bisect.graph import Graph, profiles, resize
 from trt_bisect.graph.profiles import Place
 from trt_bisect.graph.resize import Slot
+from trt_bisect.search.fault import Fault
+from trt_bisect.search.minimise import Gain, Minimiser
 from trt_bisect.search.reduce.editor import Editor
 from trt_bisect.search.subgraph import Subgraph, TestCase
 from trt_bisect.tensors import Shape
@@ -13,6 +17,20 @@ from trt_bisect.tensors import Shape
 # Which dimensions must move together is found by asking the reference, at most this many times
 # for each size. That needs no knowledge of any op.
 _MOST_GROUPS = 48
+
+
+class _Shrink(NamedTuple):
+    """Takes a group of slots from one size to another, and keeps the position `at` of each axis."""
+
+    group: Sequence[Slot]
+    size: int
+    new: int
+    at: int = 0
+
+    @property
+    def key(self) -> Hashable:
+        """Name it in a way that holds after these or other slots have shrunk."""
+        return frozenset((slot.tensor, slot.index) for slot in self.group), self.new
 
 
 def make_static(editor: Editor) -> None:
@@ -26,7 +44,7 @@ def narrow_profile(editor: Editor) -> None:
     declarations = editor.cutter.graph.inputs
     for group in profiles.dynamic_groups(test_case.profiles[0], declarations):
         if not profiles.ranged_by_value(declarations[group[0][0]]):
-            while editor.first(_narrower(editor.best.test_case, group)) is not None:
+            while editor.first(_narrower(editor.best.test_case, group)):
                 pass
 
 
@@ -36,10 +54,20 @@ def shrink_all_dimensions(editor: Editor) -> None:
 
 
 def shrink_dimensions(editor: Editor) -> None:
-    done: set[int] = set()
-    while left := {slot.size for slot in _slots(editor.best.test_case)} - done:
-        size = _shrink_one(editor, sorted(left, reverse=True))
-        done.update(each for each in left if each > size)
+    """Shrink one group of each size, side by side, and merge those. Repeat while that gains."""
+    refused: set[Hashable] = set()
+    while True:
+        start = editor.best.test_case
+        minimiser = Minimiser(editor.schedule, partial(_failing_with, editor, start))
+        sizes = sorted({slot.size for slot in _slots(start)}, reverse=True)
+        apart, taken = [], set[Slot]()
+        for gain in editor.schedule.each(sizes, partial(_shrunk, editor, minimiser, refused)):
+            if gain and taken.isdisjoint(group := gain.items[0].group):
+                apart.append(gain)
+                taken.update(group)
+        if not (merged := minimiser.merged(apart)):
+            return
+        editor.keep(merged.result)
 
 
 def _narrower(test_case: TestCase, group: Sequence[Place]) -> Iterator[TestCase]:
@@ -107,25 +135,38 @@ def _possible_sizes(group: Sequence[Slot], size: int) -> list[int]:
     return [new for new in range(1, size) if not any(slot.size * new % size for slot in group)]
 
 
-def _shrink_one(editor: Editor, sizes: Sequence[int]) -> int:
-    """Shrink the first group that will go, and give its size, or 0."""
-    start, keep = editor.best.test_case, {size: _positions(editor, size) for size in sizes}
-    offered: list[tuple[Sequence[Slot], int, Sequence[int]]] = []
+def _shrunk(
+    editor: Editor, minimiser: Minimiser[_Shrink, Fault], refused: set[Hashable], size: int
+) -> Gain[_Shrink, Fault] | None:
+    """Shrink the first group of this size that will go, as far as it will."""
+    places, offered = _positions(editor, size), list[tuple[_Shrink, Sequence[int]]]()
 
-    def candidates() -> Iterator[TestCase]:
-        for size in sizes:
-            for group in _groups(editor, size, start):
-                for (new, smaller), at in itertools.product(_first_tries(group, size), keep[size]):
-                    offered.append((group, size, smaller))
-                    yield _resized(start, group, size, new, at)
+    def attempt(shrink: _Shrink) -> Gain[_Shrink, Fault] | None:
+        return editor.schedule.first([[shrink._replace(at=x)] for x in places], minimiser.attempt)
 
-    if (taken := editor.first(candidates())) is None:
-        return 0
-    group, size, smaller = offered[taken]
-    editor.least(
-        len(smaller), lambda n: [_resized(start, group, size, smaller[n], at) for at in keep[size]]
+    def candidates() -> Iterator[_Shrink]:
+        for group in _groups(editor, size, editor.best.test_case):
+            for new, smaller in _first_tries(group, size):
+                if (shrink := _Shrink(group, size, new)).key not in refused:
+                    offered.append((shrink, smaller))
+                    yield shrink
+
+    count, first = editor.schedule.position(candidates(), attempt) or (len(offered), None)
+    refused.update(shrink.key for shrink, _ in offered[:count])
+    if not first:
+        return None
+    (shrink, smaller), gains = offered[count], [first]
+    editor.schedule.least(
+        range(len(smaller)), lambda n: attempt(shrink._replace(new=smaller[n])), gains.append
     )
-    return size
+    refused.update(shrink._replace(new=new).key for new in range(gains[-1].items[0].new))
+    return gains[-1]
+
+
+def _failing_with(editor: Editor, start: TestCase, shrinks: Sequence[_Shrink]) -> Fault | None:
+    for each in shrinks:
+        start = _resized(start, *each)
+    return editor.failing(start)
 
 
 def _first_tries(group: Sequence[Slot], size: int) -> list[tuple[int, Sequence[int]]]:

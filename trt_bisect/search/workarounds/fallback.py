@@ -1,7 +1,6 @@
 """With no workaround, run the nodes at fault on ONNX Runtime and the rest on the target."""
 
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -68,14 +67,12 @@ def _culprits(faults: Faults) -> set[str]:
 
 
 def _named(faults: Faults) -> set[str]:
-    """Where no culprit is sure, the nodes that the message names are worth a try."""
-    named = set()
-    for fault in faults:
-        nodes, failure = fault.cutter.graph.nodes, fault.trial.failure
-        for name in (nodes[index].name for index in fault.cutter.main_nodes(fault.nodes)):
-            if failure and re.search(rf"(?<![\w/.]){re.escape(name)}(?![\w/])", failure.message):
-                named.add(name)
-    return named
+    """Name the nodes that the messages mention, which are worth a try if no culprit is sure."""
+    return {
+        fault.cutter.graph.nodes[index].name
+        for fault in faults
+        for index in fault.cutter.main_nodes(fault.mentioned_nodes)
+    }
 
 
 def _digest(part: Part) -> bytes:

@@ -1,0 +1,76 @@
+"""The remedy comes before the smallest reproducer, and may come before the culprit."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import onnx
+import pytest
+
+import trt_bisect as tb
+from tests import targets
+from tests.models import chain, node_names, normal, text
+
+PROFILE = {"x": ((1, 8), (2, 8), (4, 8))}
+
+
+def test_a_budget_that_ends_with_the_workaround_leaves_a_larger_reproducer():
+    model, target = chain(8), targets.Compiled(targets.Planted("T6", when=_needs_mark))
+    full = tb.bisect(model, target=target, workers=1)
+    short = tb.bisect(model, target=target, max_builds=full._counts.remedied.builds)
+    assert short.workaround.model == full.workaround.model
+    assert (short.culprit.name, len(node_names(short))) == ("T6", 6)
+    assert (full.culprit.name, node_names(full)) == ("T6", ["T1", "T6"])
+
+
+def _needs_mark(model, profile):
+    return targets.feeds(model, "T1", "T6") and targets.is_fused(model, "T1", "T6")
+
+
+@dataclass(frozen=True)
+class Specialising(targets.Compiled):
+    """Has its fault only on every other run of a sample, as if on specialised kernels."""
+
+    specialize: bool = True
+    is_race: bool = False
+
+    def _start(self, worker):
+        return replace(super()._start(worker), specialises=self.specialize)
+
+    def _build(self, job, enter):
+        profile, model = job.profiles[0] if job.profiles else None, job.as_given()
+        turns, last = itertools.count(), None
+
+        def run(sample, timed):
+            nonlocal turns, last
+            if sample is not last or len(job.runs) == 1:
+                turns, last = itertools.count(job.specialised), sample
+            is_wrong = next(turns) % 2 and profile and (self.specialize or self.is_race)
+            function = self.fault if is_wrong else targets.healthy
+            return timed(lambda: function(onnx.ModelProto.FromString(model), sample, profile))
+
+        return run
+
+
+def bisect_specialising(is_race=False, **options):
+    target = Specialising(targets.Planted("T3"), is_race=is_race)
+    return tb.bisect(chain(6, "n, 8"), normal(2, 8), profile=PROFILE, target=target, **options)
+
+
+def test_a_fault_in_specialised_kernels_is_marked_on_them_and_avoided_by_a_setting():
+    report = bisect_specialising(workers=1)
+    assert (report.culprit.name, node_names(report)) == ("T3", ["T3"])
+    assert not report._counts.builds["bisect_both_ends"]  # The marked model showed it.
+    assert report.workaround.target.specialize is False
+    assert "specialization_strategy to NONE" in text(report)
+
+
+def test_that_setting_is_found_before_the_culprit():
+    report = bisect_specialising(max_builds=5)
+    assert (report.verdict, report.culprit) == ("wrong", None)
+    assert report.workaround.target.specialize is False
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_that_setting_is_not_offered_for_a_race(workers):
+    found = bisect_specialising(is_race=True, workers=workers).workaround
+    assert not found or not found.target or found.target.specialize

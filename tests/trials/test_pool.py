@@ -9,6 +9,7 @@ import pytest
 
 from tests import targets
 from tests.models import chain, normal, parse
+from trt_bisect.errors import RuntimeFailure
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
@@ -65,3 +66,27 @@ def test_where_builds_time_nothing_all_run_side_by_side():
 def test_a_proof_takes_no_timings_and_a_fresh_build_nothing_at_all(timing_gpus, options, is_warm):
     with Runner(Clocked(None, timing_gpus=timing_gpus)) as runner:
         assert runner.run(chain(1), SAMPLES, **options).first["warm"] == is_warm
+
+
+@dataclass(frozen=True)
+class TripsOverItsCache(Clocked):
+    def _build(self, job, enter):
+        if job.warm:
+            enter("build")
+            raise RuntimeFailure(
+                "1: [myelinCache.h::deserializeFromBuffer::52] Error Code 1: Myelin"
+            )
+        return super()._build(job, enter)
+
+
+def test_a_failure_that_comes_of_shared_timings_is_no_result():
+    with Runner(TripsOverItsCache(None, timing_gpus=1)) as runner:
+        assert runner.run(chain(1), SAMPLES, warm=True).failure is None
+
+
+def test_a_build_that_needs_the_gpu_to_itself_is_not_made_on_a_guess():
+    with Runner(Clocked(None, timing_gpus=1), workers=Workers(3)) as runner:
+        with runner.schedule.beside(lambda: runner.run(LARGE, SAMPLES)):
+            runner.run(chain(1), SAMPLES)
+            runner.run(chain(1), SAMPLES)
+        assert runner.builds == 2

@@ -40,7 +40,9 @@ class Client:
             enter("run")
             ends = build.load(unfused=False)
             _check_ends(ends, model.graph, str(settings.engine))
-            return _runner(build, job, ends["inputs"], lambda sample: None)
+            return _runner(
+                build, replace(job, specialised=False), ends["inputs"], lambda sample: None
+            )
         enter("parse")
         folder = None if job.is_spilled else job.folder
         if job.survey:
@@ -56,7 +58,7 @@ class Client:
         if self.capabilities.cannot_run or job.until == "build":
             return None
         enter("run")
-        ends = build.load(unfused=job.unfused)
+        ends = build.load(unfused=job.unfused, keeps_plan=job.specialised)
         if settings.verbose or job.unfused:
             for line in kernels.log_lines(build.inspect(), Graph(model)):
                 self._log(line)

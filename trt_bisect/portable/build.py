@@ -97,17 +97,18 @@ class Build:
         elif cache:
             self._read_cache(cache, network, config)
         trt_network.set_ranges(trt, network, config, settings)
+        # A build that fails may leave entries that spoil later ones, so it shares none.
         with self._sharing_timings(None if options.configure else timings, config):
             self._plan = releases.build_plan(toolkit.builder, network, config)
-        # The scales are of use even if the build then fails.
-        if not (self._plan is not None if samples is None else toolkit.calibrator.written):
-            raise toolkit.failure("the builder gave no reason")
+            # The scales are of use even if the build then fails.
+            if not (self._plan is not None if samples is None else toolkit.calibrator.written):
+                raise toolkit.failure("the builder gave no reason")
         return None if samples is None else toolkit.calibrator.written
 
-    def load(self, *, unfused: bool) -> Dict[str, Dict[str, str]]:
+    def load(self, *, unfused: bool, keeps_plan: bool = False) -> Dict[str, Dict[str, str]]:
         """Gives the types of the engine's "inputs" and "outputs"."""
         self._toolkit.log.clear()  # The build survived those.
-        plan, self._plan = self._plan, None
+        plan, self._plan = self._plan, self._plan if keeps_plan else None
         self._engine = engine = self._load(plan)
         if unfused:
             engine.show_unfused()
@@ -126,11 +127,13 @@ class Build:
     ) -> Tuple[Arrays, Any]:
         """Gives the outputs and the latency. With no `profile`, takes the first that fits.
 
-        `anew` compiles the specialised kernels again.
+        `anew` loads the engine again. Its specialised kernels are then compiled again, which does
+        not always give the same ones.
         """
         stopwatch = Stopwatch(timed)
         if anew:
-            self._engine.forget_specialised()
+            del self._engine
+            self._engine = self._load(self._plan)
         index = self._engine.profile_for(sample) if profile is None else profile
         return self._engine.run(sample, index, stopwatch, specialised), stopwatch.seconds
 

@@ -130,11 +130,6 @@ class Engine:
             inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
             return {**inner, **{n: self._dequantised(n, read()) for n, read in readers.items()}}
 
-    def forget_specialised(self) -> None:
-        """Drop the specialised kernels. Compiling them again does not always give the same."""
-        self._context = self._contexts[False][0]
-        self._contexts.pop(True, None)
-
     def _use_context(self, *, specialised: Optional[bool]) -> Any:
         if specialised not in self._contexts:
             self._contexts[specialised] = self._maker.make(specialised)

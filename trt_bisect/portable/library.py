@@ -19,7 +19,7 @@ from trt_bisect.portable.setup import set_flags, start_timings
 _OLDEST = (7, 1)
 _MOST_PER_GPU = 12
 # Builds that time their kernels disturb each other, and more than these fill the GPU.
-_MOST_TIMING_PER_GPU = 6
+_MOST_TIMING_PER_GPU = 4
 _AMPERE = 8
 # Environment variables that change what TensorRT builds.
 _VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TRT_", "__LUNOWUD")

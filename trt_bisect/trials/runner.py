@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 import pickle
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,8 @@ _FEW_RUNS = 3
 _TRIES_ON_A_FAULTY_MACHINE = 3
 # From this many bytes of weights and inputs, one build's timing of kernels fills a GPU.
 _LARGE_BYTES = 2**23
+# TensorRT 8.5 can fail to read back its own timings, in a source file such as myelinCache.h.
+_BLAMES_A_CACHE = re.compile(r"Cache\.(h|cpp):")
 
 
 _time_limits: ContextVar["dict[Runner, float]"] = ContextVar("time_limits")
@@ -223,18 +226,21 @@ class Runner:
         warm = not fresh and (warm or not capabilities.timing_gpus)
         job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, warm)
         job = replace(job, runs=runs, survey=survey, unfused=unfused, kernels=self._kernels_file())
-        job = replace(job, until=until, specialised=self.fault_shows_late)
+        is_late = self.fault_shows_late and capabilities.specialises and bool(profiles)
+        job = replace(job, until=until, specialised=is_late)
         timeout = _time_limits.get({}).get(self, self.timeout)
         is_heavy = until != "parse" and (timed or is_whole or _is_large(model, job))
         is_lone = bool(capabilities.timing_gpus and is_heavy)
-        task = Task(job, timeout, len(model.graph.node), strands.current().rank, fresh, is_lone)
+        strand = strands.current()
+        task = Task(job, timeout, len(model.graph.node), strand.rank, fresh, is_lone)
+        self._is_replaying &= bool(capabilities.identity)
+        # On a guess, a build must not keep others from the GPU. And a call that repeats an earlier
+        # one must build nothing, also for a step that it drops.
+        strands.wait(lambda: not (is_lone or self._is_replaying) or not strand.doubt(), self._tick)
         if not self._cache or not capabilities.identity:
-            self._is_replaying = False
             return self._built(task)
         facts = (capabilities.identity, self._code, timeout, fresh, external.fingerprint(model))
-        key, strand = self._cache.key(repr(facts), job), strands.current()
-        # A call that repeats an earlier one must build nothing, also for a step that it drops.
-        strands.wait(lambda: not self._is_replaying or not strand.doubt(), self._tick)
+        key = self._cache.key(repr(facts), job)
         if outcome := self._cache.take(key):
             self.recalled += capabilities.builds_for(job)
             return outcome
@@ -284,8 +290,13 @@ class Runner:
         self.progress.tick()
 
     def _built(self, task: Task) -> Outcome:
-        """Run a task, and again where the machine or other builds may have spoilt it."""
+        """Run a task, and again where the machine, a cache or other builds may have spoilt it."""
         outcome, had_company = self._finished(task)
+        if task.job.warm and outcome.failure and _BLAMES_A_CACHE.search(outcome.failure.message):
+            if task.job.kernels:
+                Path(task.job.kernels).unlink(missing_ok=True)
+            task = replace(task, job=replace(task.job, warm=False))
+            outcome, had_company = self._finished(task)
         failure = outcome.failure
         # Other builds take memory and time, so only a build that ran alone can lack either.
         if failure and had_company and (failure.is_out_of_memory or failure.stage == "timeout"):

@@ -64,6 +64,16 @@ def test_a_fault_in_specialised_kernels_is_marked_on_them_and_avoided_by_a_setti
     assert "specialization_strategy to NONE" in text(report)
 
 
+def test_a_fault_that_needs_a_like_node_far_away_is_found_without_bisecting_the_model():
+    model = chain(60, "n, 8")
+    op = targets.find(model, "T50").op_type
+    other = next(node.name for node in model.graph.node if node.op_type == op)
+    target = Specialising(targets.Planted("T50", lambda model, _: targets.find(model, other)))
+    report = tb.bisect(model, normal(2, 8), profile=PROFILE, target=target, workers=1)
+    assert (report.culprit.name, node_names(report)) == ("T50", [other, "T50"])
+    assert not report._counts.builds["step_into_windows"]
+
+
 def test_that_setting_is_found_before_the_culprit():
     report = bisect_specialising(max_builds=5)
     assert (report.verdict, report.culprit) == ("wrong", None)

@@ -76,7 +76,11 @@ def check(case: Dict[str, Any]) -> int:
         return passed("It parses and builds.", lacking)
     engine = session.load(plan)
     for turn in range(RUNS):
-        engine.forget_specialised()
+        if (
+            turn and not turn % 2 and case["profiles"]
+        ):  # Specialised kernels vary from load to load.
+            del engine
+            engine = session.load(plan)
         outputs = run(engine, inputs, case["active_profile"], specialised=turn % 2 == 1)
         for name in allowance:
             found = mismatch(expected[name], outputs[name], allowance[name])

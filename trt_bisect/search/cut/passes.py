@@ -15,7 +15,7 @@ _MEDIUM, _WINDOWS_APART = 24, 6
 # If more windows than this cannot tell, the cause is one that their halves would have too.
 _MOST_UNCLEAR = 3
 _DEPTHS, _RADII = (1, 4, 8, 32), (0, 1, 2, 4)
-# Of so few nodes, cutting out several at once would seldom save a build.
+# With so few nodes, runs of every length are tried in one round.
 _FEW = 12
 
 
@@ -131,8 +131,11 @@ def _thin(
     length, before = len(removable(reducer.nodes)), None
     while length > 1 or reducer.nodes != before:
         order, before = removable(reducer.nodes)[::-1], reducer.nodes
-        length = 1 if len(order) <= _FEW else max(1, length // 2)
-        runs: list[Set[int]] = [set(order[n : n + length]) for n in range(0, len(order), length)]
+        runs: list[Set[int]] = []
+        while not runs or (length > 1 and len(order) <= _FEW):
+            length = max(1, min(length, len(order)) // 2)
+            runs += (frozenset(order[n : n + length]) for n in range(0, len(order) or 1, length))
+        runs = list(dict.fromkeys(runs))
         while runs := _open(reducer, runs):
             if left <= 0:
                 return False

@@ -218,8 +218,13 @@ class WrongValues:
         return self._oracle.first_failing(map(self._subgraph, candidates))
 
     def _wrong_around(self, centre: int) -> Trial | None:
-        radii = _RADII_IF_WRONG if self._whole.wrong else _RADII
-        return self._first_wrong(around(self._cutter, centre, self._left, radii))
+        """Give the first cut that is wrong, of ever more nodes around a suspect."""
+        graph, radii = self._cutter.graph, _RADII_IF_WRONG if self._whole.wrong else _RADII
+        cuts = list(around(self._cutter, centre, self._left, radii))
+        if self._oracle.session.target.fault_shows_late:
+            # Kernels that are compiled side by side can be mixed up, however far apart they run.
+            cuts.insert(1, {x for x in self._left if graph.op(x) == graph.op(centre)})
+        return self._first_wrong(cuts)
 
     def _marking_made_it_better(self, marks: Scan) -> bool:
         """Say whether the marked run, whose error is mere rounding, is clearly closer."""

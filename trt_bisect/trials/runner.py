@@ -230,7 +230,8 @@ class Runner:
         job = replace(job, until=until, specialised=is_late)
         timeout = _time_limits.get({}).get(self, self.timeout)
         is_heavy = until != "parse" and (timed or is_whole or _is_large(model, job))
-        is_lone = bool(capabilities.timing_gpus and is_heavy)
+        # An executor chooses the GPU for each build, and has one thread for each.
+        is_lone = bool(capabilities.timing_gpus and is_heavy and not self._cluster)
         strand = strands.current()
         task = Task(job, timeout, len(model.graph.node), strand.rank, fresh, is_lone)
         self._is_replaying &= bool(capabilities.identity)

@@ -19,7 +19,7 @@ from trt_bisect.trials.strands import lazy
 
 @dataclass(frozen=True, eq=False)
 class Whole:
-    """The run of the untouched model, on the sample that the search is about."""
+    """Holds the run of the untouched model, on the sample that the search is about."""
 
     oracle: Oracle
     trial: Trial
@@ -30,7 +30,7 @@ class Whole:
 
 @dataclass(frozen=True, eq=False)
 class Fault:
-    """A test case that has been run and has gone wrong, and the evidence on it."""
+    """Holds a test case that has been run and has gone wrong, and the evidence on it."""
 
     oracle: Oracle
     trial: Trial
@@ -77,12 +77,15 @@ class Fault:
 
     @property
     def gives_nan_or_inf(self) -> bool:
-        """Such values spread, and hide whatever goes wrong after them."""
+        """Say whether a wrong tensor holds a NaN or an inf.
+
+        Such values spread, and hide whatever goes wrong after them.
+        """
         return not all(np.isfinite(self.trial.actual[x.tensor]).all() for x in self.trial.wrong)
 
     @property
     def named_node(self) -> int | None:
-        """The node that the target's own error points to."""
+        """Give the node that the target's own error points to."""
         position = self.trial.failure.node if self.trial.failure else None
         order = sorted(self.nodes)
         return order[position] if position is not None and position < len(order) else None
@@ -104,7 +107,7 @@ class Fault:
 
     @property
     def users_node(self) -> NodeProto | None:
-        """The culprit in the user's graph, or the If, Loop or call there that holds it."""
+        """Give the culprit in the user's graph, or the If, Loop or call there that holds it."""
         origin, name = self.origin or self, self.blame.node
         nodes, outer = origin.cutter.graph.nodes, origin.cutter.holders
         holders = (
@@ -116,12 +119,16 @@ class Fault:
 
     @property
     def reportable(self) -> "Fault":
-        """Itself, unless it is an unconfirmed edit that gains nothing or may move the culprit."""
+        """Give the fault to report.
+
+        That is this one, unless it is an unconfirmed edit that gains nothing or may move the
+        culprit. Then it is its origin.
+        """
         is_unsure = self.trial.subgraph.untouched or len(self.suspects) > 1
         return self.origin if self.origin and not self.evidence.repeats and is_unsure else self
 
     def knowing(self, **evidence: Any) -> "Fault":
-        """A copy with these fields of Evidence set."""
+        """Give a copy with these fields of Evidence set."""
         return replace(self, evidence=replace(self.evidence, **evidence))
 
     def with_trial(self, trial: Trial) -> "Fault":
@@ -129,7 +136,7 @@ class Fault:
         return replace(self, trial=trial).knowing(repeats=None)
 
     def suspect_and_rest(self) -> tuple[int | None, frozenset[int]]:
-        """The writer of the first wrong tensor or a failure's last node, and the other nodes."""
+        """Give the first wrong tensor's writer or a failure's last node, and the other nodes."""
         cutter, wrong = self.cutter, self.trial.wrong
         real = cutter.real_nodes(self.nodes) or sorted(self.nodes)
         writers = cutter.graph.producers(each.tensor for each in wrong)

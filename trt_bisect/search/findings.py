@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Findings:
-    """A Reducer for each fault, which owns its best test case, and the facts on the model."""
+    """Holds the facts on the model, and for each fault a Reducer that owns its best test case."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._facts = session, Result()
@@ -43,13 +43,16 @@ class Findings:
 
     @property
     def oracle(self) -> Oracle:
-        """For the sample that the search is about."""
+        """Give the oracle for the sample that the search is about."""
         assert self._oracle
         return self._oracle
 
     @property
     def reducers(self) -> list[Reducer]:
-        """Those whose fault is confirmed in the user's model, by phase and then in graph order."""
+        """List the reducers whose fault is confirmed in the user's model.
+
+        They are sorted by phase, and then in graph order.
+        """
         standing = [each for each in self._reducers if counts_against_model(each.best.evidence)]
         if (flaw := self._facts.flaw) and flaw.node and flaw.kind != "original":
             # The target is right to refuse a node that the reference refuses.
@@ -67,25 +70,31 @@ class Findings:
         return [self._inner.get(each, each) for each in self.reducers if each not in inner]
 
     def record(self, **facts: Any) -> None:
-        """Takes the fields of Result."""
+        """Set these fields of the Result that holds the facts."""
         self._facts = replace(self._facts, **facts)
 
     def note(self, *notes: str) -> None:
         self._facts = self._facts.noting(*notes)
 
     def incomplete(self, why: str) -> None:
-        """There may be faults that are not listed."""
+        """Record that there may be faults that are not listed, and why."""
         self._facts = replace(self._facts.noting(why), is_partial=True)
 
     def occurs_at(self, reducer: Reducer, nodes: Iterable[int]) -> None:
-        """For nodes of the graph in which it was found, with evidence of their own for it."""
+        """Record further nodes at which a fault occurs.
+
+        They must be of the graph in which it was found, and have evidence of their own for it.
+        """
         self._places[reducer].update(nodes)
 
     def places(self, reducer: Reducer) -> list[int]:
         return sorted(self._places[reducer])
 
     def conclude(self, result: Result) -> None:
-        """For a model that cannot be searched."""
+        """Take this result as the facts on a model that cannot be searched.
+
+        A flaw that was recorded earlier stays, as does `is_partial`.
+        """
         flaw, is_partial = self._facts.flaw or result.flaw, self._facts.is_partial
         self._facts = replace(result, flaw=flaw, is_partial=is_partial or result.is_partial)
 
@@ -130,7 +139,10 @@ class Findings:
 
     @contextlib.contextmanager
     def extra_step(self, name: str, *, finds_faults: bool = False) -> Iterator[None]:
-        """A fault that took an hour to confirm must not be lost to an error in a later step."""
+        """Time a step, and turn any error in it but BudgetSpent into a note.
+
+        A fault that took an hour to confirm must not be lost to an error in a later step.
+        """
         started = time.monotonic()
         try:
             yield
@@ -180,7 +192,10 @@ class Findings:
         )
 
     def _rank(self, fault: Fault) -> tuple[int, float]:
-        """The first finding must be the failure that the user sees."""
+        """Give the key that sorts faults by phase, and then in graph order.
+
+        The first finding must be the failure that the user sees.
+        """
         failure, holder = fault.trial.failure, fault.users_node
         is_elsewhere = fault.evidence.effect in ("untaken", "behind")
         phase = PHASES.index(failure.phase) if failure else len(PHASES) + is_elsewhere
@@ -189,7 +204,10 @@ class Findings:
         return phase, _position(fault)
 
     def _unconfirmed(self) -> list[Fault]:
-        """The smallest test case that has gone wrong, or else the whole model if that has."""
+        """List the smallest test case of each unconfirmed fault.
+
+        With none, the whole model is listed if that has gone wrong.
+        """
         whole = self._facts.whole
         faults = [each.best for each in self._reducers if each.best.evidence.effect is None]
         if not faults and self._oracle and whole and whole.is_faulty:

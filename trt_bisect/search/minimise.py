@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Gain(Generic[_Item, _Result]):
-    """Some changes that work together, and what came of them."""
+    """Holds some changes that work together, and what came of them."""
 
     items: Sequence[_Item]
     result: _Result

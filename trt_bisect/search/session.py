@@ -15,7 +15,7 @@ _TRIES_IF_FLAKY = 12
 
 @dataclass(frozen=True)
 class Steps:
-    """The optional steps, by the names that `bisect` gives them."""
+    """Says which optional steps to take, by the names that `bisect` gives them."""
 
     shrink_nodes: bool
     shrink_tensors: bool

@@ -8,11 +8,17 @@ from trt_bisect.errors import BisectError
 
 
 class BudgetSpent(Exception):
-    """The search must stop. The message goes on from "The search", and names the limit."""
+    """Reports that the search must stop.
+
+    The message goes on from "The search", and names the limit.
+    """
 
 
 class MachineFault(BudgetSpent):
-    """Trying again did not help, so nothing more can be learnt on this machine for now."""
+    """Reports a fault of the machine that stops the search.
+
+    Trying again did not help, so nothing more can be learnt on this machine for now.
+    """
 
 
 class Budget:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Confirmed(NamedTuple):
-    """The moment at which a fault had a confirmed test case, or a model a proven remedy."""
+    """Records when a fault had a confirmed test case, or a model a proven remedy."""
 
     clock: float
     """By `time.perf_counter`."""

@@ -54,7 +54,7 @@ _time_limits: ContextVar["dict[Runner, float]"] = ContextVar("time_limits")
 
 
 class Runner:
-    """The one gate through which a backend's builds go. Steps share it through `schedule`."""
+    """Runs all of a backend's builds, as their one gate. Steps share it through `schedule`."""
 
     def __init__(
         self,

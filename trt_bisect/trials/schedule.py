@@ -49,7 +49,10 @@ def _cancel(started: Iterable[_Started[_Result]]) -> None:
 
 class Scheduler:
     def __init__(self, width: Callable[[], int], tick: Tick) -> None:
-        """`width` gives the number of workers. `tick` raises once the budget is spent."""
+        """Set up the scheduler.
+
+        `width` gives the number of workers. `tick` raises once the budget is spent.
+        """
         self._width, self._tick = width, tick
 
     def first(

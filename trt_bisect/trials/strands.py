@@ -24,11 +24,11 @@ _here = threading.local()
 
 
 class Cancelled(BaseException):
-    """Raised in a strand whose result is no longer wanted."""
+    """Ends a strand whose result is no longer wanted, by being raised in it."""
 
 
 class Strand:
-    """One thread of a search. The caller's own thread is the one with no parent."""
+    """Runs one thread of a search. The caller's own thread is the one with no parent."""
 
     def __init__(self, parent: "Strand | None" = None, *, tier: int = 0, place: int = 0) -> None:
         self.parent, self._serial = parent, next(_serials)
@@ -180,7 +180,10 @@ class Lock:
 
 
 class Once(Generic[_Result]):
-    """A value that the first strand to ask computes. If that is cancelled, the next one does."""
+    """Holds a value that the first strand to ask computes.
+
+    If that strand is cancelled, the next one does.
+    """
 
     def __init__(self, compute: Callable[[], _Result]) -> None:
         self._compute: Callable[[], _Result] | None = compute

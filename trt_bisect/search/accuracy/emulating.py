@@ -27,7 +27,10 @@ class Emulation:
     def __init__(
         self, goal: Goal, widening: Widening, errors: Sequence[float], original: Original | None
     ) -> None:
-        """`errors` are for the user's own samples, which come first. `original` is a bound."""
+        """Choose the samples to emulate on, and the error to aim for.
+
+        `errors` are for the user's own samples, which come first. `original` is a bound.
+        """
         self._goal, self._widening, self._original = goal, widening, original
         worst = np.argsort(errors, kind="stable")[::-1].tolist()
         largest = range(len(errors), len(goal.samples))[-1:]

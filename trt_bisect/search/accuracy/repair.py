@@ -109,7 +109,11 @@ class _Search:
         return bool(nodes) and nodes >= self._kept and self._passes(nodes)
 
     def _holds_when_built_anew(self, nodes: Nodes) -> bool:
-        """Build it as the user will, if a builder flag lets the timings choose the types."""
+        """Say whether it still passes with these nodes kept wide.
+
+        It is built anew, as the user will build it, if a builder flag lets the timings choose the
+        types.
+        """
         if self._target.capabilities.has_layer_precision:
             self._figures[nodes] = self._figure(nodes, warm=False)
         return self._passes(nodes)

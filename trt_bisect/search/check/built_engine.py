@@ -23,7 +23,7 @@ def check_engine(
     of_each: Sequence[Outcome],
     reached: Container[tuple[str, str]],
 ) -> Result:
-    """The result for the worst of its runs.
+    """Give the result for the worst of a built engine's runs.
 
     `of_each` has the outcome for each sample, and `reached` the bodies that those run.
     """

@@ -28,7 +28,7 @@ def check_outputs(
     outputs: Sequence[Mapping[str, Given]],
     precision: Arithmetic | None,
 ) -> Result:
-    """The result for the first sample with a fault, or else for the least good one."""
+    """Give the result for the first sample with a fault, or else for the least good one."""
     results = []
     for index, (sample, given) in enumerate(zip(samples, outputs, strict=True)):
         result = _check_sample(assessor, reference, sample, given, precision)

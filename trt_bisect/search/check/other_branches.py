@@ -69,7 +69,10 @@ def in_other_branches(
 
 
 def _changed(graph: Graph, sample: Tensors, conditions: list[str]) -> Iterator[Tensors]:
-    """The sample with other values in one input on which the conditions depend, flags first."""
+    """Yield the sample with other values in one input on which the conditions depend.
+
+    Flags and integers come before floats.
+    """
     earlier = graph.ancestors(graph.producers(conditions))
     read = {*conditions, *(name for index in earlier for name in graph.reads[index])}
     for name in sorted(read.intersection(sample), key=lambda n: (is_float(sample[n].dtype), n)):
@@ -89,7 +92,7 @@ def _changed(graph: Graph, sample: Tensors, conditions: list[str]) -> Iterator[T
 
 
 def _sets_a_shape(graph: Graph, name: str) -> bool:
-    """Whether an input's values may decide a shape, so that a profile must allow them."""
+    """Say whether an input's values may decide a shape, so that a profile must allow them."""
     after = graph.descendants(graph.consumers.get(name, ()))
     others = {*graph.producer, *graph.inputs, *graph.weights} - {
         name,

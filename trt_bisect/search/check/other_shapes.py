@@ -40,7 +40,10 @@ class _Wanted(NamedTuple):
 
 
 def at_other_shapes(session: Session, findings: Findings) -> list[Made]:
-    """The samples that the model takes, smallest first. A refused corner is recorded as a flaw."""
+    """Make samples at other shapes that the model takes, smallest first.
+
+    A refused corner is recorded as a flaw.
+    """
     case = session.case
     if not (wanted := _wanted(session, findings)):
         return []
@@ -102,7 +105,7 @@ def _wanted(session: Session, findings: Findings) -> list[_Wanted]:
 
 
 class _Budget:
-    """How much the reference may compute for the other shapes, in elements of all tensors."""
+    """Limits how much the reference may compute for other shapes, in elements of all tensors."""
 
     def __init__(self, case: Case) -> None:
         self._graph, self._like = case.graph, max(case.samples[:FEW_SAMPLES], key=_elements)
@@ -133,7 +136,7 @@ def _spaces(case: Case) -> list[Space]:
 
 
 def _ever_smaller(point: Shape, low: Shape) -> Iterator[Shape]:
-    """The point, and then odd sizes ever nearer to the profile's min."""
+    """Yield the point, and then odd sizes ever nearer to the profile's min."""
     yield point
     for halvings in range(1, max(point, default=0).bit_length()):
         pairs = zip(low, point, strict=True)
@@ -141,14 +144,14 @@ def _ever_smaller(point: Shape, low: Shape) -> Iterator[Shape]:
 
 
 def _rounder(point: Shape, space: Space) -> Shape:
-    """The nearest sizes above min that are multiples of all that min, opt and max are."""
+    """Round each size up to a multiple of the greatest common divisor of its min, opt and max."""
     steps = (math.gcd(*bounds) or 1 for bounds in space.ranges)
     sizes = zip(point, steps, space.ranges, strict=True)
     return tuple(min(-(-size // step) * step, bounds[2]) for size, step, bounds in sizes)
 
 
 def _runs_as_given(session: Session, refused: Made) -> bool:
-    """Whether the reference runs the user's own sample. If not, the check of that says why."""
+    """Say whether the reference runs the user's own sample. If not, the check of that says why."""
     if lacks_op(refused.refusal):
         return False
     try:

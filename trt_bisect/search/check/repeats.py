@@ -17,7 +17,10 @@ _TURNS = (
 
 
 def call_again(session: Session, seconds: float) -> Outcome | None:
-    """A function builds with each call, so only one that took few `seconds` is called again."""
+    """Run the user's function again on every sample, or give None if that does not apply.
+
+    A function builds with each call, so only one that took few `seconds` is called again.
+    """
     case, target = session.case, session.target
     if target.capabilities.builds_once or target.counts_builds or seconds > _QUICK_SECONDS:
         return None
@@ -31,7 +34,7 @@ def is_news(again: Outcome, first: Outcome) -> bool:
 
 
 def unsteady(bound: ErrorBound, outcome: Outcome, *, took_turns: bool) -> Iterator[str]:
-    """A note, if the runs on one sample are further apart than rounding can take them."""
+    """Yield a note if the runs on one sample are further apart than rounding can take them."""
     first, *others = outcome.distinct
     for other in others:
         if moved := [n for n in bound.expected if not bound.close_to(first, other, {n} & {*first})]:

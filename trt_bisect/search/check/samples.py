@@ -99,7 +99,7 @@ def worst_sample(
     outcomes: Mapping[int, Outcome],
     findings: Findings,
 ) -> Whole | None:
-    """The first that is wrong, or else the one with the worst verdict that is furthest off."""
+    """Choose the first wrong sample, or else the furthest off of those with the worst verdict."""
     session, graph = oracle.session, oracle.cutter.graph
     assessor = replace(Assessor.of(session, graph), evaluator=None)  # That comes later, for one.
     worst: tuple[tuple[int, float], int, Whole] | None = None
@@ -135,7 +135,7 @@ def worst_sample(
 def wrong_among(
     outcomes: Mapping[int, Outcome], expected: Sequence[Tensors], whole: Whole, findings: Findings
 ) -> Whole | None:
-    """The first of a validation set's other samples that is wrong, if `whole` is not."""
+    """Choose the first of a validation set's other samples that is wrong, if `whole` is not."""
     for sample, other, _ in _further_off(whole, outcomes, dict(enumerate(expected))):
         if other.trial.wrong:
             findings.choose(sample, other.oracle)
@@ -186,7 +186,7 @@ def _further_off(
 
 
 def _verdict(whole: Whole) -> Verdict:
-    """The verdict on its outputs, by the default tolerance and with no second opinion."""
+    """Give the verdict on a run's outputs, by the default tolerance and with no second opinion."""
     assert whole.bound
     session, graph = whole.oracle.session, whole.oracle.cutter.graph
     assessor = Assessor(graph, session.target.capabilities, Tolerance(), None)
@@ -194,7 +194,7 @@ def _verdict(whole: Whole) -> Verdict:
 
 
 def counts(verdict: Verdict, made: Made, session: Session) -> bool:
-    """Whether a verdict on a made-up sample counts against the model.
+    """Say whether a verdict on a made-up sample counts against the model.
 
     Made-up values may be undefined for the model, and the user's measure is for real data.
     """

@@ -15,7 +15,10 @@ _FURTHEST = 8
 def shortlist(
     session: Session, outcomes: Sequence[Outcome]
 ) -> tuple[dict[int, Outcome], list[Tensors]]:
-    """Those, by their index and in order, and any outputs that the reference gave for all."""
+    """Choose the samples that get an error bound of their own at once.
+
+    Gives their outcomes, by index and in order, and any outputs that the reference gave for all.
+    """
     case = session.case
     is_validation = session.tolerance.accept_all or case.original
     if len(outcomes) <= FEW_SAMPLES or case.is_generated or not is_validation:

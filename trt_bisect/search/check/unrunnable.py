@@ -32,7 +32,7 @@ def explain_reference_failure(
 def flaw_at(
     reference: Reference, graph: Graph, sample: Tensors, *, is_made_up: bool
 ) -> Flaw | None:
-    """What is wrong with a model that the reference refuses at a sample, if it is to blame.
+    """Find what is wrong with a model that the reference refuses at a sample, if it is to blame.
 
     It is not if made-up values may be: those that are indices, or that decide a shape.
     """

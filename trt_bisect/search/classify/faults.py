@@ -26,7 +26,10 @@ def classify(fault: Fault) -> Fault:
 
 
 def _back_to_first_overflow(fault: Fault, cause: Cause) -> Fault:
-    """A value may have been too large already when it entered the test case."""
+    """Grow the test case back to the first node of its chain of overflows, if that still fails.
+
+    A value may have been too large already when it entered the test case.
+    """
     cutter, graph = fault.cutter, fault.cutter.graph
     losses = overflow.losses(cutter.values, fault.oracle.session.target.capabilities.precision)
     large = [loss for loss in losses if not loss.is_underflow]

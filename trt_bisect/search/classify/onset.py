@@ -27,7 +27,7 @@ def with_onset(fault: Fault) -> Fault:
 
 
 def _find(fault: Fault) -> Onset | None:
-    """The first unfused tensor from which the reference computes the target's wrong outputs."""
+    """Find the first unfused tensor from which the reference gets the target's wrong outputs."""
     oracle, alone = fault.oracle, Cutter.of(fault.test_case, fault.cutter.reference)
     trial = oracle.trials.run(Request(fault.trial.subgraph, is_unfused=True))
     values, bound = alone.values, oracle.error_bound(fault.test_case)
@@ -59,6 +59,6 @@ def _is_worth_a_build(fault: Fault) -> bool:
 
 
 def _in_order(array: Array, values: ModelValues, name: str) -> Array:
-    """Its elements, in the order that brings them closest to that tensor's."""
+    """Put an array's elements in the order that brings them closest to the named tensor's."""
     ranks = values[name].argsort(axis=None).argsort()
     return np.sort(array, axis=None)[ranks].reshape(values[name].shape)

@@ -26,7 +26,7 @@ class _Retyped(NamedTuple):
 
 
 def passes_when_static(fault: Fault) -> bool:
-    """Whether a dynamic test case passes with fixed shapes."""
+    """Say whether a dynamic test case passes with fixed shapes."""
     static = replace(fault.trial.subgraph, untouched=False, static=True)
     return bool(fault.test_case.profiles) and fault.oracle.check(static)[0] is Answer.CLEAR
 
@@ -69,7 +69,7 @@ def _retyped(fault: Fault) -> _Retyped | None:
 
 
 def _with_error(wrong: Trial, right: Tensors) -> Tensors:
-    """The right outputs of a control, off by as much as those of the wrong trial are."""
+    """Shift a control's right outputs by as much as those of the wrong trial are off."""
     moved = {}
     for name in (each.tensor for each in wrong.wrong):
         actual, expected = wrong.actual[name], wrong.expected[name]

@@ -47,7 +47,7 @@ def try_other_readers(fault: Fault, suspect: int | None) -> StandIns | None:
 def _wrong_for_any_reader(
     fault: Fault, replaced: Sequence[int], lengths: Mapping[str, int], operands: Sequence[str]
 ) -> set[str]:
-    """Those operands of the last replaced node that each kind of stand-in gets wrong values of."""
+    """Name the operands of the last replaced node that each kind of stand-in gets wrong."""
     values, own = fault.cutter.values, fault.cutter.graph.op(replaced[-1])
     kinds = {name: [op for op in _readers_of(values[name]) if op != own] for name in lengths}
     wrong = {name for name in operands if len(kinds[name]) >= _KINDS}
@@ -75,7 +75,7 @@ def _readers_of(array: Array) -> list[str]:
 def _with_stand_ins(
     fault: Fault, replaced: Sequence[int], chains: Mapping[str, Sequence[str]]
 ) -> tuple[TestCase, dict[str, str]]:
-    """The test case with these ops in place of the nodes, and the output that ends each chain."""
+    """Give the test case with these ops in place of the nodes, and each chain's last output."""
     old, graph = fault.test_case, fault.cutter.graph
     model, prefix, ends = edit.copy(old.model), edit.unused_prefix(old.model, "reader"), {}
     for name in (name for index in graph.descendants(replaced) for name in graph.writes[index]):
@@ -98,7 +98,7 @@ def _add_reader(model: ModelProto, op: str, operand: str, result: str) -> str:
 
 
 def _wrong_outputs(fault: Fault, control: TestCase) -> set[str]:
-    """The outputs that a control gets wrong, in as many builds as a subgraph would get."""
+    """Name the outputs that a control gets wrong, in as many builds as a subgraph would get."""
     bound, runs = fault.oracle.error_bound(control), fault.oracle.session.target.few_runs
     for _ in range(fault.oracle.tries):
         if not (outcome := fault.oracle.trials.attempt(control, runs=runs)) or not outcome.results:

@@ -27,9 +27,10 @@ def check_set_up(fault: Fault) -> Doubt | None:
 
 
 def _doubt_about_function(fault: Fault) -> Doubt | None:
-    """What a function does to a tensor by its name or shape looks like its writer's or reader's.
+    """Find a reason to suspect the user's function itself of the fault, if there is one.
 
-    So it is given models with the reproducer's own names and shapes, and none of its nodes.
+    What a function does to a tensor by its name or shape looks like its writer's or reader's. So it
+    is given models with the reproducer's own names and shapes, and none of its nodes.
     """
     test_case, is_settled = fault.test_case, True
     copies = replace(test_case, model=stand_ins.copying(test_case.model, test_case.inputs))
@@ -74,7 +75,10 @@ def _hold_inputs(fault: Fault, control: TestCase) -> Answer | None:
 
 
 def _measure_inputs(fault: Fault, control: TestCase) -> Answer | None:
-    """Padding that is cropped off again leaves no trace in a copy."""
+    """Check whether the function resizes its inputs, with a model that measures them.
+
+    Padding that is cropped off again leaves no trace in a copy.
+    """
     shaped = {name: array for name, array in control.inputs.items() if array.ndim}
     if not control.profiles or not shaped:  # A static model takes no other shape.
         return Answer.CLEAR
@@ -90,7 +94,7 @@ def _fit_in_a_model(arrays: Tensors) -> bool:
 
 
 def _check_values(fault: Fault, control: TestCase) -> Answer | None:
-    """Whether the control's values are wrong, also when the fault is a failure."""
+    """Check whether the control's values are wrong, also when the fault is a failure."""
     if not fault.trial.failure:
         return _answer(fault, control)
     # A changed index or shape can make a sound node fail. Mere rounding cannot.
@@ -102,7 +106,7 @@ def _check_values(fault: Fault, control: TestCase) -> Answer | None:
 
 
 def _answer(fault: Fault, control: TestCase) -> Answer | None:
-    """Whether a model without the user's nodes shows the fault. None if it was refused."""
+    """Check whether a model without the user's nodes shows the fault. None if it was refused."""
     outcome = fault.oracle.trials.attempt(control)
     if outcome is None:
         return None

@@ -24,7 +24,7 @@ from trt_bisect.trials.budget import BudgetSpent
 
 @dataclass(frozen=True)
 class Remainder:
-    """The part of a model that the reference can run, to be searched as a model of its own."""
+    """Holds the part of a model that the reference can run, to be searched as a model itself."""
 
     session: Session
     _oracle: Oracle
@@ -57,7 +57,10 @@ def remainder_of(findings: Findings) -> Remainder | None:
 
 
 def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | None:
-    """The rest, and what the target made of its outputs with every node in the model."""
+    """Make a case of the model without the `lacking` nodes.
+
+    Also gives what the target made of its outputs with every node in the model.
+    """
     cutter, graph = oracle.cutter, oracle.cutter.graph
     needed = graph.in_use()
     kept = needed.difference(lacking)
@@ -119,7 +122,10 @@ def _borne_out(result: Result, oracle: Oracle, rest: Case, in_place: Tensors) ->
 
 
 def _declarations(cutter: Cutter, names: Sequence[str]) -> dict[str, ValueInfoProto]:
-    """Past an unknown op a type may be unknown. It is taken to be the last float type before."""
+    """Declare these tensors as outputs.
+
+    Past an unknown op a type may be unknown. It is taken to be the last float type before.
+    """
     graph, values = cutter.graph, cutter.values
     floats = {n: x.element for n, x in values.types.items() if x.element and is_float(x.dtype)}
     for reads, writes in zip(graph.reads, graph.writes, strict=True):

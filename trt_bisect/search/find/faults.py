@@ -14,7 +14,7 @@ from trt_bisect.trials.outcome import Failure
 
 
 class Checked(NamedTuple):
-    """A model that has been run, and the work that went on beside that."""
+    """Holds a model that has been run, and the work that went on beside that."""
 
     session: Session
     whole: Whole | None

@@ -49,7 +49,7 @@ def _is_astray(cutter: Cutter, seen: Unfused) -> bool:
 
 
 def _moments(array: Array) -> Array:
-    """The mean, root mean square, least and most, none of which depends on the layout."""
+    """Give the mean, root mean square, least and most, none of which depends on the layout."""
     values = cast(array, np.float32)
     with np.errstate(all="ignore"):
         moments = values.mean(), np.sqrt(np.square(values).mean()), values.min(), values.max()

@@ -29,7 +29,7 @@ _LARGEST_BEHIND_PARSER = 256
 
 @dataclass
 class _Known:
-    """A cause that has its reproducer."""
+    """Holds a cause of failure that has its reproducer."""
 
     reducer: Reducer
     failure: Failure

@@ -18,7 +18,10 @@ _MOST_TRIED = 256
 
 
 def overflows_as_a_whole(whole: Whole, findings: Findings) -> bool:
-    """If so, it is right with the nodes that are out of range in FP32, and needs no search."""
+    """Say whether the model overflows though no small subgraph does, and record that.
+
+    If so, it is right with the nodes that are out of range in FP32, and needs no search.
+    """
     oracle, cutter, target = whole.oracle, whole.oracle.cutter, whole.oracle.session.target
     if not target.capabilities.has_layer_precision or not whole.trial.wrong or not whole.bound:
         return False
@@ -44,7 +47,7 @@ def overflows_as_a_whole(whole: Whole, findings: Findings) -> bool:
 
 
 def _harmful(whole: Whole) -> Iterator[Loss]:
-    """Those that could spoil an output that is wrong. A mask may overflow and do no harm."""
+    """Yield the losses that could spoil a wrong output. A mask may overflow and do no harm."""
     values, bound, graph = whole.oracle.cutter.values, whole.bound, whole.oracle.cutter.graph
     assert bound
     wide = set(whole.oracle.session.target.capabilities.fp32_nodes)

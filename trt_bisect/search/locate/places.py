@@ -25,7 +25,10 @@ _RADIUS = 2
 
 
 def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -> list[Fault]:
-    """Those with their culprit among `suspects`, and all their main nodes among `left`."""
+    """Find the other places at which a fault gives wrong values.
+
+    Each has its culprit among `suspects`, and all its main nodes among `left`.
+    """
     removal, cutter = fault.evidence.removal, fault.cutter
     if not removal or removal.outcome == "unknown" or fault.trial.subgraph.marks:
         return []
@@ -74,7 +77,7 @@ def other_failing_places(fault: Fault, oracle: Oracle, left: Collection[int]) ->
 
 
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
-    """Those that the outputs of the user's own engine do not speak against."""
+    """Keep the places that the outputs of the user's own engine do not speak against."""
 
     def weighed(place: Fault) -> tuple[Fault, bool] | None:
         replay = Replay(whole)  # Not kept, since it holds a copy of the model.
@@ -94,7 +97,10 @@ def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]
 def _wider(
     cutter: Cutter, places: Mapping[int, frozenset[int]], left: Collection[int]
 ) -> dict[int, frozenset[int]]:
-    """Cutting a place off from its neighbours may be what makes it go wrong."""
+    """Add its healthy neighbours to each place.
+
+    Cutting a place off from them may be what makes it go wrong.
+    """
     healthy = set(left).difference(*places.values())
     return {
         key: cutter.runnable(cutter.around(cutter.main_nodes(x), _RADIUS, healthy)).nodes
@@ -105,7 +111,7 @@ def _wider(
 def _candidates(
     fault: Fault, cutter: Cutter, suspects: Iterable[int], left: Collection[int]
 ) -> Iterator[tuple[int, frozenset[int]]]:
-    """Each counterpart of the culprit, with the nodes of its place."""
+    """Yield each counterpart of the culprit, with the nodes of its place."""
     graph, culprit = cutter.graph, fault.culprit
     main, readers = set(cutter.main_nodes(fault.nodes)), fault.evidence.readers
     if culprit is None or culprit not in main:
@@ -120,13 +126,16 @@ def _candidates(
 
 
 def _readers(cutter: Cutter, node: int, left: Collection[int]) -> Iterator[int]:
-    """The first reader of the node's result, then the first of that one's, and so on."""
+    """Yield the first reader of the node's result, then the first of that one's, and so on."""
     while later := [x for x in cutter.main_nodes(cutter.graph.children(node)) if x in left]:
         yield (node := later[0])
 
 
 def _as_fault(fault: Fault, suspect: int, trial: Trial) -> Fault | None:
-    """None if it is right, or goes wrong at another node or for another reason."""
+    """Give the fault as the trial of another place shows it.
+
+    Gives None if that is right, or goes wrong at another node or for another reason.
+    """
     found, nodes = replace(fault, trial=trial), fault.cutter.graph.nodes
     writer, rest = found.suspect_and_rest() if trial.wrong else (None, ())
     if writer is None or writer in rest:
@@ -173,7 +182,10 @@ def _share(cutter: Cutter, trial: Trial, nodes: frozenset[int]) -> Trial | None:
 
 
 def _apart(cutter: Cutter, parts: Mapping[int, frozenset[int]]) -> list[list[int]]:
-    """Groups that fit in memory, and in which no part reads another's results, and so its error."""
+    """Split the parts into groups that can share a build.
+
+    Each group fits in memory, and no part in it reads another's results, and so its error.
+    """
     graph, sizes = cutter.graph, {}
     groups: list[tuple[list[int], set[int]]] = []
     for key, nodes in parts.items():

@@ -20,7 +20,11 @@ class Replay:
         self._bounds: dict[tuple[int, ...], tuple[Tensors, ErrorBound]] = {}
 
     def effect(self, fault: Fault) -> Effect:
-        """If the outputs move clearly further than the engine's did, it lacks those values."""
+        """Say whether a fault's wrong values are present in the model's outputs, absent or unseen.
+
+        If they move the outputs clearly further than the engine's did, the engine lacks those
+        values.
+        """
         whole = self._whole.trial
         expected, actual, wrong = whole.expected, whole.actual, [x.tensor for x in whole.wrong]
         if fault.trial.subgraph.untouched or fault.evidence.is_flaky:
@@ -34,7 +38,10 @@ class Replay:
         return "absent" if is_absent else "unseen"
 
     def may_explain(self, fault: Fault) -> bool:
-        """A test that takes no new draws: its values give most of the error, or all that counts."""
+        """Say whether a fault's values give most of the error, or all that counts.
+
+        This test takes no new draws.
+        """
         whole, bound = self._whole.trial, self._whole.bound
         if not bound or not whole.wrong or (predicted := self._outputs_with(fault)) is None:
             return False
@@ -46,7 +53,7 @@ class Replay:
         )
 
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
-        """Whether the reference, given these faults' wrong values, gives the target's outputs."""
+        """Say whether these faults' wrong values make the reference give the target's outputs."""
         actual = self._whole.trial.actual
         try:
             return bool(faults) and self._bound(faults).agrees(actual, quick=quick)
@@ -54,7 +61,7 @@ class Replay:
             return False
 
     def rules_out(self, first: Fault, second: Fault) -> bool:
-        """If the first explains the outputs, whether the second would have shown in them too."""
+        """Say whether the second fault would have shown in outputs that the first explains."""
         assert self._whole.bound
         outputs = None if second.evidence.is_flaky else self._outputs_with(second)
         if outputs is None or self._whole.bound.agrees(outputs) or self.explains([second]):

@@ -26,7 +26,10 @@ class Rest:
         self._not_imported: set[int] = set()
 
     def remove(self, nodes: Collection[int], failure: Failure) -> None:
-        """The first call must be for the failure of the user's own model."""
+        """Leave these failing nodes out of the rest.
+
+        The first call must be for the failure of the user's own model.
+        """
         if any(each.is_static and each.node == failure.node for each in failure.refusals):
             self._not_imported.update(nodes)
         self.oracle = Oracle(Trials(self.oracle.session, self.oracle.cutter.without(nodes)))
@@ -55,7 +58,7 @@ class Rest:
         return cutter.runnable(left)
 
     def unsure(self) -> set[str]:
-        """The tensors that a subgraph may feed otherwise than the user's model would.
+        """Name the tensors that a subgraph may feed otherwise than the user's model would.
 
         The parser holds UINT8 in other types, by rules that depend on the node that writes it.
         """
@@ -64,7 +67,10 @@ class Rest:
         return cutter.guessed.union(name for name in written if self._holds(name, np.uint8))
 
     def may_come_of_cutting(self, trial: Trial, culprit: int, nodes: Iterable[int]) -> bool:
-        """For the failure of a trial of the rest, which needs these nodes."""
+        """Say whether a trial of the rest may have failed only because the model was cut.
+
+        `nodes` are those that the failure needs.
+        """
         graph, failure = self._graph, trial.failure
         if not self._first or not failure or trial.subgraph.untouched:
             return False

@@ -28,7 +28,7 @@ class Scan:
     """How many tensors could not be marked or judged."""
 
     def vouches_for(self, outputs: Tensors) -> list[str]:
-        """The outputs that the marked run gave too, if every node of that run passed."""
+        """List the outputs that the marked run gave too, if every node of that run passed."""
         if self.suspects or self.unseen or not all(x.is_compared for x in self.own.values()):
             return []
         judged = (name for name in outputs if name in self.own)
@@ -36,7 +36,7 @@ class Scan:
 
 
 class _Marks:
-    """The inner tensors of a subgraph, in batches that fit in memory."""
+    """Holds the inner tensors of a subgraph, in batches that fit in memory."""
 
     def __init__(self, cutter: Cutter, subgraph: Subgraph) -> None:
         self._graph, self._subgraph = cutter.graph, subgraph
@@ -46,7 +46,10 @@ class _Marks:
         self.fits = len(self.batches) == 1
 
     def subgraph_for(self, batch: list[str]) -> Subgraph:
-        """A node's own error shows only if its operands are marked too."""
+        """Give the subgraph with a batch of tensors marked, and the operands of their nodes.
+
+        A node's own error shows only if its operands are marked too.
+        """
         graph, wanted = self._graph, set(batch)
         if not self.fits:
             writers = graph.producers(self.judged_with(batch))
@@ -54,18 +57,21 @@ class _Marks:
         return replace(self._subgraph, marks=tuple(n for n in self.tensors if n in wanted))
 
     def judged_with(self, batch: list[str]) -> list[str]:
-        """The subgraph's outputs go with the last of several batches."""
+        """List the tensors that are judged with a batch.
+
+        The subgraph's outputs go with the last of several batches.
+        """
         is_last = self.tensors[-1] in batch
         return [*batch, *(cut.leaving(self._graph, self._subgraph.nodes) if is_last else ())]
 
 
 def fits_in_memory(cutter: Cutter) -> bool:
-    """Whether all the model's inner tensors can be marked at once."""
+    """Say whether all the model's inner tensors can be marked at once."""
     return _Marks(cutter, cutter.whole).fits
 
 
 def first_request(oracle: Oracle, subgraph: Subgraph) -> Request:
-    """The build that `scan` starts with."""
+    """Give the request for the build that `scan` starts with."""
     marks = _Marks(oracle.cutter, subgraph)
     return Request(marks.subgraph_for(marks.batches[0]), is_proof=oracle.is_proof)
 

@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """One build of a subgraph, and its runs."""
+    """Holds what came of one build of a subgraph, and of its runs."""
 
     subgraph: Subgraph
     failure: Failure | None = None
@@ -62,7 +62,7 @@ class Trial:
 
 
 class Trials:
-    """The one path from a test case to the target and back."""
+    """Builds, runs and judges test cases. It is their one path to the target and back."""
 
     def __init__(self, session: Session, cutter: Cutter) -> None:
         self.session, self.cutter, graph = session, cutter, cutter.graph

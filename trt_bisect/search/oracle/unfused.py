@@ -19,7 +19,10 @@ class Unfused(NamedTuple):
 
 
 def unfused_in(cutter: Cutter, trial: Trial) -> list[Unfused]:
-    """For a trial that asked for them: in running order, the floats that have a candidate."""
+    """List the unfused float tensors that have a candidate, in running order.
+
+    The trial must have asked for them.
+    """
     values, found = cutter.values, []
     written = {node.name: node.output for node in cutter.graph.nodes}
     for kernel, writes in kernels.in_log(trial.log):

@@ -40,7 +40,10 @@ class EditOracle:
     """Holds each edited test case to what the confirmed one showed."""
 
     def __init__(self, origin: Fault, passes_in: Callable[[], FloatType | None]) -> None:
-        """`passes_in` gives the result of the original's control in another float type."""
+        """Record what the original meets, to hold each edit to it.
+
+        `passes_in` gives the result of the original's control in another float type.
+        """
         self.origin, self._passes_in, self._reference = origin, passes_in, origin.cutter.reference
         self._schedule = origin.oracle.session.schedule
         self._oracle = replace(origin.oracle, failure=origin.trial.failure)

@@ -30,7 +30,7 @@ _HOPELESS = 8
 
 @dataclass(frozen=True)
 class Edit:
-    """One way to get rid of something."""
+    """Describes one way to get rid of a node or a tensor."""
 
     subject: str
     """The node or tensor that it is about. Of several edits with one subject, one will do."""

@@ -108,7 +108,7 @@ def _kinds(origin: Fault) -> tuple[bool, bool]:
 
 
 class _Stage:
-    """A test case on the way, to fall back on if a later one only failed by luck."""
+    """Holds a test case on the way, to fall back on if a later one only failed by luck."""
 
     def __init__(self, oracle: EditOracle, fault: Fault) -> None:
         self.fault, self._oracle = fault, oracle

@@ -16,7 +16,7 @@ _DEPTHS, _MOST_ADDED = (1, 2, 4, 8, 16, 32), 64
 
 
 def runs_all_over(test_case: TestCase, reference: Reference) -> bool:
-    """Whether the reference runs it at the corners of each profile, and at shapes between."""
+    """Say whether the reference runs it at the corners of each profile, and at shapes between."""
     if not test_case.profiles:
         return True
     graph = Graph(test_case.model)
@@ -40,7 +40,7 @@ def runs_all_over(test_case: TestCase, reference: Reference) -> bool:
 
 
 def with_earlier_nodes(fault: Fault) -> TestCase | None:
-    """The cut, grown towards the model's inputs until it runs all over. None if it never does."""
+    """Grow the cut towards the model's inputs until it runs all over. None if it never does."""
     cutter, nodes, tried = fault.cutter, set(fault.nodes), fault.nodes
     for depth in range(1, _DEPTHS[-1] + 1):
         nodes |= {parent for index in nodes for parent in cutter.graph.parents(index)}

@@ -60,7 +60,7 @@ def fall_back(whole: Whole, findings: Findings) -> None:
 
 
 def _culprits(faults: Faults) -> set[str]:
-    """Empty unless each fault is a defect with a culprit."""
+    """Name the nodes at fault, or none unless each fault is a defect with a culprit."""
     each = [nodes_at_fault(x, places) for x, places in faults.items() if x.blame.node]
     are_defects = len(each) == len(faults) and all(x.verdict in ("wrong", "fails") for x in faults)
     return {name for names in each for name in names} if are_defects else set()
@@ -97,7 +97,10 @@ class _Search:
         """What last went wrong with the parts."""
 
     def attempt(self, moved: set[str]) -> Parts | set[str]:
-        """The parts if they agree. Otherwise the further nodes that must be moved."""
+        """Try the model in parts, with these nodes moved off the target.
+
+        Gives the parts if they agree, and otherwise the further nodes that must be moved.
+        """
         parts, changes, more = self._parts(moved), list[Change](), set[str]()
         is_on_target = [number for number, each in enumerate(parts) if each.is_on_target]
         searched: set[int] = set()
@@ -136,7 +139,7 @@ class _Search:
     def _proven(
         self, found: Parts, fed: list[list[Tensors]], results: list[Tensors]
     ) -> Parts | list[int]:
-        """The parts with what they were shown right on. Otherwise those that may be wrong."""
+        """Give the parts with what they were shown right on, or else those that may be wrong."""
         can, whole = self._session.target.capabilities, self._original
         on_target = {number: x for number, x in enumerate(found.parts) if x.is_on_target}
         pairs = [] if can.has_dummy_scales else list(zip(self._samples, results, strict=True))
@@ -209,7 +212,10 @@ class _Search:
         return helper.make_tensor_value_info(name, element, kind.dims)
 
     def _element(self, name: str) -> int:
-        """ONNX Runtime knows the types behind ops of its own, which ONNX cannot infer."""
+        """Give a tensor's element type, by running the reference up to it.
+
+        ONNX Runtime knows the types behind ops of its own, which ONNX cannot infer.
+        """
         if name not in self._elements:
             part = Part(cut.prune(self._cutter.graph, [name]), is_on_target=False)
             (result,) = self._on_reference(part, [feeds_of(part, self._cutter.sample)])
@@ -217,7 +223,10 @@ class _Search:
         return self._elements[name]
 
     def _on_target(self, part: Part, feeds: Sequence[Tensors]) -> Outcome:
-        """Of results that differ from run to run, the furthest go on to the next part."""
+        """Run a part on the target.
+
+        Of results that differ from run to run, the furthest go on to the next part.
+        """
         target = self._session.target
         try:
             outcome = target.run(part.model, feeds, profiles_of(part), runs=target.many_runs)
@@ -227,7 +236,10 @@ class _Search:
         return replace(outcome, results=furthest)
 
     def _on_reference(self, part: Part, feeds: Sequence[Tensors]) -> list[Tensors]:
-        """Its own parts are not widened, since the user will run them as they are."""
+        """Run a part on the reference.
+
+        Its own parts are not widened, since the user will run them as they are.
+        """
         reference = self._session.reference
         if part.is_on_target:
             outcomes = reference.run_each(edit.widen(part.model), feeds)
@@ -242,7 +254,7 @@ class _Search:
     def _search(
         self, parts: Sequence[Part], number: int, feeds: list[Tensors]
     ) -> tuple[Fix | None, set[str]]:
-        """A workaround for one part's faults, and the nodes to move if there is none."""
+        """Find a workaround for one part's faults, and the nodes to move if there is none."""
 
         def agrees(patched: ModelProto) -> bool:
             return self._further.agree([patched if x is part else x.model for x in parts])

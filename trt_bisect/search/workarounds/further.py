@@ -43,7 +43,7 @@ class FurtherInputs:
         """How many inputs the last check that passed had."""
 
     def agree(self, parts: Sequence[ModelProto]) -> bool:
-        """Whether these models, run in turn, give what the original does wherever that runs."""
+        """Say whether these models, run in turn, give what the original does wherever that runs."""
         if not is_shaped_by_data(self._cutter) or list(parts) == self._passed:
             return True
         wide = list(map(edit.widen, parts))
@@ -73,7 +73,7 @@ class FurtherInputs:
         return cutter.constant | {name for name in computed if known.value(name) is not None}
 
     def _original_runs(self, dials: tuple[Dial, ...]) -> _Runs:
-        """The further inputs that the original can run, each with its outputs."""
+        """List the further inputs that the original can run, each with its outputs."""
         if dials not in self._expected:
             model, sample = steering.steered(self._model, dials), self._cutter.sample
             at_rest = _set(dials, [0] * len(dials))
@@ -108,7 +108,7 @@ class FurtherInputs:
         return [sample | each for each, _ in zip(changes, range(_MOST_VARIED), strict=False)]
 
     def _run(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors | None]:
-        """The outputs for each sample, or None where it fails."""
+        """Give the reference's outputs for each sample, or None where it fails."""
         seconds = _LEAST_SECONDS + _TIMES_USUAL * self._seconds * len(samples)
         try:
             with self._reference.steered(), self._reference.runner.time_limit(seconds):
@@ -131,7 +131,7 @@ class FurtherInputs:
 
 
 def _other_values(x: Array) -> list[Array]:
-    """Values of the same shape that are likely to fall on the other side of a threshold."""
+    """Give values of the same shape that are likely to fall on the other side of a threshold."""
     forms: list[Array] = []
     if is_float(x.dtype):
         wide = cast(x, np.float32)

@@ -18,7 +18,10 @@ class Original:
     def __init__(
         self, oracle: Oracle, model: ModelProto, precision: Arithmetic | None = None
     ) -> None:
-        """`precision` is for a model whose narrow twin the target runs."""
+        """Set up the model that results are held to.
+
+        `precision` is for a model whose narrow twin the target runs.
+        """
         self._oracle, self._model, self._precision = oracle, model, precision
         self._schedule = oracle.session.reference.runner.schedule
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
@@ -30,7 +33,10 @@ class Original:
             return False
 
     def compares(self, sample: Tensors, results: Iterable[Tensors]) -> bool:
-        """For results that it admits: whether that rests on their values."""
+        """Say whether the admission of these results rests on their values.
+
+        They must be results that it admits.
+        """
         return all(map(self._bound(sample).compares, results))
 
     def first_wrong(self, outcome: Outcome, samples: Sequence[Tensors]) -> int | None:
@@ -44,7 +50,7 @@ class Original:
         return self._schedule.first(range(len(samples)), if_wrong)
 
     def equals(self, changed: ModelProto, samples: Sequence[Tensors]) -> bool:
-        """Whether the reference gives the same for both, within rounding."""
+        """Say whether the reference gives the same for both models, within rounding."""
         try:
             results = self._oracle.session.reference.run_wide(edit.widen(changed), samples)
         except (BisectError, ReferenceFailed):
@@ -53,7 +59,7 @@ class Original:
         return all(self.admits(x, [result]) and self.compares(x, [result]) for x, result in pairs)
 
     def breach(self, sample: Tensors, actual: Tensors) -> str | None:
-        """How the outputs fall short of the tolerance, which is for the user's own samples."""
+        """Say how the outputs fall short of the tolerance, which is for the user's own samples."""
         bound, session = self._bound(sample), self._oracle.session
         if session.tolerance.is_given and any(
             sample is each for each in session.case.made_up_samples
@@ -73,9 +79,11 @@ class Original:
 
 
 def samples_to_prove_on(oracle: Oracle, *, only_new: bool = False) -> list[Tensors]:
-    """The one that went wrong, the user's others, and then made-up ones all over the profile.
+    """List the samples on which a remedy must be right.
 
-    With `only_new`, just the made-up ones, and last the one that went wrong if it is among them.
+    First comes the one that went wrong, then the user's others, and then made-up ones all over the
+    profile. With `only_new`, just the made-up ones, and last the one that went wrong if it is among
+    them.
     """
     case, first = oracle.session.case, oracle.cutter.sample
     is_spread = case.is_generated and not oracle.session.target.capabilities.cannot_run

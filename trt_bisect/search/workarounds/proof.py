@@ -33,7 +33,7 @@ class Shown(enum.Enum):
 
 
 class InModel(NamedTuple):
-    """How a part of a model is checked."""
+    """Says how a part of a model is checked."""
 
     samples: list[Tensors]
     agrees: Callable[[ModelProto], bool]

@@ -53,7 +53,10 @@ def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
 
 
 def _can_be_avoided(faults: Faults) -> bool:
-    """If a fault cannot be made to show again, any change at all would seem to mend it."""
+    """Say whether there are faults, all of a kind for which a workaround can be proven.
+
+    If a fault cannot be made to show again, any change at all would seem to mend it.
+    """
     if any(
         each.blame.doubt is Doubt.WENT_AWAY or each.evidence.effect == "untaken" for each in faults
     ):
@@ -75,7 +78,7 @@ class _Shared:
 
 
 class _Search:
-    """In the user's model, or in what the `earlier` changes have made of it."""
+    """Searches for a workaround in the user's model, or in what `earlier` changes made of it."""
 
     def __init__(
         self, shared: _Shared, whole: Whole, findings: Findings, earlier: Sequence[Change] = ()
@@ -131,12 +134,15 @@ class _Search:
         return False
 
     def unavoided(self) -> list[str]:
-        """The nodes of the faults that no change mends even in a subgraph."""
+        """Name the nodes of the faults that no change mends even in a subgraph."""
         lacking = (each for each in self._faults.items() if each[0] not in self._first)
         return [name for each in lacking for name in nodes_at_fault(*each)]
 
     def _at_every_such_op(self, change: Change) -> bool:
-        """The fault may have places that were not found. One build then saves a search for each."""
+        """Try a change at every node of the same op, and say whether that mends the model.
+
+        The fault may have places that were not found. One build then saves a search for each.
+        """
         wider = at_every_such_op(change, self._graph, self._known)
         if wider == change or self._attempt(wider) is not Shown.RIGHT:
             return False
@@ -145,7 +151,10 @@ class _Search:
         return True
 
     def _combined(self) -> Iterator[Change]:
-        """Each round takes, for every fault, the next change that works on its subgraph."""
+        """Yield one joint change for all faults in each round.
+
+        Each round takes, for every fault, the next change that works on its subgraph.
+        """
         streams = {each.fault: iter(each) for each in self._candidates}
         chosen: dict[Fault, Change] = {}
         for _ in range(_MOST_ROUNDS):
@@ -171,7 +180,11 @@ class _Search:
             yield Change(rewritten=forms)
 
     def _halfway(self) -> Iterator[Change]:
-        """If some faults have no change that works, but each has one that gets further."""
+        """Yield one joint change that gets further, where none mends every fault.
+
+        That needs some faults to have no change that works, but each of those one that gets
+        further.
+        """
         each = [self._first.get(x.fault) or x.halfway for x in self._candidates]
         if all(each) and len(self._first) < len(each):
             yield _joined(filter(None, each))

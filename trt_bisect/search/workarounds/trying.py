@@ -35,7 +35,7 @@ class _Offer(NamedTuple):
 
 
 class Candidates:
-    """The changes that work on one fault's subgraph, each made at all its places."""
+    """Yields the changes that work on one fault's subgraph, each made at all its places."""
 
     def __init__(
         self,
@@ -46,7 +46,10 @@ class Candidates:
         ops: Collection[str],
         give_up: Callable[[Change], None],
     ) -> None:
-        """`faulty` are the places of every fault, which the subgraph must keep clear of."""
+        """Set up the search for one fault's changes.
+
+        `faulty` are the places of every fault, which the subgraph must keep clear of.
+        """
         self.fault, self.places, self._known, self._give_up = fault, places, known, give_up
         self._ops = ops
         self.needed_marks: set[str] = set()

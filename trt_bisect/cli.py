@@ -17,6 +17,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.report.report import Report
 from trt_bisect.report.sweep import Sweep
 from trt_bisect.report.versions import Versions
+from trt_bisect.trials.interrupts import ignoring_repeats
 
 _EXIT_STATUS = {"match": 0, "unchecked": 3, "inconclusive": 3}
 _FAULT, _INTERRUPTED = 1, 130
@@ -46,9 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.tell(f"These have no effect here: {', '.join(dict.fromkeys(args.passed_over))}.")
     try:
         output.check_places(args)
-        with _showing_trials() if args.verbose else contextlib.nullcontext():
-            result = action(args)
-        return _deliver(result, args)
+        with ignoring_repeats():
+            with _showing_trials() if args.verbose else contextlib.nullcontext():
+                result = action(args)
+            return _deliver(result, args)
     except (BisectError, PermissionError) as error:
         return output.refuse(str(error), as_json=args.json)
     except KeyboardInterrupt:

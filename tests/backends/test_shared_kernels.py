@@ -60,15 +60,20 @@ def test_a_timing_cache_that_is_not_there_is_named(rtx, tmp_path):
         tb.bisect(chain(1), target=tb.TensorRT(timing_cache=tmp_path / "none.cache"))
 
 
-def test_another_timing_cache_gives_other_builds_and_the_verbose_flag_does_not(rtx, tmp_path):
-    def builds(**settings):
-        target = tb.TensorRT(timing_cache=tmp_path / "timings", **settings)
-        return tb.bisect(chain(1), target=target, cache=tmp_path / "cache").builds
+def test_the_verbose_flag_does_not_defeat_the_cache(rtx, tmp_path):
+    builds = [
+        tb.bisect(chain(1), target=tb.TensorRT(verbose=each), cache=tmp_path).builds
+        for each in (False, True)
+    ]
+    assert builds[0] and not builds[1]
 
-    (tmp_path / "timings").write_bytes(b"")
-    assert builds() and not builds(verbose=True)
-    (tmp_path / "timings").write_bytes(b"other")
-    assert builds()
+
+@pytest.mark.parametrize(
+    "option", [{"specialize": "none"}, {"timing_cache": True}, {"timing_cache": ""}]
+)
+def test_bad_values_are_named(option):
+    with pytest.raises(tb.BisectError, match=f"{next(iter(option))} is"):
+        tb.TensorRT(**option)
 
 
 @pytest.mark.parametrize("exists", [True, False])

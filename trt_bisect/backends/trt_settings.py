@@ -85,6 +85,12 @@ class Settings:
             raise BisectError(
                 f"device is {self.device!r}. Give a GPU's number, from 0, a list of them, or 'all'."
             )
+        if self.specialize not in (True, False):
+            raise BisectError(f"specialize is {self.specialize!r}. Give True or False.")
+        if not isinstance(self.timing_cache, str | os.PathLike | None) or self.timing_cache == "":
+            raise BisectError(
+                f"timing_cache is {self.timing_cache!r}. Give a file's path, or None."
+            )
         if self.configure is not None and not callable(self.configure):
             raise BisectError("configure must be a function of (builder, network, config).")
         if self.engine_host_code_allowed and self.engine is None:

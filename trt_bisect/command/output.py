@@ -108,7 +108,7 @@ def _saves(
         elif place and result.fallback:
             yield "the model in parts in the folder", result.fallback.save, place
         elif place and result.findings:
-            tell("There is no workaround or fallback, so no model was saved.")
+            tell("No workaround or fallback was found, so no model was saved.")
     if isinstance(result, Versions) and args.output:
         if result.reproducer:
             yield "the reproducer in", result.reproducer.save, args.output

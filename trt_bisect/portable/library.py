@@ -72,7 +72,7 @@ class Library:
             "alternatives": trt_options.alternatives(trt, options, config),
             "plugins": plugins.registered(trt),
             "plugin_digests": [_digest(each) for each in options.plugins if not callable(each)],
-            "timings_digest": hashlib.sha256(timings).hexdigest(),
+            "timings_digest": None if is_rtx(trt) else hashlib.sha256(timings).hexdigest(),
             "switches": sorted(x for x in os.environ.items() if x[0].startswith(_VARIABLES)),
             "shows_unfused": hasattr(
                 trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"

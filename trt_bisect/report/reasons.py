@@ -39,7 +39,7 @@ DOUBTS = {
 OBSTACLES = {
     Obstacle.STOPPED: (
         "There is no result, because the search {stopped}.",
-        "Remove what stopped it, and run it again.",
+        "Raise the limit or remove what stopped it, and run it again. Cached builds are kept.",
     ),
     Obstacle.CANNOT_RUN: (
         "The model parses and builds, but no values were compared, because {detail}.",

@@ -1,7 +1,7 @@
 """Take a test case that has gone wrong to a confirmed and classified fault."""
 
 from trt_bisect.search.classify import classify
-from trt_bisect.search.confirm import confirm
+from trt_bisect.search.confirm import CutAgain, confirm
 from trt_bisect.search.cut import Reducer, reduce_by_cuts
 
 
@@ -14,7 +14,7 @@ def trace(reducer: Reducer) -> None:
 def establish(reducer: Reducer) -> None:
     """Confirm and classify the test case. It is cut again whenever that shows that it can be."""
     start = reducer.nodes
-    while not (found := confirm(reducer.best, is_cut=reducer.nodes != start)).evidence.removal:
-        reducer.keep(found)
+    while isinstance(found := confirm(reducer.best, is_cut=reducer.nodes != start), CutAgain):
+        reducer.keep(found.fault)
         reduce_by_cuts(reducer)
     reducer.keep(classify(found))

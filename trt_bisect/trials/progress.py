@@ -12,6 +12,7 @@ class Progress:
     def __init__(self, show: Callable[[str], None] | None = None) -> None:
         self._show, self._phase = show, "Starting"
         self.count_builds: Callable[[], int] | None = None
+        self.has_remedy: Callable[[], object] = lambda: False
         self.nodes: int | None = None
         """How many the fault has been narrowed to."""
 
@@ -34,4 +35,5 @@ class Progress:
         if self._show:
             left = "" if self.nodes is None else f", nodes left {self.nodes}"
             builds = f": builds {self.count_builds()}" if self.count_builds else ""
-            self._show(f"{self._phase}{builds}{left}")
+            ready = ", a working model is ready" if self.has_remedy() else ""
+            self._show(f"{self._phase}{builds}{left}{ready}")

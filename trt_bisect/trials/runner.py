@@ -207,7 +207,7 @@ class Runner:
         options: Options | None = None,
         *,
         timed: Timed = False,
-        warm: bool = False,
+        warm: bool | None = None,
         fresh: bool = False,
         runs: range = ONCE,
         survey: bool = False,
@@ -223,7 +223,7 @@ class Runner:
         capabilities, (plain, folder) = self.capabilities, external.detached(model)
         data, is_spilled = plain.SerializeToString(), external.has_spill(model)
         # Only timings can lead a build to other kernels than it would choose by itself.
-        warm = not fresh and (warm or not capabilities.timing_gpus)
+        warm = not fresh and (not capabilities.timing_gpus if warm is None else warm)
         job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, warm)
         job = replace(job, runs=runs, survey=survey, unfused=unfused, kernels=self._kernels_file())
         is_late = self.fault_shows_late and capabilities.specialises and bool(profiles)
@@ -301,6 +301,7 @@ class Runner:
         failure = outcome.failure
         # Other builds take memory and time, so only a build that ran alone can lack either.
         if failure and had_company and (failure.is_out_of_memory or failure.stage == "timeout"):
+            self.schedule.wait_until_needed()
             self._pool.narrow()
             outcome, _ = self._finished(task)
         elif _was_killed(outcome):

@@ -2,7 +2,7 @@
 
 Every method gives what a plain loop would, and with one worker it is that loop. With more, later
 items start early, each on a strand of its own, and are cancelled once they are not needed. An
-error is raised only when the loop would have come to it.
+error in a step is raised only when the loop would have come to it. The items are read early.
 """
 
 import contextlib
@@ -117,6 +117,11 @@ class Scheduler:
                 low, high = (middle + 1, high) if result is None else (low, middle)
         finally:
             _cancel(started.values())
+
+    def wait_until_needed(self) -> None:
+        """Wait until the caller's result is sure to be used, before doing what cannot be undone."""
+        strand = strands.current()
+        strands.wait(lambda: not strand.doubt(), self._tick)
 
     @contextlib.contextmanager
     def _beside(

@@ -114,8 +114,10 @@ class _Turns:
     def take_back(self, strand: Strand) -> None:
         """Get the turn for a strand whose wait has been interrupted at any point."""
         with self._lock:
+            if self.holder:
+                self._waiting.discard(self.holder)
+                self.holder.has_turn.set()
             if self.holder is strand:
-                self._waiting.discard(strand)
                 return
             strand.is_ready = lambda: True
             self.wake()

@@ -1,5 +1,6 @@
 """Reproducers are reduced until nothing more can go, and keep their fault."""
 
+import hashlib
 import os
 import random
 import time
@@ -341,3 +342,17 @@ def test_the_report_says_when_the_error_may_begin_before_the_culprit(plant, limi
     report = reduce(chain(4), target=plant("T1", "T2"), max_builds=limit)
     assert report.culprit.name == "T2"
     assert ("may begin in a node before it" in text(report)) == (plant is targets.fused)
+
+
+def test_an_earlier_stage_is_minimal_too_if_the_last_only_failed_by_luck(tmp_path):
+    def when(model, profile):
+        needs_t1 = targets.find(model, "T2") and not targets.find(model, "T1")
+        if needs_t1 or not targets.feeds(model, "T0", "T3"):
+            return False
+        if [each.dim_value for each in model.graph.input[0].type.tensor_type.shape.dim] == [2, 8]:
+            return True
+        seen = tmp_path / hashlib.sha256(model.SerializeToString()).hexdigest()
+        return not seen.exists() and not seen.touch()
+
+    report = reduce(chain(4), target=targets.Planted("T3", when), workers=1)
+    assert (node_names(report), report.findings[0].is_minimal) == (["T0", "T3"], True)

@@ -84,3 +84,35 @@ def test_that_setting_is_found_before_the_culprit():
 def test_that_setting_is_not_offered_for_a_race(workers):
     found = bisect_specialising(is_race=True, workers=workers).workaround
     assert not found or not found.target or found.target.specialize
+
+
+@dataclass(frozen=True)
+class RareRace(Specialising):
+    """Goes wrong in one build of four, on any kernels."""
+
+    tally: object = None
+
+    def _build(self, job, enter):
+        with self.tally.open("a") as file:
+            is_bad = file.tell() % 4 == 0
+            file.write("x")
+        return Specialising(self.fault if is_bad else targets.healthy, is_race=True)._build(
+            job, enter
+        )
+
+
+def test_that_setting_is_withdrawn_if_it_only_seemed_to_help(tmp_path):
+    target = RareRace(targets.Planted("T1"), tally=tmp_path / "tally")
+    options = {"profile": PROFILE, "workers": 1, "shrink_nodes": False, "shrink_tensors": False}
+    report = tb.bisect(chain(2, "n, 8"), normal(2, 8), target=target, **options)
+    assert (report.verdict, report.culprit.name, report.workaround) == ("wrong", "T1", None)
+
+
+def test_a_fault_that_only_the_search_for_a_workaround_meets_is_named():
+    hidden = targets.fused("T4", "T5")
+    fault = targets.Planted(
+        "T1", lambda m, _: targets.is_fused(m, "T0", "T1"), targets.refuse, base=hidden
+    )
+    report = tb.bisect(chain(7), target=targets.Compiled(fault))
+    assert (report.verdict, report.culprit.name, report.is_complete) == ("fails", "T1", False)
+    assert report.workaround and "another shows, at ['T5']" in text(report)

@@ -7,11 +7,15 @@ comes to need are copied into it, so all those modules share one namespace.
 import ast
 import importlib.resources
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from trt_bisect.graph import reachable
+
+# In some releases of Python 3.11, `ast.parse` fails if two threads are in it at once.
+_parsing = threading.Lock()
 
 
 class _Definition(NamedTuple):
@@ -25,6 +29,11 @@ class _Definition(NamedTuple):
 
 def script(name: str) -> bytes:
     """Give the text of a script as one file, with a section for each module that it draws on."""
+    with _parsing:
+        return _assembled(name)
+
+
+def _assembled(name: str) -> bytes:
     main = f"{__name__}.{name}"
     modules = dict(_modules(main, set()))
     definitions = [x for module, source in modules.items() for x in _definitions(module, source)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from trt_bisect.judge.evidence import Doubt, Repeats, StandIns
 from trt_bisect.judge.verdict import passes_without_culprit, too_weak
@@ -21,12 +22,14 @@ _MOST_TRIES = 25
 PASSES_WITHOUT_CULPRIT = 5
 
 
-def confirm(start: Fault, *, is_cut: bool = False) -> Fault:
-    """Give the fault with its evidence. Without a `removal` there, it must first be cut again.
+class CutAgain(NamedTuple):
+    """A test case that comes and goes, or fails without its suspect too, and so may shrink."""
 
-    That is so if it comes and goes, or fails without its suspect too. `is_cut` says that this has
-    happened before.
-    """
+    fault: Fault
+
+
+def confirm(start: Fault, *, is_cut: bool = False) -> Fault | CutAgain:
+    """Give the fault with its evidence. `is_cut` says that it has been sent back and cut before."""
     session, beside = start.oracle.session, start.oracle.session.schedule.beside
     if session.evaluator and not start.trial.failure:
         session.evaluator.runner.start()
@@ -49,10 +52,10 @@ def confirm(start: Fault, *, is_cut: bool = False) -> Fault:
             repeats, log = experiments.repeat(fault)
             fault = replace(fault, trial=replace(fault.trial, log=log)).knowing(repeats=repeats)
             if (tries := _tries_for(repeats) or fault.oracle.tries) > 1 and not is_cut:
-                return replace(fault, oracle=replace(fault.oracle, tries=tries))
+                return CutAgain(replace(fault, oracle=replace(fault.oracle, tries=tries)))
         removal, smaller = removed()
         if smaller:
-            return fault.with_trial(smaller)
+            return CutAgain(fault.with_trial(smaller))
         marking, shown = marked()
         fault = replace(fault, trial=shown or fault.trial).knowing(removal=removal, marking=marking)
         if not repeats.was_only_once:
@@ -96,7 +99,7 @@ def _tries_for(repeats: Repeats) -> int | None:
 def _needed(fault: Fault) -> Iterator[str]:
     """Name the other nodes without which it is known to pass."""
     real = fault.cutter.real_nodes(fault.nodes)
-    for index in real:
+    for index in real if fault.evidence.is_fully_cut else ():  # Or it would depend on guesses.
         rest = Subgraph(fault.cutter.close(set(real) - {index}))
         if index != fault.culprit and fault.oracle.answers(rest) == {Answer.CLEAR}:
             yield fault.cutter.graph.nodes[index].name

@@ -33,9 +33,9 @@ class Request(NamedTuple):
     until: Phase = "run"
 
     @property
-    def key(self) -> tuple[Subgraph, bool, Phase]:
+    def key(self) -> Hashable:
         """Give what two requests must share, for one's trial to answer the other."""
-        return self.subgraph, self.is_judged, self.until
+        return self.subgraph, self.is_judged, self.is_judged and self.forgives_overflow, self.until
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,7 @@ class Trials:
         failure, wants_values = trial.failure, request.is_judged or request.subgraph.marks
         for _ in range(self.session.tries_past(failure) if failure and wants_values else 0):
             if failure and not (trial := self._run_once(request)).failure:
+                self.session.schedule.wait_until_needed()
                 self.session.flaky.append(failure)
                 break
         return trial
@@ -117,6 +118,7 @@ class Trials:
                 )
             except BisectError as error:
                 logger.info("This subgraph cannot be tried: %s", error)
+                self.session.schedule.wait_until_needed()
                 self.refusal = str(error)
                 return Trial(subgraph, was_refused=True)
             if bound and outcome.results:

@@ -195,7 +195,7 @@ class Editor:
             for digest, each in self._verdicts.items()
             if each.so_far and not each.so_far[1]
         }
-        logger.info("Reduced to %d nodes", size(fault.test_case)[0])
+        logger.info("Nodes left: %d", size(fault.test_case)[0])
         for node in self.cutter.graph.nodes:
             self.bodies_run.setdefault(node.name, inline.body_run(node, self.cutter.values))
 

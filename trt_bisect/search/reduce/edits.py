@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -79,11 +80,11 @@ def _reduced(reducer: Reducer, oracle: EditOracle) -> Fault | None:
     if not oracle.passes_controls(stages[-1].fault):
         stages = list(takewhile(lambda each: oracle.passes_controls(each.fault), stages[:-1]))
         stages += _run_passes(editor(stages[-1].fault if stages else start, oracle.passes_controls))
-    found = _last_confirmed(reducer, stages)
+    found = _last_confirmed(stages, editor)
     # Confirming a flaky fault takes hundreds of builds, and may fail by chance.
     if not found and origin.oracle.tries == 1:
-        stages = _run_passes(editor(start, partial(oracle.confirm, is_minimal=False)))
-        found = _last_confirmed(reducer, stages)
+        careful = partial(editor, holds=partial(oracle.confirm, is_minimal=False))
+        found = _last_confirmed(_run_passes(careful(start)), careful)
     return found
 
 
@@ -125,10 +126,11 @@ class _Stage:
         return found and replace(found, is_minimal=is_minimal and _count(found) == _count(stage))
 
 
-def _run_passes(editor: Editor) -> list[_Stage]:
+def _run_passes(editor: Editor, *, may_resize: bool = True) -> list[_Stage]:
     """Edit until every edit has been refused on the best test case itself."""
     oracle, stages = editor.oracle, dict[Fault, _Stage]()
     with_nodes, with_tensors = _kinds(oracle.origin)
+    with_tensors &= may_resize
 
     def stage() -> _Stage:
         return stages.setdefault(editor.best, _Stage(oracle, editor.best))
@@ -159,12 +161,17 @@ def _remove_nodes(editor: Editor) -> bool:
     return editor.round(NODE_PASSES, _FEW) or any(gains)
 
 
-def _last_confirmed(reducer: Reducer, stages: list[_Stage]) -> Fault | None:
+def _last_confirmed(stages: list[_Stage], editor: Callable[[Fault], Editor]) -> Fault | None:
     """Confirm the stages from the last, since an edit can fail by luck, as on unwritten memory."""
-    for stage in reversed(stages):
-        reducer.keep(stage.fault)
-        if found := stage.confirmed():
+    if found := stages[-1].confirmed():
+        return found
+    for stage in reversed(stages[:-1]):
+        # Not every edit has been refused on an earlier stage itself.
+        settled = _run_passes(editor(stage.fault), may_resize=False)[-1]
+        if found := settled.confirmed():
             return found
+        if settled.fault is not stage.fault and (found := stage.confirmed()):
+            return replace(found, is_minimal=False)
     return None
 
 

@@ -30,7 +30,7 @@ class _Shrink(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Name it in a way that holds after these or other slots have shrunk."""
-        return frozenset((slot.tensor, slot.index) for slot in self.group), self.new
+        return tuple((slot.tensor, slot.index) for slot in self.group), self.new
 
 
 def make_static(editor: Editor) -> None:

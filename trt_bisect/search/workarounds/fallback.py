@@ -115,7 +115,7 @@ class _Search:
             if known := self._fixes.get(_digest(parts[number])):
                 patch(number, known)
         while is_on_target and not more:
-            self._session.target.progress.enter("The search for a fallback")
+            self._session.target.progress.enter("Looking for a fallback")
             fed, failed, results = self._run_parts(parts)
             names = [node.name for node in self._cutter.graph.nodes if node.name in moved]
             found = failed or self._proven(Parts(parts, names, changes, []), fed, results)

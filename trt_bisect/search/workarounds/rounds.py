@@ -21,6 +21,7 @@ from trt_bisect.search.workarounds.changes import new_profile
 from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import InModel, Proof, Shown
+from trt_bisect.search.workarounds.specialising import review_specialising
 from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
 from trt_bisect.trials.schedule import ONE_AT_A_TIME
 
@@ -29,10 +30,11 @@ _MOST_PATCHED_MODELS = 5
 
 
 def work_around(whole: Whole, findings: Findings) -> None:
+    review_specialising(whole, findings)
     session, faults = whole.oracle.session, faults_of(findings)
     if not session.steps.workaround or findings.facts.fix or not _can_be_avoided(faults):
         return
-    session.target.progress.enter("The search for a workaround")
+    session.target.progress.enter("Looking for a workaround")
     shared = _Shared(findings, Proof(whole, findings))
     if not _keeping_profile(shared, whole):
         # That gives up what the user asked for, so it is the last resort.
@@ -204,11 +206,21 @@ class _Search:
             return False
         session, samples = self._oracle.session, shared.proof.samples
         whole, found = search_in(changed.model, samples, session.case.profiles, session)
-        session.target.progress.enter("The search for a workaround")
+        session.target.progress.enter("Looking for a workaround")
         faults = faults_of(found)
         if not whole or not _can_be_avoided(faults):
             return False
-        return _Search(shared, whole, found, [*self._earlier, change]).keeping_profile()
+        if not _Search(shared, whole, found, [*self._earlier, change]).keeping_profile():
+            return False
+        known = faults_of(shared.findings)
+        listed = {name for each in known.items() for name in nodes_at_fault(*each)}
+        users = {node.name for node in session.case.graph.nodes} - listed
+        if new := [n for each in faults.items() for n in nodes_at_fault(*each) if n in users]:
+            shared.findings.incomplete(
+                f"With the faults above mended, another shows, at {new}. The workaround mends "
+                "that too. For its reproducer, mend the others and run it again."
+            )
+        return True
 
     def _thin(self, change: Change, guesses: Sequence[Change] = ()) -> None:
         """Drop the guesses, marks and FP32 nodes that the whole model can do without."""

@@ -12,9 +12,10 @@ from trt_bisect.judge.failures import got_further, same_failure
 from trt_bisect.rewrites import Known
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.minimise import Minimiser
+from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import TestCase
-from trt_bisect.search.workarounds.applying import apply, everywhere
+from trt_bisect.search.workarounds.applying import Changed, apply, everywhere
 from trt_bisect.search.workarounds.changes import kinds_of_change
 from trt_bisect.search.workarounds.judging import Original
 from trt_bisect.trials.outcome import Outcome
@@ -110,20 +111,8 @@ class Candidates:
         return Original(self.fault.oracle, self._test_case.model)
 
     def _refusal(self, change: Change) -> Outcome | None:
-        """Try a change on the subgraph, and give the outcome that shows it not to work, if any."""
-        oracle, test_case = self.fault.oracle, self._test_case
-        model, options = apply(change, oracle, self._known, test_case.model)
-        target, changed = oracle.session.target, replace(test_case, model=model)
-        runs = target.many_runs if oracle.tries > 1 else target.few_runs
-
-        def if_wrong(_: int) -> Outcome | None:
-            outcome = oracle.trials.attempt(changed, options, runs, warm=not change.options)
-            if not outcome or outcome.failure:
-                return outcome or Outcome()
-            is_right = self._original.first_wrong(outcome, [test_case.inputs]) is None
-            return None if is_right else Outcome()
-
-        return target.schedule.first(range(oracle.tries), if_wrong)
+        changed = apply(change, self.fault.oracle, self._known, self._test_case.model)
+        return refusal(self.fault.oracle, self._test_case, changed, self._original)
 
     def _is_new(self, refusal: Outcome | None) -> bool:
         """Say whether it is another failure than the fault's, and no earlier one."""
@@ -139,6 +128,23 @@ class Candidates:
             counterparts(graph, culprit, i, self._near) for i in others if culprit is not None
         ]
         return everywhere(change, graph, self._known, places)
+
+
+def refusal(
+    oracle: Oracle, test_case: TestCase, changed: Changed, original: Original
+) -> Outcome | None:
+    """Build a changed subgraph as often as its fault needs, and give any wrong outcome."""
+    target, test_case = oracle.session.target, replace(test_case, model=changed.model)
+    runs = target.many_runs if oracle.tries > 1 else target.few_runs
+    warm = changed.options.keys() <= {"fp32_nodes"}  # Other settings may give other timings.
+
+    def if_wrong(_: int) -> Outcome | None:
+        outcome = oracle.trials.attempt(test_case, changed.options, runs, warm=warm)
+        if not outcome or outcome.failure:
+            return outcome or Outcome()
+        return None if original.first_wrong(outcome, [test_case.inputs]) is None else Outcome()
+
+    return target.schedule.first(range(oracle.tries), if_wrong)
 
 
 def each_mark(change: Change, in_order: Iterable[str]) -> list[Change]:

@@ -1,13 +1,19 @@
 """Workers pass what they have compiled or timed through one file."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import trt_bisect as tb
+from benchmarks.measuring import in_fresh_process
 from tests.models import chain, normal
 from trt_bisect import cli
+from trt_bisect.backends.base import Job
 from trt_bisect.portable import shared_kernels
+from trt_bisect.portable.engine import Engine
 from trt_bisect.portable.shared_kernels import SharedKernels
+from trt_bisect.portable.stopwatch import Stopwatch
 
 
 class Letters(set):
@@ -108,3 +114,18 @@ def test_the_users_timing_cache_is_read_and_never_written(tensorrt, tmp_path):
     users.write_bytes(b"not a timing cache" * 99)
     with pytest.raises(tb.BisectError, match="timing cache is damaged"):
         tb.bisect(chain(5), target=target)
+
+
+@pytest.mark.gpu
+def test_an_engine_ends_with_its_job_and_waits_for_no_collection():
+    """One that stayed would hold GPU memory, which also hides a stray access in the next."""
+    target, model = tb.TensorRT(), chain(2).SerializeToString()
+    assert in_fresh_process(engines_left, target, model) == 0
+
+
+def engines_left(target, model):
+    gc.disable()
+    target._start(0)
+    sample = {"x": normal(2, 8)}
+    target._build(Job(model, [sample], []), lambda _: None)(sample, Stopwatch(False))
+    return sum(isinstance(each, Engine) for each in gc.get_objects())

@@ -151,13 +151,14 @@ class Build:
                 stack.enter_context(shared.using(cache, merge, self._kernels, warm=self._warm))
             yield
 
-    def _sharing_kernels(self, cache: Any) -> Any:
-        return self._toolkit.shared.using(cache, cache.deserialize, self._kernels, warm=self._warm)
-
     def _load(self, plan: Any) -> Engine:
         path = self._options.engine
         if path is None:
-            return self._toolkit.load(plan, self._options, self._sharing_kernels)
+            # The engine must not refer back to this build, or it would outlive its job.
+            shared, kernels, warm = self._toolkit.shared, self._kernels, self._warm
+            return self._toolkit.load(
+                plan, self._options, lambda x: shared.using(x, x.deserialize, kernels, warm=warm)
+            )
         try:
             with open_engine(path) as file:
                 return self._toolkit.load(file.read(), self._options)

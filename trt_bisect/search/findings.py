@@ -78,7 +78,8 @@ class Findings:
 
     def incomplete(self, why: str) -> None:
         """Record that there may be faults that are not listed, and why."""
-        self._facts = replace(self._facts.noting(why), is_partial=True)
+        notes = () if why in self._facts.notes else (why,)
+        self._facts = replace(self._facts.noting(*notes), is_partial=True)
 
     def occurs_at(self, reducer: Reducer, nodes: Iterable[int]) -> None:
         """Record further nodes at which a fault occurs.

@@ -18,6 +18,7 @@ from trt_bisect.search.trace import trace
 
 _MOST_FINDINGS = 10
 _MOST_UNCONFIRMED = 4
+_TRIES_IF_LATE = 4
 # Two places may be alike by chance, so each gets a reproducer.
 _FEWEST_OTHER_PLACES = 2
 _RADII = (0, 1, 3)
@@ -75,7 +76,8 @@ class WrongValues:
             self._elsewhere(lead)
         unconfirmed = self._search_inside() + self._each_suspect(marks)
         if self._whole.wrong:
-            self._what_is_left()
+            if self._found or not self._follow_suspects_together():
+                self._what_is_left()
             self._find_the_explanation()
         elif not self._found and self._marking_made_it_better(marks):
             self._follow_the_excess()
@@ -136,6 +138,25 @@ class WrongValues:
             if trial:
                 self._follow(trial)
         return unconfirmed
+
+    def _follow_suspects_together(self) -> bool:
+        """Cut the suspects out together, for a fault that shows late, and say if that found one.
+
+        Kernels that are compiled side by side can be mixed up, however far apart they run. That
+        happens by chance, which would lead a bisection of the whole model astray.
+        """
+        graph, suspects = self._cutter.graph, [x for x in self._suspects if x in self._left]
+        if not self._oracle.session.target.fault_shows_late or not suspects:
+            return False
+        ops = list(dict.fromkeys(map(graph.op, suspects)))[:_MOST_UNCONFIRMED]
+        cuts = [suspects, *([x for x in self._left if graph.op(x) == op] for op in ops)]
+        oracle = replace(self._oracle, tries=_TRIES_IF_LATE)
+        if trial := oracle.first_failing(map(self._subgraph, cuts)):
+            trace(reducer := self._findings.follow(oracle, trial))
+            self._settle(reducer)
+        if self._found:
+            self._findings.incomplete(_MORE_FAULTS)
+        return bool(self._found)
 
     def _what_is_left(self) -> None:
         """Bisect the rest of the model, until the faults that were found explain its outputs."""
@@ -219,12 +240,8 @@ class WrongValues:
 
     def _wrong_around(self, centre: int) -> Trial | None:
         """Give the first cut that is wrong, of ever more nodes around a suspect."""
-        graph, radii = self._cutter.graph, _RADII_IF_WRONG if self._whole.wrong else _RADII
-        cuts = list(around(self._cutter, centre, self._left, radii))
-        if self._oracle.session.target.fault_shows_late:
-            # Kernels that are compiled side by side can be mixed up, however far apart they run.
-            cuts.insert(1, {x for x in self._left if graph.op(x) == graph.op(centre)})
-        return self._first_wrong(cuts)
+        radii = _RADII_IF_WRONG if self._whole.wrong else _RADII
+        return self._first_wrong(around(self._cutter, centre, self._left, radii))
 
     def _marking_made_it_better(self, marks: Scan) -> bool:
         """Say whether the marked run, whose error is mere rounding, is clearly closer."""

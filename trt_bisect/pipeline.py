@@ -11,7 +11,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.reduce import finish, reduce_by_edits
 from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session
-from trt_bisect.search.workarounds import avoid_specialising, fall_back, work_around
+from trt_bisect.search.workarounds import avoid_specialising, fall_back, time_remedy, work_around
 from trt_bisect.trials.budget import BudgetSpent
 
 
@@ -24,6 +24,8 @@ def search(session: Session) -> Result:
         if not findings.reducers:
             require_values(session.case, findings)
         session.schedule.together(lambda: _remedy(whole, goal, findings), lambda: _reduce(findings))
+        with findings.extra_step("Timing the remedy"):
+            time_remedy(findings)
     except KeyboardInterrupt:
         return findings.result(stopped=INTERRUPTED)
     except BudgetSpent as limit:

@@ -1,6 +1,7 @@
 """Workers pass what they have compiled or timed through one file."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -91,24 +92,30 @@ def test_trtexecs_flag_may_name_a_file_that_it_has_yet_to_write(rtx, tmp_path, c
     assert ("timing_cache=" in capsys.readouterr().out) == exists
 
 
+@pytest.fixture
+def target(tensorrt):
+    """cuDNN is often absent, and TensorRT 8 asks for it by default."""
+    return tb.TensorRT(tactic_sources=["-CUDNN"] if tensorrt.startswith("TensorRT 8") else None)
+
+
 @pytest.mark.gpu
-def test_a_later_call_finds_the_kernels_of_an_earlier_one(tmp_path):
+def test_a_later_call_finds_the_kernels_of_an_earlier_one(target, tmp_path):
     model = chain(4)
-    first = tb.bisect(model, normal(2, 8), cache=tmp_path)
+    first = tb.bisect(model, normal(2, 8), target=target, cache=tmp_path)
     (shared,) = tmp_path.glob("kernels-*")
-    second = tb.bisect(model, np.abs(normal(2, 8)), cache=tmp_path)
+    second = tb.bisect(model, np.abs(normal(2, 8)), target=target, cache=tmp_path)
     assert (first.verdict, second.verdict) == ("match", "match") and second.builds
     assert list(tmp_path.glob("kernels-*")) == [shared] and shared.stat().st_size
 
 
 @pytest.mark.gpu
-def test_the_users_timing_cache_is_read_and_never_written(tensorrt, tmp_path):
+def test_the_users_timing_cache_is_read_and_never_written(tensorrt, target, tmp_path):
     if tensorrt.startswith("TensorRT-RTX"):
         pytest.skip("TensorRT-RTX times no kernels")
-    tb.bisect(chain(2), cache=tmp_path)
+    tb.bisect(chain(2), target=target, cache=tmp_path)
     (shared,) = tmp_path.glob("kernels-*")
     (users := tmp_path / "users.cache").write_bytes(before := shared.read_bytes())
-    target = tb.TensorRT(timing_cache=users)
+    target = replace(target, timing_cache=users)
     assert tb.bisect(chain(5), target=target).verdict == "match"
     assert users.read_bytes() == before
     users.write_bytes(b"not a timing cache" * 99)
@@ -117,9 +124,9 @@ def test_the_users_timing_cache_is_read_and_never_written(tensorrt, tmp_path):
 
 
 @pytest.mark.gpu
-def test_an_engine_ends_with_its_job_and_waits_for_no_collection():
+def test_an_engine_ends_with_its_job_and_waits_for_no_collection(target):
     """One that stayed would hold GPU memory, which also hides a stray access in the next."""
-    target, model = tb.TensorRT(), chain(2).SerializeToString()
+    model = chain(2).SerializeToString()
     assert in_fresh_process(engines_left, target, model) == 0
 
 

@@ -59,6 +59,7 @@ def names(rtx, tmp_path, monkeypatch):
     Path("outputs.json").write_text(json.dumps({"y": y.tolist()}))
     np.savez("inputs.npz", x=x)
     x.tofile("x.bin")
+    Path("model.cache").touch()
     given = {"x": x, "inputs": {"x": x}, "profile": PROFILE, "what_my_code_got": y}
     return {"tb": tb, "numpy": np, **given}
 

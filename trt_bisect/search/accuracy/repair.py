@@ -22,7 +22,7 @@ from trt_bisect.search.accuracy.pruning import Nodes, Pruner
 from trt_bisect.search.accuracy.widening import Widening
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
-from trt_bisect.search.workarounds import Original, samples_to_prove_on, slowdown
+from trt_bisect.search.workarounds import Original, samples_to_prove_on
 from trt_bisect.tensors import Tensors
 
 _MOST_BUILDS = 100
@@ -171,4 +171,3 @@ class _Search:
         along = {name: (error, after.get(name)) for name, error in before.items()}
         fix = replace(fix, repair=replace(fix.repair, is_minimal=is_minimal, along=along))
         self._findings.record(fix=fix)
-        self._findings.record(fix=replace(fix, slowdown=slowdown(self._findings.oracle, fix)))

@@ -183,8 +183,9 @@ class Editor:
         fault = self.oracle.with_same_culprit(oracle, suspects)
         return True, fault if fault and self._holds(fault) else None
 
-    def keep(self, fault: Fault) -> None:
-        self._counts.gains[self._pass] += 1
+    def keep(self, fault: Fault, credit: str = "") -> None:
+        """Take a smaller test case, for the pass that is named or else the present one."""
+        self._counts.gains[credit or self._pass] += 1
         self._keep(fault)
 
     def _keep(self, fault: Fault) -> None:

@@ -141,9 +141,14 @@ def _run_passes(editor: Editor, *, may_resize: bool = True) -> list[_Stage]:
         # Now, since later cuts make inputs whose ranges depend on each other.
         editor.run(tensors.narrow_profile)
     while True:
-        while with_nodes and _remove_nodes(editor):
-            pass
-        stage()
+        # After the cuts, most often no more nodes can go, and the sizes need not wait for that.
+        before = editor.best
+        with editor.schedule.beside(lambda: with_tensors and tensors.at_smallest(editor)) as small:
+            while with_nodes and _remove_nodes(editor):
+                pass
+            stage()
+            if editor.best is before and (smallest := small()):
+                editor.keep(smallest, tensors.shrink_all_dimensions.__name__)
         if with_tensors:
             editor.run(
                 tensors.narrow_profile, tensors.shrink_all_dimensions, tensors.shrink_dimensions

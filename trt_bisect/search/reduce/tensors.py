@@ -49,8 +49,13 @@ def narrow_profile(editor: Editor) -> None:
 
 
 def shrink_all_dimensions(editor: Editor) -> None:
+    if fault := at_smallest(editor):
+        editor.keep(fault)
+
+
+def at_smallest(editor: Editor) -> Fault | None:
     """Try the smallest sizes that are valid. Many faults need no size, which one build shows."""
-    editor.first([_smallest_valid(editor)])
+    return editor.failing(_smallest_valid(editor))
 
 
 def shrink_dimensions(editor: Editor) -> None:

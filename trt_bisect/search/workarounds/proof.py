@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -17,7 +16,6 @@ from trt_bisect.search.subgraph import shape_samples
 from trt_bisect.search.workarounds.applying import Changed
 from trt_bisect.search.workarounds.further import FurtherInputs
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
-from trt_bisect.search.workarounds.timing import can_be_timed, ratio, timed
 from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.strands import lazy
@@ -42,7 +40,7 @@ class InModel(NamedTuple):
 
 class Proof:
     def __init__(self, whole: Whole, findings: Findings, part: InModel | None = None) -> None:
-        """Set up the proof. A `part` of a model gets no made-up inputs, and is not timed."""
+        """Set up the proof. A `part` of a model gets no made-up inputs."""
         samples = part.samples if part else None
         self._further = FurtherInputs(whole.oracle)
         self._agrees_further = part.agrees if part else lambda model: self._further.agree([model])
@@ -50,7 +48,6 @@ class Proof:
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
         self._original = Original(whole.oracle, self._cutter.graph.model)
-        self._is_timed = can_be_timed(whole.oracle) and not (whole.trial.failure or samples)
 
     @lazy
     def samples(self) -> list[Tensors]:
@@ -60,12 +57,6 @@ class Proof:
         self, changes: Sequence[Change], changed: Changed, tries: int, leaves_out: Sequence[str]
     ) -> Shown:
         """Build the changed model and judge it. If it is right, it becomes the workaround."""
-        with self._target.schedule.beside(lambda: self._baseline):
-            return self._attempt(changes, changed, tries, leaves_out)
-
-    def _attempt(
-        self, changes: Sequence[Change], changed: Changed, tries: int, leaves_out: Sequence[str]
-    ) -> Shown:
         samples, ranges = self._samples_and_profiles(changes[-1])
         target, outcomes = self._target, dict[int, Outcome]()
 
@@ -76,7 +67,6 @@ class Proof:
                     samples,
                     ranges,
                     changed.options,
-                    timed="fastest" if self._is_timed else False,
                     runs=target.many_runs,
                     is_whole=True,
                 )
@@ -106,16 +96,10 @@ class Proof:
             uncompared=[x for x, each in runs if not self._original.compares(x, each)],
             further=self._further.count if any(x.changes_nodes for x in changes) else 0,
         )
-        self._findings.record(fix=fix)  # First, since the budget may end during the next build.
+        self._findings.record(fix=fix)
         if not self._given:
             target.counts.remedy()
-        if baseline := self._baseline:
-            self._findings.record(fix=replace(fix, slowdown=ratio(outcome, baseline)))
         return Shown.RIGHT
-
-    @lazy
-    def _baseline(self) -> Outcome | None:
-        return timed(self._whole.oracle) if self._is_timed else None
 
     def _samples_and_profiles(self, change: Change) -> tuple[list[Tensors], Sequence[Profile]]:
         cutter, case = self._cutter, self._case

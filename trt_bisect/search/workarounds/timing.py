@@ -1,34 +1,35 @@
-"""What a change costs in latency, on the sample that the search is about."""
+"""Measure what a remedy costs in latency, on the sample that the search is about."""
+
+from dataclasses import replace
 
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Options
-from trt_bisect.search.oracle import Oracle
-from trt_bisect.search.remedy import Fix
-from trt_bisect.trials.outcome import Outcome
+from trt_bisect.search.findings import Findings
+from trt_bisect.tensors import Profile
 
 
-def can_be_timed(oracle: Oracle) -> bool:
-    """Say whether a run has a latency of its own. A function's time includes its build."""
-    can = oracle.session.target.capabilities
-    return can.builds_once and not can.cannot_run
+def time_remedy(findings: Findings) -> None:
+    """Add its slowdown to a workaround or repair. Other builds would disturb that, so it is last.
 
+    With the kernels that builds share, the two differ only in those that the change reaches.
+    """
+    fix, whole = findings.facts.fix, findings.facts.whole
+    if not fix or (whole and whole.failure):
+        return
+    cutter, target = findings.oracle.cutter, findings.oracle.session.target
+    # A function's time includes its build.
+    if not target.capabilities.builds_once or target.capabilities.cannot_run:
+        return
 
-def timed(
-    oracle: Oracle, model: ModelProto | None = None, options: Options | None = None
-) -> Outcome:
-    """Build and time a model. With the timing cache, only the kernels that differ are new."""
-    cutter, target, model = oracle.cutter, oracle.session.target, model or oracle.cutter.graph.model
-    return target.run(model, [cutter.sample], cutter.profiles, options, timed="fastest", warm=True)
+    def latency(build: tuple[ModelProto, list[Profile], Options]) -> float | None:
+        model, profiles, options = build
+        outcome = target.run(model, [cutter.sample], profiles, options, timed="fastest", warm=True)
+        return next(iter(outcome.latencies), None)
 
-
-def ratio(after: Outcome, before: Outcome) -> float | None:
-    now, then = (next(iter(each.latencies), None) for each in (after, before))
-    return now / then if now and then else None
-
-
-def slowdown(oracle: Oracle, fix: Fix) -> float | None:
-    """Measure a fix's slowdown, by two builds one after the other."""
-    if not can_be_timed(oracle):
-        return None
-    return ratio(timed(oracle, fix.model, fix.options), timed(oracle))
+    target.progress.enter("Timing the remedy")
+    changed = fix.model or cutter.graph.model, list(fix.profiles), fix.options
+    now, then = target.schedule.each(
+        [changed, (cutter.graph.model, list(cutter.profiles), {})], latency
+    )
+    findings.record(fix=replace(fix, slowdown=now / then if now and then else None))

@@ -57,7 +57,7 @@ class Job:
     until: Phase = "run"
     """The last phase that matters. A failure to build is sought far sooner without running."""
     kernels: str | None = None
-    """The file through which builds share those."""
+    """The file through which `warm` builds share their kernels or timings."""
     specialised: bool = False
     """Whether the first run of a sample is on the kernels that are compiled for its shape."""
 

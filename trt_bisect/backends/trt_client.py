@@ -125,10 +125,8 @@ def _runner(
     def run(sample: Tensors, timed: Stopwatch) -> Tensors:
         nonlocal last, specialised
         takes_turn = sample is last and len(job.runs) > 1
-        last, specialised = (
-            sample,
-            not specialised if takes_turn else bool(job.timed or job.specialised),
-        )
+        last = sample
+        specialised = not specialised if takes_turn else bool(job.timed or job.specialised)
         anew = takes_turn and specialised and job.specialised
         fed = {name: _plain(sample[name], kind) for name, kind in kinds.items()}
         outputs, timed.seconds = build.run(

@@ -66,7 +66,7 @@ class Graph:
         return reachable(nodes, self.parents)
 
     def in_use(self) -> set[int]:
-        """The nodes on which an output depends."""
+        """Find the nodes on which an output depends."""
         return self.ancestors(self.producers(self.outputs))
 
     def descendants(self, nodes: Iterable[int]) -> set[int]:

@@ -64,7 +64,7 @@ class Reference:
         return outcome.results
 
     def run_many(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
-        """As `run_wide`, with only a few samples in memory at once."""
+        """Run a widened model on many samples, with only a few in memory at once."""
         some = (samples[n : n + FEW_SAMPLES] for n in range(0, len(samples), FEW_SAMPLES))
         return [result for each in some for result in self.run_wide(model, each)]
 

@@ -68,7 +68,7 @@ def shortfall(expected: Array, actual: Array, widths: Sequence[int] = ()) -> Sho
 
 
 def loses_a_class(expected: Array, actual: Array) -> bool:
-    """Whether a label has lost or gained most of its elements, as a small object in a mask may."""
+    """Say whether a label has lost or gained most of its elements, as a small object may."""
     _, classes = np.unique(np.concatenate([expected, actual], None), return_inverse=True)
     halves = classes.reshape(2, -1)
     counts = [np.bincount(each, minlength=classes.max(initial=0) + 1) for each in halves]
@@ -144,7 +144,7 @@ def _in_joined(values: Array, error: Array, widths: Sequence[int]) -> Iterator[S
 
 
 def _in_flattened(values: Array, error: Array) -> Iterator[Shortfall]:
-    """The errors of the columns or planes that a vector, or a batch of vectors, is made of."""
+    """Judge the columns or planes that a vector, or a batch of vectors, is made of."""
     if not 0 < values.squeeze().ndim <= 2:
         return
     length = values.squeeze().shape[-1]
@@ -186,7 +186,7 @@ def _of_their_own_scale(slices: Array, sizes: Array, filled: Array) -> Array:
 
 
 def _share_as_small(slices: Array, filled: Array) -> Array:
-    """For each slice, the share of the other slices' elements that are no larger than its own.
+    """Give, for each slice, the share of the others' elements that are no larger than its own.
 
     After a Gelu or a Softmax most elements are small, so a few of them in a row mean little.
     """

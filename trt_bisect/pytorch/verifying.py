@@ -112,7 +112,7 @@ def _samples(exported: Exported, case: Case) -> Iterator[_Sample]:
 
 
 def _between(case: Case) -> Iterator[Profile]:
-    """The other shapes at which the engine is tested, and some with tied axes set apart.
+    """Yield the other shapes at which the engine is tested, and some with tied axes set apart.
 
     The exporter gives two axes one name if the module has compared them and found them equal.
     """
@@ -128,7 +128,7 @@ def _between(case: Case) -> Iterator[Profile]:
 
 
 def _keeps_ties(graph: Graph, tensors: Mapping[str, Any]) -> bool:
-    """Whether the axes of an input that share a name have one size."""
+    """Say whether the axes of an input that share a name have one size."""
     for name, value in graph.inputs.items():
         sizes = {x for x in zip(names_of(value), tensors[name].shape, strict=False) if x[0]}
         if len(sizes) > len(dict(sizes)):

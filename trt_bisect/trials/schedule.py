@@ -48,6 +48,8 @@ def _cancel(started: Iterable[_Started[_Result]]) -> None:
 
 
 class Scheduler:
+    """Runs the steps that share one backend's workers."""
+
     def __init__(self, width: Callable[[], int], tick: Tick) -> None:
         """Set up the scheduler.
 

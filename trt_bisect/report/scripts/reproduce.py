@@ -76,9 +76,8 @@ def check(case: Dict[str, Any]) -> int:
         return passed("It parses and builds.", lacking)
     engine = session.load(plan)
     for turn in range(RUNS):
-        if (
-            turn and not turn % 2 and case["profiles"]
-        ):  # Specialised kernels vary from load to load.
+        # Specialised kernels vary from load to load.
+        if turn and not turn % 2 and case["profiles"]:
             del engine
             engine = session.load(plan)
         outputs = run(engine, inputs, case["active_profile"], specialised=turn % 2 == 1)

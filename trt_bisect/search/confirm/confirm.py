@@ -23,7 +23,7 @@ PASSES_WITHOUT_CULPRIT = 5
 
 
 class CutAgain(NamedTuple):
-    """A test case that comes and goes, or fails without its suspect too, and so may shrink."""
+    """Sends a test case back to be cut: it comes and goes, or fails without its suspect too."""
 
     fault: Fault
 

@@ -108,6 +108,44 @@ def llama():
     return hidden_state(inner, "input_ids", "attention_mask"), inputs, profile
 
 
+def large_llama(**sizes):
+    """Make a Llama in FP16 from the start, since a large one may not fit in memory as FP32."""
+    import torch
+    import transformers
+
+    config = transformers.LlamaConfig(use_cache=False, num_attention_heads=32, **sizes)
+    inner = transformers.AutoModel.from_config(config, dtype=torch.float16, **EAGER)
+    model = hidden_state(inner, "input_ids", "attention_mask")
+    return model, *padded_text()
+
+
+def padded_text():
+    """Give two padded sentences of 24 tokens, and a profile for up to four of 256."""
+    import torch
+
+    mask = (torch.arange(24) < 20).long().repeat(2, 1)
+    inputs = {"ids": torch.randint(3, 2000, (2, 24)), "mask": mask}
+    return inputs, {name: [[1, 4], [2, 64], [4, 256]] for name in inputs}
+
+
+def llama_1b():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
+    return large_llama(num_hidden_layers=16, num_key_value_heads=8, **sizes)
+
+
+def llama_7b():
+    return large_llama(num_hidden_layers=32, hidden_size=4096, intermediate_size=11008)
+
+
+def sam():
+    import torch
+    import transformers
+
+    config = transformers.SamVisionConfig(initializer_range=0.02, **EAGER)
+    model = hidden_state(transformers.SamVisionModel(config), "pixel_values")
+    return model, {"image": torch.randn(1, 3, 1024, 1024)}, None
+
+
 def coat():
     import timm
     import torch
@@ -128,18 +166,18 @@ def encodec():
 
 
 def t5():
-    import torch
     import transformers
 
     config = transformers.T5Config(num_layers=4, vocab_size=2000, **EAGER)
     model = hidden_state(transformers.T5EncoderModel(config), "input_ids", "attention_mask")
-    mask = (torch.arange(24) < 20).long().repeat(2, 1)
-    inputs = {"ids": torch.randint(3, config.vocab_size, (2, 24)), "mask": mask}
-    return model, inputs, {name: [[1, 4], [2, 64], [4, 256]] for name in inputs}
+    return model, *padded_text()
 
 
 # Each gives a model, its inputs and its profile.
-OTHERS = {each.__name__: each for each in (segformer_b0, llama, coat, encodec, t5)}
+OTHERS = {
+    each.__name__: each
+    for each in (segformer_b0, llama, llama_1b, llama_7b, sam, coat, encodec, t5)
+}
 NAMES = (*TEXT, *VISION, *OTHERS)
 OPSETS = {"t5": 16}  # That at which TensorRT 8.5 shows its fault.
 
@@ -182,7 +220,7 @@ def save_cases(
         torch.onnx.export(
             model.to(device, dtype),
             tuple(x.to(device) for x in typed.values()),
-            case / "model.onnx",
+            str(case / "model.onnx"),  # Over 2 GB, it takes no Path.
             input_names=list(typed),
             output_names=list(outputs),
             dynamic_axes=axes,

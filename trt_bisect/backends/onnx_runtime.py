@@ -157,6 +157,9 @@ class OnnxRuntime(Backend):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Planning either takes far longer than running a noisy copy of a large model.
             options.enable_mem_reuse = options.enable_mem_pattern = False
+            # This keeps the model's own order. The default one may widen every weight first, or
+            # hold every tensor until its shape is read.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         providers = self._providers(job)
         try:
             session = onnxruntime.InferenceSession(job.model, options, providers, enable_fallback=0)

@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inl
 
 from trt_bisect.graph import external, walk
 from trt_bisect.graph.cut import declare
+from trt_bisect.graph.emitter import Emitter
 from trt_bisect.tensors import Array, Tensors
 
 NARROW_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -27,6 +28,15 @@ def mark(model: ModelProto, tensors: Iterable[ValueInfoProto]) -> ModelProto:
     present = {value.name for value in model.graph.output}
     result.graph.output.extend(value for value in tensors if value.name not in present)
     return result
+
+
+def with_shapes(model: ModelProto, tensors: Iterable[str]) -> tuple[ModelProto, dict[str, str]]:
+    """Add each tensor's shape to the outputs, and give the output for each."""
+    result, out = copy(model), Emitter(unused_prefix(model, "shape"))
+    outputs = {name: out.emit("Shape", name) for name in tensors}
+    result.graph.node.extend(out.nodes)
+    result.graph.output.extend(ValueInfoProto(name=name) for name in outputs.values())
+    return result, outputs
 
 
 def pin(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
@@ -140,18 +150,33 @@ def unused_prefix(model: ModelProto, word: str) -> str:
 
 
 def _cast_external_weights(model: ModelProto) -> None:
-    """Their files are the user's, so they are widened as the model runs."""
-    narrow = [each for each in external.weights(model) if each.data_type in NARROW_FLOATS]
-    if narrow:
-        prefix, nodes = unused_prefix(model, "narrow"), []
-        for weight in narrow:
-            name, weight.name = weight.name, prefix + weight.name
-            nodes.append(
-                helper.make_node("Cast", [weight.name], [name], weight.name, to=TensorProto.FLOAT)
-            )
-        nodes += model.graph.node
-        del model.graph.node[:]
-        model.graph.node.extend(nodes)
+    """Widen the weights in files as the model runs, each just before its first use.
+
+    So only one is wide at a time. Of a table that a Gather reads, only the chosen rows are.
+    """
+    narrow = {x.name: x for x in external.weights(model) if x.data_type in NARROW_FLOATS}
+    if not narrow:
+        return
+    out, waiting = Emitter(unused_prefix(model, "narrow")), dict(narrow)
+    for weight in narrow.values():
+        weight.name = out.fresh()
+
+    def widen_all(names: Iterable[str]) -> None:
+        for name in filter(waiting.__contains__, names):
+            out.emit("Cast", waiting.pop(name).name, result=name, to=TensorProto.FLOAT)
+
+    for node in model.graph.node:
+        table = narrow.get(node.input[0]) if walk.op(node) == "Gather" else None
+        if table and table.data_type == TensorProto.FLOAT16:
+            result, node.input[0], node.output[0] = node.output[0], table.name, out.fresh()
+            out.nodes.append(node)
+            out.emit("Cast", node.output[0], result=result, to=TensorProto.FLOAT)
+        else:
+            widen_all(walk.reads(node))
+            out.nodes.append(node)
+    widen_all(value.name for value in model.graph.output)
+    del model.graph.node[:]
+    model.graph.node.extend(out.nodes)
 
 
 def _widen_tensor(tensor: TensorProto) -> None:

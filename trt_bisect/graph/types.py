@@ -4,12 +4,13 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper, shape_inference
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.cut import declare
-from trt_bisect.tensors import Array, DType
+from trt_bisect.tensors import Array, DType, Shape
 
 # Shape inference reads small weights, such as a Reshape's target. Larger ones need no copying.
 _LARGEST_WEIGHT_READ = 1024
@@ -30,15 +31,24 @@ class TensorType:
         return helper.tensor_dtype_to_np_dtype(self.element)
 
     @property
-    def size(self) -> int | None:
+    def shape(self) -> Shape | None:
+        """Give the dimensions, if all are known."""
         if self.dims is None or None in self.dims:
             return None
-        return math.prod(size or 0 for size in self.dims)
+        return tuple(size or 0 for size in self.dims)
+
+    @property
+    def size(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
 
     @property
     def wide_bytes(self) -> int | None:
         """What it takes in the reference, which has no float narrower than FP32."""
         return self.size and self.size * max(4, self.dtype.itemsize)
+
+
+Kinds: TypeAlias = dict[str, TensorType | None]
+"""Types by tensor name, with None where nothing is known."""
 
 
 def declared(value: ValueInfoProto) -> TensorType:
@@ -79,6 +89,19 @@ def infer(model: ModelProto, inputs: Mapping[str, Array]) -> dict[str, TensorTyp
     with contextlib.suppress(shape_inference.InferenceError, ValueError, RuntimeError):
         light = shape_inference.infer_shapes(light, data_prop=True)
     return _collect(light)
+
+
+def written(model: ModelProto, known: Mapping[str, TensorType]) -> Kinds:
+    """Give the type of each tensor that a node of the main graph writes, if NumPy may hold it."""
+    names = (name for node in model.graph.node for name in walk.writes(node))
+    return {n: known.get(n) for n in names if n not in known or known[n].element in PORTABLE_TYPES}
+
+
+def wide_sizes(kinds: Kinds) -> dict[str, int]:
+    """Give each tensor's bytes in the reference. One of unknown size counts as the largest."""
+    stated = {name: kind.wide_bytes if kind else None for name, kind in kinds.items()}
+    guess = max(filter(None, stated.values()), default=0)
+    return {name: guess if size is None else size for name, size in stated.items()}
 
 
 def _collect(model: ModelProto) -> dict[str, TensorType]:

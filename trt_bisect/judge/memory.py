@@ -14,9 +14,10 @@ from trt_bisect.tensors import Tensors, as_bytes, seek_aligned
 
 _Key = TypeVar("_Key")
 
-# Judging a tensor takes many times its size: both sides' values, the noisy draws, and
-# each of those once more in a worker.
+# A batch is held several times over: by the target, by the caller, and by the reference.
 _SHARE_OF_MEMORY = 1 / 32
+# Beyond this many bytes in the reference, looking at every tensor would take many builds' time.
+_MOST_IN_ALL = 2**30
 _ALIGNMENT = 64
 _WORTH_A_FILE = 2**20  # Each one stays open, and a process may open only so many.
 
@@ -27,6 +28,8 @@ class MemoryLimit:
         if most is not None and not (isinstance(most, Real) and float(most) > 0):
             raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
         self._is_given, self._most = bool(most), most or machine.memory() * _SHARE_OF_MEMORY
+        self.in_all = math.inf if most else _MOST_IN_ALL
+        """How many bytes of one sample's inner tensors are looked at, over all batches."""
 
     def allow_for(self, memory_bytes: int | None) -> None:
         """For a target on a smaller machine."""

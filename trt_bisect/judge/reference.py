@@ -5,12 +5,14 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from trt_bisect.backends.base import STOOD_IN
-from trt_bisect.graph import cut, edit, types, walk
+from trt_bisect.graph import cut, edit, types
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.tensors import FEW_SAMPLES, Array, Profile, Tensors, cast, widened
 from trt_bisect.trials.outcome import Outcome
@@ -77,24 +79,30 @@ class Reference:
             self._look_for_stand_in(outcome)
         return outcomes
 
+    def run_measuring(
+        self, model: ModelProto, inputs: Mapping[str, Array], kinds: Kinds
+    ) -> tuple[Tensors, Kinds]:
+        """Give a model's outputs, and these types with the shapes that inference has left open."""
+        unknown = {name: kind for name, kind in kinds.items() if kind and kind.shape is None}
+        model, outputs = edit.with_shapes(model, unknown)
+        results = self.run(model, inputs)
+        shapes = {name: tuple(results.pop(x).tolist()) for name, x in outputs.items()}
+        return results, kinds | {n: replace(unknown[n], dims=x) for n, x in shapes.items()}
+
     def every_value(
         self, model: ModelProto, inputs: Mapping[str, Array], only: Iterable[str] | None = None
     ) -> Tensors:
-        """The inputs and every tensor that a node writes, if NumPy can hold it."""
-        known, only = types.infer(model, inputs), None if only is None else set(only)
-        wanted = [
-            name
-            for node in model.graph.node
-            for name in walk.writes(node)
-            if only is None or name in only
-            if name not in known or known[name].element in types.PORTABLE_TYPES
-        ]
-        stated = {name: known[name].wide_bytes for name in wanted if name in known}
-        guess = max(filter(None, stated.values()), default=0)
-        sizes = {name: stated.get(name) or guess for name in wanted}
+        """Give the inputs and every tensor that a node writes, if NumPy can hold it."""
+        kinds = types.written(model, types.infer(model, inputs))
+        wanted = kinds.keys() if only is None else set(only)
+        return self.values_of(model, inputs, {n: x for n, x in kinds.items() if n in wanted})
+
+    def values_of(self, model: ModelProto, inputs: Mapping[str, Array], kinds: Kinds) -> Tensors:
+        """Give the inputs and these tensors, which are in running order."""
+        sizes = types.wide_sizes(kinds)
         fits = len(self.memory.batches(sizes)) <= 1
         if len(parts := self.memory.batches(sizes, _PART_BYTES)) <= 1:
-            marks = (ValueInfoProto(name=name) for name in wanted)
+            marks = (ValueInfoProto(name=name) for name in kinds)
             return widened(inputs) | self.run(edit.mark(model, marks), inputs)
         graph, values = Graph(model), widened(inputs)
         for part in parts:

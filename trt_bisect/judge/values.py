@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from functools import lru_cache, partial
+from typing import Any, Literal
 
-from onnx import ModelProto
+import numpy as np
+from onnx import ModelProto, ValueInfoProto
 
-from trt_bisect.graph import edit, external, types
+from trt_bisect.graph import cut, edit, external, types
+from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.index import Graph
+from trt_bisect.graph.thinning import thinned
+from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.tensors import Array, DType, Tensors, cast, is_float, widened
+from trt_bisect.tensors import Array, DType, Tensors, cast, is_float, is_narrow_float, widened
+from trt_bisect.trials.strands import lazy
+
+# Shapes and the like have fewer elements than this.
+_ALWAYS_KEPT = 2**10
+# The tensors whose shapes are not known, such as attention scores, may be far the largest.
+_UNDERSTATED = 16
+_REMEMBERED = 4
 
 
 @dataclass(frozen=True)
@@ -22,23 +34,86 @@ class Cause:
     is_folded_nan: bool = False
 
 
+class Outline(np.ndarray[Any, Any]):
+    """Stands for a tensor whose values were not kept. It has its shape and type, and no memory."""
+
+
+def inner_values(reference: Reference, model: ModelProto, inputs: Tensors) -> Tensors:
+    """Run the reference for every tensor, with an Outline for each that is left out."""
+    kinds = types.written(model, types.infer(model, inputs))
+    is_open = any(kind and kind.shape is None for kind in kinds.values())
+    if is_open and sum(types.wide_sizes(kinds).values()) > reference.memory.in_all / _UNDERSTATED:
+        _, kinds = reference.run_measuring(model, inputs, kinds)
+    spared = left_out(Graph(model), kinds, reference.memory.in_all)
+    kept = {name: kind for name, kind in kinds.items() if name not in spared}
+    return reference.values_of(model, inputs, kept) | spared
+
+
+def left_out(graph: Graph, kinds: Kinds, most: float) -> Tensors:
+    """Choose the inner tensors to do without, so that the others come to `most` bytes."""
+    large = {n: x for n, x in kinds.items() if x and (x.size or 0) > _ALWAYS_KEPT}
+    sizes = {n: x.wide_bytes or 0 for n, x in large.items() if n not in graph.outputs}
+    if sum(sizes.values()) <= most:
+        return {}
+    free = graph.data_free(shapes=True)  # Those are never marked, and are quick to work out again.
+    kept = thinned(graph, {n: size for n, size in sizes.items() if n not in free}, most)
+    return {name: zeros(large[name]).view(Outline) for name in sizes if name not in kept}
+
+
+def zeros(kind: types.TensorType) -> Array:
+    """Make zeros that take no memory, in the type that the reference would give."""
+    dtype = np.float32 if is_narrow_float(kind.dtype) else kind.dtype
+    return np.broadcast_to(np.zeros((), dtype), kind.shape or ())
+
+
 class ModelValues(Mapping[str, Array]):
-    """Widened values by tensor name, weights included."""
+    """Gives widened values by tensor name, weights included.
+
+    In a large model, a tensor that was left out takes a run of the nodes just before it.
+    """
 
     def __init__(
-        self, reference: Reference, graph: Graph, inputs: Tensors, computed: Tensors | None = None
+        self, reference: Reference, graph: Graph, inputs: Tensors, found: Tensors | None = None
     ) -> None:
+        """`found` is what `inner_values` gives, and saves that call."""
         self.reference, self.graph, self.inputs = reference, graph, inputs
         self.types = types.infer(graph.model, inputs)
-        self._computed = (
-            reference.every_value(graph.model, inputs) if computed is None else computed
-        )
-        self._names = dict.fromkeys([*self._computed, *graph.weights])
+        self.found = inner_values(reference, graph.model, inputs) if found is None else found
+        self.left_out = {name for name, x in self.found.items() if isinstance(x, Outline)}
+        self.computed = {name: x for name, x in self.found.items() if name not in self.left_out}
+        """The values that were kept. No weights, whose files may go when the call ends."""
+        self._names = dict.fromkeys([*self.found, *graph.weights])
+        self._again = lru_cache(_REMEMBERED)(partial(_again, reference, graph, self.computed))
 
     def __getitem__(self, name: str) -> Array:
-        if name in self._computed:
-            return self._computed[name]
+        if name in self.found:
+            return self._again(name) if name in self.left_out else self.found[name]
         return widened({name: external.to_array(self.graph.weights[name])})[name]
+
+    def outline(self, name: str) -> Array:
+        """Give an array of the tensor's shape and widened type, without reading or running."""
+        if name in self.found:
+            return self.found[name]
+        weight = self.graph.weights[name]
+        return zeros(types.TensorType(weight.data_type, tuple(weight.dims)))
+
+    @lazy
+    def peaks(self) -> dict[str, float]:
+        """Give the largest magnitude in each float tensor that was left out, from one run."""
+        floats = {name for name in self.left_out if is_float(self.found[name].dtype)}
+        if not floats:
+            return {}
+        model = cut.prune(self.graph, sorted(floats))
+        out, nodes, ends = Emitter(edit.unused_prefix(model, "peak")), model.graph.node, {}
+        for node in nodes:  # Each is reduced at once, or all would be held until the end.
+            out.nodes.append(node)
+            for name in floats.intersection(node.output):
+                ends[name] = [out.emit(op, name) for op in ("ReduceMax", "ReduceMin")]
+        del nodes[:], model.graph.output[:]
+        nodes.extend(out.nodes)
+        model.graph.output.extend(ValueInfoProto(name=x) for each in ends.values() for x in each)
+        results = self.reference.run(model, self.inputs)
+        return {name: max(abs(results[x].item()) for x in each) for name, each in ends.items()}
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -49,17 +124,12 @@ class ModelValues(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._names)
 
-    @property
-    def computed(self) -> Tensors:
-        """Without the weights, whose files may go when the call ends."""
-        return self._computed
-
     def typed(self, name: str, array: Array | None = None) -> Array:
         """The tensor's value, or `array` in its place, in the type that the model gives it."""
         return cast(self[name] if array is None else array, self.dtype(name))
 
     def dtype(self, name: str) -> DType:
-        wide = self[name].dtype
+        wide = self.outline(name).dtype
         return self.types[name].dtype if name in self.types and is_float(wide) else wide
 
     def with_values(self, replaced: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
@@ -74,3 +144,7 @@ class ModelValues(Mapping[str, Array]):
             return self.reference.run(*self.with_values(replaced))
         except ReferenceFailed:
             return None
+
+
+def _again(reference: Reference, graph: Graph, kept: Tensors, name: str) -> Array:
+    return reference.run(cut.continuing(graph, [name], kept), kept)[name]

@@ -77,7 +77,7 @@ def losses(values: ModelValues, precision: Arithmetic) -> Iterator[Loss]:
     seen, exact = set(), {*graph.data_free(shapes=True), *graph.inputs}
     for index in range(len(graph.nodes)):
         for name in (*graph.reads[index], *graph.writes[index]):
-            if name in seen or name not in values:
+            if name in seen or name not in values or _is_in_range(name, values):
                 continue
             seen.add(name)
             holder = index
@@ -87,6 +87,13 @@ def losses(values: ModelValues, precision: Arithmetic) -> Iterator[Loss]:
             near = 0.0 if name in exact else _NEAR
             if loss := _loss(name, holder, values[name], is_fp16 or "fp16" in precision, near):
                 yield loss
+
+
+def _is_in_range(name: str, values: ModelValues) -> bool:
+    """Say, without reading it, whether a tensor cannot overflow. That leaves out its underflow."""
+    if name in values.graph.weights:
+        return bool(values.graph.weights[name].data_type == TensorProto.FLOAT16)
+    return name in values.left_out and values.peaks.get(name, 0) < FP16_MAX * (1 - _NEAR)
 
 
 def _loss(name: str, node: int, value: Array, may_be_fp16: bool, near: float) -> Loss | None:

@@ -8,8 +8,9 @@ from functools import partial
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Arithmetic
-from trt_bisect.graph import cut, external
-from trt_bisect.judge.error_bound import noise, partial_sums
+from trt_bisect.graph import cut, external, types, walk
+from trt_bisect.graph.types import Kinds
+from trt_bisect.judge.error_bound import light, noise, partial_sums
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
@@ -26,6 +27,8 @@ STRENGTH = 2.5
 STRENGTH_OF_SUMS = 2.0
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
 _WORTH_SHARING, _PER_NODE = 2**20, 2**12
+# Bytes of weights and tensors from which a light draw is tried first.
+_WORTH_A_LIGHT_DRAW = 2**24
 
 
 class Draws:
@@ -52,16 +55,63 @@ class Draws:
 
     @lazy
     def noisy(self) -> noise.NoisyModel:
-        options = {"to_share": self._is_heavy, "sums_in_fp16": self._sums_in_fp16}
         return noise.NoisyModel(
-            self._model, self._inputs, self._precision, scales=self._scales, **options
+            self._model,
+            self._inputs,
+            self._precision,
+            to_share=self._is_heavy,
+            sums_in_fp16=self._sums_in_fp16,
+            scales=self._scales,
         )
 
+    @property
+    def outline(self) -> noise.NoisyModel:
+        """Give the noisy copy that is cheapest to have, for what all of them say of the model."""
+        return self._light or self.noisy
+
+    def run_plain(self) -> Tensors:
+        """Run the model with no noise. That shows the shapes which a light draw needs, too."""
+        if self._costly_kinds is None:
+            return self._reference.run(self._model, self._inputs)
+        return self._measured[0]
+
     def prepare(self) -> None:
-        """Make the draws that nearly every judgement needs, if there are workers to share them."""
-        if self.width > 1 and not self.noisy.is_exact:
+        """Make the draws that nearly every judgement needs, if they take a while."""
+        if self.light is None and self.width > 1 and not self.noisy.is_exact:
             self._is_prepared = True
             _ = self._first
+
+    @lazy
+    def light(self) -> Tensors | None:
+        """Make the light draw. None if full ones are cheap enough, or if it cannot be made."""
+        if self._light and not self._light.is_exact:
+            with contextlib.suppress(ReferenceFailed):  # The noise may have changed a shape.
+                controls = self._light.controls(0, STRENGTH, -1)
+                return self._run(self._light, self._outputs, [controls])[0]
+        return None
+
+    @lazy
+    def _light(self) -> noise.NoisyModel | None:
+        if (kinds := self._costly_kinds) is None:
+            return None
+        if any(kind and kind.shape is None for kind in kinds.values()):
+            kinds = self._measured[1]
+        shapes = {n: x.shape for n, x in kinds.items() if x and x.shape is not None}
+        terms = self._model, self._inputs, self._precision
+        return noise.NoisyModel(*terms, scales=self._scales, light_at=shapes)
+
+    @lazy
+    def _measured(self) -> tuple[Tensors, Kinds]:
+        return self._reference.run_measuring(self._model, self._inputs, self._costly_kinds or {})
+
+    @lazy
+    def _costly_kinds(self) -> Kinds | None:
+        """Give the types of the model's tensors, if it is worth a light draw."""
+        if self._sums_in_fp16 or walk.opset(self._model) < light.FIRST_OPSET:
+            return None
+        kinds = types.written(self._model, types.infer(self._model, self._inputs))
+        size = external.weight_bytes(self._model) + sum(types.wide_sizes(kinds).values())
+        return kinds if size >= _WORTH_A_LIGHT_DRAW else None
 
     def make(self, names: Sequence[str], draws: range) -> tuple[float, list[Tensors]]:
         """Give what to multiply their effect by, and each draw's outputs."""
@@ -69,23 +119,24 @@ class Draws:
             self._is_prepared, self._first = False, []  # Or they would stay in memory.
             return 1.0, first
         try:
-            return 1.0, self._run(names, self._controls(draws, 1.0))
+            return 1.0, self._run(self.noisy, names, self._controls(draws, 1.0))
         except ReferenceFailed:
             # The noise may have pushed an index or a size out of range. Use less, and scale.
-            return 8.0, self._run(names, self._controls(draws, 1 / 8))
+            return 8.0, self._run(self.noisy, names, self._controls(draws, 1 / 8))
 
     @lazy
     def typical(self) -> list[Tensors]:
         """Run with as much noise as real rounding: if kernels round, and if they truncate."""
-        settings = (0.0, -noise.REALISTIC_TRUNCATION) if self.noisy.truncates else (0.0,)
-        controls = [self.noisy.controls(0, noise.REALISTIC, each) for each in settings]
-        return self._run(self._outputs, controls)
+        noisy = self.outline if self.light else self.noisy
+        settings = (0.0, -noise.REALISTIC_TRUNCATION) if noisy.truncates else (0.0,)
+        controls = [noisy.controls(0, noise.REALISTIC, each) for each in settings]
+        return self._run(noisy, self._outputs, controls)
 
     @lazy
     def _first(self) -> list[Tensors]:
         """Make the first draws for every output. Empty if the reference cannot."""
         with contextlib.suppress(ReferenceFailed):
-            return self._run(self._outputs, self._controls(range(FIRST), 1.0))
+            return self._run(self.noisy, self._outputs, self._controls(range(FIRST), 1.0))
         return []
 
     @property
@@ -96,7 +147,7 @@ class Draws:
         """The same with sums in FP16: for each order of summing, a run for each place."""
         settings = noise.REALISTIC, -noise.REALISTIC_TRUNCATION, 1.0
         controls = [self.noisy.controls(n, *settings) for n in range(places * partial_sums.ORDERS)]
-        runs = self._run(names, controls)
+        runs = self._run(self.noisy, names, controls)
         return [runs[order :: partial_sums.ORDERS] for order in range(partial_sums.ORDERS)]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
@@ -104,14 +155,16 @@ class Draws:
         losses = {n: (-1) ** (n + 1) if n < FULL else -PARTS[n - FULL] for n in draws}
         return [self.noisy.controls(n, strength, x * scale, sums) for n, x in losses.items()]
 
-    def _run(self, names: Sequence[str], controls: Sequence[Tensors]) -> list[Tensors]:
-        model = cut.prune(self.noisy.graph, names)
+    def _run(
+        self, noisy: noise.NoisyModel, names: Sequence[str], controls: Sequence[Tensors]
+    ) -> list[Tensors]:
+        model = cut.prune(noisy.graph, names)
         # Widened once, so that the samples share them, in a message too.
         inputs = widened(
             {x.name: self._inputs[x.name] for x in model.graph.input if x.name in self._inputs}
         )
         samples = [inputs | each for each in controls]
-        share = math.ceil(len(samples) / (self.width if self.noisy.can_be_shared else 1))
+        share = math.ceil(len(samples) / (self.width if noisy.can_be_shared else 1))
         shares = (samples[at : at + share] for at in range(0, len(samples), share))
         runs = self._reference.runner.schedule.each(
             shares, partial(self._reference.run_wide, model)

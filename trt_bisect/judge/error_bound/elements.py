@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 # is (draws, lead): an error that many times the largest allowance is wrong without more draws.
 _ROUNDS = ((FIRST, 20.0), (8, 4.0), (FULL, 1.0))
 # Each batch of draws costs each worker a session, but its results must fit in memory.
-_BATCH, _LIGHT_BYTES = 8, 2**22
+_BATCH, _SMALL_BYTES = 8, 2**22
 # For sums in FP16, each round is (places, times): a rough figure can rule out a large error.
 _TIMES_TYPICAL_SUMS = ((2, 6.0), (partial_sums.PLACES, partial_sums.TIMES_TYPICAL))
 _PROPORTIONAL = 0.1
@@ -57,6 +57,8 @@ class ElementBound:
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, Spread] = {}
+        self._estimates: dict[str, Spread] = {}
+        """From the light draw, for the outputs that it has passed."""
         self._given = expected
         self._judging = Lock()
         """Steps that run side by side may share a bound, and must not count a draw twice."""
@@ -104,7 +106,7 @@ class ElementBound:
     def _expected(self) -> Tensors | str:
         """Give the reference's outputs or its refusal, which may have taken as long."""
         try:
-            return self._given or self.reference.run(self.model, self.inputs)
+            return self._given or self._draws.run_plain()
         except ReferenceFailed as refusal:
             return str(refusal)
 
@@ -128,6 +130,8 @@ class ElementBound:
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
         pending = [name for name, difference in found.items() if difference.is_wrong]
+        found |= (passed := self._passed_lightly(actual, pending))
+        pending = [name for name in pending if name not in passed]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)
         for draws, lead in _ROUNDS[:-1] if quick else _ROUNDS:
             if not pending or self._noisy.is_exact:
@@ -143,6 +147,28 @@ class ElementBound:
             self._draw(far, FULL + len(PARTS))
             found |= self._differences(actual, far)
         return found | self._excused_by_sums(actual, {n for n in unasked if found[n].is_wrong})
+
+    def _passed_lightly(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
+        """Give the differences of those outputs that the light draw can pass."""
+        names = [n for n in names if is_float(actual[n].dtype) and not self.keeps_draws_of(n)]
+        if not names or not (drawn := self._draws.light):
+            return {}
+
+        def passing(name: str) -> Difference | None:
+            expected = self.expected[name]
+            if not expected.shape == drawn[name].shape == actual[name].shape:
+                return None
+            spread = self._estimates.get(name) or Spread.estimated(expected, drawn[name])
+            allowance = spread.allowance(self.floor(name, expected), has_poles=False)
+            error = self._error(name, actual[name])
+            found = describe(name, expected, actual[name], error, allowance, spread.usual)
+            if found.is_wrong:
+                return None
+            self._estimates[name] = spread
+            return found
+
+        found = zip(names, self._for_each(passing, names), strict=True)
+        return {name: each for name, each in found if each}
 
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
         return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
@@ -213,13 +239,14 @@ class ElementBound:
         """While they are small, moves are in proportion to the noise, so the draws can tell."""
         if self._noisy.truncates or not self._noisy.is_smooth or self._excused:
             return None
-        moves = {name: self._relative_move(name) for name in self._spreads}
+        moves = {name: self._relative_move(name) for name in self._estimates | self._spreads}
         if len(moves) < len(self.expected) or max(moves.values(), default=0) > _PROPORTIONAL:
             return None
         return {name: (x * noise.REALISTIC / STRENGTH,) * 2 for name, x in moves.items()}
 
     def _relative_move(self, name: str) -> float:
-        return self._spreads[name].usual / (norm(self.expected[name]) or 1.0)
+        spread = self._spreads.get(name) or self._estimates[name]
+        return spread.usual / (norm(self.expected[name]) or 1.0)
 
     def _is_nonlinear(self, name: str) -> bool:
         """If so, a part of the loss from truncation may move an element more than all of it."""
@@ -228,7 +255,7 @@ class ElementBound:
 
     @property
     def _noisy(self) -> noise.NoisyModel:
-        return self._draws.noisy
+        return self._draws.outline
 
     @lazy
     def _with_fp16_sums(self) -> "ElementBound":
@@ -316,8 +343,11 @@ class ElementBound:
         """Give how far each element may be off, by the draws that have been made."""
         if name in self._excused:
             return self._with_fp16_sums.allowance_so_far(name)
-        floor, spread = self.floor(name, self.expected[name]), self._spreads.get(name)
-        return spread.allowance(floor, has_poles=self._noisy.has_poles) if spread else floor
+        floor = self.floor(name, self.expected[name])
+        if spread := self._spreads.get(name):
+            return spread.allowance(floor, has_poles=self._noisy.has_poles)
+        estimate = self._estimates.get(name)
+        return estimate.allowance(floor, has_poles=False) if estimate else floor
 
     def floor(self, name: str, expected: Array) -> Array:
         """What storing the result alone may cost."""
@@ -352,8 +382,8 @@ class ElementBound:
         kept = list(filter(self.keeps_draws_of, self.expected))
         if not set(kept).isdisjoint(names):  # Their rows belong together, so they share draws.
             names = list(dict.fromkeys([*names, *kept]))
-        is_light = sum(self.expected[name].nbytes for name in names) < _LIGHT_BYTES
-        batch = total if is_light and self._noisy.can_be_shared else _BATCH
+        is_small = sum(self.expected[name].nbytes for name in names) < _SMALL_BYTES
+        batch = total if is_small and self._draws.noisy.can_be_shared else _BATCH
         while behind := [name for name in names if self._draws_of(name) < total]:
             first = min(map(self._draws_of, behind))
             gain, runs = self._draws.make(behind, range(first, min(first + batch, total)))

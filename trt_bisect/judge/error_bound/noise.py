@@ -6,6 +6,7 @@ long sums and near ties through the real computation, which no fixed tolerance c
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version_converter
@@ -15,11 +16,13 @@ from trt_bisect.graph import edit, types, walk
 from trt_bisect.graph.index import Graph, reachable
 from trt_bisect.judge import int8
 from trt_bisect.judge.error_bound import rounding
+from trt_bisect.judge.error_bound.light import LightPerturber
 from trt_bisect.judge.error_bound.masks import Masks, huge_tensors
 from trt_bisect.judge.error_bound.partial_sums import PartialSum, partial_sum
 from trt_bisect.judge.error_bound.perturb import Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.tensors import Array
+from trt_bisect.judge.error_bound.weights import LargeWeights
+from trt_bisect.tensors import Array, Shape
 
 # The strength at which the noise has the same spread as rounding to nearest.
 REALISTIC = 0.6
@@ -46,8 +49,13 @@ class NoisyModel:
         to_share: bool = False,
         sums_in_fp16: bool = False,
         scales: int8.Scales | None = None,
+        light_at: Mapping[str, Shape] | None = None,
     ) -> None:
-        """`to_share` asks for draws that are the same in any session, if that can be had."""
+        """Make the noisy copy.
+
+        `to_share` asks for draws that are the same in any session, if that can be had. `light_at`
+        asks for a light draw, and gives the shapes of the tensors.
+        """
         if model.functions:
             model = edit.inline_functions(model)
         if walk.opset(model) < _OLDEST_OPSET:
@@ -61,7 +69,9 @@ class NoisyModel:
         self._steady = _steady_tensors(source, self._known)
         nodes, fixed = list(walk.every_node(model)), source.data_free(shapes=True)
         self.has_poles = any(rounding.has_pole(node, fixed) for node in nodes)
-        self.is_smooth = not any(rounding.can_jump(node, self._known) for node in nodes)
+        unsteady = (node for node in nodes if self._steady.isdisjoint(node.output))
+        self.is_smooth = not any(rounding.can_jump(node, self._known) for node in unsteady)
+        self._large, self._shapes = LargeWeights(source, self._known), light_at or {}
         sums = (
             i
             for i, x in enumerate(source.nodes)
@@ -69,8 +79,11 @@ class NoisyModel:
         )
         self.after_fp16_sums = {n for i in source.descendants(sums) for n in source.writes[i]}
         """The tensors that a sum in FP16 could move."""
-        self._perturber = Perturber(
-            edit.unused_prefix(model, "noise"), walk.opset(model), prefers_table=to_share
+        terms = edit.unused_prefix(model, "noise"), walk.opset(model)
+        self._perturber = (
+            LightPerturber(*terms)
+            if light_at is not None
+            else Perturber(*terms, prefers_table=to_share)
         )
         self.controls = self._perturber.controls
         noisy = edit.widen(model)
@@ -114,13 +127,15 @@ class NoisyModel:
         ]
         partial = self._fp16_sum(node) if self._sums_in_fp16 else None
         results = [rounding.result_slack(node, name, known, self._precision) for name in outputs]
+        if not self._scales:  # Those need each weight's own value.
+            self._spare_large_weights(node, operands, results)
         for slot, (name, slack) in enumerate(zip(inputs, operands, strict=True)):
             if not slack:
                 continue
             if exact and name in stored:
                 node.input[slot] = stored[name]
             elif not _covers(carried.get(name), slack):
-                node.input[slot] = out.perturb(name, slack, known[name], name in self._huge)
+                node.input[slot] = self._perturb(node.input[slot], name, slack)
             if exact:
                 stored[name] = node.input[slot]
                 carried |= dict.fromkeys(outputs, slack)
@@ -138,7 +153,7 @@ class NoisyModel:
         for slot, (name, slack) in enumerate(zip(outputs, results, strict=True)):
             if slack:
                 node.output[slot] = out.fresh()
-                out.perturb(node.output[slot], slack, known[name], name in self._huge)
+                self._perturb(node.output[slot], name, slack)
                 out.nodes[-1].output[0], carried[name] = name, slack
         if walk.op(node) in _TRUE_IF_EQUAL and inputs[0] in known:
             kind = known[inputs[0]]
@@ -146,6 +161,28 @@ class NoisyModel:
                 node.output[0] = out.fresh()
                 close = out.nearly_equal(node.input[0], node.input[1], slack, kind)
                 out.nodes.append(helper.make_node("Or", [node.output[0], close], outputs))
+
+    def _spare_large_weights(
+        self, node: NodeProto, operands: list[Slack | None], results: list[Slack | None]
+    ) -> None:
+        """Move a large weight's slack to what the node makes of it, changing all three in place."""
+        large = self._large
+        if any(name in large for name in node.output):  # Its readers get that noise.
+            operands[:], results[:] = [None] * len(operands), [None] * len(results)
+        elif walk.op(node) == "Gather" and node.input[0] in large:
+            operands[0], results[0] = None, operands[0]
+        elif (channels := large.channels(node)) and (slack := operands[1]):
+            slack, element = large.as_relative(node.input[1], slack), self._element(node.input[1])
+            node.input[0] = self._perturber.perturb_channels(
+                node.input[0], slack, channels, element
+            )
+            operands[1] = None
+
+    def _perturb(self, source: str, name: str, slack: Slack) -> str:
+        """Add noise to `source`, which holds the model's tensor `name`."""
+        kind = self._known[name]
+        kind = replace(kind, dims=self._shapes[name]) if name in self._shapes else kind
+        return self._perturber.perturb(source, slack, kind, name in self._huge)
 
     def _quantise_results(self, names: list[str]) -> None:
         out = self._perturber

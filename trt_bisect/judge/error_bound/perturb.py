@@ -14,7 +14,7 @@ from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.int8 import LEVELS
-from trt_bisect.tensors import Array, Tensors
+from trt_bisect.tensors import Array, Shape, Tensors
 
 # ONNX Runtime has no RandomUniformLike from this opset on.
 _FIRST_OPSET_WITHOUT_RANDOM = 22
@@ -22,15 +22,15 @@ _LARGEST_ANGLE = 1e3
 _PRIME = 2**31 - 1
 _FP32_HALF_ULP, _FAR_BELOW_FP16 = 2.0**-24, 1e-30
 # Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
-# Its period is prime, so that it falls in step with no dimension.
-_PERIOD, _LARGE = 65521, 2**14
+# Its size is prime, so that it falls in step with no dimension.
+TABLE_SIZE, _LARGE = 65521, 2**14
 _FIRST_OPSET_WITHOUT_BIAS = 11
 _FIRST_OPSET_WITH_SLICE, _FIRST_OPSET_WITH_ALLOWZERO = 10, 14
 
 
 @lru_cache(maxsize=32)  # Every test case of a search asks for the same draws.
-def _table(draw: int) -> Array:
-    return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, _PERIOD)).astype(np.float32)
+def _random_table(draw: int) -> Array:
+    return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, TABLE_SIZE)).astype(np.float32)
 
 
 class Perturber(Emitter):
@@ -47,7 +47,8 @@ class Perturber(Emitter):
         self._constants: dict[tuple[float, str, int], str] = {}
         self._has_table = False
         self._sums: list[PartialSum] = []
-        self._scales: dict[str, Array] = {}
+        self._arrays: dict[str, Array] = {}
+        self._quantises = False
 
     def controls(self, draw: int, strength: float, truncation: float, sums: float = 0) -> Tensors:
         """The extra inputs for one run. Each draw gives other noise, even in a new session."""
@@ -60,10 +61,10 @@ class Perturber(Emitter):
             values[f"sum{number}"] = each.shares(draw, sums)
         if self._sums:
             values["sums"] = sums
-        if self._scales:
+        if self._quantises:
             values["headroom"] = 0 if truncation < 0 else np.inf
         if self._has_table:
-            values["table"] = _table(draw)
+            values["table"] = _random_table(draw)
         return {self._prefix + name: np.array(x, np.float32) for name, x in values.items()}
 
     def finish(self, graph: GraphProto) -> None:
@@ -72,7 +73,7 @@ class Perturber(Emitter):
             graph.initializer.append(
                 numpy_helper.from_array(np.array(value, dtype, ndmin=rank), name)
             )
-        graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in self._scales.items())
+        graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in self._arrays.items())
         graph.input.extend(declare(name, x, x.shape) for name, x in self.controls(0, 0, 0).items())
 
     def perturb(
@@ -86,17 +87,14 @@ class Perturber(Emitter):
 
         noises = self._noises(source, kind.size)
         noise = next(noises)
-        spread, centre = self._scaled(slack.relative), self._constant(1)
+        spread = self._scaled(slack.relative)
         if slack.subnormal and not double:
             # Near step / |x|, but below 1, and falling away where x would become 0: that is a
             # loss of range, to be reported, and not rounding.
             step, size = self._scaled(slack.subnormal), emit("Abs", source)
             damped = emit("Add", size, emit("Div", self._constant(2 * slack.subnormal**2), size))
             spread = emit("Add", spread, emit("Div", step, damped))
-        if slack.truncation:
-            self.truncates = True
-            centre = emit("Add", centre, self._scaled(slack.truncation, "truncation"))
-        factor = emit("Add", emit("Mul", noise, spread), centre)
+        factor = emit("Add", emit("Mul", noise, spread), self._centre(slack))
         if may_be_huge and not double:
             is_modest = emit("Less", emit("Abs", source), self._constant(HUGE))
             weight = emit("Cast", is_modest, to=TensorProto.FLOAT)
@@ -108,11 +106,17 @@ class Perturber(Emitter):
         other = next(noises)  # The same noise would cancel at -1.
         return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
 
+    def perturb_channels(self, source: str, slack: Slack, channels: Shape, element: int) -> str:
+        """Scale each channel by one noisy factor. `channels` broadcasts over the source."""
+        ones = np.ones(channels, np.float64 if element == TensorProto.DOUBLE else np.float32)
+        factors = self.perturb(self._array(ones), slack, TensorType(element, channels))
+        return self.emit("Mul", source, factors)
+
     def quantise(self, source: str, scale: Array, kind: TensorType) -> str:
         """Moves it by half a step, but never across zero. A fused kernel does not clip its inner
         tensors, so only the draws that truncate do."""
         emit, zero, self.truncates = self.emit, self._constant(0), True
-        self._scales[step := self.fresh()] = scale
+        step, self._quantises = self._array(scale), True
         noise = emit("Mul", next(self._noises(source, kind.size)), self._scaled(0.5))
         limit = emit("Add", emit("Mul", step, self._constant(LEVELS)), self._prefix + "headroom")
         size = emit("Min", emit("Abs", source), limit)
@@ -165,19 +169,34 @@ class Perturber(Emitter):
             yield emit("Sin", angle)
             yield emit("Sin", emit("Add", angle, angle))
             return
-        self._has_table = True
         shape, count = emit("Shape", like), emit("Size", like)
-        table, starts = self._prefix + "table", _PERIOD - 2 * _LARGE
+        table = self._table()
         if not is_small:
-            period, two = (self._constant(value, "int64", rank=1) for value in (_PERIOD, 2))
+            period, two = (self._constant(value, "int64", rank=1) for value in (TABLE_SIZE, 2))
             table = emit("Tile", table, emit("Add", emit("Div", count, period), two))
         zeros: dict[str, Any] = (
             {"allowzero": 1} if self._opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
         )
         for _ in range(2):
-            start = self._constant(self.count * 2654435761 % _PERIOD % starts, "int64", rank=1)
+            start = self._constant(self._start(TABLE_SIZE - 2 * _LARGE), "int64", rank=1)
             part = emit("Slice", table, start, emit("Add", start, count))
             yield emit("Reshape", part, shape, **zeros)
+
+    def _table(self) -> str:
+        """Name the input that holds a draw's random numbers."""
+        self._has_table = True
+        return self._prefix + "table"
+
+    def _start(self, limit: int) -> int:
+        """Choose a place in the table below `limit`, and another one after each new node."""
+        return self.count * 2654435761 % TABLE_SIZE % limit
+
+    def _centre(self, slack: Slack) -> str:
+        """Give the factor around which the noise lies: 1, but for the loss from truncation."""
+        if not slack.truncation:
+            return self._constant(1)
+        self.truncates = True
+        return self.emit("Add", self._constant(1), self._scaled(slack.truncation, "truncation"))
 
     def _angles(self, like: str) -> str:
         """A repeatable random number for each element."""
@@ -224,6 +243,10 @@ class Perturber(Emitter):
 
     def _scaled(self, value: float, control: str = "strength") -> str:
         return self.emit("Mul", self._constant(value), self._prefix + control)
+
+    def _array(self, value: Array) -> str:
+        self._arrays[name := self.fresh()] = value
+        return name
 
     def _constant(self, value: float, dtype: str = "float32", rank: int = 0) -> str:
         name = f"{self._prefix}{dtype}/{rank}/{value!r}"

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trt_bisect.judge.difference import distance, norm
+from trt_bisect.judge.error_bound.light import furthest_moves
 from trt_bisect.tensors import Array, is_float
 
 MARGIN = 2.0
@@ -21,9 +22,17 @@ class Spread:
         self.shape_moves: Array | None = None
         """How far each dimension moved, if a near tie decides the shape."""
 
+    @classmethod
+    def estimated(cls, expected: Array, lightly_drawn: Array) -> "Spread":
+        """Estimate from one light draw what all the full ones would do."""
+        spread = cls(expected)
+        spread.add(lightly_drawn, 1.0)
+        spread.largest = furthest_moves(spread.largest)
+        return spread
+
     @property
     def usual(self) -> float:
-        """The norm of one draw's moves."""
+        """Give the norm of one draw's moves."""
         return float((self._squares / self.draws) ** 0.5) if self.draws else 0.0
 
     def add(self, drawn: Array, gain: float) -> None:
@@ -61,7 +70,7 @@ def sample_of(array: Array) -> Array:
 
 
 def modest(moves: Array) -> float:
-    """A typical small move. Not the mean, which a mask of -1e38 or one flipped tie would set."""
+    """Give a typical small move. A mask of -1e38 or one flipped tie would set the mean."""
     sample = sample_of(moves)
     moved = sample[np.isfinite(sample) & (sample > 0)]
     return (

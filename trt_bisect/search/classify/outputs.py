@@ -78,7 +78,8 @@ def _first_nan(values: ModelValues, outputs: list[str]) -> str:
     graph = values.graph
     for index in sorted(graph.ancestors(graph.producers(outputs))):
         for name in (*graph.reads[index], *graph.writes[index]):
-            if name in values and is_float(values[name].dtype) and np.isnan(values[name]).any():
+            is_seen = name in values and name not in values.left_out
+            if is_seen and is_float(values[name].dtype) and np.isnan(values[name]).any():
                 if name in graph.producer:
                     return f" It starts at '{graph.nodes[index].name}'."
                 return f" The {'input' if name in graph.inputs else 'weight'} '{name}' holds NaN."
@@ -91,14 +92,14 @@ def _shares(bound: ErrorBound, values: ModelValues, scan: Scan) -> list[tuple[No
     judged = {n: x for n, x in scan.seen.items() if n in scan.own and n in graph.producer}
     seen = {n: values.typed(n, x) for n, x in judged.items() if x.shape == values[n].shape}
     rounded = [n for n in seen if is_float(seen[n].dtype) and scan.own[n].relative_error]
-    rounded.sort(key=lambda name: -scan.own[name].relative_error)
+    rounded = sorted(rounded, key=lambda name: -scan.own[name].relative_error)[:_CANDIDATES]
     model, feeds = edit.pin(graph.model, seen)
     try:
-        exact = values.reference.every_value(model, values.inputs | feeds)
+        exact = values.reference.every_value(model, values.inputs | feeds, rounded)
     except ReferenceFailed:
         return []
     effects: dict[int, float] = {}
-    for name in rounded[:_CANDIDATES]:
+    for name in rounded:
         own_error = seen[name].astype(exact[name].dtype) - exact[name]
         outputs = values.run_with({name: values[name] + own_error}) or {}
         errors = [

@@ -196,6 +196,8 @@ def _apart(cutter: Cutter, parts: Mapping[int, frozenset[int]]) -> list[list[int
         group[0].append(key)
         group[1].update(main, graph.neighbours(main))
         ends = (*cut.entering(graph, nodes), *cut.leaving(graph, nodes))
-        sizes[key] = sum(cutter.values[name].nbytes for name in ends if name in cutter.values)
+        sizes[key] = sum(
+            cutter.values.outline(name).nbytes for name in ends if name in cutter.values
+        )
     batches = cutter.reference.memory.batches
     return [batch for keys, _ in groups for batch in batches({key: sizes[key] for key in keys})]

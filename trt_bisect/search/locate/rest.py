@@ -100,4 +100,4 @@ class Rest:
 
     def _holds(self, name: str, dtype: type) -> bool:
         values = self.oracle.cutter.values
-        return name in values and values[name].dtype == dtype
+        return name in values and values.outline(name).dtype == dtype

@@ -241,7 +241,11 @@ class WrongValues:
     def _wrong_around(self, centre: int) -> Trial | None:
         """Give the first cut that is wrong, of ever more nodes around a suspect."""
         radii = _RADII_IF_WRONG if self._whole.wrong else _RADII
-        return self._first_wrong(around(self._cutter, centre, self._left, radii))
+        cuts = list(around(self._cutter, centre, self._left, radii))
+        # The error may come from any node whose result was not marked.
+        if len(stretch := self._cutter.stretch(centre) & self._left) > 1:
+            cuts.insert(0, stretch)
+        return self._first_wrong(cuts)
 
     def _marking_made_it_better(self, marks: Scan) -> bool:
         """Say whether the marked run, whose error is mere rounding, is clearly closer."""

@@ -39,9 +39,10 @@ class _Marks:
     """Holds the inner tensors of a subgraph, in batches that fit in memory."""
 
     def __init__(self, cutter: Cutter, subgraph: Subgraph) -> None:
-        self._graph, self._subgraph = cutter.graph, subgraph
+        self._cutter, self._graph, self._subgraph = cutter, cutter.graph, subgraph
         self.tensors = cutter.markable(subgraph.nodes)
-        sizes = {name: cutter.values[name].nbytes for name in self.tensors}
+        values = cutter.values
+        sizes = {name: values[name].size * values.dtype(name).itemsize for name in self.tensors}
         self.batches = cutter.reference.memory.batches(sizes) or [[]]
         self.fits = len(self.batches) == 1
 
@@ -53,7 +54,8 @@ class _Marks:
         graph, wanted = self._graph, set(batch)
         if not self.fits:
             writers = graph.producers(self.judged_with(batch))
-            wanted.update(name for index in writers for name in graph.reads[index])
+            nodes = [index for each in writers for index in self._cutter.stretch(each)]
+            wanted.update(name for index in nodes for name in graph.reads[index])
         return replace(self._subgraph, marks=tuple(n for n in self.tensors if n in wanted))
 
     def judged_with(self, batch: list[str]) -> list[str]:
@@ -67,7 +69,7 @@ class _Marks:
 
 def fits_in_memory(cutter: Cutter) -> bool:
     """Say whether all the model's inner tensors can be marked at once."""
-    return _Marks(cutter, cutter.whole).fits
+    return not cutter.values.left_out and _Marks(cutter, cutter.whole).fits
 
 
 def first_request(oracle: Oracle, subgraph: Subgraph) -> Request:
@@ -116,7 +118,9 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     written = values.graph.producer
     every = {n: values.typed(n, x) for n, x in actual.items() if n in values and n in written}
     # A wrong shape or a wild index would stop the reference at the next node.
-    safe = {n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values[n].shape}
+    safe = {
+        n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values.outline(n).shape
+    }
     found: dict[str, Difference] = {}
     reference, can = oracle.session.reference, oracle.session.target.capabilities
     for pinned in (every, safe) if len(safe) < len(every) else (every,):

@@ -64,7 +64,9 @@ class EditOracle:
         self._passed_controls = weakref.WeakKeyDictionary[Cutter, frozenset[int]]()
         self._passed_controls[cutter] = self.start.nodes
         sizes = [math.prod(weight.dims) for weight in cutter.graph.weights.values()]
-        sizes += (cutter.values[n].size for n in cutter.values if n not in cutter.graph.weights)
+        sizes += (
+            cutter.values.outline(n).size for n in cutter.values if n not in cutter.graph.weights
+        )
         self._largest = max([_ALWAYS_SMALL, *(_MOST_GROWTH * size for size in sizes)])
         self._seconds = _REFERENCE_SECONDS + _SECONDS_PER_ELEMENT * sum(sizes)
 

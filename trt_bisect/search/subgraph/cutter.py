@@ -10,10 +10,11 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from trt_bisect.graph import Graph, cut, edit, external, reachable, types
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.judge import ModelValues, Reference
+from trt_bisect.judge.values import left_out, zeros
 from trt_bisect.search.subgraph.gaps import ReferenceGap, values_around_gaps
 from trt_bisect.search.subgraph.ranges import Ranges
 from trt_bisect.search.subgraph.unknown_ops import made_up
-from trt_bisect.tensors import Profile, Tensors, is_float, is_narrow_float, widened
+from trt_bisect.tensors import Profile, Tensors, is_float, widened
 from trt_bisect.trials.strands import lazy
 
 # A subgraph of a large model holds its own weights if they are this small.
@@ -92,15 +93,14 @@ class Cutter:
 
         Gives None unless all shapes are known.
         """
-        zeros, known = widened(self.sample), types.infer(self.graph.model, self.sample)
-        for name in self.graph.producer:
-            kind = known.get(name)
-            if not kind or kind.size is None or kind.element not in types.PORTABLE_TYPES:
-                return None
-            dtype = np.float32 if is_narrow_float(kind.dtype) else kind.dtype
-            zeros[name] = np.broadcast_to(np.zeros((), dtype), [n or 0 for n in kind.dims or ()])
+        known = types.infer(self.graph.model, self.sample)
+        kinds = types.written(self.graph.model, known)
+        found = {n: zeros(kind) for n, kind in kinds.items() if kind and kind.shape is not None}
+        if len(found) < len(self.graph.producer):
+            return None
+        found |= widened(self.sample) | left_out(self.graph, kinds, self.reference.memory.in_all)
         guess = copy.copy(self)
-        guess._values = ModelValues(self.reference, self.graph, self.sample, zeros)
+        guess._values = ModelValues(self.reference, self.graph, self.sample, found)
         return guess
 
     @property
@@ -188,10 +188,15 @@ class Cutter:
             name
             for index in sorted(nodes)
             for name in self.graph.writes[index]
-            if name in self.graph.consumers and name in self.values
+            if name in self.graph.consumers and name in self.values.computed
             if name not in outputs and name not in self.data_free
             if is_float(dtype := self.values[name].dtype) or dtype in (np.int32, np.int64, np.bool_)
         ]
+
+    def stretch(self, node: int) -> set[int]:
+        """Give a node with those before it whose results were left out, and so are not marked."""
+        graph, unmarked = self.graph, self.values.left_out - self.data_free
+        return reachable([node], lambda i: graph.producers(unmarked.intersection(graph.reads[i])))
 
     def test_case(self, subgraph: Subgraph) -> TestCase:
         graph = self.graph
@@ -229,7 +234,7 @@ class Cutter:
         """Say whether a tensor is a vector or scalar that nodes compute from shapes."""
         if name not in self.data_free or name in self.constant or name in self.graph.inputs:
             return False
-        return name in self.values and self.values[name].ndim <= 1
+        return name in self.values and self.values.outline(name).ndim <= 1
 
     def _is_opaque(self, name: str) -> bool:
         kind = self.values.types.get(name)
@@ -263,7 +268,9 @@ class Cutter:
         if name in self.graph.inputs and not static:
             return self.graph.inputs[name]
         dynamic = self.profiles and not static
-        return self._declare(name, self.ranges.dims(name) if dynamic else self.values[name].shape)
+        return self._declare(
+            name, self.ranges.dims(name) if dynamic else self.values.outline(name).shape
+        )
 
     def _declare(self, name: str, dims: Sequence[int | str | None] | None) -> ValueInfoProto:
         return cut.declare(name, np.empty(0, self.values.dtype(name)), dims)
@@ -274,7 +281,7 @@ class Cutter:
         Sizes may depend on the data, or on a profile that is gone.
         """
         if name in self.values:
-            return self._declare(name, [None] * self.values[name].ndim)
+            return self._declare(name, [None] * self.values.outline(name).ndim)
         if name in self.graph.outputs:
             return self.graph.outputs[name]
         kind = self.values.types.get(name) or types.TensorType(TensorProto.FLOAT, None)

@@ -8,6 +8,7 @@ from onnx import defs
 
 from trt_bisect.graph import Graph, cut, walk
 from trt_bisect.judge import ModelValues, Reference, ReferenceFailed
+from trt_bisect.judge.values import inner_values
 from trt_bisect.tensors import Tensors, widened
 
 _NOT_IMPLEMENTED = re.compile(
@@ -52,7 +53,7 @@ def values_around_gaps(
             return False
         try:
             model = cut.prune(graph, cut.leaving(graph, nodes))
-            computed.update(reference.every_value(model, sample))
+            computed.update(inner_values(reference, model, sample))
         except ReferenceFailed as error:
             messages[nodes[-1]] = str(error)
             return True

@@ -38,7 +38,7 @@ def inlined(cutter: Cutter, among: set[int]) -> tuple[Cutter, list[NodeProto]]:
 def _zeros(cutter: Cutter) -> int:
     inner = (node for node in cutter.graph.nodes if node.name in cutter.holders)
     written = (n for node in inner for n in node.output if n not in cutter.data_free)
-    arrays = (cutter.values[name] for name in written if name in cutter.values)
+    arrays = (cutter.values[name] for name in written if name in cutter.values.computed)
     return sum(is_float(array.dtype) and not array.any() for array in arrays)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from onnx import ValueInfoProto, helper
+from onnx import ValueInfoProto
 
 from trt_bisect.graph import cut, edit, profiles
 from trt_bisect.graph.dimensions import Dimensions
@@ -59,7 +59,7 @@ class Ranges:
         return [self._symbol(each) if len(set(each)) > 1 else each[0] for each in self.sizes(name)]
 
     def bounds(self, name: str, profile: int) -> tuple[Shape, Shape, Shape]:
-        actual = self._values[name].shape
+        actual = self._values.outline(name).shape
         corners = [self._shape(name, 1 + 3 * profile + corner) for corner in range(3)]
         seen = [shape for shape in corners if shape is not None]
         if profile == self.active or not seen:
@@ -70,11 +70,13 @@ class Ranges:
         """List, for each dimension of a tensor, its size in every probe that ran."""
         shapes = (self._shape(name, probe) for probe in range(len(self._shapes)))
         seen = [shape for shape in shapes if shape is not None]
-        return list(zip(self._values[name].shape, *seen, strict=True))
+        return list(zip(self._values.outline(name).shape, *seen, strict=True))
 
     def _shape(self, name: str, probe: int) -> Shape | None:
         shape = self._shapes[probe].get(name)
-        return shape if shape is not None and len(shape) == self._values[name].ndim else None
+        return (
+            shape if shape is not None and len(shape) == self._values.outline(name).ndim else None
+        )
 
     def _symbol(self, sizes: Shape) -> str:
         return self._symbols.setdefault(sizes, f"cut_dim_{len(self._symbols)}")
@@ -99,14 +101,12 @@ class Ranges:
         values, graph = self._values, self._values.graph
         measured = [name for name in values if name not in graph.weights]
         model = edit.widen(cut.prune(graph, measured))
-        prefix = edit.unused_prefix(model, "shape")
-        model.graph.node.extend(helper.make_node("Shape", [n], [prefix + n]) for n in measured)
         del model.graph.output[:]
-        outputs = [*(prefix + name for name in measured), *watched]
-        model.graph.output.extend(ValueInfoProto(name=name) for name in outputs)
+        model.graph.output.extend(ValueInfoProto(name=name) for name in watched)
+        model, outputs = edit.with_shapes(model, measured)
         samples = [self._inputs_at(probe) for probe in probes]
         for result in (outcome.first for outcome in values.reference.run_each(model, samples)):
-            shapes = {n: tuple(result[prefix + n].tolist()) for n in measured} if result else {}
+            shapes = {n: tuple(result[x].tolist()) for n, x in outputs.items()} if result else {}
             self._shapes.append(shapes)
             if result:
                 for name in watched:

@@ -21,7 +21,7 @@ def made_up(values: ModelValues, gaps: list[ReferenceGap]) -> tuple[ModelValues,
     graph, declared, lacking = values.graph, _declared(values), set[int]()
     narrow = any(kind.element in edit.NARROW_FLOATS for kind in values.types.values())
     # The reference has every float as FP32, so only inference can tell a narrower one.
-    floats = (name for name, array in values.computed.items() if is_float(array.dtype))
+    floats = (name for name, array in values.found.items() if is_float(array.dtype))
     untyped = {name for name in floats if narrow and name not in values.types}
     for _ in range(_MOST_ROUNDS):
         if not (ops := {graph.op(gap.node) for gap in gaps if gap.lacks_op}):
@@ -32,9 +32,7 @@ def made_up(values: ModelValues, gaps: list[ReferenceGap]) -> tuple[ModelValues,
     missing = {name: np.zeros(1, np.float32) for name in graph.producer if name not in values}
     missing = {n: x for n, x in missing.items() if n not in values.types or _is_plain(values, n)}
     if missing:
-        values = ModelValues(
-            values.reference, values.graph, values.inputs, values.computed | missing
-        )
+        values = ModelValues(values.reference, values.graph, values.inputs, values.found | missing)
     guessed = untyped.union(missing)
     for index, (reads, writes) in enumerate(zip(graph.reads, graph.writes, strict=True)):
         if index in lacking or not guessed.isdisjoint(set(reads) - untyped):
@@ -49,7 +47,7 @@ def _is_plain(values: ModelValues, name: str) -> bool:
 
 
 def _of(values: ModelValues, name: str) -> tuple[int, Shape]:
-    return helper.np_dtype_to_tensor_dtype(values.typed(name).dtype), values[name].shape
+    return helper.np_dtype_to_tensor_dtype(values.dtype(name)), values.outline(name).shape
 
 
 def _declared(values: ModelValues) -> dict[str, tuple[int, Shape]]:

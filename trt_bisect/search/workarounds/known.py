@@ -57,11 +57,11 @@ class _Facts:
         kind, values = self._inferred.get(name), self._values
         if name not in values or name in self._graph.weights:
             return kind
-        dims: tuple[int | None, ...] | None = values[name].shape
+        dims: tuple[int | None, ...] | None = values.outline(name).shape
         if name in self._resized and (dims := self._proved(name).dims) is None:
-            dims = None if name in self._unranked else (None,) * values[name].ndim
+            dims = None if name in self._unranked else (None,) * values.outline(name).ndim
         # The reference has every float as FP32, so only inference can tell a narrower one.
-        is_unsure = not kind and self._has_narrow and is_float(values[name].dtype)
+        is_unsure = not kind and self._has_narrow and is_float(values.outline(name).dtype)
         element = helper.np_dtype_to_tensor_dtype(values.dtype(name))
         return TensorType(TensorProto.UNDEFINED if is_unsure else element, dims)
 

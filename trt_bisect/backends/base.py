@@ -24,6 +24,7 @@ Arithmetic: TypeAlias = Precision | Literal["fp16+bf16"]
 EnterPhase: TypeAlias = Callable[[Phase], None]
 # Runs one sample on a built model. It calls the part that is worth timing through the stopwatch.
 Run: TypeAlias = Callable[[Tensors, Stopwatch], Tensors]
+Through: TypeAlias = Callable[[Callable[[Tensors], Tensors], Tensors], Tensors]
 # Other values for some of a backend's fields.
 Options: TypeAlias = Mapping[str, Any]
 
@@ -60,6 +61,8 @@ class Job:
     """The file through which `warm` builds share their kernels or timings."""
     specialised: bool = False
     """Whether the first run of a sample is on the kernels that are compiled for its shape."""
+    through: Through | None = None
+    """Makes the runs of each sample, in the worker, and gives what is sent back in their place."""
 
     def as_given(self) -> bytes:
         """The model, with its weights where the user had them."""

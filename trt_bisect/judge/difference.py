@@ -9,6 +9,8 @@ from trt_bisect.tensors import Array, Shape, Tensors, cast, is_float, is_narrow_
 
 SHIPPABLE = 0.1
 """With no tolerance given, the largest relative error of an output that is still a match."""
+MASKED = -9e3
+"""An attention mask is below this."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Difference:
     """For a list that was compared as a set, how many rows stand in another place."""
     replaced_rows: int = 0
     """And how many have been exchanged for others at a near tie."""
+    trend: tuple[float, float] | None = None
+    """A factor and an offset, if the expected values with those give most of the error."""
 
     @property
     def size(self) -> int:

@@ -16,8 +16,9 @@ _Key = TypeVar("_Key")
 
 # A batch is held several times over: by the target, by the caller, and by the reference.
 _SHARE_OF_MEMORY = 1 / 32
-# Beyond this many bytes in the reference, looking at every tensor would take many builds' time.
-_MOST_IN_ALL = 2**30
+# Looking at a tensor costs time by its bytes in the reference, and a build by its nodes. So a model
+# is allowed this many bytes for each of its tensors, but in all between the fewest and the most.
+_FOR_EACH, _FEWEST, _MOST = 2**20, 2**28, 2**30
 _ALIGNMENT = 64
 _WORTH_A_FILE = 2**20  # Each one stays open, and a process may open only so many.
 
@@ -28,8 +29,10 @@ class MemoryLimit:
         if most is not None and not (isinstance(most, Real) and float(most) > 0):
             raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
         self._is_given, self._most = bool(most), most or machine.memory() * _SHARE_OF_MEMORY
-        self.in_all = math.inf if most else _MOST_IN_ALL
-        """How many bytes of one sample's inner tensors are looked at, over all batches."""
+
+    def in_all(self, tensors: int) -> float:
+        """Give how many bytes of one sample's inner tensors to look at, over all batches."""
+        return math.inf if self._is_given else min(max(_FEWEST, _FOR_EACH * tensors), _MOST)
 
     def allow_for(self, memory_bytes: int | None) -> None:
         """For a target on a smaller machine."""

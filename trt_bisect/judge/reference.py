@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from trt_bisect.backends.base import STOOD_IN
+from trt_bisect.backends.base import STOOD_IN, Through
 from trt_bisect.graph import cut, edit, types
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import Kinds
@@ -57,13 +57,13 @@ class Reference:
 
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
-        outcome = self.runner.run(model, *_feeds_and_profiles(model, samples))
-        if outcome.failure:
-            raise ReferenceFailed(outcome.failure.message)
-        if not outcome.results:
-            raise ReferenceFailed(self.runner.capabilities.cannot_run)
-        self._look_for_stand_in(outcome)
-        return outcome.results
+        return self._results(self.runner.run(model, *_feeds_and_profiles(model, samples)))
+
+    def run_through(self, model: ModelProto, inputs: Tensors, through: Through) -> Tensors:
+        """Let `through` run a widened model in the worker. It must widen the inputs itself."""
+        feeds = [{value.name: inputs[value.name] for value in model.graph.input}]
+        outcome = self.runner.run(model, feeds, _profiles(model, feeds), through=through)
+        return self._results(outcome)[0]
 
     def run_many(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
         """Run a widened model on many samples, with only a few in memory at once."""
@@ -110,6 +110,14 @@ class Reference:
             values |= results if fits else on_disk(results)
         return values
 
+    def _results(self, outcome: Outcome) -> list[Tensors]:
+        if outcome.failure:
+            raise ReferenceFailed(outcome.failure.message)
+        if not outcome.results:
+            raise ReferenceFailed(self.runner.capabilities.cannot_run)
+        self._look_for_stand_in(outcome)
+        return outcome.results
+
     def _look_for_stand_in(self, outcome: Outcome) -> None:
         said = outcome.log.partition(STOOD_IN)[2]
         if said and not self.stand_in_reason and not _is_steered.get():
@@ -119,16 +127,20 @@ class Reference:
 def _feeds_and_profiles(
     model: ModelProto, samples: Sequence[Mapping[str, Array]]
 ) -> tuple[list[Tensors], list[Profile]]:
-    """A reference gets no ranges, since a fault may depend on them."""
     feeds = [widened({v.name: each[v.name] for v in model.graph.input}) for each in samples]
     # The original of a converted model may take a wider type.
     wide = {
         v.name: x.dtype for v in model.graph.input if (x := types.declared(v)).element in _WIDEST
     }
     feeds = [each | {name: cast(each[name], x) for name, x in wide.items()} for each in feeds]
+    return feeds, _profiles(model, feeds)
+
+
+def _profiles(model: ModelProto, feeds: Sequence[Tensors]) -> list[Profile]:
+    """Give a profile for each shape. A reference gets no ranges, since a fault may need them."""
     dynamic = [value.name for value in model.graph.input if types.declared(value).size is None]
     distinct = dict.fromkeys(tuple(each[name].shape for name in dynamic) for each in feeds)
-    return feeds, [
+    return [
         {name: (shape, shape, shape) for name, shape in zip(dynamic, shapes, strict=True)}
         for shapes in distinct
         if dynamic

@@ -9,15 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trt_bisect.judge.difference import SHIPPABLE, distance, is_few, norm, relative
+from trt_bisect.judge.difference import MASKED, SHIPPABLE, distance, is_few, norm, relative
 from trt_bisect.tensors import FP16_MAX, Array, is_float
 
 # An output that should be 0 holds only noise on both sides, so its relative error means nothing.
 _NEGLIGIBLE = 1e-5
 # What is this much smaller than the largest values is only the reference's own noise.
 _NOISE = 1e-6
-# A mask is -1e4 or less. Its elements count in the whole output, and in none of its parts.
-_MASKED = -9e3
 # Slices are of one scale within this factor.
 _BAND = 8.0
 # Fewer elements than this may all be small by chance.
@@ -57,7 +55,8 @@ def shortfall(expected: Array, actual: Array, widths: Sequence[int] = ()) -> Sho
     values, error = np.where(counts, expected, 0), np.where(counts, error, 0)
     _excuse_labels(values, error)
     found = [Shortfall(relative(error, values))]
-    if (masked := values < _MASKED).any():
+    # A mask's elements count in the whole output, and in none of its parts.
+    if (masked := values < MASKED).any():
         values[masked] = error[masked] = 0
         found.append(Shortfall(relative(error, values) if norm(values) else 0, ", its mask aside,"))
     if max(found).error <= SHIPPABLE:

@@ -13,6 +13,7 @@ from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.thinning import thinned
 from trt_bisect.graph.types import Kinds
+from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, DType, Tensors, cast, is_float, is_narrow_float, widened
 from trt_bisect.trials.strands import lazy
@@ -42,18 +43,19 @@ def inner_values(reference: Reference, model: ModelProto, inputs: Tensors) -> Te
     """Run the reference for every tensor, with an Outline for each that is left out."""
     kinds = types.written(model, types.infer(model, inputs))
     is_open = any(kind and kind.shape is None for kind in kinds.values())
-    if is_open and sum(types.wide_sizes(kinds).values()) > reference.memory.in_all / _UNDERSTATED:
+    most = reference.memory.in_all(len(kinds))
+    if is_open and _UNDERSTATED * sum(types.wide_sizes(kinds).values()) > most:
         _, kinds = reference.run_measuring(model, inputs, kinds)
-    spared = left_out(Graph(model), kinds, reference.memory.in_all)
+    spared = left_out(Graph(model), kinds, reference.memory)
     kept = {name: kind for name, kind in kinds.items() if name not in spared}
     return reference.values_of(model, inputs, kept) | spared
 
 
-def left_out(graph: Graph, kinds: Kinds, most: float) -> Tensors:
-    """Choose the inner tensors to do without, so that the others come to `most` bytes."""
+def left_out(graph: Graph, kinds: Kinds, memory: MemoryLimit) -> Tensors:
+    """Choose the inner tensors to do without, if there are too many to look at."""
     large = {n: x for n, x in kinds.items() if x and (x.size or 0) > _ALWAYS_KEPT}
     sizes = {n: x.wide_bytes or 0 for n, x in large.items() if n not in graph.outputs}
-    if sum(sizes.values()) <= most:
+    if sum(sizes.values()) <= (most := memory.in_all(len(sizes))):
         return {}
     free = graph.data_free(shapes=True)  # Those are never marked, and are quick to work out again.
     kept = thinned(graph, {n: size for n, size in sizes.items() if n not in free}, most)

@@ -227,6 +227,9 @@ def _how_far(found: Difference) -> str:
             f". The worst, at {list(worst.index)}, is {worst.actual:.7g} where the reference has "
             f"{worst.expected:.7g}. Rounding explains a difference of at most {worst.allowed:.2g}"
         )
+    if found.trend:
+        factor, offset = found.trend
+        text += f". Throughout, it is about the reference's value * {factor:.4g} {offset:+.2g}"
     return text + "."
 
 

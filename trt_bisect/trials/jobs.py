@@ -21,12 +21,17 @@ def run_job(
         send("phase", "run")
         for sample in job.samples:
             stopwatch = Stopwatch(job.timed)
-            outputs = run(sample, stopwatch)
+            once = partial(_once, run, stopwatch)
+            outputs = job.through(once, sample) if job.through else once(sample)
             send("result", (outputs, stopwatch.seconds))
             if job.runs != ONCE:
                 again = partial(run, sample, Stopwatch(enabled=False))
                 seconds = reruns.SECONDS / len(job.samples)
                 send("reruns", reruns.rerun(again, outputs, job.runs, seconds))
+
+
+def _once(run: Run, stopwatch: Stopwatch, sample: Tensors) -> Tensors:
+    return run(sample, stopwatch)
 
 
 def longest(job: Job, timeout: float) -> float:

@@ -1,11 +1,22 @@
 """Where a search stands, for whatever shows it."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from trt_bisect.trials import strands
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Count:
+    """Says how much of one long step is done."""
+
+    unit: str
+    total: int
+    done: int = 0
 
 
 class Progress:
@@ -15,6 +26,7 @@ class Progress:
         self.has_remedy: Callable[[], object] = lambda: False
         self.nodes: int | None = None
         """How many the fault has been narrowed to."""
+        self._counts: list[Count] = []
 
     def enter(self, phase: str) -> None:
         """Show a new phase, unless it is that of a step which may not be needed."""
@@ -30,10 +42,22 @@ class Progress:
         if not strands.current().doubt():
             self.nodes = nodes
 
+    @contextlib.contextmanager
+    def counting(self, unit: str, total: int) -> Iterator[Count]:
+        """Show how much of a step is left while it runs. Of several, the outermost is shown."""
+        self._counts.append(count := Count(unit, total))
+        try:
+            yield count
+        finally:
+            self._counts.remove(count)
+
     def tick(self) -> None:
         """Show where the search stands. It is called many times a second during a wait."""
         if self._show:
             left = "" if self.nodes is None else f", nodes left {self.nodes}"
             builds = f": builds {self.count_builds()}" if self.count_builds else ""
             ready = ", a working model is ready" if self.has_remedy() else ""
-            self._show(f"{self._phase}{builds}{left}{ready}")
+            step = "".join(
+                f" ({x.total - x.done} of {x.total} {x.unit} left)" for x in self._counts[:1]
+            )
+            self._show(f"{self._phase}{step}{builds}{left}{ready}")

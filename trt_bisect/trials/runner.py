@@ -17,7 +17,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from trt_bisect.backends import identity
-from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options, Phase
+from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options, Phase, Through
 from trt_bisect.backends.state.gather import gather
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.backends.trt_settings import as_command
@@ -214,6 +214,7 @@ class Runner:
         unfused: bool = False,
         until: Phase = "run",
         is_whole: bool = False,
+        through: Through | None = None,
     ) -> Outcome:
         """Build the model and run every sample. See Task for `fresh`, and Job for most others.
 
@@ -224,10 +225,23 @@ class Runner:
         data, is_spilled = plain.SerializeToString(), external.has_spill(model)
         # Only timings can lead a build to other kernels than it would choose by itself.
         warm = not fresh and (not capabilities.timing_gpus if warm is None else warm)
-        job = Job(data, samples, profiles, options or {}, timed, folder, is_spilled, warm)
-        job = replace(job, runs=runs, survey=survey, unfused=unfused, kernels=self._kernels_file())
-        is_late = self.fault_shows_late and capabilities.specialises and bool(profiles)
-        job = replace(job, until=until, specialised=is_late)
+        job = Job(
+            data,
+            samples,
+            profiles,
+            options or {},
+            timed,
+            folder,
+            is_spilled,
+            warm,
+            runs=runs,
+            survey=survey,
+            unfused=unfused,
+            until=until,
+            kernels=self._kernels_file(),
+            specialised=self.fault_shows_late and capabilities.specialises and bool(profiles),
+            through=through,
+        )
         timeout = _time_limits.get({}).get(self, self.timeout)
         is_heavy = until != "parse" and (timed or is_whole or _is_large(model, job))
         # An executor chooses the GPU for each build, and has one thread for each.
@@ -238,7 +252,7 @@ class Runner:
         # On a guess, a build must not keep others from the GPU. And a call that repeats an earlier
         # one must build nothing, also for a step that it drops.
         strands.wait(lambda: not (is_lone or self._is_replaying) or not strand.doubt(), self._tick)
-        if not self._cache or not capabilities.identity:
+        if not self._cache or not capabilities.identity or through:
             return self._built(task)
         facts = (capabilities.identity, self._code, timeout, fresh, external.fingerprint(model))
         key = self._cache.key(repr(facts), job)

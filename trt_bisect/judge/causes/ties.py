@@ -64,9 +64,9 @@ def _decider(node: NodeProto, values: ModelValues) -> NodeProto | None:
         return None
     if not all(name in values for name in node.input[:2]):
         return None
-    if op == "Cast" and node.output[0] in values and values[node.output[0]].dtype.kind not in "iu":
+    if op == "Cast" and node.output[0] in values and values.dtype(node.output[0]).kind not in "iu":
         return None
-    return node if is_float(values[node.input[0]].dtype) else None
+    return node if is_float(values.dtype(node.input[0])) else None
 
 
 def _tie(

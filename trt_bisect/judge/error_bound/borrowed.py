@@ -38,6 +38,7 @@ class BorrowedBound:
         return (
             relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
             and bool((error <= self._allowance(name, expected)).all())
+            and bool(before.trend or not self._bound.trend(name, expected, actual))
             and not shortfall(expected, actual, self._bound.columns.get(name, ()))
         )
 

@@ -31,7 +31,14 @@ _WORTH_SHARING, _PER_NODE = 2**20, 2**12
 _WORTH_A_LIGHT_DRAW = 2**24
 
 
+def light_controls(noisy: noise.NoisyModel) -> Tensors:
+    """Give the controls of the one light draw, in which truncation has its real sign."""
+    return noisy.controls(0, STRENGTH, -1)
+
+
 class Draws:
+    """Runs the noisy copies of one model, on one sample."""
+
     def __init__(
         self,
         reference: Reference,
@@ -86,8 +93,7 @@ class Draws:
         """Make the light draw. None if full ones are cheap enough, or if it cannot be made."""
         if self._light and not self._light.is_exact:
             with contextlib.suppress(ReferenceFailed):  # The noise may have changed a shape.
-                controls = self._light.controls(0, STRENGTH, -1)
-                return self._run(self._light, self._outputs, [controls])[0]
+                return self._run(self._light, self._outputs, [light_controls(self._light)])[0]
         return None
 
     @lazy
@@ -131,6 +137,14 @@ class Draws:
         settings = (0.0, -noise.REALISTIC_TRUNCATION) if noisy.truncates else (0.0,)
         controls = [noisy.controls(0, noise.REALISTIC, each) for each in settings]
         return self._run(noisy, self._outputs, controls)
+
+    @lazy
+    def one_sided(self) -> Tensors:
+        """Run with only the errors that keep their sign. Empty if the reference cannot."""
+        with contextlib.suppress(ReferenceFailed):
+            controls = self.noisy.controls(0, 0, -1, bias=STRENGTH)
+            return self._run(self.noisy, self._outputs, [controls])[0]
+        return {}
 
     @lazy
     def _first(self) -> list[Tensors]:

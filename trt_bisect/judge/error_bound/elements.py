@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from onnx import ModelProto
@@ -14,7 +15,8 @@ from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
 from trt_bisect.judge.error_bound import noise, partial_sums, rounding
 from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, STRENGTH, Draws
-from trt_bisect.judge.error_bound.spread import MARGIN, Spread
+from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
+from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float
@@ -30,7 +32,13 @@ _BATCH, _SMALL_BYTES = 8, 2**22
 # For sums in FP16, each round is (places, times): a rough figure can rule out a large error.
 _TIMES_TYPICAL_SUMS = ((2, 6.0), (partial_sums.PLACES, partial_sums.TIMES_TYPICAL))
 _PROPORTIONAL = 0.1
-_FP32_TINY = float(np.finfo(np.float32).tiny)
+
+
+class _Unexplained(NamedTuple):
+    excess: float
+    """Its ratio to the largest trend that rounding explains."""
+    limit: float
+    """Takes the place of any larger allowance, so that a check of the elements sees the fault."""
 
 
 class ElementBound:
@@ -59,6 +67,8 @@ class ElementBound:
         self._spreads: dict[str, Spread] = {}
         self._estimates: dict[str, Spread] = {}
         """From the light draw, for the outputs that it has passed."""
+        self._trends: dict[str, _Unexplained] = {}
+        """For the outputs that were last found wrong by their trend alone."""
         self._given = expected
         self._judging = Lock()
         """Steps that run side by side may share a bound, and must not count a draw twice."""
@@ -159,12 +169,11 @@ class ElementBound:
             if not expected.shape == drawn[name].shape == actual[name].shape:
                 return None
             spread = self._estimates.get(name) or Spread.estimated(expected, drawn[name])
-            allowance = spread.allowance(self.floor(name, expected), has_poles=False)
-            error = self._error(name, actual[name])
-            found = describe(name, expected, actual[name], error, allowance, spread.usual)
-            if found.is_wrong:
-                return None
-            self._estimates[name] = spread
+            trend = self.trend(name, expected, actual[name])
+            error, floor = self._error(name, actual[name]), self.floor(name, expected)
+            if found := spread.passing(name, actual[name], error, floor, trend):
+                self._estimates[name] = spread
+                self._trends.pop(name, None)
             return found
 
         found = zip(names, self._for_each(passing, names), strict=True)
@@ -295,8 +304,28 @@ class ElementBound:
         return float((sum(norm(distance(expected, x)) ** 2 for x in alike) / len(runs)) ** 0.5)
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
+        self._trends = {name: x for name, x in self._trends.items() if name not in names}
         found = self._for_each(lambda name: self._difference(name, actual[name]), names)
-        return dict(zip(names, found, strict=True))
+        return {each.tensor: self._with_trend(each, actual[each.tensor]) for each in found}
+
+    def trend(self, name: str, expected: Array, actual: Array) -> Trend | None:
+        """Find a trend in an output's error. INT8 steps and sums in FP16 have their own tests."""
+        is_tested = not (self.scales or self._sums_in_fp16) and expected.shape == actual.shape
+        return Trend.find(expected, actual, self._storage_slack(name)) if is_tested else None
+
+    def _with_trend(self, found: Difference, actual: Array) -> Difference:
+        """Fail an output whose elements have passed, if its error has a trend that no draw has."""
+        name, expected = found.tensor, self.expected[found.tensor]
+        if not found.unequal_elements or not (trend := self.trend(name, expected, actual)):
+            return found
+        if not found.is_wrong and (spread := self._spreads.get(name)):
+            run = self._draws.one_sided.get(name)
+            one_sided = points_of(run) if run is not None and run.shape == expected.shape else None
+            if (excess := trend.excess(spread.points, one_sided, MARGIN)) > 1:
+                limit = trend.limit(expected, actual, self._error(name, actual))
+                self._trends[name] = _Unexplained(excess, limit)
+                found = self._difference(name, actual)
+        return replace(found, trend=(trend.factor, trend.offset))
 
     def _for_each(self, work: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
         if self._draws.width == 1 or len(names) <= 1:
@@ -345,25 +374,22 @@ class ElementBound:
             return self._with_fp16_sums.allowance_so_far(name)
         floor = self.floor(name, self.expected[name])
         if spread := self._spreads.get(name):
-            return spread.allowance(floor, has_poles=self._noisy.has_poles)
+            allowance = spread.allowance(floor, has_poles=self._noisy.has_poles)
+            return (
+                allowance.clip(max=self._trends[name].limit) if name in self._trends else allowance
+            )
         estimate = self._estimates.get(name)
         return estimate.allowance(floor, has_poles=False) if estimate else floor
 
     def floor(self, name: str, expected: Array) -> Array:
-        """What storing the result alone may cost."""
-        slack = self._storage_slack(name)
-        if slack is None:
-            return np.zeros(expected.shape)
-        size = np.array(expected, np.float64)
-        if not np.isfinite(np.abs(size, out=size).max(initial=0)):
-            size[~np.isfinite(size)] = 0
-        size *= slack.relative
-        size += slack.subnormal + _FP32_TINY
-        return size
+        """Give what storing the result alone may cost."""
+        return storage_floor(self._storage_slack(name), expected)
 
     def _gross(self, difference: Difference, lead: float) -> bool:
         if not self._noisy.is_smooth:
             return False
+        if trend := self._trends.get(difference.tensor):
+            return trend.excess > lead
         limit = self.allowance_so_far(difference.tensor).max(initial=0)
         if self._noisy.has_poles and 2 * difference.wrong_elements < difference.size:
             return False

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.perturb import TABLE_SIZE, Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.tensors import Array
+from trt_bisect.tensors import Array, cast
 
 FIRST_OPSET = 10  # The first whose Slice takes its range as operands.
 _LONGEST_PERIOD, _SHORTEST_PERIOD = TABLE_SIZE // 2, 256
@@ -66,15 +66,17 @@ def furthest_moves(moves: Array) -> Array:
     An element is taken to move as its row, its column and so on do. Their geometric means are
     used, so that a few large moves, as at a flipped tie, widen nothing else.
     """
-    counts = np.isfinite(moves) & (moves > 0)
-    if (total := np.count_nonzero(counts)) < _ENOUGH:
+    moves = cast(moves, np.float32)
+    has_moved = (moves > 0) & (moves < np.inf)
+    if (total := np.count_nonzero(has_moved)) < _ENOUGH:
         return moves
-    logs = np.log(moves, out=np.zeros(moves.shape, np.float32), where=counts)
-    mean = float(logs.sum(dtype=np.float64)) / total
-    pooled = np.full((1,) * moves.ndim, _FURTHEST_OVER_MEAN * math.exp(mean))
+    counts, logs = has_moved.astype(np.float32), np.where(has_moved, moves, np.float32(1))
+    mean = float(np.log(logs, out=logs).sum(dtype=np.float64)) / total
+    pooled = np.full((1,) * moves.ndim, _FURTHEST_OVER_MEAN * math.exp(mean), np.float32)
     for axis in (n for n, size in enumerate(moves.shape) if size > 1):
         others = tuple(n for n in range(moves.ndim) if n != axis)
         moved = counts.sum(others, keepdims=True)
         own = logs.sum(others, keepdims=True) / np.maximum(moved, 1) - mean
         pooled = pooled * np.exp(np.where(moved >= _ENOUGH, own, 0))
-    return np.asarray(np.maximum(moves, pooled * counts))
+    counts *= pooled
+    return np.maximum(moves, counts, out=counts)

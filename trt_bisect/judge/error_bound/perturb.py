@@ -50,12 +50,18 @@ class Perturber(Emitter):
         self._arrays: dict[str, Array] = {}
         self._quantises = False
 
-    def controls(self, draw: int, strength: float, truncation: float, sums: float = 0) -> Tensors:
-        """The extra inputs for one run. Each draw gives other noise, even in a new session."""
+    def controls(
+        self, draw: int, strength: float, truncation: float, sums: float = 0, bias: float = 0
+    ) -> Tensors:
+        """Give the extra inputs for one run. Each draw has other noise, even in a new session.
+
+        `bias` is the strength of an error of one sign in the ops that a kernel approximates.
+        """
         values: dict[str, Any] = {
             "phase": 1 + draw * 0.618,
             "strength": strength,
             "truncation": truncation,
+            "bias": bias,
         }
         for number, each in enumerate(self._sums):
             values[f"sum{number}"] = each.shares(draw, sums)
@@ -104,7 +110,8 @@ class Perturber(Emitter):
         if not slack.absolute:
             return moved
         other = next(noises)  # The same noise would cancel at -1.
-        return emit("Add", moved, typed(emit("Mul", other, self._scaled(slack.absolute))))
+        shift = emit("Mul", other, self._scaled(slack.absolute))
+        return emit("Add", moved, typed(emit("Add", shift, self._scaled(slack.absolute, "bias"))))
 
     def perturb_channels(self, source: str, slack: Slack, channels: Shape, element: int) -> str:
         """Scale each channel by one noisy factor. `channels` broadcasts over the source."""

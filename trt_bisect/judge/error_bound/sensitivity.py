@@ -27,16 +27,15 @@ def has_rule(node: NodeProto, opset: int) -> bool:
     return op in (*_BILINEAR, *_ELEMENTWISE) or (op == "Softmax" and opset >= _FIRST_OPSET)
 
 
-def model_for(graph: Graph, names: Sequence[str]) -> ModelProto:
-    """A widened model with an output for each of these FP32 results, in their order."""
-    writer = _Writer(graph, names)
-    return writer.giving([writer.sensitivity(name) for name in names])
+def model_for(graph: Graph, sums: Mapping[str, PartialSum | None]) -> ModelProto:
+    """Make a widened model that gives, in turn, each of these FP32 results and its sensitivity.
 
-
-def model_for_sums(graph: Graph, sums: Mapping[str, PartialSum]) -> ModelProto:
-    """With two for each product: the largest error of a sum in FP16, and its typical norm."""
-    writer = _Writer(graph, list(sums))
-    return writer.giving([x for name, each in sums.items() for x in writer.of_sums(name, each)])
+    One with a partial sum gets two more: the largest error of a sum in FP16, and its typical norm.
+    """
+    writer, outputs = _Writer(graph, list(sums)), list[str]()
+    for name, each in sums.items():
+        outputs += name, writer.sensitivity(name), *(writer.of_sums(name, each) if each else ())
+    return writer.giving(outputs)
 
 
 class _Writer:

@@ -1,14 +1,19 @@
 """Sum up how far the noisy draws have moved one tensor, and turn that into an allowance."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from trt_bisect.judge.difference import distance, norm
+from trt_bisect.judge.difference import Difference, describe, distance, norm
 from trt_bisect.judge.error_bound.light import furthest_moves
+from trt_bisect.judge.error_bound.rounding import Slack
+from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.tensors import Array, is_float
 
 MARGIN = 2.0
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
+_FP32_TINY = float(np.finfo(np.float32).tiny)
 
 
 class Spread:
@@ -17,10 +22,12 @@ class Spread:
     def __init__(self, expected: Array) -> None:
         self._expected, self._squares = expected, 0.0
         self.draws = 0
-        self.largest: Array = np.zeros(expected.shape)
+        self.largest: Array = np.broadcast_to(0.0, expected.shape)
         """The largest move of each element."""
         self.shape_moves: Array | None = None
         """How far each dimension moved, if a near tie decides the shape."""
+        self.points: list[Array] = []
+        """Those of each draw on which a trend is measured."""
 
     @classmethod
     def estimated(cls, expected: Array, lightly_drawn: Array) -> "Spread":
@@ -47,8 +54,22 @@ class Spread:
             return
         moved = distance(expected, drawn)
         moved *= gain
-        np.maximum(self.largest, moved, out=self.largest)
         self._squares += norm(moved) ** 2
+        self.largest = np.maximum(self.largest, moved, out=moved)
+        if is_float(expected.dtype):
+            right = points_of(expected)
+            with np.errstate(all="ignore"):
+                self.points.append(right + (points_of(drawn) - right) * gain)
+
+    def passing(
+        self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None
+    ) -> Difference | None:
+        """Give the difference of a tensor that this estimate can pass."""
+        allowance = self.allowance(floor, has_poles=False)
+        if (error > allowance).any() or (trend and trend.excess(self.points, None, MARGIN) > 1):
+            return None
+        found = describe(name, self._expected, actual, error, allowance, self.usual)
+        return replace(found, trend=(trend.factor, trend.offset) if trend else None)
 
     def allowance(self, floor: Array, *, has_poles: bool) -> Array:
         """Give how far each element may be off. It is added to `floor`, in place."""
@@ -63,6 +84,18 @@ class Spread:
         # No number of draws bounds an element that is near a pole.
         stands_out = largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
         return np.where(stands_out & (largest > _POLE_OF_VALUE * np.abs(expected)), np.inf, floor)
+
+
+def storage_floor(slack: Slack | None, expected: Array) -> Array:
+    """Give what storing each element may cost, by itself."""
+    if slack is None:
+        return np.zeros(expected.shape)
+    size = np.array(expected, np.float64)
+    if not np.isfinite(np.abs(size, out=size).max(initial=0)):
+        size[~np.isfinite(size)] = 0
+    size *= slack.relative
+    size += slack.subnormal + _FP32_TINY
+    return size
 
 
 def sample_of(array: Array) -> Array:

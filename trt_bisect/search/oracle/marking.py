@@ -121,12 +121,13 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     safe = {
         n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values.outline(n).shape
     }
+    unmarked = {n: values.outline(n).shape for n in values.left_out - oracle.cutter.data_free}
     found: dict[str, Difference] = {}
     reference, can = oracle.session.reference, oracle.session.target.capabilities
     for pinned in (every, safe) if len(safe) < len(every) else (every,):
         if left := {name: array for name, array in actual.items() if name not in found}:
             model, feeds = edit.pin(test_case.model, pinned)
             inputs, forgives = test_case.inputs | feeds, oracle.forgives_overflow
-            judge = OwnErrors(reference, model, inputs, can.precision, forgives, can.scales)
-            found |= judge.measure(left)
+            terms = can.precision, forgives, can.scales, unmarked
+            found |= OwnErrors(reference, model, inputs, *terms).measure(left)
     return found

@@ -98,7 +98,7 @@ class Cutter:
         found = {n: zeros(kind) for n, kind in kinds.items() if kind and kind.shape is not None}
         if len(found) < len(self.graph.producer):
             return None
-        found |= widened(self.sample) | left_out(self.graph, kinds, self.reference.memory.in_all)
+        found |= widened(self.sample) | left_out(self.graph, kinds, self.reference.memory)
         guess = copy.copy(self)
         guess._values = ModelValues(self.reference, self.graph, self.sample, found)
         return guess

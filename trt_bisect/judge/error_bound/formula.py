@@ -1,4 +1,4 @@
-"""A bound on one node's own error that takes no draw. It can pass a tensor, and never fail one.
+"""Bound one node's own error by a formula, with no draw. It can pass a tensor, and never fail one.
 
 It counts only some of the noise that the draws have, so what passes would pass those too.
 """
@@ -10,9 +10,11 @@ import numpy as np
 from trt_bisect.judge.difference import Difference, norm
 from trt_bisect.judge.error_bound.draws import STRENGTH, STRENGTH_OF_SUMS
 from trt_bisect.judge.error_bound.masks import HUGE
+from trt_bisect.judge.error_bound.partial_sums import TIMES_TYPICAL
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.spread import MARGIN, modest, sample_of
-from trt_bisect.tensors import Array, cast
+from trt_bisect.judge.error_bound.trend import Trend
+from trt_bisect.tensors import Array, cast, is_float
 
 # The furthest of all draws comes at least this near to the noise's amplitude.
 _REACHED = 0.9 * STRENGTH
@@ -25,23 +27,49 @@ _UNDERFLOWS = 1e-25
 
 
 @dataclass(frozen=True)
-class CheapBound:
-    storage: Slack
+class Formula:
+    """Holds the slack of one node."""
+
+    storage: Slack | None
+    """None if its result is no float, and so must be exact."""
     result: Slack = _NO_SLACK
     operands: Slack = _NO_SLACK
 
     def passing(
         self,
         name: str,
-        expected: Array,
         actual: Array,
+        expected: Array,
         sensitivity: Array | None = None,
         sums: Array | None = None,
+        typical_of_sums: Array | None = None,
     ) -> Difference | None:
-        """None if it cannot tell. `expected` is FP32, and all have one shape.
+        """Give the difference of a tensor that passes, or None if the formula cannot tell.
 
-        `sums` is the largest error of a sum in FP16, and needs `sensitivity`.
+        The terms after `expected` are those of `sensitivity.model_for`.
         """
+        if expected.shape != actual.shape:
+            return None
+        if not self.storage or expected.dtype != np.float32 or not is_float(actual.dtype):
+            is_same = np.array_equal(expected, actual)
+            return Difference(name, actual.shape, actual.shape, is_wrong=False) if is_same else None
+        if Trend.find(expected, actual, self.storage):
+            return None
+        passed = self._by_elements(name, self.storage, actual, expected, sensitivity, sums)
+        if passed and typical_of_sums is not None:
+            error = passed.relative_error * (norm(expected) or 1.0)
+            return passed if error <= TIMES_TYPICAL * norm(typical_of_sums) else None
+        return passed
+
+    def _by_elements(
+        self,
+        name: str,
+        storage: Slack,
+        actual: Array,
+        expected: Array,
+        sensitivity: Array | None,
+        sums: Array | None,
+    ) -> Difference | None:
         flat = [x.reshape(-1) for x in (actual, expected, sensitivity, sums) if x is not None]
         used = largest = squares = total = 0.0
         unequal, least = 0, None
@@ -59,7 +87,7 @@ class CheapBound:
                 if least is None:
                     least = modest(self._reach(*map(sample_of, flat[1:])))
                 allowance = MARGIN * (self._reach(right, *more) + least)
-                allowance += self.storage.relative * _size(right) + self.storage.subnormal
+                allowance += storage.relative * _size(right) + storage.subnormal
                 if not (share := np.fmax.reduce(error / allowance)) <= 1 or np.isnan(worst):
                     return None
                 used, largest = max(used, float(share)), max(largest, float(worst))
@@ -79,7 +107,7 @@ class CheapBound:
     def _reach(
         self, expected: Array, sensitivity: Array | None = None, sums: Array | None = None
     ) -> Array:
-        """How far the draws would move each element, at the least."""
+        """Give how far the draws would move each element, at the least."""
         size = _size(expected)
         reach = _REACHED * self.result.relative * size
         # As in `Perturber.perturb`. It is slow, so the first try does without.
@@ -94,7 +122,7 @@ class CheapBound:
 
 
 def _size(values: Array) -> Array:
-    """0 for NaN, infinity and a mask's huge values, which get no noise."""
+    """Give magnitudes, with 0 for NaN, infinity and a mask's huge values, which get no noise."""
     size: Array = np.abs(values)
     return size if size.max() < HUGE else np.where(size < HUGE, size, 0)
 

@@ -1,11 +1,11 @@
 """Measure how one tensor differs from another."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trt_bisect.tensors import Array, Shape, Tensors, cast, is_float, is_narrow_float
+from trt_bisect.tensors import Array, Shape, Tensors, cast, in_common, is_float, is_narrow_float
 
 SHIPPABLE = 0.1
 """With no tolerance given, the largest relative error of an output that is still a match."""
@@ -120,6 +120,18 @@ def largest_relative_error(expected: Tensors, actual: Tensors) -> float:
         elif want.size:
             errors.append(float(np.mean(want != got)))
     return max(errors)
+
+
+def plain_errors(expected: Tensors, actual: Tensors) -> list[Difference]:
+    """Measure each output's error, without judging it."""
+    found = []
+    for name, got in in_common(expected, actual).items():
+        each = Difference(name, expected[name].shape, got.shape, is_wrong=False)
+        if expected[name].shape == got.shape:
+            error = distance(expected[name], got)
+            each = describe(name, expected[name], got, error, np.full((), np.inf), 0.0)
+        found.append(replace(each, is_compared=False))
+    return found
 
 
 def describe(

@@ -105,9 +105,11 @@ class Reference:
             marks = (ValueInfoProto(name=name) for name in kinds)
             return widened(inputs) | self.run(edit.mark(model, marks), inputs)
         graph, values = Graph(model), widened(inputs)
-        for part in parts:
-            results = self.run(cut.continuing(graph, part, values), values)
-            values |= results if fits else on_disk(results)
+        with self.runner.progress.counting("tensors", len(sizes)) as count:
+            for part in parts:
+                results = self.run(cut.continuing(graph, part, values), values)
+                values |= results if fits else on_disk(results)
+                count.done += len(part)
         return values
 
     def _results(self, outcome: Outcome) -> list[Tensors]:

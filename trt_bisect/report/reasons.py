@@ -110,6 +110,10 @@ OBSTACLES = {
         "",
     ),
 }
+_ONLY_MEASURED = "Both sides ran, but the search {stopped} before it had judged their difference."
+_ONLY_OUTPUTS_JUDGED = (
+    "The outputs are within rounding, but the search {stopped} before it had checked each node."
+)
 ONLY_FP16 = "The outputs are right for an FP16 engine, but too far off for FP32 or TF32."
 UNLESS_FP16 = "If the engine was built without FP16, this is no match, so bisect the model."
 
@@ -121,6 +125,8 @@ def of_result(result: Result, target: str) -> tuple[str, str]:
     obstacle = result.obstacle or obstacle_in(result.agreement)
     if obstacle and result.verdict != "rounding":
         (what, step), node = OBSTACLES[obstacle], agreement.disputed
+        if obstacle is Obstacle.STOPPED and result.errors_so_far:
+            what = _ONLY_OUTPUTS_JUDGED if result.whole else _ONLY_MEASURED
         if obstacle is Obstacle.NOT_COMPARED and set(agreement.not_compared) - set(result.outputs):
             step = "Give the missing outputs too."
         return what.format(

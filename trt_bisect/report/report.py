@@ -304,9 +304,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             ],
             "kernels": findings[0]["kernels"] if findings else [],
             "is_complete": result.is_complete,
-            "differences": list(map(asdict, result.agreement.differences))
-            if result.agreement
-            else [],
+            "differences": list(map(asdict, result.differences)),
             **({"scales": accuracy.scales_as_data(result.scales)} if result.scales else {}),
             "accuracy": result.accuracy and accuracy.as_data(result.accuracy),
             "workaround": fix

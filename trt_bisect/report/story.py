@@ -157,6 +157,8 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
         if case.original:
             headline = f"The model has lost accuracy against its original: {agreement.breach}."
     paragraphs = list(words.agreement(agreement)) if agreement and not agreement.is_all_nan else []
+    if not agreement:
+        paragraphs += words.errors_so_far(result.differences)
     if result.flaw and result.obstacle:
         paragraphs.append(("Also", reasons.of_result(replace(result, flaw=None), target)[0]))
     ranges = (bounds for profile in case.profiles for bounds in profile.values())

@@ -195,6 +195,33 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
         yield "Node by node", f"Each node was also checked by itself: {checked} in all."
 
 
+def errors_so_far(errors: Sequence[Difference]) -> Iterator[tuple[str, str]]:
+    """Give the largest errors of outputs that have no verdict."""
+    worst_first = sorted(
+        errors,
+        key=lambda x: (
+            x.expected_shape == x.actual_shape,
+            x.largest_error < math.inf,
+            -x.relative_error,
+        ),
+    )
+    for each in worst_first[:_MOST_LISTED]:
+        if each.expected_shape != each.actual_shape:
+            text = _how_far(each)
+        elif each.is_discrete:
+            text = f"'{each.tensor}' differs in {each.unequal_elements} of {each.size} elements."
+        else:
+            text = f"'{each.tensor}' {_error_of(each)}."
+        yield "Difference", text
+
+
+def _error_of(found: Difference) -> str:
+    return (
+        f"has a relative error of {found.relative_error:.2g} "
+        f"(at most {found.largest_error:.2g} in one element)"
+    )
+
+
 def skipped(nodes: Sequence[NodeProto]) -> str:
     ops = dict.fromkeys(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
     return f"{_names(nodes)}, because the reference lacks {listed(list(ops))}."
@@ -229,7 +256,8 @@ def _how_far(found: Difference) -> str:
         )
     if found.trend:
         factor, offset = found.trend
-        text += f". Throughout, it is about the reference's value * {factor:.4g} {offset:+.2g}"
+        line = f"{factor:.4g} * reference {'-' if offset < 0 else '+'} {abs(offset):.2g}"
+        text += f". Throughout, the values are about {line}"
     return text + "."
 
 
@@ -250,8 +278,7 @@ def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
             f"{name} differs in {found.unequal_elements} of {found.size} elements, each at a tie."
         )
     else:
-        text = f"{name} has a relative error of {found.relative_error:.2g}"
-        text += f" (at most {found.largest_error:.2g} in one element)"
+        text = f"{name} {_error_of(found)}"
     most = typical[1] if typical and not found.is_discrete else 0.0
     if typical and most:
         span = " to ".join(dict.fromkeys(f"{error:.2g}" for error in typical))

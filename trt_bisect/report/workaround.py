@@ -119,6 +119,9 @@ def unchecked(models: Iterable[ModelProto]) -> Iterator[str]:
 def _what_was_shown(fix: Fix) -> Iterator[str]:
     if fix.repair:
         yield from accuracy.what_was_shown(fix, fix.repair)
+    elif fix.samples and fix.in_subgraphs:
+        yield "With this change the subgraphs that had the fault are right."
+        yield tested("The whole model, whose rounding hides that fault, agrees too", fix)
     elif fix.samples:
         yield tested("With this change the whole model is right", fix)
     else:

@@ -133,6 +133,8 @@ class Fix:
     slowdown: float | None = None
     leaves_out: Sequence[str] = ()
     """The culprits of faults that hardly show in the outputs, and that it does not avoid."""
+    in_subgraphs: bool = False
+    """Whether it mends such a fault, which only the fault's subgraphs could show."""
     breach: str | None = None
     """How the outputs still fall short of the user's tolerance, on the first sample."""
     repair: Repair | None = None

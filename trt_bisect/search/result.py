@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from trt_bisect.backends import kernels
 from trt_bisect.graph import Graph, walk
-from trt_bisect.judge import Agreement, Evidence, Flaw, Obstacle
+from trt_bisect.judge import Agreement, Difference, Evidence, Flaw, Obstacle
 from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.judge.versions import Symptom
@@ -110,6 +110,8 @@ class Result:
     """An index into the user's samples, and then into the made-up ones."""
     whole: Trial | None = None
     """The run of the untouched model."""
+    errors_so_far: Sequence[Difference] = ()
+    """Each output's error, judged or not, for a search that stops before it has a verdict."""
     forgives_overflow: bool = False
     expected: Tensors = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)
@@ -138,6 +140,13 @@ class Result:
     def verdict(self) -> Verdict:
         obstacle = Obstacle.FLAWED_MODEL if self.flaw else self.obstacle
         return verdict([each.evidence for each in self.diagnoses], self.agreement, obstacle)
+
+    @property
+    def differences(self) -> Sequence[Difference]:
+        """Give each output's error, for a model in which no fault was found."""
+        if self.agreement:
+            return self.agreement.differences
+        return self.errors_so_far if self.stopped and not self.diagnoses else ()
 
     @property
     def is_complete(self) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trt_bisect.trials import strands
 
@@ -17,6 +17,7 @@ class Count:
     unit: str
     total: int
     done: int = 0
+    strand: strands.Strand = field(default_factory=strands.current)
 
 
 class Progress:
@@ -44,7 +45,7 @@ class Progress:
 
     @contextlib.contextmanager
     def counting(self, unit: str, total: int) -> Iterator[Count]:
-        """Show how much of a step is left while it runs. Of several, the outermost is shown."""
+        """Show how much of a step is left while it runs. Of several, the first that is needed counts."""
         self._counts.append(count := Count(unit, total))
         try:
             yield count
@@ -57,7 +58,8 @@ class Progress:
             left = "" if self.nodes is None else f", nodes left {self.nodes}"
             builds = f": builds {self.count_builds()}" if self.count_builds else ""
             ready = ", a working model is ready" if self.has_remedy() else ""
-            step = "".join(
-                f" ({x.total - x.done} of {x.total} {x.unit} left)" for x in self._counts[:1]
-            )
-            self._show(f"{self._phase}{step}{builds}{left}{ready}")
+            self._show(f"{self._phase}{self._rest_of_step()}{builds}{left}{ready}")
+
+    def _rest_of_step(self) -> str:
+        count = next((each for each in self._counts if not each.strand.doubt()), None)
+        return f" ({count.total - count.done} of {count.total} {count.unit} left)" if count else ""

@@ -20,6 +20,7 @@ from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float
+from trt_bisect.trials.progress import Count
 from trt_bisect.trials.strands import Lock, lazy
 
 _Result = TypeVar("_Result")
@@ -398,20 +399,20 @@ class ElementBound:
         )
 
     def _draw(self, names: Sequence[str], total: int) -> None:
-        with self._judging:
-            self._draw_up_to(names, total)
+        with self._judging, self.reference.runner.progress.counting("noise draws", total) as count:
+            self._draw_up_to(names, count)
 
     def _draws_of(self, name: str) -> int:
         return self._spreads[name].draws if name in self._spreads else 0
 
-    def _draw_up_to(self, names: Sequence[str], total: int) -> None:
-        kept = list(filter(self.keeps_draws_of, self.expected))
+    def _draw_up_to(self, names: Sequence[str], count: Count) -> None:
+        total, kept = count.total, list(filter(self.keeps_draws_of, self.expected))
         if not set(kept).isdisjoint(names):  # Their rows belong together, so they share draws.
             names = list(dict.fromkeys([*names, *kept]))
         is_small = sum(self.expected[name].nbytes for name in names) < _SMALL_BYTES
         batch = total if is_small and self._draws.noisy.can_be_shared else _BATCH
         while behind := [name for name in names if self._draws_of(name) < total]:
-            first = min(map(self._draws_of, behind))
+            count.done = first = min(map(self._draws_of, behind))
             gain, runs = self._draws.make(behind, range(first, min(first + batch, total)))
             self._spreads |= {n: Spread(self.expected[n]) for n in behind if n not in self._spreads}
             self.has_weakened_draws |= gain != 1

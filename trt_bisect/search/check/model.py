@@ -129,6 +129,7 @@ def _judge(
         findings.conclude(check_engine(oracle, outcome, outcomes, findings.facts.bodies_run))
         findings.record(outputs_of_all=outcome.results[:own])
     else:
+        session.target.progress.enter("Judging the outputs")
         chosen, expected = shortlist(session, outcomes[:own])
         if whole := worst_sample(oracle, bound, chosen, findings):
             rest = {n: outcomes[n] for n in range(own) if n not in chosen}

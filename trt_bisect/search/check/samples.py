@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, ReferenceFailed, Tolerance, overflow
+from trt_bisect.judge.difference import plain_errors
 from trt_bisect.judge.error_bound.borrowed import BorrowedBound
 from trt_bisect.judge.reference import plain
 from trt_bisect.judge.verdict import WORST_FIRST, Verdict
@@ -109,6 +110,7 @@ def worst_sample(
             oracle, bound = choose(session, findings, sample), None
         try:
             bound = bound or bound_of_whole(oracle)
+            findings.record(errors_so_far=plain_errors(bound.expected, outcome.first or {}))
             trial = judged(graph, oracle.cutter.whole, outcome, bound)
         except ReferenceFailed as error:
             unjudged = unjudged or (sample, str(error))
@@ -206,7 +208,9 @@ def counts(verdict: Verdict, made: Made, session: Session) -> bool:
 def adopted(whole: Whole, findings: Findings) -> Whole:
     """Record the chosen sample's run, and whether later trials may overflow as harmlessly."""
     assert whole.bound
-    findings.record(whole=whole.trial, outputs=whole.trial.actual)
+    errors = list((whole.trial.differences or {}).values())
+    findings.record(whole=whole.trial, outputs=whole.trial.actual, errors_so_far=errors)
+    whole.oracle.session.target.progress.enter("Reading the inner tensors")
     values = whole.oracle.cutter.values
     is_harmless = not whole.trial.wrong or overflow.overflow_is_harmless(whole.bound, values)
     findings.record(forgives_overflow=is_harmless)

@@ -27,6 +27,8 @@ _RADII_IF_WRONG = (*_RADII, 8)
 _LARGEST_NEIGHBOURHOOD = 32
 # Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
 _NOTABLE_EXCESS = 0.05
+# A relative error at which nothing of an output is left, and how many parts are then built for it.
+_RUINED, _MOST_PARTS = 0.5, 40
 _MORE_FAULTS = "There may be more faults: not every suspect node was tested."
 _BEHIND_NAN = "Behind a NaN or inf, the further nodes of a cause were seen only in subgraphs."
 
@@ -81,6 +83,8 @@ class WrongValues:
             self._find_the_explanation()
         elif not self._found and self._marking_made_it_better(marks):
             self._follow_the_excess()
+        elif not self._found and _is_ruined(self._whole):
+            self._look_where_noise_allows()
         if not self._found and (unconfirmed or self._followed):
             self._findings.note(
                 "Some values were wrong in a subgraph or with marked outputs, but not in your "
@@ -263,9 +267,7 @@ class WrongValues:
         """
         nodes = self._cutter.main_nodes(self._left)
         while len(nodes) > 2:
-            length = (len(nodes) + 1) // 2
-            starts = dict.fromkeys((0, (len(nodes) - length) // 2, len(nodes) - length))
-            halves = [nodes[start : start + length] for start in starts]
+            halves = _halves(nodes)
             if trial := self._first_wrong(halves):
                 self._follow(trial)
                 return
@@ -273,6 +275,31 @@ class WrongValues:
             if self._excess(nodes) < _NOTABLE_EXCESS:
                 return
 
+    def _look_where_noise_allows(self) -> None:
+        """Look for a fault that marking hides, in a model so sensitive that its bound allows all.
+
+        The halves that are ruined too are halved again, until a fault would stand out in each.
+        """
+        parts, room = _halves(self._cutter.main_nodes(self._left)), _MOST_PARTS
+        while parts := [each for each in parts if len(each) > 1][:room]:
+            if trial := self._first_wrong(parts):
+                self._follow(trial)
+                return
+            room -= len(parts)
+            ruined = (x for x in parts if _is_ruined(self._oracle.check(self._subgraph(x))[1]))
+            parts = [half for each in ruined if len(each) > 2 for half in _halves(each)]
+
     def _excess(self, nodes: Iterable[int]) -> float:
         _, trial = self._oracle.check(self._subgraph(nodes))
         return max((each.excess for each in (trial.differences or {}).values()), default=0.0)
+
+
+def _halves(nodes: list[int]) -> list[list[int]]:
+    """Give the first half of the nodes, the middle one and the last."""
+    length = (len(nodes) + 1) // 2
+    starts = dict.fromkeys((0, (len(nodes) - length) // 2, len(nodes) - length))
+    return [nodes[start : start + length] for start in starts]
+
+
+def _is_ruined(trial: Trial) -> bool:
+    return any(each.relative_error > _RUINED for each in (trial.differences or {}).values())

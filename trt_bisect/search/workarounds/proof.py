@@ -1,4 +1,4 @@
-"""Only the whole model can prove a workaround."""
+"""Prove a workaround on the whole model."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -54,7 +54,13 @@ class Proof:
         return self._given or samples_to_prove_on(self._whole.oracle)
 
     def attempt(
-        self, changes: Sequence[Change], changed: Changed, tries: int, leaves_out: Sequence[str]
+        self,
+        changes: Sequence[Change],
+        changed: Changed,
+        tries: int,
+        leaves_out: Sequence[str],
+        *,
+        in_subgraphs: bool = False,
     ) -> Shown:
         """Build the changed model and judge it. If it is right, it becomes the workaround."""
         samples, ranges = self._samples_and_profiles(changes[-1])
@@ -92,6 +98,7 @@ class Proof:
             changed.options,
             ran,
             leaves_out=leaves_out,
+            in_subgraphs=in_subgraphs,
             breach=self._original.breach(samples[0], first) if first else None,
             uncompared=[x for x, each in runs if not self._original.compares(x, each)],
             further=self._further.count if any(x.changes_nodes for x in changes) else 0,

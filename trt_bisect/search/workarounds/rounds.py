@@ -197,7 +197,14 @@ class _Search:
     def _attempt(self, change: Change) -> Shown:
         left_out = [n for x in self._left_out for n in nodes_at_fault(x, self._faults[x])]
         changes = [*self._earlier, change]
-        return self._shared.proof.attempt(changes, self._changed(change), self._tries, left_out)
+        # The model's outputs pass with such a fault too, so only its subgraphs can prove a change.
+        unseen = [
+            x for x in self._candidates if _is_unseen(x.fault) and x.fault not in self._left_out
+        ]
+        if not change.changes_profile and not all(x.mends_each_place(change) for x in unseen):
+            return Shown.UNFIT
+        proof, changed = self._shared.proof, self._changed(change)
+        return proof.attempt(changes, changed, self._tries, left_out, in_subgraphs=bool(unseen))
 
     def _go_behind(self, change: Change) -> bool:
         shared, changed = self._shared, self._changed(change)

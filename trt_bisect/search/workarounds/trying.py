@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from trt_bisect.graph.match import counterparts
@@ -88,6 +89,27 @@ class Candidates:
                 if fewer != change:
                     yield self._at_each_place(fewer)
             yield self._at_each_place(change)
+
+    def mends_each_place(self, change: Change) -> bool:
+        """Say whether a change to the model mends the fault's subgraph at each of its places."""
+        fault, cutter, culprit = self.fault, self.fault.cutter, self.fault.culprit
+        others = (
+            cutter.test_case(
+                cutter.runnable(counterparts(cutter.graph, culprit, i, fault.nodes).values())
+            )
+            for i in self.places
+            if culprit is not None and i != culprit
+        )
+
+        def still_wrong(test_case: TestCase) -> Outcome | None:
+            changed = apply(change, fault.oracle, self._known, test_case.model)
+            return refusal(
+                fault.oracle, test_case, changed, Original(fault.oracle, test_case.model)
+            )
+
+        return not fault.oracle.session.schedule.first(
+            chain([self._test_case], others), still_wrong
+        )
 
     @lazy
     def _surroundings(self) -> TestCase | None:

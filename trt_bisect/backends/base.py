@@ -155,6 +155,10 @@ class Backend(ABC):
         """Those among its own options, for a call that gives none."""
         return []
 
+    def _maps_weights(self) -> bool:
+        """Say whether it always runs on this machine, and is quickest with weights in files."""
+        return False
+
     def _first_workers(self) -> int:
         """How many it is sure to allow, before any has started to say so."""
         return 1

@@ -28,6 +28,9 @@ _OPAQUE = re.compile(r"float[48]|int[24]\b|bfloat16")
 
 @dataclass(frozen=True)
 class WithStandIn(OnnxRuntime):
+    def _maps_weights(self) -> bool:
+        return True
+
     def _build(self, job: Job, enter: EnterPhase) -> Run:
         try:
             return super()._build(job, enter)

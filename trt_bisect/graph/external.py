@@ -14,6 +14,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from trt_bisect.tensors import Array, as_bytes
 
 _FOLDER = "basepath"
+_LARGEST_TAKEN_IN = 2**27
 # Ends the name of a temporary file, whose weights the user gave inside the model.
 SPILLED = ".trt_bisect_spill"
 
@@ -80,23 +81,26 @@ def to_array(weight: TensorProto) -> Array:
     return np.asarray(np.memmap(path, dtype, "r", offset, tuple(weight.dims)))
 
 
-def take_in(model: ModelProto, most: float) -> None:
-    """Read the external weights into the model, in place, if they come to `most` bytes or less."""
-    if sum(map(byte_size, weights(model))) <= most:
-        for weight in list(weights(model)):
-            weight.raw_data = to_array(weight).tobytes()
-            weight.ClearField("data_location")
-            del weight.external_data[:]
+def take_in(model: ModelProto) -> ModelProto:
+    """Make a copy of a model that holds its external weights itself."""
+    result = ModelProto()
+    result.CopyFrom(model)
+    for weight in list(weights(result)):
+        weight.raw_data = to_array(weight).tobytes()
+        weight.ClearField("data_location")
+        del weight.external_data[:]
+    return result
+
+
+def self_contained(model: ModelProto) -> ModelProto:
+    """Give the model or, if it has only a few of the user's external weights, a copy with them."""
+    size = sum(map(byte_size, weights(model)))
+    return take_in(model) if 0 < size <= _LARGEST_TAKEN_IN and not has_spill(model) else model
 
 
 def without_spill(model: ModelProto) -> ModelProto:
-    """The model, or a copy that needs no temporary file."""
-    if not has_spill(model):
-        return model
-    result = ModelProto()
-    result.CopyFrom(model)
-    take_in(result, math.inf)
-    return result
+    """Give the model, or a copy that needs no temporary file."""
+    return take_in(model) if has_spill(model) else model
 
 
 def serialised_with_weights(model: ModelProto, folder: Path) -> bytes:

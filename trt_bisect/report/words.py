@@ -12,7 +12,7 @@ from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.portable.engine import NOTICE
-from trt_bisect.report import reasons, sources
+from trt_bisect.report import differences, reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.tensors import Shape, Tensors, format_shape, shapes_of
@@ -21,8 +21,6 @@ from trt_bisect.trials.outcome import Failure
 _MOST_LISTED, _MOST_KERNELS = 8, 3
 _LONGEST_MESSAGE = 1000
 _LONGEST_VALUE = 60
-_SWAMPED = 0.3
-_UNUSUAL = 2.0
 GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
@@ -139,7 +137,7 @@ def details(
         yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
     if measured and measured.wrong:
         shown = measured.wrong[: 1 if found.test_case else _MOST_LISTED]
-        yield "Error", " ".join(map(_how_far, shown))
+        yield "Error", " ".join(map(differences.how_far, shown))
     if trial and (seen := notices(trial.log)):
         yield "Also seen", " ".join(seen[:_MOST_LISTED])
     if found.test_case and not found.blame.is_set_up:
@@ -170,7 +168,7 @@ def details(
 def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
     largest = sorted(found.differences, key=lambda each: -each.relative_error)
     for each in largest[:_MOST_LISTED]:
-        yield "Difference", _how_close(each, found.typical.get(each.tensor))
+        yield "Difference", differences.how_close(each, found.typical.get(each.tensor))
     for tie in (each for each in found.ties if each.exact):
         yield (
             "Exact tie",
@@ -195,31 +193,9 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
         yield "Node by node", f"Each node was also checked by itself: {checked} in all."
 
 
-def errors_so_far(errors: Sequence[Difference]) -> Iterator[tuple[str, str]]:
-    """Give the largest errors of outputs that have no verdict."""
-    worst_first = sorted(
-        errors,
-        key=lambda x: (
-            x.expected_shape == x.actual_shape,
-            x.largest_error < math.inf,
-            -x.relative_error,
-        ),
-    )
-    for each in worst_first[:_MOST_LISTED]:
-        if each.expected_shape != each.actual_shape:
-            text = _how_far(each)
-        elif each.is_discrete:
-            text = f"'{each.tensor}' differs in {each.unequal_elements} of {each.size} elements."
-        else:
-            text = f"'{each.tensor}' {_error_of(each)}."
-        yield "Difference", text
-
-
-def _error_of(found: Difference) -> str:
-    return (
-        f"has a relative error of {found.relative_error:.2g} "
-        f"(at most {found.largest_error:.2g} in one element)"
-    )
+def errors_so_far(errors: Sequence[Difference]) -> list[tuple[str, str]]:
+    """Give a paragraph for each of the worst outputs, of a search that stopped early."""
+    return [("Difference", text) for text in differences.so_far(errors)][:_MOST_LISTED]
 
 
 def skipped(nodes: Sequence[NodeProto]) -> str:
@@ -234,62 +210,6 @@ def _what_failed(failure: Failure) -> str:
     if failure.stage == "timeout":
         return f"times out while {doing} the model"
     return f"cannot {failure.stage} the model"
-
-
-def _how_far(found: Difference) -> str:
-    name = f"'{found.tensor}'"
-    if found.actual_shape != found.expected_shape:
-        actual, expected = map(format_shape, (found.actual_shape, found.expected_shape))
-        return f"{name} has the shape {actual}, not {expected}."
-    text = f"{found.wrong_elements} of {found.size} elements of {name} differ beyond rounding"
-    if found.relative_error and math.isfinite(found.largest_error) and not found.is_index:
-        text += f" (relative error {found.relative_error:.2g})"
-    if (worst := found.worst) and found.is_index:
-        text += (
-            f". At {list(worst.index)} it has the index {worst.actual} where the reference has "
-            f"{worst.expected}, and no tie between their values explains that"
-        )
-    elif worst:
-        text += (
-            f". The worst, at {list(worst.index)}, is {worst.actual:.7g} where the reference has "
-            f"{worst.expected:.7g}. Rounding explains a difference of at most {worst.allowed:.2g}"
-        )
-    if found.trend:
-        factor, offset = found.trend
-        line = f"{factor:.4g} * reference {'-' if offset < 0 else '+'} {abs(offset):.2g}"
-        text += f". Throughout, the values are about {line}"
-    return text + "."
-
-
-def _how_close(found: Difference, typical: tuple[float, float] | None) -> str:
-    name = f"'{found.tensor}'"
-    if not found.is_compared:
-        return f"{name} was not compared, because near ties can change its shape or its rows."
-    if found.moved_rows or found.replaced_rows:
-        return (
-            f"{name} was compared as a set. Near ties have moved {count(found.moved_rows, 'row')} "
-            f"and exchanged {found.replaced_rows}. Its relative error is "
-            f"{found.relative_error:.2g}."
-        )
-    if not found.unequal_elements:
-        text = f"{name} is identical on both sides"
-    elif found.is_discrete:
-        return (
-            f"{name} differs in {found.unequal_elements} of {found.size} elements, each at a tie."
-        )
-    else:
-        text = f"{name} {_error_of(found)}"
-    most = typical[1] if typical and not found.is_discrete else 0.0
-    if typical and most:
-        span = " to ".join(dict.fromkeys(f"{error:.2g}" for error in typical))
-        text += f"; rounding alone can give about {span}"
-    if most >= _SWAMPED:
-        text += ", so comparing it proves little"
-    elif found.relative_error >= _SWAMPED:
-        text += ". Rounding could do that much here, so comparing it proves little"
-    elif most and found.relative_error > _UNUSUAL * most:
-        text += ". That is more than usual, but no element is beyond what rounding could do"
-    return text + "."
 
 
 def _impact(effect: Effect | None, whole: Trial | None) -> str:

@@ -52,7 +52,7 @@ class Session:
         """Let the reference prepare a bound while the block waits for the target."""
         if not bound or not self.has_values_to_judge:
             return nullcontext()
-        return self.reference.runner.schedule.beside(partial(bound.prepare, typical=typical))
+        return self.reference.runner.schedule.beside(partial(bound.prepare, with_typical=typical))
 
     def tries_past(self, failure: Failure) -> int:
         """Say how many more builds are worth making, for values that this failure has hidden."""

@@ -45,7 +45,7 @@ class Progress:
 
     @contextlib.contextmanager
     def counting(self, unit: str, total: int) -> Iterator[Count]:
-        """Show how much of a step is left while it runs. Of several, the first that is needed counts."""
+        """Show how much of a step is left while it runs, unless an earlier step is shown."""
         self._counts.append(count := Count(unit, total))
         try:
             yield count

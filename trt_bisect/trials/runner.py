@@ -75,6 +75,7 @@ class Runner:
             ) from None
         self._budget = budget or Budget()
         self._workers, self.progress = workers or Workers(1), progress or Progress()
+        self._maps_weights = backend._maps_weights()
         self._cluster: Cluster | None = None
         self._link: Link | None = None
         executor = self._workers.executor
@@ -221,6 +222,7 @@ class Runner:
         What goes wrong with the model is in the outcome, and nothing else is. A model that
         `is_whole` must get the kernels that the user's build would, so nothing may disturb that.
         """
+        model = model if self._maps_weights else external.self_contained(model)
         capabilities, (plain, folder) = self.capabilities, external.detached(model)
         data, is_spilled = plain.SerializeToString(), external.has_spill(model)
         # Only timings can lead a build to other kernels than it would choose by itself.

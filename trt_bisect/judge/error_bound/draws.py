@@ -158,11 +158,12 @@ class Draws:
         return [value.name for value in self._model.graph.output]
 
     def typical_sums(self, names: Sequence[str], places: int) -> list[list[Tensors]]:
-        """The same with sums in FP16: for each order of summing, a run for each place."""
+        """Run with real sums in FP16 too: for each order of summing, a run for each place."""
         settings = noise.REALISTIC, -noise.REALISTIC_TRUNCATION, 1.0
-        controls = [self.noisy.controls(n, *settings) for n in range(places * partial_sums.ORDERS)]
-        runs = self._run(self.noisy, names, controls)
-        return [runs[order :: partial_sums.ORDERS] for order in range(partial_sums.ORDERS)]
+        orders = range(partial_sums.ORDERS if self.noisy.depends_on_order else 1)
+        draws = (place * partial_sums.ORDERS + order for place in range(places) for order in orders)
+        runs = self._run(self.noisy, names, [self.noisy.controls(n, *settings) for n in draws])
+        return [runs[order :: len(orders)] for order in orders]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
         strength, sums = STRENGTH * scale, STRENGTH_OF_SUMS * scale

@@ -12,9 +12,9 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import types
-from trt_bisect.judge.difference import Difference, describe, distance, norm, relative
-from trt_bisect.judge.error_bound import noise, partial_sums, rounding
-from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, STRENGTH, Draws
+from trt_bisect.judge.difference import Difference, describe, distance, norm
+from trt_bisect.judge.error_bound import noise, rounding, typical
+from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, Draws
 from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
@@ -25,14 +25,19 @@ from trt_bisect.trials.strands import Lock, lazy
 
 _Result = TypeVar("_Result")
 
-# The allowance only grows with more draws, so a tensor that passes early has passed. Each round
-# is (draws, lead): an error that many times the largest allowance is wrong without more draws.
-_ROUNDS = ((FIRST, 20.0), (8, 4.0), (FULL, 1.0))
+
+class _Round(NamedTuple):
+    draws: int
+    lead: float
+    """An error of this many times the largest allowance is wrong without more draws."""
+    typical_lead: float
+    """So is a tensor with a wrong element, if an ordinary one is this many times as far off."""
+
+
+# The allowance only grows with more draws, so a tensor that passes early has passed.
+_ROUNDS = (_Round(FIRST, 20.0, 4.0), _Round(8, 4.0, 3.0), _Round(FULL, 1.0, 1.0))
 # Each batch of draws costs each worker a session, but its results must fit in memory.
 _BATCH, _SMALL_BYTES = 8, 2**22
-# For sums in FP16, each round is (places, times): a rough figure can rule out a large error.
-_TIMES_TYPICAL_SUMS = ((2, 6.0), (partial_sums.PLACES, partial_sums.TIMES_TYPICAL))
-_PROPORTIONAL = 0.1
 
 
 class _Unexplained(NamedTuple):
@@ -121,12 +126,12 @@ class ElementBound:
         except ReferenceFailed as refusal:
             return str(refusal)
 
-    def prepare(self, *, typical: bool = False) -> None:
+    def prepare(self, *, with_typical: bool = False) -> None:
         """Make the runs that need none of the target's results. Their errors wait for `measure`."""
         steps: list[Callable[[], object]] = [lambda: self.expected]
         if not self._spreads:
             steps.append(self._draws.prepare)
-        if typical and self._draws.width > 1:
+        if with_typical and self._draws.width > 1:
             steps.append(lambda: self._noisy.truncates and self._draws.typical)
         with contextlib.suppress(ReferenceFailed):
             self.reference.runner.schedule.each(steps, lambda step: step())
@@ -144,16 +149,17 @@ class ElementBound:
         found |= (passed := self._passed_lightly(actual, pending))
         pending = [name for name in pending if name not in passed]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)
-        for draws, lead in _ROUNDS[:-1] if quick else _ROUNDS:
+        for each in _ROUNDS[:-1] if quick else _ROUNDS:
             if not pending or self._noisy.is_exact:
                 break
-            if draws == _ROUNDS[-1][0]:  # These take fewer runs than the last round does.
+            if each.draws == FULL:  # These take fewer runs than the last round does.
                 found |= self._excused_by_sums(actual, unasked.intersection(pending))
                 unasked.difference_update(pending)
                 pending = [name for name in pending if found[name].is_wrong]
-            self._draw(pending, draws)
+            self._draw(pending, each.draws)
             found |= self._differences(actual, pending)
-            pending = [n for n in pending if found[n].is_wrong and not self._gross(found[n], lead)]
+            wrong = (name for name in pending if found[name].is_wrong)
+            pending = [name for name in wrong if not self._gross(found[name], actual[name], each)]
         if not quick and (far := [name for name in pending if self._is_nonlinear(name)]):
             self._draw(far, FULL + len(PARTS))
             found |= self._differences(actual, far)
@@ -188,8 +194,8 @@ class ElementBound:
         if self._noisy.is_exact:
             yield self
             return
-        for draws, _ in _ROUNDS[:-1] if quick else _ROUNDS:
-            self._draw(names, draws)
+        for each in _ROUNDS[:-1] if quick else _ROUNDS:
+            self._draw(names, each.draws)
             yield self
         if not (quick or self._sums_in_fp16 or self._noisy.after_fp16_sums.isdisjoint(names)):
             yield from self._with_fp16_sums.ever_wider(names, quick=False)
@@ -222,37 +228,19 @@ class ElementBound:
         if name in self._excused:
             return self._with_fp16_sums.allowance(name)
         if not self._noisy.is_exact:
-            self._draw([name], _ROUNDS[-1][0])
+            self._draw([name], FULL)
         return self.allowance_so_far(name)
 
     def allowances(self, *, in_full: bool) -> Tensors:
         """For every output. Unless `in_full`, by the draws made so far, so that nothing is run."""
         if in_full and not self._noisy.is_exact:
-            self._draw(list(self.expected), _ROUNDS[-1][0])
+            self._draw(list(self.expected), FULL)
         return {name: cast(self.allowance_so_far(name), np.float32) for name in self.expected}
 
     def typical_error(self) -> dict[str, tuple[float, float]]:
-        """Each output's likely relative error, if kernels round and if they truncate."""
-        if self._noisy.is_exact:
-            return dict.fromkeys(self.expected, (0.0, 0.0))
-        if scaled := self._typical_by_scaling():
-            return scaled
-        runs = self._draws.typical
-        return {
-            name: (min(errors), max(*errors, self._excused.get(name, 0.0) / (norm(value) or 1.0)))
-            for name, value in self.expected.items()
-            if all(run[name].shape == value.shape for run in runs)
-            if (errors := [relative(distance(value, run[name]), value) for run in runs])
-        }
-
-    def _typical_by_scaling(self) -> dict[str, tuple[float, float]] | None:
-        """While they are small, moves are in proportion to the noise, so the draws can tell."""
-        if self._noisy.truncates or not self._noisy.is_smooth or self._excused:
-            return None
+        """Give each output's likely relative error, if kernels round and if they truncate."""
         moves = {name: self._relative_move(name) for name in self._estimates | self._spreads}
-        if len(moves) < len(self.expected) or max(moves.values(), default=0) > _PROPORTIONAL:
-            return None
-        return {name: (x * noise.REALISTIC / STRENGTH,) * 2 for name, x in moves.items()}
+        return typical.of_rounding(self._draws, self.expected, moves, self._excused)
 
     def _relative_move(self, name: str) -> float:
         spread = self._spreads.get(name) or self._estimates[name]
@@ -261,7 +249,7 @@ class ElementBound:
     def _is_nonlinear(self, name: str) -> bool:
         """If so, a part of the loss from truncation may move an element more than all of it."""
         has_loss = self._noisy.truncates and not self.scales  # INT8's steps dwarf it.
-        return has_loss and self._relative_move(name) > _PROPORTIONAL
+        return has_loss and self._relative_move(name) > typical.PROPORTIONAL
 
     @property
     def _noisy(self) -> noise.NoisyModel:
@@ -286,23 +274,13 @@ class ElementBound:
         }
         if not errors:
             return {}
-        wider, typical = self._with_fp16_sums, dict[str, float]()
-        for places, times in _TIMES_TYPICAL_SUMS:
-            orders = wider._draws.typical_sums(list(errors), places)
-            typical = {n: max(self._mean_gap(n, runs) for runs in orders) for n in errors}
-            # The norm of a few elements varies more.
-            most = {n: (times + 4 / wrong[n].size ** 0.5) * typical[n] for n in errors}
-            if not (errors := {n: x for n, x in errors.items() if x <= most[n]}):
-                return {}
-        found = ElementBound.measure(wider, {name: wrong[name] for name in errors})
+        wider = self._with_fp16_sums
+        if not (usual := typical.within_sums(wider._draws, self.expected, errors)):
+            return {}
+        found = ElementBound.measure(wider, {name: wrong[name] for name in usual})
         found = {name: each for name, each in found.items() if not each.is_wrong}
-        self._excused |= {name: typical[name] for name in found}
+        self._excused |= {name: usual[name] for name in found}
         return found
-
-    def _mean_gap(self, name: str, runs: Sequence[Tensors]) -> float:
-        expected = self.expected[name]
-        alike = (run[name] for run in runs if run[name].shape == expected.shape)
-        return float((sum(norm(distance(expected, x)) ** 2 for x in alike) / len(runs)) ** 0.5)
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         self._trends = {name: x for name, x in self._trends.items() if name not in names}
@@ -386,17 +364,21 @@ class ElementBound:
         """Give what storing the result alone may cost."""
         return storage_floor(self._storage_slack(name), expected)
 
-    def _gross(self, difference: Difference, lead: float) -> bool:
+    def _gross(self, difference: Difference, actual: Array, after: _Round) -> bool:
+        """Say whether a wrong output is so far off that more draws cannot pass it."""
+        name = difference.tensor
         if not self._noisy.is_smooth:
             return False
-        if trend := self._trends.get(difference.tensor):
-            return trend.excess > lead
-        limit = self.allowance_so_far(difference.tensor).max(initial=0)
+        if trend := self._trends.get(name):
+            return trend.excess > after.lead
+        is_comparable = is_float(actual.dtype) and actual.shape == difference.expected_shape
+        is_linear = is_comparable and not self._is_nonlinear(name)
+        if is_linear and self._spreads[name].typical_excess(actual) > after.typical_lead:
+            return True
         if self._noisy.has_poles and 2 * difference.wrong_elements < difference.size:
             return False
-        return bool(
-            np.isfinite(difference.largest_error) and difference.largest_error > lead * limit
-        )
+        limit = after.lead * self.allowance_so_far(name).max(initial=0)
+        return bool(np.isfinite(difference.largest_error) and difference.largest_error > limit)
 
     def _draw(self, names: Sequence[str], total: int) -> None:
         with self._judging, self.reference.runner.progress.counting("noise draws", total) as count:

@@ -89,6 +89,7 @@ class NoisyModel:
         noisy = edit.widen(model)
         self._huge = huge_tensors(noisy)
         self._rewrite(noisy.graph, Masks(inputs, self._known))
+        self.depends_on_order = any(each.depends_on_order for each in self._perturber.sums)
         self.can_be_shared = not self._perturber.has_state
         self.is_exact, self.truncates = not self._perturber.count, self._perturber.truncates
         if not any(each.domain in walk.STANDARD_DOMAINS for each in noisy.opset_import):

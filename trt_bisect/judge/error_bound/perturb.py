@@ -46,7 +46,7 @@ class Perturber(Emitter):
         self._opset = opset
         self._constants: dict[tuple[float, str, int], str] = {}
         self._has_table = False
-        self._sums: list[PartialSum] = []
+        self.sums: list[PartialSum] = []
         self._arrays: dict[str, Array] = {}
         self._quantises = False
 
@@ -63,9 +63,9 @@ class Perturber(Emitter):
             "truncation": truncation,
             "bias": bias,
         }
-        for number, each in enumerate(self._sums):
+        for number, each in enumerate(self.sums):
             values[f"sum{number}"] = each.shares(draw, sums)
-        if self._sums:
+        if self.sums:
             values["sums"] = sums
         if self._quantises:
             values["headroom"] = 0 if truncation < 0 else np.inf
@@ -136,9 +136,9 @@ class Perturber(Emitter):
     def sum_in_fp16(self, product: NodeProto, partial: PartialSum, kind: TensorType) -> None:
         """Follow the product with its error. Each element is rounded by itself, and later nodes
         may magnify such errors far more than ones of a single sign."""
-        self._sums.append(partial)
+        self.sums.append(partial)
         result, product.output[0] = product.output[0], self.fresh()
-        operands, share = product.input[:2], f"{self._prefix}sum{len(self._sums) - 1}"
+        operands, share = product.input[:2], f"{self._prefix}sum{len(self.sums) - 1}"
         operands[partial.slot] = self.emit("Mul", operands[partial.slot], share)
         error = self.emit("Abs", self._again(product, operands))
         unsigned = self._again(product, [self.emit("Abs", each) for each in operands])

@@ -13,6 +13,8 @@ from trt_bisect.tensors import Array, is_float
 MARGIN = 2.0
 # An element is near a pole if it moves this much, for its tensor and for its own value.
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
+# An ordinary element is at this quantile, and not the median, since half may be 0 after a Relu.
+_MANY, _ORDINARY, _ALIKE = 2**12, 0.8, 1.5
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -60,6 +62,20 @@ class Spread:
             right = points_of(expected)
             with np.errstate(all="ignore"):
                 self.points.append(right + (points_of(drawn) - right) * gain)
+
+    def typical_excess(self, actual: Array) -> float:
+        """Give how many times as far as the draws an ordinary element is off. 0 if they cannot say.
+
+        They can if the tensor is large and they are alike, which shows that many roundings add up.
+        """
+        if self._expected.size < _MANY or len(self.points) < self.draws:
+            return 0.0
+        right = points_of(self._expected)
+        error, *moves = (
+            float(np.quantile(distance(right, each), _ORDINARY, method="lower"))
+            for each in (points_of(actual), *self.points)
+        )
+        return error / max(moves) if 0 < max(moves) <= _ALIKE * min(moves) < np.inf else 0.0
 
     def passing(
         self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None

@@ -17,9 +17,6 @@ from trt_bisect.search.subgraph.unknown_ops import made_up
 from trt_bisect.tensors import Profile, Tensors, is_float, widened
 from trt_bisect.trials.strands import lazy
 
-# A subgraph of a large model holds its own weights if they are this small.
-_LARGEST_TAKEN_IN = 2**27
-
 
 @dataclass(frozen=True)
 class Subgraph:
@@ -213,8 +210,6 @@ class Cutter:
         declarations = [self._declare_input(name, subgraph.static) for name in inputs]
         outputs = [self.declare_output(name) for name in cut.leaving(graph, subgraph.nodes)]
         model = cut.extract(graph, subgraph.nodes, declarations, outputs + marks, constants)
-        if not external.has_spill(model):
-            external.take_in(model, _LARGEST_TAKEN_IN)
         if subgraph.padded:
             model = edit.pad(model)
         return TestCase(model, inputs, self._profiles_for(declarations, subgraph))
@@ -223,7 +218,8 @@ class Cutter:
         """Make a test case that outlasts the call, as that of `test_case` does not."""
         test_case = self.test_case(subgraph)
         inputs = {n: x if x.flags.writeable else x.copy() for n, x in test_case.inputs.items()}
-        return TestCase(external.without_spill(test_case.model), inputs, test_case.profiles)
+        model = external.without_spill(external.self_contained(test_case.model))
+        return TestCase(model, inputs, test_case.profiles)
 
     def _is_support(self, index: int) -> bool:
         written = self.graph.writes[index]

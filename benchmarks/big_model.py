@@ -7,7 +7,6 @@ Needs psutil, and room on disk for the model.
 import argparse
 import contextlib
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import psutil
 from onnx import TensorProto, helper
 
 import trt_bisect as tb
+from benchmarks.measuring import watching
 from tests import targets
 
 
@@ -54,18 +54,10 @@ def resident_bytes():
 
 
 def measure(path, target):
-    peak, done = 0, threading.Event()
-
-    def watch():
-        nonlocal peak
-        while not done.wait(0.02):
-            peak = max(peak, resident_bytes())
-
-    threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
-    report = tb.bisect(path, target=target, cache=None)
-    done.set()
-    return report, peak, time.perf_counter() - started
+    with watching(resident_bytes) as memory:
+        report = tb.bisect(path, target=target, cache=None)
+    return report, max(memory), time.perf_counter() - started
 
 
 def main():

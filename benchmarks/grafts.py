@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 # Each reads `graft/x` and writes `graft/y`, and comes with the shapes of both and its culprit.
 # From generated_487: wrong on TensorRT-RTX 1.4, unless the tensor between the two is marked.
@@ -34,14 +34,17 @@ SHOWN = (
 
 
 def grafted(model, fault, after):
-    """Flatten the result of a node of type `after`, feed some of it to the fault, add that back."""
+    """Flatten the result of a node of type `after`, feed some of it to the fault, add that back.
+
+    The fault computes in FP32, whatever the model's type.
+    """
     shape, size, _, steps = fault
     graph = model.graph
     hosts = [index for index, node in enumerate(graph.node) if node.op_type == after]
     position = hosts[len(hosts) * 2 // 3]
     host = graph.node[position]
     result, host.output[0] = host.output[0], "graft/host"
-    nodes = []
+    nodes, (element, width) = [], _kind(model, position, result)
 
     def operand(value):
         if isinstance(value, str):
@@ -54,10 +57,12 @@ def grafted(model, fault, after):
     for op, name, operands, attributes in [
         ("Reshape", "flat", ["host", [-1]], {}),
         ("Slice", "some", ["flat", [0], [math.prod(shape)]], {}),
-        ("Reshape", "x", ["some", list(shape)], {}),
+        ("Cast", "floats", ["some"], {"to": TensorProto.FLOAT}),
+        ("Reshape", "x", ["floats", list(shape)], {}),
         *steps,
         ("Reshape", "row", [steps[-1][1], [size]], {}),
-        ("Tile", "wide", ["row", [_width(model, position, result) // size]], {}),
+        ("Cast", "typed", ["row"], {"to": element}),
+        ("Tile", "wide", ["typed", [width // size]], {}),
         ("Add", "sum", ["host", "wide"], {}),
     ]:
         inputs, name = list(map(operand, operands)), f"graft/{name}"
@@ -68,12 +73,12 @@ def grafted(model, fault, after):
     return model
 
 
-def _width(model, position, result):
-    """The last dimension of the host's result."""
+def _kind(model, position, result):
+    """Give the element type and the last dimension of the host's result."""
     host = model.graph.node[position]
     host.output[0], renamed = result, host.output[0]
     inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
     host.output[0] = renamed
-    dims = next(value for value in inferred if value.name == result).type.tensor_type.shape.dim
-    scale = (each for each in model.graph.initializer if each.name in host.input[1:2])
-    return (dims and dims[-1].dim_value) or next(scale).dims[-1]
+    tensor = next(value for value in inferred if value.name == result).type.tensor_type
+    dims, scale = tensor.shape.dim, (x for x in model.graph.initializer if x.name in host.input)
+    return tensor.elem_type, (dims and dims[-1].dim_value) or next(scale).dims[-1]

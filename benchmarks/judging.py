@@ -15,7 +15,7 @@ from benchmarks.attention import attention_model
 from tests import targets
 from trt_bisect.graph import edit
 
-MOST_RUNS, MOST_BUILDS = 30, 70
+MOST_RUNS, MOST_BUILDS = 20, 70
 
 
 def reference_seconds(model, inputs):

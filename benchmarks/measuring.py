@@ -1,10 +1,12 @@
 """Measure one call of trt_bisect and the floor of its model, each in a fresh process."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -12,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 import trt_bisect as tb
 from benchmarks.cases import profile_of, remedy
@@ -44,6 +47,8 @@ class Measurement:
     """The workaround's serialised model, profile and target."""
     floor: float | None = None
     is_floor_of_mended: bool = False
+    peak_bytes: int | None = None
+    """Of the calling process."""
 
 
 def measure(case, target, log=None, **options):
@@ -52,19 +57,36 @@ def measure(case, target, log=None, **options):
     A model that does not build has the floor of its workaround, or else none.
     """
     inputs = dict(np.load(case / "inputs.npz"))
-    least = floor(inputs, (case / "model.onnx").read_bytes(), profile_of(case), target)
+    least = floor(inputs, (case / "model.onnx").read_bytes(), profile_of(case), target, case)
     found = in_fresh_process(_call, case, target, log, options)
     if least is None and found.mended:
-        return replace(found, floor=floor(inputs, *found.mended), is_floor_of_mended=True)
+        return replace(found, floor=floor(inputs, *found.mended, case), is_floor_of_mended=True)
     return replace(found, floor=least)
 
 
-def floor(inputs, model, profile, target):
+def floor(inputs, model, profile, target, folder):
     """Time one build and run, in a process that is ready and holds the model. None if it fails."""
+    job = Job(model, [inputs], as_list(profile), folder=str(folder.resolve()))
     try:
-        return in_fresh_process(_build_and_run, Job(model, [inputs], as_list(profile)), target)
+        return in_fresh_process(_build_and_run, job, target)
     except BrokenProcessPool:
         return None
+
+
+@contextlib.contextmanager
+def watching(measure):
+    """Give a list that gets a measurement every 20 ms, while the block runs."""
+    readings, done = [measure()], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            readings.append(measure())
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        done.set()
 
 
 def in_fresh_process(function, *arguments):
@@ -84,6 +106,7 @@ def _build_and_run(job, target):
     cannot_run = target._start(0).cannot_run
     if cannot_run:
         raise tb.BisectError(f"This benchmark needs a GPU, and {cannot_run}.")
+    os.chdir(job.folder)  # Where any external weights are.
     started = time.perf_counter()
     try:
         target._build(job, lambda phase: None)(job.samples[0], Stopwatch(False))
@@ -97,7 +120,8 @@ def _call(case, target, log, options):
         _log_to(log)
     options = {"profile": profile_of(case), "target": target, "progress": False, **options}
     started = time.perf_counter()
-    report = tb.bisect(case / "model.onnx", case / "inputs.npz", **options)
+    with watching(lambda: psutil.Process().memory_info().rss) as memory:
+        report = tb.bisect(case / "model.onnx", case / "inputs.npz", **options)
     returned, counts = time.perf_counter(), report._counts
     logger.debug("Returned.\n%s\n%s", report, counts)
 
@@ -119,6 +143,7 @@ def _call(case, target, log, options):
         costs,
         small and (small.model, small.inputs, small.profile),
         mended and (mended.model.SerializeToString(), mended.profile, mended.target),
+        peak_bytes=max(memory),
     )
 
 

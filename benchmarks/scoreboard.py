@@ -14,6 +14,7 @@ import textwrap
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ POINTS = ("reproducer", "remedy", "whole call")
 COLUMNS = (
     *("Work", "Verdict", "Floor s"),
     *(f"{point.capitalize()}: s / floors / builds" for point in POINTS),
-    *("Reproducer nodes", "Remedy", "Aim", "Met"),
+    *("Caller GB", "Reproducer nodes", "Remedy", "Aim", "Met"),
 )
 PEER_COLUMNS = ("Work", "Tool", "Seconds", "Builds", "Nodes built", "Reproducer nodes", "Fails")
 DEPTH, MOST_DEPTH = "depth", 10
@@ -42,7 +43,7 @@ BERT_TOKENS = 128
 
 
 class Aim(NamedTuple):
-    """The most that a call may spend to reach a point, in "s", "floors" or "builds"."""
+    """The most that a call may spend to reach a point, in "s", "floors", "builds" or "GB"."""
 
     point: str
     most: float
@@ -52,7 +53,7 @@ class Aim(NamedTuple):
         return f"{self.point} in {self.most:g} {self.unit}"
 
     def is_met(self, found):
-        spent = spending(found, self.point).get(self.unit)
+        spent = (spending(found, self.point) | {"GB": _gigabytes(found)}).get(self.unit)
         return spent is not None and spent <= self.most
 
 
@@ -73,25 +74,33 @@ class Row:
     """For Polygraphy: above the healthy model's rounding, and below the fault."""
 
 
-# The time limits of each product's rows come to 10 minutes. Exports and floors take the rest of 15.
+# The time limits of each product's rows come to 12 minutes. Exports and floors take the rest of 15.
 ROWS = {
     "segformer_b0": Row(
         "segformer_b0_fp32",
         "wrong",
         (Aim("remedy", 3, "floors"), Aim("whole call", 4, "floors")),
         RTX,
-        max_seconds=120,
+        max_seconds=80,
         tolerance=0.02,
     ),
     **{
         name: Row(name, "wrong", (Aim("whole call", 6, "floors"),), RTX, 40, tolerance=0.005)
         for name in ("generated_487", "generated_1349")
     },
-    "encodec": Row("encodec_fp32", "fails", (Aim("remedy", 40, "s"),), RTX, 160),
+    "encodec": Row("encodec_fp32", "fails", (Aim("remedy", 40, "s"),), RTX, 100),
     "coat": Row(
-        "coat_fp32", "wrong", (Aim("culprit", 120, "s"), Aim("remedy", 120, "s")), RTX, 200
+        "coat_fp32", "wrong", (Aim("culprit", 120, "s"), Aim("remedy", 120, "s")), RTX, 130
     ),
     "llama": Row("llama_fp32", "match", (Aim("whole call", 2, "floors"),), RTX, 40),
+    "llama_1b": Row("llama_1b_fp16", "match", (Aim("whole call", 3, "floors"),), RTX, 100),
+    "sam": Row(
+        "sam_fp16", "match", (Aim("whole call", 5, "floors"), Aim("whole call", 6, "GB")), RTX, 100
+    ),
+    # From export_pretrained.py.
+    "whisper_encoder": Row(
+        "whisper_encoder_fp16", "match", (Aim("whole call", 2, "floors"),), RTX, 40
+    ),
     # A third party's file: https://github.com/NVIDIA/TensorRT/issues/2457
     "forum_dynamic_width": Row(
         "forum_dynamic_width",
@@ -110,7 +119,14 @@ ON_REQUEST = {
     "resnet18_shown": Row(
         "resnet18_fp32", "wrong", graft=grafts.SHOWN, after="Relu", tolerance=0.1
     ),
-    "whisper_encoder": Row("whisper_encoder_fp16", "match"),  # From export_pretrained.py.
+    "llama_1b_graft": Row(
+        "llama_1b_fp16",
+        "wrong",
+        (Aim("reproducer", 5, "floors"),),
+        graft=grafts.SHOWN,
+        after="MatMul",
+    ),
+    "llama_7b": Row("llama_7b_fp16", "match"),
 }
 
 
@@ -130,7 +146,7 @@ def cells(row, found):
     answer = f"{found.verdict} at `{found.culprit}`" if found.culprit else found.verdict
     has_other_culprit = row.graft and found.culprit != row.graft[2]
     is_right = found.verdict == row.verdict and not has_other_culprit
-    missed = [aim.point for aim in row.aims if not aim.is_met(found)]
+    missed = ["memory" if x.unit == "GB" else x.point for x in row.aims if not x.is_met(found)]
     if not is_right:
         met = "no: " + ("not the graft" if found.verdict == row.verdict else f"not {row.verdict}")
     else:
@@ -139,11 +155,16 @@ def cells(row, found):
         answer,
         _figure(found.floor) + " (mended)" * found.is_floor_of_mended,
         *(" / ".join(map(_figure, spending(found, point).values())) for point in POINTS),
+        _figure(_gigabytes(found)),
         size(found.reproducer[0]) if found.reproducer else "",
         textwrap.shorten(found.remedy, 80, placeholder=" ..."),
         "; ".join(map(str, row.aims)),
         met,
     )
+
+
+def _gigabytes(found):
+    return found.peak_bytes and found.peak_bytes / 1e9
 
 
 def _figure(number):
@@ -159,9 +180,11 @@ def source_of(row, models):
 def export_missing(rows, models):
     """Export the models that these rows lack, all at once. Says whether that worked."""
     lacking = {row.model for row in rows if not source_of(row, models)}
-    names = [name for name in export_models.NAMES if f"{name}_fp32" in lacking]
+    wanted = [each.rpartition("_")[::2] for each in sorted(lacking)]
+    names = {name: precision for name, precision in wanted if name in export_models.NAMES}
     with ProcessPoolExecutor(len(names) or 1) as pool:
-        jobs = [pool.submit(export_models.export, models, BERT_TOKENS, x, ["fp32"]) for x in names]
+        export = partial(pool.submit, export_models.export, models, BERT_TOKENS)
+        jobs = [export(name, [precision]) for name, precision in names.items()]
     errors = {name: job.exception() for name, job in zip(names, jobs, strict=True)}
     for name, error in errors.items():
         if error:
@@ -175,8 +198,8 @@ def case_for(row, source, scratch):
         return source
     case = Path(tempfile.mkdtemp(dir=scratch))
     shutil.copytree(source, case, dirs_exist_ok=True)
-    model = grafts.grafted(onnx.load(source / "model.onnx"), row.graft, row.after)
-    onnx.save(model, case / "model.onnx")
+    model = onnx.load(source / "model.onnx", load_external_data=False)
+    onnx.save(grafts.grafted(model, row.graft, row.after), case / "model.onnx")
     return case
 
 
@@ -191,7 +214,7 @@ def show_depth():
     builds = depth()
     work = f"`{DEPTH}`: a planted fused fault in 12 nodes, 8 workers"
     waiting, met = f"{builds} builds that wait for each other", builds <= MOST_DEPTH
-    figures = ("", "", "", waiting, "", "", f"{MOST_DEPTH} such builds", "yes" if met else "no")
+    figures = ("", "", "", waiting, "", "", "", f"{MOST_DEPTH} such builds", "yes" if met else "no")
     show(work, "not a TensorRT result", *figures)
 
 

@@ -22,6 +22,7 @@ FOUND = Measurement(
     (chain(2), {}, None),
     None,
     floor=2.0,
+    peak_bytes=3 * 10**9,
 )
 
 
@@ -34,7 +35,7 @@ def test_a_line_has_seconds_floors_and_builds():
     assert len(line) == len(COLUMNS) - 1
     assert line == (
         *("wrong at `T1`", "2.0", "3.0 / 1.5 / 5", "6.0 / 3.0 / 8", "9.0 / 4.5 / 12"),
-        *(2, "Mark 't0' as an output", "remedy in 3 floors", "yes"),
+        *("3.0", 2, "Mark 't0' as an output", "remedy in 3 floors", "yes"),
     )
 
 
@@ -43,6 +44,8 @@ def test_a_line_has_seconds_floors_and_builds():
     [
         (Aim("whole call", 9, "s"), FOUND, "yes"),
         (Aim("whole call", 4, "floors"), FOUND, "no: whole call"),
+        (Aim("whole call", 3, "GB"), FOUND, "yes"),
+        (Aim("whole call", 2, "GB"), FOUND, "no: memory"),
         (Aim("remedy", 7, "builds"), FOUND, "no: remedy"),
         (Aim("culprit", 100, "s"), FOUND, "no: culprit"),
         (Aim("remedy", 100, "floors"), replace(FOUND, floor=None), "no: remedy"),

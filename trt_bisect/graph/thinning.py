@@ -24,7 +24,7 @@ def thinned(graph: Graph, sizes: Mapping[str, int], most: float) -> set[str]:
         np.bincount(written, weights, count) - np.bincount(last_read, weights, count)
     ).cumsum()
     # A stretch counts by the tensors in it, and not by its arithmetic on shapes.
-    before = np.bincount(written, minlength=count).cumsum()
+    before = np.bincount([*written, *graph.producers(graph.outputs)], minlength=count).cumsum()
     is_kept, stretches = np.zeros(len(names), bool), list[tuple[float, int, int, int]]()
 
     def offer(first: int, end: int) -> None:

@@ -177,6 +177,7 @@ class Agreement:
     typical: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     ties: Sequence[Tie] = ()
     tensors_checked: int = 0
+    tensors_left_out: int = 0
     runs: int = 0
     """How often the target ran the model, over all samples."""
     contributors: Sequence[tuple[NodeProto, float]] = ()

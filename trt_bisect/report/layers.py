@@ -99,7 +99,10 @@ class TensorRecord:
             require_known(name, self._names, "input or computed tensor")
         found = self._expected.get(name), self._outputs.get(name, self._scan.seen.get(name))
         if found[0] is None and found[1] is None:
-            raise BisectError(f"Neither side gave a value for '{name}'. The report says why.")
+            raise BisectError(
+                f"Neither side gave a value for '{name}'. If it was left out of a large model, "
+                "tb.probe shows it. Otherwise the report says why."
+            )
         return Values(*(None if each is None else each.copy() for each in found))
 
 

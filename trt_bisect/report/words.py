@@ -188,7 +188,14 @@ def agreement(found: Agreement) -> Iterator[tuple[str, str]]:
         yield "Mostly from", f"By its own rounding, {shares} to the outputs' relative error."
     if found.runs:
         yield "Runs", f"This rests on {count(found.runs, 'run')} of the model."
-    if found.tensors_checked:
+    if found.tensors_left_out:
+        every = found.tensors_checked + found.tensors_left_out
+        yield (
+            "Node by node",
+            f"Each node was also checked, by itself or with its neighbours. Of {every} tensors, "
+            f"{found.tensors_checked} were looked at, since all of them would take too long.",
+        )
+    elif found.tensors_checked:
         checked = count(found.tensors_checked, "tensor")
         yield "Node by node", f"Each node was also checked by itself: {checked} in all."
 

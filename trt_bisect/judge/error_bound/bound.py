@@ -52,9 +52,7 @@ class ErrorBound(ElementBound):
         A wrong index may be nearer than a right one. If no element of a wrong output is beyond
         its allowance, that of the wrong element which comes closest is lowered.
         """
-        wrong = (
-            [x.tensor for x in self.measure(actual).values() if x.is_wrong] if self._chosen else []
-        )
+        wrong = [each.tensor for each in self.measure(actual).values() if each.is_wrong]
         allowances = self.allowances(in_full=True)
         for name in (each for each in wrong if actual[each].shape == self.expected[each].shape):
             error = distance(self.expected[name], widened({name: actual[name]})[name])

@@ -18,7 +18,7 @@ from trt_bisect.tensors import Array, cast
 FIRST_OPSET = 10  # The first whose Slice takes its range as operands.
 _LONGEST_PERIOD, _SHORTEST_PERIOD = TABLE_SIZE // 2, 256
 # The furthest of all draws is 2 times their geometric mean for one node, and over 4 times for many.
-_FURTHEST_OVER_MEAN = 3.0
+_FURTHEST_OVER_MEAN = 2.5
 # The mean of fewer moves than this is mostly chance.
 _ENOUGH = 32
 

@@ -82,8 +82,8 @@ class Trend:
             chance = np.linalg.norm(axes * (moves - sizes @ axes), axis=1)
             allowed = np.maximum(allowed, abs(sizes) - _CHANCE * chance)
         if one_sided is not None:
-            allowed += np.linalg.norm(axes @ self._moves(one_sided))
-        return float((self._sizes / (self._least + margin * allowed)).max())
+            allowed = np.maximum(allowed, np.linalg.norm(axes @ self._moves(one_sided)))
+        return float((self._sizes / np.maximum(self._least, margin * allowed)).max())
 
     def limit(self, expected: Array, actual: Array, error: Array) -> float:
         """Give an error that some elements exceed, and that as few as can be would without it."""

@@ -30,9 +30,8 @@ def probe_subgraph(session: Session, cutter: Cutter, span: Span) -> Result:
             f"It could not be cut closer, so it has {len(extra)} more nodes than asked for."
         )
     outputs = cutter.sample | result.outputs
-    return replace(result, expected=values.computed, outputs=outputs, is_partial=True).noting(
-        *notes
-    )
+    expected = values.computed | {name: values[name] for name in values.left_out & outputs.keys()}
+    return replace(result, expected=expected, outputs=outputs, is_partial=True).noting(*notes)
 
 
 def _build_and_judge(oracle: Oracle, subgraph: Subgraph) -> Result:

@@ -54,7 +54,7 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
     if agreement := result.agreement:
         shares = _shares(bound, values, scan) if agreement.breach else []
         agreement = replace(agreement, tensors_checked=len(scan.own), contributors=shares)
-        agreement = replace(agreement, runs=whole.runs)
+        agreement = replace(agreement, runs=whole.runs, tensors_left_out=scan.left_out)
     findings.record(diagnoses=result.diagnoses, agreement=agreement)
     findings.note(*result.notes)
 

@@ -100,7 +100,7 @@ def mark_inside(fault: Fault) -> tuple[Marking, Trial | None]:
         wrong = [each.tensor for each in shown.wrong]
         if output in wrong and wrong[0] in marks and _is_first_again(fault, inner):
             return Marking(inner=graph.nodes[inner].name), shown
-    is_clean = bool(inside.own) and not inside.suspects and not inside.unseen
+    is_clean = bool(inside.own) and not (inside.suspects or inside.unseen or inside.left_out)
     has_earlier = len(fault.cutter.main_nodes(fault.nodes)) > 1
     return Marking(
         hides_fault=is_clean and fault.oracle.tries == 1, may_start_earlier=has_earlier

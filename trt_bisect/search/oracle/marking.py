@@ -11,6 +11,7 @@ from trt_bisect.search.oracle.oracle import Oracle
 from trt_bisect.search.oracle.trials import Request, Trial
 from trt_bisect.search.subgraph import Cutter, Subgraph
 from trt_bisect.tensors import Tensors, identical, is_float
+from trt_bisect.trials.workers import FEW_NODES
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ class Scan:
     """The nodes whose own error is beyond rounding, in order."""
     unseen: int = 0
     """How many tensors could not be marked or judged."""
+    left_out: int = 0
+    """How many more were too many to mark, so that their nodes were judged with later ones."""
 
     def vouches_for(self, outputs: Tensors) -> list[str]:
         """List the outputs that the marked run gave too, if every node of that run passed."""
@@ -40,9 +43,12 @@ class _Marks:
 
     def __init__(self, cutter: Cutter, subgraph: Subgraph) -> None:
         self._cutter, self._graph, self._subgraph = cutter, cutter.graph, subgraph
-        self.tensors = cutter.markable(subgraph.nodes)
-        values = cutter.values
-        sizes = {name: values[name].size * values.dtype(name).itemsize for name in self.tensors}
+        values, every = cutter.values, cutter.markable(subgraph.nodes)
+        # The culprit among a few nodes must not rest on which tensors a large model could spare.
+        spared = values.left_out if len(every) > FEW_NODES or subgraph.untouched else set()
+        self.tensors = [name for name in every if name not in spared]
+        self.left_out = len(every) - len(self.tensors)
+        sizes = {n: values.outline(n).size * values.dtype(n).itemsize for n in self.tensors}
         self.batches = cutter.reference.memory.batches(sizes) or [[]]
         self.fits = len(self.batches) == 1
 
@@ -105,7 +111,7 @@ def scan(oracle: Oracle, subgraph: Subgraph, first: Trial | None = None) -> Scan
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
     unseen = sum(name not in own for name in marks.tensors)
-    return Scan(own, seen, suspects_in(oracle.cutter.graph, own), unseen)
+    return Scan(own, seen, suspects_in(oracle.cutter.graph, own), unseen, marks.left_out)
 
 
 def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
@@ -121,7 +127,8 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     safe = {
         n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values.outline(n).shape
     }
-    unmarked = {n: values.outline(n).shape for n in values.left_out - oracle.cutter.data_free}
+    spared = values.left_out - oracle.cutter.data_free - actual.keys() - test_case.inputs.keys()
+    unmarked = {name: values.outline(name).shape for name in spared}
     found: dict[str, Difference] = {}
     reference, can = oracle.session.reference, oracle.session.target.capabilities
     for pinned in (every, safe) if len(safe) < len(every) else (every,):

@@ -185,9 +185,9 @@ class Cutter:
             name
             for index in sorted(nodes)
             for name in self.graph.writes[index]
-            if name in self.graph.consumers and name in self.values.computed
+            if name in self.graph.consumers and name in self.values
             if name not in outputs and name not in self.data_free
-            if is_float(dtype := self.values[name].dtype) or dtype in (np.int32, np.int64, np.bool_)
+            if is_float(dtype := self.values.dtype(name)) or dtype in (np.int32, np.int64, np.bool_)
         ]
 
     def stretch(self, node: int) -> set[int]:

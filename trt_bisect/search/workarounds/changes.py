@@ -138,6 +138,7 @@ def mark_around(fault: Fault) -> Iterator[Change]:
     if not fault.evidence.marking.hides_fault:
         return
     graph, every = fault.cutter.graph, frozenset(fault.cutter.markable(fault.cutter.whole.nodes))
+    every -= fault.cutter.values.left_out
     near, choices = set(fault.nodes), []
     for radius in range(1, _MARK_RADII[-1] + 1):
         near |= graph.neighbours(near)

@@ -113,7 +113,7 @@ def bisect(
         workaround: Look for a change with which the whole model agrees.
         neutral: Replace each reproducer's names and values, for a model that is private.
         max_seconds, max_builds: Stop there, and return the best result so far.
-        max_marked_bytes: Inner tensors beyond this size are marked in batches and kept on disk.
+        max_marked_bytes: Mark every inner tensor, in batches of this size. Default: up to 1 GiB.
             Default: a 32nd of the machine's memory.
         workers: How many builds may run at once. Default: what suits the machine and the
             target; one if the target calls a function of yours.

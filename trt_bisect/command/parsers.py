@@ -74,7 +74,7 @@ def run_parser() -> Parser:
     )
     add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
     add("--max-builds", type=int, metavar="N", help="the same")
-    add("--max-marked-bytes", type=float, metavar="N", help="mark inner tensors in such batches")
+    add("--max-marked-bytes", type=float, metavar="N", help="mark all tensors, in such batches")
     add("--workers", type=int, metavar="N", help="how many builds may run at once")
     add("--cache", default=True, metavar="FOLDER", help="where to keep the results of builds")
     add("--no-cache", dest="cache", action="store_const", const=None, help="build everything anew")

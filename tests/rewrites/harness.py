@@ -2,6 +2,7 @@
 
 import os
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -34,6 +35,14 @@ def checks(*rewrites):
         return test
 
     return make_test
+
+
+class InModel(NamedTuple):
+    """A drawn model, for a rewrite that reads more than its own node."""
+
+    model: onnx.ModelProto
+    node: str
+    samples: list[dict]
 
 
 def applies(rewrite, drawn):
@@ -103,6 +112,8 @@ def run(model, feeds, by_evaluator=False):
 
 def _holds(rewrite, drawn):
     """Whether it applied."""
+    if isinstance(drawn, InModel):
+        return _holds_in_model(rewrite, *drawn)
     model, feeds = model_of(drawn)
     known = known_of(model)
     patched = rewritten(model, {"node": rewrite}, known)
@@ -126,4 +137,16 @@ def _holds(rewrite, drawn):
             np.testing.assert_allclose(got, want, tolerance, atol, err_msg=where)
         else:
             np.testing.assert_array_equal(got, want, err_msg=where)
+    return True
+
+
+def _holds_in_model(rewrite, model, node, samples):
+    patched = rewritten(model, {node: rewrite}, known_of(model))
+    if patched.graph.node == model.graph.node:
+        return False
+    where = f"{rewrite.name}: {onnx.printer.to_text(model)}"
+    onnx.shape_inference.infer_shapes(patched, check_type=True, strict_mode=True)
+    for feeds in samples:
+        for got, want in zip(run(patched, feeds), run(model, feeds), strict=True):
+            np.testing.assert_allclose(got, want, 1e-6, err_msg=where, strict=True)
     return True

@@ -54,6 +54,7 @@ def test_conv(rng):
 @checks(
     *(products.conv_in_2d, products.conv_then_bias),
     *(products.dilation_in_weights, products.conv_transpose_then_crop),
+    products.conv_transpose_as_conv,
 )
 def test_conv_transpose(rng):
     drawn = convolution(rng, "ConvTranspose")

@@ -52,7 +52,7 @@ class NodeFacts:
     @property
     def inputs(self) -> list[Any]:
         """With None for an optional one that is left out."""
-        return [self._tensor(name) if name else None for name in self.node.input]
+        return [self.tensor(name) if name else None for name in self.node.input]
 
     def input(self, slot: int) -> Any:
         return self.inputs[slot] if slot < len(self.node.input) else None
@@ -115,7 +115,8 @@ class NodeFacts:
         """The node of the main graph that writes this tensor, if one does."""
         return None if name in self.known.inner else rewire.writer(self.model.graph, name)
 
-    def _tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor:
+        """Give the model's tensor of that name."""
         return self._tensors.setdefault(name, gs.Variable(name)) if name else gs.Variable.empty()
 
     def _schema(self, op: str) -> defs.OpSchema:

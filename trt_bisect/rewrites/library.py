@@ -13,6 +13,7 @@ from trt_bisect.rewrites.ops import (
     gathers,
     grid_sample,
     layout,
+    loops,
     masks,
     normalisations,
     operands,
@@ -27,6 +28,7 @@ from trt_bisect.rewrites.ops import (
     resize,
     scans,
     scatters,
+    sequences,
     sorting,
     types,
     unpooling,
@@ -36,13 +38,26 @@ from trt_bisect.rewrites.rewrite import Rewrite
 
 
 def _defined_in(*modules: ModuleType) -> list[Rewrite]:
-    return [x for module in modules for x in vars(module).values() if isinstance(x, Rewrite)]
+    found = (x for module in modules for x in vars(module).values() if isinstance(x, Rewrite))
+    return list(dict.fromkeys(found))
 
 
 REWRITES = _defined_in(
     *(operands, ranges, axes, types, quantisation, elementwise, bits, reductions, scans),
     *(normalisations, products, einsum, fourier, pooling, unpooling, resize, grid_sample, warps),
-    *(regions, gathers, scatters, layout, pads, masks, sorting, recurrent, bodies),
+    *(
+        regions,
+        gathers,
+        scatters,
+        layout,
+        pads,
+        masks,
+        sorting,
+        recurrent,
+        bodies,
+        loops,
+        sequences,
+    ),
 )
 BARRIERS = _defined_in(barriers)
 """These keep the node, and put nodes after it that a compiler may not fuse through."""

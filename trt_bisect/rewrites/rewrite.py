@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from trt_bisect.graph import edit, patch, rewire, walk
+from trt_bisect.graph import edit, patch, proved, rewire, walk
 from trt_bisect.rewrites.facts import DoesNotApply, Known
 from trt_bisect.rewrites.site import Site, Tensor, require
 from trt_bisect.tensors import is_float
@@ -31,6 +31,8 @@ class Rewrite:
     words: str = field(compare=False)
     """What to do, with {} for the nodes."""
     form: Form = field(compare=False)
+    then: "Rewrite | None" = field(default=None, compare=False)
+    """One that is then made at the readers of the node's results, where it applies."""
 
     def replacement(self, model: ModelProto, node: NodeProto, known: Known) -> GraphProto | None:
         """The nodes and weights to put in the node's place. None if it does not apply."""
@@ -52,8 +54,8 @@ class Rewrite:
             return None
 
 
-def rewrite(*ops: str, words: str) -> Callable[[Form], Rewrite]:
-    return lambda form: Rewrite(form.__name__, ops, words, form)
+def rewrite(*ops: str, words: str, then: Rewrite | None = None) -> Callable[[Form], Rewrite]:
+    return lambda form: Rewrite(form.__name__, ops, words, form, then)
 
 
 def rewritten(model: ModelProto, chosen: Mapping[str, Rewrite], known: Known) -> ModelProto:
@@ -61,9 +63,26 @@ def rewritten(model: ModelProto, chosen: Mapping[str, Rewrite], known: Known) ->
     result = edit.copy(model)
     places = {i: chosen[x.name] for i, x in enumerate(model.graph.node) if x.name in chosen}
     splice(model, result.graph, places, known, is_main=True)
+    nodes = model.graph.node
+    if later := {name: x.then for i, x in places.items() if x.then for name in nodes[i].output}:
+        _rewrite_readers(result, later, known)
     _import_domains(result)
     patch.drop_unused(result)
     return result
+
+
+def _rewrite_readers(model: ModelProto, by_tensor: Mapping[str, Rewrite], known: Known) -> None:
+    """Make a rewrite, in place, at each node of its op that reads one of these tensors."""
+    chosen = {
+        index: by_tensor[name]
+        for index, node in enumerate(model.graph.node)
+        for name in node.input
+        if name in by_tensor and walk.op(node) in by_tensor[name].ops
+    }
+    if chosen:
+        before, inferred = edit.copy(model), proved.infer(model)
+        with_new = replace(known, type=lambda name: known.type(name) or inferred.get(name))
+        splice(before, model.graph, chosen, with_new, is_main=True)
 
 
 def splice(

@@ -80,6 +80,15 @@ class Site(NodeFacts):
         self.graph.nodes.append(gs.Node(op, name, settings, inputs, outputs))
         return outputs
 
+    def untyped(
+        self, op: str, operands: Sequence[Tensor | None], count: int = 1, **attributes: Any
+    ) -> list[Tensor]:
+        """Add a node whose results get no types, such as a Loop or one that makes a sequence."""
+        name, inputs = self._name(op), [self._operand(each, None) for each in operands]
+        outputs = [gs.Variable(f"{name}_output_{slot}") for slot in range(count)]
+        self.graph.nodes.append(gs.Node(op, name, attributes, inputs, outputs))
+        return outputs
+
     def again(self, *operands: Any, **changed: Any) -> list[Tensor]:
         """The node's own op and attributes, on other operands."""
         return self.add_many(self.op, len(self.node.output), *operands, **self.attributes | changed)
@@ -110,12 +119,16 @@ class Site(NodeFacts):
             name = renames[weight.name]
             self._tensors[name] = gs.Constant(name, numpy_helper.to_array(weight))
         for inner in body.node:
+            if walk.op(inner) == "Constant" and (value := walk.attribute(inner, "value")):
+                name = renames[inner.output[0]]
+                self._tensors[name] = gs.Constant(name, numpy_helper.to_array(value))
+                continue
             node = NodeProto()
             node.CopyFrom(inner)
             walk.rename_reads(node, renames)
             node.output[:] = [renames.get(name, name) for name in node.output]
             attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-            inputs, outputs = (list(map(self._tensor, side)) for side in (node.input, node.output))
+            inputs, outputs = (list(map(self.tensor, side)) for side in (node.input, node.output))
             name = self._name(inner.name or node.op_type)
             self.graph.nodes.append(
                 gs.Node(node.op_type, name, attributes, inputs, outputs, node.domain)
@@ -124,9 +137,9 @@ class Site(NodeFacts):
                 self._infer(self._schema(walk.op(node)), inputs, outputs, attributes)
             # GraphSurgeon exports only the constants that it sees a node read.
             for name in set(walk.reads(node)).difference(node.input):
-                if isinstance(self._tensor(name), gs.Constant):
-                    self.Identity(self._tensor(name))
-        return [self._tensor(renames.get(value.name, value.name)) for value in body.output]
+                if isinstance(self.tensor(name), gs.Constant):
+                    self.Identity(self.tensor(name))
+        return [self.tensor(renames.get(value.name, value.name)) for value in body.output]
 
     def _name(self, word: str) -> str:
         self._count += 1

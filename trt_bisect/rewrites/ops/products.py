@@ -103,6 +103,39 @@ def dilation_in_weights(site: Site) -> Tensor:
 
 @rewrite("ConvTranspose", words="compute {} with no padding, and Pad and Slice its result")
 def conv_transpose_then_crop(site: Site) -> Tensor:
+    starts, ends = _cropping(site)
+    require(any(starts) or any(ends))
+    plain = dict.fromkeys(("pads", "auto_pad", "output_padding", "output_shape"))
+    return _cropped(Term(site, site.again(*site.inputs[:2], **plain)[0]), starts, ends)
+
+
+@rewrite("ConvTranspose", words="write {} as a Conv, with zeros between the elements of its input")
+def conv_transpose_as_conv(site: Site) -> Tensor:
+    x, weights, group = site.input(0), site.value(site.input(1)), site.setting("group")
+    kernel = weights.shape[2:]
+    strides, dilations = (
+        site.setting(name, [1] * len(kernel)) for name in ("strides", "dilations")
+    )
+    for axis, stride in enumerate(strides, 2):
+        x = _spread_out(site, x, axis, stride) if stride > 1 else x
+    by_group = weights.reshape(group, -1, *weights.shape[1:]).swapaxes(1, 2)
+    turned = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weights.ndim)))
+    reach = [(size - 1) * step for size, step in zip(kernel, dilations, strict=True)]
+    full = site.Conv(x, turned.copy(), group=group, dilations=dilations, pads=reach * 2)
+    return _cropped(Term(site, full), *_cropping(site))
+
+
+def _spread_out(site: Site, x: Tensor, axis: int, stride: int) -> Tensor:
+    """Put `stride - 1` zeros between the elements along an axis."""
+    sizes, rank = lengths(site, x), site.rank(x)
+    sizes[axis] = (Term(site, sizes[axis]) * stride).tensor
+    pads = [stride - 1 if n == rank + axis + 2 else 0 for n in range(2 * rank + 2)]
+    wide = site.Pad(site.Unsqueeze(x, axes=[axis + 1]), pads)
+    return site.Slice(reshaped(site, wide, joined(site, *sizes)), [0], [1 - stride], [axis])
+
+
+def _cropping(site: Site) -> tuple[list[int], list[int]]:
+    """Give what a ConvTranspose cuts from the start of its full result, and adds at the end."""
     kernel, auto_pad = _kernel(site), site.setting("auto_pad")
     count, shape = len(kernel), site.setting("output_shape")
     strides, dilations = (site.setting(name, [1] * count) for name in ("strides", "dilations"))
@@ -114,14 +147,16 @@ def conv_transpose_then_crop(site: Site) -> Tensor:
         require(total >= 0 or (total == -1 and shape and auto_pad != "SAME_UPPER"))
         pads[i] = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         pads[count + i] = total - pads[i]
-    require(any(pads) or any(extra))
-    plain = dict.fromkeys(("pads", "auto_pad", "output_padding", "output_shape"))
-    y = Term(site, site.again(*site.inputs[:2], **plain)[0])
-    ends = [more - pad for more, pad in zip(extra, pads[count:], strict=True)]
+    return pads[:count], [more - pad for more, pad in zip(extra, pads[count:], strict=True)]
+
+
+def _cropped(y: Term, starts: list[int], ends: list[int]) -> Tensor:
+    """Turn the full result of a ConvTranspose, with no bias, into the node's own."""
+    count = len(starts)
     if max(ends) > 0:
         y = y.Pad([0] * (count + 4) + [max(end, 0) for end in ends])
-    if any(pads[:count]) or min(ends) < 0:
-        y = y.Slice(pads[:count], [end if end < 0 else END for end in ends], [*range(2, 2 + count)])
+    if any(starts) or min(ends) < 0:
+        y = y.Slice(starts, [end if end < 0 else END for end in ends], [*range(2, 2 + count)])
     return _biased(y)
 
 

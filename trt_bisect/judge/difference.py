@@ -23,6 +23,8 @@ class Element:
 
 @dataclass(frozen=True)
 class Difference:
+    """Says how one tensor differs from its expected value, and whether that is beyond rounding."""
+
     tensor: str
     expected_shape: Shape
     actual_shape: Shape
@@ -57,12 +59,12 @@ class Difference:
 
 
 def is_few(changed: int, total: int) -> bool:
-    """Whether so many indices, flags or rows may change at near ties in a model that is shipped."""
+    """Say whether so many indices, flags or rows may change at near ties in a shipped model."""
     return changed <= max(1, SHIPPABLE * total)
 
 
 def distance(expected: Array, actual: Array) -> Array:
-    """The absolute error of each element: 0 where both are NaN, inf where only one is finite."""
+    """Give each element's absolute error: 0 where both are NaN, inf where only one is finite."""
     if "O" in (expected.dtype.kind, actual.dtype.kind) or actual.dtype.kind in "SU":
         return np.asarray(np.where(expected == actual, 0.0, np.inf))
     with np.errstate(all="ignore"):  # Fresh memory is slow, so no operand is copied.
@@ -80,7 +82,7 @@ def distance(expected: Array, actual: Array) -> Array:
 
 
 def norm(array: Array) -> float:
-    """The L2 norm of the finite elements."""
+    """Give the L2 norm of the finite elements."""
     if array.dtype.kind in "OSU":
         return 0.0
     values = (array if array.dtype == np.float32 else cast(array, np.float64)).ravel()
@@ -96,7 +98,10 @@ def relative(error: Array, expected: Array) -> float:
 
 
 def gap(expected: Array, actual: Array) -> float:
-    """The L2 norm of the error; inf if the shapes differ, or only one side is finite somewhere."""
+    """Give the L2 norm of the error.
+
+    It is inf if the shapes differ, or if only one side is finite somewhere.
+    """
     if expected.shape != actual.shape:
         return math.inf
     error = distance(expected, actual)
@@ -109,7 +114,10 @@ def relative_gap(expected: Array, actual: Array) -> float:
 
 
 def largest_relative_error(expected: Tensors, actual: Tensors) -> float:
-    """Of any output. For indices and flags, it is the share that differ."""
+    """Give the largest relative error of any output.
+
+    For indices and flags, it is the share that differ.
+    """
     errors = [0.0]
     for name in expected.keys() & actual.keys():
         want, got = expected[name], actual[name]

@@ -28,7 +28,7 @@ _WHOLE_SHIFT = 1.5 * 2**23  # Its last place is 1.
 
 
 def narrow_format(kind: TensorType | None, precision: Arithmetic) -> str | None:
-    """ "fp16" or "bf16", if the target may hold a tensor of this type so."""
+    """Give "fp16" or "bf16", if the target may hold a tensor of this type so."""
     form = kind and rounding.held_as(kind.element, precision)
     return {"fp16": "fp16", "bf16": "bf16", "fp16+bf16": "bf16"}.get(form or "")
 
@@ -40,7 +40,10 @@ def emulated(
     wide: Container[str],
     scales: int8.Scales | None = None,
 ) -> ModelProto:
-    """A widened model. The `wide` nodes are exempt from a builder flag, not from their types."""
+    """Make a widened model that rounds each tensor as the target may.
+
+    The `wide` nodes are exempt from a builder flag, not from their types.
+    """
     result = edit.widen(model)
     writer = _Writer(result)
     own = (name for name, kind in known.items() if narrow_format(kind, "fp32"))
@@ -74,7 +77,7 @@ def emulated(
 def _int8_tensors(
     graph: Graph, known: Mapping[str, TensorType], scales: int8.Scales, wide: Container[str]
 ) -> tuple[dict[str, Array], Container[str]]:
-    """The scales of those that may be stored as INT8, and which of them are written so."""
+    """Give the scales of the tensors that may be stored as INT8, and which are written so."""
     inner = int8.fused(graph, wide)
     stored = (n for n in scales if n not in inner and narrow_format(known.get(n), "fp16"))
     steps = int8.weight_scales(graph, scales) | {n: np.array(scales[n], "f4") for n in stored}

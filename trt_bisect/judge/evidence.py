@@ -1,4 +1,4 @@
-"""What the experiments showed, as frozen facts. Nodes go by name."""
+"""Hold what the experiments showed, as frozen facts. Nodes go by name."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ FloatType: TypeAlias = Literal["FP16", "FP32"]
 
 
 class Doubt(enum.Enum):
-    """Why no node is blamed."""
+    """Says why no node is blamed."""
 
     STOPPED = enum.auto()
     BUILT_ENGINE = enum.auto()
@@ -47,7 +47,7 @@ class Doubt(enum.Enum):
 
 @dataclass(frozen=True)
 class Repeats:
-    """The test case, built again."""
+    """Holds what happened when the test case was built again."""
 
     failed: int
     total: int
@@ -60,13 +60,16 @@ class Repeats:
 
     @property
     def was_only_once(self) -> bool:
-        """Then a build that passes says nothing."""
+        """Say whether just one of several builds failed. Then a build that passes says nothing."""
         return self.failed == 1 < self.total
 
 
 @dataclass(frozen=True)
 class Removal:
-    """The test case without its suspect, which is None if no node writes the wrong tensor."""
+    """Holds how the test case did without its suspect.
+
+    The suspect is None if no node writes the wrong tensor.
+    """
 
     suspect: str | None
     outcome: Literal["passes", "unknown", "alone", "named"]
@@ -75,7 +78,7 @@ class Removal:
 
 @dataclass(frozen=True)
 class Marking:
-    """The test case with its inner tensors as marked outputs."""
+    """Holds what the test case showed with its inner tensors as marked outputs."""
 
     writer: str | None = None
     """The writer of the wrong output, if it is the first node with an error of its own."""
@@ -87,7 +90,7 @@ class Marking:
 
 @dataclass(frozen=True)
 class Onset:
-    """A tensor that is wrong before the culprit runs, and that accounts for its wrong result."""
+    """Names a tensor that is wrong before the culprit runs, and accounts for its wrong result."""
 
     tensor: str
     kernel: Kernel
@@ -95,7 +98,7 @@ class Onset:
 
 @dataclass(frozen=True)
 class StandIns:
-    """The test case with other nodes in the place of each of its own, from the last."""
+    """Holds how the test case did with other nodes in place of each of its own, from the last."""
 
     needed: str | None
     """The node that none can replace. None if all can be."""
@@ -105,7 +108,10 @@ class StandIns:
 
 @dataclass(frozen=True)
 class Evidence:
-    """About one fault. An experiment that has not been run leaves its default."""
+    """Holds what is known about one fault.
+
+    An experiment that has not been run leaves its default.
+    """
 
     failure: Failure | None = None
     """None for wrong values."""
@@ -139,7 +145,10 @@ class Evidence:
 
     @property
     def confirmed(self) -> "Evidence":
-        """An edited test case rests on the earlier evidence until it has been through its own."""
+        """Give the evidence on which the verdict rests.
+
+        An edited test case rests on the earlier evidence until it has been through its own.
+        """
         return self.reduced_from.confirmed if self.reduced_from and not self.repeats else self
 
     @property
@@ -161,7 +170,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Agreement:
-    """How close the outputs are, where none is beyond its error bound."""
+    """Says how close the outputs are, where none is beyond its error bound."""
 
     differences: Sequence[Difference] = ()
     breach: str | None = None
@@ -186,7 +195,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Flaw:
-    """A fault of the user's model, which is never the target's."""
+    """Describes a fault of the user's model, which is never the target's."""
 
     kind: Literal["invalid", "shape", "original"]
     """The reference refuses the model, or a shape of its profile; or its original is another."""
@@ -197,7 +206,7 @@ class Flaw:
 
 
 class Obstacle(enum.Enum):
-    """What keeps a model with no fault from being a `match`."""
+    """Says what keeps a model with no fault from being a `match`."""
 
     STOPPED = enum.auto()
     CANNOT_RUN = enum.auto()

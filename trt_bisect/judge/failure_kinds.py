@@ -10,7 +10,7 @@ Kind: TypeAlias = Literal["defect", "limit", "setting"]
 
 
 class Setting(NamedTuple):
-    """What a failure asks the user to set."""
+    """Holds what a failure asks the user to set."""
 
     options: Mapping[str, Any]
     """As `tb.TensorRT` takes it."""

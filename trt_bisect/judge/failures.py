@@ -19,7 +19,10 @@ _OPERANDS = re.compile(r"(operation:)\s*\d+: (\w+):.*", re.DOTALL)
 
 
 def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
-    """The same stage and message, once the model's names, numbers and addresses are masked."""
+    """Say whether two failures have the same stage and message.
+
+    The model's names, numbers and addresses are masked first.
+    """
     if (first.stage, first.phase) != (second.stage, second.phase):
         return False
     if first.lacks_gpu_memory and second.lacks_gpu_memory:  # Any allocation may be the one to fail.
@@ -29,7 +32,7 @@ def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
 
 
 def got_further(failure: Failure, than: Failure) -> bool:
-    """Whether `failure` came only after the phase of the other had passed."""
+    """Say whether `failure` came only after the phase of the other had passed."""
     return PHASES.index(failure.phase) > PHASES.index(than.phase)
 
 

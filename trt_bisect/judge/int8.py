@@ -1,4 +1,4 @@
-"""What INT8 by calibration does to each tensor, given its scale."""
+"""Work out what INT8 by calibration does to each tensor, given its scale."""
 
 from collections.abc import Container, Mapping
 from typing import TypeAlias
@@ -16,7 +16,10 @@ _EPILOGUES = frozenset(("Add", "BatchNormalization", "Clip", "LeakyRelu", "Relu"
 
 
 def weight_scales(graph: Graph, scales: Scales) -> dict[str, Array]:
-    """TensorRT takes them from the weights themselves, for a Conv by output channel."""
+    """Give the INT8 scales of the weights of products.
+
+    TensorRT takes them from the weights themselves, for a Conv by output channel.
+    """
     found = {}
     for node in graph.nodes:
         if not is_product(node) or not any(name in scales for name in node.input):
@@ -31,7 +34,7 @@ def weight_scales(graph: Graph, scales: Scales) -> dict[str, Array]:
 
 
 def fused(graph: Graph, wide: Container[str] = ()) -> set[str]:
-    """The tensors that most likely stay inside a kernel, and so are never quantised."""
+    """Find the tensors that most likely stay inside a kernel, and so are never quantised."""
     found: set[str] = set()
     for index, node in enumerate(graph.nodes):
         readers = list(graph.children(index))

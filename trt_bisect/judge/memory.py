@@ -25,7 +25,7 @@ _WORTH_A_FILE = 2**20  # Each one stays open, and a process may open only so man
 
 class MemoryLimit:
     def __init__(self, most: float | None = None) -> None:
-        """In bytes."""
+        """Set the limit of one batch to `most` bytes, or by default to a share of the memory."""
         if most is not None and not (isinstance(most, Real) and float(most) > 0):
             raise BisectError(f"max_marked_bytes is {most!r}. Give a positive number, or None.")
         self._is_given, self._most = bool(most), most or machine.memory() * _SHARE_OF_MEMORY
@@ -35,12 +35,15 @@ class MemoryLimit:
         return math.inf if self._is_given else min(max(_FEWEST, _FOR_EACH * tensors), _MOST)
 
     def allow_for(self, memory_bytes: int | None) -> None:
-        """For a target on a smaller machine."""
+        """Lower the default limit for a target on a smaller machine."""
         if memory_bytes and not self._is_given:
             self._most = min(self._most, memory_bytes * _SHARE_OF_MEMORY)
 
     def batches(self, sizes: Mapping[_Key, int], most: float = math.inf) -> list[list[_Key]]:
-        """In order. A tensor that is too large by itself is a batch of one."""
+        """Split the tensors, in order, into batches that fit the limit.
+
+        A tensor that is too large by itself is a batch of one.
+        """
         batches: list[list[_Key]] = []
         left = 0.0
         for name, size in sizes.items():
@@ -53,7 +56,7 @@ class MemoryLimit:
 
 
 def on_disk(tensors: Tensors) -> Tensors:
-    """The same values, mapped from a file that has no name and goes when they do."""
+    """Give the same values, mapped from a file that has no name and goes when they do."""
     plain = {name: x for name, x in tensors.items() if x.size and x.dtype.kind not in "OSU"}
     if sum(x.nbytes for x in plain.values()) < _WORTH_A_FILE:
         return tensors

@@ -29,11 +29,11 @@ _is_steered = ContextVar("is_steered", default=False)
 
 
 class ReferenceFailed(Exception):
-    """The message is the reference's own."""
+    """Says that the reference cannot run a model. The message is the reference's own."""
 
 
 def plain(refusal: str) -> str:
-    """The reference's message, without its status codes and the places in its source code."""
+    """Give the reference's message without its status codes and the places in its source code."""
     return textwrap.shorten(_SOURCE.sub("", refusal), _LONGEST_REFUSAL)
 
 
@@ -73,7 +73,7 @@ class Reference:
     def run_each(
         self, model: ModelProto, samples: Sequence[Tensors], *, timed: bool = False
     ) -> list[Outcome]:
-        """As `run_wide`, going on past the samples that the model cannot take."""
+        """Run as `run_wide` does, but go on past the samples that the model cannot take."""
         outcomes = self.runner.run_each(model, *_feeds_and_profiles(model, samples), timed=timed)
         for outcome in (each for each in outcomes if each.results):
             self._look_for_stand_in(outcome)

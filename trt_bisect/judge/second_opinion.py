@@ -30,6 +30,8 @@ _SECONDS_FOR_AN_OP = 3.0
 
 
 class SecondOpinion(Reference):
+    """Runs models on ONNX's evaluator, to check the reference."""
+
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
         self._gave_up_on: set[str] = set()
@@ -37,7 +39,11 @@ class SecondOpinion(Reference):
     def on_wrong(
         self, bound: ErrorBound, actual: Tensors, wrong: Sequence[str]
     ) -> Literal["expected", "actual", "neither"] | None:
-        """Whose result the evaluator gives. None if it cannot say, or gave the expected one."""
+        """Say whose result the evaluator gives for the wrong outputs.
+
+        Gives None if it cannot say, or if it has stood in for the reference and so gave the
+        expected result itself.
+        """
         if bound.reference.stand_in_reason:
             return None
         try:
@@ -49,7 +55,7 @@ class SecondOpinion(Reference):
             return None
 
     def disputed(self, bound: ErrorBound, values: ModelValues | None = None) -> NodeProto | None:
-        """A node for which the two references give other results, from the same operands."""
+        """Find a node for which the two references give other results, from the same operands."""
         graph, by_op = values.graph if values else Graph(bound.model), defaultdict(list)
         for index in _worth_asking(graph, bound.reference.runner.capabilities.is_function):
             if graph.op(index) not in self._gave_up_on:
@@ -81,7 +87,10 @@ class SecondOpinion(Reference):
 
 
 def _worth_asking(graph: Graph, is_function: bool) -> Iterator[int]:
-    """A function of the user's may go wrong at any node."""
+    """Yield the nodes on which the evaluator's opinion is worth having.
+
+    A function of the user's may go wrong at any node.
+    """
     if (opset := walk.opset(graph.model)) < _OLDEST_OPSET:
         return
     misread = (*_MISREAD, *(_MISREAD_BEFORE_13 if opset < 13 else ()))

@@ -1,4 +1,4 @@
-"""The default rule for how much rounding can be shipped.
+"""Apply the default rule for how much rounding can be shipped.
 
 An output may have a relative L2 error of 0.1. Large values would hide small ones in that norm, so
 the same holds for the columns or channels of each scale, such as the scores beside boxes.
@@ -30,6 +30,8 @@ _LONGEST_PERIOD, _MOST_SORTED = 128, 2**16
 
 
 class Shortfall(NamedTuple):
+    """Says which part of an output is too far off to ship, and by how much."""
+
     error: float
     """Relative to the scale of the part."""
     part: str = ""
@@ -76,7 +78,7 @@ def loses_a_class(expected: Array, actual: Array) -> bool:
 
 
 def _of_whole_numbers(expected: Array, actual: Array, error: Array) -> Shortfall | None:
-    """The shortfall of integers or flags.
+    """Find the shortfall of integers or flags.
 
     A few may flip at near ties. Any may be off by one, as pixels are, unless they are flags.
     """
@@ -103,7 +105,7 @@ def _excuse_labels(values: Array, error: Array) -> None:
 
 
 def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
-    """The errors of the slices along an axis: those of each scale together, and the odd ones."""
+    """Yield the errors of the slices along an axis: of each scale together, and the odd ones."""
     if (count := values.shape[axis]) < 2:
         return
     slices, errors = (np.moveaxis(x, axis, 0).reshape(count, -1) for x in (values, error))
@@ -197,7 +199,7 @@ def _share_as_small(slices: Array, filled: Array) -> Array:
 
 
 def _part(members: Array, axis: int, values: Array) -> str:
-    """The slices as an index, such as [:, 4:8]."""
+    """Write the slices as an index, such as [:, 4:8]."""
     first, last, count = int(members[0]), int(members[-1]), len(members)
     if count != last - first + 1:
         return f", in {count} of the {values.shape[axis]} slices along axis {axis},"

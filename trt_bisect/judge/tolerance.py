@@ -1,4 +1,4 @@
-"""How much rounding the user can ship."""
+"""Decide whether outputs are within the rounding that the user can ship."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Tolerance:
         differences: Iterable[Difference] = (),
         columns: Mapping[str, Sequence[int]] | None = None,
     ) -> str | None:
-        """How the outputs fall short of the tolerance, if they do.
+        """Say how the outputs fall short of the tolerance, if they do.
 
         `in_order` has their rows in the expected order. `differences` say which hold indices,
         and `columns` which were joined from several tensors.
@@ -77,7 +77,7 @@ class Tolerance:
     def on_all(
         self, expected: Sequence[Tensors], actual: Sequence[Tensors]
     ) -> tuple[str | None, float | None]:
-        """How `accept_all` turns the outputs down, if it does, and any figure that it gives."""
+        """Say how `accept_all` turns the outputs down, if it does, and give any figure from it."""
         if self.accept_all is None:
             return None, None
         own = [
@@ -109,7 +109,7 @@ def _too_far(
     differences: Iterable[Difference],
     columns: Mapping[str, Sequence[int]],
 ) -> str | None:
-    """How the worst output falls short of the default rule."""
+    """Say how the worst output falls short of the default rule."""
     indices = {each.tensor: each.relative_error for each in differences if each.is_index}
     found = {name: Shortfall(error) for name, error in indices.items() if error > SHIPPABLE}
     near = (name for name, error in indices.items() if 0 < error <= SHIPPABLE)

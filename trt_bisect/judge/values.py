@@ -1,4 +1,4 @@
-"""The reference's value for every tensor of a model, and what-if runs on them."""
+"""Give the reference's value for every tensor of a model, and make what-if runs on them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _REMEMBERED = 4
 
 @dataclass(frozen=True)
 class Cause:
-    """A reason for a difference that is no defect of the target."""
+    """Holds a reason for a difference that is no defect of the target."""
 
     verdict: Literal["overflow", "undefined"]
     node: str
@@ -77,7 +77,10 @@ class ModelValues(Mapping[str, Array]):
     def __init__(
         self, reference: Reference, graph: Graph, inputs: Tensors, found: Tensors | None = None
     ) -> None:
-        """`found` is what `inner_values` gives, and saves that call."""
+        """Run the reference for the inner tensors.
+
+        `found` is what `inner_values` gives, and saves that call.
+        """
         self.reference, self.graph, self.inputs = reference, graph, inputs
         self.types = types.infer(graph.model, inputs)
         self.found = inner_values(reference, graph.model, inputs) if found is None else found
@@ -127,7 +130,7 @@ class ModelValues(Mapping[str, Array]):
         return len(self._names)
 
     def typed(self, name: str, array: Array | None = None) -> Array:
-        """The tensor's value, or `array` in its place, in the type that the model gives it."""
+        """Give the tensor's value, or `array` in its place, in the type that it has in the model."""
         return cast(self[name] if array is None else array, self.dtype(name))
 
     def dtype(self, name: str) -> DType:
@@ -135,13 +138,13 @@ class ModelValues(Mapping[str, Array]):
         return self.types[name].dtype if name in self.types and is_float(wide) else wide
 
     def with_values(self, replaced: Mapping[str, Array]) -> tuple[ModelProto, Tensors]:
-        """The model and inputs in which some tensors have other values."""
+        """Make the model and inputs in which some tensors have other values."""
         typed = {name: self.typed(name, array) for name, array in replaced.items()}
         model, feeds = edit.override(self.graph.model, typed)
         return model, self.inputs | feeds
 
     def run_with(self, replaced: Mapping[str, Array]) -> Tensors | None:
-        """The outputs if some tensors had other values. None if the model cannot run so."""
+        """Give the outputs if some tensors had other values. None if the model cannot run so."""
         try:
             return self.reference.run(*self.with_values(replaced))
         except ReferenceFailed:

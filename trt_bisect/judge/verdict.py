@@ -1,4 +1,7 @@
-"""Evidence in, verdict and blame out. Nothing here runs a model, and every entry point calls it."""
+"""Turn evidence into a verdict and blame.
+
+Nothing here runs a model, and every entry point calls it.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias, get_args
@@ -26,6 +29,8 @@ _LARGEST_HANG = 4
 
 
 class Blame(NamedTuple):
+    """Names the node to blame, or says why there is none."""
+
     node: str | None = None
     doubt: Doubt | None = None
     is_set_up: bool = False
@@ -35,7 +40,7 @@ class Blame(NamedTuple):
 def verdict(
     faults: Sequence[Evidence], agreement: Agreement | None = None, obstacle: Obstacle | None = None
 ) -> Verdict:
-    """On a model, or one sample of it. Of several faults, the first decides."""
+    """Give the verdict on a model, or one sample of it. Of several faults, the first decides."""
     if not faults:
         if obstacle is Obstacle.BRANCH_NOT_RUN and agreement and agreement.breach:
             obstacle = None
@@ -53,14 +58,17 @@ def verdict(
 
 
 def worst(samples: Sequence[tuple[Verdict, Obstacle | None]]) -> Verdict:
-    """On several samples. Shapes that the model itself cannot take count only if most are such."""
+    """Give the worst verdict of several samples.
+
+    Shapes that the model itself cannot take count only if most are such.
+    """
     valid = [each for each, obstacle in samples if obstacle is not Obstacle.INVALID_SHAPE]
     verdicts = valid if 2 * len(valid) >= len(samples) else [each for each, _ in samples]
     return min(verdicts, key=WORST_FIRST.index, default="inconclusive")
 
 
 def obstacle_in(agreement: Agreement | None) -> Obstacle | None:
-    """Why outputs that agree prove nothing, if so."""
+    """Say why outputs that agree prove nothing, if that is so."""
     if agreement is None:
         return Obstacle.NOT_COMPARED
     if agreement.breach:
@@ -73,7 +81,10 @@ def obstacle_in(agreement: Agreement | None) -> Obstacle | None:
 
 
 def counts_against_model(evidence: Evidence) -> bool:
-    """Overflow or an undefined value that changes no output is nothing to fix."""
+    """Say whether a fault matters to the user's own model.
+
+    Overflow or an undefined value that changes no output is nothing to fix.
+    """
     if evidence.effect == "unseen":
         return verdict([evidence]) == "wrong"
     return evidence.effect not in (None, "absent")
@@ -95,7 +106,7 @@ def blame(evidence: Evidence) -> Blame:
 
 
 def too_weak(evidence: Evidence) -> Doubt | None:
-    """Why the test case cannot single out a node, whatever the controls would show."""
+    """Say why the test case cannot single out a node, whatever the controls would show."""
     failure, repeats = evidence.failure, evidence.repeats
     if repeats and repeats.was_only_once:
         return Doubt.WENT_AWAY

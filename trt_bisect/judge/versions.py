@@ -10,6 +10,8 @@ from trt_bisect.trials.outcome import Failure
 
 
 class Symptom(NamedTuple):
+    """Holds how a fault showed in one release, so that it can be recognised in another."""
+
     verdict: str
     failure: Failure | None
     nodes: frozenset[str]
@@ -41,7 +43,10 @@ class Symptom(NamedTuple):
 def has_fault(
     fault: Symptom | None, verdict: str, seen: Sequence[Symptom], *, has_built: bool
 ) -> bool | None:
-    """None where a target stopped too early to show it, or went wrong in a way that may hide it."""
+    """Say whether a target has the fault.
+
+    Gives None where it stopped too early to show it, or went wrong in a way that may hide it.
+    """
     if fault and any(map(fault.is_same, seen)):
         return True
     if verdict == "match" or (verdict == "rounding" and not seen):
@@ -56,6 +61,6 @@ def has_fault(
 
 
 def first_change(answers: Sequence[bool | None], *, to: bool) -> int | None:
-    """The first index with that answer after one with the other."""
+    """Find the first index whose answer is `to`, after one with the opposite answer."""
     changes = (n for n, answer in enumerate(answers) if answer is to and (not to) in answers[:n])
     return next(changes, None)

@@ -1,1 +1,1 @@
-"""Causes of a difference that are no defect: overflow, undefined results and near ties."""
+"""Find causes of a difference that are no defect: overflow, undefined results and near ties."""

@@ -1,4 +1,4 @@
-"""Before the target is blamed for wrong values, look for a cause that is no defect."""
+"""Look for a cause that is no defect, before the target is blamed for wrong values."""
 
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.causes.folding import folded_nans

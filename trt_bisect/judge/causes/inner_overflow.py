@@ -47,7 +47,7 @@ def inner_overflows(
 
 
 def _peak(index: int, values: ModelValues) -> Array | None:
-    """For each element of the result, the largest value on the way to it, in any order."""
+    """Give the largest value on the way to each element of the result, in any order of summing."""
     node = values.graph.nodes[index]
     op, result = walk.op(node), values[node.output[0]]
     if op in _NORMS:
@@ -69,7 +69,7 @@ def _peak(index: int, values: ModelValues) -> Array | None:
 
 
 def _outcomes(index: int, values: ModelValues) -> Iterator[Array | float]:
-    """What an element may be if a value on the way to it is infinite."""
+    """Yield what an element may be if a value on the way to it is infinite."""
     node = values.graph.nodes[index]
     op = walk.op(node)
     if op in _NORMALISING:  # Dividing by an infinite norm leaves only the bias.
@@ -106,7 +106,7 @@ def _sums_of_squares(node: NodeProto, operand: Array) -> Array:
 
 
 def _largest_scores(node: NodeProto, values: ModelValues) -> Array:
-    """A query's largest partial score, for each element of its row of the result."""
+    """Give a query's largest partial score, for each element of its row of the result."""
     queries, keys = (cast(values[name], np.float64) for name in node.input[:2])
     shape, is_packed = values[node.output[0]].shape, queries.ndim == 3
     if is_packed:
@@ -123,7 +123,7 @@ def _largest_scores(node: NodeProto, values: ModelValues) -> Array:
 
 
 def _run_alone(index: int, values: ModelValues, operands: Tensors) -> Array:
-    """The node's first result, with some operands replaced."""
+    """Run one node with some operands replaced, and give its first result."""
     graph, result = values.graph, values.graph.writes[index][0]
     feeds = {name: operands.get(name, values[name]) for name in graph.reads[index]}
     inputs = [cut.declare(name, array, array.shape) for name, array in feeds.items()]

@@ -19,7 +19,7 @@ _NEAR = 0.02
 
 @dataclass(frozen=True)
 class Loss:
-    """A tensor that a narrow type cannot hold."""
+    """Describes a tensor that a narrow type cannot hold."""
 
     tensor: str
     node: int
@@ -38,7 +38,7 @@ def overflows(values: ModelValues, nodes: Container[int], precision: Arithmetic)
 
 
 def overflow_is_harmless(bound: ErrorBound, values: ModelValues) -> bool:
-    """True if values overflow FP16 but the outputs do not care, as with attention masks."""
+    """Say whether values overflow FP16 with no harm to the outputs, as attention masks do."""
     clamped = {
         loss.tensor: likeliest(loss, values.graph)
         for loss in losses(values, bound.precision)
@@ -49,12 +49,15 @@ def overflow_is_harmless(bound: ErrorBound, values: ModelValues) -> bool:
 
 
 def likeliest(loss: Loss, graph: Graph) -> Array:
-    """TensorRT clamps weights, and lets what it computes become inf."""
+    """Give what the target most likely holds in the tensor's place.
+
+    TensorRT clamps weights, and lets what it computes become inf.
+    """
     return loss.outcomes[0 if _is_computed(loss.tensor, graph) else 1]
 
 
 def touching(graph: Graph, found: Iterable[Loss]) -> set[int]:
-    """The nodes that write or read a value that is too large."""
+    """Find the nodes that write or read a value that is too large."""
     names = [each.tensor for each in found if not each.is_underflow]
     return {*graph.producers(names), *(i for name in names for i in graph.consumers.get(name, ()))}
 
@@ -72,7 +75,7 @@ def _is_computed(name: str, graph: Graph) -> bool:
 
 
 def losses(values: ModelValues, precision: Arithmetic) -> Iterator[Loss]:
-    """In running order."""
+    """Yield the tensors that a narrow type cannot hold, in running order."""
     graph = values.graph
     seen, exact = set(), {*graph.data_free(shapes=True), *graph.inputs}
     for index in range(len(graph.nodes)):

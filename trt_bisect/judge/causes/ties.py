@@ -22,6 +22,8 @@ _MOST_SHOWN = 3
 
 @dataclass(frozen=True)
 class Tie:
+    """Describes a node whose decisions came out differently at near ties."""
+
     node: NodeProto
     flipped: int
     total: int
@@ -36,7 +38,7 @@ class Tie:
 def flipped_ties(
     values: ModelValues, observed: Mapping[str, Array], precision: Arithmetic
 ) -> list[Tie]:
-    """The first few deciding nodes whose observed result is not the reference's."""
+    """Find the first few deciding nodes whose observed result differs only at near ties."""
     ties = []
     for node in values.graph.nodes:
         decider = _decider(node, values)

@@ -30,7 +30,7 @@ _STAND_INS = (-1e4, -1, 1, 2, 1e4)
 
 @dataclass(frozen=True)
 class Gap:
-    """A use of an op that ONNX leaves open."""
+    """Describes a use of an op that ONNX leaves open."""
 
     reason: str
     variants: Sequence[Tensors] = ()
@@ -38,7 +38,7 @@ class Gap:
 
 
 def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
-    """The first undefined use, if such uses account for every wrong element."""
+    """Give the first undefined use, if such uses account for every wrong element."""
     wrong = [name for name, each in bound.measure(actual).items() if each.is_wrong]
     graph = values.graph
     found = [
@@ -71,7 +71,7 @@ def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -
 
 
 def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
-    """The first node that makes these outputs random. Noise cannot tell that from rounding."""
+    """Find the first node that makes these outputs random. Noise cannot tell that from rounding."""
     for index in sorted(graph.ancestors(graph.producers(outputs))):
         if _is_random(graph.nodes[index]) or _always_drops(graph.nodes[index], graph):
             return Cause("undefined", graph.nodes[index].name, _RANDOM)
@@ -79,7 +79,10 @@ def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
 
 
 def other_lengths(values: ModelValues, nodes: Iterable[int]) -> Iterator[WhatIf]:
-    """Each float Range whose number of steps is whole in its own type, but not in a wider one."""
+    """Yield a what-if for each float Range whose length depends on rounding.
+
+    Its number of steps is whole in its own type, but not in a wider one.
+    """
     for node in (values.graph.nodes[index] for index in sorted(nodes)):
         if walk.op(node) != "Range" or not all(n in values for n in (*node.input, *node.output)):
             continue
@@ -97,7 +100,7 @@ def _is_unsorted(node: NodeProto) -> bool:
 
 
 def _beyond_reordering(node: NodeProto, bound: ErrorBound, actual: Tensors) -> bool:
-    """Whether the outputs behind an unsorted TopK are wrong in any order."""
+    """Say whether the outputs behind an unsorted TopK are wrong in any order."""
     if not _is_unsorted(node):
         return False
     axis = walk.attribute(node, "axis", -1)
@@ -121,7 +124,7 @@ def _is_random(node: NodeProto) -> bool:
 
 
 def _always_drops(node: NodeProto, graph: Graph) -> bool:
-    """A Dropout that was exported in training mode."""
+    """Say whether the node is a Dropout that was exported in training mode."""
 
     def stored(name: str) -> Array | None:
         index, tensor = graph.producer.get(name), graph.weights.get(name)

@@ -17,6 +17,8 @@ _CLOSER = 0.95
 
 @dataclass(frozen=True)
 class WhatIf:
+    """Holds a possible cause, and what it would make of one tensor."""
+
     cause: Cause
     tensor: str
     outcomes: Sequence[Array]
@@ -30,7 +32,7 @@ class WhatIf:
 def first_explaining(
     candidates: Sequence[WhatIf], wrong: Tensors, bound: ErrorBound, values: ModelValues
 ) -> Cause | None:
-    """The first that gives the target's result by itself, or else with all the others."""
+    """Find the first cause that gives the target's result by itself, or else with all others."""
     alone = [[each] for each in candidates[:_MOST_TRIED]]
     groups = [*alone, candidates] if len(candidates) > 1 else alone
     return next((x[0].cause for x in groups if _plays_out(x, wrong, bound, values)), None)
@@ -39,7 +41,7 @@ def first_explaining(
 def _plays_out(
     group: Sequence[WhatIf], wrong: Tensors, bound: ErrorBound, values: ModelValues
 ) -> bool:
-    """Whether each wrong element is right under one of the outcomes."""
+    """Say whether each wrong element is right under one of the outcomes."""
     left = {name: bound.wrong_mask(name, array) for name, array in wrong.items()}
     for which in range(max(len(each.outcomes) for each in group)):
         replaced = {each.tensor: each.outcomes[which % len(each.outcomes)] for each in group}
@@ -66,7 +68,10 @@ def _plays_out(
 
 
 def _may_help(first: ErrorBound, played: ErrorBound, name: str, actual: Array, mask: Array) -> bool:
-    """Most causes change nothing, and judging each would take many noisy runs of the model."""
+    """Say whether a cause may bring a wrong element closer to the target's result.
+
+    Most causes change nothing, and judging each would take many noisy runs of the model.
+    """
     if not first.expected[name].shape == played.expected[name].shape == actual.shape:
         return True
     before, after = (distance(each.expected[name], actual)[mask] for each in (first, played))

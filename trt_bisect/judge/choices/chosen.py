@@ -138,7 +138,7 @@ class ChosenOutputs:
         return replace(found, relative_error=0.0) if self._choices.earlier_orders(index) else found
 
     def _operand_bound(self, index: int) -> ElementBound:
-        """A bound for what a ranking node reads. Its expected values have the indices too."""
+        """Give a bound for what a ranking node reads. Its expected values have the indices too."""
         if index not in self._operand_bounds:
             node, known = self._graph.nodes[index], self._choices.known
             declared = {

@@ -14,7 +14,7 @@ from trt_bisect.tensors import Array, cast
 
 
 class Ranking:
-    """One ranking node, with its operand as the reference has it."""
+    """Judges the indices of one ranking node, by its operand as the reference has it."""
 
     def __init__(self, node: NodeProto, operand: Array) -> None:
         is_list = walk.op(node) == "TopK"

@@ -29,7 +29,7 @@ class Pairs(NamedTuple):
     """Whether the two are one row: neither has a nearer one, and they are as near as others."""
 
     def rows_of(self, other: Array, otherwise: Array) -> Array:
-        """The other table in the expected order, with `otherwise` where a row has no partner."""
+        """Put the other table in the expected order, with `otherwise` for a row with no partner."""
         if not other.shape[1]:
             return otherwise
         found = np.take_along_axis(other, self.partner[..., None], 1)
@@ -85,7 +85,7 @@ def pair(
 
 
 def _distances(expected: Array, other: Array) -> Array:
-    """The squared distance from each expected row to each other one."""
+    """Give the squared distance from each expected row to each other one."""
     with np.errstate(all="ignore"):
         finite = np.where(np.isfinite(expected), expected, 0)
         centre, spread = finite.mean((0, 1)), finite.std((0, 1))

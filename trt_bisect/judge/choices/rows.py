@@ -31,7 +31,7 @@ _LAST_ROWS = 1 / 3
 
 
 class Layout(NamedTuple):
-    """Where an output has its rows."""
+    """Says where an output has its rows."""
 
     outer: int
     """How many of the first axes tell one list from another."""
@@ -39,13 +39,13 @@ class Layout(NamedTuple):
     """It may be one past the last, which makes each element a list of one row."""
 
     def table(self, array: Array) -> Array:
-        """The array as (lists, rows, columns)."""
+        """Arrange the array as (lists, rows, columns)."""
         return cast(np.moveaxis(array[..., None], self.axis, self.outer), np.float64).reshape(
             self.sizes(array.shape)
         )
 
     def array(self, table: Array, shape: Shape) -> Array:
-        """The reverse of `table`."""
+        """Turn a table back into an array of this shape. It is the reverse of `table`."""
         sizes = [*shape, 1]
         sizes.insert(self.outer, sizes.pop(self.axis))
         return np.moveaxis(table.reshape(sizes), self.outer, self.axis)[..., 0]
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """Outputs whose rows belong together, as a detector's boxes, scores and labels do."""
+    """Holds outputs whose rows belong together, as a detector's boxes, scores and labels do."""
 
     layouts: Mapping[str, Layout]
     drops_anywhere: bool = False
@@ -67,7 +67,7 @@ class Group:
         return replace(self, layouts={n: x for n, x in self.layouts.items() if n in names})
 
     def fits(self, expected: Tensors, other: Mapping[str, Array]) -> bool:
-        """Whether the shapes differ at most in the number of rows, and all have equally many."""
+        """Say whether the shapes differ at most in the number of rows, and all have as many."""
         sizes = set()
         for name, layout in self.layouts.items():
             shapes = (*expected[name].shape, 1), (*other[name].shape, 1)
@@ -82,7 +82,7 @@ class Group:
         return np.concatenate([x.table(tensors[name]) for name, x in self.layouts.items()], 2)
 
     def arrays(self, table: Array, like: Tensors) -> Tensors:
-        """The reverse of `table`."""
+        """Split a table back into the outputs. It is the reverse of `table`."""
         widths = [layout.sizes(like[name].shape)[2] for name, layout in self.layouts.items()]
         parts = zip(self.layouts.items(), np.split(table, np.cumsum(widths)[:-1], 2), strict=True)
         return {name: layout.array(part, like[name].shape) for (name, layout), part in parts}
@@ -123,7 +123,7 @@ def _may_be_exchanged(group: Group, expected: Array, others: Array) -> Array:
 def find_groups(
     choices: Choices, reference: Reference, inputs: Tensors, expected: Tensors
 ) -> list[Group]:
-    """The outputs whose rows come in the order of a TopK or an NMS."""
+    """Find the outputs whose rows come in the order of a TopK or an NMS."""
     by_source: dict[int, list[str]] = defaultdict(list)
     for name, array in expected.items():
         sources = [i for i in choices.upstream(name) if choices.nodes_in([i], ORDERING)]
@@ -165,7 +165,10 @@ def _alike(expected: Tensors, swapped: Tensors, list_counts: set[int]) -> list[d
 
 
 def _layouts(array: Array, list_counts: set[int]) -> Iterator[Layout]:
-    """One for each axis that may hold rows. Columns may come before it, as in (1, 6, 300)."""
+    """Yield a layout for each axis that may hold rows.
+
+    Columns may come before it, as in (1, 6, 300).
+    """
     for axis in range(array.ndim):
         fitting = (n for n in range(axis, -1, -1) if math.prod(array.shape[:n]) in list_counts)
         layout = Layout(next(fitting, axis), axis)
@@ -176,7 +179,7 @@ def _layouts(array: Array, list_counts: set[int]) -> Iterator[Layout]:
 
 
 def _unexplained(layout: Layout, array: Array, swapped: Array) -> float:
-    """The share of the squared difference that is left once the rows are paired."""
+    """Give the share of the squared difference that is left once the rows are paired."""
     ours, theirs = layout.table(array), layout.table(swapped)
     pairs = pair(ours, theirs)
     paired = np.where(pairs.is_same[..., None], pairs.rows_of(theirs, ours), theirs)
@@ -184,7 +187,7 @@ def _unexplained(layout: Layout, array: Array, swapped: Array) -> float:
 
 
 def _list_counts(choices: Choices, nodes: Sequence[NodeProto]) -> set[int]:
-    """How many lists these nodes put in order, where that is known."""
+    """Count the lists that each of these nodes puts in order, where that is known."""
     counts = set()
     for node in nodes:
         dims = choices.known[node.input[0]].dims if node.input[0] in choices.known else None
@@ -196,7 +199,7 @@ def _list_counts(choices: Choices, nodes: Sequence[NodeProto]) -> set[int]:
 
 
 def _with_neighbours_swapped(model: ModelProto) -> ModelProto:
-    """A copy in which each TopK and NMS gives its results in the order 1, 0, 3, 2 and so on.
+    """Make a copy in which each TopK and NMS gives its results in the order 1, 0, 3, 2 and so on.
 
     A reversed list would lose its rows to a Slice that takes the first few.
     """

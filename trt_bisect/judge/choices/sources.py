@@ -35,7 +35,7 @@ def choices_in(model: ModelProto, inputs: Tensors) -> "Choices | None":
 
 
 class Choices:
-    """The choosing nodes of a model. An If or a Loop that holds one counts as one."""
+    """Holds the choosing nodes of a model. An If or a Loop that holds one counts as one."""
 
     def __init__(self, model: ModelProto, inputs: Tensors) -> None:
         self.graph = graph = Graph(edit.inline_functions(model) if model.functions else model)
@@ -47,11 +47,11 @@ class Choices:
         self._held = {index: nodes for index, nodes in held.items() if nodes}
 
     def upstream(self, tensor: str) -> list[int]:
-        """The choosing nodes on which a tensor depends, in running order."""
+        """List the choosing nodes on which a tensor depends, in running order."""
         return [index for index, after in self._descendants.items() if tensor in after]
 
     def earlier_orders(self, index: int) -> set[int]:
-        """The TopK and NMS nodes on whose order a node's operand depends."""
+        """Find the TopK and NMS nodes on whose order a node's operand depends."""
         earlier = self.upstream(self.graph.nodes[index].input[0])
         return {each for each in earlier if self.nodes_in([each], ORDERING)}
 
@@ -59,7 +59,7 @@ class Choices:
         return [node for index in positions for node in self._held[index] if walk.op(node) in ops]
 
     def index_in(self, output: str) -> int | None:
-        """The ranking node whose indices an output holds, in their own order, if there is one."""
+        """Find the ranking node whose indices an output holds in their own order, if any."""
         graph, name = self.graph, output
         while (index := graph.producer.get(name)) is not None:
             node = graph.nodes[index]
@@ -74,17 +74,20 @@ class Choices:
         return None
 
     def follows_indices(self, index: int) -> set[str]:
-        """The outputs that depend on what a node chose. A TopK's values alone move smoothly."""
+        """Find the outputs that depend on what a node chose.
+
+        A TopK's values alone move smoothly.
+        """
         return self._from_indices(index, stops=())
 
     @lazy
     def carried(self) -> set[str]:
-        """The outputs that hold indices, or what those select, and not a count or a sum of them."""
+        """Find the outputs that hold indices or what those select, and not a count or a sum."""
         return set().union(*(self._from_indices(index, _COUNTING) for index in self._held))
 
     @lazy
     def outputs(self) -> set[str]:
-        """Every output that depends on a choosing node."""
+        """Find every output that depends on a choosing node."""
         return set(self.graph.outputs).intersection(set().union(*self._descendants.values()))
 
     def is_unsorted(self, output: str) -> bool:
@@ -92,7 +95,7 @@ class Choices:
         return not all(walk.attribute(node, "sorted", 1) for node in sorts)
 
     def has_open_order(self, output: str) -> bool:
-        """Whether ONNX leaves the order of its rows open, as among the classes of an NMS."""
+        """Say whether ONNX leaves the order of an output's rows open, as among an NMS's classes."""
         suppressing = self.nodes_in(self.upstream(output), ("NonMaxSuppression",))
         scores = (self.known.get(node.input[1]) for node in suppressing)
         has_classes = any(not x or not x.dims or x.dims[1:2] != (1,) for x in scores)

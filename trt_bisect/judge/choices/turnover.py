@@ -20,6 +20,8 @@ _DRAWS_LEFT_OUT = 4
 
 
 class Judged(NamedTuple):
+    """Holds the result of judging a table of rows."""
+
     ordered: Array
     """The table in the expected order. A row that has dropped out is as expected."""
     wrong: Array
@@ -31,6 +33,8 @@ class Judged(NamedTuple):
 
 
 class Turnover:
+    """Judges a table of rows by how the draws moved, dropped and brought in rows."""
+
     def __init__(
         self, expected: Array, draws: Sequence[Array], floor: Array, *, has_open_order: bool
     ) -> None:

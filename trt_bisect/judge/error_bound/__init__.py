@@ -1,1 +1,1 @@
-"""How far rounding may take each element, from runs of the reference with added noise."""
+"""Work out how far rounding may take each element, from runs of the reference with added noise."""

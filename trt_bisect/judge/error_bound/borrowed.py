@@ -43,7 +43,7 @@ class BorrowedBound:
         )
 
     def _allowance(self, name: str, expected: Array) -> Array:
-        """For each element, the least of the largest allowances in its row, column and so on."""
+        """Give each element the least of the largest allowances in its row, column and so on."""
         own = self._bound.allowance_so_far(name)
         own = np.where(np.isfinite(own), own, 0)
         allowance = own.max(initial=0, keepdims=True)

@@ -1,4 +1,4 @@
-"""What a model should give, and how far rounding can take each output from that.
+"""Work out what a model should give, and how far rounding can take each output from that.
 
 Most outputs are judged element by element. That says little of one that a TopK, an ArgMax or an
 NMS has chosen, since a near tie moves its elements anywhere, so `choices/` judges those anew.
@@ -32,12 +32,15 @@ class ErrorBound(ElementBound):
         return {name: found[name] for name in self.expected if name in found}
 
     def agrees_in_any_order(self, actual: Mapping[str, Array]) -> bool:
-        """Whether no output is seen to be wrong once each unsorted TopK may give any order."""
+        """Say whether no output is seen to be wrong once each unsorted TopK may give any order."""
         found = super().measure(actual)
         return not self._chosen or self._chosen.agree_in_any_order(actual, found)
 
     def compares(self, actual: Mapping[str, Array]) -> bool:
-        """Whether every output could be judged. `agrees` also passes one that ties leave open."""
+        """Say whether every output could be judged.
+
+        `agrees` also passes one that ties leave open.
+        """
         if not self._chosen and not self._has_moving_shapes:
             return True
         return all(each.is_compared for each in self.measure(actual).values())
@@ -73,7 +76,7 @@ class ErrorBound(ElementBound):
         return joined_columns(self.model, self.inputs)
 
     def _in_order(self, actual: Mapping[str, Array]) -> Tensors:
-        """The outputs, with the rows that a TopK or an NMS has chosen in the expected order."""
+        """Give the outputs, with the rows that a TopK or an NMS chose in the expected order."""
         given = in_common(self.expected, actual)
         return rows.in_order(self._chosen.groups, self.expected, given) if self._chosen else given
 

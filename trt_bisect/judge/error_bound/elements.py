@@ -1,4 +1,4 @@
-"""How far rounding can take each element of a model's outputs from its expected value."""
+"""Work out how far rounding can take each element of a model's outputs from its expected value."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -97,7 +97,7 @@ class ElementBound:
         expected: Tensors | None = None,
         sums_in_fp16: bool = False,
     ) -> "ElementBound":
-        """A bound on the same terms for another model."""
+        """Make a bound on the same terms for another model."""
         return type(self)(
             self.reference,
             model,
@@ -206,7 +206,7 @@ class ElementBound:
         return spread.largest > 0 if spread else np.zeros(self.expected[name].shape, bool)
 
     def close_to(self, other: Tensors, actual: Tensors, names: Iterable[str]) -> bool:
-        """Whether `actual` would pass if `other` were the expected result."""
+        """Say whether `actual` would pass if `other` were the expected result."""
         for name in names:
             if other[name].shape != actual[name].shape:
                 return False
@@ -218,13 +218,16 @@ class ElementBound:
         return True
 
     def wrong_mask(self, name: str, actual: Array) -> Array:
-        """Call after `measure`. With the wrong shape, every element is wrong."""
+        """Mark the elements of an output that are beyond their allowance.
+
+        Call it after `measure`. With the wrong shape, every element is wrong.
+        """
         if actual.shape != self.expected[name].shape:
             return np.ones(actual.shape, bool)
         return np.asarray(self._error(name, actual) > self.allowance_so_far(name))
 
     def allowance(self, name: str) -> Array:
-        """How far each element of an output may be off."""
+        """Give how far each element of an output may be off, after the full draws."""
         if name in self._excused:
             return self._with_fp16_sums.allowance(name)
         if not self._noisy.is_exact:
@@ -232,7 +235,10 @@ class ElementBound:
         return self.allowance_so_far(name)
 
     def allowances(self, *, in_full: bool) -> Tensors:
-        """For every output. Unless `in_full`, by the draws made so far, so that nothing is run."""
+        """Give the allowance of every output.
+
+        Unless `in_full`, it is by the draws made so far, so that nothing is run.
+        """
         if in_full and not self._noisy.is_exact:
             self._draw(list(self.expected), FULL)
         return {name: cast(self.allowance_so_far(name), np.float32) for name in self.expected}
@@ -247,7 +253,10 @@ class ElementBound:
         return spread.usual / (norm(self.expected[name]) or 1.0)
 
     def _is_nonlinear(self, name: str) -> bool:
-        """If so, a part of the loss from truncation may move an element more than all of it."""
+        """Say whether the draws truncate, and move an output too far for that to be in proportion.
+
+        If so, a part of the loss from truncation may move an element more than all of it.
+        """
         has_loss = self._noisy.truncates and not self.scales  # INT8's steps dwarf it.
         return has_loss and self._relative_move(name) > typical.PROPORTIONAL
 
@@ -264,7 +273,10 @@ class ElementBound:
         return any(each.shape_moves is not None for each in self._spreads.values())
 
     def _excused_by_sums(self, actual: Tensors, names: set[str]) -> dict[str, Difference]:
-        """The wider bound alone would pass a node that is 1% off throughout, so norms count too."""
+        """Give the differences of those outputs that sums in FP16 explain.
+
+        The wider bound alone would pass a node that is 1% off throughout, so norms count too.
+        """
         wrong = {n: x for n, x in actual.items() if n in names and n in self._noisy.after_fp16_sums}
         errors = {
             name: norm(error)

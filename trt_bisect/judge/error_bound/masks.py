@@ -47,7 +47,10 @@ _OPERANDS = {
 
 
 class Masks:
-    """Is shown one graph's nodes in running order."""
+    """Tells which nodes do exact arithmetic on masks.
+
+    It must be shown one graph's nodes in running order.
+    """
 
     def __init__(self, inputs: Mapping[str, Array], known: Mapping[str, types.TensorType]) -> None:
         self._known = known
@@ -103,7 +106,7 @@ class Masks:
 
 
 def huge_tensors(model: ModelProto) -> set[str]:
-    """Those that may hold a scalar constant beyond HUGE."""
+    """Find the tensors that may hold a scalar constant beyond HUGE."""
     found = set()
     for graph in walk.nested_graphs(model.graph):
         found |= {each.name for each in graph.initializer if _is_huge(each)}

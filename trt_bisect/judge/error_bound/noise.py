@@ -118,8 +118,11 @@ class NoisyModel:
     def _rewrite_node(
         self, node: NodeProto, carried: dict[str, Slack], stored: dict[str, str]
     ) -> None:
-        """`carried` is the noise that tensors already have. `stored` names the one noisy copy
-        of a tensor that all exact ops read, so that what is exactly equal stays so."""
+        """Add a node to the noisy copy, with noise on its operands and results.
+
+        `carried` is the noise that tensors already have. `stored` names the one noisy copy of a
+        tensor that all exact ops read, so that what is exactly equal stays so.
+        """
         known, out, exact = self._known, self._perturber, rounding.is_exact(node)
         inputs, outputs = list(node.input), list(node.output)
         operands = [
@@ -213,7 +216,7 @@ def fp16_sum(
 def spared(
     graph: Graph, inputs: Mapping[str, Array], known: Mapping[str, types.TensorType]
 ) -> set[str]:
-    """The tensors of the main graph whose nodes get no noise."""
+    """Find the tensors of the main graph whose nodes get no noise."""
     masks = Masks(inputs, known).inside(graph.model.graph, is_body=False)
     exact = (name for node in graph.nodes if masks.is_exact(node) for name in node.output)
     return _steady_tensors(graph, known).union(exact)
@@ -233,7 +236,7 @@ def _int8_scales(
 
 
 def _covers(carried: Slack | None, wanted: Slack) -> bool:
-    """Whether the noise that the producer added stands for the consumer's too."""
+    """Say whether the noise that the producer added stands for the consumer's too."""
     return carried is not None and carried.relative >= wanted.relative and not wanted.truncation
 
 
@@ -246,7 +249,7 @@ def _rounds_a_table(node: NodeProto, known: Mapping[str, types.TensorType]) -> b
 
 
 def _steady_tensors(graph: Graph, known: Mapping[str, types.TensorType]) -> set[str]:
-    """Tensors in arithmetic on shapes and constants that ends in a size, index or mask."""
+    """Find the tensors in arithmetic on shapes and constants that ends in a size, index or mask."""
     tables = {i for i, node in enumerate(graph.nodes) if _rounds_a_table(node, known)}
     free = graph.data_free(shapes=True, without=tables)
     ends = []

@@ -1,4 +1,4 @@
-"""The error of a product whose kernel keeps its running sum in FP16.
+"""Model the error of a product whose kernel keeps its running sum in FP16.
 
 Each rounding is relative to the sum so far, which can be far larger than the result: an edge
 filter on a smooth image adds up much that it later takes away. So the error is drawn as a
@@ -35,6 +35,8 @@ TIMES_TYPICAL = 1.5
 
 @dataclass(frozen=True)
 class PartialSum:
+    """Describes the terms of one product's sum, and the error of adding them up in FP16."""
+
     slot: int
     """The operand to scale."""
     shape: Shape
@@ -46,12 +48,12 @@ class PartialSum:
 
     @property
     def relative_error(self) -> float:
-        """What all the roundings typically add up to, as a part of the running sum."""
+        """Give what all the roundings typically add up to, as a part of the running sum."""
         return _TYPICAL_ERROR * math.sqrt(self.roundings)
 
     @property
     def tiny_error(self) -> float:
-        """What they typically add up to for a sum that stays among the subnormal numbers."""
+        """Give what the roundings typically add up to, for a sum that stays subnormal."""
         return SUBNORMAL_STEP * math.sqrt(self.roundings / 12)
 
     @property
@@ -59,7 +61,10 @@ class PartialSum:
         return math.prod(self.shape[1:]) > 1
 
     def shares(self, draw: int, size: float) -> Array:
-        """At a `size` of 1, the draws of one order average out at the real error."""
+        """Give a factor for each term, which turns the product into one draw's error.
+
+        At a `size` of 1, the draws of one order average out at the real error.
+        """
         terms = math.prod(self.shape)
         place = np.arange(terms).reshape(self.shape)
         if not draw % ORDERS:
@@ -69,7 +74,10 @@ class PartialSum:
 
 
 def partial_sum(node: NodeProto, known: Mapping[str, TensorType]) -> PartialSum | None:
-    """None if the node adds up few terms, or their number is not known."""
+    """Describe a product's sum.
+
+    Gives None for any other op, or if the node adds up few terms, or their number is not known.
+    """
     op = walk.op(node)
     if op not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         return None

@@ -34,7 +34,10 @@ def _random_table(draw: int) -> Array:
 
 
 class Perturber(Emitter):
-    """Appends to `nodes`. Uses only ops that every opset from 7 on has in some form."""
+    """Writes the nodes that add noise, and appends them to `nodes`.
+
+    It uses only ops that every opset from 7 on has in some form.
+    """
 
     def __init__(self, prefix: str, opset: int, *, prefers_table: bool) -> None:
         super().__init__(prefix)
@@ -85,7 +88,10 @@ class Perturber(Emitter):
     def perturb(
         self, source: str, slack: Slack, kind: TensorType, may_be_huge: bool = False
     ) -> str:
-        """`source * (1 + relative * noise) + absolute * other noise`, written by the last node."""
+        """Add noise to a tensor.
+
+        The last new node writes `source * (1 + relative * noise) + absolute * other noise`.
+        """
         emit, double = self.emit, kind.element == TensorProto.DOUBLE
 
         def typed(name: str) -> str:
@@ -120,8 +126,11 @@ class Perturber(Emitter):
         return self.emit("Mul", source, factors)
 
     def quantise(self, source: str, scale: Array, kind: TensorType) -> str:
-        """Moves it by half a step, but never across zero. A fused kernel does not clip its inner
-        tensors, so only the draws that truncate do."""
+        """Add the noise of INT8 to a tensor.
+
+        It moves by half a step, but never across zero. A fused kernel does not clip its inner
+        tensors, so only the draws that truncate do.
+        """
         emit, zero, self.truncates = self.emit, self._constant(0), True
         step, self._quantises = self._array(scale), True
         noise = emit("Mul", next(self._noises(source, kind.size)), self._scaled(0.5))
@@ -134,8 +143,11 @@ class Perturber(Emitter):
         return emit("Mul", size, emit("Sub", up, down))
 
     def sum_in_fp16(self, product: NodeProto, partial: PartialSum, kind: TensorType) -> None:
-        """Follow the product with its error. Each element is rounded by itself, and later nodes
-        may magnify such errors far more than ones of a single sign."""
+        """Follow the product with the error of a running sum in FP16.
+
+        Each element is rounded by itself, and later nodes may magnify such errors far more than
+        ones of a single sign.
+        """
         self.sums.append(partial)
         result, product.output[0] = product.output[0], self.fresh()
         operands, share = product.input[:2], f"{self._prefix}sum{len(self.sums) - 1}"
@@ -151,7 +163,10 @@ class Perturber(Emitter):
         self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
-        """A Range may add its step again and again. Whole steps add up exactly."""
+        """Add the error of a Range that adds its step again and again.
+
+        Whole steps add up exactly.
+        """
         emit = self.emit
         is_fraction = emit("Ceil", emit("Sub", step, emit("Floor", step)))
         steps = emit("Mul", emit("Div", emit("Sub", exact, start), step), is_fraction)
@@ -160,13 +175,16 @@ class Perturber(Emitter):
         emit("Add", exact, emit("Mul", emit("Mul", noise, steps), largest))
 
     def nearly_equal(self, left: str, right: str, slack: Slack, kind: TensorType) -> str:
-        """Rounding makes close values equal, which noise alone never would."""
+        """Mark the elements that are close enough for rounding to make them equal.
+
+        Noise alone never would.
+        """
         emit = self.emit
         reach = emit("Abs", emit("Sub", self.perturb(left, slack, kind), left))
         return emit("Less", emit("Abs", emit("Sub", left, right)), emit("Add", reach, reach))
 
     def _noises(self, like: str, size: int | None) -> Iterator[str]:
-        """Two tensors of its shape, each with the sines of random angles."""
+        """Yield two tensors in the shape of `like`, each with the sines of random angles."""
         emit = self.emit
         is_small = size is not None and size < _LARGE
         first_opset = _FIRST_OPSET_WITH_SLICE if size else _FIRST_OPSET_WITH_ALLOWZERO
@@ -206,7 +224,7 @@ class Perturber(Emitter):
         return self.emit("Add", self._constant(1), self._scaled(slack.truncation, "truncation"))
 
     def _angles(self, like: str) -> str:
-        """A repeatable random number for each element."""
+        """Make a repeatable random number for each element."""
         emit = self.emit
         if self._opset < _FIRST_OPSET_WITHOUT_RANDOM:
             self.has_state = True
@@ -223,14 +241,14 @@ class Perturber(Emitter):
         return emit("Reshape", angles, emit("Shape", like), allowzero=1)
 
     def _again(self, product: NodeProto, operands: list[str]) -> str:
-        """The same product of other operands, without its bias."""
+        """Write the same product of other operands, without its bias."""
         needs_bias = product.op_type == "Gemm" and self._opset < _FIRST_OPSET_WITHOUT_BIAS
         result = self.emit(product.op_type, *operands, *([self._constant(0)] if needs_bias else []))
         self.nodes[-1].attribute.extend(product.attribute)
         return result
 
     def _among_subnormals(self, error: str, unsigned: str, partial: PartialSum) -> str:
-        """What a tiny sum loses by being rounded in whole steps, which is at most all its terms.
+        """Compute what a tiny sum loses by rounding in whole steps: at most all its terms.
 
         `error` is the relative part of its error, and `unsigned` the same if no terms cancelled.
         """

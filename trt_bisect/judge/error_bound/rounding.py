@@ -1,4 +1,4 @@
-"""How much each op may round its operands and results, at a given precision."""
+"""Say how much each op may round its operands and results, at a given precision."""
 
 import math
 from collections.abc import Container, Mapping
@@ -63,7 +63,7 @@ _POLES = {"Atanh": 0, "Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "ReduceLogS
 
 @dataclass(frozen=True)
 class Slack:
-    """The error that one use of a tensor may carry."""
+    """Holds the error that one use of a tensor may carry."""
 
     relative: float
     absolute: float = 0.0
@@ -113,7 +113,7 @@ def may_be_fp16(element: int, precision: Arithmetic) -> bool:
 
 
 def can_jump(node: NodeProto, known: Mapping[str, TensorType]) -> bool:
-    """Whether a rounding error in an operand can change the result by far more."""
+    """Say whether a rounding error in an operand can change the result by far more."""
     op = walk.op(node)
     if op not in _DISCONTINUOUS or (op == "MaxPool" and len(node.output) == 1):
         return False
@@ -123,19 +123,22 @@ def can_jump(node: NodeProto, known: Mapping[str, TensorType]) -> bool:
 
 
 def has_pole(node: NodeProto, fixed: Container[str]) -> bool:
-    """Whether its result can grow without bound as an operand that is not `fixed` nears a point."""
+    """Say whether a node's result can grow without bound as an operand nears a point.
+
+    An operand that is `fixed` does not count.
+    """
     slot = _POLES.get(walk.op(node))
     return slot is not None and node.input[slot] not in fixed
 
 
 def storage_slack(element: int, precision: Arithmetic) -> Slack | None:
-    """What merely holding a tensor of this type may cost. None if it is not a float."""
+    """Give what merely holding a tensor of this type may cost. None if it is not a float."""
     stored = _FORMAT_OF_TYPE.get(element)
     return stored and _slack(_lowered(stored, precision))
 
 
 def held_as(element: int, precision: Arithmetic) -> Arithmetic | None:
-    """The coarsest format in which the target may hold a float of this type."""
+    """Give the coarsest format in which the target may hold a float of this type."""
     stored = _FORMAT_OF_TYPE.get(element) if element != TensorProto.DOUBLE else None
     return stored and _lowered(stored, precision)
 
@@ -155,7 +158,7 @@ def _format(name: str, known: Mapping[str, TensorType]) -> Arithmetic | None:
 
 
 def _lowered(stored: Arithmetic, precision: Arithmetic) -> Arithmetic:
-    """The coarsest format in which the target may hold a tensor."""
+    """Give the coarsest format in which the target may hold a tensor."""
     if precision not in ("fp32", "tf32") and _UNIT[precision] > _UNIT[stored]:
         return precision
     return stored
@@ -166,7 +169,10 @@ def _slack(form: Arithmetic, growth: float = 1.0) -> Slack:
 
 
 def _growth(node: NodeProto, known: Mapping[str, TensorType], form: Arithmetic) -> float:
-    """BF16 sums are kept in FP32. FP16 ones may not be, but reductions add them up as a tree."""
+    """Give the factor by which a long sum widens the node's slack.
+
+    BF16 sums are kept in FP32. FP16 ones may not be, but reductions add them up as a tree.
+    """
     growth = math.sqrt(max(1.0, _terms(node, known) / _SHORT_SUM))
     if form == "fp32" or (form == "fp16" and walk.op(node) in _PRODUCTS):
         return growth
@@ -174,7 +180,7 @@ def _growth(node: NodeProto, known: Mapping[str, TensorType], form: Arithmetic) 
 
 
 def _terms(node: NodeProto, known: Mapping[str, TensorType]) -> float:
-    """How many terms the op adds up for one result."""
+    """Count the terms that the op adds up for one result."""
     op = walk.op(node)
 
     def dims(name: str) -> tuple[int | None, ...]:

@@ -1,4 +1,4 @@
-"""How far a node's result moves for noise on its operands, worked out with no draw.
+"""Work out, with no draw, how far a node's result moves for noise on its operands.
 
 It is the root of the sum of squares of each operand element's effect, at a relative noise of 1.
 """
@@ -68,14 +68,20 @@ class _Writer:
         return emit("Max", *sizes), emit("Sqrt", mean)
 
     def _of_product(self, node: NodeProto) -> str:
-        """Each term has the noise of two operands. The bias is left out."""
+        """Write a product's sensitivity.
+
+        Each term has the noise of two operands. The bias is left out.
+        """
         left, right = (self._emit("Mul", name, name) for name in node.input[:2])
         gain = self._constant(2 * walk.attribute(node, "alpha", 1.0))
         squares = self._again(node, left, self._emit("Mul", right, gain))
         return self._emit("Sqrt", self._emit("Abs", squares))
 
     def _of_softmax(self, node: NodeProto) -> str:
-        """For a score s and its result y, that is y * sqrt(s^2 * (1 - 2y) + sum((y * s)^2))."""
+        """Write a Softmax's sensitivity.
+
+        For a score s and its result y, that is y * sqrt(s^2 * (1 - 2y) + sum((y * s)^2)).
+        """
         emit, result = self._emit, node.output[0]
         # A masked score is huge, and its result is 0.
         scores = emit("Clip", node.input[0], self._constant(-1e9), self._constant(1e9))

@@ -1,1 +1,1 @@
-"""Mistakes in the code that feeds an engine and reads its outputs."""
+"""Find mistakes in the code that feeds an engine and reads its outputs."""

@@ -30,6 +30,8 @@ class _Explanation(NamedTuple):
 
 
 class Hints:
+    """Finds the mistakes in feeding or reading an engine that would explain the user's outputs."""
+
     def __init__(self, bound: ErrorBound, given: Mapping[str, Given]) -> None:
         self._reference, self._model = bound.reference, bound.model
         self._inputs, self._expected = bound.inputs, bound.expected
@@ -44,14 +46,17 @@ class Hints:
         self._near: dict[int, list[tuple[tuple[str, ...], Tensors]]] = {}
 
     def plain(self) -> Tensors:
-        """The outputs as the user's code takes them."""
+        """Give the outputs as the user's code takes them."""
         return {
             name: misreading.plain_reading(each, self._expected[name], self._dtypes[name])
             for name, each in self._given.items()
         }
 
     def odd_sizes(self) -> Iterator[str]:
-        """Raw bytes have no shape, so the one that `plain` gives them says little."""
+        """Yield a hint for each raw output with the wrong number of bytes.
+
+        Raw bytes have no shape, so the one that `plain` gives them says little.
+        """
         for name, array in self.plain().items():
             given, expected, dtype = self._given[name], self._expected[name], self._dtypes[name]
             if given.is_raw and array.shape != expected.shape:
@@ -62,7 +67,7 @@ class Hints:
                 )
 
     def find(self, precision: Arithmetic) -> list[str]:
-        """The explanation that needs the fewest mistakes in feeding the engine, then its rivals."""
+        """Give the explanation with the fewest mistakes in feeding the engine, then its rivals."""
         for count in range(_MOST_MISTAKES_AT_ONCE + 1):
             found = []
             for hints, inputs in self._near_misfeeds(count):
@@ -78,7 +83,7 @@ class Hints:
         return []
 
     def _near_misfeeds(self, count: int) -> list[tuple[tuple[str, ...], Tensors]]:
-        """The inputs, with this many mistakes, that give roughly the user's outputs."""
+        """Find the inputs, with this many mistakes, that give roughly the user's outputs."""
         if count not in self._near:
             self._near[count] = []
             wide, candidates = edit.widen(self._model), self._misfed(count)
@@ -108,7 +113,7 @@ class Hints:
     def _read(
         self, expected: Tensors, bound: ErrorBound | None, *, is_misfed: bool
     ) -> _Explanation | None:
-        """The mistakes in reading that make every output agree; roughly, with no bound."""
+        """Find the mistakes in reading that make every output agree; roughly, with no bound."""
         found: list[str] = []
         error, unread = 0.0, list(self._given)
         for name in self._given:
@@ -127,7 +132,7 @@ class Hints:
     def _readings(
         self, name: str, expected: Array, unread: Sequence[str], is_misfed: bool
     ) -> Iterator[tuple[str, Sequence[str], Array]]:
-        """Each with the buffer that it uses."""
+        """Yield each way to read an output, with the buffer that it uses and its hints."""
         dtype = self._dtypes[name]
         for source in sorted(unread, key=lambda each: each != name):
             swap = []
@@ -148,7 +153,10 @@ class Hints:
 
 
 def _best_first(found: Sequence[_Explanation]) -> list[str]:
-    """Where a model cares little for its input, many mistakes give nearly the same outputs."""
+    """List the hints of the best explanation, then those of any that are nearly as good.
+
+    Where a model cares little for its input, many mistakes give nearly the same outputs.
+    """
     best, *others = sorted(found)
     close = (each for each in others if each.error <= _AS_CLOSE * best.error + _FP32_NOISE)
     rivals = dict.fromkeys(each.hints for each in close if each.hints != best.hints)
@@ -156,7 +164,10 @@ def _best_first(found: Sequence[_Explanation]) -> list[str]:
 
 
 def _only_spoils(expected: Tensors, misfed: Tensors) -> bool:
-    """Whether all the floats that a mistake changes become NaN or inf, as many faults make them."""
+    """Say whether all the floats that a mistake changes become NaN or inf.
+
+    Many faults do that too.
+    """
     floats = (n for n, x in expected.items() if is_float(x.dtype) and x.shape == misfed[n].shape)
     changed = [misfed[n][distance(expected[n], misfed[n]) > 0] for n in floats]
     return any(x.size for x in changed) and not any(np.isfinite(x).any() for x in changed)

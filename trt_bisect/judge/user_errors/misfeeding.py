@@ -1,4 +1,4 @@
-"""The usual mistakes in code that feeds an engine."""
+"""Imitate the usual mistakes in code that feeds an engine."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -26,14 +26,14 @@ _COPY_IN = "Check the copy to the GPU, and the address that you bind."
 
 @dataclass(frozen=True)
 class Misfeed:
-    """What the engine would have been given in place of the right inputs."""
+    """Says what the engine would have been given in place of the right inputs."""
 
     hints: tuple[str, ...]
     changed: Callable[[], Tensors]
 
 
 def misfeeds(inputs: Tensors) -> list[Misfeed]:
-    """Single mistakes and, for images, their combinations."""
+    """List the single mistakes and, for images, their combinations."""
     found = []
     pairs = (
         (a, b)
@@ -72,7 +72,7 @@ def _in_memory_order(order: Shape, array: Array) -> Array:
 
 
 def _copied_as(source: DType, target: DType, array: Array) -> Array:
-    """What the engine reads from a zeroed buffer of `target` that was filled with `source`."""
+    """Give what the engine reads from a zeroed buffer of `target` that was filled with `source`."""
     size = array.size * target.itemsize
     data = cast(array, source).tobytes()[:size].ljust(size, b"\0")
     return np.frombuffer(data, target).reshape(array.shape)
@@ -88,7 +88,7 @@ def _lost_values(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], _Ch
 
 
 def _confused_types(dtype: DType) -> list[tuple[DType, DType]]:
-    """What the values were copied as, and what the engine reads."""
+    """List likely pairs of types: what the values were copied as, and what the engine reads."""
     if is_float(dtype):
         return [(each, dtype) for each in BUFFER_TYPES[:3] if each != dtype]
     integers = (np.dtype(np.int64), np.dtype(np.int32))
@@ -103,7 +103,10 @@ def _wrong_type(what: str, source: DType, target: DType) -> str:
 
 
 def _shared_buffer_mistakes(inputs: Tensors) -> Iterator[Misfeed]:
-    """One loop usually copies all the inputs, so it gets all of one type wrong."""
+    """Yield the mistakes in which all the inputs of one type are copied as another.
+
+    One loop usually copies all the inputs, so it gets all of one type wrong.
+    """
     for dtype in dict.fromkeys(array.dtype for array in inputs.values()):
         alike = {name: array for name, array in inputs.items() if array.dtype == dtype}
         for pair in _confused_types(dtype) if len(alike) > 1 else ():

@@ -1,4 +1,4 @@
-"""The usual mistakes in code that reads an engine's results."""
+"""Undo the usual mistakes in code that reads an engine's results."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _TELLING_ZEROS = 8
 
 
 def plain_reading(given: Given, expected: Array, dtype: DType) -> Array:
-    """The output as the user's code takes it. `dtype` is the model's type for it."""
+    """Give the output as the user's code takes it. `dtype` is the model's type for it."""
     array = given.array
     if given.is_raw:
         # TensorRT 8 narrows INT64, and every version narrows FP64.
@@ -33,7 +33,7 @@ def plain_reading(given: Given, expected: Array, dtype: DType) -> Array:
 def misreadings(
     name: str, given: Given, expected: Array, dtype: DType
 ) -> Iterator[tuple[tuple[str, ...], Array]]:
-    """Other ways to read an output buffer, each with the mistakes that it would undo."""
+    """Yield other ways to read an output buffer, each with the mistakes that it would undo."""
     shape, size = expected.shape, expected.size
     plain = plain_reading(given, expected, dtype)
     wanted = format_shape(shape)
@@ -69,7 +69,10 @@ def misreadings(
 def omissions(
     name: str, given: Given, expected: Array, dtype: DType
 ) -> Iterator[tuple[tuple[str, ...], Array]]:
-    """As `misreadings`, for values that are missing. The expected ones stand in for those."""
+    """Yield readings as `misreadings` does, for values that are missing.
+
+    The expected ones stand in for those.
+    """
     plain = plain_reading(given, expected, dtype)
     if _looks_untouched(plain, expected):
         hint = (
@@ -95,7 +98,7 @@ def omissions(
 
 
 def _looks_untouched(array: Array, expected: Array) -> bool:
-    """Whether a buffer for the result is all zeros, or one fill value, where the result is not."""
+    """Say whether a buffer is all zeros, or one fill value, where the result is not."""
     is_truncated = is_float(expected.dtype) and not is_float(array.dtype)
     if is_truncated or array.size < min(expected.size, _TELLING_ZEROS):
         return False

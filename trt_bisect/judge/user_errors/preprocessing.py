@@ -30,6 +30,8 @@ class _Recipe(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """Says how a config's preprocessing compares with the user's input."""
+
     text: str
     differs: bool = False
 
@@ -78,7 +80,10 @@ def _both_orders(recipes: Sequence[_Recipe]) -> list[_Recipe]:
 
 
 def _by_range(config: Preprocessing, own: _Recipe, known: list[_Recipe], values: Array) -> Finding:
-    """For a picture that was resized as floats. A dark one uses little of any range."""
+    """Compare by the range of the values alone, for a picture that was resized as floats.
+
+    A dark one uses little of any range.
+    """
 
     def misfit(recipe: _Recipe) -> float:
         pixels = (values / recipe.scales + recipe.offsets) / _TOP
@@ -104,7 +109,7 @@ def _by_range(config: Preprocessing, own: _Recipe, known: list[_Recipe], values:
 
 
 def _on_layout(config: Preprocessing, array: Array) -> Finding:
-    """Its channels are not as many as the config's, or not where it puts them."""
+    """Describe an input whose channels are not as many as the config's, or not where it says."""
     sizes = {axis: array.shape[axis] for axis in (-3, -1) if array.ndim >= 3}
     for axis in sorted(sizes, key=lambda each: each != config.channel_axis):
         if sizes[axis] in (1, 3):
@@ -120,7 +125,10 @@ def _on_layout(config: Preprocessing, array: Array) -> Finding:
 
 
 def _measured(values: Array, own: _Recipe) -> Iterator[_Recipe]:
-    """The steps between a channel's values give its scale. Only black and white give its offset."""
+    """Yield recipes that are read from the values themselves.
+
+    The steps between a channel's values give its scale. Only black and white give its offset.
+    """
     gaps = [np.diff(np.unique(channel)) for channel in values.T]
     if min(map(len, gaps)) >= _FEWEST_VALUES:
         spans = np.ptp(values, axis=0)
@@ -131,14 +139,17 @@ def _measured(values: Array, own: _Recipe) -> Iterator[_Recipe]:
 
 
 def _is_whole(pixels: Array, slack: float) -> bool:
-    """And next to each other somewhere, which those of a scale that is too small never are."""
+    """Say whether the pixels are whole numbers, and some of them are next to each other.
+
+    Those of a scale that is too small never are.
+    """
     whole = np.rint(pixels)
     steps = np.diff(np.unique(whole))
     return bool(np.abs(pixels - whole).max() <= slack and (steps == 1).sum() >= _FEWEST_VALUES / 2)
 
 
 def _used(pixels: Array, beyond: float = 0.002) -> float:
-    """The share of the range that they take, or 0 if they leave it."""
+    """Give the share of the range that the pixels take, or 0 if they leave it."""
     low, high = float(pixels.min()) / _TOP, float(pixels.max()) / _TOP
     return high - low if -beyond <= low and high <= 1 + beyond else 0
 

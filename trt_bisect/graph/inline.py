@@ -37,8 +37,14 @@ def body_run(node: NodeProto, values: Mapping[str, Array]) -> str | None:
 def inline_branch(name: str, branch: str, model: ModelProto, *, keep_names: bool = False) -> None:
     """Replace the If node of that name with "then_branch" or "else_branch"."""
     if node := _find(model, name):
-        body = walk.attribute(node, branch)
-        _splice(model, node, body, {}, skipped_outputs=0, keep_names=keep_names)
+        splice_branch(model, model.graph, node, branch, keep_names=keep_names)
+
+
+def splice_branch(
+    model: ModelProto, graph: GraphProto, node: NodeProto, branch: str, *, keep_names: bool
+) -> None:
+    """Replace an If with a branch, in the main graph or in a body."""
+    _splice(model, node, walk.attribute(node, branch), {}, 0, keep_names, graph)
 
 
 def inline_first_turn(name: str, model: ModelProto) -> None:
@@ -168,9 +174,14 @@ def _splice(
     operands: Mapping[str, str],
     skipped_outputs: int,
     keep_names: bool = False,
+    within: GraphProto | None = None,
 ) -> None:
-    """With `keep_names`, Identity nodes write the node's results, so that no reader changes."""
-    graph, position = model.graph, list(model.graph.node).index(node)
+    """Put a body in the place of its node, which is in the main graph or `within` a body.
+
+    With `keep_names`, Identity nodes write the node's results, so that no reader changes.
+    """
+    graph = within or model.graph
+    position = list(graph.node).index(node)
     before, after = graph.node[:position], graph.node[position + 1 :]
     others = list(walk.nested_nodes([*before, *after]))
     taken = walk.local_names(graph).union(*((*each.input, *each.output) for each in others))

@@ -64,6 +64,24 @@ def declared(value: ValueInfoProto) -> TensorType:
 
 def infer(model: ModelProto, inputs: Mapping[str, Array]) -> dict[str, TensorType]:
     """Types by tensor name, in bodies too, at the shapes of `inputs`. Omits unknown ones."""
+    light = _light(model, inputs)
+    # If inference fails, what is declared is still of use.
+    with contextlib.suppress(shape_inference.InferenceError, ValueError, RuntimeError):
+        light = shape_inference.infer_shapes(light, data_prop=True)
+    return _collect(light)
+
+
+def is_contradictory(model: ModelProto) -> bool:
+    """Say whether inference proves that some node refuses the shapes which reach it."""
+    try:
+        shape_inference.infer_shapes(_light(model, {}), strict_mode=True, data_prop=True)
+    except shape_inference.InferenceError:
+        return True
+    return False
+
+
+def _light(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
+    """Copy what inference needs: no large weight, and no inner shape that the model declares."""
     light = ModelProto(ir_version=model.ir_version)
     light.opset_import.extend(model.opset_import)
     light.functions.extend(model.functions)
@@ -85,10 +103,7 @@ def infer(model: ModelProto, inputs: Mapping[str, Array]) -> dict[str, TensorTyp
     for value in (*model.graph.value_info, *model.graph.output):
         if (element := value.type.tensor_type.elem_type) and value.name not in given:
             light.graph.value_info.append(helper.make_tensor_value_info(value.name, element, None))
-    # If inference fails, what is declared is still of use.
-    with contextlib.suppress(shape_inference.InferenceError, ValueError, RuntimeError):
-        light = shape_inference.infer_shapes(light, data_prop=True)
-    return _collect(light)
+    return light
 
 
 def written(model: ModelProto, known: Mapping[str, TensorType]) -> Kinds:

@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Backend
 from trt_bisect.graph import edit, external
+from trt_bisect.graph.settled import Settling
 from trt_bisect.loading.case import Case
 from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
@@ -161,12 +162,29 @@ def _changes(change: Change, *, is_brief: bool = True) -> Iterator[str]:
         yield f"keep {_names(change.widened)} in FP32"
     if change.unquantised:
         yield f"remove the Q/DQ pairs that end in {_names(change.unquantised)}"
+    if change.settling:
+        yield from _settled(change.settling)
     if change.options:
         yield f"build with {', '.join(f'{key}={value!r}' for key, value in change.options.items())}"
     if change.is_static:
         yield "use a static profile (min = opt = max)"
     elif change.split:
         yield "split the profile"
+
+
+def _settled(settling: Settling) -> Iterator[str]:
+    shapes = {
+        n: "x".join("?" if x is None else str(x) for x in dims)
+        for n, dims in settling.sizes.items()
+    }
+    fixed = [f"'{name}' as {shape}" for name, shape in shapes.items()]
+    fixed += (f"'{name}' = {format_shape(values)}" for name, values in settling.values.items())
+    if fixed:
+        yield f"declare what the profile fixes ({words.listed(fixed)})"
+    yield "resolve the Ifs and sizes that cannot vary"
+    for name, branch in settling.branches.items():
+        kept = branch.replace("_", " ")
+        yield f"keep only the {kept} of '{name}', whose other branch fails at these sizes"
 
 
 def _profile(profile: Profile) -> str:

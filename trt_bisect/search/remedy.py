@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Options
 from trt_bisect.graph.partition import Part
+from trt_bisect.graph.settled import Settling
 from trt_bisect.rewrites import Rewrite
 from trt_bisect.tensors import Profile, Tensors
 
@@ -27,6 +28,8 @@ class Change:
     options: Options = field(default_factory=dict)
     split: tuple[Profile, ...] = ()
     is_static: bool = False
+    settling: Settling | None = None
+    """What the profile fixes, to be declared and folded once the rest is done."""
 
     def __or__(self, other: "Change") -> "Change":
         options, key = {**self.options, **other.options}, "refused_tactics"
@@ -41,6 +44,7 @@ class Change:
             options,
             self.split or other.split,
             self.is_static or other.is_static,
+            self.settling or other.settling,
         )
 
     def without(self, other: "Change") -> "Change":
@@ -55,7 +59,7 @@ class Change:
     @property
     def changes_nodes(self) -> bool:
         """Say whether the reference could compute something else with it."""
-        return bool(self.rewritten or self.folded)
+        return bool(self.rewritten or self.folded or self.settling)
 
     @property
     def changes_profile(self) -> bool:

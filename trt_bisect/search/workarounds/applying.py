@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends.base import Options
 from trt_bisect.graph import Graph, edit, patch
+from trt_bisect.graph.settled import settled
 from trt_bisect.rewrites import Known, rewritten
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.remedy import Change
@@ -35,6 +36,8 @@ def apply(change: Change, oracle: Oracle, known: Known, model: ModelProto) -> Ch
         options.setdefault("fp32_nodes", (*capabilities.fp32_nodes, *sorted(change.widened)))
     if marks := [name for node in model.graph.node for name in node.output if name in change.marks]:
         model = edit.mark(model, map(cutter.declare_output, marks))
+    if change.settling:
+        model = settled(model, change.settling)
     return Changed(model, options)
 
 

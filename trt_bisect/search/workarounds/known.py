@@ -9,6 +9,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.graph import edit, proved, types, walk
 from trt_bisect.graph.index import SHAPE_OPS
+from trt_bisect.graph.settled import fixed_sizes
 from trt_bisect.graph.shaping import is_shaped_by
 from trt_bisect.graph.types import TensorType
 from trt_bisect.rewrites import Known, types_within
@@ -45,7 +46,9 @@ class _Facts:
             if walk.op(node) in SHAPE_OPS:
                 self._fixed.update(writes if self._resized.isdisjoint(reads) else ())
                 self._resized.update(() if self._unranked.isdisjoint(reads) else writes)
-            elif self._fixed.issuperset(reads) and cutter.data_free.issuperset(writes):
+            elif self._picks_fixed_sizes(node) or (
+                self._fixed.issuperset(reads) and cutter.data_free.issuperset(writes)
+            ):
                 self._fixed.update(writes)
             elif is_shaped_by(node, self._fixed) or not self._resized.isdisjoint(reads):
                 self._resized.update(n for n in writes if self._proved(n).size is None)
@@ -69,6 +72,18 @@ class _Facts:
         is_fixed = name in self._fixed and name in self._values
         is_kept = self._graph.producer.get(name) in self._quantised
         return self._values.typed(name) if is_fixed and not is_kept else None
+
+    def _picks_fixed_sizes(self, node: NodeProto) -> bool:
+        """Say whether a node takes, from a shape that varies, only sizes that do not."""
+        graph = self._graph
+        sizes = fixed_sizes(
+            node,
+            lambda name: next((graph.nodes[i] for i in graph.producers([name])), None),
+            lambda name: self._proved(name).dims,
+            self._value,
+            walk.opset(graph.model),
+        )
+        return sizes is not None
 
     def _proved(self, name: str) -> TensorType:
         return self._inferred.get(name) or TensorType(TensorProto.UNDEFINED, None)

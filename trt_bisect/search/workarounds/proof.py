@@ -145,7 +145,7 @@ def _nodes_changed(graph: Graph, patched: ModelProto, changes: Sequence[Change])
     now = {node.name: node for node in patched.graph.node}
     marks = {name for each in changes for name in each.marks}
     named = {name for each in changes for name in (*each.widened, *each.rewritten)}
-    folds = any(each.folded for each in changes)
+    folds = any(each.folded or each.settling for each in changes)
     in_use = graph.in_use()
     return [
         node.name

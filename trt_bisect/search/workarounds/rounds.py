@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from trt_bisect.judge import Doubt
 from trt_bisect.rewrites import INLINING
@@ -21,6 +22,7 @@ from trt_bisect.search.workarounds.changes import new_profile
 from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import InModel, Proof, Shown
+from trt_bisect.search.workarounds.settling import settling_for
 from trt_bisect.search.workarounds.specialising import review_specialising
 from trt_bisect.search.workarounds.trying import Candidates, each_mark, thinned
 from trt_bisect.trials.schedule import ONE_AT_A_TIME
@@ -44,7 +46,7 @@ def work_around(whole: Whole, findings: Findings) -> None:
 def work_around_in_part(whole: Whole, findings: Findings, part: InModel) -> None:
     if _can_be_avoided(faults_of(findings)):
         proof = Proof(whole, findings, part)
-        _keeping_profile(_Shared(findings, proof, keeps_guesses=True), whole)
+        _keeping_profile(_Shared(findings, proof, is_part=True), whole)
 
 
 def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
@@ -74,7 +76,7 @@ def _can_be_avoided(faults: Faults) -> bool:
 class _Shared:
     findings: Findings
     proof: Proof
-    keeps_guesses: bool = False
+    is_part: bool = False
     """In a part, a few needless rewrites matter less than the many builds that would find them."""
     searches: list["_Search"] = field(default_factory=list)
 
@@ -116,7 +118,7 @@ class _Search:
         # A second fault can look just like the first. And no rewrite reaches into a function.
         return any(map(self._go_behind, unexplained[:1])) or any(
             (self._are_shown and self._attempt(change) is Shown.RIGHT) or self._go_behind(change)
-            for change in (*self._inlining(), *self._halfway())
+            for change in chain(self._settling(), self._inlining(), self._halfway())
         )
 
     def changing_profile(self) -> bool:
@@ -149,7 +151,7 @@ class _Search:
         if wider == change or self._attempt(wider) is not Shown.RIGHT:
             return False
         guesses = [Change(rewritten={n: x}) for n, x in wider.without(change).rewritten.items()]
-        self._thin(wider, () if self._shared.keeps_guesses else guesses)
+        self._thin(wider, () if self._shared.is_part else guesses)
         return True
 
     def _combined(self) -> Iterator[Change]:
@@ -167,6 +169,17 @@ class _Search:
             if not fresh or lacking != self._left_out:
                 return
             yield _joined(chosen.values())
+
+    def _settling(self) -> Iterator[Change]:
+        """Yield the change that resolves what the profile fixes, with those for other faults.
+
+        Only the whole model can show its worth, since a subgraph has lost where sizes come from.
+        """
+        lacking = [each for each in self._faults if each not in self._first]
+        if self._earlier or self._shared.is_part:
+            return
+        if settling := settling_for(self._oracle.cutter, lacking or list(self._faults)):
+            yield _joined([Change(settling=settling), *(self._first.values() if lacking else ())])
 
     def _inlining(self) -> Iterator[Change]:
         graph, model = self._graph, self._graph.model

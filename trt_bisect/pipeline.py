@@ -5,8 +5,15 @@ from contextlib import nullcontext
 from trt_bisect.search.accuracy import Goal, measure_accuracy, repair
 from trt_bisect.search.check import require_values
 from trt_bisect.search.classify import with_onset
+from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
-from trt_bisect.search.find import checked, remainder_of, search_bodies, trace_faults
+from trt_bisect.search.find import (
+    checked,
+    find_postponed,
+    remainder_of,
+    search_bodies,
+    trace_faults,
+)
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.reduce import finish, reduce_by_edits
 from trt_bisect.search.result import INTERRUPTED, Result
@@ -23,7 +30,11 @@ def search(session: Session) -> Result:
         goal = measure_accuracy(session, findings)
         if not findings.reducers:
             require_values(session.case, findings)
-        session.schedule.together(lambda: _remedy(whole, goal, findings), lambda: _reduce(findings))
+        first = findings.reported
+        session.schedule.together(
+            lambda: _remedy(whole, goal, findings), lambda: _reduce(first, findings)
+        )
+        _reduce([each for each in findings.reported if each not in first], findings)
         with findings.extra_step("Timing the remedy"):
             time_remedy(findings)
     except KeyboardInterrupt:
@@ -54,7 +65,7 @@ def _find(session: Session, findings: Findings) -> Whole | None:
 
 
 def _remedy(whole: Whole | None, goal: Goal | None, findings: Findings) -> None:
-    """Find a model that works. It reads only the faults as they were confirmed."""
+    """Find a model that works, then the causes that were left for later. It reduces no fault."""
     with findings.extra_step("The repair of accuracy"):
         repair(goal, findings)
     if whole:
@@ -62,11 +73,13 @@ def _remedy(whole: Whole | None, goal: Goal | None, findings: Findings) -> None:
             work_around(whole, findings)
         with findings.extra_step("The search for a fallback"):
             fall_back(whole, findings)
+        with findings.extra_step("The search for further causes", finds_faults=True):
+            find_postponed(whole, findings)
 
 
-def _reduce(findings: Findings) -> None:
+def _reduce(reducers: list[Reducer], findings: Findings) -> None:
     """Make each fault's reproducer as small as it will go."""
-    for reducer in findings.reported:
+    for reducer in reducers:
         with findings.extra_step("Reducing"):
             reduce_by_edits(reducer)
         with findings.extra_step("Finishing the reproducer"):

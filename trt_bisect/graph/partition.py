@@ -1,7 +1,7 @@
 """Split a model between two runtimes, in as few parts as can be."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -26,13 +26,17 @@ class Part:
 
 
 class Share(NamedTuple):
+    """Names the nodes of one part."""
+
+    own: list[int]
     nodes: list[int]
+    """Those, and the arithmetic on weights and shapes that they need."""
     outputs: list[str]
     is_on_target: bool
 
 
 def partition(graph: Graph, moved: Collection[int]) -> list[Share]:
-    """In running order. The `moved` nodes are not on the target.
+    """Split a graph into parts, in running order. The `moved` nodes are not on the target.
 
     Nodes that only prepare weights or shapes are repeated in each part that needs them, since a
     parser must see how a shape is computed.
@@ -51,7 +55,9 @@ def partition(graph: Graph, moved: Collection[int]) -> list[Share]:
         [*(n for each in nodes for n in cut.entering(graph, each)), *graph.outputs]
     )
     shares = [
-        Share(each, [n for i in own for n in graph.writes[i] if n in wanted], own[0] not in moved)
+        Share(
+            own, each, [n for i in own for n in graph.writes[i] if n in wanted], own[0] not in moved
+        )
         for own, each in zip(turns, nodes, strict=True)
     ]
     shares[-1].outputs.extend(name for name in graph.outputs if name in graph.weights)
@@ -63,25 +69,33 @@ def profiles_of(part: Part) -> list[Profile]:
 
 
 def feeds_of(part: Part, values: Mapping[str, Array]) -> Tensors:
-    """A runtime may give a result in another type, as TensorRT 8 does for INT64."""
+    """Pick a part's inputs, in their declared types.
+
+    A runtime may give a result in another type, as TensorRT 8 does for INT64.
+    """
     return {x.name: cast(values[x.name], types.declared(x).dtype) for x in part.model.graph.input}
 
 
-def admitting(part: Part, samples: Sequence[Tensors]) -> Part:
-    """With its profile widened to take these inputs."""
-    profile, old = {}, part.profile or {}
-    for value in part.model.graph.input:
-        if types.declared(value).size is None or value.name in old:
+def spanned(model: ModelProto, samples: Sequence[Tensors], given: Profile) -> Profile:
+    """Give the narrowest profile that admits these inputs, and all that `given` does."""
+    profile = {}
+    for value in model.graph.input:
+        if types.declared(value).size is None or value.name in given:
             seen = [profiles.extent(value, each[value.name]) for each in samples]
-            low, usual, high = old.get(value.name, [seen[0]] * 3)
+            low, usual, high = given.get(value.name, [seen[0]] * 3)
             profile[value.name] = profiles.spanning(usual, [low, high, *seen])
-    return replace(part, profile=profile or None)
+    return profile
+
+
+def admits(part: Part, feeds: Tensors) -> bool:
+    declared = {value.name: value for value in part.model.graph.input}
+    return not profiles.outside(part.profile or {}, declared, feeds)
 
 
 def _turns(
     graph: Graph, nodes: Sequence[int], moved: Collection[int], repeated: set[int], first: int
 ) -> list[list[int]]:
-    """The runtimes take turns, and each node runs in the first turn in which it can."""
+    """Group the nodes into turns of the two runtimes, each node in the first that it can run in."""
     turn_of: dict[int, int] = {}
     turns: dict[int, list[int]] = {}
     for index in nodes:

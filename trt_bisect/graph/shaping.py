@@ -24,7 +24,13 @@ SHAPED_BY_DATA = (
 def is_shaped_by(node: NodeProto, fixed: set[str]) -> bool:
     """Whether values other than the `fixed` ones may decide the shape of a result."""
     op = walk.op(node)
-    slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
     # Nothing is known of another domain.
     is_own = op in SHAPED_BY_DATA or op != node.op_type or any(walk.bodies(node))
-    return is_own or not fixed.issuperset(filter(None, node.input[slots]))
+    return is_own or not fixed.issuperset(shaping_operands(node))
+
+
+def shaping_operands(node: NodeProto) -> list[str]:
+    """Name the operands whose values are sizes, axes or bounds of the node's result."""
+    op = walk.op(node)
+    slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
+    return [name for name in node.input[slots] if name]

@@ -1,7 +1,7 @@
 """The model in parts, for when no workaround exists."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from trt_bisect.backends.base import Backend
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, edit, external, types
-from trt_bisect.graph.partition import Part, admitting, feeds_of, profiles_of
+from trt_bisect.graph.partition import Part, admits, feeds_of, profiles_of
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.loading.inputs import load_samples
 from trt_bisect.report import words
@@ -28,19 +28,22 @@ from trt_bisect.trials.runner import Runner
 
 FORMAT_VERSION = 1
 _MANIFEST = "fallback.json"
+_MOST_NAMED = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fallback:
-    """The nodes at fault on ONNX Runtime, and the rest on the target.
+    """Runs the heavy work on the target, and the rest, with the nodes at fault, on ONNX Runtime.
 
     Attributes:
-        description: Which nodes were moved, and how that was verified.
+        description: What runs where, and how that was verified.
         parts: In running order. Each has `model`, `is_on_target` and `profile`.
+        share: The share of the model's multiplications that runs on the target, from 0 to 1.
     """
 
     description: str
     parts: list[Part]
+    share: float
     _ends: ModelProto = field(kw_only=True)
     """The inputs and outputs of the user's model, and no nodes."""
     _target: Backend = field(kw_only=True)
@@ -52,7 +55,7 @@ class Fallback:
         return f"<Fallback: {words.printable(self.description)}>"
 
     def run(self, inputs: Any) -> Tensors:
-        """The model's outputs by name, for one sample in any form that `bisect` takes.
+        """Give the model's outputs by name, for one sample in any form that `bisect` takes.
 
         Each call builds the parts again. The script that `save` writes keeps its engines.
         """
@@ -64,8 +67,11 @@ class Fallback:
             if why := target.capabilities.cannot_run:
                 raise BisectError(f"The parts cannot be run here: {why}")
             for number, part in enumerate(self.parts, 1):
-                feeds, runner = [feeds_of(part, values)], target if part.is_on_target else other
-                outcome = runner.run(part.model, feeds, profiles_of(admitting(part, feeds)))
+                feeds = feeds_of(part, values)
+                if part.is_on_target and admits(part, feeds):
+                    outcome = target.run(part.model, [feeds], profiles_of(part))
+                else:
+                    outcome = other.run(part.model, [feeds])
                 if outcome.failure:
                     raise BisectError(f"Part {number} fails: {outcome.failure.message}")
                 values |= outcome.results[0]
@@ -123,26 +129,53 @@ def fallback_for(
     ends.graph.input.extend(graph.inputs.values())
     ends.graph.output.extend(graph.outputs.values())
     parts = [replace(x, model=external.without_spill(edit.copy(x.model))) for x in found.parts]
+    each = (
+        f"Part {number}, on {_runtime(part, name)}, has {share:.0%} of the work: {_all(nodes)}."
+        for number, (part, nodes, share) in enumerate(
+            zip(parts, found.nodes, found.shares, strict=True), 1
+        )
+    )
+    description = "\n".join([describe(found, name), *each])
     return Fallback(
-        describe(found, name), parts, _ends=ends, _target=target, _settings=settings, _given=given
+        description,
+        parts,
+        found.share,
+        _ends=ends,
+        _target=target,
+        _settings=settings,
+        _given=given,
     )
 
 
 def describe(found: Parts, target: str) -> str:
+    on_target = [x for part, x in zip(found.parts, found.nodes, strict=True) if part.is_on_target]
+    others = sum(map(len, found.nodes)) - sum(map(len, on_target))
     moved = words.listed([f"'{name}'" for name in found.moved])
-    patches = f"In the parts for {target}, {steps(found.changes)}. " if found.changes else ""
+    if more := others - len(found.moved):
+        moved += f", with {words.count(more, 'other node')},"
+    sentences = [
+        f"Run {moved} on ONNX Runtime and the rest on {target}, in {len(found.parts)} parts.",
+        f"That leaves {found.share:.0%} of the work in {words.count(len(on_target), 'engine')}.",
+    ]
+    if found.latencies:
+        ours, alone = (f"{1e3 * seconds:.3g} ms" for seconds in found.latencies)
+        sentences.append(
+            f"A run takes {ours} besides the copies, and {alone} on ONNX Runtime alone."
+        )
+    if found.changes:
+        sentences.append(f"In the parts for {target}, {steps(found.changes)}.")
     if found.is_by_part:
-        proof = "Rounding can change the shape of the model's outputs, so each part was judged on "
-        proof += f"what it was fed. {tested('Each is right', found)}"
+        sentences += (
+            "Random numbers or rounding can change the model's outputs too much to compare them, "
+            "so each part was judged on what it was fed.",
+            tested("Each is right", found),
+        )
     elif found.samples:
-        proof = tested("Run in turn they are right", found)
+        sentences.append(tested("Run in turn they are right", found))
     else:
-        proof = f"Those for {target} build. Their values could not be checked here."
-    proof = " ".join([proof, *unchecked(part.model for part in found.parts if part.is_on_target)])
-    return (
-        f"Run {moved} on ONNX Runtime and the rest on {target}, in {len(found.parts)} parts. "
-        f"{patches}{proof} Get them from report.fallback, or with --save-workaround."
-    )
+        sentences.append(f"Those for {target} build. Their values could not be checked here.")
+    sentences += unchecked(part.model for part in found.parts if part.is_on_target)
+    return " ".join([*sentences, "Get them from report.fallback, or with --save-workaround."])
 
 
 def as_data(found: Parts, target: str) -> dict[str, Any]:
@@ -150,12 +183,33 @@ def as_data(found: Parts, target: str) -> dict[str, Any]:
         {
             "runtime": "target" if part.is_on_target else "onnxruntime",
             "nodes": len(part.model.graph.node),
+            "node_names": list(nodes),
+            "share": share,
             "inputs": [each.name for each in part.model.graph.input],
             "outputs": [each.name for each in part.model.graph.output],
         }
-        for part in found.parts
+        for part, nodes, share in zip(found.parts, found.nodes, found.shares, strict=True)
     ]
-    return {"description": describe(found, target), "nodes": list(found.moved), "parts": parts}
+    seconds, alone = found.latencies or (None, None)
+    return {
+        "description": describe(found, target),
+        "nodes": list(found.moved),
+        "parts": parts,
+        "share": found.share,
+        "seconds": seconds,
+        "seconds_on_onnxruntime": alone,
+    }
+
+
+def _runtime(part: Part, target: str) -> str:
+    return target if part.is_on_target else "ONNX Runtime"
+
+
+def _all(nodes: Sequence[str]) -> str:
+    """Name the nodes of a part or, if they are many, the first and the last."""
+    if len(nodes) > _MOST_NAMED:
+        return f"{len(nodes)} nodes, from '{nodes[0]}' to '{nodes[-1]}'"
+    return ", ".join(f"'{name}'" for name in nodes) or "only constants"
 
 
 def _dtypes(values: Iterable[ValueInfoProto]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What the steps hand to each other."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,18 +92,23 @@ class Fault:
 
     @property
     def mentioned_nodes(self) -> list[int]:
-        """List its nodes whose name, or whose result's name, is in the failure's message."""
+        """List its nodes that the message names, or whose result or inner node it names."""
         nodes, message = self.cutter.graph.nodes, self.trial.failure and self.trial.failure.message
 
-        def is_mentioned(name: str) -> bool:
-            pattern = rf"(?<![\w/.]){re.escape(name)}(?![\w/])"
-            return bool(name and message and name in message and re.search(pattern, message))
+        def mentioned(suffix: str) -> list[int]:
+            def is_mentioned(name: str) -> bool:
+                pattern = rf"(?<![\w/.]){re.escape(name)}{suffix}(?![\w/])"
+                return bool(name and message and name in message and re.search(pattern, message))
 
-        return [
-            index
-            for index in self.cutter.real_nodes(self.nodes)
-            if any(map(is_mentioned, (nodes[index].name, *nodes[index].output)))
-        ]
+            def names(index: int) -> Iterator[str]:
+                return (n for x in walk.nested_nodes([nodes[index]]) for n in (x.name, *x.output))
+
+            return [
+                i for i in self.cutter.real_nodes(self.nodes) if any(map(is_mentioned, names(i)))
+            ]
+
+        # A parser may number the layers that it makes of a node.
+        return mentioned("") or mentioned(r"_\d+")
 
     @property
     def users_node(self) -> NodeProto | None:

@@ -12,7 +12,7 @@ from typing import Any
 from onnx import NodeProto
 
 from trt_bisect.judge import Doubt, Effect, Evidence, Obstacle
-from trt_bisect.judge.failures import PHASES
+from trt_bisect.judge.failures import PHASES, same_failure
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
@@ -32,10 +32,12 @@ class Findings:
         self._session, self._facts = session, Result()
         self._oracle: Oracle | None = None
         self._reducers: list[Reducer] = []
-        self._places: defaultdict[Reducer, set[int]] = defaultdict(set)
+        self._places: defaultdict[Reducer, set[str]] = defaultdict(set)
         self._inner: dict[Reducer, Reducer] = {}
         self.has_run_past_gaps = False
         """Whether the target has run a model with ops that the reference lacks."""
+        self.postponed: str | None = None
+        """A note on failures that are left until after the remedy, for a call that stops first."""
 
     @property
     def facts(self) -> Result:
@@ -61,7 +63,7 @@ class Findings:
                 x for x in refusals if (x.best.users_node or NodeProto()).name == flaw.node.name
             ]
             standing = [each for each in standing if each not in right]
-        return sorted(standing, key=lambda each: self._rank(each.best.origin or each.best))
+        return sorted(standing, key=lambda each: self._rank(each.confirmed))
 
     @property
     def reported(self) -> list[Reducer]:
@@ -86,10 +88,42 @@ class Findings:
 
         They must be of the graph in which it was found, and have evidence of their own for it.
         """
-        self._places[reducer].update(nodes)
+        self.also_at(reducer, (reducer.confirmed.cutter.graph.nodes[i].name for i in nodes))
+
+    def also_at(self, reducer: Reducer, names: Iterable[str], instead_of: str = "") -> None:
+        """Record further places by name. They may lie in another body or part."""
+        self._places[reducer].discard(instead_of)
+        self._places[reducer].update(names)
 
     def places(self, reducer: Reducer) -> list[int]:
-        return sorted(self._places[reducer])
+        """List a fault's places in the graph in which it was found."""
+        graph = reducer.confirmed.cutter.graph
+        return sorted(index for name in self._places[reducer] for index in graph.named(name))
+
+    def names(self, reducer: Reducer) -> list[str]:
+        """Name all of a fault's places."""
+        own = [reducer.confirmed.cutter.graph.nodes[i].name for i in self.places(reducer)]
+        return [*own, *sorted(self._places[reducer].difference(own))]
+
+    def failing_like(self, fault: Fault) -> Reducer | None:
+        """Find the listed fault that fails in the same way as this one."""
+        known, failure = self.reported, fault.trial.failure
+        names = [n for each in (fault, *(x.best for x in known)) for n in each.oracle.trials.names]
+        earlier = ((each, each.best.trial.failure) for each in known)
+        return next(
+            (x for x, own in earlier if failure and own and same_failure(failure, own, names)), None
+        )
+
+    def take(
+        self, reducer: Reducer, inner: "Findings", holders: dict[str, NodeProto], effect: Effect
+    ) -> None:
+        """List a fault of a body, a part or a patched model among the model's own.
+
+        `holders` has, for its nodes, the user's node that each is or that holds it.
+        """
+        reducer.best.cutter.holders = holders
+        self.add(reducer, inner.names(reducer))
+        self.settle(reducer, effect)
 
     def conclude(self, result: Result) -> None:
         """Take this result as the facts on a model that cannot be searched.
@@ -102,7 +136,7 @@ class Findings:
     def include(self, other: "Findings") -> None:
         """List the faults that another search of the model found after this one's."""
         for reducer in other.reducers:
-            self.add(reducer, other.places(reducer))
+            self.add(reducer, other.names(reducer))
         facts = other.facts
         self.record(diagnoses=[*self._facts.diagnoses, *facts.diagnoses], scan=facts.scan)
         self.record(is_partial=self._facts.is_partial or facts.is_partial)
@@ -121,10 +155,10 @@ class Findings:
         self._reducers.append(Reducer(Fault.of(oracle, trial)))
         return self._reducers[-1]
 
-    def add(self, reducer: Reducer, places: Iterable[int]) -> None:
+    def add(self, reducer: Reducer, places: Iterable[str] = ()) -> None:
         """List a fault that another search has confirmed."""
         self._reducers.append(reducer)
-        self.occurs_at(reducer, places)
+        self.also_at(reducer, places)
 
     def lies_in(self, inner: Reducer, outer: Reducer) -> None:
         """Report the failure of a holder by the node in its body that fails in the same way."""
@@ -166,6 +200,8 @@ class Findings:
             is_settled = result.diagnoses or (result.agreement and result.agreement.breach)
             if not faults and not is_settled:
                 result, faults = replace(result, obstacle=Obstacle.STOPPED), self._unconfirmed()
+        if self.postponed:
+            result = replace(result, is_partial=True).noting(self.postponed)
         if recalled := self._session.target.recalled:
             result = result.noting(
                 f"{recalled} of the builds came from the cache. "
@@ -181,9 +217,7 @@ class Findings:
         cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
         diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
         for number, reducer in enumerate(self.reported):
-            nodes = (reducer.best.origin or reducer.best).cutter.graph.nodes
-            names = [nodes[index].name for index in self.places(reducer)]
-            diagnoses[number] = replace(diagnoses[number], occurs_at=names)
+            diagnoses[number] = replace(diagnoses[number], occurs_at=self.names(reducer))
         return replace(
             result,
             diagnoses=[*diagnoses, *result.diagnoses],

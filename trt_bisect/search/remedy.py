@@ -154,6 +154,10 @@ class Parts:
     """Holds the model in parts, which were run one after another, and agreed."""
 
     parts: Sequence[Part]
+    nodes: Sequence[Sequence[str]]
+    """For each part, the user's nodes that run only there."""
+    shares: Sequence[float]
+    """For each part, its share of the model's multiplications."""
     moved: Sequence[str]
     """The user's nodes that run on ONNX Runtime because of a fault."""
     changes: Sequence[Change]
@@ -164,3 +168,11 @@ class Parts:
     """Whether each was judged by itself, since the model's outputs could not be compared."""
     uncompared: Sequence[Tensors] = ()
     """The samples on which those of a part could not be compared either."""
+    latencies: tuple[float, float] | None = None
+    """The seconds of one run of all parts, and of the whole model on ONNX Runtime."""
+
+    @property
+    def share(self) -> float:
+        """Give the share of the model's multiplications that runs on the target."""
+        pairs = zip(self.parts, self.shares, strict=True)
+        return min(1.0, sum(share for part, share in pairs if part.is_on_target))

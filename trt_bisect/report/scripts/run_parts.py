@@ -7,18 +7,22 @@
     outputs = Model()({"x": x})
 
 Needs only NumPy, ONNX Runtime and TensorRT (or TensorRT-RTX), on Python 3.6. Each engine is built
-on the first call. It is built again, with a wider profile, if a shape falls outside its profile.
+on the first call, and never again. A part whose inputs fall outside its profile runs on ONNX
+Runtime for that call, with a warning.
 """
 
 import argparse
 import importlib
 import json
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 from typing import (
     Any,
     Dict,
+    List,
+    Optional,
     Sequence,
 )
 
@@ -44,35 +48,42 @@ class OnOnnxRuntime:
 
 class OnTensorRT:
     def __init__(self, part: Dict[str, Any], session: Session) -> None:
-        self.part, self.session, self.profile = part, session, part["profile"]
+        self.part, self.session, self.profile = part, session, dict(part["profile"])
+        self.by_value = list(part["by_value"])  # The inputs whose values set a shape.
         self.engine: Any = None
-        self.by_value = part["by_value"]  # The inputs whose values set a shape.
+        self.spare: Optional[OnOnnxRuntime] = None
 
     def __call__(self, inputs: Dict[str, Any]) -> Dict[str, Any]:
-        if self.engine is None or self.widened(inputs) != self.profile:
-            try:
-                self.load(self.widened(inputs, room=2), inputs)  # So that builds stay rare.
-            except (StepFailed, RuntimeFailure):  # The part may not be valid at those corners.
-                self.load(self.widened(inputs), inputs)
-        return run(self.engine, inputs, self.engine.profile_for(inputs))
+        if self.engine is None:
+            self.load(inputs)
+        names = outside(self.profile, self.by_value, inputs)
+        if not names:
+            return run(self.engine, inputs, 0)
+        if self.spare is None:
+            file = self.part["file"]
+            warnings.warn(
+                f"{names!a} of {file} left the profile, so it runs on ONNX Runtime.", stacklevel=3
+            )
+            self.spare = OnOnnxRuntime(self.part)
+        return self.spare(inputs)
 
-    def load(self, profile: Dict[str, Any], inputs: Dict[str, Any]) -> None:
-        case = {**self.part, "profiles": [profile]}
+    def load(self, inputs: Dict[str, Any]) -> None:
+        case = {**self.part, "profiles": [self.profile]}
         self.engine = self.session.load(self.session.build(HERE / case["file"], case, inputs))
-        self.profile = profile
-        self.by_value = [n for n in inputs if n in self.by_value or self.engine.sets_shape(n)]
-        self.profile = self.widened(inputs)
+        # If the profile leaves out an input that sets a shape, the engine takes only these values.
+        for name in (n for n in inputs if n not in self.profile and self.engine.sets_shape(n)):
+            self.profile[name] = dict.fromkeys(("min", "max"), inputs[name].ravel().tolist())
+            self.by_value.append(name)
 
-    def widened(self, inputs: Dict[str, Any], room: int = 1) -> Dict[str, Any]:
-        """The profile, with each bound that these inputs pass moved `room` times as far."""
-        profile = {}
-        for name in dict.fromkeys([*self.profile, *self.by_value]):
-            now = np.array(inputs[name].ravel() if name in self.by_value else inputs[name].shape)
-            old = self.profile.get(name, dict.fromkeys(("min", "opt", "max"), now.tolist()))
-            low = np.where(now < old["min"], np.minimum(now, -(-now // room)), old["min"])
-            high = np.where(now > old["max"], np.maximum(now, now * room), old["max"])
-            profile[name] = {"min": low.tolist(), "opt": old["opt"], "max": high.tolist()}
-        return profile
+
+def outside(profile: Dict[str, Any], by_value: Sequence[str], inputs: Dict[str, Any]) -> List[str]:
+    """Name the inputs that the profile does not admit."""
+    names = []
+    for name, bounds in profile.items():
+        now = np.array(inputs[name].ravel() if name in by_value else inputs[name].shape)
+        if len(now) != len(bounds["min"]) or ((now < bounds["min"]) | (now > bounds["max"])).any():
+            names.append(name)
+    return names
 
 
 class Model:

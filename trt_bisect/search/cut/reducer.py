@@ -25,6 +25,11 @@ class Reducer:
         return self._best
 
     @property
+    def confirmed(self) -> Fault:
+        """Give the fault as it was found in the model's own graph, before any edit."""
+        return self._best.origin or self._best
+
+    @property
     def cutter(self) -> Cutter:
         return self._best.cutter
 

@@ -4,19 +4,19 @@ Those are the branches that no sample takes, and the bodies of a node that the t
 Each is searched as a model of its own, and what is found there is put down to its holder.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from onnx import NodeProto
 
 from trt_bisect.graph import Graph, walk
 from trt_bisect.judge import Effect, Obstacle, Tolerance
-from trt_bisect.judge.failures import same_failure
 from trt_bisect.loading.case import Case
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.find.faults import find_faults, find_wrong_values
 from trt_bisect.search.findings import Findings
+from trt_bisect.search.locate import Failures
 from trt_bisect.search.locate.rest import blames_an_input
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import TestCase
@@ -30,15 +30,23 @@ def search_bodies(whole: Whole, findings: Findings) -> None:
     session = whole.oracle.session
     if any(each.best.blame.is_set_up for each in findings.reducers):
         return
-    refused = _search_refused(whole, findings)
+    refused = search_refused(whole, findings, findings.reducers)
     if not session.case.is_only_as_given and not session.target.capabilities.cannot_run:
         _search_untaken(whole, refused, findings)
 
 
-def _search_refused(whole: Whole, findings: Findings) -> set[int]:
-    """Search the bodies of each failing node for further failures, and return those nodes."""
+def find_postponed(whole: Whole, findings: Findings) -> None:
+    """Trace the failures that were left until after the remedy, also inside their bodies."""
+    if findings.postponed:
+        known = findings.reducers
+        Failures(whole, findings).resume()
+        search_refused(whole, findings, (each for each in findings.reducers if each not in known))
+
+
+def search_refused(whole: Whole, findings: Findings, among: Iterable[Reducer]) -> set[int]:
+    """Search the bodies of these faults' failing nodes for further failures, and give the nodes."""
     cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
-    failing = [each for each in findings.reducers if each.best.trial.failure]
+    failing = [x for x in among if x.best.trial.failure and not x.confirmed.cutter.holders]
     places = {index for each in failing for index in findings.places(each)}
     holders = {index for index in places if walk.holds_nodes(graph.model, graph.nodes[index])}
     closed = []
@@ -60,16 +68,20 @@ def _search_refused(whole: Whole, findings: Findings) -> set[int]:
 
 def _list_failure(reducer: Reducer, inner: Findings, holder: NodeProto, findings: Findings) -> None:
     """List a failure inside a node if it is a new one, or if the node is blamed for it so far."""
-    fault, known = reducer.best, findings.reported
+    fault = reducer.best
     if not (failure := fault.trial.failure) or fault.culprit is None or blames_an_input(failure):
         return
-    names = [name for each in (reducer, *known) for name in each.best.oracle.trials.names]
-    earlier = ((each, each.best.trial.failure) for each in known)
-    same = next((each for each, x in earlier if x and same_failure(failure, x, names)), None)
-    if not same or (same.best.blame.node == holder.name and len(findings.places(same)) == 1):
-        _take(reducer, inner, holder, "behind", findings)
-        if same:
-            findings.lies_in(reducer, same)
+    same = findings.failing_like(fault)
+    is_holders = (
+        same and not same.confirmed.cutter.holders and same.confirmed.blame.node == holder.name
+    )
+    if same and not is_holders:
+        findings.also_at(same, inner.names(reducer), instead_of=holder.name)
+        return
+    _take(reducer, inner, holder, "behind", findings)
+    if same:
+        findings.lies_in(reducer, same)
+        findings.also_at(reducer, set(findings.names(same)) - {holder.name})
 
 
 def _search_untaken(whole: Whole, refused: set[int], findings: Findings) -> None:
@@ -120,7 +132,7 @@ def _searched(case: TestCase, outer: Session, *, is_refused: bool = False) -> Fi
     if not is_refused:
         find_wrong_values(session, findings)
     elif whole := find_faults(session, findings):
-        _search_refused(whole, findings)
+        search_refused(whole, findings, findings.reducers)
     return findings
 
 
@@ -128,7 +140,5 @@ def _take(
     reducer: Reducer, inner: Findings, holder: NodeProto, effect: Effect, findings: Findings
 ) -> None:
     """List a fault of a body among the model's own."""
-    cutter = reducer.best.cutter
-    cutter.holders = {x.name: holder for x in cutter.graph.nodes}
-    findings.add(reducer, inner.places(reducer))
-    findings.settle(reducer, effect)
+    holders = {node.name: holder for node in reducer.best.cutter.graph.nodes}
+    findings.take(reducer, inner, holders, effect)

@@ -6,6 +6,7 @@ A cause gets one reproducer. Each further node needs the parser's word, or a bui
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from trt_bisect.judge import Doubt, Evidence
 from trt_bisect.judge.failure_kinds import Setting, setting_named
@@ -21,10 +22,9 @@ from trt_bisect.search.trace import trace
 from trt_bisect.trials.outcome import Failure
 
 _MOST_REPRODUCERS, _MOST_ROUNDS = 20, 100
-# Without a node's name, each search takes many builds.
-_MOST_UNNAMED = 5
-# Mending what the parser refuses changes the graph, so behind that only a small one is bisected.
-_LARGEST_BEHIND_PARSER = 256
+# Without a node's name, each search takes many builds. So beyond this many, or in a large model
+# that the parser refuses too, they are left until after the remedy, which may not need them.
+_MOST_UNNAMED, _LARGEST_BEHIND_PARSER = 5, 256
 
 
 @dataclass
@@ -42,24 +42,47 @@ class Failures:
         self._whole, self._rest, self._findings = whole.trial, Rest(whole.oracle), findings
         self._graph = whole.oracle.cutter.graph
         self._causes: list[_Known] = []
+        self._may_postpone = True
 
     def search(self) -> None:
-        trial, rest = self._whole, self._rest
-        for _ in range(_MOST_ROUNDS):
-            assert trial.failure
-            if self._lacks_setting(trial, trial.failure):
+        self._search_from(self._whole)
+
+    def resume(self) -> None:
+        """Go on behind every failure that is listed by now, wherever that was found."""
+        findings, graph, self._may_postpone = self._findings, self._graph, False
+        for reducer in findings.reducers:
+            fault = reducer.confirmed
+            nodes = [index for name in findings.names(reducer) for index in graph.named(name)]
+            if nodes and fault.trial.failure:
+                is_elsewhere = fault.cutter.graph is not graph
+                self._causes.append(
+                    _Known(reducer, fault.trial.failure, graph.op(nodes[0]), is_elsewhere)
+                )
+                self._rest.remove(nodes, fault.trial.failure)
+        self._search_from(self._failing_rest())
+
+    def _search_from(self, trial: Trial | None) -> None:
+        postponed = self._findings.postponed
+        for number in count():
+            if not trial or not trial.failure or self._lacks_setting(trial, trial.failure):
                 break
             search = self._named if trial.failure.refusals else self._unnamed
-            if not search(trial, trial.failure) or not (left := rest.subgraph()).nodes:
-                break
-            if (trial := rest.oracle.trials.run(Request(left))).was_refused:
-                self._findings.incomplete("The rest of the model could not be built by itself.")
-            if not trial.failure:
-                break
-        else:
-            self._give_up(trial)
-        for why in rest.not_checked():
-            self._findings.incomplete(why)
+            goes_on = (
+                search(trial, trial.failure) if number < _MOST_ROUNDS else self._give_up(trial)
+            )
+            trial = self._failing_rest() if goes_on else None
+        if self._findings.postponed == postponed:
+            self._findings.postponed = None
+            for why in self._rest.not_checked():
+                self._findings.incomplete(why)
+
+    def _failing_rest(self) -> Trial | None:
+        """Build the model without the nodes that are known to fail, and give any failure."""
+        if not (left := self._rest.subgraph()).nodes:
+            return None
+        if (trial := self._rest.oracle.trials.run(Request(left))).was_refused:
+            self._findings.incomplete("The rest of the model could not be built by itself.")
+        return trial if trial.failure else None
 
     def _lacks_setting(self, trial: Trial, failure: Failure) -> bool:
         """Record a failure that a setting mends, and say whether this is one. It has no culprit."""
@@ -92,7 +115,7 @@ class Failures:
                 self._add(cause, [index])
                 if not refusal.is_static and trial is not self._whole:
                     self._survey(cause)
-            elif len(self._causes) == _MOST_REPRODUCERS:
+            elif len(self._causes) >= _MOST_REPRODUCERS:
                 return self._give_up(alone)
             else:
                 trace(reducer := self._findings.follow(rest.oracle, alone))
@@ -106,8 +129,12 @@ class Failures:
             return True
         is_large = len(rest.oracle.cutter.main_nodes(trial.subgraph.nodes)) > _LARGEST_BEHIND_PARSER
         searches = sum(not each.failure.refusals for each in self._causes)
-        if first and (searches == _MOST_UNNAMED or (first.failure.refusals and is_large)):
+        if len(self._causes) >= _MOST_REPRODUCERS:
             return self._give_up(trial)
+        is_slow = searches == _MOST_UNNAMED or (first and first.failure.refusals and is_large)
+        if is_slow and self._may_postpone:
+            self._findings.postponed = _still_fails(failure, "the search stopped before that")
+            return False
         trace(reducer := self._findings.follow(rest.oracle, trial))
         culprit = reducer.best.culprit
         if culprit is not None and not rest.may_come_of_cutting(trial, culprit, reducer.nodes):
@@ -131,12 +158,12 @@ class Failures:
         return same_failure(first, second, self._rest.oracle.trials.names)
 
     def _add(self, cause: _Known, nodes: Sequence[int]) -> None:
-        self._findings.occurs_at(cause.reducer, nodes)
+        self._findings.also_at(cause.reducer, (self._graph.nodes[i].name for i in nodes))
         self._rest.remove(nodes, cause.failure)
 
     def _survey(self, cause: _Known) -> bool:
         """Try the other nodes of its op, and say whether any has the cause too."""
-        cutter, evidence = self._rest.oracle.cutter, cause.reducer.best.evidence
+        cutter, evidence = self._rest.oracle.cutter, cause.reducer.confirmed.evidence
         is_lone = evidence.size <= 1
         can_tell = evidence.is_steady and not evidence.hangs
         if cause.is_surveyed or not can_tell or (cause.failure.refusals and not is_lone):
@@ -146,7 +173,7 @@ class Failures:
         nodes = [index for index in sorted(left) if self._graph.op(index) == cause.op]
         if not cause.failure.refusals:
             oracle = replace(self._rest.oracle, failure=cause.failure)
-            nodes = other_failing_places(cause.reducer.best, oracle, left)
+            nodes = other_failing_places(cause.reducer.confirmed, oracle, left)
         elif nodes:
             subgraph = cutter.runnable(nodes)
             failure = self._rest.oracle.trials.run(Request(subgraph, is_survey=True)).failure
@@ -158,8 +185,12 @@ class Failures:
 
     def _give_up(self, trial: Trial, why: str = "the search has reached its limit") -> bool:
         assert trial.failure
-        self._findings.incomplete(
-            f"With the nodes above cut out, the rest still fails, and {why}. "
-            f"Mend these first, and run it again. The message: {trial.failure.message[:300]}"
-        )
+        self._findings.incomplete(_still_fails(trial.failure, why))
         return False
+
+
+def _still_fails(failure: Failure, why: str) -> str:
+    return (
+        f"With the nodes above cut out, the rest still fails, and {why}. "
+        f"Mend these first, and run it again. The message: {failure.message[:300]}"
+    )

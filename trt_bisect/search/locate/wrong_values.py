@@ -66,7 +66,7 @@ class WrongValues:
                 target.warm_up()
                 target.progress.enter("Looking inside the engine")
                 if lead := head_start.lead:
-                    self._findings.add(lead, ())
+                    self._findings.add(lead)
                     head_start.trace_lead()
                     self._settle(lead)
             target.progress.enter("Checking each node")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from trt_bisect.graph import Graph
 from trt_bisect.judge import Tolerance
@@ -12,7 +12,8 @@ from trt_bisect.loading.case import Case
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.find import find_faults
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.session import Session, Steps
+from trt_bisect.search.locate.rest import blames_an_input
+from trt_bisect.search.session import Session
 from trt_bisect.tensors import Profile, Tensors
 
 # Each as it was found in the model's own graph, with all its places.
@@ -21,7 +22,7 @@ Faults: TypeAlias = dict[Fault, Sequence[int]]
 
 def faults_of(findings: Findings) -> Faults:
     """Give the faults to mend, without further failures in a node that is mended as a whole."""
-    faults = {each.best.origin or each.best: findings.places(each) for each in findings.reducers}
+    faults = {each.confirmed: findings.places(each) for each in findings.reducers}
     return {
         x: at
         for x, at in faults.items()
@@ -36,10 +37,36 @@ def search_in(
     session: Session,
 ) -> tuple[Whole | None, Findings]:
     case = Case(Graph(model), list(samples), list(profiles), [])
-    steps = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
+    steps = replace(session.steps, workaround=False)
     inner = replace(session, case=case, tolerance=Tolerance(), steps=steps)
     whole = find_faults(inner, findings := Findings(inner))
     return whole, findings
+
+
+def list_faults(inner: Findings, findings: Findings) -> None:
+    """List among the model's own faults those of a part or a patched model that are new.
+
+    One that needs a node of ours, or that blames an input which we made, is not the user's.
+    """
+    graph = findings.oracle.cutter.graph
+    users = {node.name: node for node in graph.nodes}
+
+    def is_users(node: NodeProto) -> bool:
+        own = users.get(node.name)
+        return own is not None and (own.op_type, own.attribute) == (node.op_type, node.attribute)
+
+    for reducer in inner.reducers:
+        fault, failure = reducer.best, reducer.best.trial.failure
+        nodes = [fault.cutter.graph.nodes[i] for i in fault.cutter.real_nodes(fault.nodes)]
+        names = [name for name in (fault.blame.node, *inner.names(reducer)) if name in users]
+        listed = {n for x in findings.reducers for n in (x.best.blame.node, *findings.names(x))}
+        is_ours = not all(map(is_users, nodes)) or (failure and blames_an_input(failure))
+        if fault.culprit is None or is_ours or listed.issuperset(names):
+            continue
+        if same := findings.failing_like(fault):
+            findings.also_at(same, filter(None, names))
+        else:
+            findings.take(reducer, inner, users, "behind")
 
 
 def nodes_at_fault(fault: Fault, places: Sequence[int]) -> list[str]:

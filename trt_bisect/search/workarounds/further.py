@@ -36,7 +36,7 @@ _Runs = list[tuple[Tensors, Tensors]]
 class FurtherInputs:
     def __init__(self, oracle: Oracle) -> None:
         self._oracle, self._cutter = oracle, oracle.cutter
-        self._reference, self._seconds = oracle.session.reference, 0.0
+        self._reference = oracle.session.reference
         self._expected: dict[tuple[Dial, ...], _Runs] = {}
         self._passed: list[ModelProto] = []
         self.count = 0
@@ -53,7 +53,7 @@ class FurtherInputs:
             runs = self._original_runs(dials := ())
         values = [sample for sample, _ in runs]
         for part in wide if runs else ():
-            results = self._run(steering.steered(part, dials), values)
+            results = self.run(steering.steered(part, dials), values)
             if any(each is None for each in results):
                 return False
             values = [old | (new or {}) for old, new in zip(values, results, strict=True)]
@@ -67,6 +67,13 @@ class FurtherInputs:
         return edit.widen(self._cutter.graph.model)
 
     @lazy
+    def _seconds(self) -> float:
+        """Time a usual run of the model."""
+        started = time.monotonic()
+        self._reference.run_each(self._model, [self._cutter.sample])
+        return time.monotonic() - started
+
+    @lazy
     def _fixed(self) -> set[str]:
         known, cutter = known_of(self._cutter), self._cutter
         computed = cutter.data_free - cutter.constant
@@ -77,18 +84,14 @@ class FurtherInputs:
         if dials not in self._expected:
             model, sample = steering.steered(self._model, dials), self._cutter.sample
             at_rest = _set(dials, [0] * len(dials))
-            samples = [each | at_rest for each in self._varied]
+            samples = [each | at_rest for each in self.varied]
             samples += (sample | _set(dials, each) for each in _settings(dials))
-            if not self._seconds:
-                started = time.monotonic()
-                self._reference.run_each(self._model, [sample])
-                self._seconds = time.monotonic() - started
-            results = zip(samples, self._run(model, samples), strict=True)
+            results = zip(samples, self.run(model, samples), strict=True)
             self._expected[dials] = [(x, outputs) for x, outputs in results if outputs is not None]
         return self._expected[dials]
 
     @lazy
-    def _varied(self) -> list[Tensors]:
+    def varied(self) -> list[Tensors]:
         """Vary the sample: each kind of change at all inputs of a type, and then at each alone."""
         sample, graph = self._cutter.sample, self._cutter.graph
         # The samples of the proof already span the values that a profile bounds.
@@ -107,7 +110,7 @@ class FurtherInputs:
         )
         return [sample | each for each, _ in zip(changes, range(_MOST_VARIED), strict=False)]
 
-    def _run(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors | None]:
+    def run(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors | None]:
         """Give the reference's outputs for each sample, or None where it fails."""
         seconds = _LEAST_SECONDS + _TIMES_USUAL * self._seconds * len(samples)
         try:

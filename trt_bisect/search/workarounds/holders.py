@@ -11,7 +11,7 @@ from trt_bisect.search.workarounds.behind import Faults, faults_of, nodes_at_fau
 
 def at_holders(whole: Whole, findings: Findings) -> tuple[Faults, set[str]]:
     """Give the faults, each at its holder if that alone shows it, and their culprits' ops."""
-    confirmed = (each.best.origin or each.best for each in findings.reducers)
+    confirmed = (each.confirmed for each in findings.reducers)
     ops = {x.cutter.graph.op(x.culprit) for x in confirmed if x.culprit is not None}
     graph, faults = whole.oracle.cutter.graph, Faults()
     for fault, places in faults_of(findings).items():

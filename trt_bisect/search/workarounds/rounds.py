@@ -1,5 +1,6 @@
 """Combine a change for each fault, prove that, and go on to the faults that show behind it."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from trt_bisect.search.workarounds.applying import Changed, apply, at_every_such
 from trt_bisect.search.workarounds.behind import (
     Faults,
     faults_of,
+    list_faults,
     nodes_at_fault,
     search_in,
 )
@@ -38,15 +40,18 @@ def work_around(whole: Whole, findings: Findings) -> None:
         return
     session.target.progress.enter("Looking for a workaround")
     shared = _Shared(findings, Proof(whole, findings))
-    if not _keeping_profile(shared, whole):
-        # That gives up what the user asked for, so it is the last resort.
-        any(each.changing_profile() for each in shared.searches)
+    with shared.listing_faults(findings):
+        if not _keeping_profile(shared, whole):
+            # That gives up what the user asked for, so it is the last resort.
+            any(each.changing_profile() for each in shared.searches)
 
 
-def work_around_in_part(whole: Whole, findings: Findings, part: InModel) -> None:
+def work_around_in_part(whole: Whole, findings: Findings, part: InModel, users: Findings) -> None:
+    """Look for a workaround in one part. Faults that show behind it are listed in `users`."""
     if _can_be_avoided(faults_of(findings)):
-        proof = Proof(whole, findings, part)
-        _keeping_profile(_Shared(findings, proof, is_part=True), whole)
+        shared = _Shared(findings, Proof(whole, findings, part), is_part=True)
+        with shared.listing_faults(users):
+            _keeping_profile(shared, whole)
 
 
 def _keeping_profile(shared: "_Shared", whole: Whole) -> bool:
@@ -79,6 +84,17 @@ class _Shared:
     is_part: bool = False
     """In a part, a few needless rewrites matter less than the many builds that would find them."""
     searches: list["_Search"] = field(default_factory=list)
+    behind: list[Findings] = field(default_factory=list)
+    """What was found in each patched model."""
+
+    @contextlib.contextmanager
+    def listing_faults(self, users: Findings) -> Iterator[None]:
+        """List the faults of the patched models once the block is done with them, or is stopped."""
+        try:
+            yield
+        finally:
+            for found in self.behind:
+                list_faults(found, users)
 
 
 class _Search:
@@ -226,21 +242,11 @@ class _Search:
             return False
         session, samples = self._oracle.session, shared.proof.samples
         whole, found = search_in(changed.model, samples, session.case.profiles, session)
+        shared.behind.append(found)
         session.target.progress.enter("Looking for a workaround")
-        faults = faults_of(found)
-        if not whole or not _can_be_avoided(faults):
+        if not whole or not _can_be_avoided(faults_of(found)):
             return False
-        if not _Search(shared, whole, found, [*self._earlier, change]).keeping_profile():
-            return False
-        known = faults_of(shared.findings)
-        listed = {name for each in known.items() for name in nodes_at_fault(*each)}
-        users = {node.name for node in session.case.graph.nodes} - listed
-        if new := [n for each in faults.items() for n in nodes_at_fault(*each) if n in users]:
-            shared.findings.incomplete(
-                f"With the faults above mended, another shows, at {new}. The workaround mends "
-                "that too. For its reproducer, mend the others and run it again."
-            )
-        return True
+        return _Search(shared, whole, found, [*self._earlier, change]).keeping_profile()
 
     def _thin(self, change: Change, guesses: Sequence[Change] = ()) -> None:
         """Drop the guesses, marks and FP32 nodes that the whole model can do without."""

@@ -1,0 +1,139 @@
+"""Build one of the target's parts, with a profile that holds whatever the data may bring.
+
+A size that depends on the data is bounded by its op: a selection takes from nothing to everything.
+So the reference runs the model at those two extremes, and the part is proven on what it then gets.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx import ModelProto
+
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import Graph, cut, edit, profiles
+from trt_bisect.graph.extremes import at_extreme
+from trt_bisect.graph.partition import Part, feeds_of, profiles_of, spanned
+from trt_bisect.graph.shaping import is_shaped_by
+from trt_bisect.search.oracle import Oracle
+from trt_bisect.search.workarounds.further import FurtherInputs
+from trt_bisect.search.workarounds.judging import Original
+from trt_bisect.search.workarounds.splitting import CannotSplit
+from trt_bisect.tensors import Tensors
+from trt_bisect.trials.outcome import Outcome
+
+_MOST_VARIED = 4
+
+
+class Fitted(NamedTuple):
+    part: Part
+    outcome: Outcome
+    """On the feeds alone. If it has a failure, the part has the narrowest profile."""
+
+
+class Fitter:
+    def __init__(self, oracle: Oracle, further: FurtherInputs, samples: Sequence[Tensors]) -> None:
+        self._oracle, self._cutter, self._further = oracle, oracle.cutter, further
+        by_size = sorted(samples, key=_elements)
+        self._smallest, self._largest = by_size[0], by_size[-1]
+        self._beyond: dict[tuple[str, ...], list[Tensors]] = {}
+
+    def fit(self, part: Part, feeds: Sequence[Tensors], patched: ModelProto | None) -> Fitted:
+        """Give a part in the most general form that the target gets right, and its results.
+
+        `patched` is a workaround for its last and narrowest form.
+        """
+        beyond = self._further_feeds(part, feeds)
+        original = Original(self._oracle, part.model)
+        if patched and beyond and not original.equals(patched, _ends(beyond)):
+            beyond = []
+        for form, ends in self._forms(part, feeds, beyond, patched):
+            outcome = self._run(form, [*feeds, *ends])
+            extra = (outcome.of_sample(len(feeds) + n).distinct for n in range(len(ends)))
+            is_judged = outcome.results and self._oracle.session.has_values_to_judge
+            if not outcome.failure and (not is_judged or all(map(original.admits, ends, extra))):
+                break
+        # Of results that differ from run to run, the furthest go on to the next part.
+        count = min(len(feeds), len(outcome.results))
+        furthest = [outcome.of_sample(n).distinct[-1] for n in range(count)]
+        return Fitted(form, replace(outcome, results=furthest))
+
+    def _forms(
+        self,
+        part: Part,
+        feeds: Sequence[Tensors],
+        beyond: Sequence[Tensors],
+        patched: ModelProto | None,
+    ) -> Iterator[tuple[Part, list[Tensors]]]:
+        """Yield ever narrower forms of a part, each with the feeds at the ends of its profile.
+
+        A builder may need to know a size that ONNX cannot infer, or refuse an empty tensor.
+        """
+        fixed = patched or _with_steady_sizes(part.model, [*feeds, *beyond])
+        filled = [each for each in beyond if all(x.size for x in each.values())]
+        forms = [(patched or part.model, beyond), (fixed, beyond), (fixed, filled), (fixed, [])]
+        last = None
+        for model, more in forms:
+            profile = spanned(model, [*feeds, *more], part.profile or {})
+            if last != (id(model), profile):
+                yield Part(model, True, profile or None), _ends(more)
+            last = id(model), profile
+
+    def _further_feeds(self, part: Part, feeds: Sequence[Tensors]) -> list[Tensors]:
+        """List what a part gets when the data decides its sizes otherwise than in the samples."""
+        cutter, graph = self._cutter, self._cutter.graph
+        names = tuple(value.name for value in part.model.graph.input)
+        earlier = (graph.nodes[index] for index in graph.ancestors(graph.producers(names)))
+        if not any(is_shaped_by(node, cutter.data_free) for node in earlier):
+            return []
+        if names not in self._beyond:
+            model = edit.widen(cut.prune(graph, [n for n in names if n not in graph.inputs]))
+            least, most = (at_extreme(model, cutter.data_free, most=x) for x in (False, True))
+            runs = [(least, [self._smallest]), (most, [self._largest])]
+            runs.append((model, self._further.varied[:_MOST_VARIED]))
+            self._beyond[names] = [
+                sample | result
+                for each, samples in runs
+                for sample, result in zip(samples, self._further.run(each, samples), strict=True)
+                if result is not None
+            ]
+        found = [feeds_of(part, each) for each in self._beyond[names]]
+        found = [x for x in found if all(x[n].ndim == feeds[0][n].ndim for n in names)]
+        profile, declared = spanned(part.model, feeds, part.profile or {}), Graph(part.model).inputs
+        new = [each for each in found if profiles.outside(profile, declared, each)]
+        # The model itself may refuse an empty tensor, or a selection that we have forced.
+        results = self._further.run(edit.widen(part.model), new) if new else []
+        return [each for each, result in zip(new, results, strict=True) if result is not None]
+
+    def _run(self, part: Part, feeds: Sequence[Tensors]) -> Outcome:
+        target = self._oracle.session.target
+        try:
+            return target.run(part.model, feeds, profiles_of(part), runs=target.many_runs)
+        except BisectError as error:
+            raise CannotSplit(str(error)) from None
+
+
+def _elements(sample: Tensors) -> int:
+    return sum(math.prod(array.shape) for array in sample.values())
+
+
+def _ends(feeds: Sequence[Tensors]) -> list[Tensors]:
+    """Pick the smallest and the largest."""
+    by_size = sorted(feeds, key=_elements)
+    return by_size[:1] + by_size[1:][-1:]
+
+
+def _with_steady_sizes(model: ModelProto, feeds: Sequence[Tensors]) -> ModelProto:
+    """Declare each size of an input that is the same in all these feeds, if any is left open."""
+    steady = [
+        (slot, axis, sizes[0])
+        for slot, value in enumerate(model.graph.input)
+        for axis, sizes in enumerate(zip(*(x[value.name].shape for x in feeds), strict=True))
+        for dim in value.type.tensor_type.shape.dim[axis : axis + 1]
+        if len(set(sizes)) == 1 and not dim.WhichOneof("value")
+    ]
+    result = edit.copy(model) if steady else model
+    for slot, axis, size in steady:
+        result.graph.input[slot].type.tensor_type.shape.dim[axis].dim_value = size
+    return result

@@ -15,7 +15,7 @@ ORDERS = {
         *("__main__", "cli", "command", "api", "probing", "wiring", "pytorch"),
         *("report", "pipeline", "search"),
         *("judge", "trials", "backends", "loading", "rewrites", "graph", "portable"),
-        *("machine", "tensors", "errors"),
+        *("machine", "prose", "tensors", "errors"),
     ],
     "trt_bisect.search": [
         *("accuracy", "workarounds", "find", "check", "locate", "reduce", "trace"),

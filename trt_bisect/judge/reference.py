@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,6 +13,7 @@ from trt_bisect.graph import cut, edit, types
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.memory import MemoryLimit, on_disk
+from trt_bisect.prose import shortened
 from trt_bisect.tensors import FEW_SAMPLES, Array, Profile, Tensors, cast, widened
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
@@ -34,7 +34,7 @@ class ReferenceFailed(Exception):
 
 def plain(refusal: str) -> str:
     """Give the reference's message without its status codes and the places in its source code."""
-    return textwrap.shorten(_SOURCE.sub("", refusal), _LONGEST_REFUSAL)
+    return shortened(" ".join(_SOURCE.sub("", refusal).split()), _LONGEST_REFUSAL)
 
 
 class Reference:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, walk
+from trt_bisect.prose import shortened
 
 HEADER = re.compile(r"TRT-\d+-(EntropyCalibration2|EntropyCalibration|MinMaxCalibration)")
 _ENTRY = re.compile(r"(.+):\s*([0-9a-fA-F]{1,8})")
@@ -41,7 +42,8 @@ def read_cache(data: bytes, origin: str, graph: Graph) -> Calibration:
         is_cut_off = entry and len(entry[2]) < 8 and data.endswith(line.encode())
         if not entry or (is_cut_off and line is entries[-1]):
             raise BisectError(
-                f"{origin} is damaged at {line[:80]!r}. Each line must be a tensor's name, a colon "
+                f"{origin} is damaged at {shortened(line, 80)!r}. "
+                "Each line must be a tensor's name, a colon "
                 "and its scale as eight hex digits. Correct it, or calibrate again."
             )
         found[entry[1]] = struct.unpack(">f", bytes.fromhex(entry[2].zfill(8)))[0]

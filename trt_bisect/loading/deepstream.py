@@ -12,6 +12,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, types
 from trt_bisect.loading.files import read_file
 from trt_bisect.loading.model import load_model
+from trt_bisect.prose import shortened
 from trt_bisect.tensors import Profile, format_shape
 
 _Value = TypeVar("_Value")
@@ -94,7 +95,7 @@ class _Keys:
             self._values = {}
         except (ValueError, configparser.Error) as error:
             raise BisectError(
-                f"{file} is not an nvinfer config: {' '.join(str(error).split())[:200]}. "
+                f"{file} is not an nvinfer config: {shortened(' '.join(str(error).split()))}. "
                 "Correct it and save it as UTF-8, or give the ONNX file."
             ) from None
 

@@ -14,6 +14,7 @@ from onnx import ModelProto, load_model_from_string
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import sources
+from trt_bisect.prose import shortened
 from trt_bisect.pytorch.calls import torch
 
 _OLDEST_DYNAMO_OPSET = 18
@@ -146,4 +147,4 @@ def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     text = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return f"{type(error).__name__}: {text[:_LONGEST_CAUSE]}".rstrip(".")
+    return f"{type(error).__name__}: {shortened(text, _LONGEST_CAUSE)}".rstrip(". ")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trt_bisect.graph import Graph
+from trt_bisect.prose import shortened
 from trt_bisect.report import sources, words
 from trt_bisect.report.layout import Section
 from trt_bisect.search.result import Diagnosis, Result
@@ -32,11 +33,8 @@ def summary(group: Sequence[Diagnosis], target: str) -> str:
         )
     where = f"{ops}, at {words.count(len(nodes(group)), 'node')}"
     if failure := found.trial.failure if found.trial else None:
-        message = " ".join(failure.message.split())
-        ending = "..." if len(message) > _LONGEST_MESSAGE else ""
-        return (
-            f"{where}, while {words.GERUNDS[failure.phase]}: {message[:_LONGEST_MESSAGE]}{ending}"
-        )
+        message = shortened(" ".join(failure.message.split()), _LONGEST_MESSAGE)
+        return f"{where}, while {words.GERUNDS[failure.phase]}: {message}"
     what = {"overflow": "a value does not fit in its type", "undefined": "the result is undefined"}
     return f"{where}: {what.get(found.verdict, 'wrong values')}."
 

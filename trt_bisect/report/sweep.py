@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.judge.verdict import WORST_FIRST, Verdict, worst
+from trt_bisect.prose import shortened
 from trt_bisect.report import advice, layout, words
 from trt_bisect.report.data import json_safe
 from trt_bisect.report.page import render
@@ -86,7 +87,9 @@ class Sweep:
         counts = Counter(point.verdict for point in self.points)
         shares = ", ".join(f"{counts[each]} {each}" for each in WORST_FIRST if counts[each])
         first = {point.verdict: point.message for point in reversed(self.points) if point.message}
-        paragraphs = [(verdict.title(), text[:_LONGEST_MESSAGE]) for verdict, text in first.items()]
+        paragraphs = [
+            (verdict.title(), shortened(text, _LONGEST_MESSAGE)) for verdict, text in first.items()
+        ]
         paragraphs += [("Target", self._target), ("Reference", self._reference)]
         paragraphs.append(("Note", "The inputs were generated. Latencies are warmed-up medians."))
         paragraphs += [("Note", note) for note in self._notes]

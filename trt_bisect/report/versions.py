@@ -10,6 +10,7 @@ from trt_bisect.graph import walk
 from trt_bisect.judge.failure_kinds import kind_of
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.judge.versions import Symptom, first_change, has_fault
+from trt_bisect.prose import shortened
 from trt_bisect.report import layout, words
 from trt_bisect.report.page import render
 from trt_bisect.report.report import Report
@@ -116,7 +117,7 @@ class Versions:
         paragraphs = [("Fault", self._fault)] if self._fault else []
         paragraphs += [("Hint", hint) for hint in self._hints]
         paragraphs += [
-            (f"Target {number}", each.message[:_LONGEST_MESSAGE])
+            (f"Target {number}", shortened(each.message, _LONGEST_MESSAGE))
             for number, each in enumerate(self.results)
             if each.has_fault is None
         ]

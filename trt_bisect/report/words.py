@@ -12,6 +12,7 @@ from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.portable.engine import NOTICE
+from trt_bisect.prose import shortened
 from trt_bisect.report import differences, reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
@@ -58,8 +59,8 @@ def _brief(value: object) -> str:
     if isinstance(value, list):
         return f"[{listed(list(map(_brief, value)))}]"
     if isinstance(value, bytes):
-        return value[:_LONGEST_VALUE].decode(errors="replace")
-    return f"{value:.7g}" if isinstance(value, float) else str(value)[:_LONGEST_VALUE]
+        return shortened(value.decode(errors="replace"), _LONGEST_VALUE)
+    return f"{value:.7g}" if isinstance(value, float) else shortened(str(value), _LONGEST_VALUE)
 
 
 def listed(items: Sequence[str], most: int = _MOST_LISTED, between: str = ", ") -> str:
@@ -134,7 +135,7 @@ def details(
     if reason:
         yield "Why", reason
     if trial and trial.failure:
-        yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
+        yield "Message", shortened(trial.failure.message, _LONGEST_MESSAGE)
     if measured and measured.wrong:
         shown = measured.wrong[: 1 if found.test_case else _MOST_LISTED]
         yield "Error", " ".join(map(differences.how_far, shown))

@@ -14,6 +14,7 @@ from onnx import NodeProto
 from trt_bisect.judge import Doubt, Effect, Evidence, Obstacle
 from trt_bisect.judge.failures import PHASES
 from trt_bisect.judge.verdict import counts_against_model
+from trt_bisect.prose import shortened
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
@@ -174,7 +175,7 @@ class Findings:
         if (flaky := self._session.flaky) and not (result.whole and result.whole.failure):
             result = replace(result, is_partial=True).noting(
                 "Another build failed to run. That could not be traced to a node, and may be the "
-                f"same fault or a second one. The message: {flaky[0].message[:300]}"
+                f"same fault or a second one. The message: {shortened(flaky[0].message)}"
             )
         if not self._oracle:
             return result

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 from trt_bisect.judge import ErrorBound, ReferenceFailed
+from trt_bisect.prose import shortened
 from trt_bisect.search.check.built_engine import check_engine
 from trt_bisect.search.check.other_branches import in_other_branches
 from trt_bisect.search.check.other_shapes import at_other_shapes
@@ -116,7 +117,7 @@ def _judge(
     if outcome.failure and (whole := wrong_before_failure(outcome, session, findings)):
         findings.incomplete(
             "It also fails to run on other inputs, which were made from yours. Mend this "
-            f"first, and run it again. The message: {outcome.failure.message[:300]}"
+            f"first, and run it again. The message: {shortened(outcome.failure.message)}"
         )
         return whole
     if failed := _record(outcome, oracle, findings):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from trt_bisect.judge import Doubt, Evidence
 from trt_bisect.judge.failure_kinds import Setting, setting_named
 from trt_bisect.judge.failures import same_failure
+from trt_bisect.prose import shortened
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
@@ -160,6 +161,6 @@ class Failures:
         assert trial.failure
         self._findings.incomplete(
             f"With the nodes above cut out, the rest still fails, and {why}. "
-            f"Mend these first, and run it again. The message: {trial.failure.message[:300]}"
+            f"Mend these first, and run it again. The message: {shortened(trial.failure.message)}"
         )
         return False

@@ -48,6 +48,30 @@ def test_the_torchscript_exporter(name, doc_string, source):
     assert source_of(helper.make_node("Add", [], [], name, doc_string)) == source
 
 
+SITE = "/env/lib/python3.11/site-packages"
+OWN, EXPORT = ("/work/net.py", "forward"), ("/work/export.py", "forward")
+BERT = (f"{SITE}/transformers/bert.py", "forward")
+
+
+@pytest.mark.parametrize(
+    ("frames", "chosen"),
+    [
+        ([EXPORT, OWN, (f"{SITE}/einops/einops.py", "rearrange")], OWN),
+        ([EXPORT, OWN, (f"{SITE}/torchvision/ops/misc.py", "forward")], OWN),
+        ([OWN, ("/work/timing.py", "wrapper"), (TORCH, "forward")], OWN),
+        ([OWN, ("/work/boxes.py", "decode")], ("/work/boxes.py",)),
+        ([EXPORT, BERT, (f"{SITE}/transformers/utils.py", "wrapped_func")], BERT),
+    ],
+)
+def test_the_line_is_in_the_models_own_package_and_in_no_wrapper(frames, chosen):
+    dynamo = helper.make_node("Add", [], [])
+    stack = "".join(f'File "{file}", line 7, in {name}\n    f(x)\n' for file, name in frames)
+    dynamo.metadata_props.add(key="pkg.torch.onnx.stack_trace", value=stack)
+    doc_string = "".join(f"{file}(7): {name}\n" for file, name in reversed(frames))
+    traced = helper.make_node("Add", [], [], doc_string=doc_string)
+    assert source_of(dynamo) == source_of(traced) == Source(chosen[0], 7)
+
+
 def test_the_innermost_line_of_the_users_code_is_shown_everywhere(model, tmp_path):
     report = tb.bisect(model, target=AtEach(is_op("Softplus")))
     assert report.culprit == Node("T1", "Softplus")

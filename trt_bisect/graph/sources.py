@@ -13,12 +13,17 @@ from onnx import NodeProto
 _TRACE, _SCOPES = "pkg.torch.onnx.stack_trace", "pkg.torch.onnx.name_scopes"
 _FX_NODE = "pkg.torch.onnx.fx_node"
 _BATCH_NORM = re.compile(r"target=torch\.ops\.aten\.\w*batch_norm")
-_PYTHON_FRAME = re.compile(r'^\s*File "(.{1,4096}?)", line (\d{1,9})\b', re.MULTILINE)
-_TORCHSCRIPT_FRAME = re.compile(r"^(.{1,4096}?)\((\d{1,9})\): [\w<]", re.MULTILINE)
+_PYTHON_FRAME = re.compile(
+    r'^\s*File "(.{1,4096}?)", line (\d{1,9})\b(?:, in (\w+))?', re.MULTILINE
+)
+_TORCHSCRIPT_FRAME = re.compile(r"^(.{1,4096}?)\((\d{1,9})\): (<?\w+)", re.MULTILINE)
 _NOT_THE_USERS = re.compile(
     r"-packages/torch/|(^|/)torch/(_\w+|nn|fx|onnx|export|jit|autograd|amp|utils|functional)\b"
-    r"|/trt_bisect/pytorch/|^<(?!ipython|stdin|string)"
+    r"|(^|/)torchvision/ops/|/trt_bisect/pytorch/|^<(?!ipython|stdin|string)"
 )
+_INSTALLED = re.compile(r".*-packages/[^/]+")
+# The usual names of the function that a decorator puts around another.
+_WRAPPER = re.compile(r"_*(wrap(per|ped)?|decorate[d]?|decorator|inner)(_(fn|func|context))?")
 _QUOTED = re.compile(r"'([^']*)'")
 
 
@@ -69,7 +74,7 @@ def source_of(node: NodeProto) -> Source | None:
 
 
 def source_in(found: Traces) -> Source | None:
-    file, line = _innermost(found.stack or "", found.doc_string)
+    file, line = _own_line(found.stack or "", found.doc_string)
     module = _module(found)
     return None if file is None and module is None else Source(file, line, module)
 
@@ -83,11 +88,25 @@ def module_of(node: NodeProto) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _innermost(stack: str, doc_string: str) -> tuple[str | None, int | None]:
-    """The dynamo exporter lists the innermost frame last, and the TorchScript exporter first."""
-    frames = [*reversed(_PYTHON_FRAME.findall(stack)), *_TORCHSCRIPT_FRAME.findall(doc_string)]
-    own = (x for x in frames if not _NOT_THE_USERS.search(x[0].replace("\\", "/")))
-    return next(((file, int(line)) for file, line in own), (None, None))
+def _own_line(stack: str, doc_string: str) -> tuple[str | None, int | None]:
+    """Give the innermost line in the package that defines the node's module.
+
+    A helper of another package is given by its call. A model that is itself installed keeps its
+    own line, since the script that wraps it for the export has one line for all its nodes.
+    """
+    # The dynamo exporter lists the innermost frame last, and the TorchScript exporter first.
+    found = [*reversed(_PYTHON_FRAME.findall(stack)), *_TORCHSCRIPT_FRAME.findall(doc_string)]
+    frames = [x for x in found if not _NOT_THE_USERS.search(x[0].replace("\\", "/"))]
+    frames = [x for x in frames if not _WRAPPER.fullmatch(x[2])] or frames
+    if module := next((file for file, _, function in frames if function == "forward"), None):
+        frames = [x for x in frames if _package(x[0]) == _package(module)]
+    return next(((file, int(line)) for file, line, _ in frames), (None, None))
+
+
+def _package(file: str) -> str | None:
+    """Give the folder of the installed package that holds a file. None if it is not installed."""
+    found = _INSTALLED.match(file.replace("\\", "/"))
+    return found[0] if found else None
 
 
 def _module(found: Traces) -> str | None:

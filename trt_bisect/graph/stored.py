@@ -60,11 +60,15 @@ def values(model: ModelProto) -> list[Stored]:
         elif isinstance(each, FunctionProto):
             found += (x for one in each.attribute_proto for x in _held(each.name, one, True))
         elif isinstance(each, NodeProto):
-            # A function may make a Constant of any attribute that it is called with.
-            are_data = walk.op(each) == "Constant" or walk.called(model, each) is not None
-            name = next(iter(walk.writes(each)), each.name)
-            found += (x for one in each.attribute for x in _held(name, one, are_data))
+            found += (x for one in each.attribute for x in held_by(model, each, one))
     return found
+
+
+def held_by(model: ModelProto, node: NodeProto, attribute: AttributeProto) -> Iterator[Stored]:
+    """Yield the arrays in one attribute of a node."""
+    # A function may make a Constant of any attribute that it is called with.
+    is_data = walk.op(node) == "Constant" or walk.called(model, node) is not None
+    return _held(next(iter(walk.writes(node)), node.name), attribute, is_data)
 
 
 def randomised(

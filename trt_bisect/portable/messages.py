@@ -1,6 +1,7 @@
 """Pick the cause of a failure out of what TensorRT says."""
 
 import re
+import textwrap
 from typing import (
     Any,
     Dict,
@@ -60,7 +61,9 @@ def cause_among(messages: Sequence[Message]) -> Optional[str]:
     no_tactic = _NO_TACTIC.search(error)
     if no_tactic:
         reason = _last_skipped(messages[:at], is_foreign=bool(no_tactic.group(1)))
-        return f"{reason[:_LONGEST_REASON]} {error}" if reason else error
+        # This also runs where `prose.shortened` does not exist.
+        reason = textwrap.shorten(reason or "", _LONGEST_REASON, placeholder=" ...")
+        return f"{reason} {error}" if reason else error
     if NO_GPU_MEMORY.search(error):
         later = (messages[n].text for n in errors if n > at)
         return " ".join([error, *list(filter(NO_GPU_MEMORY.search, later))[:1]])

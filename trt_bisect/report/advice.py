@@ -81,17 +81,17 @@ def _for_limit(found: Diagnosis, result: Result, target: str) -> str:
     if found.culprit and failure and "Plugin not found" in failure.message:
         op = "::".join(filter(None, (found.culprit.domain, found.culprit.op_type)))
         step = f"Replace the op {op}, which {target} lacks, or load a plugin for it."
-    if remedy := _remedy(result):
+    if remedy := remedy_of(result):
         step = f"Use the {remedy} below."
     return f"{step} This is a limit that {target} states, and no defect."
 
 
-def _remedy(result: Result) -> str | None:
+def remedy_of(result: Result) -> str | None:
     return "workaround" if result.fix else "fallback" if result.fallback else None
 
 
 def _with_remedy(result: Result, step: str) -> str:
-    return f"Use the {remedy} below. {step}" if (remedy := _remedy(result)) else step
+    return f"Use the {remedy} below. {step}" if (remedy := remedy_of(result)) else step
 
 
 def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_shapes: bool) -> str:
@@ -120,7 +120,7 @@ def without_fault(result: Result, target: str, *, is_own_code: bool, has_other_s
 
 def for_opset(known: int | None, result: Result) -> str:
     """For a culprit whose op is newer than the target. That is no defect to report."""
-    remedy = _remedy(result)
+    remedy = remedy_of(result)
     step = f"This op is newer than the parser. Export with opset_version={known}, and try again."
     return f"{step} Or use the {remedy} below." if remedy else step
 

@@ -2,16 +2,17 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from trt_bisect.graph import walk
 from trt_bisect.judge.failure_kinds import kind_of, setting_named
 from trt_bisect.report import advice, words
 from trt_bisect.report.layout import text_table
+from trt_bisect.report.listing import Listing
 from trt_bisect.report.record import Record
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Profile, Tensors
 from trt_bisect.trials.outcome import Failure
 
 _ENVIRONMENT = {
@@ -23,7 +24,6 @@ _ENVIRONMENT = {
     "python": "Python Version",
 }
 _KINDS = {"parse": "Parse", "build": "Build", "run": "Runtime", None: "Accuracy"}
-_MOST_NODES = 40
 _TO_FILL_IN = "_to be filled in_"
 _NOT_TENSORRT = (
     "**The fault was found with {}.** The scripts below run TensorRT with its default settings, "
@@ -36,6 +36,7 @@ def bug_report(
     failure: Failure | None,
     model: ModelProto,
     inputs: Tensors,
+    profiles: Sequence[Profile],
     expected: Tensors,
     command: str,
 ) -> str:
@@ -51,9 +52,7 @@ def bug_report(
     heading, caveat = _heading(record, failure)
     title = f"{heading} of {product} when running {op}"
     facts = [f"{record.verdict}: {record.summary}", *(f"{a}: {b}" for a, b in record.details)]
-    nodes = list(map(_as_call, model.graph.node[:_MOST_NODES]))
-    if extra := len(model.graph.node[_MOST_NODES:]):
-        nodes.append(f"and {extra} more")
+    listing = Listing(model, inputs, profiles, is_neutral=record.kept is not None)
     is_tensorrt = "tensorrt" in about
     unknown = "none found" if is_tensorrt else _TO_FILL_IN
     ran = f"Yes: {_plain(record.reference)} gave `expected.npz`." if expected else "Not checked."
@@ -61,12 +60,10 @@ def bug_report(
         f"# {title}{'' if gpu == 'none' else f' on GPU {gpu}'}",
         "## Description",
         *([caveat] if caveat else ()),
-        _block(textwrap.fill(words.printable(line), 100, subsequent_indent="  ") for line in facts),
+        _block(map(_filled, facts)),
         f"The model, at opset {walk.opset(model)}:",
-        _block(
-            words.printable(" ".join(x.splitlines()))
-            for x in [f"# Inputs: {words.shapes(inputs)}", *nodes]
-        ),
+        _block(map(_one_line, listing.lines())),
+        *(() if caveat else _trigger(record, listing)),
         "**Expected**: "
         + (
             "It parses, builds and runs."
@@ -113,9 +110,22 @@ def _heading(record: Record, failure: Failure | None) -> tuple[str, str | None]:
     return f"{_KINDS[record.phase]} failure", None
 
 
-def _as_call(node: NodeProto) -> str:
-    arguments = ", ".join([*walk.reads(node), *words.attributes(node)])
-    return f"{', '.join(node.output)} = {node.op_type}({arguments})  # {node.name}"
+def _trigger(record: Record, listing: Listing) -> Iterator[str]:
+    """Say what sets the culprit apart. Unlike the line "Trigger", no build has tested this."""
+    if traits := list(listing.traits(record.culprit["name"])) if record.culprit else []:
+        yield (
+            "**Likely trigger**: this holds for the node at fault in the reduced model. "
+            "Unless the description says so, no build has shown that the fault needs it."
+        )
+        yield _block(_filled(f"- {each}") for each in traits)
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(words.printable(text), 100, subsequent_indent="  ")
+
+
+def _one_line(text: str) -> str:
+    return words.printable(" ".join(text.splitlines()))
 
 
 def _block(lines: Iterable[str], language: str = "text") -> str:

@@ -17,7 +17,7 @@ from trt_bisect.graph.sources import Source, source_of
 from trt_bisect.judge import Flaw, Obstacle
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.report import accuracy, causes, data, fallback, sources, words, workaround
+from trt_bisect.report import accuracy, causes, data, fallback, screen, sources, words, workaround
 from trt_bisect.report.layers import Layer, TensorRecord, Values
 from trt_bisect.report.page import render
 from trt_bisect.report.page.before_and_after import before_and_after
@@ -44,7 +44,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """One independent fault."""
+    """One independent fault. Print it for all its details."""
 
     verdict: Verdict
     stage: Stage | None
@@ -55,6 +55,10 @@ class Finding:
     summary: str = field(repr=False)
     is_minimal: bool = field(repr=False)
     """Whether no single node can be removed from the reproducer."""
+    _text: str = field(default="", repr=False, kw_only=True)
+
+    def __str__(self) -> str:
+        return self._text
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +99,10 @@ class Report:
         self._data = _as_data(result, case, sides, self._story)
         self.verdict: Verdict = result.verdict
         self._given = case.files
-        self.findings = [_finding(x, result, sides, self._data, case) for x in result.diagnoses]
+        self.findings = [
+            _finding(found, result, sides, self._data, case, self._story.of_finding(number))
+            for number, found in enumerate(result.diagnoses)
+        ]
         first = self.findings[0] if self.findings else None
         self.stage: Stage | None = first.stage if first else None
         self.culprit: Node | None = first.culprit if first else None
@@ -188,7 +195,7 @@ def _node(node: NodeProto) -> Node:
 
 
 def _finding(
-    found: Diagnosis, result: Result, sides: Sides, report: dict[str, Any], case: Case
+    found: Diagnosis, result: Result, sides: Sides, report: dict[str, Any], case: Case, text: str
 ) -> Finding:
     reproducer = None
     if found.neutral:
@@ -203,6 +210,7 @@ def _finding(
         tuple(map(_node, found.others)),
         words.headline(found, sides.target.name),
         found.is_minimal,
+        _text=text,
     )
 
 
@@ -271,7 +279,10 @@ def _flaw_as_data(flaw: Flaw) -> dict[str, Any]:
 
 
 def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str, Any]:
-    findings = [data.finding_as_data(each, sides.target.name) for each in result.diagnoses]
+    findings = [
+        data.finding_as_data(found, sides.target.name) | {"next_step": section.next_step}
+        for found, section in zip(result.diagnoses, story.sections, strict=False)
+    ]
     fix = result.fix
     content: dict[str, Any] = data.json_safe(
         {
@@ -319,7 +330,9 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
                 "profiles": data.profiles_as_data(fix.profiles),
             },
             "fallback": result.fallback and fallback.as_data(result.fallback, sides.target.name),
-            "text": story.as_text(),
+            "tried": story.tried,
+            "details": [each.paragraphs for each in story.sections],
         }
     )
-    return content
+    paths = sorted(set(sources.files_in(content)), key=len, reverse=True)
+    return content | {"text": screen.fitted(story, paths, has_findings=bool(findings))}

@@ -145,7 +145,9 @@ class Reproducer:
         if scales := record.settings.get("scales"):
             (folder / CACHE_FILE).write_bytes(as_cache(record.settings["calibrator"], scales))
         command = (folder / "polygraphy.sh").read_bytes().decode()
-        text = bug_report(record, self._failure, model, self.inputs, self.expected, command)
+        text = bug_report(
+            record, self._failure, model, self.inputs, profiles, self.expected, command
+        )
         (folder / "bug_report.md").write_bytes(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
         saved = {key: x for key, x in asdict(record).items() if x or key != "versions"}

@@ -19,7 +19,7 @@ from trt_bisect.report import (
 )
 from trt_bisect.report.layout import Section
 from trt_bisect.report.record import Record
-from trt_bisect.search.result import Result
+from trt_bisect.search.result import Result, UntilMended
 from trt_bisect.tensors import shapes_of
 from trt_bisect.trials.counts import Counts
 
@@ -44,9 +44,15 @@ class Sides:
 
 @dataclass(frozen=True)
 class Story:
+    """Holds all that a report says. The page shows the whole, and the text only its `gist`."""
+
     sections: list[Section]
     """One for each fault, or else one for the whole model."""
+    gist: list[tuple[str, str]]
+    """What leads the text: the verdict, the remedy, and the one fault's details or each cause."""
     workaround: str | None
+    tried: str | None
+    """With no workaround, the changes that did not help."""
     notes: list[str]
     facts: list[tuple[str, str]]
     overview: Section | None = None
@@ -64,15 +70,59 @@ class Story:
     def circumstances(self) -> list[tuple[str, str]]:
         return [*(("Note", note) for note in self.notes), *self.facts]
 
-    def as_text(self) -> str:
-        *earlier, last = self.sections
-        ending = [("Workaround", self.workaround)] if self.workaround else []
-        ending += [("Fallback", self.fallback)] if self.fallback else []
-        last = replace(last, paragraphs=[*last.paragraphs, *ending, *self.circumstances])
-        return "\n".join(x.as_text() for x in (self.flaw, self.overview, *earlier, last) if x)
+    def of_finding(self, number: int) -> str:
+        """Give one finding in full, with the changes that did not help."""
+        section, tried = self.sections[number], [("Tried", self.tried)] if self.tried else []
+        return replace(section, paragraphs=[*section.paragraphs, *tried]).as_text()
 
 
 def tell(result: Result, case: Case, sides: Sides) -> Story:
+    target, own = sides.target.name, _sections(result, case, sides)
+    hints = [("Hint", hint) for hint in result.hints]
+    figures = [
+        *(accuracy.paragraphs(result.accuracy, target) if result.accuracy else ()),
+        *(accuracy.on_scales(result.scales) if result.scales else ()),
+    ]
+    skipped = [("Not checked", words.skipped(result.skipped))] if result.skipped else []
+    sections = [replace(each, paragraphs=list(each.paragraphs)) for each in own]
+    if len(sections) > 1:
+        for number, section in enumerate(sections, 1):
+            section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))
+    first = sections[0].paragraphs
+    first[:] = [*hints, *first, *figures] if result.diagnoses else [*figures, *hints, *first]
+    sections[-1].paragraphs.extend(skipped)
+
+    overview, flaw = causes.overview(result, case.graph, target), None
+    if result.flaw and result.diagnoses:
+        what, step = reasons.of_flaw(result.flaw)
+        flaw = Section(result.verdict, what, f"{step} The other faults follow.", [])
+    change = _workaround(result, case)
+    parts = fallback.describe(result.fallback, target) if result.fallback else None
+    remedy = [*([("Fallback", parts)] if parts else ()), *change]
+    if overview and len(sections) > 1:
+        step = causes.next_step(result, own)
+        step += "" if result.is_complete else f" {causes.MAY_BE_MORE}"
+        each = causes.one_each(result, case.graph, own)
+        gist = [*replace(overview, next_step=step).lead, *remedy, *each, *hints, *figures, *skipped]
+    else:
+        at = [("At", f"{causes.places(result.diagnoses, case.graph)}.")] if overview else []
+        gist = [*sections[0].lead, *remedy, *at, *sections[0].paragraphs]
+    is_mended = result.fix or not result.fixes_tried
+    return Story(
+        sections,
+        [*(flaw.lead if flaw else ()), *gist],
+        " ".join(text for _, text in change) or None,
+        None if is_mended else workaround.describe_tried(result.fixes_tried),
+        list(dict.fromkeys(_notes(result, case, sides))),
+        list(_facts(result, case, sides)),
+        overview,
+        parts,
+        flaw,
+    )
+
+
+def _sections(result: Result, case: Case, sides: Sides) -> list[Section]:
+    """Tell of each fault by itself or, with none, of the whole model."""
     target = sides.target.name
     can_search = sides.backend is not None and sides.target.takes_any_model
     is_function = sides.target.is_function or (
@@ -98,37 +148,19 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
         step = advice.for_probe(result, sections[0].next_step)
         headline = re.sub(r"\b([Tt])he model\b(?!')", r"\1his part", sections[0].headline)
         sections[0] = replace(sections[0], headline=headline, next_step=step)
-    if len(sections) > 1:
-        for number, section in enumerate(sections, 1):
-            section.paragraphs.insert(0, ("Finding", f"{number} of {len(sections)}."))
-    sections[0].paragraphs[:0] = [("Hint", hint) for hint in result.hints]
-    at = len(sections[0].paragraphs) if result.diagnoses else 0
-    if result.scales:
-        sections[0].paragraphs[at:at] = accuracy.on_scales(result.scales)
-    if result.accuracy:
-        sections[0].paragraphs[at:at] = accuracy.paragraphs(result.accuracy, target)
-    if result.skipped:
-        sections[-1].paragraphs.append(("Not checked", words.skipped(result.skipped)))
-    change = None
-    if result.fix:
-        places = sources.briefly(sources.of_nodes(case.graph, result.fix.nodes))
-        change = workaround.describe(result.fix, places)
-        if result.accuracy and not result.fix.repair:
-            change += " To hold it to your original or to accept_all, bisect the patched model."
-    elif result.fixes_tried:
-        change = workaround.describe_tried(result.fixes_tried, is_stopped=bool(result.stopped))
-    notes = list(dict.fromkeys([*result.notes, *_further_notes(result), *case.notes]))
-    if newer and result.verdict != "match":
-        notes.append(
-            f"This {target} knows opset {known}, and these ops are newer: {words.listed(newer)}."
-        )
-    facts = list(_facts(result, case, sides))
-    parts = fallback.describe(result.fallback, target) if result.fallback else None
-    overview, flaw = causes.overview(result, case.graph, target), None
-    if result.flaw and result.diagnoses:
-        what, step = reasons.of_flaw(result.flaw)
-        flaw = Section(result.verdict, what, f"{step} The other faults follow.", [])
-    return Story(sections, change, notes, facts, overview, parts, flaw)
+    return sections
+
+
+def _workaround(result: Result, case: Case) -> list[tuple[str, str]]:
+    """Give the change and its proof apart, so that a long change leaves room for the caveats."""
+    if not (fix := result.fix):
+        when = " before the search stopped" if result.stopped else ""
+        return [("Workaround", f"None found{when}.")] if result.fixes_tried else []
+    places = sources.briefly(sources.of_nodes(case.graph, fix.nodes))
+    shown = list(workaround.what_was_shown(fix))
+    if result.accuracy and not fix.repair:
+        shown.append("To hold it to your original or to accept_all, bisect the patched model.")
+    return [("Workaround", workaround.what_to_change(fix, places)), ("Checked", " ".join(shown))]
 
 
 def _newer_ops(case: Case, target: Capabilities) -> list[str]:
@@ -139,13 +171,23 @@ def _newer_ops(case: Case, target: Capabilities) -> list[str]:
     return sorted(node.op_type for node in nodes.values() if walk.is_newer(node, own, known))
 
 
-def _further_notes(result: Result) -> Iterator[str]:
+def _notes(result: Result, case: Case, sides: Sides) -> Iterator[str]:
+    remedy = advice.remedy_of(result)
+    for note in result.notes:
+        if remedy and isinstance(note, UntilMended):
+            yield f"Other causes may lie behind those listed. The {remedy} gets past them too."
+        else:
+            yield str(note)
     if result.stopped:
         yield f"The search {result.stopped}. This is the best result so far."
     if result.agreement and result.agreement.needs_fp16 and result.verdict != "match":
         yield f"{reasons.ONLY_FP16} {reasons.UNLESS_FP16}"
     if result.refusal:
         yield f"Some subgraphs could not be tried. {result.refusal}"
+    yield from case.notes
+    if result.verdict != "match" and (newer := _newer_ops(case, sides.target)):
+        target, known = sides.target.name, sides.target.newest_opset
+        yield f"This {target} knows opset {known}, and these ops are newer: {words.listed(newer)}."
 
 
 def _without_fault(result: Result, case: Case, sides: Sides) -> Section:

@@ -1,6 +1,7 @@
 """Put a search's facts in plain words."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import NodeProto, TensorProto, helper
@@ -22,6 +23,8 @@ from trt_bisect.trials.outcome import Failure
 _MOST_LISTED, _MOST_KERNELS = 8, 3
 _LONGEST_MESSAGE = 1000
 _LONGEST_VALUE = 60
+# Three or more names as `listed` joins them. A list in brackets is code, to be copied whole.
+_NAMES = re.compile(r"(?<![\w\[])(?<!', )('[^']*')((?:, '[^']*'){2,})(?: and (\d+) more)?")
 GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
@@ -66,6 +69,16 @@ def _brief(value: object) -> str:
 def listed(items: Sequence[str], most: int = _MOST_LISTED, between: str = ", ") -> str:
     extra = len(items) - most
     return between.join(items[:most]) + (f" and {extra} more" if extra > 0 else "")
+
+
+def counted(text: str) -> str:
+    """Cut each list of quoted names in a text to its first, and a count of the others."""
+
+    def first_and_count(found: re.Match[str]) -> str:
+        others = found[2].count("'") // 2 + int(found[3] or 0)
+        return f"{found[1]} and {others} more"
+
+    return _NAMES.sub(first_and_count, text)
 
 
 def shapes(sample: Tensors) -> str:

@@ -62,8 +62,12 @@ def workaround_for(fix: Fix, case: Case, target: Backend) -> Workaround:
     )
 
 
-def describe(fix: Fix, places: Sequence[str] = ()) -> str:
-    """`places` are those of the changed nodes, in the user's code."""
+def describe(fix: Fix) -> str:
+    return f"{what_to_change(fix)} {' '.join(what_was_shown(fix))}"
+
+
+def what_to_change(fix: Fix, places: Sequence[str] = ()) -> str:
+    """Give the steps of a workaround. `places` are those of its nodes, in the user's code."""
     change = steps(fix.changes)
     if "fp32_nodes" in fix.options and fix.changes[-1].widened:
         change += f", with fp32_nodes={list(fix.options['fp32_nodes'])!r}"
@@ -77,23 +81,22 @@ def describe(fix: Fix, places: Sequence[str] = ()) -> str:
     if fix.changes[-1].changes_profile:
         change += f": {words.listed([_profile(each) for each in fix.profiles])}"
     where = [f"In your code, that is {words.listed(places)}."] if places else []
-    return " ".join([f"{words.capitalised(change)}.", *where, *_what_was_shown(fix)])
+    return " ".join([f"{words.capitalised(change)}.", *where])
 
 
 def steps(changes: Sequence[Change]) -> str:
     return "; then ".join("; ".join(_changes(each, is_brief=False)) for each in changes)
 
 
-def describe_tried(tried: Sequence[Change], *, is_stopped: bool) -> str:
-    """There may be dozens of rewrites, so they are only counted."""
+def describe_tried(tried: Sequence[Change]) -> str:
+    """List the changes that did not help. Rewrites, which may be dozens, are only counted."""
     each = list(dict.fromkeys(" and ".join(_changes(x)) for x in tried if not x.rewritten))
     if len(each) > _MOST_TRIED + 1:
         each[_MOST_TRIED:] = [f"{len(each) - _MOST_TRIED} more changes"]
     if rewrites := [change for change in tried if change.rewritten]:
         nodes = _names({name for change in rewrites for name in change.rewritten})
         each.append(f"{len(rewrites)} other form{'s' * (len(rewrites) > 1)} of {nodes}")
-    when = " before the search stopped" if is_stopped else ""
-    return f"None found{when}. These did not help: {'; '.join(each)}."
+    return f"These did not help: {'; '.join(each)}."
 
 
 def tested(claim: str, found: Fix | Parts) -> str:
@@ -116,7 +119,8 @@ def unchecked(models: Iterable[ModelProto]) -> Iterator[str]:
             yield f"Unchecked: the new form of {_names(nodes)} is the same only if {condition}."
 
 
-def _what_was_shown(fix: Fix) -> Iterator[str]:
+def what_was_shown(fix: Fix) -> Iterator[str]:
+    """Say how a workaround was verified, and where to get it."""
     if fix.repair:
         yield from accuracy.what_was_shown(fix, fix.repair)
     elif fix.samples and fix.in_subgraphs:

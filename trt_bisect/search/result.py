@@ -20,6 +20,10 @@ from trt_bisect.tensors import Tensors
 INTERRUPTED = "was interrupted"
 
 
+class UntilMended(str):
+    """Marks a note that the search could not see past the listed faults. A remedy replaces it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
     """Describes one fault, in a form that outlasts the workers."""

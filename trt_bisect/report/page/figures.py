@@ -52,6 +52,7 @@ def report_html(
         chart=chart(layers),
         modules=module_tree(layers),
         workaround=story.workaround,
+        tried=story.tried,
         fallback=story.fallback,
         before_and_after=before_and_after,
         curves=curves,

@@ -17,7 +17,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.places import other_failing_places
 from trt_bisect.search.locate.rest import Rest
 from trt_bisect.search.oracle import Request, Trial
-from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.result import Diagnosis, UntilMended
 from trt_bisect.search.trace import trace
 from trt_bisect.trials.outcome import Failure
 
@@ -159,8 +159,9 @@ class Failures:
 
     def _give_up(self, trial: Trial, why: str = "the search has reached its limit") -> bool:
         assert trial.failure
-        self._findings.incomplete(
+        note = UntilMended(
             f"With the nodes above cut out, the rest still fails, and {why}. "
             f"Mend these first, and run it again. The message: {shortened(trial.failure.message)}"
         )
+        self._findings.incomplete(note)
         return False

@@ -8,6 +8,7 @@ import numpy as np
 from trt_bisect.graph import cut
 from trt_bisect.judge.failures import got_further
 from trt_bisect.search.oracle import Oracle, Trial, Trials
+from trt_bisect.search.result import UntilMended
 from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.trials.outcome import Failure
 
@@ -92,7 +93,7 @@ class Rest:
         if nodes := sorted(
             self._unchecked | readers.union(graph.producers(narrow)) - cutter.removed
         ):
-            yield (
+            yield UntilMended(
                 f"The rest was not checked in full: {len(nodes)} of its nodes, from "
                 f"'{graph.nodes[nodes[0]].name}' on, depend on a failing or unknown op for a "
                 "type, a shape or a tensor. Mend the causes above, and run it again."

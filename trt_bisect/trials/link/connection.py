@@ -21,6 +21,7 @@ from typing import IO, Any
 from trt_bisect.errors import BisectError
 from trt_bisect.portable import loader, wire
 from trt_bisect.portable.wire import Frame
+from trt_bisect.prose import shortened
 from trt_bisect.trials.link.store import Store
 from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned
 
@@ -128,7 +129,8 @@ class Connection:
                 self._errors.seek(max(0, size - _LAST_BYTES))
                 text = (self._printed + b"\n" + self._errors.read()).decode(errors="replace")
                 lines = list(filter(str.strip, _PROMPTS.sub("", text).splitlines()))
-                said = " ".join(" ".join(lines[-_LAST_LINES:]).split())[-_LONGEST:]
+                said = " ".join(" ".join(lines[-_LAST_LINES:]).split())
+                said = shortened(said[::-1], _LONGEST)[::-1]  # The last words matter most.
                 self._why_lost = f"{why}, and it said: {said}" if said else why
 
     def close(self) -> None:

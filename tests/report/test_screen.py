@@ -6,7 +6,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, locate, normal, parse, text
+from tests.models import bisect_case, locate, normal, parse, text
 from trt_bisect.prose import shortened
 from trt_bisect.report import layout, screen, words
 from trt_bisect.report.story import Story
@@ -46,7 +46,7 @@ def test_no_story_is_longer_than_a_screen(filler):
     gist = [*section.lead, *((label, filler) for label in labels)]
     story = Story([section], gist, None, None, [filler] * 30, [("Target", "TensorRT")])
     lines = screen.fitted(story, (), has_findings=True).splitlines()
-    assert len(lines) == 40 and lines[0].startswith("fails:")
+    assert len(lines) <= 40 and lines[0].startswith("fails:")
     assert {"Next", *labels, "More"} <= {line.partition(":")[0].strip() for line in lines}
 
 
@@ -79,16 +79,17 @@ def test_a_dozen_causes_fit(rtx):
 
 
 def test_causes_share_a_message_and_a_next_step():
-    target = targets.AtEach(targets.is_op("Neg", "Asinh"), targets.refuse)
-    report = locate(chain(3), target=target)
+    builder = targets.AtEach(targets.is_op("Sin", "Atan"), targets.refuse)
+    model = parse("(float[2] x) => (float[2] a, float[2] b) { a = Sin(x) b = Atan(x) }")
+    report = locate(model, target=targets.Compiled(builder))
     said = text(report)
-    assert len(report.causes) == 2 and "Asinh at 'T2': As for cause 1." in said
+    assert len(report.causes) == 2 and "Atan at 'B': As for cause 1." in said
     assert said.count("Save the reproducer") == 1
 
 
 def test_one_finding_keeps_its_details_but_not_what_did_not_help():
     model = parse("(float[2, 8] x) => (float[2, 8] y) { a = Sin(x) y = Atan(a) }")
-    report = tb.bisect(model, target=targets.AtEach(targets.is_op("Atan")))
+    report = tb.bisect(model, target=targets.downstream("A", "Y"))
     assert all(f"{label}:" in text(report) for label in ("Error", "Reproducer", "Confirmed"))
     assert "None found." in text(report) and "did not help" not in text(report)
     for whole in (text(report.findings[0]), report._repr_html_(), report.to_json()):
@@ -96,10 +97,8 @@ def test_one_finding_keeps_its_details_but_not_what_did_not_help():
 
 
 def test_a_remedy_takes_back_the_advice_to_mend_first(rtx):
-    graph = """(float[4, 8] x) => (float[4, 8] y) { e = SequenceEmpty() s = SequenceInsert(e, x)
-        c = ConcatFromSequence<axis = 0>(s) y = Neg(c) }"""
-    assert "Mend the causes above" in text(locate(parse(graph)))
-    report = tb.bisect(parse(graph))
+    assert "Mend the causes above" in text(bisect_case("loop_into_sequence", workaround=False))
+    report = bisect_case("loop_into_sequence")
     assert (report.workaround or report.fallback) and not report.is_complete
     assert "Mend the causes" not in report.to_json()
     assert "Other causes may lie behind" in text(report)

@@ -70,7 +70,7 @@ def places(group: Sequence[Diagnosis], graph: Graph) -> str:
     """Give a cause's nodes as a count and one example, with the example's line of code."""
     names = nodes(group)
     lines = [x for x in sources.of_nodes(graph, names[:1]) if x.file]
-    example = f"'{names[0]}'" + "".join(f" ({x})" for x in sources.briefly(lines))
+    example = f"'{names[0]}'" + "".join(f" ({sources.in_words(x)})" for x in lines)
     return example if len(names) == 1 else f"{len(names)} nodes, such as {example}"
 
 

@@ -178,7 +178,7 @@ def test_every_independent_fault_is_found_and_nothing_downstream():
     target = Planted("T1", base=Planted("T8", base=targets.fused("T4", "T5")))
     report = tb.bisect(chain(11), target=target)
     assert [finding.culprit.name for finding in report.findings] == ["T1", "T5", "T8"], report
-    assert report.culprit.name == "T1" and "Finding: 3 of 3." in text(report)
+    assert report.culprit.name == "T1" and "Finding: 3 of 3." in text(report.findings[2])
 
 
 @pytest.mark.parametrize("period", [2, 3])

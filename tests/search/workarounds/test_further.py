@@ -60,7 +60,7 @@ def only_element(site):
 def test_a_form_that_rests_on_one_decision_is_not_offered(monkeypatch, nodes, op, form):
     monkeypatch.setattr(changes, "REWRITES", [form])
     report = tb.bisect(model_of(nodes), X, target=refusing(op), **QUICK)
-    assert report.workaround is None and "other form" in text(report), report
+    assert report.workaround is None and "other form" in text(report.findings[0]), report
     assert report.fallback
 
 

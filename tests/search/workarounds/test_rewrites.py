@@ -43,7 +43,7 @@ def test_another_form_mends_every_place_and_keeps_the_profile():
     report = tb.bisect(model, X, profile=PROFILE, target=AtEach(on_axis_1), **QUICK)
     found = report.workaround
     assert (found.nodes, found.profile, report.fallback) == (["S0", "S1", "S2"], PROFILE, None)
-    assert "Move the axis of 'S0', 'S1', 'S2' to the end, between Transposes" in text(report)
+    assert "Move the axis of 'S0' and 2 more to the end, between Transposes" in text(report)
     assert "(x 1x3x4)" in found.description and "(x 6x3x4)" in found.description
     assert json.loads(report.to_json())["workaround"]["nodes"] == found.nodes
     assert_same_ends(found.model, model)
@@ -82,7 +82,7 @@ def test_a_form_that_is_not_equivalent_is_never_offered(monkeypatch, request, ca
         request.getfixturevalue("rtx")
         report = bisect_case("resize_antialias", **QUICK)
     assert report.workaround is None
-    assert "1 other form of" in text(report)
+    assert "1 other form of" in text(report.findings[0])
 
 
 def test_near_ties_do_not_let_a_form_pass_as_equivalent(monkeypatch):
@@ -172,7 +172,7 @@ def test_places_that_the_search_gave_up_on_are_mended_in_one_go(monkeypatch):
         return on_axis_1(node) and any(node.output[0] in x.input for x in model.graph.node)
 
     report = tb.bisect(softmaxes(6), X, target=Compiled(AtEach(is_fused, targets.refuse)), **QUICK)
-    assert not report.is_complete and "the search has reached its limit" in text(report)
+    assert not report.is_complete and "Other causes may lie behind" in text(report)
     assert report.workaround.nodes == [f"S{n}" for n in range(6)]
     assert "; then" not in report.workaround.description
 

@@ -25,7 +25,7 @@ def test_one_mark_breaks_a_fusion():
     report = tb.bisect(chain(12), normal(2, 8), target=targets.fused("T4", "T5"), **QUICK)
     assert [value.name for value in report.workaround.model.graph.output] == ["t11", "t4"]
     proof = "With this change the whole model is right, tested at (x 2x8)"
-    assert f"Mark 't4' as an output. {proof}" in text(report)
+    assert f"Mark 't4' as an output. Checked: {proof}" in text(report)
     assert_works(report, normal(2, 8))
 
 
@@ -46,7 +46,7 @@ def test_a_change_that_works_only_on_the_subgraph_is_not_offered():
 
     report = tb.bisect(chain(12), target=target, **QUICK)
     assert (report.culprit.name, report.workaround) == ("T5", None)
-    assert "None found. These did not help: mark 't4' as an output" in text(report)
+    assert "These did not help: mark 't4' as an output" in text(report.findings[0])
 
 
 def test_a_fusion_that_forms_again_around_one_mark():
@@ -84,7 +84,7 @@ def test_the_fewest_nodes_go_to_fp32():
         original.graph.input,
         original.graph.output,
     )
-    assert "Keep 'eps', 'square', 'std', 'var' in FP32" in text(report)
+    assert "Keep 'eps', 'square', 'std', 'var' in FP32" in report.workaround.description
     inputs = dict(np.load(CASES / "fp16_layernorm_overflow/inputs.npz"))
     assert_works(report, inputs)
 

@@ -11,39 +11,57 @@ from trt_bisect.graph.emitter import Emitter
 _MASKS = {"NonZero": 0, "Compress": 1}
 
 
-def at_extreme(model: ModelProto, data_free: Container[str], *, most: bool) -> ModelProto:
-    """Copy a model, so that each of its selections takes nothing or, with `most`, all that it can.
-
-    A Range that the data ends has no such bound. It makes one step, or twice as many as it would.
-    """
+def selecting(model: ModelProto, count: int | None) -> ModelProto:
+    """Copy a model, so that each of its selections takes 0 items, 1 or, for None, all it can."""
     result = edit.inline_functions(model) if model.functions else edit.copy(model)
-    prefix = edit.unused_prefix(result, "extreme")
+    out = Emitter(edit.unused_prefix(result, "selecting"))
     # Bodies come first, since a graph's nodes are copied when it is changed.
-    for number, graph in reversed(list(enumerate(walk.nested_graphs(result.graph)))):
-        out = Emitter(f"{prefix}{number}/")
+    for graph in reversed(walk.nested_graphs(result.graph)):
         for node in graph.node:
-            is_counted = not number and walk.op(node) == "Range" and node.input[1] not in data_free
-            if is_counted:
-                start, limit, step = node.input
-                node.input[1] = out.emit("Add", *((limit, limit) if most else (start, step)))
-            _select(node, out, most)
-            out.nodes.append(node)
+            _select(node, out, count)
         del graph.node[:]
-        graph.node.extend(out.nodes)
+        graph.node.extend(out.take())
     return result
 
 
-def _select(node: NodeProto, out: Emitter, most: bool) -> None:
-    """Make a node that selects take nothing, or all that it can."""
+def stretched(model: ModelProto, data_free: Container[str], times: int) -> ModelProto:
+    """Copy a model, so that each Range that the data ends is so many times as long, or 1 for 0.
 
-    def constant(value: float, dtype: type) -> str:
-        return out.emit("Constant", value=numpy_helper.from_array(np.array([value], dtype)))
+    Such a length, as that of generated speech, has no bound of its own.
+    """
+    result = edit.copy(model)
+    out = Emitter(edit.unused_prefix(result, "stretched"))
+    for node in result.graph.node:
+        if walk.op(node) == "Range" and node.input[1] not in data_free:
+            start, limit, step = node.input
+            node.input[1] = limit if times else out.emit("Add", start, step)
+            for _ in range(times - 1):  # A factor would need the limit's type.
+                node.input[1] = out.emit("Add", node.input[1], limit)
+        out.nodes.append(node)
+    del result.graph.node[:]
+    result.graph.node.extend(out.nodes)
+    return result
 
-    if (slot := _MASKS.get(op := walk.op(node))) is not None:
-        flag = numpy_helper.from_array(np.array([most]))
-        shape = out.emit("Shape", node.input[slot])
-        node.input[slot] = out.emit("ConstantOfShape", shape, value=flag)
+
+def _select(node: NodeProto, out: Emitter, count: int | None) -> None:
+    """Add a node to `out`, changed to take so many items if it selects any."""
+
+    def constant(values: list[float], dtype: type) -> str:
+        return out.emit("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
+
+    op, result = walk.op(node), node.output[0]
+    if op in _MASKS:
+        shape = out.emit("Shape", node.input[_MASKS[op]])
+        is_set = numpy_helper.from_array(np.array([count != 0]))
+        node.input[_MASKS[op]] = out.emit("ConstantOfShape", shape, value=is_set)
     elif op == "NonMaxSuppression" and any(node.input[2:3]):
         # With no score threshold, and no overlap above 1, only its limit on the count is left.
-        count = node.input[2] if most else constant(0, np.int64)
-        node.input[2:] = [count, constant(1, np.float32)]
+        most = node.input[2] if count is None else constant([count], np.int64)
+        node.input[2:] = [most, constant([1], np.float32)]
+    if op in _MASKS and count:
+        axis = 1 if op == "NonZero" else walk.attribute(node, "axis", 0)
+        node.output[0], first = out.fresh(), constant([0], np.int64)
+        out.nodes.append(node)
+        out.emit("Gather", node.output[0], first, result=result, axis=axis)
+    else:
+        out.nodes.append(node)

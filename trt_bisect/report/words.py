@@ -1,6 +1,7 @@
 """Put a search's facts in plain words."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import NodeProto, TensorProto, helper
@@ -12,6 +13,7 @@ from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
 from trt_bisect.judge.verdict import passes_without_culprit
 from trt_bisect.portable.engine import NOTICE
+from trt_bisect.prose import shortened
 from trt_bisect.report import differences, reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
@@ -21,6 +23,8 @@ from trt_bisect.trials.outcome import Failure
 _MOST_LISTED, _MOST_KERNELS = 8, 3
 _LONGEST_MESSAGE = 1000
 _LONGEST_VALUE = 60
+# Three or more names as `listed` joins them. A list in brackets is code, to be copied whole.
+_NAMES = re.compile(r"(?<![\w\[])(?<!', )('[^']*')((?:, '[^']*'){2,})(?: and (\d+) more)?")
 GERUNDS = {"parse": "parsing", "build": "building", "run": "running"}
 _IMPACT = {
     "explains": "This fault alone accounts for the model's wrong outputs.",
@@ -58,13 +62,23 @@ def _brief(value: object) -> str:
     if isinstance(value, list):
         return f"[{listed(list(map(_brief, value)))}]"
     if isinstance(value, bytes):
-        return value[:_LONGEST_VALUE].decode(errors="replace")
-    return f"{value:.7g}" if isinstance(value, float) else str(value)[:_LONGEST_VALUE]
+        return shortened(value.decode(errors="replace"), _LONGEST_VALUE)
+    return f"{value:.7g}" if isinstance(value, float) else shortened(str(value), _LONGEST_VALUE)
 
 
 def listed(items: Sequence[str], most: int = _MOST_LISTED, between: str = ", ") -> str:
     extra = len(items) - most
     return between.join(items[:most]) + (f" and {extra} more" if extra > 0 else "")
+
+
+def counted(text: str) -> str:
+    """Cut each list of quoted names in a text to its first, and a count of the others."""
+
+    def first_and_count(found: re.Match[str]) -> str:
+        others = found[2].count("'") // 2 + int(found[3] or 0)
+        return f"{found[1]} and {others} more"
+
+    return _NAMES.sub(first_and_count, text)
 
 
 def shapes(sample: Tensors) -> str:
@@ -134,7 +148,7 @@ def details(
     if reason:
         yield "Why", reason
     if trial and trial.failure:
-        yield "Message", trial.failure.message[:_LONGEST_MESSAGE]
+        yield "Message", shortened(trial.failure.message, _LONGEST_MESSAGE)
     if measured and measured.wrong:
         shown = measured.wrong[: 1 if found.test_case else _MOST_LISTED]
         yield "Error", " ".join(map(differences.how_far, shown))

@@ -11,13 +11,14 @@ from itertools import count
 from trt_bisect.judge import Doubt, Evidence
 from trt_bisect.judge.failure_kinds import Setting, setting_named
 from trt_bisect.judge.failures import same_failure
+from trt_bisect.prose import shortened
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.places import other_failing_places
 from trt_bisect.search.locate.rest import Rest
 from trt_bisect.search.oracle import Request, Trial
-from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.result import Diagnosis, UntilMended
 from trt_bisect.search.trace import trace
 from trt_bisect.trials.outcome import Failure
 
@@ -190,7 +191,7 @@ class Failures:
 
 
 def _still_fails(failure: Failure, why: str) -> str:
-    return (
+    return UntilMended(
         f"With the nodes above cut out, the rest still fails, and {why}. "
-        f"Mend these first, and run it again. The message: {failure.message[:300]}"
+        f"Mend these first, and run it again. The message: {shortened(failure.message)}"
     )

@@ -70,8 +70,9 @@ def other_failing_places(fault: Fault, oracle: Oracle, left: Collection[int]) ->
         if found is not Answer.SAME:
             return []
         rest = cutter.all_but(keys[0], places[keys[0]]) if fault.evidence.size > 1 else frozenset()
-        controls = schedule.each([rest, wider[keys[0]]], answer)
-        return list(keys) if controls == [Answer.CLEAR, Answer.SAME] else []
+        without, in_context = schedule.each([rest, wider[keys[0]]], answer)
+        # Its neighbours may have a failure of their own, which says nothing against this one.
+        return list(keys) if without is Answer.CLEAR and in_context is not Answer.CLEAR else []
 
     return failing(list(places))
 

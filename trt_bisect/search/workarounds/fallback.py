@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from trt_bisect.graph.partition import Part, feeds_of, profiles_of
-from trt_bisect.judge.reference import plain
+from trt_bisect.prose import shortened
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Change, Fix, Parts
@@ -110,7 +110,7 @@ class _Search:
                 split = self._splitter.split(moved)
                 if split.share < _LEAST_SHARE:
                     self.obstacle = (
-                        f"No fallback is offered, since only {split.share:.0%} of the work could "
+                        f"No fallback is offered, since under {_LEAST_SHARE:.0%} of the work could "
                         "stay on the target. Run the model on ONNX Runtime."
                     )
                 if split.share < _LEAST_SHARE or (self._best and not split.beats(self._best)):
@@ -140,7 +140,9 @@ class _Search:
                 break
             failure = runs[failed[0]].outcome.failure if failed else None
             self._give_up(
-                f"it fails too: {plain(failure.message)}" if failure else "its outputs are wrong."
+                f"it fails too: {shortened(failure.message)}"
+                if failure
+                else "its outputs are wrong."
             )
             if not (suspects := [number for number in found if number not in searched]):
                 break

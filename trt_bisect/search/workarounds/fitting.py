@@ -1,7 +1,7 @@
 """Build one of the target's parts, with a profile that holds whatever the data may bring.
 
 A size that depends on the data is bounded by its op: a selection takes from nothing to everything.
-So the reference runs the model at those two extremes, and the part is proven on what it then gets.
+So the reference runs the model at those extremes, and the part is proven on what it then gets.
 """
 
 import math
@@ -13,17 +13,17 @@ from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, cut, edit, profiles
-from trt_bisect.graph.extremes import at_extreme
+from trt_bisect.graph.extremes import selecting, stretched
 from trt_bisect.graph.partition import Part, feeds_of, profiles_of, spanned
 from trt_bisect.graph.shaping import is_shaped_by
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.workarounds.further import FurtherInputs
 from trt_bisect.search.workarounds.judging import Original
 from trt_bisect.search.workarounds.splitting import CannotSplit
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Tensors, shapes_of
 from trt_bisect.trials.outcome import Outcome
 
-_MOST_VARIED = 4
+_MOST_VARIED, _MOST_STRETCH = 4, 16
 
 
 class Fitted(NamedTuple):
@@ -89,8 +89,14 @@ class Fitter:
             return []
         if names not in self._beyond:
             model = edit.widen(cut.prune(graph, [n for n in names if n not in graph.inputs]))
-            least, most = (at_extreme(model, cutter.data_free, most=x) for x in (False, True))
-            runs = [(least, [self._smallest]), (most, [self._largest])]
+            # The user's sample stands in for a long one, since a made-up one may be mostly padding.
+            growth = _elements(self._largest) // max(1, _elements(cutter.sample))
+            extremes = [(0, 0, self._smallest), (1, 0, self._smallest), (None, 2, self._largest)]
+            extremes += [(None, min(2 * growth, _MOST_STRETCH), cutter.sample)] * (growth > 1)
+            runs = [
+                (stretched(selecting(model, count), cutter.data_free, times), [sample])
+                for count, times, sample in extremes
+            ]
             runs.append((model, self._further.varied[:_MOST_VARIED]))
             self._beyond[names] = [
                 sample | result
@@ -101,7 +107,8 @@ class Fitter:
         found = [feeds_of(part, each) for each in self._beyond[names]]
         found = [x for x in found if all(x[n].ndim == feeds[0][n].ndim for n in names)]
         profile, declared = spanned(part.model, feeds, part.profile or {}), Graph(part.model).inputs
-        new = [each for each in found if profiles.outside(profile, declared, each)]
+        distinct = {repr(shapes_of(each)): each for each in found}.values()
+        new = [each for each in distinct if profiles.outside(profile, declared, each)]
         # The model itself may refuse an empty tensor, or a selection that we have forced.
         results = self._further.run(edit.widen(part.model), new) if new else []
         return [each for each, result in zip(new, results, strict=True) if result is not None]

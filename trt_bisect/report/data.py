@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx import NodeProto
 
+from trt_bisect.graph import walk
 from trt_bisect.graph.sources import source_of
 from trt_bisect.judge.failure_kinds import Kind, Setting, kind_of, setting_named
 from trt_bisect.report import reasons, sources, words
@@ -62,7 +63,7 @@ def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
         "repeats": evidence.repeats and asdict(evidence.repeats),
         "reproducer": test_case
         and {
-            "nodes": len(test_case.model.graph.node),
+            "nodes": len(list(walk.nested_nodes(test_case.model.graph.node))),
             "differences": _differences(found),
             "is_minimal": found.is_minimal,
             "profiles": profiles_as_data(test_case.profiles),

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import labels
+from trt_bisect.graph import labels, walk
 from trt_bisect.graph.types import declared
 from trt_bisect.loading.arrays import read_arrays, write_arrays
 from trt_bisect.loading.calibration import as_cache
@@ -60,7 +60,7 @@ class Reproducer:
     """The user's own files, which no save replaces."""
 
     def __repr__(self) -> str:
-        return f"<Reproducer of {len(self.model.graph.node)} nodes>"
+        return f"<Reproducer of {len(list(walk.nested_nodes(self.model.graph.node)))} nodes>"
 
     @property
     def kept(self) -> list[str] | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnx import NodeProto, TensorProto, helper
 
 from trt_bisect.backends.kernels import Kernel
-from trt_bisect.graph import external
+from trt_bisect.graph import external, walk
 from trt_bisect.graph.sources import source_of
 from trt_bisect.judge.difference import Difference
 from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Repeats
@@ -317,7 +317,11 @@ def _names(nodes: Sequence[NodeProto]) -> str:
 
 def _reproducer(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
     nodes = len(found.others) + (found.culprit is not None)
-    text = f"It has {count(nodes, 'node')}"
+    bodies = (x for node in (found.culprit, *found.others) if node for x in walk.bodies(node))
+    inner = [x for body in bodies for x in walk.nested_nodes(body.node) if x.op_type != "Constant"]
+    text = f"It has {count(nodes + len(inner), 'node')}"
+    if inner:
+        text += f", {len(inner)} of them in bodies"
     if found.measured and not found.neutral and found.test_case and found.test_case.inputs:
         inputs = [f"'{n}' ({format_shape(x.shape)})" for n, x in found.test_case.inputs.items()]
         text += f", and takes the input{'s' if len(inputs) > 1 else ''} {listed(inputs)}"

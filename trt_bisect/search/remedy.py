@@ -48,13 +48,14 @@ class Change:
         )
 
     def without(self, other: "Change") -> "Change":
-        """Take out another change's rewrites, marks and widened nodes.
-
-        Only what is done at single nodes and tensors can go.
-        """
-        rewritten = {n: x for n, x in self.rewritten.items() if n not in other.rewritten}
-        marks, widened = self.marks - other.marks, self.widened - other.widened
-        return replace(self, rewritten=rewritten, marks=marks, widened=widened)
+        """Take out what another change does at single nodes and tensors."""
+        return replace(
+            self,
+            folded=self.folded - other.folded,
+            rewritten={n: x for n, x in self.rewritten.items() if n not in other.rewritten},
+            marks=self.marks - other.marks,
+            widened=self.widened - other.widened,
+        )
 
     @property
     def changes_nodes(self) -> bool:

@@ -1,8 +1,12 @@
 """The model in parts, where no change avoids a fault."""
 
 import json
+import re
+import runpy
+import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -22,6 +26,20 @@ SELECTING = """(float[n, 4] x) => (float[?] y, float[n, 4] e) {
     e = Exp(x) m = Greater(e, two) i = NonZero(m) t = Transpose(i) g = GatherND(x, t)
     y = Sin(g) }"""
 PROFILE = {"x": ((1, 4), (3, 4), (9, 4))}
+
+
+# A detector of two stages: a backbone, a selection, a head on what is selected, and another.
+TWO_STAGES = """(float[32, 16] x) => (float[?, 16] y) {
+    f = MatMul(x, w) s = ReduceMax <axes = [1], keepdims = 0> (f) m = Greater(s, low)
+    i = NonZero(m) k = Squeeze(i, first) g = Gather(f, k) h = MatMul(g, w)
+    r = ReduceMax <axes = [1], keepdims = 0> (h) p = Greater(r, low)
+    j = NonZero(p) l = Squeeze(j, first) y = Gather(h, l) }"""
+NO_NON_ZERO = AtEach(is_op("NonZero"), targets.refuse)
+
+
+def two_stages(target=NO_NON_ZERO):
+    model = parse(TWO_STAGES, w=normal(16, 16), low=np.float32(7), first=[0])
+    return model, tb.bisect(model, normal(32, 16, seed=1), target=targets.Compiled(target), **QUICK)
 
 
 def selecting():
@@ -47,12 +65,12 @@ def assert_equal(actual, expected):
         np.testing.assert_allclose(actual[name], array, 1e-6, strict=True)
 
 
-def test_only_the_bad_node_leaves_the_target_and_any_count_runs(tmp_path):
+def test_a_light_tail_leaves_the_target_with_the_bad_node_and_any_count_runs(tmp_path):
     model, report = selecting()
     fallback = report.fallback
     assert report.workaround is None
-    assert names(fallback) == [(True, ["E", "M"]), (False, ["I"]), (True, ["T", "G", "Y"])]
-    assert "Run 'I' on ONNX Runtime and the rest on the target, in 3 parts" in text(report)
+    assert names(fallback) == [(True, ["E", "M"]), (False, ["I", "T", "G", "Y"])]
+    assert "Run 'I', with 3 other nodes, on ONNX Runtime and the rest on the target" in text(report)
     assert "Use the fallback below" in text(report)
     assert json.loads(report.to_json())["fallback"]["nodes"] == ["I"]
     assert ">ONNX Runtime<" in report._repr_html_()
@@ -89,6 +107,11 @@ def test_a_fault_that_shows_only_in_the_parts_is_moved_too():
         ["T1"],
         ["T3"],
     ]
+    assert [(x.verdict, x.culprit.name) for x in report.findings] == [
+        ("fails", "T1"),
+        ("wrong", "T3"),
+    ]
+    assert [node.name for node in report.findings[1].reproducer.model.graph.node] == ["T3"]
 
 
 def test_there_is_none_without_need_or_with_nothing_left_for_the_target():
@@ -98,14 +121,90 @@ def test_there_is_none_without_need_or_with_nothing_left_for_the_target():
     assert tb.bisect(chain(1), target=Planted("T0"), **QUICK).fallback is None
 
 
+def test_only_real_work_stays_on_the_target_and_the_share_counts_multiplications():
+    model, report = two_stages()
+    fallback = report.fallback
+    assert [part.is_on_target for part in fallback.parts] == [True, False, True, False]
+    assert fallback.share == json.loads(report.to_json())["fallback"]["share"] == 1
+    assert "Part 4, on ONNX Runtime, has 0% of the work: 'J', 'L', 'Y'." in fallback.description
+    assert re.search(r"A run takes \S+ ms .*, and \S+ ms on ONNX Runtime alone", text(report))
+    listed = [x["node_names"] for x in json.loads(report.to_json())["fallback"]["parts"]]
+    assert sorted(name for each in listed for name in each) == sorted(
+        node.name for node in model.graph.node
+    )
+
+    graph = "(float[4, 8] x) => (float[4, 24] y) { a = MatMul(x, v) y = MatMul(a, w) }"
+    model = parse(graph, v=normal(8, 8), w=normal(8, 24))
+    assert tb.bisect(model, target=Planted("A"), **QUICK).fallback.share == pytest.approx(0.75)
+
+
+def test_a_selection_is_bounded_from_nothing_to_everything():
+    model, report = two_stages()
+    ((low, usual, high),) = report.fallback.parts[2].profile.values()
+    assert low[-1] == 0 < usual[-1] < high[-1] == 32
+    for x in (np.zeros((32, 16), "f4"), 9 * normal(32, 16)):
+        assert_equal(report.fallback.run(x), targets.healthy(model, {"x": x}, None))
+
+
+@dataclass
+class WrongAtCount:
+    """Spoils the results of a model that is fed so many selected rows."""
+
+    count: int
+
+    def __call__(self, model, inputs, profile):
+        results = NO_NON_ZERO(model, inputs, profile)
+        if not any(x.shape == (1, self.count) for x in inputs.values()):
+            return results
+        if not self.count:
+            raise RuntimeError("an empty tensor")
+        return {n: x + 1 if x.dtype.kind == "f" else x for n, x in results.items()}
+
+
+@pytest.mark.parametrize("count", [0, 32])
+def test_an_end_at_which_a_part_goes_wrong_is_left_to_onnx_runtime(count):
+    model, report = two_stages(WrongAtCount(count))
+    ((low, _, high),) = report.fallback.parts[2].profile.values()
+    assert (low[-1], high[-1]) == (1, 32) if not count else high[-1] < 32
+    x = 9 * normal(32, 16) * bool(count)
+    assert_equal(report.fallback.run(x), targets.healthy(model, {"x": x}, None))
+
+
+def test_a_length_that_the_data_sets_is_handed_over_with_room_to_grow():
+    graph = """(float[8] x) => (float[?, 64] y) {
+        e = Exp(x) n = ReduceSum <keepdims = 0> (e) r = Range(zero, n, one) u = Unsqueeze(r, last)
+        z = RandomNormalLike(u) a = Asinh(z) y = MatMul(a, w) }"""
+    model = parse(graph, zero=np.float32(0), one=np.float32(1), last=[1], w=normal(1, 64))
+    target = targets.Compiled(AtEach(is_op("Asinh"), targets.refuse))
+    fallback = tb.bisect(model, np.zeros(8, "f4"), target=target, **QUICK).fallback
+    assert names(fallback)[-1] == (True, ["Y"])
+    low, usual, high = fallback.parts[-1].profile["a"]
+    assert (low[0], usual[0]) == (1, 8) and high[0] >= 16
+    assert "each part was judged on what it was fed" in fallback.description
+
+
+def test_none_is_offered_if_hardly_any_work_is_left(rtx):
+    case = CASES / "int4_qmoe"
+    report = tb.bisect(case / "model.onnx", case / "inputs.npz", **QUICK)
+    assert report.fallback is None and "under 5% of the work could stay" in text(report)
+
+
 def test_an_op_that_only_onnx_runtime_has(rtx, tmp_path, capfd):
-    case, folder = CASES / "int4_qmoe", tmp_path / "parts"
+    case, folder = tmp_path, tmp_path / "parts"
+    model = onnx.load(CASES / "int4_qmoe/model.onnx")
+    model.graph.node[-1].output[0] = "sum"
+    for name, shape, result in [("sum", (128, 512), "wide"), ("wide", (512, 128), "skip_out")]:
+        weight = onnx.numpy_helper.from_array(normal(*shape, dtype="f2") / 32, f"{name}_w")
+        model.graph.initializer.append(weight)
+        model.graph.node.append(onnx.helper.make_node("MatMul", [name, weight.name], [result]))
+    onnx.save(model, case / "model.onnx")
+    shutil.copy(CASES / "int4_qmoe/inputs.npz", case)
     words = [f"{case}/model.onnx", "--inputs", f"{case}/inputs.npz", "--no-shrink-tensors"]
     assert main([*words, "--save-workaround", str(folder)]) == 1
     assert "Saved the model in parts" in capfd.readouterr().err
     parts = json.loads((folder / "fallback.json").read_text())["parts"]
-    assert [part["runtime"] for part in parts] == ["target", "onnxruntime", "target"]
-    assert parts[1]["outputs"] == {"moe_out": "float16"}
+    assert [part["runtime"] for part in parts] == ["onnxruntime", "target"]
+    assert parts[0]["outputs"] == {"moe_out": "float16"}
     inputs = dict(np.load(case / "inputs.npz"))
     if "no GPU" in rtx:
         assert "add --only-onnxruntime" in run_script(folder, inputs, tmp_path)
@@ -115,16 +214,18 @@ def test_an_op_that_only_onnx_runtime_has(rtx, tmp_path, capfd):
 
 
 @pytest.mark.gpu
-def test_the_saved_script_builds_again_when_a_count_outgrows_its_profile(rtx, tmp_path):
-    model = parse(SELECTING, two=np.float32(2))
-    fallback = tb.bisect(model, normal(3, 4), profile=PROFILE, **QUICK).fallback
+def test_the_saved_script_builds_once_for_no_few_and_many_rows(rtx, tmp_path):
+    model = parse(TWO_STAGES, w=normal(16, 16), low=np.float32(7), first=[0])
+    fallback = tb.bisect(model, x := normal(32, 16, seed=1), **QUICK).fallback
     if fallback is None:
         pytest.skip(f"needs a TensorRT that refuses NonZero: {rtx}")
-    inputs = {"x": np.full((9, 4), 3, "f4")}
-    expected = targets.healthy(model, inputs, PROFILE)
-    by_script = run_script(fallback.save(tmp_path / "parts"), inputs, tmp_path)
-    for actual in (fallback.run(inputs), by_script):
-        np.testing.assert_allclose(actual["y"], expected["y"], 1e-4, strict=True)
+    saved = runpy.run_path(str(fallback.save(tmp_path / "parts") / "run.py"))["Model"]()
+    engines = []
+    for each in (x, 0 * x, 9 * x):
+        expected = targets.healthy(model, {"x": each}, None)["y"]
+        np.testing.assert_allclose(saved({"x": each})["y"], expected, 1e-2, 0.5, strict=True)
+        engines.append(saved.parts[2].engine)
+    assert len(set(map(id, engines))) == 1
 
 
 def test_a_saved_folder_of_version_1_runs_and_a_new_one_has_its_keys(tmp_path):
@@ -136,12 +237,11 @@ def test_a_saved_folder_of_version_1_runs_and_a_new_one_has_its_keys(tmp_path):
     assert before.keys() <= now.keys() and before["parts"][0].keys() <= now["parts"][0].keys()
 
 
-def test_the_script_widens_only_the_bounds_that_were_passed():
-    part = object.__new__(run_parts.OnTensorRT)  # Starting one needs a GPU.
-    part.profile, part.by_value = {"i": {"min": [2, 4], "opt": [2, 6], "max": [2, 10]}}, []
-    for count, room, low, high in [(7, 2, 4, 10), (11, 2, 4, 22), (11, 1, 4, 11), (0, 2, 0, 10)]:
-        widened = part.widened({"i": np.zeros((2, count))}, room)
-        assert widened == {"i": {"min": [2, low], "opt": [2, 6], "max": [2, high]}}
+def test_the_script_tells_which_inputs_leave_the_profile():
+    profile = {"i": {"min": [2, 4], "max": [2, 10]}, "n": {"min": [1], "max": [5]}}
+    for count, n, names in [(4, 5, []), (11, 1, ["i"]), (0, 6, ["i", "n"])]:
+        inputs = {"i": np.zeros((2, count)), "n": np.array([n])}
+        assert run_parts.outside(profile, ["n"], inputs) == names
 
 
 def test_a_rewrite_in_a_part_does_not_fix_a_count():
@@ -158,17 +258,18 @@ def test_what_reads_a_tensor_of_either_rank_is_moved_too():
     graph = """(bool c, float[2, 3] x) => (float y) { e = Exp(x)
         k = If(c) <then_branch = a () => (float[2, 3] t) { t = Neg(e) },
                    else_branch = b () => (float[6] f) { f = Reshape(e, flat) }>
-        r = Reshape(k, flat) y = ReduceMax <keepdims = 0> (r) }"""
+        r = Reshape(k, flat) s = Abs(r) y = ReduceMax <keepdims = 0> (s) }"""
     inputs, target = {"c": np.array(True), "x": normal(2, 3)}, AtEach(is_op("If"), targets.refuse)
     fallback = tb.bisect(parse(graph, flat=[6]), inputs, target=target, **QUICK).fallback
-    assert names(fallback) == [(True, ["E"]), (False, ["K", "R"]), (True, ["Y"])]
+    assert names(fallback) == [(True, ["E"]), (False, ["K", "R"]), (True, ["S", "Y"])]
     assert fallback.run(inputs | {"c": np.array(False)})["y"] == pytest.approx(
         np.exp(inputs["x"]).max()
     )
 
 
 def test_a_part_keeps_the_range_of_an_input_that_sets_a_shape(tmp_path):
-    graph = "(float[1] x, int64[1] n) => (float[?] file) { a = Asinh(x) file = Expand(a, n) }"
+    graph = "(float[1] x, int64[1] n) => (float[?] file) { a = Asinh(x) e = Expand(a, n) "
+    graph += "file = Neg(e) }"
     inputs, profile = {"x": normal(1), "n": np.array([4])}, {"n": ((1,), (4,), (64,))}
     report = tb.bisect(parse(graph), inputs, profile=profile, target=Planted("A"), **QUICK)
     assert report.fallback.parts[1].profile == profile
@@ -178,12 +279,16 @@ def test_a_part_keeps_the_range_of_an_input_that_sets_a_shape(tmp_path):
 def test_parts_are_judged_one_by_one_if_the_outputs_cannot_be_compared():
     rounding = AtEach(is_op("NonZero"), targets.refuse, base=targets.tf32)
     fallback = tb.bisect(*with_near_ties(), target=rounding, **QUICK).fallback
-    assert "Run 'I' on" in fallback.description
+    assert [part.is_on_target for part in fallback.parts] == [True, False]
     assert "on what it was fed. Each is right, tested at (x 512x64)" in fallback.description
 
-    broken = AtEach(is_op("Asinh"), base=rounding)
-    fallback = tb.bisect(*with_near_ties("y = Asinh(g)"), target=broken, **QUICK).fallback
-    assert "Run 'I', 'Y' on" in fallback.description
+    model, x = with_near_ties("u = Unsqueeze(g, last) a = Asinh(u) y = MatMul(a, v)")
+    model.graph.output[0].type.tensor_type.shape.dim.add()
+    for name, value in {"last": np.array([1]), "v": normal(1, 16)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    report = tb.bisect(model, x, target=AtEach(is_op("Asinh"), base=rounding), **QUICK)
+    assert names(report.fallback)[-1] == (True, ["Y"])
+    assert [cause.nodes for cause in report.causes] == [["I"], ["A"]]
 
 
 def test_a_workaround_is_not_called_right_where_nothing_was_compared():

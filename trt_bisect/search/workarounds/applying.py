@@ -46,16 +46,27 @@ def everywhere(
 ) -> Change:
     """Extend a change to other places. Each place maps nodes to their counterparts."""
     marks, widened, forms = set(change.marks), set(change.widened), dict(change.rewritten)
+    folded = set(change.folded)
     for ours, theirs in (pair for place in places for pair in place.items()):
         name, other = graph.nodes[ours].name, graph.nodes[theirs]
         tensors = zip(graph.writes[ours], graph.writes[theirs], strict=False)
         marks.update(second for first, second in tensors if first in change.marks)
+        operands = zip(graph.reads[ours], graph.reads[theirs], strict=False)
+        alike = (second for first, second in operands if first in change.folded)
+        folded.update(n for n in alike if n in graph.producer and known.value(n) is not None)
         if name in change.widened:
             widened.add(other.name)
         if (form := change.rewritten.get(name)) and form.replacement(graph.model, other, known):
             forms.setdefault(other.name, form)
     marks.difference_update(graph.outputs)
-    return replace(change, rewritten=forms, marks=frozenset(marks), widened=frozenset(widened))
+    folded.difference_update(graph.outputs)
+    return replace(
+        change,
+        folded=frozenset(folded),
+        rewritten=forms,
+        marks=frozenset(marks),
+        widened=frozenset(widened),
+    )
 
 
 def at_every_such_op(change: Change, graph: Graph, known: Known) -> Change:

@@ -82,7 +82,7 @@ class _Shared:
     findings: Findings
     proof: Proof
     is_part: bool = False
-    """In a part, a few needless rewrites matter less than the many builds that would find them."""
+    """A part's profile may yet be widened, so nothing may rest on the sizes that it fixes."""
     searches: list["_Search"] = field(default_factory=list)
     behind: list[Findings] = field(default_factory=list)
     """What was found in each patched model."""
@@ -167,7 +167,7 @@ class _Search:
         if wider == change or self._attempt(wider) is not Shown.RIGHT:
             return False
         guesses = [Change(rewritten={n: x}) for n, x in wider.without(change).rewritten.items()]
-        self._thin(wider, () if self._shared.is_part else guesses)
+        self._thin(wider, guesses)
         return True
 
     def _combined(self) -> Iterator[Change]:

@@ -60,15 +60,12 @@ class Splitter:
     def split(self, moved: Collection[str]) -> Split:
         """Take these nodes off the target, with those that cannot stay or are not worth it."""
         cutter, graph = self._cutter, self._graph
-        nodes = self.random.union(*map(graph.named, moved))
+        nodes = self.random.union(self._sized_by_data(), *map(graph.named, moved))
         while True:
             nodes.update(cutter.main_nodes(cutter.close(nodes)))  # Q/DQ pairs stay together.
             shares = partition(graph, nodes)
             on_target = [each for each in shares if each.is_on_target]
-            stuck = {
-                *self._at_bad_hand_overs(shares),
-                *(i for x in on_target for i in self._sized(x)),
-            }
+            stuck = set(self._at_bad_hand_overs(shares))
             light = {index for each in on_target if not self._is_real(each) for index in each.own}
             if not (more := stuck - nodes or light):
                 break
@@ -99,18 +96,15 @@ class Splitter:
                 elif share.is_on_target and kind and kind.dims is None:
                     yield from readers
 
-    def _sized(self, share: Share) -> list[int]:
-        """List the nodes that would take a size from the values of a tensor that is handed over.
+    def _sized_by_data(self) -> list[int]:
+        """List the nodes that take a size from the values of the data.
 
-        An engine must know the range of such a value, and nothing bounds it.
+        Nothing bounds such a size, so an engine could neither plan for it nor take it as an input.
         """
-        graph, free = self._graph, self._cutter.data_free
-        handed = set(cut.entering(graph, share.nodes)).difference(graph.inputs)
-        for index in share.nodes:
-            if not handed.isdisjoint(graph.reads[index]):
-                handed.update(graph.writes[index])
-        handed -= free
-        return [i for i in share.own if not handed.isdisjoint(shaping_operands(graph.nodes[i]))]
+        graph = self._graph
+        sizes = [name for name, value in graph.inputs.items() if profiles.ranged_by_value(value)]
+        free = graph.data_free(shapes=True, also=sizes)
+        return [i for i, x in enumerate(graph.nodes) if not free.issuperset(shaping_operands(x))]
 
     def _part(self, share: Share) -> Part:
         cutter, model = self._cutter, self._model(share.nodes, share.outputs)

@@ -83,6 +83,7 @@ class Candidates:
             kept[offer.kind] += 1
             spare = each_mark(change, fault.cutter.graph.producer) if self._surroundings else []
             spare += [Change(rewritten={name: x}) for name, x in change.rewritten.items()]
+            spare += [Change(folded=frozenset([name])) for name in sorted(change.folded)]
             if is_tried and len(spare) > 1:
                 fewer = thinned(change, spare, lambda x: not self._refusal(x), schedule)
                 self.needed_marks |= self._at_each_place(fewer).marks

@@ -15,7 +15,7 @@ from trt_bisect.prose import shortened
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate.places import other_failing_places
+from trt_bisect.search.locate.places import first_failing_place, other_failing_places
 from trt_bisect.search.locate.rest import Rest
 from trt_bisect.search.oracle import Request, Trial
 from trt_bisect.search.result import Diagnosis, UntilMended
@@ -126,7 +126,8 @@ class Failures:
     def _unnamed(self, trial: Trial, failure: Failure) -> bool:
         """Trace a failure that names no node, and say whether to go on."""
         rest, first = self._rest, self._causes[0] if self._causes else None
-        if any(self._survey(x) for x in self._causes if self._is_same(x.failure, failure)):
+        alike = [each for each in self._causes if self._is_same(each.failure, failure)]
+        if any(map(self._survey, alike)) or any(self._next_place(x, trial) for x in alike):
             return True
         is_large = len(rest.oracle.cutter.main_nodes(trial.subgraph.nodes)) > _LARGEST_BEHIND_PARSER
         searches = sum(not each.failure.refusals for each in self._causes)
@@ -183,6 +184,18 @@ class Failures:
             nodes = [index for index in nodes if index in same]
         self._add(cause, nodes)
         return bool(nodes)
+
+    def _next_place(self, cause: _Known, trial: Trial) -> bool:
+        """Look for a node of a cause's op at which it comes up again, and say whether one does."""
+        evidence = cause.reducer.confirmed.evidence
+        if cause.failure.refusals or not evidence.is_steady or evidence.hangs:
+            return False
+        oracle = replace(self._rest.oracle, failure=cause.failure)
+        index = first_failing_place(cause.op, oracle, trial.subgraph.nodes)
+        if index is None or not self._rest.unsure().isdisjoint(self._graph.reads[index]):
+            return False
+        self._add(cause, [index])
+        return True
 
     def _give_up(self, trial: Trial, why: str = "the search has reached its limit") -> bool:
         assert trial.failure

@@ -77,6 +77,26 @@ def other_failing_places(fault: Fault, oracle: Oracle, left: Collection[int]) ->
     return failing(list(places))
 
 
+def first_failing_place(op: str, oracle: Oracle, left: Collection[int]) -> int | None:
+    """Find the first node of an op with which the nodes up to there fail, and without it pass.
+
+    That takes a few builds, however the nodes that the failure needs are wired, or how far apart.
+    """
+    cutter, found = oracle.cutter, list[int]()
+    order = cutter.main_nodes(left)
+    ends = [count for count, index in enumerate(order) if cutter.graph.op(index) == op]
+
+    def answer(count: int) -> Answer:
+        return oracle.check(cutter.runnable(order[:count]))[0] if count else Answer.CLEAR
+
+    def if_failing(number: int) -> int | None:
+        return None if answer(ends[number] + 1) is Answer.CLEAR else ends[number]
+
+    oracle.session.schedule.least(range(len(ends)), if_failing, found.append)
+    answers = [answer(found[-1] + 1), answer(found[-1])] if found else []
+    return order[found[-1]] if answers == [Answer.SAME, Answer.CLEAR] else None
+
+
 def in_model(whole: Whole, first: Fault, places: Iterable[Fault]) -> list[Fault]:
     """Keep the places that the outputs of the user's own engine do not speak against."""
 

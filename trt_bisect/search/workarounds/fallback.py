@@ -12,6 +12,7 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from trt_bisect.graph.partition import Part, feeds_of, profiles_of
+from trt_bisect.judge import Doubt
 from trt_bisect.prose import shortened
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
@@ -35,10 +36,11 @@ from trt_bisect.trials.outcome import Outcome
 _MOST_ROUNDS = 8
 # With less of the work than this on the target, ONNX Runtime alone is the better choice.
 _LEAST_SHARE = 0.05
+_TOO_WIDE = (Doubt.TOO_MANY_NODES, Doubt.ANY_NODES, Doubt.INSEPARABLE)
 
 
 def fall_back(whole: Whole, findings: Findings) -> None:
-    session, culprits = whole.oracle.session, _culprits(faults_of(findings))
+    session, culprits = whole.oracle.session, _to_move(faults_of(findings))
     shows = whole.trial.is_faulty or any(
         x.evidence.effect == "untaken" for x in faults_of(findings)
     )
@@ -58,20 +60,27 @@ def fall_back(whole: Whole, findings: Findings) -> None:
         findings.note(search.obstacle)
 
 
-def _culprits(faults: Faults) -> set[str]:
-    """Name the nodes at fault, or none unless each fault is a defect with a culprit."""
-    each = [nodes_at_fault(x, places) for x, places in faults.items() if x.blame.node]
-    are_defects = len(each) == len(faults) and all(x.verdict in ("wrong", "fails") for x in faults)
-    return {name for names in each for name in names} if are_defects else set()
+def _to_move(faults: Faults) -> set[str]:
+    """Name the nodes that must leave the target, or none unless each fault is a defect with some.
 
-
-def _named(faults: Faults) -> set[str]:
-    """Name the nodes that the messages mention, which are worth a try if no culprit is sure."""
-    return {
-        fault.cutter.graph.nodes[index].name
-        for fault in faults
-        for index in fault.cutter.main_nodes(fault.mentioned_nodes)
-    }
+    To move a node is not to blame it. So a failure with no sure culprit gives the node without
+    which it passed, or those that its message mentions.
+    """
+    names: set[str] = set()
+    for fault, places in faults.items():
+        own, removal = (
+            nodes_at_fault(fault, places) if fault.blame.node else [],
+            fault.evidence.removal,
+        )
+        if not own and fault.trial.failure and fault.blame.doubt in _TOO_WIDE:
+            mentioned = fault.cutter.main_nodes(fault.mentioned_nodes)
+            own = [fault.cutter.graph.nodes[index].name for index in mentioned]
+            if removal and removal.suspect and removal.outcome == "passes":
+                own = [removal.suspect]
+        if not own or fault.verdict not in ("wrong", "fails"):
+            return set()
+        names.update(own)
+    return names
 
 
 def _digest(model: ModelProto) -> bytes:
@@ -229,8 +238,7 @@ class _Search:
             return None, set()
         if mends:
             work_around_in_part(whole, found, InModel(run.feeds, agrees), self._findings)
-        faults = faults_of(found)
-        return found.facts.fix, set(found.facts.unavoided) or _culprits(faults) or _named(faults)
+        return found.facts.fix, set(found.facts.unavoided) or _to_move(faults_of(found))
 
     def _give_up(self, why: str) -> None:
         self.obstacle = f"No fallback was found. In parts, {why}"

@@ -108,7 +108,7 @@ def test_a_large_weight_gets_no_noise_and_the_same_bound(reference, monkeypatch,
     before = ErrorBound(reference, model, inputs, precision).allowance("y")
     monkeypatch.setattr(weights, "_LARGE", 2**12)
     graph = NoisyModel(model, inputs, precision).graph
-    assert [graph.nodes[index].name for index in graph.consumers["w"]] == [nodes[0].upper()]
+    assert all(graph.op(index) in nodes for index in graph.consumers["w"])
     bound = ErrorBound(reference, model, inputs, precision)
     assert bound.agrees(getattr(targets, precision)(edit.copy(model), inputs, None))
     assert np.median(bound.allowance("y") / before) == pytest.approx(1, abs=0.15)
@@ -121,6 +121,54 @@ def test_a_large_weight_of_subnormal_numbers_may_still_round(reference, monkeypa
     actual = targets.fp16(edit.copy(model), inputs, None)
     (found,) = ErrorBound(reference, model, inputs, "fp16").measure(actual).values()
     assert found.relative_error > 0.01 and not found.is_wrong
+
+
+def passes(reference, model, inputs, precision, target=None):
+    actual = (target or getattr(targets, precision))(edit.copy(model), inputs, None)
+    return ErrorBound(reference, model, inputs, precision).agrees(actual)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("last", ["Softmax(s)", "LayerNormalization(s, g)"])
+@pytest.mark.parametrize("alike", ["columns", "one row"])
+def test_the_columns_of_a_large_weight_round_apart(reference, alike, last, precision):
+    """The last node takes away what all columns have in common, and leaves their own errors."""
+    weight, x = normal(256, 4096), np.eye(16, 256, dtype=np.float32)
+    if alike == "columns":
+        weight, x = weight / 50 + normal(256, 1, seed=2), normal(16, 256, seed=1)
+    graph = f"(float[16, 256] x) => (float[16, 4096] y) {{ s = MatMul(x, w) y = {last} }}"
+    assert passes(reference, parse(graph, w=weight, g=np.ones(4096, "f")), {"x": x}, precision)
+
+
+@pytest.mark.parametrize(
+    "nodes", ["s = MatMul(x, w) y = Mul(s, k)", "s = Mul(x, k) y = Gemm<transB=1>(s, w)"]
+)
+def test_a_few_channels_of_a_large_weight_may_be_subnormal(reference, nodes):
+    gains = np.where(np.arange(1024) < 20, 1e4, 1e-3).astype(np.float32)
+    weight = normal(1024, 1024) * np.where(gains > 1, 1e-7, 0.1).astype(np.float32)
+    model = parse(f"(float[16, 1024] x) => (float[16, 1024] y) {{ {nodes} }}", w=weight, k=gains)
+    assert passes(reference, model, {"x": normal(16, 1024, seed=1)}, "fp16")
+
+
+def test_a_large_weight_that_underflows_is_no_rounding(reference, monkeypatch):
+    monkeypatch.setattr(weights, "_LARGE", 2**12)
+    model, inputs = with_a_weight("y = MatMul(x, w)", size=1e-9)
+    assert not passes(reference, model, {"x": inputs["x"] * 1000}, "fp16")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "g = Gather(h, i) y = Cast<to=1>(g)",
+        "f = Cast<to=1>(h) y = Tanh(f)",
+        "f = Cast<to=1>(h) y = MatMul(x, f)",
+        "y = Cast<to=1>(h)",
+    ],
+)
+def test_a_large_weight_keeps_the_rounding_of_a_cast(reference, nodes):
+    graph = f"(int64[5] i, float[5, 1024] x) => (float[?, ?] y) {{ h = Cast<to=10>(w) {nodes} }}"
+    model, inputs = parse(graph, w=normal(1024, 1024)), {"i": np.arange(5), "x": normal(5, 1024)}
+    assert passes(reference, model, inputs, "fp32", targets.strict_fp16)
 
 
 def test_only_the_gathered_rows_of_a_table_are_widened_and_rounded(reference):

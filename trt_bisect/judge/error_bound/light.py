@@ -8,11 +8,12 @@ import math
 from functools import lru_cache
 
 import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.perturb import TABLE_SIZE, Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
+from trt_bisect.judge.error_bound.weights import Channels
 from trt_bisect.tensors import Array, cast
 
 FIRST_OPSET = 10  # The first whose Slice takes its range as operands.
@@ -44,6 +45,17 @@ class LightPerturber(Perturber):
         rows = self.emit("Reshape", source, self._array(np.array([-1, period], np.int64)))
         shape = self._array(np.array(kind.dims, np.int64))
         return self.emit("Reshape", self.emit("Mul", rows, factors), shape)
+
+    def weight_error(
+        self, product: NodeProto, relative: float, channels: Channels, element: int
+    ) -> None:
+        """Scale the channels of the first operand, which saves a second product.
+
+        Each result gets the same spread, but columns with like weights move together.
+        """
+        ones = np.ones(channels.summed, np.float64 if element == TensorProto.DOUBLE else np.float32)
+        factors = self.perturb(self._array(ones), Slack(relative), TensorType(element, ones.shape))
+        product.input[0] = self.emit("Mul", product.input[0], factors)
 
     def _factors_for(self, slack: Slack) -> str:
         if (key := (slack.relative, slack.truncation)) not in self._factors:

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types, walk
-from trt_bisect.graph.index import Graph, reachable
+from trt_bisect.graph.index import SHAPE_OPS, Graph, reachable
 from trt_bisect.judge import int8
 from trt_bisect.judge.error_bound import rounding
 from trt_bisect.judge.error_bound.light import LightPerturber
@@ -71,7 +71,9 @@ class NoisyModel:
         self.has_poles = any(rounding.has_pole(node, fixed) for node in nodes)
         unsteady = (node for node in nodes if self._steady.isdisjoint(node.output))
         self.is_smooth = not any(rounding.can_jump(node, self._known) for node in unsteady)
-        self._large, self._shapes = LargeWeights(source, self._known), light_at or {}
+        self._large, self._shapes = LargeWeights(source, self._known, precision), light_at or {}
+        self._owed: dict[str, Slack | None] = {}
+        """The noise that large weights were spared on their way, and that their readers get."""
         sums = (
             i
             for i, x in enumerate(source.nodes)
@@ -131,8 +133,8 @@ class NoisyModel:
         ]
         partial = self._fp16_sum(node) if self._sums_in_fp16 else None
         results = [rounding.result_slack(node, name, known, self._precision) for name in outputs]
-        if not self._scales:  # Those need each weight's own value.
-            self._spare_large_weights(node, operands, results)
+        # INT8 scales need each weight's own value.
+        error = None if self._scales else self._spare_large_weights(node, operands, results)
         for slot, (name, slack) in enumerate(zip(inputs, operands, strict=True)):
             if not slack:
                 continue
@@ -149,6 +151,10 @@ class NoisyModel:
         out.nodes.append(node)
         if partial and outputs[0] in known:
             out.sum_in_fp16(node, partial, known[outputs[0]])
+            node = out.nodes[-1]
+        if error:
+            node.output[0] = out.fresh()
+            out.emit("Add", node.output[0], error, result=outputs[0])
             node = out.nodes[-1]
         if walk.op(node) == "Range" and self._element(outputs[0]) == TensorProto.FLOAT:
             node.output[0] = out.fresh()
@@ -168,19 +174,24 @@ class NoisyModel:
 
     def _spare_large_weights(
         self, node: NodeProto, operands: list[Slack | None], results: list[Slack | None]
-    ) -> None:
-        """Move a large weight's slack to what the node makes of it, changing all three in place."""
-        large = self._large
-        if any(name in large for name in node.output):  # Its readers get that noise.
-            operands[:], results[:] = [None] * len(operands), [None] * len(results)
-        elif walk.op(node) == "Gather" and node.input[0] in large:
+    ) -> str | None:
+        """Move a large weight's slack to what the node makes of it, changing all three in place.
+
+        For a product, it may give a tensor to add to the result.
+        """
+        large, op = self._large, walk.op(node)
+        if op not in SHAPE_OPS:
+            operands[:] = map(rounding.coarser, operands, map(self._owed.get, node.input))
+        if any(name in large for name in node.output):
+            self._owed[node.output[0]] = rounding.coarser(operands[0], results[0])
+            operands[0] = results[0] = None
+        elif op == "Gather" and node.input[0] in large:
             operands[0], results[0] = None, operands[0]
-        elif (channels := large.channels(node)) and (slack := operands[1]):
-            slack, element = large.as_relative(node.input[1], slack), self._element(node.input[1])
-            node.input[0] = self._perturber.perturb_channels(
-                node.input[0], slack, channels, element
-            )
-            operands[1] = None
+        elif (channels := large.channels(node)) and (first := operands[0]) and operands[1]:
+            weight, element = operands[1], self._element(node.input[1])
+            operands[:2] = replace(first, truncation=first.truncation + weight.truncation), None
+            return self._perturber.weight_error(node, weight.relative, channels, element)
+        return None
 
     def _perturb(self, source: str, name: str, slack: Slack) -> str:
         """Add noise to `source`, which holds the model's tensor `name`."""

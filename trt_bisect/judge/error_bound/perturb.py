@@ -1,5 +1,6 @@
 """Write the ONNX nodes that perturb one tensor."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -13,8 +14,9 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
+from trt_bisect.judge.error_bound.weights import Channels
 from trt_bisect.judge.int8 import LEVELS
-from trt_bisect.tensors import Array, Shape, Tensors
+from trt_bisect.tensors import Array, Tensors
 
 # ONNX Runtime has no RandomUniformLike from this opset on.
 _FIRST_OPSET_WITHOUT_RANDOM = 22
@@ -119,11 +121,23 @@ class Perturber(Emitter):
         shift = emit("Mul", other, self._scaled(slack.absolute))
         return emit("Add", moved, typed(emit("Add", shift, self._scaled(slack.absolute, "bias"))))
 
-    def perturb_channels(self, source: str, slack: Slack, channels: Shape, element: int) -> str:
-        """Scale each channel by one noisy factor. `channels` broadcasts over the source."""
-        ones = np.ones(channels, np.float64 if element == TensorProto.DOUBLE else np.float32)
-        factors = self.perturb(self._array(ones), slack, TensorType(element, channels))
-        return self.emit("Mul", source, factors)
+    def weight_error(
+        self, product: NodeProto, relative: float, channels: Channels, element: int
+    ) -> str | None:
+        """Compute what noise on a product's weight would add to its result, without that noise.
+
+        Each weight's noise is a sign for its row, times a number for its column. So columns move
+        apart, even where their weights are alike. Gives None if it has changed the product instead.
+        """
+        rows, columns = (
+            next(self._noises(self._array(np.ones(shape, np.float32)), math.prod(shape)))
+            for shape in channels
+        )
+        signs, sizes = self._signs(rows), self.emit("Mul", columns, self._scaled(relative))
+        if element == TensorProto.DOUBLE:
+            signs, sizes = (self.emit("Cast", x, to=TensorProto.DOUBLE) for x in (signs, sizes))
+        operands = [self.emit("Mul", product.input[0], signs), product.input[1]]
+        return self.emit("Mul", self._again(product, operands), sizes)
 
     def quantise(self, source: str, scale: Array, kind: TensorType) -> str:
         """Add the noise of INT8 to a tensor.
@@ -155,11 +169,7 @@ class Perturber(Emitter):
         error = self.emit("Abs", self._again(product, operands))
         unsigned = self._again(product, [self.emit("Abs", each) for each in operands])
         error = self.emit("Add", error, self._among_subnormals(error, unsigned, partial))
-        noise = next(self._noises(error, kind.size))
-        is_up = self.emit(
-            "Cast", self.emit("Greater", noise, self._constant(0)), to=TensorProto.FLOAT
-        )
-        signs = self.emit("Sub", self.emit("Add", is_up, is_up), self._constant(1))
+        signs = self._signs(next(self._noises(error, kind.size)))
         self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
@@ -206,6 +216,11 @@ class Perturber(Emitter):
             start = self._constant(self._start(TABLE_SIZE - 2 * _LARGE), "int64", rank=1)
             part = emit("Slice", table, start, emit("Add", start, count))
             yield emit("Reshape", part, shape, **zeros)
+
+    def _signs(self, noise: str) -> str:
+        is_up = self.emit("Greater", noise, self._constant(0))
+        ones = self.emit("Cast", is_up, to=TensorProto.FLOAT)
+        return self.emit("Sub", self.emit("Add", ones, ones), self._constant(1))
 
     def _table(self) -> str:
         """Name the input that holds a draw's random numbers."""

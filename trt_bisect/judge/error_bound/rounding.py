@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from onnx import NodeProto, TensorProto
 
@@ -71,6 +71,11 @@ class Slack:
     """An absolute error that cannot change a value's sign."""
     truncation: float = 0.0
     """A relative error of one sign throughout: tensor cores cut operands short."""
+
+
+def coarser(one: Slack | None, other: Slack | None) -> Slack | None:
+    """Give the slack that covers both."""
+    return Slack(*map(max, astuple(one), astuple(other))) if one and other else one or other
 
 
 def operand_slack(

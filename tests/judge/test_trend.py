@@ -26,8 +26,8 @@ def long_product(rows=8):
     return parse(graph, w=weight), {"x": normal(rows, 3072, seed=1, dtype=np.float16)}
 
 
-def behind_cancellation(element, shift):
-    graph = f"({element}[1000] x) => ({element}[1000] y) {{ a = Add(x, k) y = Sub(a, k) }}"
+def behind_cancellation(element, shift, size=1000):
+    graph = f"({element}[{size}] x) => ({element}[{size}] y) {{ a = Add(x, k) y = Sub(a, k) }}"
     return parse(graph, k=shift)
 
 
@@ -71,6 +71,16 @@ def test_a_small_factor_or_offset_in_a_long_product_is_wrong(reference, rows, fa
     assert not bound.agrees({"y": (right * factor + offset).astype(np.float16)})
     assert bound.agrees({"y": right.astype(np.float16)})
     assert bound.agrees({"y": scattered(right, 2)})
+
+
+def test_a_pass_by_the_light_draw_excuses_no_later_factor(reference):
+    """One bound judges each build of a model, and each workaround for it."""
+    model, inputs = behind_cancellation("float", np.float32(1e5), 2**21), {"x": normal(2**21)}
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    right = bound.expected["y"]
+    assert bound.agrees({"y": scattered(right, 2)})
+    assert not bound.agrees({"y": right * np.float32(1.05)})
+    assert bound.agrees({"y": scattered(right, 3)})
 
 
 def test_another_sample_borrows_no_pass_for_a_factor(reference):

@@ -145,7 +145,8 @@ class ElementBound:
         actual = in_common(self.expected, actual)
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
-        pending = [name for name, difference in found.items() if difference.is_wrong]
+        # An earlier estimate has judged only the elements, so a trend needs its test too.
+        pending = [n for n, x in found.items() if x.is_wrong or (x.trend and n in self._estimates)]
         found |= (passed := self._passed_lightly(actual, pending))
         pending = [name for name in pending if name not in passed]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)

@@ -57,6 +57,31 @@ def test_the_light_draw_allows_little_that_the_full_ones_would_not(reference):
     assert 0.3 < np.median(ratios) < 1 and ratios.max() < 2.5
 
 
+def scaled_product(gains):
+    rows, columns = gains.shape
+    graph = f"(float[{rows}, 4096] x) => (float[?, ?] y) {{ s = MatMul(x, w) y = Mul(s, k) }}"
+    model = parse(graph, w=normal(4096, columns) / 64, k=gains.astype(np.float32))
+    return model, {"x": normal(rows, 4096, seed=1)}
+
+
+def test_large_elements_do_not_excuse_small_ones(reference):
+    """As with boxes beside their scores, in too few rows to tell the columns apart."""
+    gains = np.where(np.arange(1024) < 600, 1e3, 1e-2) * np.ones((4, 1))
+    bound = ErrorBound(reference, *scaled_product(gains), "tf32")
+    actual = bound.expected["y"].copy()
+    actual[:, 600:] *= 1.2
+    assert not bound.agrees({"y": actual})
+
+
+def test_a_large_row_and_a_large_column_do_not_excuse_their_crossing(reference):
+    gains = np.ones((128, 1024))
+    gains[:16] = gains[:, :128] = 100
+    bound = ErrorBound(reference, *scaled_product(gains), "tf32")
+    actual = bound.expected["y"].copy()
+    actual[:16, :128] += 5
+    assert not bound.agrees({"y": actual})
+
+
 @pytest.mark.parametrize("error", [0.1, np.nan, np.inf])
 def test_one_wrong_element_is_still_enough(reference, error):
     bound = ErrorBound(reference, *attention(), "tf32")

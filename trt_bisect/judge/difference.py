@@ -81,6 +81,11 @@ def distance(expected: Array, actual: Array) -> Array:
     return error
 
 
+def sample_of(array: Array, count: int = 2**16) -> Array:
+    """Take about so many elements, evenly spread, or all if there are fewer."""
+    return array.ravel()[:: array.size // count | 1]
+
+
 def norm(array: Array) -> float:
     """Give the L2 norm of the finite elements."""
     if array.dtype.kind in "OSU":

@@ -130,7 +130,7 @@ class ModelValues(Mapping[str, Array]):
         return len(self._names)
 
     def typed(self, name: str, array: Array | None = None) -> Array:
-        """Give the tensor's value, or `array` in its place, in the type that it has in the model."""
+        """Give the tensor's value, or `array` in its place, in the type that the model has."""
         return cast(self[name] if array is None else array, self.dtype(name))
 
     def dtype(self, name: str) -> DType:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_bisect.judge.difference import Difference, norm
+from trt_bisect.judge.difference import Difference, norm, sample_of
 from trt_bisect.judge.error_bound.draws import STRENGTH, STRENGTH_OF_SUMS
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import TIMES_TYPICAL
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.judge.error_bound.spread import MARGIN, modest, sample_of
+from trt_bisect.judge.error_bound.spread import MARGIN, modest
 from trt_bisect.judge.error_bound.trend import Trend
 from trt_bisect.tensors import Array, cast, is_float
 

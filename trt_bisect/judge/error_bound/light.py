@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trt_bisect.graph.types import TensorType
+from trt_bisect.judge.difference import sample_of
 from trt_bisect.judge.error_bound.perturb import TABLE_SIZE, Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.weights import Channels
@@ -22,6 +23,8 @@ _LONGEST_PERIOD, _SHORTEST_PERIOD = TABLE_SIZE // 2, 256
 _FURTHEST_OVER_MEAN = 2.5
 # The mean of fewer moves than this is mostly chance.
 _ENOUGH = 32
+# Where an estimate fits, a tenth of one draw's moves are below 0.095 of it. Half that is no chance.
+_LOW, _LOW_MOVE = 0.1, 0.05
 
 
 class LightPerturber(Perturber):
@@ -76,7 +79,8 @@ def furthest_moves(moves: Array) -> Array:
     """Estimate how far all the draws would move each element, from how far one did.
 
     An element is taken to move as its row, its column and so on do. Their geometric means are
-    used, so that a few large moves, as at a flipped tie, widen nothing else.
+    used, so that a few large moves, as at a flipped tie, widen nothing else. Where moves differ
+    in some other way, as those of probabilities do, the estimate is lowered to fit the small ones.
     """
     moves = cast(moves, np.float32)
     has_moved = (moves > 0) & (moves < np.inf)
@@ -85,10 +89,17 @@ def furthest_moves(moves: Array) -> Array:
     counts, logs = has_moved.astype(np.float32), np.where(has_moved, moves, np.float32(1))
     mean = float(np.log(logs, out=logs).sum(dtype=np.float64)) / total
     pooled = np.full((1,) * moves.ndim, _FURTHEST_OVER_MEAN * math.exp(mean), np.float32)
+    caps = []
     for axis in (n for n, size in enumerate(moves.shape) if size > 1):
         others = tuple(n for n in range(moves.ndim) if n != axis)
         moved = counts.sum(others, keepdims=True)
         own = logs.sum(others, keepdims=True) / np.maximum(moved, 1) - mean
         pooled = pooled * np.exp(np.where(moved >= _ENOUGH, own, 0))
+        caps.append(np.where(moved >= _ENOUGH, moves.max(others, keepdims=True), np.inf))
     counts *= pooled
+    for cap in caps:  # A large row and a large column need not multiply where they cross.
+        np.minimum(counts, cap, out=counts)
+    some, estimates = sample_of(moves), sample_of(counts)
+    if (ratios := some[estimates > 0] / estimates[estimates > 0]).size:
+        counts *= min(1.0, float(np.quantile(ratios, _LOW)) / _LOW_MOVE)
     return np.maximum(moves, counts, out=counts)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trt_bisect.judge.difference import Difference, describe, distance, norm
+from trt_bisect.judge.difference import Difference, describe, distance, norm, sample_of
 from trt_bisect.judge.error_bound.light import furthest_moves
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.trend import Trend, points_of
@@ -112,10 +112,6 @@ def storage_floor(slack: Slack | None, expected: Array) -> Array:
     size *= slack.relative
     size += slack.subnormal + _FP32_TINY
     return size
-
-
-def sample_of(array: Array) -> Array:
-    return array.ravel()[:: array.size // 65536 | 1]
 
 
 def modest(moves: Array) -> float:

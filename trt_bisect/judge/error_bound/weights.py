@@ -85,12 +85,12 @@ def _has_tiny_channels(weight: TensorProto) -> bool:
         return False
     values = external.to_array(weight)
     for axis in range(values.ndim):
-        channels = np.moveaxis(values, axis, 0)
-        if (length := math.prod(channels.shape[1:])) < _SAMPLED:
+        others = values.shape[:axis] + values.shape[axis + 1 :]
+        if (length := math.prod(others)) < _SAMPLED:
             continue
         places = np.random.default_rng(0).integers(length, size=_SAMPLED)
-        some = channels[(slice(None), *np.unravel_index(places, channels.shape[1:]))]
-        largest = np.abs(cast(some, np.float64)).max(1)
+        some = np.moveaxis(values, axis, -1)[np.unravel_index(places, others)]
+        largest = np.abs(cast(some, np.float64)).max(0)
         if ((largest > 0) & (largest < _SMALLEST_NORMAL_FP16)).any():
             return True
     return False

@@ -81,9 +81,9 @@ def distance(expected: Array, actual: Array) -> Array:
     return error
 
 
-def sample_of(array: Array, count: int = 2**16) -> Array:
-    """Take about so many elements, evenly spread, or all if there are fewer."""
-    return array.ravel()[:: array.size // count | 1]
+def sample_of(array: Array) -> Array:
+    """Take evenly spread elements: enough for a quantile, and all of a small tensor."""
+    return array.ravel()[:: array.size // 2**16 | 1]
 
 
 def norm(array: Array) -> float:

@@ -81,6 +81,11 @@ def distance(expected: Array, actual: Array) -> Array:
     return error
 
 
+def sample_of(array: Array) -> Array:
+    """Take evenly spread elements: enough for a quantile, and all of a small tensor."""
+    return array.ravel()[:: array.size // 2**16 | 1]
+
+
 def norm(array: Array) -> float:
     """Give the L2 norm of the finite elements."""
     if array.dtype.kind in "OSU":

@@ -70,6 +70,12 @@ def test_a_small_fault_is_traced_to_its_node(node):
     assert (report.verdict, report.culprit.name) == ("wrong", node)
 
 
+def test_a_stretch_that_passes_narrowly_is_looked_into(monkeypatch):
+    monkeypatch.setattr(memory, "_MOST", MOST // 2)
+    report = check(targets.Planted("b1/gate", shift=0.0033, base=targets.tf32))
+    assert (report.verdict, report.culprit.name) == ("wrong", "b1/gate")
+
+
 def test_the_inner_node_of_a_fault_is_blamed_though_its_result_was_left_out():
     target = targets.Planted("b1/scaled", lambda model, _: targets.find(model, "b1/mixed"), scale=2)
     assert check(target).culprit.name == "b1/scaled"

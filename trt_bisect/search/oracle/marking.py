@@ -16,6 +16,8 @@ from trt_bisect.trials.workers import FEW_NODES
 logger = logging.getLogger(__name__)
 
 _MOST_BUILDS = 9
+# Mere rounding gives an excess of about a quarter. So many stretches above that are looked into.
+_DOUBTFUL_EXCESS, _MOST_DOUBTFUL = 0.25, 2
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,21 @@ def scan(oracle: Oracle, subgraph: Subgraph, first: Trial | None = None) -> Scan
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
     unseen = sum(name not in own for name in marks.tensors)
-    return Scan(own, seen, suspects_in(oracle.cutter.graph, own), unseen, marks.left_out)
+    suspects = suspects_in(oracle.cutter.graph, own)
+    if marks.left_out and subgraph.untouched and not suspects:
+        suspects = _inside_doubtful_stretches(oracle, own)
+    return Scan(own, seen, suspects, unseen, marks.left_out)
+
+
+def _inside_doubtful_stretches(oracle: Oracle, own: dict[str, Difference]) -> list[int]:
+    """Find suspects in the stretches that passed narrowly, whose bound can hide a small fault."""
+    cutter = oracle.cutter
+    doubtful = (name for name, each in own.items() if each.excess > _DOUBTFUL_EXCESS)
+    ends = cutter.graph.producers(sorted(doubtful, key=lambda name: -own[name].excess))
+    stretches = [each for each in map(cutter.stretch, ends) if len(each) > 1][:_MOST_DOUBTFUL]
+    subgraphs = [cutter.runnable(cutter.main_nodes(each)) for each in stretches]
+    scans = oracle.session.schedule.each(subgraphs, lambda each: scan(oracle, each))
+    return sorted({index for each in scans for index in each.suspects})
 
 
 def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:

@@ -1,9 +1,10 @@
 """With no workaround, run the heavy work on the target and the rest on ONNX Runtime.
 
-The first split moves every node at fault, which takes few builds. The second keeps those that have
-a workaround, and is built only if it would leave the target more work or need fewer parts.
+The first split moves every node at fault, which takes few builds. The second looks for workarounds
+for those whose return would leave the target more work, or need fewer parts.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,8 +52,8 @@ def fall_back(whole: Whole, findings: Findings) -> None:
         return
     search = _Search(whole, findings)
     try:
-        search.improve(culprits, mends=False)
-        search.improve(set(findings.facts.unavoided) or culprits, mends=True)
+        moved = search.improve(culprits, mends=False)
+        search.improve(search.not_worth_mending(moved, findings.facts.unavoided), mends=True)
     finally:
         for _, found in search.searched.values():
             list_faults(found, findings)
@@ -112,8 +113,11 @@ class _Search:
         self.obstacle = ""
         """What last went wrong with the parts, as a note."""
 
-    def improve(self, moved: set[str], *, mends: bool) -> None:
-        """Move these nodes and those that then fail, and keep the parts if they are the best."""
+    def improve(self, moved: set[str], *, mends: bool) -> set[str]:
+        """Move these nodes and those that then fail, and keep the parts if they are the best.
+
+        Gives all the nodes that it moved.
+        """
         try:
             for _ in range(_MOST_ROUNDS):
                 split = self._splitter.split(moved)
@@ -123,16 +127,29 @@ class _Search:
                         "stay on the target. Run the model on ONNX Runtime."
                     )
                 if split.share < _LEAST_SHARE or (self._best and not split.beats(self._best)):
-                    return None
+                    break
                 if isinstance(found := self._attempt(split, moved, mends), Parts):
                     self._best = split
                     self._findings.record(fallback=found)
-                    return self._session.target.counts.remedy()
-                if found <= moved:
-                    return None
+                    self._session.target.counts.remedy()
+                if isinstance(found, Parts) or found <= moved:
+                    break
                 moved = moved | found
         except CannotSplit as error:
             self.obstacle = f"The model cannot be run in parts: {error}"
+        return moved
+
+    def not_worth_mending(self, moved: set[str], unavoided: Sequence[str]) -> set[str]:
+        """Name the nodes that have no workaround, and those of each op that costs nothing to move."""
+        graph, kept = self._oracle.cutter.graph, set(unavoided)
+        by_op: dict[str, set[str]] = {}
+        for index in sorted(index for name in moved - kept for index in graph.named(name)):
+            by_op.setdefault(graph.op(index), set()).add(graph.nodes[index].name)
+        with contextlib.suppress(CannotSplit):  # The attempt will say so.
+            finest = self._splitter.split(kept)
+            for names in by_op.values():
+                kept |= set() if finest.beats(self._splitter.split(kept | names)) else names
+        return kept
 
     def _attempt(self, split: Split, moved: set[str], mends: bool) -> Parts | set[str]:
         """Give the parts if they agree, and otherwise the further nodes that must be moved."""

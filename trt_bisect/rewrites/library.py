@@ -7,6 +7,7 @@ from trt_bisect.rewrites.ops import (
     barriers,
     bits,
     bodies,
+    contributed,
     einsum,
     elementwise,
     fourier,
@@ -57,6 +58,7 @@ REWRITES = _defined_in(
         bodies,
         loops,
         sequences,
+        contributed,
     ),
 )
 BARRIERS = _defined_in(barriers)

@@ -29,8 +29,8 @@ def quantisation_in_floats(site: Site) -> Tensor | Sequence[Tensor]:
         return _dynamic(site, x)
     dtype, scale, zero = site.dtype(site.output()), _spread(site, 1), _spread(site, 2)
     if site.op == "DequantizeLinear":
-        return site.cast(site.Mul(_centred(site, x, zero), scale), dtype)
-    return _quantised(site, site.Div(x, scale), zero, dtype)
+        return site.cast(site.Mul(centred(site, x, zero), scale), dtype)
+    return quantised(site, site.Div(x, scale), zero, dtype)
 
 
 @rewrite(
@@ -46,20 +46,20 @@ def integer_product_in_floats(site: Site) -> Tensor:
     require(all(site.dtype(each).kind in "iu" for each in (a, b)))
 
     def parameter(slot: int, trailing: int) -> Any:
-        return _along(site, site.input(slot), trailing)
+        return along(site, site.input(slot), trailing)
 
     # A vector has one number for each row of `a`, and for each column or output channel of `b`.
     rank = site.rank(b) if is_conv else 0
-    a = _centred(site, site.cast(a, np.float32), parameter(2, 1))
+    a = centred(site, site.cast(a, np.float32), parameter(2, 1))
     b_zero = parameter(5 if is_scaled else 3, max(rank - 1, 0))
-    total = _exact_product(site, a, _centred(site, site.cast(b, np.float32), b_zero), is_conv)
+    total = exact_product(site, a, centred(site, site.cast(b, np.float32), b_zero), is_conv)
     if not is_scaled:
         return site.narrowed(total, np.int32)
     total, trailing = site.cast(total, np.float32), max(rank - 2, 0)
     if site.input(8) is not None:
         total = site.Add(total, parameter(8, trailing))
     scale = site.Div(site.Mul(parameter(1, 1), parameter(4, trailing)), parameter(6, 1))
-    return _quantised(site, site.Mul(total, scale), parameter(7, 1), site.dtype(site.input(7)))
+    return quantised(site, site.Mul(total, scale), parameter(7, 1), site.dtype(site.input(7)))
 
 
 @rewrite(*_PAIR, words="make {} symmetric INT8, and apply its zero point in float")
@@ -78,7 +78,7 @@ def symmetric_int8(site: Site) -> Tensor:
         require(real == np.float16 and largest * _BYTE <= FP16_MAX)
     if not is_down:
         signed = site.cast(
-            _centred(site, site.cast(x, np.float32), site.constant(shift, "f4")), "i1"
+            centred(site, site.cast(x, np.float32), site.constant(shift, "f4")), "i1"
         )
         (result,) = site.again(signed, scale, zeros)
         rest = site.constant(offset * site.value(_spread(site, 1)), real)
@@ -104,7 +104,7 @@ def scalar_scale(site: Site) -> Sequence[Tensor]:
 @rewrite("DequantizeLinear", words="store the result of {} as a float weight")
 def dequantised_weight(site: Site) -> Tensor:
     require(all(site.is_constant(each) for each in site.inputs if each is not None))
-    x = _centred(site, site.cast(site.input(0), np.float32), _spread(site, 2))
+    x = centred(site, site.cast(site.input(0), np.float32), _spread(site, 2))
     return site.constant(site.value(x) * site.value(_spread(site, 1)), site.dtype(site.output()))
 
 
@@ -114,11 +114,11 @@ def _dynamic(site: Site, x: Tensor) -> list[Tensor]:
     # For all zeros the formula is 0 / 0. ONNX Runtime then takes a scale of 1.
     scale = site.Where(site.Equal(span, 0), 1, site.Div(span, _BYTE))
     zero = site.Round(site.Div(site.Abs(low), scale))
-    result = _quantised(site, site.Div(x, scale), zero, np.dtype(np.uint8))
+    result = quantised(site, site.Div(x, scale), zero, np.dtype(np.uint8))
     return [result, scale, site.narrowed(zero, np.uint8)]
 
 
-def _quantised(site: Site, steps: Tensor, zero: Tensor | None, dtype: np.dtype[Any]) -> Tensor:
+def quantised(site: Site, steps: Tensor, zero: Tensor | None, dtype: np.dtype[Any]) -> Tensor:
     low, high = limits(dtype)
     if "int" in dtype.name:
         whole = _rounded(site, steps)
@@ -136,8 +136,8 @@ def _quantised(site: Site, steps: Tensor, zero: Tensor | None, dtype: np.dtype[A
     return site.narrowed(site.Mul(site.Round(site.Div(steps, spacing)), spacing), dtype)
 
 
-def _exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
-    """Of bytes held in FLOAT. Where a sum could be rounded, they are multiplied in nibbles."""
+def exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
+    """Multiply bytes that are held in FLOAT. Where a sum could be rounded, do so in nibbles."""
     axes = tuple(range(1, site.rank(b))) if is_conv else (max(site.rank(b) - 2, 0),)
     if site.is_constant(b):
         reach = np.abs(site.value(b)).sum(axes, float).max(initial=0)
@@ -155,12 +155,10 @@ def _exact_product(site: Site, a: Tensor, b: Tensor, is_conv: bool) -> Tensor:
     require(len(right) == 1 or depth * _NIBBLE**2 <= EXACT_IN_FLOAT)
     if reach == math.inf:
         site.assume(f"its inner size is at most {EXACT_IN_FLOAT // _NIBBLE**2:,}")
-    op = "Conv" if is_conv else "MatMul"
+    op, attributes = ("Conv", site.attributes) if is_conv else ("MatMul", {})
     # Winograd's kernels are not exact even on integers, hence the Round.
     terms = [
-        (_rounded(site, site.add(op, x, y, **site.attributes)), m * n)
-        for x, m in left
-        for y, n in right
+        (_rounded(site, site.add(op, x, y, **attributes)), m * n) for x, m in left for y, n in right
     ]
     if len(terms) == 1:
         return terms[0][0]
@@ -176,12 +174,12 @@ def _is_zero(site: Site, zero: Tensor | None) -> bool:
     return zero is None or (site.is_constant(zero) and not site.value(zero).any())
 
 
-def _centred(site: Site, x: Tensor, zero: Tensor | None) -> Tensor:
+def centred(site: Site, x: Tensor, zero: Tensor | None) -> Tensor:
     return x if _is_zero(site, zero) else (Term(site, x) - Term(site, zero)).tensor
 
 
-def _along(site: Site, x: Tensor | None, trailing: int) -> Any:
-    """A scale or zero point in FLOAT. A vector gets `trailing` axes of size 1 after it."""
+def along(site: Site, x: Tensor | None, trailing: int) -> Any:
+    """Give a scale or zero point in FLOAT. A vector gets `trailing` axes of size 1 after it."""
     if x is None:
         return None
     x = site.cast(x, np.float32)
@@ -196,9 +194,9 @@ def _spread(site: Site, slot: int) -> Any:
     """The scale or zero point of a Q or DQ node, in a shape that broadcasts to its data."""
     x, each = site.input(0), site.input(slot)
     if each is None or site.shape(each) in ((), (1,)):
-        return _along(site, each, 0)
+        return along(site, each, 0)
     axis = site.setting("axis", 1) % site.rank(x)
     if not (block := site.setting("block_size")):
-        return _along(site, each, site.rank(x) - 1 - axis)
+        return along(site, each, site.rank(x) - 1 - axis)
     blocks = np.arange(site.size(x, axis)) // block
     return Term(site, each).to(np.float32).Gather(blocks, axis=axis).tensor

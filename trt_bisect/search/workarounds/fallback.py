@@ -140,7 +140,7 @@ class _Search:
         return moved
 
     def not_worth_mending(self, moved: set[str], unavoided: Sequence[str]) -> set[str]:
-        """Name the nodes that have no workaround, and those of each op that costs nothing to move."""
+        """Name the nodes with no workaround, and those of each op that costs nothing to move."""
         graph, kept = self._oracle.cutter.graph, set(unavoided)
         by_op: dict[str, set[str]] = {}
         for index in sorted(index for name in moved - kept for index in graph.named(name)):

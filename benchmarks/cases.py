@@ -51,6 +51,8 @@ def run_case(folder, save, **options):
 
 def remedy(report):
     found = report.workaround or report.fallback
+    if report.fallback:
+        return f"a fallback in {len(found.parts)} parts, with a share of {found.share:.1%}"
     return found.description.split(". ")[0] if found else ""
 
 

@@ -112,6 +112,8 @@ ROWS = {
     "t5": Row("t5_fp32", "fails", (Aim("remedy", 5, "floors"),), CLASSIC, 360, {"fp16": True}),
 }
 ON_REQUEST = {
+    # From export_refused.py.
+    "faster_rcnn": Row("faster_rcnn_fp32", "fails", (Aim("whole call", 60, "s"),), RTX),
     "bert_healthy": Row("bert_base_fp32", "match"),
     "bert_hidden": Row("bert_base_fp32", "wrong", graft=grafts.HIDDEN, tolerance=0.02),
     "bert_shown": Row("bert_base_fp32", "wrong", graft=grafts.SHOWN, tolerance=0.02),

@@ -15,7 +15,7 @@ from tests.models import locate, node_names
 @pytest.fixture(autouse=True)
 def low_limits(monkeypatch):
     monkeypatch.setattr("trt_bisect.loading.weights._LARGEST_IN_MEMORY", 2**17)
-    monkeypatch.setattr("trt_bisect.search.subgraph.cutter._LARGEST_TAKEN_IN", 2**16)
+    monkeypatch.setattr("trt_bisect.graph.external._LARGEST_TAKEN_IN", 2**16)
 
 
 @pytest.fixture

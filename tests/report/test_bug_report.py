@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, locate, parse
+from tests.models import bisect_case, locate, parse, text
 
 
 def said(report, folder):
@@ -21,6 +21,7 @@ def test_a_real_crash_names_the_tensor_that_is_several_operands(rtx, tmp_path):
     words = said(report, tmp_path)
     assert "y = Attention(x, x, x)  # Y -> float16[1,4,32,64]" in words
     assert "One tensor, 'x', is 3 of its operands: Q, K, V." in words
+    assert "several of the culprit's operands, and goes away with copies" in text(report)
 
 
 @pytest.mark.parametrize(("operands", "is_shared"), [("x, z, x", True), ("x, z", False)])
@@ -31,6 +32,7 @@ def test_it_claims_a_shared_operand_only_where_there_is_one(tmp_path, operands, 
     )
     assert ("'x', is 2 of its operands: input 0, input 2." in words) == is_shared
     assert "It sets axis=0." in words and "no build has shown" in words
+    assert "with copies" not in " ".join(words.split())
 
 
 def test_small_constants_have_their_values_and_large_ones_only_a_type(tmp_path):

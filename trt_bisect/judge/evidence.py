@@ -126,6 +126,8 @@ class Evidence:
     needed: Sequence[str] = ()
     """The other nodes without which it passed."""
     needs_dynamic_shape: bool = False
+    needs_shared_operand: bool = False
+    """Whether it passes once no two operands of the culprit are one tensor."""
     passes_in: FloatType | None = None
     """The other float type in which the test case passes."""
     has_invalid_shapes: bool = False

@@ -154,9 +154,8 @@ def _sections(result: Result, case: Case, sides: Sides) -> list[Section]:
 def _workaround(result: Result, case: Case) -> list[tuple[str, str]]:
     """Give the change and its proof apart, so that a long change leaves room for the caveats."""
     if not (fix := result.fix):
-        when = " before the search stopped" if result.stopped else ""
-        is_told = result.fixes_tried and not result.fallback
-        return [("Workaround", f"None found{when}.")] if is_told else []
+        when = " before the search stopped" if result.stopped and not result.fallback else ""
+        return [("Workaround", f"None found{when}.")] if result.fixes_tried else []
     places = sources.briefly(sources.of_nodes(case.graph, fix.nodes))
     shown = list(workaround.what_was_shown(fix))
     if result.accuracy and not fix.repair:

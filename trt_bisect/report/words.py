@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnx import NodeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from trt_bisect.backends.kernels import Kernel
 from trt_bisect.graph import external, walk
@@ -52,7 +52,13 @@ def count(number: int, noun: str) -> str:
 
 def attributes(node: NodeProto) -> list[str]:
     plain = (each for each in node.attribute if each.type not in (each.GRAPH, each.GRAPHS))
-    return [f"{each.name}={_brief(helper.get_attribute_value(each))}" for each in plain]
+    return [f"{each.name}={_value(each)}" for each in plain]
+
+
+def _value(attribute: AttributeProto) -> str:
+    if attribute.ref_attr_name:  # In a function, it stands for an attribute of the call.
+        return f"@{attribute.ref_attr_name}"
+    return _brief(helper.get_attribute_value(attribute))
 
 
 def _brief(value: object) -> str:
@@ -297,6 +303,8 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
         yield f"It may also need {_names(untested)}."
     if evidence.needs_dynamic_shape:
         yield "It needs a dynamic shape, and goes away with fixed shapes."
+    if evidence.needs_shared_operand:
+        yield "It needs one tensor as several of the culprit's operands, and goes away with copies."
     if evidence.passes_in:
         yield f"It depends on the float type, and goes away in {evidence.passes_in}."
     if evidence.marking.hides_fault:

@@ -227,17 +227,22 @@ class Findings:
             refusal=self._oracle.trials.refusal or result.refusal,
         )
 
-    def _rank(self, fault: Fault) -> tuple[int, float]:
+    def _rank(self, fault: Fault) -> tuple[bool, int, float]:
         """Give the key that sorts faults by phase, and then in graph order.
 
-        The first finding must be the failure that the user sees.
+        The first finding must be the fault that the user sees, so those that only a body, a part
+        or a patched model has shown come last.
         """
         failure, holder = fault.trial.failure, fault.users_node
         is_elsewhere = fault.evidence.effect in ("untaken", "behind")
         phase = PHASES.index(failure.phase) if failure else len(PHASES) + is_elsewhere
         if self._oracle and holder and fault.cutter.holders:
-            return phase, self._oracle.cutter.graph.position(holder.name)
-        return phase, _position(fault)
+            return (
+                fault.evidence.effect == "behind",
+                phase,
+                self._oracle.cutter.graph.position(holder.name),
+            )
+        return False, phase, _position(fault)
 
     def _unconfirmed(self) -> list[Fault]:
         """List the smallest test case of each unconfirmed fault.

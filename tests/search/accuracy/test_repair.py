@@ -47,7 +47,7 @@ def test_rounding_in_a_typed_model():
     repair = json.loads(report.to_json())["workaround"]["repair"]
     assert repair["after"]["error"] < 1e-3 < 0.5 < repair["before"]["error"]
     assert report._repr_html_().count('class="kept-wide"') == 4
-    assert report.builds <= 8
+    assert report.builds <= 16  # Nine of them look for a fault that so large an error could hide.
     assert_repaired(report, CASES / "rope_angle_bf16/inputs.npz")
 
 

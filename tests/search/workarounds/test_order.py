@@ -114,5 +114,7 @@ def test_a_fault_that_only_the_search_for_a_workaround_meets_is_named():
         "T1", lambda m, _: targets.is_fused(m, "T0", "T1"), targets.refuse, base=hidden
     )
     report = tb.bisect(chain(7), target=targets.Compiled(fault))
-    assert (report.verdict, report.culprit.name, report.is_complete) == ("fails", "T1", False)
-    assert report.workaround and "another shows, at ['T5']" in text(report)
+    assert (report.verdict, report.culprit.name) == ("fails", "T1") and report.workaround
+    behind = report.findings[1]
+    assert (behind.verdict, behind.culprit.name, behind.is_minimal) == ("wrong", "T5", True)
+    assert [node.name for node in behind.reproducer.model.graph.node] == ["T4", "T5"]

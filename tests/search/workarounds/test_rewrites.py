@@ -165,14 +165,15 @@ def test_the_slowdown_is_measured_where_a_run_can_be_timed(tmp_path):
     assert tb.bisect(chain(), target=refusing, **QUICK).workaround.slowdown is None
 
 
-def test_places_that_the_search_gave_up_on_are_mended_in_one_go(monkeypatch):
+def test_places_that_the_search_left_for_later_are_mended_in_one_go(monkeypatch):
     monkeypatch.setattr("trt_bisect.search.locate.places._MOST_CANDIDATES", 0)
+    monkeypatch.setattr("trt_bisect.search.locate.failures.first_failing_place", lambda *_: None)
 
     def is_fused(node, model, _):
         return on_axis_1(node) and any(node.output[0] in x.input for x in model.graph.node)
 
     report = tb.bisect(softmaxes(6), X, target=Compiled(AtEach(is_fused, targets.refuse)), **QUICK)
-    assert not report.is_complete and "Other causes may lie behind" in text(report)
+    assert report.is_complete and len(report.causes[0].nodes) == 6
     assert report.workaround.nodes == [f"S{n}" for n in range(6)]
     assert "; then" not in report.workaround.description
 

@@ -117,7 +117,8 @@ def test_the_time_on_a_slow_link_is_no_time_out(rtx):
     assert locate(heavy(), target=tb.TensorRT(python=slow), timeout=3).verdict in HEALTHY
 
 
-def test_weights_in_a_file_of_their_own_are_sent_and_removed(rtx, tmp_path):
+def test_weights_in_a_file_of_their_own_are_sent_and_removed(rtx, tmp_path, monkeypatch):
+    monkeypatch.setattr(external, "_LARGEST_TAKEN_IN", 0)
     onnx.save(heavy(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
     model = onnx.load(tmp_path / "m.onnx", load_external_data=False)
     for weight in external.weights(model):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trt_bisect.judge.evidence import Doubt, Repeats, StandIns
 from trt_bisect.judge.verdict import passes_without_culprit, too_weak
 from trt_bisect.search.confirm import experiments
-from trt_bisect.search.confirm.controls import passes_when_static
+from trt_bisect.search.confirm.controls import needs_shared_operand, passes_when_static
 from trt_bisect.search.confirm.readers import try_other_readers
 from trt_bisect.search.confirm.set_up import check_set_up
 from trt_bisect.search.fault import Fault
@@ -64,6 +64,7 @@ def confirm(start: Fault, *, is_cut: bool = False) -> Fault | CutAgain:
             fault = fault.knowing(set_up=set_up())
             if fault.culprit is not None and fault.trial.failure:
                 fault = _with_failure_controls(fault)
+                fault = fault.knowing(needs_shared_operand=needs_shared_operand(fault))
             elif fault.culprit is not None and passes_without_culprit(fault.evidence):
                 is_same = fault.culprit == suspect
                 found = other_readers() if is_same else try_other_readers(fault, fault.culprit)

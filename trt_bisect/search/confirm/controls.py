@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_bisect.backends.base import Options
-from trt_bisect.graph import edit, halving, types
+from trt_bisect.graph import Graph, edit, halving, types
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.evidence import FloatType
 from trt_bisect.search.fault import Fault
@@ -29,6 +29,25 @@ def passes_when_static(fault: Fault) -> bool:
     """Say whether a dynamic test case passes with fixed shapes."""
     static = replace(fault.trial.subgraph, untouched=False, static=True)
     return bool(fault.test_case.profiles) and fault.oracle.check(static)[0] is Answer.CLEAR
+
+
+def needs_shared_operand(fault: Fault) -> bool:
+    """Say whether a failure goes away if the culprit gets a copy of an input for each use of it."""
+    old, name = fault.test_case, fault.blame.node
+    model, inputs, profiles = edit.copy(old.model), dict(old.inputs), list(map(dict, old.profiles))
+    declared, prefix = Graph(old.model).inputs, edit.unused_prefix(model, "copy")
+    for node in (each for each in model.graph.node if each.name == name):
+        for slot, operand in enumerate(list(node.input)):
+            if operand in declared and operand in node.input[:slot]:
+                model.graph.input.append(declared[operand])
+                node.input[slot] = model.graph.input[-1].name = new = f"{prefix}{slot}"
+                inputs[new] = inputs[operand]
+                for each in (x for x in profiles if operand in x):
+                    each[new] = each[operand]
+    if len(inputs) == len(old.inputs) or not fault.evidence.is_steady:
+        return False
+    outcome = fault.oracle.trials.attempt(TestCase(model, inputs, profiles))
+    return outcome is not None and not outcome.failure
 
 
 def passing_float_type(fault: Fault) -> FloatType | None:

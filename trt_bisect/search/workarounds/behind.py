@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from trt_bisect.graph import Graph
 from trt_bisect.judge import Tolerance
+from trt_bisect.judge.failures import got_further
 from trt_bisect.loading.case import Case
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.find import find_faults
@@ -46,7 +47,7 @@ def search_in(
 def list_faults(inner: Findings, findings: Findings) -> None:
     """List among the model's own faults those of a part or a patched model that are new.
 
-    One that needs a node of ours, or that blames an input which we made, is not the user's.
+    One that needs a node of ours is not the user's, nor is a failure that may come of cutting.
     """
     graph = findings.oracle.cutter.graph
     users = {node.name: node for node in graph.nodes}
@@ -60,13 +61,25 @@ def list_faults(inner: Findings, findings: Findings) -> None:
         nodes = [fault.cutter.graph.nodes[i] for i in fault.cutter.real_nodes(fault.nodes)]
         names = [name for name in (fault.blame.node, *inner.names(reducer)) if name in users]
         listed = {n for x in findings.reducers for n in (x.best.blame.node, *findings.names(x))}
-        is_ours = not all(map(is_users, nodes)) or (failure and blames_an_input(failure))
+        is_ours = not all(map(is_users, nodes)) or (failure and _may_be_of_cut(fault, findings))
         if fault.culprit is None or is_ours or listed.issuperset(names):
             continue
         if same := findings.failing_like(fault):
             findings.also_at(same, filter(None, names))
         else:
             findings.take(reducer, inner, users, "behind")
+
+
+def _may_be_of_cut(fault: Fault, findings: Findings) -> bool:
+    """Say whether a failure blames an input, or lies where the user's own model got past."""
+    whole, graph, failure = findings.facts.whole, findings.oracle.cutter.graph, fault.trial.failure
+    if not whole or not whole.failure or not failure or got_further(whole.failure, failure):
+        return True
+    # Only a parser takes the nodes in their order.
+    is_passed = failure.phase == "parse" and graph.named(fault.blame.node or "") < [
+        whole.failure.node or 0
+    ]
+    return is_passed or blames_an_input(failure)
 
 
 def nodes_at_fault(fault: Fault, places: Sequence[int]) -> list[str]:

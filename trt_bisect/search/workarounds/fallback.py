@@ -53,7 +53,8 @@ def fall_back(whole: Whole, findings: Findings) -> None:
     search = _Search(whole, findings)
     try:
         moved = search.improve(culprits, mends=False)
-        search.improve(search.not_worth_mending(moved, findings.facts.unavoided), mends=True)
+        # With every node back, this would be the search for a workaround once more.
+        search.improve(search.not_worth_mending(moved) or culprits, mends=True)
     finally:
         for _, found in search.searched.values():
             list_faults(found, findings)
@@ -139,9 +140,16 @@ class _Search:
             self.obstacle = f"The model cannot be run in parts: {error}"
         return moved
 
-    def not_worth_mending(self, moved: set[str], unavoided: Sequence[str]) -> set[str]:
-        """Name the nodes with no workaround, and those of each op that costs nothing to move."""
-        graph, kept = self._oracle.cutter.graph, set(unavoided)
+    def not_worth_mending(self, moved: set[str]) -> set[str]:
+        """Name the nodes that must stay moved, and those of each op that costs nothing to move.
+
+        The first have no workaround, or a fault that a part could keep and still pass its samples.
+        """
+        graph, kept = self._oracle.cutter.graph, set(self._findings.facts.unavoided)
+        for found in (self._findings, *(each for _, each in self.searched.values())):
+            for fault, places in faults_of(found).items():
+                if fault.evidence.effect in ("untaken", "unseen") or fault.evidence.is_flaky:
+                    kept.update(nodes_at_fault(fault, places))
         by_op: dict[str, set[str]] = {}
         for index in sorted(index for name in moved - kept for index in graph.named(name)):
             by_op.setdefault(graph.op(index), set()).add(graph.nodes[index].name)

@@ -22,6 +22,7 @@ from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.outputs import load_outputs
 from trt_bisect.loading.places import span
 from trt_bisect.probing import run_probe
+from trt_bisect.recording import Recording
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.points import point
 from trt_bisect.report.report import Report
@@ -41,6 +42,7 @@ from trt_bisect.trials.workers import Workers
 from trt_bisect.wiring import (
     Plan,
     as_backend,
+    export_for,
     fit_to_model,
     lightened,
     needing_a_sound_machine,
@@ -114,7 +116,6 @@ def bisect(
         neutral: Replace each reproducer's names and values, for a model that is private.
         max_seconds, max_builds: Stop there, and return the best result so far.
         max_marked_bytes: Mark every inner tensor, in batches of this size. Default: up to 1 GiB.
-            Default: a 32nd of the machine's memory.
         workers: How many builds may run at once. Default: what suits the machine and the
             target; one if the target calls a function of yours.
         executor: A Dask client or a `concurrent.futures` executor to run the target's builds.
@@ -158,9 +159,9 @@ def rerun(
     The other arguments are those of `bisect`.
     """
     saved = Reproducer.load(folder)
-    record = saved._record
+    saved_record = saved._record
     if target is None or (isinstance(target, TensorRT) and target.python is not None):
-        target = from_settings(record.settings, target)
+        target = from_settings(saved_record.settings, target)
     return run_search(
         Path(folder, "model.onnx"),
         saved.inputs,
@@ -169,9 +170,9 @@ def rerun(
         reference,
         Plan(
             replace(_NO_STEPS, neutral=neutral),
-            record.timeout if timeout is None else timeout,
+            saved_record.timeout if timeout is None else timeout,
             progress,
-            saved=record,
+            saved=saved_record,
             shapes=[],
         ),
     )
@@ -274,9 +275,10 @@ def versions(
 
 @within_memory()
 def sweep(
-    model: ModelSource,
+    model: Any,
     profile: Any = None,
     *,
+    inputs: Any = None,
     shapes: Any = None,
     target: Backend | RunFunction | None = None,
     reference: Backend | RunFunction | None = None,
@@ -289,14 +291,22 @@ def sweep(
     Ctrl-C or `max_seconds` ends it, and the shapes that were not judged are "inconclusive".
 
     Args:
+        inputs: A PyTorch module's example arguments. Default: floats at the profile's opt.
         shapes: A list of `{input: shape}` to try. Default: up to 49 for each profile, from its
             opt, its corners and points between.
 
     The other arguments are those of `bisect`.
     """
     check_seconds("timeout", timeout)
-    plan = Plan(_NO_STEPS, timeout, progress, budget=Budget(max_seconds))
+    plan = Plan(_NO_STEPS, timeout, progress, budget=Budget(max_seconds), shapes=shapes)
     model, profile, backend, _ = settled(model, profile, target_backend(target))
+    exported = None
+    if pytorch.is_module(model):
+        inputs = pytorch.example_for(model, profile) if inputs is None else inputs
+        exported = export_for(backend, plan, model, inputs, profile)
+        model, profile = exported.model, exported.profile
+    elif inputs is not None:
+        raise BisectError("A sweep makes an ONNX model's inputs. Give yours to tb.bisect.")
     case = load_sweep(model, profile, shapes)
     backend = fit_to_model(backend, lambda: case, plan)
     with (
@@ -312,6 +322,14 @@ def sweep(
             _ = tested.capabilities  # A bad set-up should not wait for the reference.
             backend._check_model(case.graph.model, lambda: tested.capabilities)
         case = lightened(case, files)
+        if exported:
+            found = pytorch.verify(exported, replace(case, shapes=None), trusted)
+            if not found.is_same:
+                raise BisectError(
+                    f"The ONNX model already differs from your module{found.text}. Change the "
+                    "module so that it exports faithfully, and try again."
+                )
+            case.notes.extend([*exported.notes, found.text])
         swept = sweep_shapes(case, tested, trusted, evaluator, plan.budget.deadline)
     capabilities = tested.as_started
     points = [point(case, *x, capabilities.name) for x in zip(case.samples, swept, strict=True)]
@@ -368,6 +386,20 @@ def compare(
         case.notes.extend(on_reference(trusted, evaluator))
         sides = Sides(assessor.target, trusted.runner.as_started)
         return Report(result, case, sides)
+
+
+def record(*modules: Any) -> Recording:
+    """Record a working program's calls to its models, as inputs and a profile for each.
+
+        with tb.record() as recording:
+            my_pipeline()
+        for each in recording:
+            tb.bisect(each.model, each.inputs, profile=each.profile)
+
+    Args:
+        modules: The PyTorch modules to record. Default: every ONNX Runtime session.
+    """
+    return Recording(modules)
 
 
 def assert_match(result: Report | Sweep) -> None:

@@ -169,11 +169,11 @@ def export_for(
         ):
             asked.start()
             opset = asked.capabilities.newest_opset
-    return pytorch.export(module, inputs, profile, opset)
+    return pytorch.export(module, inputs, profile, opset, plan.shapes)
 
 
 def _check_export(exported: pytorch.Exported, case: Case, reference: Reference) -> Result | None:
-    """Gives a result if there is no point in going on."""
+    """Compare an export with PyTorch, and give a result if there is no point in going on."""
     case.notes.extend(exported.notes)
     reference.runner.progress.enter("Checking the export")
     try:

@@ -142,3 +142,50 @@ def test_an_old_parser_gets_an_opset_that_it_knows(opset):
     assert exported.notes == [
         f"The module was traced with opset {opset}, which this TensorRT knows."
     ]
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(4, 4)
+
+    def forward(self, x, mask):
+        return (self.mix(x) * mask[..., None]).sum(1)
+
+
+def axes_of(model):
+    dims = (value.type.tensor_type.shape.dim for value in model.graph.input)
+    return [[each.dim_param or each.dim_value for each in shape] for shape in dims]
+
+
+@pytest.mark.parametrize(
+    ("length", "naming"),
+    [(6, {}), (4, {"x": ("batch", "seq", None), "mask": ("batch", "seq")})],
+    ids=["by its size", "by the user"],
+)
+def test_a_profile_names_its_own_dimensions_and_the_export_can_be_shipped(length, naming):
+    module, inputs = Masked().eval(), (torch.randn(2, length, 4), torch.ones(2, length))
+    profile = {"batch": (1, 2, 3), "seq": (2, length, 9)} | naming
+    report = tb.bisect(module, inputs, profile=profile, target=healthy)
+    assert report.verdict == "match"
+    assert axes_of(report.model) == [["batch", "seq", 4], ["batch", "seq"]]
+    x, mask = torch.randn(3, 9, 4), torch.ones(3, 9)
+    feed, ranges = {"x": x.numpy(), "mask": mask.numpy()}, {"x": [x.shape] * 3}
+    (result,) = healthy(report.model, feed, ranges | {"mask": [mask.shape] * 3}).values()
+    assert torch.allclose(torch.from_numpy(result), module(x, mask), atol=1e-5)
+
+
+def test_a_dimension_that_two_axes_could_be_is_not_guessed():
+    inputs = torch.randn(1, 4, 4), torch.ones(1, 4)
+    with pytest.raises(tb.BisectError, match=r"Name the axes .* \(None, None, 'seq'\)"):
+        tb.bisect(Masked().eval(), inputs, profile={"seq": (2, 4, 9)}, target=healthy)
+
+
+def test_a_module_is_swept():
+    inputs = torch.randn(2, 6, 4), torch.ones(2, 6)
+    swept = tb.sweep(Masked().eval(), {"seq": (2, 6, 9)}, inputs=inputs, target=healthy)
+    assert swept.verdict == "match" and len(swept.points) > 3
+    profile = {"input": ((1, 4), (2, 4), (5, 4))}
+    assert tb.sweep(nn.Linear(4, 2).eval(), profile, target=healthy).verdict == "match"
+    with pytest.raises(tb.BisectError, match="example inputs"):
+        tb.sweep(Masked().eval(), {"seq": (2, 6, 9)}, target=healthy)

@@ -7,7 +7,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import SAVED, chain, locate, normal
+from tests.models import SAVED, chain, locate, normal, parse
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
 PROFILE = {"x": ((1, 8), (2, 8), (4, 8))}
@@ -73,3 +73,12 @@ def test_the_assertion_helper_passes_only_a_match(shifted):
         tb.assert_match(shifted)
     with pytest.raises(AssertionError, match="inconclusive"):
         tb.assert_match(tb.bisect(chain(1), target=targets.healthy, max_seconds=1e-3))
+
+
+def test_a_reports_model_outlasts_the_file_of_its_weights():
+    weights = {"a": normal(1024, 1025), "b": normal(1025, 1024, seed=1)}
+    model = parse(
+        "(float[1, 1024] x) => (float[1, 1024] y) { t = MatMul(x, a) y = MatMul(t, b) }", **weights
+    )
+    report = tb.bisect(model, target=targets.healthy)
+    assert report.model == model and report.model is not model

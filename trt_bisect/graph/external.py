@@ -5,7 +5,9 @@ know that key, so `detached` takes it out of whatever leaves this process.
 """
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -81,12 +83,12 @@ def to_array(weight: TensorProto) -> Array:
     return np.asarray(np.memmap(path, dtype, "r", offset, tuple(weight.dims)))
 
 
-def take_in(model: ModelProto) -> ModelProto:
+def take_in(model: ModelProto, read: Callable[[TensorProto], Array] = to_array) -> ModelProto:
     """Make a copy of a model that holds its external weights itself."""
     result = ModelProto()
     result.CopyFrom(model)
     for weight in list(weights(result)):
-        weight.raw_data = to_array(weight).tobytes()
+        weight.raw_data = read(weight).tobytes()
         weight.ClearField("data_location")
         del weight.external_data[:]
     return result
@@ -101,6 +103,23 @@ def self_contained(model: ModelProto) -> ModelProto:
 def without_spill(model: ModelProto) -> ModelProto:
     """Give the model, or a copy that needs no temporary file."""
     return take_in(model) if has_spill(model) else model
+
+
+class Lasting:
+    """A model that outlasts its temporary file. The weights are read only if it is asked for."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._model, self._data = model, np.empty(0, np.uint8)
+        if has_spill(model):
+            path, _ = place(next(weights(model)))
+            # Windows cannot delete a file while it is mapped.
+            is_read = sys.platform == "win32"
+            self._data = np.fromfile(path, np.uint8) if is_read else np.memmap(path, np.uint8, "r")
+
+    def copy(self) -> ModelProto:
+        if has_spill(self._model):
+            return take_in(self._model, lambda x: self._data[place(x)[1] :][: byte_size(x)])
+        return deepcopy(self._model)
 
 
 def serialised_with_weights(model: ModelProto, folder: Path) -> bytes:

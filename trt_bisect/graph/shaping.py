@@ -3,6 +3,7 @@
 from onnx import NodeProto
 
 from trt_bisect.graph import walk
+from trt_bisect.graph.index import SHAPE_OPS, Graph
 
 # The operands whose values set the shape of a result.
 _SHAPING = {
@@ -34,3 +35,16 @@ def shaping_operands(node: NodeProto) -> list[str]:
     op = walk.op(node)
     slots = slice(1, 2) if op.startswith("Reduce") else _SHAPING.get(op, slice(0))
     return [name for name in node.input[slots] if name]
+
+
+def sizing_inputs(graph: Graph) -> set[str]:
+    """Name the model's inputs whose values, and not only their shapes, reach such an operand."""
+    nodes = list(walk.every_node(graph.model))
+    writers = {name: node for node in nodes for name in walk.writes(node)}
+    left, seen = [name for node in nodes for name in shaping_operands(node)], set[str]()
+    while left:
+        if (name := left.pop()) not in seen:
+            seen.add(name)
+            if name in writers and walk.op(writers[name]) not in SHAPE_OPS:
+                left += writers[name].input
+    return seen & graph.inputs.keys()

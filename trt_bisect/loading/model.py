@@ -34,7 +34,7 @@ def load_model(source: ModelSource) -> ModelProto:
     else:
         raise BisectError(
             f"The model is of the type {type(source).__name__}, not ONNX. Give a path, bytes or "
-            "an onnx.ModelProto. Only bisect and probe also take a torch.nn.Module."
+            "an onnx.ModelProto. Only compare does not take a torch.nn.Module."
         )
     if not model.graph.node or not model.graph.output:
         raise BisectError("The model has no nodes or no outputs. Export it again.")

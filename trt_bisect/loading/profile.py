@@ -86,7 +86,7 @@ def _sorted_out(graph: Graph, given: Mapping[Any, Any]) -> tuple[Profile, dict[s
         if key in graph.inputs:
             entries[key] = _bounds(key, entry)
         elif key in dimensions:
-            named[key] = _range(key, entry)
+            named[key] = dimension_range(key, entry)
         elif "*" not in str(key):
             _refuse(key, graph, dimensions)
         elif fitting := [name for name in graph.inputs if matching({key: "fits"}, name)]:
@@ -106,7 +106,8 @@ def _refuse(key: Any, graph: Graph, dimensions: list[str]) -> None:
         raise BisectError(f"{error}{others}") from None
 
 
-def _range(name: str, entry: Any) -> Shape:
+def dimension_range(name: str, entry: Any) -> Shape:
+    """Read a dimension's min, opt and max."""
     try:
         low, usual, high = map(operator.index, [entry] * 3 if np.ndim(entry) == 0 else entry)
         if 0 <= low <= usual <= high:

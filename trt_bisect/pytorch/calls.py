@@ -1,10 +1,11 @@
 """A module's calls as flat lists of named tensors, whatever is nested in its arguments."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,22 @@ class Call:
         complete.apply_defaults()
         return constants(complete.arguments)
 
-    def on(self, module: Any, tensors: Sequence[Any]) -> Any:
-        """With these in the place of its own."""
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional arguments, and the keywords."""
+        return self._bound.args, self._bound.kwargs
+
+    def with_tensors(self, tensors: Iterable[Any]) -> "Call":
+        """Make the same call with these in the place of its own tensors."""
         given = iter(tensors)
         arguments = {k: _mapped(x, lambda _: next(given)) for k, x in self._bound.arguments.items()}
-        bound = inspect.BoundArguments(self._bound.signature, arguments)
-        return module(*bound.args, **bound.kwargs)
+        return Call(inspect.BoundArguments(self._bound.signature, arguments))
+
+    def on(self, module: Any, tensors: Sequence[Any]) -> Any:
+        """Call a module with these tensors. A cache in its result is opened only if it got one."""
+        arguments, keywords = self.with_tensors(tensors).arguments
+        result = module(*arguments, **keywords)
+        return result if _has_cache(self._bound.arguments) else _without_caches(result)
 
 
 def calls_of(module: Any, inputs: Any) -> list[Call]:
@@ -108,10 +119,38 @@ def constants(value: Any, name: str = "") -> dict[str, Any]:
 def others(value: Any) -> Iterator[str]:
     """The types of the objects in it that may hide tensors."""
     is_open = isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
-    if not is_open and hasattr(value, "__dict__") and not torch().is_tensor(value):
+    if isinstance(value, _LeftOut):
+        yield value.kind
+    elif not (is_open or _is_cache(value) or torch().is_tensor(value)) and hasattr(
+        value, "__dict__"
+    ):
         yield type(value).__name__
     for _, each in _items(value):
         yield from others(each)
+
+
+class _LeftOut:
+    """Stands for a cache that is no output of the export."""
+
+    def __init__(self, cache: Any) -> None:
+        self.kind = type(cache).__name__
+
+
+def _is_cache(value: Any) -> bool:
+    """Say whether it is one of the objects in which `transformers` holds a decoder's tensors."""
+    return any(each.__module__ == "transformers.cache_utils" for each in type(value).__mro__)
+
+
+def _has_cache(value: Any) -> bool:
+    return _is_cache(value) or any(_has_cache(each) for _, each in _items(value))
+
+
+def _without_caches(value: Any) -> Any:
+    if not _has_cache(value):
+        return value
+    return (
+        _LeftOut(value) if _is_cache(value) else {k: _without_caches(x) for k, x in _items(value)}
+    )
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
@@ -121,13 +160,18 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
         return [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
     if isinstance(value, list | tuple):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    return []
+    return list(vars(value).items()) if _is_cache(value) else []
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Copy the containers, which a call may fill, and change each tensor in them."""
     if isinstance(value, np.ndarray) or torch().is_tensor(value):
         return change(value)
     if not (items := [(key, _mapped(each, change)) for key, each in _items(value)]):
+        return copy.copy(value) if isinstance(value, list | dict) else value
+    if _is_cache(value):
+        value = copy.copy(value)
+        vars(value).update(items)
         return value
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
         return type(value)(**dict(items))

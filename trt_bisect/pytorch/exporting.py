@@ -15,7 +15,6 @@ from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import labels, walk
-from trt_bisect.portable.network import matching
 from trt_bisect.pytorch.calls import (
     Call,
     as_numpy,
@@ -28,13 +27,13 @@ from trt_bisect.pytorch.calls import (
     torch,
 )
 from trt_bisect.pytorch.exporters import Task, by_either_exporter
+from trt_bisect.pytorch.profiles import by_input, name_dimensions
 from trt_bisect.tensors import Tensors, as_bytes
 
 logger = logging.getLogger(__name__)
 
 # The attribute by which our wrapper holds the module. Exporters put it into every name.
 _INNER = "trt_bisect_model"
-_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -78,23 +77,47 @@ def fingerprint(module: Any, inputs: Any, profile: Any) -> Hashable:
     return digest.digest()
 
 
-def export(module: Any, inputs: Any, profile: Any, newest_opset: int | None) -> Exported:
+def export(
+    module: Any, inputs: Any, profile: Any, newest_opset: int | None, shapes: Any = None
+) -> Exported:
+    """Export a module. An axis is dynamic if it varies in the inputs, the profile or `shapes`."""
     calls, notes = calls_of(module, inputs), []
     if any(each.training for each in module.modules()):
         notes.append("The module is in training mode, so a copy was checked in eval mode.")
         logger.warning("%s Call eval() before you export it.", notes[-1])
     flat = _flat(_copy(module).eval(), calls[0])
-    profile = _by_input(profile, calls[0].tensors)
-    axes = _dynamic_axes(calls, profile)
+    seen = [{name: tuple(x.shape) for name, x in call.tensors.items()} for call in calls]
+    ranges = by_input(profile, seen)
+    profile = ranges.profiles
+    notes += ranges.notes
+    listed = (x for x in shapes if isinstance(x, Mapping)) if isinstance(shapes, Sequence) else ()
+    points = [{n: (x,) * 3 for n, x in each.items() if n in seen[0]} for each in listed]
+    axes = _dynamic_axes(calls, profile + points)
     with for_inference():
         outputs = _output_names(flat, calls[0], notes)
-        task = Task(flat, _example(calls, profile, axes), outputs, axes, newest_opset)
+        task = Task(flat, _example(calls, profile + points, axes), outputs, axes, newest_opset)
         model, has_fixed_values = by_either_exporter(task, notes)
+    name_dimensions(model, ranges.names)
     used = [value.name for value in model.graph.input]
     samples = [{name: as_numpy(call.tensors[name]) for name in used} for call in calls]
     profile = [{name: x for name, x in each.items() if name in used} for each in profile]
     tensors = [call.tensors for call in calls]
     return Exported(_unwrapped(model), samples, profile, notes, flat, tensors, has_fixed_values)
+
+
+def example_for(module: Any, profile: Any) -> dict[str, Any]:
+    """Make floats for a module's arguments, at the opt shapes that a profile gives for them."""
+    first = profile[0] if isinstance(profile, list | tuple) and profile else profile
+    floats = (x for x in module.parameters() if x.is_floating_point())
+    like, random = next(floats, torch().empty(0)), torch().Generator().manual_seed(0)
+    try:
+        shapes = {name: tuple(usual) for name, (_, usual, _) in first.items()}
+        return {name: torch().randn(x, generator=random).to(like) for name, x in shapes.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise BisectError(
+            "A module needs example inputs to be exported. Give them as inputs=, or give "
+            "(min_shape, opt_shape, max_shape) for each argument, if all are floats."
+        ) from None
 
 
 def _copy(module: Any) -> Any:
@@ -135,38 +158,6 @@ def _output_names(flat: Any, call: Call, notes: list[str]) -> list[str]:
     if not names:
         raise BisectError("The module returns no tensor. Make it return one, or a tuple or dict.")
     return [f"output_{x}" if x[0].isdecimal() or x in call.tensors else x for x in names]
-
-
-def _by_input(profile: Any, tensors: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Before the export no dimension has a name, but "batch" is taken for each first axis."""
-    result = []
-    for given in profile if isinstance(profile, list | tuple) else [profile] if profile else []:
-        if not isinstance(given, Mapping):
-            raise BisectError(
-                "Give the profile as {'argument': (min_shape, opt_shape, max_shape)}."
-            )
-        entries: dict[str, Any] = {}
-        for key, entry in given.items():
-            if key in tensors:
-                entries[key] = entry
-            elif key == "batch":
-                sizes = entry if isinstance(entry, Sequence) else [entry] * 3
-                if len(sizes) != 3:
-                    raise BisectError(f"The range of 'batch' is {entry!r}. Give (min, opt, max).")
-                shapes = {
-                    n: [(x, *t.shape[1:]) for x in sizes] for n, t in tensors.items() if t.ndim
-                }
-                entries = shapes | entries
-            elif fitting := [name for name in tensors if matching({str(key): "fits"}, name)]:
-                entries |= {name: entry for name in fitting if name not in given}
-            else:
-                raise BisectError(
-                    f"The module has no input named '{key}', and before the export only 'batch' "
-                    f"names a dimension. Give (min_shape, opt_shape, max_shape) for any of "
-                    f"{[*tensors][:_MOST_NAMED]}."
-                )
-        result.append(entries)
-    return result
 
 
 def _dynamic_axes(calls: Sequence[Call], profile: Sequence[Any]) -> dict[str, list[int]]:

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from trt_bisect.backends.base import Capabilities
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import edit, profiles
+from trt_bisect.graph import edit, external, profiles
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.sources import Source, source_of
 from trt_bisect.judge import Flaw, Obstacle
@@ -98,7 +98,7 @@ class Report:
         self._story = tell(result, case, sides)
         self._data = _as_data(result, case, sides, self._story)
         self.verdict: Verdict = result.verdict
-        self._given = case.files
+        self._given, self._model = case.files, external.Lasting(case.graph.model)
         self.findings = [
             _finding(found, result, sides, self._data, case, self._story.of_finding(number))
             for number, found in enumerate(result.diagnoses)
@@ -163,6 +163,11 @@ class Report:
     def save_html(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write what a notebook shows to a file. Only with `overwrite` may it exist already."""
         return render.save(file, self.verdict, self._repr_html_(), overwrite, self._given)
+
+    @cached_property
+    def model(self) -> ModelProto:
+        """The ONNX model that the verdict is about: a copy of yours, or your module's export."""
+        return self._model.copy()
 
     @cached_property
     def layers(self) -> list[Layer]:

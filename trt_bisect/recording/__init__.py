@@ -1,0 +1,3 @@
+"""Record the calls that a working program makes to its models."""
+
+from trt_bisect.recording.recording import Recording

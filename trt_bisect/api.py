@@ -164,7 +164,8 @@ def rerun(
         target = from_settings(saved_record.settings, target)
     return run_search(
         Path(folder, "model.onnx"),
-        saved.inputs,
+        # Calls that were made by steps are made again, for each subgraph too.
+        saved.inputs if saved_record.earlier_steps else [*saved.earlier_inputs, saved.inputs],
         saved.profile,
         target,
         reference,

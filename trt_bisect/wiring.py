@@ -12,6 +12,7 @@ from typing import Any
 from trt_bisect import pytorch
 from trt_bisect.backends.base import Backend
 from trt_bisect.backends.custom import Custom, RunFunction
+from trt_bisect.backends.earlier import Earlier
 from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.stand_in import WithStandIn
@@ -101,6 +102,8 @@ def run_search(
     ):
         live.count_builds, first = lambda: tested.builds, judge.runner
         live.has_remedy = lambda: tested.counts.remedied
+        if plan.saved and plan.saved.earlier_steps:
+            tested.earlier = Earlier(plan.saved.earlier_steps)
         tested.start()
         first.start()
         case = loaded()

@@ -63,6 +63,10 @@ class Job:
     """Whether the first run of a sample is on the kernels that are compiled for its shape."""
     through: Through | None = None
     """Makes the runs of each sample, in the worker, and gives what is sent back in their place."""
+    earlier: Sequence[Sequence[Tensors]] = ()
+    """For each sample, the calls to make before it. Their results are not sent back."""
+    revisits: bool = False
+    """Whether to run some samples again at the end, since a result may depend on other calls."""
 
     def as_given(self) -> bytes:
         """The model, with its weights where the user had them."""
@@ -104,6 +108,8 @@ class Capabilities:
     """The options that give the fullest log."""
     alternatives: Sequence[Options] = ()
     """Other settings that may avoid a fault, the least costly to the user first."""
+    plainer: Sequence[Options] = ()
+    """The options that each take back one thing about how the engine is served."""
     has_layer_precision: bool = False
     """Whether the option `fp32_nodes` has an effect."""
     fp32_nodes: Sequence[str] = ()

@@ -59,6 +59,8 @@ class TensorRT(Settings, Backend):
         dla_core, gpu_fallback: Build for that DLA core, and let the GPU take other layers.
         timing_cache: The path of your timing cache. Every build starts from it, and none writes it.
         specialize: False keeps TensorRT-RTX on the fallback kernels of a dynamic model.
+        cuda_graph: Capture a run in a CUDA graph, and replay that for each call of its shapes.
+        contexts: Run so many execution contexts at once, each with its own thread and stream.
         python: Build and run in that Python, which needs only NumPy and TensorRT: a path, or a
             command such as `["ssh", "jetson", "python3"]`. Other paths are then paths there,
             but for `calibration_cache`.
@@ -119,6 +121,8 @@ def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) ->
         "layer_output_types",
         "dla_core",
         "refused_tactics",
+        "cuda_graph",
+        "contexts",
     )
     scales = settings.get("scales")
     saved = TensorRT(

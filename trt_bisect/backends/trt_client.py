@@ -15,7 +15,7 @@ from trt_bisect.backends.base import Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_settings import Settings, arithmetic, as_options
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph
-from trt_bisect.graph.profiles import first_admitting, spanning
+from trt_bisect.graph.profiles import admitting, spanning
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.loading.calibration import Calibration, tensor_names
 from trt_bisect.portable.build import Build
@@ -23,6 +23,8 @@ from trt_bisect.portable.engine import BF16_BITS
 from trt_bisect.portable.library import Library
 from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.tensors import BFLOAT16, Array, Profile, Tensors, cast, widened
+
+_PLAIN_SERVING = {"cuda_graph": False, "contexts": 1}
 
 
 class Client:
@@ -40,9 +42,7 @@ class Client:
             enter("run")
             ends = build.load(unfused=False)
             _check_ends(ends, model.graph, str(settings.engine))
-            return _runner(
-                build, replace(job, specialised=False), ends["inputs"], lambda sample: None
-            )
+            return _runner(build, replace(job, specialised=False), ends["inputs"], lambda x: None)
         enter("parse")
         folder = None if job.is_spilled else job.folder
         if job.survey:
@@ -64,7 +64,7 @@ class Client:
                 self._log(line)
         declared = {each.name: each for each in model.graph.input}
         return _runner(
-            build, job, ends["inputs"], lambda x: first_admitting(job.profiles, declared, x) or 0
+            build, job, ends["inputs"], lambda x: admitting(job.profiles, declared, x) or [0]
         )
 
 
@@ -113,24 +113,28 @@ def _cache_for(model: ModelProto, settings: Settings) -> bytes | None:
 
 
 def _runner(
-    build: Build, job: Job, kinds: Mapping[str, str], profile_for: Callable[[Tensors], int | None]
+    build: Build,
+    job: Job,
+    kinds: Mapping[str, str],
+    profiles_for: Callable[[Tensors], list[int] | None],
 ) -> Run:
-    """Make the function that runs a sample. Many runs of one take turns on both sets of kernels.
+    """Make the function that runs a sample.
 
-    A latency is that of the specialised ones.
+    Many runs of one take turns on both sets of kernels, and in each profile that admits it. A
+    latency is that of the specialised kernels.
     """
     last: Tensors | None = None
-    specialised = False
+    specialised, turn = False, 0
 
     def run(sample: Tensors, timed: Stopwatch) -> Tensors:
-        nonlocal last, specialised
+        nonlocal last, specialised, turn
         takes_turn = sample is last and len(job.runs) > 1
-        last = sample
+        last, turn = sample, turn + 1 if takes_turn else 0
         specialised = not specialised if takes_turn else bool(job.timed or job.specialised)
         anew = takes_turn and specialised and job.specialised
         fed = {name: _plain(sample[name], kind) for name, kind in kinds.items()}
         outputs, timed.seconds = build.run(
-            fed, profile_for(sample), timed.enabled, specialised, anew
+            fed, profiles_for(sample), timed.enabled, specialised, anew, turn
         )
         return {n: x.view(BFLOAT16) if x.dtype == BF16_BITS else x for n, x in outputs.items()}
 
@@ -189,6 +193,7 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
         timing="one enqueue and synchronise, with the buffers already on the GPU",
         verbose={"verbose": True},
         alternatives=facts["alternatives"],
+        plainer=[{name: x} for name, x in _PLAIN_SERVING.items() if getattr(settings, name) != x],
         has_layer_precision=bool(settings.fp16 or settings.bf16 or found),
         fp32_nodes=settings.fp32_nodes,
         refused_tactics=settings.refused_tactics if facts["refuses_tactics"] else None,

@@ -58,6 +58,8 @@ class Settings:
     gpu_fallback: bool = False
     timing_cache: str | os.PathLike[str] | None = None
     specialize: bool = True
+    cuda_graph: bool = False
+    contexts: int = 1
     python: Command | None = None
     _scales: Calibration | Literal["dummy", "wanted"] | None = None
     """For INT8 with no Q/DQ nodes. It is settled once, for the whole model."""
@@ -85,8 +87,11 @@ class Settings:
             raise BisectError(
                 f"device is {self.device!r}. Give a GPU's number, from 0, a list of them, or 'all'."
             )
-        if self.specialize not in (True, False):
-            raise BisectError(f"specialize is {self.specialize!r}. Give True or False.")
+        for name in ("specialize", "cuda_graph"):
+            if getattr(self, name) not in (True, False):
+                raise BisectError(f"{name} is {getattr(self, name)!r}. Give True or False.")
+        if type(self.contexts) is not int or self.contexts < 1:
+            raise BisectError(f"contexts is {self.contexts!r}. Give a whole number, from 1.")
         if not isinstance(self.timing_cache, str | os.PathLike | None) or self.timing_cache == "":
             raise BisectError(
                 f"timing_cache is {self.timing_cache!r}. Give a file's path, or None."
@@ -204,6 +209,8 @@ def only_if_given(options: Settings) -> dict[str, Any]:
         "gpu_fallback": bool(options.gpu_fallback),
         "has_timing_cache": options.timing_cache is not None,
         "unspecialised": not options.specialize,
+        "cuda_graph": bool(options.cuda_graph),
+        "contexts": options.contexts > 1 and options.contexts,
         "dummy_ranges": scales == "dummy",
     }
     given = {key: value for key, value in given.items() if value}

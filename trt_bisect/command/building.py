@@ -106,6 +106,9 @@ def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
         choices=("lazy", "eager", "none"),
         help="none keeps TensorRT-RTX on its fallback kernels; otherwise both sets are run",
     )
+    add("--useCudaGraph", action="store_true", help="replay each run from a CUDA graph")
+    add("--infStreams", "--streams", type=int, default=1, metavar="N", help="contexts at once")
+    add("--threads", action="store_true", help="each context has its own thread in any case")
     add("--strict-nans", action="store_true", help="set the STRICT_NANS flag")
 
     add = parser.add_argument_group("build flags, as in Polygraphy").add_argument
@@ -169,6 +172,8 @@ def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
         strict_nans=args.strict_nans,
         timing_cache=timing_cache,
         specialize=args.specializeStrategyDS != "none",
+        cuda_graph=args.useCudaGraph,
+        contexts=args.infStreams,
         verbose=args.verbose,
         python=python,
     )

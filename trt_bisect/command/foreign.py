@@ -13,11 +13,11 @@ from typing import Any
 # By argparse's `nargs`.
 _HARMLESS: dict[int | str, str] = {
     0: "--explicitBatch --buildOnly --skipInference --dumpOutput --dumpProfile --dumpLayerInfo "
-    "--separateProfileRun --noDataTransfers --useSpinWait --useCudaGraph --threads "
+    "--separateProfileRun --noDataTransfers --useSpinWait "
     "--noCudaGraph --noSpinWait --includeDataTransfers "
     "--noBuilderCache --validate --fail-fast --use-subprocess",
     1: "--saveEngine --exportOutput --exportProfile --exportTimes --exportLayerInfo --iterations "
-    "--warmUp --duration --avgRuns --percentile --streams --infStreams --idleTime --sleepTime "
+    "--warmUp --duration --avgRuns --percentile --idleTime --sleepTime "
     "--profilingVerbosity --nvtxMode --save-engine --save-inputs --save-outputs --save-results "
     "--save-timing-cache --warm-up --model-type "
     # These sway the choice of kernels, but so does the noise in any build's timings.

@@ -46,13 +46,21 @@ def outside(
     return names
 
 
+def admitting(
+    profiles: Sequence[Profile],
+    declarations: Mapping[str, ValueInfoProto],
+    inputs: Mapping[str, Array],
+) -> list[int]:
+    """List the numbers of the profiles that admit these inputs."""
+    return [n for n, each in enumerate(profiles) if not outside(each, declarations, inputs)]
+
+
 def first_admitting(
     profiles: Sequence[Profile],
     declarations: Mapping[str, ValueInfoProto],
     inputs: Mapping[str, Array],
 ) -> int | None:
-    fitting = (i for i, each in enumerate(profiles) if not outside(each, declarations, inputs))
-    return next(fitting, None)
+    return next(iter(admitting(profiles, declarations, inputs)), None)
 
 
 def dynamic_groups(

@@ -7,6 +7,8 @@ from typing import Literal, TypeAlias
 
 from onnx import NodeProto
 
+from trt_bisect.backends.base import Options
+from trt_bisect.backends.earlier import Earlier
 from trt_bisect.backends.kernels import Kernel
 from trt_bisect.judge.causes.ties import Tie
 from trt_bisect.judge.difference import Difference
@@ -28,6 +30,7 @@ class Doubt(enum.Enum):
     BUILT_ENGINE = enum.auto()
     PROBE = enum.auto()
     NO_SINGLE_SAMPLE = enum.auto()
+    WHOLE_SEQUENCE = enum.auto()
     NO_WRITER = enum.auto()
     INSEPARABLE = enum.auto()
     WENT_AWAY = enum.auto()
@@ -128,6 +131,12 @@ class Evidence:
     needs_dynamic_shape: bool = False
     needs_shared_operand: bool = False
     """Whether it passes once no two operands of the culprit are one tensor."""
+    earlier: Earlier | None = None
+    """The calls that the engine must get first. Without them, the model passed."""
+    has_equal_rows: bool = False
+    """Whether it is only known that equal rows of a batch give different results."""
+    needs_serving: Sequence[Options] = ()
+    """The plainer ways to run the engine with each of which it passes."""
     passes_in: FloatType | None = None
     """The other float type in which the test case passes."""
     has_invalid_shapes: bool = False

@@ -38,6 +38,8 @@ class Made(NamedTuple):
     refusal: str = ""
     is_lifelike: bool = True
     """False if its values are unlike the user's, so that only a defect counts, and no overflow."""
+    is_twin: bool = False
+    """Whether it is only the first sample with other values, to find state between calls."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,12 @@ class Case:
 
     @property
     def made_up_samples(self) -> list[Tensors]:
-        return [each.sample for each in self.made_up]
+        """Give those that were made for another shape or branch."""
+        return [each.sample for each in self.made_up if not each.is_twin]
 
     @property
     def every_sample(self) -> Sequence[Tensors]:
-        return joined(self.samples, self.made_up_samples)
+        return joined(self.samples, [each.sample for each in self.made_up])
 
 
 def _with_files(load: Callable[_Arguments, Case]) -> Callable[_Arguments, Case]:

@@ -81,7 +81,8 @@ class Build:
         (_model, network, _parser), self._parsed = self._parsed, None
         toolkit.log.clear()
         config = setup.create_config(trt, toolkit.builder, network, settings, fp32_tensors)
-        for profile in setup.add_profiles(trt, toolkit.builder, network, config, profiles):
+        added = setup.add_profiles(trt, toolkit.builder, network, config, profiles, settings)
+        for profile in added:
             if samples is not None:
                 config.set_calibration_profile(profile)
         levels = getattr(trt, "ProfilingVerbosity", None)
@@ -120,13 +121,15 @@ class Build:
     def run(
         self,
         sample: Arrays,
-        profile: Optional[int],
+        profiles: Optional[List[int]],
         timed: Any,
         specialised: bool = False,
         anew: bool = False,
+        turn: int = 0,
     ) -> Tuple[Arrays, Any]:
-        """Gives the outputs and the latency. With no `profile`, takes the first that fits.
+        """Gives the outputs and the latency.
 
+        The `turn` chooses among the `profiles` or, with none, among all that admit the sample.
         `anew` loads the engine again. Its specialised kernels are then compiled again, which does
         not always give the same ones.
         """
@@ -134,7 +137,8 @@ class Build:
         if anew:
             del self._engine
             self._engine = self._load(self._plan)
-        index = self._engine.profile_for(sample) if profile is None else profile
+        profiles = profiles or self._engine.profiles_for(sample)
+        index = profiles[(turn + 1) // 2 % len(profiles)]  # Each gets both sets of kernels.
         return self._engine.run(sample, index, stopwatch, specialised), stopwatch.seconds
 
     @contextlib.contextmanager

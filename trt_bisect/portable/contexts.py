@@ -13,8 +13,11 @@ Sharing = Callable[[Any], ContextManager[None]]
 
 def can_specialise(engine: Any) -> bool:
     config = engine.create_runtime_config() if hasattr(engine, "create_runtime_config") else None
-    if not hasattr(config, "dynamic_shapes_kernel_specialization_strategy"):
-        return False
+    has_strategy = hasattr(config, "dynamic_shapes_kernel_specialization_strategy")
+    return has_strategy and has_ranged_inputs(engine)
+
+
+def has_ranged_inputs(engine: Any) -> bool:
     names = map(engine.get_tensor_name, range(engine.num_io_tensors))
     return any(
         -1 in tuple(engine.get_tensor_shape(name)) or engine.is_shape_inference_io(name)

@@ -3,8 +3,11 @@
 import contextlib
 import ctypes
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import (
     Any,
+    Callable,
     Dict,
     List,
     Optional,
@@ -23,6 +26,7 @@ from trt_bisect.portable.driver import DriverError, call_driver, call_library, d
 _POISON = 0xFF
 # A kernel that writes past its output lands here, not in a neighbour that would take the blame.
 _GUARD_BYTES = 64 * 1024
+_THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 
 
@@ -30,9 +34,9 @@ class NoGpu(Exception):
     """There is no driver or no device."""
 
 
-def _call(function: str, *arguments: Any) -> Any:
+def _call(function: str, *arguments: Any, through: Callable[..., Any] = call_driver) -> Any:
     try:
-        return call_driver(function, *arguments)
+        return through(function, *arguments)
     except DriverError as error:
         raise RuntimeFailure(str(error)) from None
 
@@ -138,6 +142,7 @@ class Stream:
         self.handle = int(_call("cuStreamCreate", 0))
         self._buffers: List[int] = []
         self._shared: List[int] = []
+        self._graph: Optional[int] = None
 
     def __enter__(self) -> "Stream":
         return self
@@ -145,19 +150,28 @@ class Stream:
     def __exit__(self, error_type: object, *_: object) -> None:
         # After an error the context may be poisoned. The worker is replaced, which frees all.
         if error_type is None:
-            for address in self._buffers:
-                _call("cuMemFree", address)
-            for address in self._shared:
-                _call("cuMemFreeHost", address)
-            _call("cuStreamDestroy", self.handle)
+            self.close()
+
+    def close(self) -> None:
+        if self._graph is not None:
+            _call("cuGraphExecDestroy", self._graph, through=call_library)
+        for address in self._buffers:
+            _call("cuMemFree", address)
+        for address in self._shared:
+            _call("cuMemFreeHost", address)
+        _call("cuStreamDestroy", self.handle)
 
     def allocate(self, size: int) -> int:
-        total = size + 2 * _GUARD_BYTES
-        start = int(_call("cuMemAlloc", total))
+        start = int(_call("cuMemAlloc", size + 2 * _GUARD_BYTES))
         self._buffers.append(start)
-        _call("cuMemsetD8Async", start, _POISON, total, self.handle)
-        self.synchronize()
+        self.poison(start + _GUARD_BYTES, size)
         return start + _GUARD_BYTES
+
+    def poison(self, address: int, size: int) -> None:
+        """Fill a buffer and its guards with what no result should hold."""
+        total = size + 2 * _GUARD_BYTES
+        _call("cuMemsetD8Async", address - _GUARD_BYTES, _POISON, total, self.handle)
+        self.synchronize()
 
     def share(self, array: Any) -> Any:
         """A copy in pinned memory, which host and device both reach. It ends with the stream."""
@@ -168,8 +182,9 @@ class Stream:
         shared[...] = array
         return shared
 
-    def upload(self, array: Any) -> int:
-        address = self.allocate(array.nbytes)
+    def upload(self, array: Any, address: Optional[int] = None) -> int:
+        """Copy an array to that address, or to a new buffer."""
+        address = self.allocate(array.nbytes) if address is None else address
         if array.nbytes:
             _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.handle)
             self.synchronize()
@@ -189,3 +204,41 @@ class Stream:
 
     def synchronize(self) -> None:
         _call("cuStreamSynchronize", self.handle)
+
+    def capture(self, enqueue: Callable[[], bool]) -> bool:
+        """Record what a function enqueues as a CUDA graph, and say whether that worked.
+
+        The bindings name these functions differently from release to release, so ctypes is used.
+        """
+        graph = ctypes.c_void_p()
+        _call("cuStreamBeginCapture", self.handle, _THREAD_LOCAL, through=call_library)
+        is_enqueued = enqueue()
+        with contextlib.suppress(DriverError):  # Work that waits for the device spoils a capture.
+            call_library("cuStreamEndCapture", self.handle, ctypes.addressof(graph))
+            if is_enqueued:
+                self._graph = call_library("cuGraphInstantiateWithFlags", graph.value, 0)
+        if graph.value:
+            _call("cuGraphDestroy", graph.value, through=call_library)
+        return self._graph is not None
+
+    def replay(self) -> bool:
+        """Launch the captured graph, and say whether there is one."""
+        if self._graph is not None:
+            _call("cuGraphLaunch", self._graph, self.handle, through=call_library)
+        return self._graph is not None
+
+
+def at_once(jobs: Sequence[Callable[[], None]]) -> None:
+    """Call each function in a thread of its own, on this thread's GPU, from the same moment."""
+    if len(jobs) == 1:
+        jobs[0]()
+        return
+    context, start = _call("cuCtxGetCurrent"), threading.Barrier(len(jobs))
+
+    def work(job: Callable[[], None]) -> None:
+        start.wait()
+        _call("cuCtxSetCurrent", context)
+        job()
+
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        list(threads.map(work, jobs))

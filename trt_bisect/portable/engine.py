@@ -1,5 +1,6 @@
 """Run a built engine, with buffers of the engine's own types and shapes."""
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -7,6 +8,7 @@ from typing import (
     Any,
     Callable,
     Dict,
+    List,
     Optional,
     Sequence,
     Set,
@@ -16,8 +18,14 @@ from typing import (
 import numpy as np
 
 from trt_bisect.errors import BisectError, RuntimeFailure
-from trt_bisect.portable.contexts import Contexts, Sharing, can_specialise, unshared
-from trt_bisect.portable.cuda import Stream, unwritten
+from trt_bisect.portable.contexts import (
+    Contexts,
+    Sharing,
+    can_specialise,
+    has_ranged_inputs,
+    unshared,
+)
+from trt_bisect.portable.cuda import Stream, at_once, unwritten
 from trt_bisect.portable.layouts import (
     LAYOUTS,
     PLAIN_LAYOUTS,
@@ -27,7 +35,8 @@ from trt_bisect.portable.layouts import (
     unpacked,
 )
 from trt_bisect.portable.network import io_scales
-from trt_bisect.portable.releases import choose_dla, load_plan
+from trt_bisect.portable.releases import choose_dla, is_legacy, load_plan
+from trt_bisect.portable.values import other_values
 
 Arrays = Dict[str, Any]
 Shape = Tuple[int, ...]
@@ -48,6 +57,21 @@ _DTYPES: Dict[str, Any] = {
 }
 
 
+class Call:
+    """One context with its stream and buffers. Under a CUDA graph, it serves call after call."""
+
+    def __init__(self, context: Any, key: object) -> None:
+        self.context, self.key, self.stream = context, key, Stream()
+        self.addresses: Dict[str, int] = {}
+        """Of the inputs on the device."""
+        self.buffers: List[Tuple[int, int]] = []
+        """The addresses and sizes of the outputs on the device."""
+        self.readers: Dict[str, Callable[[], Any]] = {}
+
+    def enqueue(self) -> bool:
+        return bool(self.context.execute_async_v3(self.stream.handle))
+
+
 class Engine:
     def __init__(
         self,
@@ -59,8 +83,11 @@ class Engine:
         sharing: Sharing = unshared,
     ) -> None:
         self._trt, self._failure, self._scales = trt, failure, io_scales(settings)
-        self._context: Any = None  # First, so that it is released before the engine and runtime.
-        self._contexts: Dict[Optional[bool], Tuple[Any, Any]] = {}
+        # These come first, so that they are released before the engine and the runtime.
+        self._calls: Dict[int, Call] = {}
+        self._contexts: Dict[Tuple[Optional[bool], int], Tuple[Any, Any]] = {}
+        self._count, self._uses_graph = settings.get("contexts", 1), settings.get("cuda_graph")
+        self._runs = 0
         self._maker: Any = None
         self._engine: Any = None
         self._data_dependent: Set[str] = set()
@@ -73,7 +100,7 @@ class Engine:
             raise failure("the engine could not be loaded")
         self._maker = Contexts(engine, sharing)
         self._can_specialise = can_specialise(engine) and not settings.get("unspecialised")
-        if self._use_context(specialised=False) is None:
+        if self._context(0, specialised=False) is None:
             raise failure("no execution context could be made")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.inputs = [n for n in names if engine.get_tensor_mode(n).name == "INPUT"]
@@ -85,6 +112,19 @@ class Engine:
                     f"The engine's tensor '{name}' has the format {layout}, which is not "
                     "supported. Build it with linear inputs and outputs."
                 )
+        # Before TensorRT 10, each context needs its own copy of the profiles.
+        profiles, ranged = engine.num_optimization_profiles, has_ranged_inputs(engine)
+        self._copies = self._count if is_legacy(trt) and (ranged or profiles > 1) else 1
+        if profiles % self._copies:
+            raise BisectError(
+                f"Before TensorRT 10, {self._count} contexts need {self._count} copies of the "
+                f"profiles, and the engine has {profiles} in all. Give fewer contexts."
+            )
+        self._profiles = profiles // self._copies
+
+    def __del__(self) -> None:
+        with contextlib.suppress(RuntimeFailure):  # After a CUDA error, the worker is replaced.
+            self._release()
 
     def kinds(self, names: Sequence[str]) -> Dict[str, str]:
         return {name: self._engine.get_tensor_dtype(name).name for name in names}
@@ -93,12 +133,17 @@ class Engine:
         """Say whether it has an input of that name whose values set a shape."""
         return name in self.inputs and bool(self._engine.is_shape_inference_io(name))
 
-    def profile_for(self, sample: Arrays) -> int:
-        """The first of the engine's own profiles that admits the sample."""
-        for index in range(self._engine.num_optimization_profiles):
-            if all(self._admits(index, name, sample[name].shape) for name in self.inputs):
-                return index
-        raise BisectError("No profile of the engine admits these inputs. Give other shapes.")
+    def profiles_for(self, sample: Arrays) -> List[int]:
+        """List those of the engine's own profiles that admit the sample."""
+        found = [
+            index
+            for index in range(self._profiles)
+            if all(self._admits(index, name, sample[name].shape) for name in self.inputs)
+        ]
+        if not found:
+            raise BisectError("No profile of the engine admits these inputs. Give other shapes.")
+        # Not every release tells the bounds of a shape tensor's values.
+        return found[:1] if any(map(self.sets_shape, self.inputs)) else found
 
     def inspect(self) -> str:
         """Its layers, as JSON."""
@@ -116,73 +161,133 @@ class Engine:
         self, sample: Arrays, profile: int, timed: Callable[[Any], Any], specialised: Optional[bool]
     ) -> Arrays:
         """Give the outputs by name. `timed` gets the function that executes, and must call it."""
-        context = self._use_context(specialised=specialised if self._can_specialise else False)
-        if self._shown_to is not None:
-            context.set_debug_listener(self._shown_to)
-            context.unfused_tensors_debug_state = True
-        with Stream() as stream:
-            if profile != context.active_optimization_profile:
-                context.set_optimization_profile_async(profile, stream.handle)
-            for name in self.inputs:
-                self._bind_input(name, sample[name], stream)
-            readers = {name: self._bind_output(name, stream) for name in self.outputs}
-            timed(lambda: self._execute(stream))
-            inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
-            return {**inner, **{n: self._dequantised(n, read()) for n, read in readers.items()}}
+        specialised = specialised if self._can_specialise else False
+        is_plain = self._shown_to is not None  # A listener sees nothing of a graph's replay.
+        count = 1 if is_plain else self._count
+        own, self._runs = self._runs % count, self._runs + 1
+        # With the same values in all, contexts that share a buffer would still be right.
+        others = count > 1 and {
+            name: x if self._on_host(name) else other_values(x)
+            for name, x in ((name, sample[name]) for name in self.inputs)
+        }
+        calls = []
+        for number in range(count):
+            index = profile + self._profiles * (number % self._copies)
+            context = self._context(number, specialised=specialised)
+            if context is None:
+                raise self._failure(f"no more than {number} execution contexts could be made")
+            if is_plain:
+                context.set_debug_listener(self._shown_to)
+                context.unfused_tensors_debug_state = True
+            calls.append(
+                self._prepared(context, index, others if others and number != own else sample)
+            )
+        timed(lambda: at_once([functools.partial(self._execute, call) for call in calls]))
+        inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
+        outputs = {n: self._dequantised(n, read()) for n, read in calls[own].readers.items()}
+        if not self._uses_graph or self._data_dependent:
+            self._release()
+        return {**inner, **outputs}
 
-    def _use_context(self, *, specialised: Optional[bool]) -> Any:
-        if specialised not in self._contexts:
-            self._contexts[specialised] = self._maker.make(specialised)
+    def _context(self, number: int, *, specialised: Optional[bool]) -> Any:
+        if (specialised, number) not in self._contexts:
+            self._contexts[specialised, number] = self._maker.make(specialised)
             # Most likely there is no memory for a second, which is no fault of the model.
-            if specialised and self._contexts[True][0] is None:
+            if specialised and self._contexts[True, number][0] is None:
                 _notice("The kernels that are specialised for each shape could not be run.")
-        self._context = self._contexts[specialised][0] or self._contexts[False][0]
-        return self._context
+        context = self._contexts[specialised, number][0]
+        if context is None and specialised is not False:
+            return self._context(number, specialised=False)
+        return context
+
+    def _prepared(self, context: Any, profile: int, sample: Arrays) -> Call:
+        """Give a context its inputs. A graph is replayed for as long as their shapes stay."""
+        key = (
+            profile,
+            [sample[n].tobytes() if self._on_host(n) else sample[n].shape for n in self.inputs],
+        )
+        call = self._calls.get(id(context))
+        if call is not None and call.key == key:
+            for name, address in call.addresses.items():
+                call.stream.upload(self._as_held(name, sample[name]), address)
+        else:
+            if call is not None:
+                self._calls.pop(id(context)).stream.close()
+            call = self._calls[id(context)] = Call(context, key)
+            if profile != context.active_optimization_profile:
+                context.set_optimization_profile_async(profile, call.stream.handle)
+            for name in self.inputs:
+                self._bind_input(name, sample[name], call)
+            call.readers = {name: self._bind_output(name, call) for name in self.outputs}
+            if not self._uses_graph or self._shown_to is not None:
+                return call
+            self._capture(call)
+        for address, size in call.buffers:
+            call.stream.poison(address, size)
+        return call
+
+    def _capture(self, call: Call) -> None:
+        self._execute(call)  # After a change of shapes, the first run cannot be captured.
+        can_tell = hasattr(call.context, "is_stream_capturable")
+        is_refused = can_tell and not call.context.is_stream_capturable(call.stream.handle)
+        if self._data_dependent or is_refused or not call.stream.capture(call.enqueue):
+            _notice("The engine cannot be captured in a CUDA graph, so it was run without one.")
+
+    def _release(self) -> None:
+        while self._calls:
+            self._calls.popitem()[1].stream.close()
 
     def _dequantised(self, name: str, array: Any) -> Any:
         is_scaled = array.dtype == np.int8 and name in self._scales
         return np.asarray(array * np.float32(self._scales[name])) if is_scaled else array
 
-    def _execute(self, stream: Stream) -> None:
-        if not self._context.execute_async_v3(stream.handle):
+    def _execute(self, call: Call) -> None:
+        if not call.stream.replay() and not call.enqueue():
             raise self._failure("the engine could not be enqueued")
-        stream.synchronize()
+        call.stream.synchronize()
 
-    def _bind_input(self, name: str, array: Any, stream: Stream) -> None:
+    def _as_held(self, name: str, array: Any) -> Any:
+        """Give an input in the engine's own type and layout."""
         if self._dtype(name) == np.int8 and array.dtype.kind == "f" and name in self._scales:
             array = quantised(array, self._scales[name])
-        dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
-        if dynamic and not self._context.set_input_shape(name, array.shape):
-            raise self._failure(f"the shape of '{name}' was refused")
         with np.errstate(all="ignore"):  # Overflow gives inf, as on the hardware.
-            array = packed(array.astype(self._dtype(name), copy=False), self._layouts[name])
-        address = stream.share(array).ctypes.data if self._on_host(name) else stream.upload(array)
-        self._context.set_tensor_address(name, address)
+            return packed(array.astype(self._dtype(name), copy=False), self._layouts[name])
 
-    def _bind_output(self, name: str, stream: Stream) -> Callable[[], Any]:
+    def _bind_input(self, name: str, array: Any, call: Call) -> None:
+        dynamic = -1 in tuple(self._engine.get_tensor_shape(name))
+        if dynamic and not call.context.set_input_shape(name, array.shape):
+            raise self._failure(f"the shape of '{name}' was refused")
+        if self._on_host(name):
+            address = call.stream.share(self._as_held(name, array)).ctypes.data
+        else:
+            address = call.addresses[name] = call.stream.upload(self._as_held(name, array))
+        call.context.set_tensor_address(name, address)
+
+    def _bind_output(self, name: str, call: Call) -> Callable[[], Any]:
         """Give the output memory, and return the function that reads it after the run."""
-        dtype = self._dtype(name)
+        dtype, context, stream = self._dtype(name), call.context, call.stream
         try:
-            shape = tuple(self._context.get_tensor_shape(name))
+            shape = tuple(context.get_tensor_shape(name))
         except ValueError:  # An invalid Dims has a negative length.
             raise self._failure(f"the shape of '{name}' could not be computed") from None
-        if -1 in shape and not hasattr(self._context, "set_output_allocator"):
+        if -1 in shape and not hasattr(context, "set_output_allocator"):
             raise self._failure(f"the shape of '{name}' could not be computed")
         # After one run, TensorRT 8 answers with that run's shape in place of -1.
         if -1 in shape or name in self._data_dependent:
             self._data_dependent.add(name)
             allocator = _make_allocator(self._trt, stream)
-            self._context.set_output_allocator(name, allocator)
+            context.set_output_allocator(name, allocator)
             return lambda: stream.download(allocator.address, allocator.shape, dtype)
         if self._on_host(name):
             array = stream.share(np.zeros(shape, dtype))
-            self._context.set_tensor_address(name, array.ctypes.data)
+            context.set_tensor_address(name, array.ctypes.data)
             return lambda: array.copy()
         layout = self._layouts[name]
         held = packed_shape(shape, dtype, layout)
         size = int(np.prod(held, dtype=np.int64)) * dtype.itemsize
         address = stream.allocate(size)
-        self._context.set_tensor_address(name, address)
+        call.buffers.append((address, size))
+        context.set_tensor_address(name, address)
 
         def read() -> Any:
             array = unpacked(stream.download(address, held, dtype), shape, layout)

@@ -115,6 +115,8 @@ def checked(trt: Any, options: Options, builder: Any) -> Dict[str, Any]:
         raise _lacks(trt, "an algorithm selector", "Drop refused_tactics.")
     if options.timing_cache and not hasattr(config, "create_timing_cache") and not is_rtx(trt):
         raise _lacks(trt, "timing caches", "Drop the option, or use 8.0 or later.")
+    if "contexts" in options.given and not hasattr(trt.ICudaEngine, "num_io_tensors"):
+        raise BisectError(f"Several contexts cannot be run on {product(trt)}. Use 8.5 or later.")
     names = options.tactic_sources
     return {
         "product": "tensorrt_rtx" if is_rtx(trt) else "tensorrt",

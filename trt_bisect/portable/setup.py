@@ -97,10 +97,17 @@ def start_timings(trt: Any, config: Any, settings: Dict[str, Any], given: bytes)
 
 
 def add_profiles(
-    trt: Any, builder: Any, network: Any, config: Any, profiles: Sequence[Dict[str, Any]]
+    trt: Any,
+    builder: Any,
+    network: Any,
+    config: Any,
+    profiles: Sequence[Dict[str, Any]],
+    settings: Dict[str, Any],
 ) -> List[Any]:
     """Add each profile, given as the min, opt and max of every ranged input, and return them."""
     ranged, added = ranged_inputs(network), []
+    if is_legacy(trt):  # There, no two contexts may use one profile at once.
+        profiles = list(profiles) * settings.get("contexts", 1)
     # TensorRT 8 wants a profile, even an empty one, for shapes that depend on the data.
     for bounds in profiles if ranged or (is_legacy(trt) and _has_runtime_shapes(network)) else ():
         profile = builder.create_optimization_profile()

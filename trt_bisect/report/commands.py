@@ -50,6 +50,10 @@ def write_polygraphy(
         notes += tolerance.caveats
     if settings.get("layer_output_types") or settings.get("dummy_ranges"):
         notes.append("Polygraphy has no flag for output types or dummy ranges. Use reproduce.py.")
+    if settings.get("cuda_graph") or settings.get("contexts"):
+        notes.append(
+            "The original ran under a CUDA graph or in several contexts. Use reproduce.py."
+        )
     setup = []
     if settings["product"] == "tensorrt_rtx":
         setup.append('export POLYGRAPHY_USE_TENSORRT_RTX="${POLYGRAPHY_USE_TENSORRT_RTX:-1}"')
@@ -90,6 +94,11 @@ def write_trtexec(
                         refusal = "This trtexec would give wrong values to an INT64 shape tensor."
     if files:
         flags.append(f"--loadInputs={pairs(files)}")
+    flags += ["--useCudaGraph"] * bool(settings.get("cuda_graph"))
+    if contexts := settings.get("contexts"):
+        # The newer name came with 8.6, which still takes the older.
+        name = "--streams" if settings["narrows_int64"] else "--infStreams"
+        flags += [f"{name}={contexts}", "--threads"]
     flags.append("--exportOutput=trtexec_outputs.json")
     program = "tensorrt_rtx" if settings["product"] == "tensorrt_rtx" else "trtexec"
     notes = [*_shared_notes(record), "It does not compare values. They go to trtexec_outputs.json."]
@@ -156,6 +165,8 @@ def _as_the_engine_takes(name: str, array: Array, settings: Mapping[str, Any]) -
 
 
 def _shared_notes(record: Record) -> Iterator[str]:
+    if record.earlier_calls:
+        yield "The fault needs other calls on the same engine first. Only reproduce.py makes them."
     if record.settings["has_hook"]:
         yield "The original build also had settings made by code, which are not here."
     if record.settings.get("strict_nans"):

@@ -57,6 +57,8 @@ def finding_as_data(found: Diagnosis, target: str) -> dict[str, Any]:
         "kernels": list(map(asdict, found.kernels)),
         "begins_at": evidence.onset and asdict(evidence.onset),
         "needs_dynamic_shape": evidence.needs_dynamic_shape,
+        "needs_earlier_calls": evidence.earlier is not None,
+        "needs_serving": [name for each in evidence.needs_serving for name in each],
         "passes_in": evidence.passes_in,
         "hidden_by_marking": evidence.marking.hides_fault,
         "evaluator_agrees": evidence.evaluator_gives and evidence.evaluator_gives == "expected",

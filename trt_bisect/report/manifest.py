@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Set
-from typing import Any
+from typing import Any, get_args
 
+from trt_bisect.backends.earlier import Step
 from trt_bisect.judge.verdict import WORST_FIRST
 from trt_bisect.report.record import DEFAULT_SETTINGS
 
@@ -32,10 +33,11 @@ _FORM = {
 }
 # Settings that are saved only where they were given.
 _OPTIONAL = {
-    **dict.fromkeys(("sparsity", "gpu_fallback", "dummy_ranges"), bool),
+    **dict.fromkeys(("sparsity", "gpu_fallback", "dummy_ranges", "cuda_graph"), bool),
     **{key: {str: str} for key in ("layer_precisions", "layer_output_types", "io_formats")},
     "precision_constraints": {"prefer", "obey"},
     "dla_core": int,
+    "contexts": int,
     "refused_tactics": [str],
     "scales": {str: int | float},
 }
@@ -45,7 +47,10 @@ def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     """The path of the first value that is missing or of the wrong kind."""
     if path := next(_misfits(manifest, _FORM, ""), None):
         return path.removeprefix(".")
-    for key, form in (("versions", [[str]]), ("files", [str])):
+    if not isinstance(manifest.get("earlier_calls", 0), int):
+        return "earlier_calls"
+    lists = {"versions": [[str]], "files": [str], "earlier_steps": [set(get_args(Step))]}
+    for key, form in lists.items():
         if path := next(_misfits(manifest.get(key, []), form, key), None):
             return path
     settings = manifest["settings"]

@@ -12,6 +12,7 @@ DOUBTS = {
     Doubt.PROBE: "A probe makes one build, which confirms no node.",
     Doubt.NO_SINGLE_SAMPLE: "No sample fails by itself, so the failure is either flaky or needs "
     "several samples in a row.",
+    Doubt.WHOLE_SEQUENCE: "It was seen only in the whole model, after the other calls.",
     Doubt.NO_WRITER: "The wrong output is an input or a weight, so no node writes it.",
     Doubt.INSEPARABLE: "The nodes below could not be tested separately, so any may be at fault.",
     Doubt.WENT_AWAY: (

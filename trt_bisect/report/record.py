@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trt_bisect.backends.earlier import Step
 from trt_bisect.tensors import Shape
 
 # For a fault that was found on another kind of target.
@@ -41,6 +42,10 @@ class Record:
     """For a neutral reproducer, what is still original."""
     versions: Sequence[Sequence[str]] = ()
     """The rows of the table that `versions` made. It is saved only if there is one."""
+    earlier_calls: int = 0
+    """How many calls must come first. They are in earlier_0.npz and so on."""
+    earlier_steps: Sequence[Step] = ()
+    """How those were made from the inputs, if they were."""
 
 
 def this_system() -> dict[str, str]:

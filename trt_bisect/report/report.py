@@ -10,6 +10,7 @@ from typing import Any
 from onnx import ModelProto, NodeProto
 
 from trt_bisect.backends.base import Capabilities
+from trt_bisect.backends.earlier import NO_CALLS
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import edit, external, profiles
 from trt_bisect.graph.index import Graph
@@ -250,6 +251,8 @@ def _reproducer(
     active = profiles.first_admitting(test_case.profiles, declarations, test_case.inputs) or 0
     ranged = test_case.profiles[active] if test_case.profiles else {}
     settings = only_for(test_case.model, sides.target.settings or DEFAULT_SETTINGS)
+    earlier = found.evidence.earlier or NO_CALLS
+    calls = earlier.calls(test_case.model, test_case.inputs, test_case.profiles)
     record = Record(
         found.verdict,
         words.headline(found, sides.target.name),
@@ -264,6 +267,8 @@ def _reproducer(
         active,
         {name: profiles.extent(declarations[name], test_case.inputs[name]) for name in ranged},
         kept,
+        earlier_calls=len(calls),
+        earlier_steps=list(earlier.steps),
     )
     return Reproducer(
         edit.copy(test_case.model),
@@ -273,6 +278,7 @@ def _reproducer(
         trial.actual,
         found.allowance,
         trial.log,
+        calls,
         _record=record,
         _report=report,
     )

@@ -1,7 +1,9 @@
 """A small model that has been run and has failed, and its saved folder."""
 
+import itertools
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from trt_bisect.trials.outcome import Failure
 FORMAT_VERSION = 1
 MANIFEST = "reproducer.json"
 _ARRAYS = ("inputs", "expected", "actual", "allowance")
+_ONLY_IF_ANY = ("versions", "earlier_calls", "earlier_steps")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +48,7 @@ class Reproducer:
         actual: The target's outputs. Empty if the target failed.
         allowance: How far rounding may take each element from `expected`.
         log: What the target printed.
+        earlier_inputs: The calls that the engine must get first, for a fault that needs them.
     """
 
     model: ModelProto
@@ -54,6 +58,7 @@ class Reproducer:
     actual: Tensors
     allowance: Tensors
     log: str
+    earlier_inputs: Sequence[Tensors] = ()
     _record: Record = field(kw_only=True)
     _report: dict[str, Any] = field(kw_only=True)
     _given: frozenset[Path] = field(default=frozenset(), kw_only=True)
@@ -115,14 +120,26 @@ class Reproducer:
             inputs, expected, actual, allowance = (
                 dict(read_arrays(source / f"{role}.npz", role)) for role in _ARRAYS
             )
-            for value in model.graph.input:  # BF16 and strings are stored in other types.
-                inputs[value.name] = cast(inputs[value.name], declared(value).dtype)
+            files = (source / f"earlier_{n}.npz" for n in range(record.earlier_calls))
+            earlier = [dict(read_arrays(file, "inputs")) for file in files]
+            for call, value in itertools.product([*earlier, inputs], model.graph.input):
+                # BF16 and strings are stored in other types.
+                call[value.name] = cast(call[value.name], declared(value).dtype)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise BisectError(f"{source} is damaged. Save or copy the folder again.") from None
         log = read_file(source / "target.log", "log").decode(errors="replace")
         profile = as_given(profiles)
         return cls(
-            model, inputs, profile, expected, actual, allowance, log, _record=record, _report=report
+            model,
+            inputs,
+            profile,
+            expected,
+            actual,
+            allowance,
+            log,
+            earlier,
+            _record=record,
+            _report=report,
         )
 
     def _write(self, folder: Path) -> None:
@@ -135,6 +152,8 @@ class Reproducer:
         write_model(model, folder / "model.onnx")
         for role in _ARRAYS:
             write_arrays(folder / f"{role}.npz", getattr(self, role))
+        for number, call in enumerate(self.earlier_inputs):
+            write_arrays(folder / f"earlier_{number}.npz", call)
         (folder / "target.log").write_bytes(scrubber.text(self.log).encode())
         write_json(folder / "report.json", scrubber.data(self._report))
         (folder / "reproduce.py").write_bytes(script("reproduce"))
@@ -150,7 +169,7 @@ class Reproducer:
         )
         (folder / "bug_report.md").write_bytes(text.encode())
         manifest = {"format_version": FORMAT_VERSION, "profiles": profiles_as_data(profiles)}
-        saved = {key: x for key, x in asdict(record).items() if x or key != "versions"}
+        saved = {key: x for key, x in asdict(record).items() if x or key not in _ONLY_IF_ANY}
         write_manifest(folder / MANIFEST, manifest | saved | for_script(model, record.settings))
 
 

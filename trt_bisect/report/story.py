@@ -204,7 +204,7 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     if result.flaw and result.obstacle:
         paragraphs.append(("Also", reasons.of_result(replace(result, flaw=None), target)[0]))
     ranges = (bounds for profile in case.profiles for bounds in profile.values())
-    is_one_shape = not case.is_generated and not case.made_up
+    is_one_shape = not case.is_generated and not case.made_up_samples
     untried = is_one_shape and any(low != high for low, _, high in ranges)
     step = advice.without_fault(
         result, target, is_own_code=sides.backend is None, has_other_shapes=untried
@@ -225,8 +225,8 @@ def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]
         if not result.diagnoses:
             inputs += f". Shapes tried: {words.shapes_of_each(case.samples)}"
     yield "Inputs", inputs
-    if case.made_up and not result.diagnoses and result.agreement:
-        made = words.count(len(case.made_up), "more sample")
+    if case.made_up_samples and not result.diagnoses and result.agreement:
+        made = words.count(len(case.made_up_samples), "more sample")
         shapes = words.shapes_of_each(case.made_up_samples)
         steered = sum(shapes_of(x) == shapes_of(case.samples[0]) for x in case.made_up_samples)
         why = f". Of these, {steered} had other values, to take another branch" if steered else ""

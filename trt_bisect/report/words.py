@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
+from trt_bisect.backends.earlier import Earlier
 from trt_bisect.backends.kernels import Kernel
 from trt_bisect.graph import external, walk
 from trt_bisect.graph.sources import source_of
@@ -17,7 +18,7 @@ from trt_bisect.prose import shortened
 from trt_bisect.report import differences, reasons, sources
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis, Result
-from trt_bisect.tensors import Shape, Tensors, format_shape, shapes_of
+from trt_bisect.tensors import Shape, Tensors, first_shapes, format_shape, shapes_of
 from trt_bisect.trials.outcome import Failure
 
 _MOST_LISTED, _MOST_KERNELS = 8, 3
@@ -31,6 +32,11 @@ _IMPACT = {
     "untaken": "Your inputs do not run that branch. Others will show this fault.",
     "behind": "This failure shows only once the first is out of the way.",
 }
+_SERVING = {
+    "cuda_graph": "It needs a CUDA graph, and goes away with cuda_graph=False.",
+    "contexts": "It needs several contexts at once, and goes away with contexts=1.",
+}
+_STEPS = {"values": "with other values", "profile": "in another profile"}
 _SECOND_OPINION = {
     "expected": "ONNX's own evaluator agrees with the reference.",
     "neither": "ONNX's own evaluator gives a third result, so check the expected values too.",
@@ -127,6 +133,8 @@ def headline(found: Diagnosis, target: str) -> str:
         return f"The model's result is undefined{at}, so runtimes may differ."
     if found.verdict == "inconclusive":
         return f"The results differ, but it is not clear that {target} is at fault."
+    if found.test_case is None and found.evidence.earlier:
+        return "The engine's outputs depend on its earlier calls."
     if found.test_case is None:
         return "The outputs differ from the reference's by more than rounding."
     return f"{capitalised(target)} computes wrong values{at}."
@@ -178,6 +186,8 @@ def details(
             yield "Reproducer", " ".join(_reproducer(found, is_rerun))
         if repeats := found.evidence.repeats:
             yield "Confirmed", " ".join(_proof(found.evidence, repeats))
+    elif earlier := found.evidence.earlier:
+        yield "Trigger", _earlier_calls(earlier)
     if found.neutral:
         kept = "; ".join(reversed(found.neutral[1]))
         yield "Neutral", f"Still original in the reproducer: {kept}. All else was replaced."
@@ -301,6 +311,12 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
     # An overflow that was told from the whole model has had no node taken away.
     if found.culprit is not None and untested and (evidence.repeats or not evidence.cause):
         yield f"It may also need {_names(untested)}."
+    if evidence.earlier:
+        yield _earlier_calls(evidence.earlier)
+    if evidence.has_equal_rows:
+        yield "Equal rows of a batch give different results, and the first row's is taken as right."
+    for option in (name for each in evidence.needs_serving for name in each):
+        yield _SERVING[option]
     if evidence.needs_dynamic_shape:
         yield "It needs a dynamic shape, and goes away with fixed shapes."
     if evidence.needs_shared_operand:
@@ -317,6 +333,13 @@ def _trigger(found: Diagnosis) -> Iterator[str]:
             yield (
                 "The culprit writes the wrong tensor, but the error may begin in a node before it."
             )
+
+
+def _earlier_calls(earlier: Earlier) -> str:
+    calls = [_STEPS.get(step, f"at the profile's {step}") for step in earlier.steps]
+    calls += (f"with other inputs ({first_shapes(shapes_of(x))})" for x in earlier.given)
+    which = f"{'a call' if len(calls) == 1 else 'calls'} {listed(calls)}"
+    return f"The result depends on what ran before: it goes wrong only after {which}."
 
 
 def _names(nodes: Sequence[NodeProto]) -> str:
@@ -345,7 +368,7 @@ def _reproducer(found: Diagnosis, is_rerun: bool) -> Iterator[str]:
 def _proof(evidence: Evidence, repeats: Repeats) -> Iterator[str]:
     flaky = ", so the fault is flaky" if repeats.is_flaky else ""
     yield f"It failed in {repeats.failed} of {repeats.total} builds{flaky}."
-    if repeats.runs_differ or repeats.builds_differ:
+    if (repeats.runs_differ or repeats.builds_differ) and not evidence.earlier:
         between = "runs of one build" if repeats.runs_differ else "builds"
         yield f"Its results change between {between}."
     if passes_without_culprit(evidence):

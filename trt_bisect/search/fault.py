@@ -48,7 +48,8 @@ class Fault:
 
     @classmethod
     def of(cls, oracle: Oracle, trial: Trial) -> "Fault":
-        return cls(replace(oracle, failure=trial.failure), trial, Evidence(trial.failure))
+        evidence = Evidence(trial.failure, earlier=oracle.session.target.earlier)
+        return cls(replace(oracle, failure=trial.failure), trial, evidence)
 
     @property
     def cutter(self) -> Cutter:

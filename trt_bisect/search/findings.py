@@ -145,7 +145,7 @@ class Findings:
 
     def adopt(self, other: "Findings") -> None:
         """Take all that another search of the model found, in place of this one's."""
-        of_the_model = {"flaw": self._facts.flaw, "bodies_run": self._facts.bodies_run}
+        of_the_model = {name: getattr(self._facts, name) for name in ("flaw", "bodies_run", "fix")}
         vars(self).update(vars(other))
         self.record(**of_the_model)
 

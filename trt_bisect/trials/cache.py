@@ -23,6 +23,7 @@ import numpy as np
 
 from trt_bisect.backends.base import Job, Refusal
 from trt_bisect.errors import BisectError
+from trt_bisect.loading.stored import joined
 from trt_bisect.tensors import Tensors, as_bytes
 from trt_bisect.trials.outcome import Failure, Outcome
 from trt_bisect.trials.reruns import Reruns
@@ -65,7 +66,8 @@ class Cache:
 
     def key(self, identity: str, job: Job) -> str:
         """Digest all that decides a job's outcome."""
-        samples = [_layout(each) for each in job.samples]
+        every = joined(job.samples, [call for calls in job.earlier for call in calls])
+        samples = len(job.samples), [_layout(each) for each in every]
         asked: tuple[object, ...] = (
             job.profiles,
             job.options,
@@ -74,10 +76,10 @@ class Cache:
             job.unfused,
             job.timed,
         )
-        asked += (job.warm, job.specialised, job.until)
+        asked += (job.warm, job.specialised, job.until, job.revisits)
         digest = hashlib.sha256(repr((_VERSION, identity, samples, *asked)).encode())
         digest.update(job.model)
-        for array in (array for sample in job.samples for array in sample.values()):
+        for array in (array for sample in every for array in sample.values()):
             digest.update(
                 repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
             )

@@ -1,6 +1,7 @@
 """The course of one job, wherever it runs.
 
-It sends any number of ("phase", name), ("reruns", Reruns) and ("result", (outputs, seconds)).
+It sends any number of ("phase", name), ("result", (outputs, seconds)) and
+("reruns", (sample's number, Reruns)).
 """
 
 from collections.abc import Callable
@@ -13,21 +14,43 @@ from trt_bisect.tensors import Tensors
 from trt_bisect.trials import reruns
 from trt_bisect.trials.outcome import Failure, Outcome
 
+_MOST_REVISITED = 8
+# One for each of TensorRT-RTX's sets of kernels.
+_RUNS_IN_A_REVISIT = 2
+
 
 def run_job(
     build: Callable[[EnterPhase], Run | None], job: Job, send: Callable[[str, Any], None]
 ) -> None:
-    if (run := build(lambda phase: send("phase", phase))) and job.until == "run":
-        send("phase", "run")
-        for sample in job.samples:
-            stopwatch = Stopwatch(job.timed)
-            once = partial(_once, run, stopwatch)
-            outputs = job.through(once, sample) if job.through else once(sample)
-            send("result", (outputs, stopwatch.seconds))
-            if job.runs != ONCE:
-                again = partial(run, sample, Stopwatch(enabled=False))
-                seconds = reruns.SECONDS / len(job.samples)
-                send("reruns", reruns.rerun(again, outputs, job.runs, seconds))
+    if not (run := build(lambda phase: send("phase", phase))) or job.until != "run":
+        return
+    send("phase", "run")
+    revisited, visits, untimed = _revisited(job), {}, Stopwatch(enabled=False)
+    for number, sample in enumerate(job.samples):
+        for call in job.earlier[number] if job.earlier else ():
+            run(call, untimed)
+        stopwatch = Stopwatch(job.timed)
+        once = partial(_once, run, stopwatch)
+        outputs = job.through(once, sample) if job.through else once(sample)
+        send("result", (outputs, stopwatch.seconds))
+        if job.runs != ONCE:
+            again = partial(reruns.rerun, partial(run, sample, untimed), outputs)
+            send("reruns", (number, found := again(job.runs, reruns.SECONDS / len(job.samples))))
+            if number in revisited:
+                visits[number] = again, found
+    for number in revisited:
+        again, found = visits.pop(number)
+        runs = found.runs + min(job.runs.start, _RUNS_IN_A_REVISIT)
+        send("reruns", (number, again(range(runs, runs + 1), 0, found)))
+
+
+def _revisited(job: Job) -> list[int]:
+    """Choose the samples to run again: the first, and then the last ones, backwards.
+
+    Made-up samples come last and grow, so the shapes then shrink.
+    """
+    count = len(job.samples) if job.revisits and job.runs != ONCE else 0
+    return [0, *range(count - 2, 0, -1)][:_MOST_REVISITED] if count > 1 else []
 
 
 def _once(run: Run, stopwatch: Stopwatch, sample: Tensors) -> Tensors:
@@ -38,7 +61,8 @@ def longest(job: Job, timeout: float) -> float:
     """Give the most seconds that a job can take without timing out."""
     if job.runs == ONCE:
         return timeout * max(len(job.samples), 1)
-    return timeout * len(job.samples) * (1 + job.runs.start) + reruns.SECONDS
+    runs = len(job.samples) * (1 + job.runs.start) + _RUNS_IN_A_REVISIT * len(_revisited(job))
+    return timeout * runs + reruns.SECONDS
 
 
 class Replies:
@@ -59,7 +83,10 @@ class Replies:
         elif kind == "phase":
             self._phase = content
         elif kind == "reruns":
-            self._reruns.append(content)
+            number, found = content
+            self._reruns[number : number + 1] = [found]
+            if self._timeout and self._job.revisits and len(self._reruns) == len(self._job.samples):
+                return self._timeout * _RUNS_IN_A_REVISIT
         else:
             self._results.append(content[0])
             self._latencies.append(content[1])

@@ -21,8 +21,17 @@ class Reruns(NamedTuple):
     """Each output from the run in which it is furthest from the first, if any differs."""
 
 
-def rerun(run: Callable[[], Tensors], first: Tensors, runs: range, seconds: float) -> Reruns:
-    count, furthest, largest, end = 1, dict(first), dict[str, float](), time.monotonic() + seconds
+def rerun(
+    run: Callable[[], Tensors],
+    first: Tensors,
+    runs: range,
+    seconds: float,
+    so_far: Reruns | None = None,
+) -> Reruns:
+    """Run until there have been so many `runs`, with the first and those `so_far`."""
+    count, known = so_far or Reruns()
+    furthest, end = dict(known or first), time.monotonic() + seconds
+    largest = {name: _gap(first[name], array) for name, array in (known or {}).items()}
     while count < runs.start or (count < runs[-1] and time.monotonic() < end):
         count += 1
         for name, array in run().items():

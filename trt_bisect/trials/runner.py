@@ -18,6 +18,7 @@ from onnx import ModelProto
 
 from trt_bisect.backends import identity
 from trt_bisect.backends.base import ONCE, Backend, Capabilities, Job, Options, Phase, Through
+from trt_bisect.backends.earlier import Earlier
 from trt_bisect.backends.state.gather import gather
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.backends.trt_settings import as_command
@@ -106,6 +107,8 @@ class Runner:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self.fault_shows_late = False
         """Whether a model's first run was right and a later one wrong, as a cut's may then be."""
+        self.earlier: Earlier | None = None
+        """The calls that come before each run, once the model's fault is known to need them."""
         self.counts = Counts(self._pool.sizes)
         self.recalled = 0
         """How many builds the cache saved."""
@@ -216,6 +219,8 @@ class Runner:
         until: Phase = "run",
         is_whole: bool = False,
         through: Through | None = None,
+        revisits: bool = False,
+        earlier: Earlier | None = None,
     ) -> Outcome:
         """Build the model and run every sample. See Task for `fresh`, and Job for most others.
 
@@ -227,6 +232,7 @@ class Runner:
         data, is_spilled = plain.SerializeToString(), external.has_spill(model)
         # Only timings can lead a build to other kernels than it would choose by itself.
         warm = not fresh and (not capabilities.timing_gpus if warm is None else warm)
+        earlier = (earlier or self.earlier) if until == "run" else None
         job = Job(
             data,
             samples,
@@ -243,6 +249,8 @@ class Runner:
             kernels=self._kernels_file(),
             specialised=self.fault_shows_late and capabilities.specialises and bool(profiles),
             through=through,
+            earlier=[earlier.calls(model, x, profiles) for x in samples] if earlier else (),
+            revisits=revisits,
         )
         timeout = _time_limits.get({}).get(self, self.timeout)
         is_heavy = until != "parse" and (timed or is_whole or _is_large(model, job))

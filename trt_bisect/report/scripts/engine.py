@@ -72,7 +72,7 @@ class Session:
             for each in case["profiles"] or [{}]
         ]
         config = create_config(trt, builder, network, self.settings, case.get("fp32_tensors", {}))
-        add_profiles(trt, builder, network, config, profiles)
+        add_profiles(trt, builder, network, config, profiles, self.settings)
         set_ranges(trt, network, config, self.settings)
         saved = file.with_name("timing.cache")
         is_wanted = self.settings.get("has_timing_cache") and saved.exists()

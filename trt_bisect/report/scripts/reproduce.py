@@ -45,6 +45,17 @@ def mismatch(expected: Any, actual: Any, allowed: Any) -> Optional[str]:
     )
 
 
+def admitting(engine: Any, case: Dict[str, Any], inputs: Dict[str, Any]) -> List[int]:
+    """List the profiles that admit these inputs. They bound a shape tensor by its values."""
+
+    def admits(name: str, bounds: Dict[str, List[int]]) -> bool:
+        sizes = inputs[name].ravel() if engine.sets_shape(name) else inputs[name].shape
+        return all(a <= b <= c for a, b, c in zip(bounds["min"], sizes, bounds["max"]))
+
+    found = [n for n, x in enumerate(case["profiles"]) if all(map(admits, x, x.values()))]
+    return found or [case["active_profile"]]
+
+
 def passed(how: str, lacking: List[str]) -> int:
     print(how)
     if lacking:
@@ -74,13 +85,18 @@ def check(case: Dict[str, Any]) -> int:
     plan = session.build(HERE / "model.onnx", case, inputs)
     if not gpu:
         return passed("It parses and builds.", lacking)
+    files = (HERE / f"earlier_{number}.npz" for number in range(case.get("earlier_calls", 0)))
+    earlier = [dict(np.load(file)) for file in files]
     engine = session.load(plan)
     for turn in range(RUNS):
         # Specialised kernels vary from load to load.
         if turn and not turn % 2 and case["profiles"]:
             del engine
             engine = session.load(plan)
-        outputs = run(engine, inputs, case["active_profile"], specialised=turn % 2 == 1)
+        for call in earlier:
+            run(engine, call, admitting(engine, case, call)[0], specialised=turn % 2 == 1)
+        profiles = admitting(engine, case, inputs)
+        outputs = run(engine, inputs, profiles[turn // 2 % len(profiles)], turn % 2 == 1)
         for name in allowance:
             found = mismatch(expected[name], outputs[name], allowance[name])
             if found:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.prose import shortened
 from trt_bisect.search.check.built_engine import check_engine
+from trt_bisect.search.check.by_itself import check_by_itself
 from trt_bisect.search.check.other_branches import in_other_branches
 from trt_bisect.search.check.other_shapes import at_other_shapes
 from trt_bisect.search.check.repeats import call_again, is_news, unsteady
@@ -20,6 +21,7 @@ from trt_bisect.search.check.samples import (
     wrong_before_failure,
 )
 from trt_bisect.search.check.shortlist import shortlist
+from trt_bisect.search.check.twin import add_twin
 from trt_bisect.search.check.unrunnable import flaw_at
 from trt_bisect.search.classify import Assessor
 from trt_bisect.search.fault import Whole
@@ -57,7 +59,16 @@ def check(oracle: Oracle, findings: Findings) -> Whole | None:
         if is_news(again, outcome):
             outcome, oracle = again, choose(session, findings, 0)
             whole = _judge(outcome, oracle, None, findings)
+        else:
+            new = range(len(outcome.results), len(again.results))
+            worse = worse_when_made_up(whole, {n: again.of_sample(n) for n in new}, findings)
+            whole, outcome = adopted(worse, findings) if worse else whole, again
     _compare_runs(whole, outcome, findings)
+    is_engine = not session.target.capabilities.takes_any_model
+    is_untraced = findings.facts.skipped or (is_engine and findings.facts.verdict == "wrong")
+    if not whole and outcome.results and is_untraced:
+        again = call_again(session, seconds)
+        check_by_itself(again if again and again.results else outcome, findings)
     return whole
 
 
@@ -91,12 +102,16 @@ def _add_samples(session: Session, findings: Findings) -> None:
         findings.incomplete("To keep within max_builds, some shapes or branches are unchecked.")
         findings.record(bodies_run=frozenset())
     case.made_up.extend(made)
+    if session.target.capabilities.builds_once and not session.target.capabilities.has_dummy_scales:
+        add_twin(session)
 
 
 def _run(session: Session) -> Outcome:
     case, target = session.case, session.target
     model, runs = case.graph.model, target.many_runs
-    return target.run(model, case.every_sample, case.profiles, runs=runs, is_whole=True)
+    return target.run(
+        model, case.every_sample, case.profiles, runs=runs, is_whole=True, revisits=True
+    )
 
 
 def _compare_runs(whole: Whole | None, outcome: Outcome, findings: Findings) -> None:
@@ -135,7 +150,9 @@ def _judge(
         if whole := worst_sample(oracle, bound, chosen, findings):
             rest = {n: outcomes[n] for n in range(own) if n not in chosen}
             whole = wrong_among(rest, expected, whole, findings) or whole
-            whole = worse_when_made_up(whole, outcomes[own:], findings) or whole
+            whole = (
+                worse_when_made_up(whole, dict(enumerate(outcomes[own:], own)), findings) or whole
+            )
             findings.record(outputs_of_all=outcome.results[:own], expected_of_all=expected)
             return replace(adopted(whole, findings), runs=outcome.runs)
     return None

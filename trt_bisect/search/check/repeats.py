@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import starmap
 
 from trt_bisect.judge import ErrorBound
+from trt_bisect.search.check.twin import add_twin
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import identical
 from trt_bisect.trials.outcome import Outcome
@@ -24,13 +25,15 @@ def call_again(session: Session, seconds: float) -> Outcome | None:
     case, target = session.case, session.target
     if target.capabilities.builds_once or target.counts_builds or seconds > _QUICK_SECONDS:
         return None
-    return target.run(case.graph.model, case.every_sample, case.profiles, runs=range(1, MOST_RUNS))
+    add_twin(session)
+    runs = range(1, MOST_RUNS)
+    return target.run(case.graph.model, case.every_sample, case.profiles, runs=runs, revisits=True)
 
 
 def is_news(again: Outcome, first: Outcome) -> bool:
     if again.failure or any(each.furthest for each in again.reruns):
         return True
-    return not all(starmap(identical, zip(first.results, again.results, strict=True)))
+    return not all(starmap(identical, zip(first.results, again.results, strict=False)))
 
 
 def unsteady(bound: ErrorBound, outcome: Outcome, *, took_turns: bool) -> Iterator[str]:

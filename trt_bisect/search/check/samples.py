@@ -4,17 +4,19 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from trt_bisect.backends.earlier import Earlier
 from trt_bisect.judge import Doubt, ErrorBound, Evidence, ReferenceFailed, Tolerance, overflow
 from trt_bisect.judge.difference import plain_errors
 from trt_bisect.judge.error_bound.borrowed import BorrowedBound
 from trt_bisect.judge.reference import plain
 from trt_bisect.judge.verdict import WORST_FIRST, Verdict
 from trt_bisect.loading.case import Made
+from trt_bisect.search.check.earlier_calls import needed_calls, of_whole_model, sequences_before
 from trt_bisect.search.check.unrunnable import explain_reference_failure
 from trt_bisect.search.classify import Assessor
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.oracle import Oracle, Request, Trials, judged
+from trt_bisect.search.oracle import Answer, Oracle, Request, Trial, Trials, judged
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter
@@ -64,13 +66,20 @@ def failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole | 
         return None
     doubt = None if session.target.capabilities.takes_any_model else Doubt.BUILT_ENGINE
     if failure.phase == "run" and len(samples) > 1:
+        likeliest %= len(samples)  # After the last, the first is run again.
         for sample in dict.fromkeys([likeliest, *samples]):
             oracle = choose(session, findings, sample)
             if (alone := oracle.trials.run(Request(oracle.cutter.whole))).failure:
                 findings.record(whole=(trial := alone))
                 break
         else:
-            doubt = Doubt.NO_SINGLE_SAMPLE
+            oracle = choose(session, findings, likeliest)
+            found = _failing_after_calls(oracle, failure, likeliest)
+            if found and (doubt or found.given):
+                test_case = oracle.cutter.standalone(oracle.cutter.whole)
+                findings.record(diagnoses=[of_whole_model(session, test_case, trial, found)])
+                return None
+            session.target.earlier, doubt = found, None if found else Doubt.NO_SINGLE_SAMPLE
     if doubt:
         evidence = Evidence(trial.failure, untraced=doubt)
         findings.record(diagnoses=[Diagnosis(evidence, session.case.graph, trial)])
@@ -80,6 +89,18 @@ def failing_sample(whole: Whole, likeliest: int, findings: Findings) -> Whole | 
         _explain_reference_failure(oracle, findings, "")
         findings.note(_fails_too(session, failure))
     return None
+
+
+def _failing_after_calls(oracle: Oracle, failure: Failure, sample: int) -> Earlier | None:
+    """Find the calls after which a sample fails in that way."""
+
+    def fails(outcome: Outcome) -> bool:
+        trial = Trial(oracle.cutter.whole, outcome.failure)
+        return replace(oracle, failure=failure).answer(trial) is Answer.SAME
+
+    session, test_case = oracle.session, oracle.cutter.test_case(oracle.cutter.whole)
+    found = needed_calls(session, test_case, fails, sequences_before(session, sample))
+    return found and found[0]
 
 
 def _may_come_of_the_flaw(failure: Failure, findings: Findings) -> bool:
@@ -146,14 +167,14 @@ def wrong_among(
 
 
 def worse_when_made_up(
-    whole: Whole, outcomes: Sequence[Outcome], findings: Findings
+    whole: Whole, outcomes: Mapping[int, Outcome], findings: Findings
 ) -> Whole | None:
     """Find the first made-up sample that is wrong, or else one that cannot be shipped."""
     session, own = whole.oracle.session, len(whole.oracle.session.case.samples)
     made = dict(enumerate(session.case.made_up, own))
     expected = {sample: each.expected for sample, each in made.items() if each.expected}
     worse: tuple[int, Whole] | None = None
-    for sample, other, verdict in _further_off(whole, dict(enumerate(outcomes, own)), expected):
+    for sample, other, verdict in _further_off(whole, outcomes, expected):
         if counts(verdict, made[sample], session):
             worse = (sample, other) if other.trial.wrong or not worse else worse
             if other.trial.wrong:

@@ -9,7 +9,11 @@ from typing import NamedTuple
 from trt_bisect.judge.evidence import Doubt, Repeats, StandIns
 from trt_bisect.judge.verdict import passes_without_culprit, too_weak
 from trt_bisect.search.confirm import experiments
-from trt_bisect.search.confirm.controls import needs_shared_operand, passes_when_static
+from trt_bisect.search.confirm.controls import (
+    needs_shared_operand,
+    passes_when_static,
+    with_serving_controls,
+)
 from trt_bisect.search.confirm.readers import try_other_readers
 from trt_bisect.search.confirm.set_up import check_set_up
 from trt_bisect.search.fault import Fault
@@ -59,7 +63,7 @@ def confirm(start: Fault, *, is_cut: bool = False) -> Fault | CutAgain:
         marking, shown = marked()
         fault = replace(fault, trial=shown or fault.trial).knowing(removal=removal, marking=marking)
         if not repeats.was_only_once:
-            fault = fault.knowing(needs_dynamic_shape=is_static_right())
+            fault = with_serving_controls(fault.knowing(needs_dynamic_shape=is_static_right()))
         if not too_weak(fault.evidence) and removal.outcome != "named":
             fault = fault.knowing(set_up=set_up())
             if fault.culprit is not None and fault.trial.failure:

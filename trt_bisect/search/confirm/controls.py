@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_bisect.backends.base import Options
+from trt_bisect.backends.earlier import NO_CALLS, Earlier
 from trt_bisect.graph import Graph, edit, halving, types
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.evidence import FloatType
@@ -29,6 +30,29 @@ def passes_when_static(fault: Fault) -> bool:
     """Say whether a dynamic test case passes with fixed shapes."""
     static = replace(fault.trial.subgraph, untouched=False, static=True)
     return bool(fault.test_case.profiles) and fault.oracle.check(static)[0] is Answer.CLEAR
+
+
+def with_serving_controls(fault: Fault) -> Fault:
+    """Find out whether a fault needs the earlier calls, a CUDA graph, or several contexts."""
+    target, failure, test_case = fault.oracle.session.target, fault.trial.failure, fault.test_case
+    if fault.origin or (failure and failure.phase != "run"):
+        return fault
+
+    def passes(options: Options, earlier: Earlier | None = None) -> bool:
+        bound = None if failure else fault.oracle.error_bound(test_case)
+        arguments = test_case.model, [test_case.inputs], test_case.profiles, options
+        for _ in range(fault.oracle.tries):
+            ran = target.run(*arguments, runs=target.few_runs, fresh=bool(earlier), earlier=earlier)
+            if not ran.results or (bound and not all(map(bound.agrees, ran.distinct))):
+                return False
+        return True
+
+    try:
+        if fault.evidence.earlier and not passes({}, NO_CALLS):
+            fault = fault.knowing(earlier=None)
+        return fault.knowing(needs_serving=list(filter(passes, target.capabilities.plainer)))
+    except ReferenceFailed:
+        return fault
 
 
 def needs_shared_operand(fault: Fault) -> bool:

@@ -6,8 +6,6 @@ The target's own results for those nodes become inputs of the rest, which can th
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from onnx import TensorProto, ValueInfoProto, helper
-
 from trt_bisect.graph import Graph, cut, edit, types
 from trt_bisect.graph.profiles import spanning
 from trt_bisect.judge import Obstacle, ReferenceFailed, Tolerance
@@ -17,8 +15,8 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.result import Result
 from trt_bisect.search.session import Session
-from trt_bisect.search.subgraph import Cutter, TestCase
-from trt_bisect.tensors import Profile, Tensors, cast, is_float, shapes_of
+from trt_bisect.search.subgraph import TestCase, declared_past_gaps
+from trt_bisect.tensors import Profile, Tensors, cast, shapes_of
 from trt_bisect.trials.budget import BudgetSpent
 
 
@@ -71,7 +69,7 @@ def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | N
     checked = [name for name in dict.fromkeys(wanted) if graph.producer.get(name) in kept]
     if not checked:
         return None
-    declared = _declarations(cutter, [*taken, *checked])
+    declared = declared_past_gaps(cutter, [*taken, *checked])
     marked = edit.mark(graph.model, declared.values())
     outcome = oracle.trials.attempt(TestCase(marked, cutter.sample, cutter.profiles))
     if outcome is None or outcome.first is None:
@@ -119,18 +117,3 @@ def _borne_out(result: Result, oracle: Oracle, rest: Case, in_place: Tensors) ->
     if is_sound and agrees is False:
         return replace(result, agreement=None, obstacle=Obstacle.REST_RIGHT_ONLY_ALONE)
     return replace(result, obstacle=Obstacle.REST_AGREES) if is_sound else result
-
-
-def _declarations(cutter: Cutter, names: Sequence[str]) -> dict[str, ValueInfoProto]:
-    """Declare these tensors as outputs.
-
-    Past an unknown op a type may be unknown. It is taken to be the last float type before.
-    """
-    graph, values = cutter.graph, cutter.values
-    floats = {n: x.element for n, x in values.types.items() if x.element and is_float(x.dtype)}
-    for reads, writes in zip(graph.reads, graph.writes, strict=True):
-        element = next((floats[name] for name in reads if name in floats), TensorProto.FLOAT)
-        floats |= {name: element for name in writes if name not in values.types}
-    guessed = {n: floats[n] for n in names if n not in values and n not in values.types}
-    declared = {name: cutter.declare_output(name) for name in names}
-    return declared | {n: helper.make_tensor_value_info(n, x, None) for n, x in guessed.items()}

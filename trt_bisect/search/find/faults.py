@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trt_bisect.search.check import check, check_values, prepare
 from trt_bisect.search.classify import classify_outputs
 from trt_bisect.search.fault import Whole
+from trt_bisect.search.find.state import after_earlier_calls
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import HeadStart, locate, overflows_as_a_whole
 from trt_bisect.search.session import Session
@@ -50,6 +51,12 @@ def trace_faults(model: Checked, findings: Findings) -> Whole | None:
     session, whole, head_start = model
     if whole:
         _trace(whole, findings, head_start)
+        with findings.extra_step("The search for state between calls", finds_faults=True):
+            if found := after_earlier_calls(whole, findings):
+                whole, second = found
+                if whole:
+                    _trace(whole, second, HeadStart(whole.oracle))
+                findings.adopt(second)
     if failure := findings.facts.whole and findings.facts.whole.failure:
         faults = [each.best for each in findings.reducers]
         flaky = [x.trial.failure for x in faults if x.trial.failure and x.evidence.is_flaky]

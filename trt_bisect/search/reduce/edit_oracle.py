@@ -169,7 +169,13 @@ class EditOracle:
 
     def _fault(self, oracle: Oracle, trial: Trial, suspects: frozenset[str]) -> Fault:
         earlier = self.origin.evidence
-        evidence = Evidence(trial.failure, effect=earlier.effect, reduced_from=earlier)
+        evidence = Evidence(
+            trial.failure,
+            earlier=earlier.earlier,
+            needs_serving=earlier.needs_serving,
+            effect=earlier.effect,
+            reduced_from=earlier,
+        )
         return Fault(replace(oracle, failure=trial.failure), trial, evidence, self.origin, suspects)
 
     def _is_valid_all_over(self, cutter: Cutter) -> bool:

@@ -175,6 +175,7 @@ def keep_in_fp32(fault: Fault) -> Iterator[Change]:
 
 def other_settings(fault: Fault) -> Iterator[Change]:
     is_unparsed = fault.trial.failure and fault.trial.failure.phase == "parse"
+    yield from (Change(options=dict(each)) for each in fault.evidence.needs_serving)
     for options in () if is_unparsed else fault.oracle.session.target.capabilities.alternatives:
         # STRICT_NANS helps only with a lost NaN, and nothing else does.
         fits = ("strict_nans" in options) == (fault.verdict == "undefined")

@@ -74,6 +74,7 @@ class Proof:
                     ranges,
                     changed.options,
                     runs=target.many_runs,
+                    revisits=True,
                     is_whole=True,
                 )
             except BisectError:

@@ -1,0 +1,237 @@
+"""Faults that need earlier calls, a CUDA graph or several contexts."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import pytest
+
+import trt_bisect as tb
+from tests.models import chain, normal, parse, text
+from tests.targets import corrupt, find, healthy
+from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.graph.profiles import first_admitting
+from trt_bisect.portable.values import other_values
+
+PROFILE = {"x": ((1, 8), (2, 8), (6, 8))}
+
+
+def size(call):
+    return sum(array.size for array in call.values())
+
+
+def other_values_came_first(calls, now):
+    same = [x for x in calls if size(x) == size(now)]
+    return bool(same) and any(not np.array_equal(same[0][n], now[n]) for n in now)
+
+
+def the_last_differs(calls, now):
+    return other_values_came_first(calls[-1:], now)
+
+
+def a_larger_came_before(calls, now):
+    return any(size(x) > size(now) for x in calls)
+
+
+def the_last_was_smaller(calls, now):
+    return bool(calls) and size(calls[-1]) < size(now)
+
+
+def the_last_had_a_marker(calls, now):
+    marks = [any((x == 1234).any() for x in call.values()) for call in (*calls[-1:], now)]
+    return marks == [True, False]
+
+
+def never(calls, now):
+    return False
+
+
+def without_plugins(model):
+    for node in (x for x in model.graph.node if x.domain == "local"):
+        node.domain, node.op_type = "", "Tanh"
+    return model
+
+
+@dataclass(frozen=True)
+class Stateful(Backend):
+    """Goes wrong at a node whenever `when(earlier calls, this call)` holds for one engine."""
+
+    when: object
+    node: str = "T1"
+    fails: bool = False
+    is_built: bool = False
+
+    def _start(self, worker):
+        return Capabilities("a planted engine", takes_any_model=not self.is_built)
+
+    def _build(self, job, enter):
+        calls = []
+
+        def run(sample, timed):
+            model = without_plugins(onnx.ModelProto.FromString(job.as_given()))
+            if find(model, self.node) and self.when(calls, sample):
+                if self.fails:
+                    raise RuntimeError("an illegal memory access")
+                corrupt(model, self.node)
+            calls.append(sample)
+            active = first_admitting(job.profiles, {x.name: x for x in model.graph.input}, sample)
+            return healthy(model, sample, job.profiles and job.profiles[active])
+
+        return run
+
+
+def replays(reproducer, target):
+    """Whether the saved calls go wrong on one engine, and the last alone does not."""
+
+    def is_right(calls):
+        job = type("Job", (), {"as_given": reproducer.model.SerializeToString})
+        job.profiles = [reproducer.profile] if reproducer.profile else []
+        run = target._build(job, None)
+        last = [run(call, None) for call in calls][-1]
+        return all(np.allclose(last[n], x, atol=1e-4) for n, x in reproducer.expected.items())
+
+    return is_right([reproducer.inputs]) and not is_right(
+        [*reproducer.earlier_inputs, reproducer.inputs]
+    )
+
+
+@pytest.mark.parametrize(
+    ("when", "dims", "words"),
+    [
+        (other_values_came_first, "2, 8", "a call with other values"),
+        (the_last_differs, "n, 8", "a call with other values"),
+        (a_larger_came_before, "n, 8", "a call at the profile's max"),
+        (the_last_was_smaller, "n, 8", "a call at the profile's min"),
+    ],
+)
+def test_a_fault_of_state_gets_its_node_and_its_sequence(when, dims, words, tmp_path):
+    target, profile = Stateful(when), PROFILE if "n" in dims else None
+    report = tb.bisect(chain(4, dims), normal(2, 8), profile=profile, target=target)
+    assert (report.verdict, report.culprit.name) == ("wrong", "T1")
+    assert words in text(report) and "flaky" not in text(report)
+    assert json.loads(report.to_json())["findings"][0]["needs_earlier_calls"]
+    saved = tb.Reproducer.load(folder := report.reproducer.save(tmp_path / "saved"))
+    assert len(saved.model.graph.node) == 1 and replays(saved, target)
+    assert tb.rerun(folder, target=target).culprit.name == "T1"
+    assert tb.rerun(folder, target=Stateful(never)).verdict == "match"
+
+
+def test_a_fault_that_needs_one_of_the_users_samples_keeps_that(tmp_path):
+    target, marked = Stateful(the_last_had_a_marker), normal(2, 8, seed=1)
+    marked[0, 0] = 1234
+    report = tb.bisect(chain(3), [normal(2, 8), marked, normal(2, 8, seed=2)], target=target)
+    assert (report.verdict, report.culprit) == ("wrong", None)
+    assert [x["x"][0, 0] for x in report.reproducer.earlier_inputs] == [1234]
+    assert replays(report.reproducer, target)
+    assert tb.rerun(report.reproducer.save(tmp_path / "saved"), target=target).verdict == "wrong"
+
+
+def test_a_failure_after_another_call_gets_its_node():
+    target = Stateful(a_larger_came_before, fails=True)
+    report = tb.bisect(chain(4, "n, 8"), normal(2, 8), profile=PROFILE, target=target)
+    assert (report.stage, report.culprit.name) == ("run", "T1") and report.reproducer.earlier_inputs
+
+
+def test_a_built_engine_is_told_to_depend_on_its_calls():
+    report = tb.bisect(chain(3), normal(2, 8), target=Stateful(the_last_differs, is_built=True))
+    assert report.verdict == "wrong" and "a call with other values" in text(report)
+
+
+def test_only_the_inputs_given_are_run_if_asked():
+    target = Stateful(the_last_differs)
+    assert tb.bisect(chain(3), normal(2, 8), shapes=[], target=target).verdict == "match"
+
+
+LAST_CALL = {}
+
+
+def keeps_the_last_input(model, inputs, profile):
+    key = model.SerializeToString()
+    if find(model, "T1") and the_last_differs(LAST_CALL.get(key, []), inputs):
+        corrupt(model, "T1")
+    LAST_CALL[key] = [inputs]
+    return healthy(model, inputs, profile)
+
+
+def test_a_function_with_state_is_found_too():
+    report = tb.bisect(chain(4), normal(2, 8), target=keeps_the_last_input)
+    assert report.culprit.name == "T1" and report.reproducer.earlier_inputs
+
+
+def with_plugin(dims="2, 8", first="Neg(x)"):
+    return parse(
+        f"""(float[{dims}] x) => (float[{dims}] y) <int64 axis = {{0}}> {{
+            t0 = {first}
+            t1 = local.Plugin(t0)
+            y = Softplus(t1)
+        }}"""
+    )
+
+
+@pytest.mark.parametrize("when", [the_last_differs, a_larger_came_before])
+def test_a_plugin_is_named_with_no_reference_values(when, tmp_path):
+    target, samples = Stateful(when), [normal(2, 8), normal(4, 8)]
+    report = tb.bisect(with_plugin("n, 8"), samples, profile=PROFILE, target=target)
+    assert (report.verdict, report.culprit.name) == ("wrong", "T1")
+    assert replays(report.reproducer, target)
+    assert tb.rerun(report.reproducer.save(tmp_path / "saved"), target=target).verdict == "wrong"
+
+
+def plugin_with_a_wrong_stride(model, inputs, profile):
+    if node := find(without_plugins(model), "T1"):
+        node.op_type = "CumSum"
+        node.input.append("zero")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64(0), "zero"))
+    return healthy(model, inputs, profile)
+
+
+def test_equal_rows_must_give_equal_results_where_the_model_keeps_them_apart():
+    options = {"inputs": normal(1, 8), "profile": PROFILE}
+    report = tb.bisect(with_plugin("batch, 8"), target=plugin_with_a_wrong_stride, **options)
+    assert report.culprit.name == "T1" and "Equal rows" in text(report)
+    for model, target in [
+        (with_plugin("batch, 8"), Stateful(never)),
+        (with_plugin("batch, 8", "CumSum(x, axis)"), Stateful(never)),
+        (with_plugin("time, 8"), plugin_with_a_wrong_stride),
+    ]:
+        assert tb.bisect(model, target=target, **options).verdict == "unchecked"
+
+
+@dataclass(frozen=True)
+class Served(Backend):
+    cuda_graph: bool = True
+    contexts: int = 4
+
+    def _start(self, worker):
+        return Capabilities("a server", plainer=[{"cuda_graph": False}, {"contexts": 1}])
+
+    def _build(self, job, enter):
+        return Stateful(other_values_came_first if self.cuda_graph else never)._build(job, enter)
+
+
+def test_the_report_says_which_way_of_serving_a_fault_needs():
+    report = tb.bisect(chain(4), normal(2, 8), target=Served())
+    assert report.culprit.name == "T1" and "needs a CUDA graph" in text(report)
+    assert json.loads(report.to_json())["findings"][0]["needs_serving"] == ["cuda_graph"]
+    assert report.workaround.target == Served(cuda_graph=False)
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        np.array([[1, 1, 1, 1, 1, 0, 0]]),
+        np.arange(9),
+        np.float32([1, 1, 2.5, 2.5]),
+        np.float32(0.3),
+    ],
+    ids=["mask", "offsets", "scales", "threshold"],
+)
+def test_other_values_leave_alone_what_a_model_may_rely_on(kept):
+    assert np.array_equal(other_values(np.asarray(kept)), kept)
+
+
+def test_other_indices_are_the_same_ones_in_another_order():
+    indices = np.array([[5, 0, 9, 9, 2, 7]])
+    assert sorted(*other_values(indices)) == sorted(*indices)
+    assert not np.array_equal(other_values(indices), indices)

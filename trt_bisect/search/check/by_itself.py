@@ -1,0 +1,204 @@
+"""Hold the target's results against each other, for a plugin or a built engine.
+
+The same inputs must give the same outputs after other calls, and equal rows of a batch must give
+equal rows. That needs no expected values, and no cut.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from trt_bisect.backends.earlier import NO_CALLS, Earlier
+from trt_bisect.graph import Graph, cut, edit
+from trt_bisect.graph.dimensions import names_of
+from trt_bisect.judge.difference import Difference, describe, distance
+from trt_bisect.judge.evidence import Evidence, Removal, Repeats
+from trt_bisect.search.check import earlier_calls
+from trt_bisect.search.check.earlier_calls import needed_calls, run_after
+from trt_bisect.search.check.twin import batch_name
+from trt_bisect.search.findings import Findings
+from trt_bisect.search.oracle import Trial
+from trt_bisect.search.result import Diagnosis
+from trt_bisect.search.session import Session
+from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase, declared_past_gaps
+from trt_bisect.tensors import FEW_SAMPLES, Array, Tensors, identical, in_common, is_float, widened
+from trt_bisect.trials.outcome import Outcome
+
+# Of a tensor's largest value. Two builds, or two rows, may differ by rounding, which is far less.
+_ALLOWED = 0.02
+
+
+def check_by_itself(outcome: Outcome, findings: Findings) -> None:
+    """Record a fault of state or of rows, if the runs of the untouched model point to one."""
+    session = findings.oracle.session
+    for find in (_after_other_calls, _in_equal_rows):
+        if found := find(session, outcome, findings):
+            findings.record(diagnoses=[found], agreement=None, is_partial=True)
+            findings.has_run_past_gaps = False
+            return
+
+
+def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -> Diagnosis | None:
+    if (sample := _suspect(session, outcome)) is None:
+        return None
+    case = session.case
+    whole = TestCase(case.graph.model, case.every_sample[sample], case.profiles)
+    candidates = earlier_calls.sequences_before(session, sample)
+    if not (alone := run_after(session, whole, NO_CALLS).first):
+        return None
+    found = needed_calls(
+        session, whole, lambda x: bool(x.first and _far(alone, x.first)), candidates
+    )
+    if not found:
+        return None
+    earlier, trial = found[0], _trial(case.graph, alone, found[1])
+    findings.record(sample=sample, whole=trial)
+
+    def sides(test_case: TestCase) -> tuple[Tensors, Outcome]:
+        first = run_after(session, test_case, NO_CALLS).first
+        return first or {}, run_after(session, test_case, earlier)
+
+    at_node = _at_gap(findings, whole, sides, earlier)
+    return at_node or earlier_calls.of_whole_model(session, whole, trial, earlier)
+
+
+def _suspect(session: Session, outcome: Outcome) -> int | None:
+    """Find a sample whose runs are far apart, or whose outputs are those of other inputs."""
+    if session.target.earlier:  # A saved reproducer is being run again.
+        return 0
+    samples = session.case.every_sample
+    for number, (first, again) in enumerate(zip(outcome.results, outcome.reruns, strict=False)):
+        if again.furthest and _far(first, again.furthest):
+            return number
+    first = outcome.results[0]
+    varied = [name for name, x in first.items() if x.size > 1 and (x != x.flat[0]).any()]
+    for number in range(max(1, len(samples) - FEW_SAMPLES), len(outcome.results)):
+        is_stale = any(identical({n: first[n]}, {n: outcome.results[number][n]}) for n in varied)
+        if is_stale and not identical(samples[0], samples[number]):
+            return number
+    return None
+
+
+def _in_equal_rows(session: Session, outcome: Outcome, findings: Findings) -> Diagnosis | None:
+    case, batch = session.case, batch_name(session.case.graph)
+    batched = [n for n, x in case.graph.outputs.items() if names_of(x)[:1] == [batch]]
+    for number, made in enumerate(case.made_up[: len(outcome.results)], len(case.samples)):
+        inputs = [
+            x for n, x in made.sample.items() if names_of(case.graph.inputs[n])[:1] == [batch]
+        ]
+        if not inputs or len(inputs[0]) <= 1 or any((x != x[:1]).any() for x in inputs):
+            continue
+        ran, rows = outcome.of_sample(number), len(inputs[0])
+        outputs = {name: ran.results[0][name] for name in batched}
+        is_steady = not _far(ran.distinct[0], ran.distinct[-1])
+        if not is_steady or not _far(_first_rows(outputs, rows), outputs):
+            continue
+
+        def sides(test_case: TestCase, rows: int = rows) -> tuple[Tensors, Outcome]:
+            ran = run_after(session, test_case, NO_CALLS)
+            return _first_rows(ran.first or {}, rows), ran
+
+        # Only a node that the reference lacks is blamed. Any other is meant to tell rows apart.
+        whole = TestCase(case.graph.model, made.sample, case.profiles)
+        if found := _at_gap(findings, whole, sides, None):
+            findings.record(sample=number)
+            return found
+    return None
+
+
+def _first_rows(tensors: Tensors, rows: int) -> Tensors:
+    """Give the floats with each row like the first, but for elements that count the rows."""
+    found = {}
+    for name, array in widened(tensors).items():
+        if is_float(array.dtype) and array.shape[:1] == (rows,):
+            counts_rows = (np.diff(array, axis=0) == 1).all(axis=0)
+            found[name] = np.where(counts_rows, array, array[:1])
+    return found
+
+
+def _at_gap(
+    findings: Findings,
+    whole: TestCase,
+    sides: Callable[[TestCase], tuple[Tensors, Outcome]],
+    earlier: Earlier | None,
+) -> Diagnosis | None:
+    """Blame the first node that the reference lacks, and that goes wrong on inputs that are right.
+
+    `sides` runs a test case, and gives what it should have computed, and what it did.
+    """
+    session, graph = findings.oracle.session, findings.oracle.cutter.graph
+    if not session.target.capabilities.takes_any_model:
+        return None
+    cutter, gaps = findings.oracle.cutter, [graph.position(x.name) for x in findings.facts.skipped]
+    ends = (name for index in gaps for name in (*graph.reads[index], *graph.writes[index]))
+    inner = [n for n in dict.fromkeys(ends) if n in graph.producer and n not in cutter.constant]
+    declared = declared_past_gaps(cutter, inner)
+    right, ran = sides(whole.with_model(edit.mark(graph.model, declared.values())))
+    wrong = {each.tensor for each in _far(right, ran.first or {})}
+    index = next((n for n in gaps if not wrong.isdisjoint(graph.writes[n])), None)
+    if index is None or not wrong.isdisjoint(graph.reads[index]):
+        return None
+    outputs = [declared[name] for name in graph.writes[index]]
+    for test_case in _cuts(cutter, whole, index, whole.inputs | right, outputs):
+        tries = [_trial(graph, *sides(test_case)) for _ in range(2)]
+        if all(each.wrong for each in tries):
+            part, name = Graph(test_case.model), graph.nodes[index].name
+            evidence = Evidence(
+                repeats=Repeats(2, 2),
+                removal=Removal(name, "alone"),
+                earlier=earlier,
+                has_equal_rows=earlier is None,
+            )
+            others = [x for x in part.nodes if x.name != name and x.op_type != "Constant"]
+            found = Diagnosis(evidence, part, tries[0], test_case, others, is_minimal=not others)
+            return replace(
+                found,
+                expected=tries[0].expected,
+                allowance=tries[0].allowance,
+                is_withheld=session.steps.neutral,
+            )
+    return None
+
+
+def _cuts(
+    cutter: Cutter, whole: TestCase, index: int, values: Tensors, outputs: list[ValueInfoProto]
+) -> Iterator[TestCase]:
+    """Yield the node alone at fixed shapes, and then with all that comes before it."""
+    graph = cutter.graph
+    constants = graph.producers(name for name in graph.reads[index] if name in cutter.constant)
+    alone = {index, *graph.ancestors(constants), *constants}
+    entering = list(cut.entering(graph, alone))
+    if all(name in values for name in entering):
+        inputs = [cut.declare(name, values[name], values[name].shape) for name in entering]
+        model = cut.extract(graph, alone, inputs, outputs)
+        yield TestCase(model, {name: values[name] for name in entering}, [])
+    before = {index, *graph.ancestors([index])}
+    inputs = [graph.inputs[name] for name in cut.entering(graph, before)]
+    yield whole.with_model(cut.extract(graph, before, inputs, outputs))
+
+
+def _trial(graph: Graph, right: Tensors, ran: Outcome) -> Trial:
+    right, actual = widened(right), ran.first or {}
+    wrong, allowance = _far(right, actual), {name: _allowance(x) for name, x in right.items()}
+    subgraph = Subgraph(frozenset(range(len(graph.nodes))))
+    trial = Trial(subgraph, None, {each.tensor: each for each in wrong}, wrong, actual, log=ran.log)
+    return replace(trial, expected=right, allowance=allowance)
+
+
+def _far(right: Tensors, actual: Mapping[str, Array]) -> list[Difference]:
+    """List the tensors that differ by far more than rounding."""
+    found = []
+    for name, got in in_common(right, actual).items():
+        want = widened({name: right[name]})[name]
+        if want.shape != got.shape:
+            found.append(Difference(name, want.shape, got.shape, is_wrong=True))
+        elif ((error := distance(want, got)) > (allowed := _allowance(want))).any():
+            found.append(describe(name, want, got, error, allowed, 0.0))
+    return found
+
+
+def _allowance(array: Array) -> Array:
+    largest = np.abs(array[np.isfinite(array)]).max(initial=0) if is_float(array.dtype) else 0
+    return np.full(array.shape, _ALLOWED * largest, np.float32)

@@ -169,7 +169,7 @@ def with_plugin(dims="2, 8", first="Neg(x)"):
     )
 
 
-@pytest.mark.parametrize("when", [the_last_differs, a_larger_came_before])
+@pytest.mark.parametrize("when", [other_values_came_first, the_last_differs, a_larger_came_before])
 def test_a_plugin_is_named_with_no_reference_values(when, tmp_path):
     target, samples = Stateful(when), [normal(2, 8), normal(4, 8)]
     report = tb.bisect(with_plugin("n, 8"), samples, profile=PROFILE, target=target)

@@ -23,7 +23,7 @@ from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase, declared_past_gaps
-from trt_bisect.tensors import FEW_SAMPLES, Array, Tensors, identical, in_common, is_float, widened
+from trt_bisect.tensors import Array, Tensors, in_common, is_float, widened
 from trt_bisect.trials.outcome import Outcome
 
 # Of a tensor's largest value. Two builds, or two rows, may differ by rounding, which is far less.
@@ -41,13 +41,14 @@ def check_by_itself(outcome: Outcome, findings: Findings) -> None:
 
 
 def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -> Diagnosis | None:
-    if (sample := _suspect(session, outcome)) is None:
-        return None
-    case = session.case
+    case, sample = session.case, _suspect(outcome)
     whole = TestCase(case.graph.model, case.every_sample[sample], case.profiles)
-    candidates = earlier_calls.sequences_before(session, sample)
-    if not (alone := run_after(session, whole, NO_CALLS).first):
+    if len(outcome.results) == 1 and not session.target.earlier:
         return None
+    alone = run_after(session, whole, NO_CALLS).first
+    if not alone or not any(_far(alone, each) for each in outcome.of_sample(sample).distinct):
+        return None
+    candidates = earlier_calls.sequences_before(session, sample)
     found = needed_calls(
         session, whole, lambda x: bool(x.first and _far(alone, x.first)), candidates
     )
@@ -64,21 +65,11 @@ def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -
     return at_node or earlier_calls.of_whole_model(session, whole, trial, earlier)
 
 
-def _suspect(session: Session, outcome: Outcome) -> int | None:
-    """Find a sample whose runs are far apart, or whose outputs are those of other inputs."""
-    if session.target.earlier:  # A saved reproducer is being run again.
-        return 0
-    samples = session.case.every_sample
-    for number, (first, again) in enumerate(zip(outcome.results, outcome.reruns, strict=False)):
-        if again.furthest and _far(first, again.furthest):
-            return number
-    first = outcome.results[0]
-    varied = [name for name, x in first.items() if x.size > 1 and (x != x.flat[0]).any()]
-    for number in range(max(1, len(samples) - FEW_SAMPLES), len(outcome.results)):
-        is_stale = any(identical({n: first[n]}, {n: outcome.results[number][n]}) for n in varied)
-        if is_stale and not identical(samples[0], samples[number]):
-            return number
-    return None
+def _suspect(outcome: Outcome) -> int:
+    """Choose a sample whose runs are far apart, or else the one that came after all others."""
+    runs = enumerate(zip(outcome.results, outcome.reruns, strict=False))
+    unsteady = (n for n, (first, again) in runs if again.furthest and _far(first, again.furthest))
+    return next(unsteady, len(outcome.results) - 1)
 
 
 def _in_equal_rows(session: Session, outcome: Outcome, findings: Findings) -> Diagnosis | None:

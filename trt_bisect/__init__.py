@@ -9,7 +9,16 @@ from trt_bisect.backends.trt import TensorRT
 from trt_bisect.errors import BisectError
 
 if TYPE_CHECKING:
-    from trt_bisect.api import assert_match, bisect, compare, probe, rerun, sweep, versions
+    from trt_bisect.api import (
+        assert_builds,
+        assert_match,
+        bisect,
+        compare,
+        probe,
+        rerun,
+        sweep,
+        versions,
+    )
     from trt_bisect.report.report import Report
     from trt_bisect.report.reproducer import Reproducer
     from trt_bisect.report.sweep import Sweep
@@ -33,6 +42,7 @@ __all__ = [
     "Reproducer",
     "Sweep",
     "TensorRT",
+    "assert_builds",
     "assert_match",
     "bisect",
     "compare",

@@ -380,3 +380,15 @@ def assert_match(result: Report | Sweep) -> None:
         raise BisectError("assert_match takes a result. Write tb.assert_match(tb.bisect(model)).")
     if result.verdict != "match":
         raise AssertionError(str(result))
+
+
+def assert_builds(report: Report) -> None:
+    """Raise AssertionError, with the whole report as its message, unless the model was built.
+
+    It needs no GPU, and takes no notice of what the engine computes.
+    """
+    __tracebackhide__ = True
+    if not isinstance(report, Report):
+        raise BisectError("assert_builds takes a report. Write tb.assert_builds(tb.bisect(model)).")
+    if not report._standing.has_built:
+        raise AssertionError(f"The model was not built.\n{report}")

@@ -7,20 +7,19 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from trt_bisect import api
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.trt import TensorRT
-from trt_bisect.command import building, doctor, foreign, output, parsers
+from trt_bisect.command import building, doctor, foreign, gate, output, parsers
 from trt_bisect.errors import BisectError
 from trt_bisect.report.report import Report
 from trt_bisect.report.sweep import Sweep
 from trt_bisect.report.versions import Versions
 from trt_bisect.trials.interrupts import ignoring_repeats
 
-_EXIT_STATUS = {"match": 0, "unchecked": 3, "inconclusive": 3}
-_FAULT, _INTERRUPTED = 1, 130
 _Shown: TypeAlias = Report | Sweep | Versions | doctor.Checkup
 
 
@@ -46,29 +45,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.passed_over:
         output.tell(f"These have no effect here: {', '.join(dict.fromkeys(args.passed_over))}.")
     try:
-        output.check_places(args)
-        with ignoring_repeats():
-            with _showing_trials() if args.verbose else contextlib.nullcontext():
-                result = action(args)
-            return _deliver(result, args)
+        with ignoring_repeats(), _showing_trials() if args.verbose else contextlib.nullcontext():
+            if action is _run and gate.is_wanted(args):
+                return gate.run(args, _run)
+            args = gate.with_own_flags(args, tell=True) if action is _run else args
+            output.check_places(args)
+            return _deliver(action(args), args)
     except (BisectError, PermissionError) as error:
         return output.refuse(str(error), as_json=args.json)
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return output.INTERRUPTED
 
 
 def _deliver(result: _Shown, args: argparse.Namespace) -> int:
-    is_whole = True
-    try:
-        output.show(result.to_json() if args.json else str(result))
-    except BisectError as error:
-        output.refuse(str(error), as_json=False)
-        is_whole = False
+    is_whole = output.deliver(result.to_json() if args.json else str(result))
     if isinstance(result, doctor.Checkup):
-        status = _FAULT if result.problems else 0
+        status = output.FAULT if result.problems else 0
     else:
         verdict = result._section().verdict if isinstance(result, Versions) else result.verdict
-        status = _EXIT_STATUS.get(verdict, _FAULT)
+        status = output.exit_status(verdict)
         is_whole &= output.save(result, args)
     return status if is_whole else output.BAD_INPUT
 
@@ -80,11 +75,18 @@ def _is_bare(word: str) -> bool:
 
 def _run(args: argparse.Namespace) -> Report:
     steps = "shrink_nodes shrink_tensors workaround neutral max_seconds max_builds workers"
+    target = building.target(args)
+    if args.build_only:
+        if not isinstance(target, TensorRT) or target.engine:
+            raise BisectError(
+                "--build-only needs TensorRT to build. Drop --provider or --loadEngine."
+            )
+        target = replace(target, _only_builds=True)
     return api.bisect(
         args.model or args.onnx,
         building.inputs(args, has_opt=_has_opt(args)),
         profile=building.profiles(args),
-        target=building.target(args),
+        target=target,
         shapes=args.also_shapes,
         progress=not args.verbose,
         **_options(args, f"timeout cache original max_marked_bytes atol rtol {steps}"),

@@ -158,6 +158,8 @@ def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
     settings = replace(settings, bf16=facts["settings"]["bf16"])  # "auto" is now decided.
     found = settings._scales if isinstance(settings._scales, Calibration) else None
     is_here = settings.python is None
+    if settings._only_builds and not facts["cannot_run"]:
+        facts = {**facts, "cannot_run": "--build-only was given"}
     environment = facts["environment"] | ({} if is_here else facts["system"])
     # The command is left out of reports, since it names the user's machines.
     details = ", ".join([facts["gpu"] or "no GPU", *replace(settings, python=None)._settings()])

@@ -61,6 +61,8 @@ class Settings:
     python: Command | None = None
     _scales: Calibration | Literal["dummy", "wanted"] | None = None
     """For INT8 with no Q/DQ nodes. It is settled once, for the whole model."""
+    _only_builds: bool = False
+    """Whether to run nothing, as if there were no GPU."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tactic_sources, str):
@@ -152,7 +154,7 @@ class Settings:
 
     def _settings(self) -> list[str]:
         given = {each.name: getattr(self, each.name) for each in fields(self)}
-        given["_scales"] = None
+        given |= {"_scales": None, "_only_builds": False}
         if self.calibration_data is not None:
             given["calibration_data"] = "..."
         if any(map(callable, self.plugins)):

@@ -24,9 +24,13 @@ from trt_bisect.report.sweep import Sweep
 from trt_bisect.report.versions import Versions
 from trt_bisect.report.words import printable
 
-BAD_INPUT = 2
+FAULT, BAD_INPUT, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
 _ERROR_FORMAT_VERSION = 1
-_PLACES = ("output", "save_workaround", "html")
+PLACES = ("output", "save_workaround", "html")
+
+
+def exit_status(verdict: str) -> int:
+    return {"match": 0, "unchecked": UNDECIDED, "inconclusive": UNDECIDED}.get(verdict, FAULT)
 
 
 def tell(message: str) -> None:
@@ -47,6 +51,16 @@ def show(text: str) -> None:
             ) from None
 
 
+def deliver(text: str) -> bool:
+    """Print a result, and say whether that could be done."""
+    try:
+        show(text)
+    except BisectError as error:
+        refuse(str(error), as_json=False)
+        return False
+    return True
+
+
 def refuse(message: str, *, as_json: bool) -> int:
     """Say what is wrong with the input, and give the exit status for that."""
     message = " ".join(message.split())
@@ -59,11 +73,11 @@ def refuse(message: str, *, as_json: bool) -> int:
 
 def check_places(args: argparse.Namespace) -> None:
     """Refuse a place that cannot be saved to, before the search and not after it."""
-    places = {flag: Path(place) for flag in _PLACES if (place := getattr(args, flag, None))}
+    places = {flag: Path(place) for flag in PLACES if (place := getattr(args, flag, None))}
     if len(set(map(os.path.realpath, places.values()))) < len(places):
         raise BisectError("-o, --html and --save-workaround name one place. Give each its own.")
     for flag, place in places.items():
-        require_not_given([place], _given(args))
+        require_not_given([place], given(args))
         if not args.overwrite:
             require_free(place, may_be_folder=flag == "output")
         elif flag != "save_workaround":  # That may turn out to be a file or a folder.
@@ -71,14 +85,21 @@ def check_places(args: argparse.Namespace) -> None:
         require_writable(place)
 
 
-def save(result: Report | Sweep | Versions, args: argparse.Namespace) -> bool:
-    """Save all that was asked for, and say whether each went to its place."""
+def save(
+    result: Report | Sweep | Versions,
+    args: argparse.Namespace,
+    remark: Callable[[str], object] = tell,
+) -> bool:
+    """Save all that was asked for, and say whether each went to its place.
+
+    `remark` is told what there was not to save.
+    """
     # One failure does not stop the rest.
-    saved = [_save(*each, overwrite=args.overwrite) for each in _saves(result, args)]
+    saved = [save_one(*each, overwrite=args.overwrite) for each in _saves(result, args, remark)]
     return all(saved)
 
 
-def _given(args: argparse.Namespace) -> list[Path]:
+def given(args: argparse.Namespace) -> list[Path]:
     """List what the other arguments may name: the model, inputs, caches, plugins and so on."""
 
     def paths(value: object) -> Iterator[Path]:
@@ -87,38 +108,39 @@ def _given(args: argparse.Namespace) -> list[Path]:
         elif isinstance(value, str) and value:
             yield Path(value)
 
-    return list(paths([value for flag, value in vars(args).items() if flag not in _PLACES]))
+    outs = (*PLACES, "junit")
+    return list(paths([value for flag, value in vars(args).items() if flag not in outs]))
 
 
 def _saves(
-    result: Report | Sweep | Versions, args: argparse.Namespace
+    result: Report | Sweep | Versions, args: argparse.Namespace, remark: Callable[[str], object]
 ) -> Iterator[tuple[str, Callable[..., Path], str]]:
-    """Yield the words, the function and the place of each save, and tell of what is lacking."""
+    """Yield the words, the function and the place of each save, and remark on what is lacking."""
     if isinstance(result, Report) and hasattr(args, "output"):
         has_reproducer = any(each.reproducer for each in result.findings)
         if args.output and has_reproducer:
-            yield "the reproducer in", partial(_reproducers, result, _given(args)), args.output
+            yield "the reproducer in", partial(_reproducers, result, given(args)), args.output
         elif args.output:
-            tell("There is no reproducer, so nothing was saved.")
+            remark("There is no reproducer, so nothing was saved.")
         elif has_reproducer and not hasattr(args, "folder"):  # A rerun has one already.
-            tell("To save the reproducer, add -o FOLDER.")
+            remark("To save the reproducer, add -o FOLDER.")
         place = getattr(args, "save_workaround", None)
         if place and result.workaround:
             yield "the model for the workaround as", result.workaround.save, place
         elif place and result.fallback:
             yield "the model in parts in the folder", result.fallback.save, place
         elif place and result.findings:
-            tell("No workaround or fallback was found, so no model was saved.")
+            remark("No workaround or fallback was found, so no model was saved.")
     if isinstance(result, Versions) and args.output:
         if result.reproducer:
             yield "the reproducer in", result.reproducer.save, args.output
         else:
-            tell("There is no reproducer, so nothing was saved.")
+            remark("There is no reproducer, so nothing was saved.")
     if args.html:  # Last, since it may go in the reproducer's folder.
         yield "the page as", result.save_html, args.html
 
 
-def _save(what: str, write: Callable[..., Path], place: str, *, overwrite: bool) -> bool:
+def save_one(what: str, write: Callable[..., Path], place: str, *, overwrite: bool) -> bool:
     """Save to the place or, since the search may have taken hours, else to a temporary folder."""
     try:
         tell(f"Saved {what} {write(Path(place), overwrite=overwrite)}.")

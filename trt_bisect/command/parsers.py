@@ -4,9 +4,12 @@ import argparse
 import difflib
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import NoReturn
 
 from trt_bisect.command import building, foreign, output, specs
+from trt_bisect.errors import BisectError
+from trt_bisect.loading.deepstream import is_config
 from trt_bisect.report.words import capitalised
 
 
@@ -22,30 +25,53 @@ class Parser(argparse.ArgumentParser):
         flags = flags[: flags.index("--")] if "--" in flags else flags
         unknown = [flag for flag in flags if flag not in self._option_string_actions]
         if refusal := foreign.refusal(words[0] if words else "", unknown):
-            self.exit(output.refuse(refusal, as_json=self._wants_json))
+            self._refuse(refusal)
         if unknown:
             near = difflib.get_close_matches(unknown[0], self._option_string_actions, 1, 0.75)
             self.error(
                 f"there is no flag {unknown[0]}" + "".join(f", but there is {x}" for x in near)
             )
-        return self.parse_args(foreign.one_plugin_each(list(words)))
+        args, rest = self.parse_known_args(foreign.one_plugin_each(list(words)))
+        if hasattr(args, "more_models"):
+            args.more_models = list(filter(_may_be_models, rest))
+            rest = [word for word in rest if word not in (*args.more_models, "--")]
+        if rest:
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        return args
 
     def error(self, message: str) -> NoReturn:
-        text = f"{capitalised(message)}. See --help."
+        self._refuse(f"{capitalised(message)}. See --help.")
+
+    def _refuse(self, text: str) -> NoReturn:
         self.exit(output.refuse(text, as_json=self._wants_json))
+
+
+class _FileParser(Parser):
+    """Raises what is wrong, since one model's flags must not end the command."""
+
+    def _refuse(self, text: str) -> NoReturn:
+        raise BisectError(text)
+
+
+def _may_be_models(word: str) -> bool:
+    """Tell a further model or folder from a value that has lost its flag."""
+    return word.lower().endswith(".onnx") or is_config(word) or Path(word).is_dir()
 
 
 def run_parser() -> Parser:
     parser = _parser(
-        "[run] MODEL",
-        "Find the node at which TensorRT gets a model wrong. The other commands are "
+        "[run] MODEL_OR_FOLDER ...",
+        "Find the node at which TensorRT gets a model wrong. Several models, or a folder of them, "
+        "get a line each. The other commands are "
         "`compare` (your own code's outputs), `sweep` (which shapes are wrong), `rerun` "
         "(a saved reproducer), `versions` (which releases have a fault), `probe` (one part) and "
         "`doctor` (what is installed).",
     )
     _add_model(parser)
+    parser.set_defaults(more_models=[])
     _add_inputs(parser)
     _add_saving(parser)
+    _add_gate(parser)
     add = parser.add_argument
     add("--version", action="version", version=f"trt-bisect {_version()}")
     add(
@@ -53,6 +79,32 @@ def run_parser() -> Parser:
         metavar="PATH",
         help="a file for the patched model, or else a folder for the model in parts",
     )
+    _add_search(parser)
+    return parser
+
+
+def own_flags_parser() -> Parser:
+    """Make the parser for the file of flags beside a model."""
+    parser = _FileParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--onnx")  # A pasted line has these.
+    parser.add_argument("--verbose", action="store_true")
+    foreign.add_harmless(parser)
+    building.add_shapes(parser)
+    _add_inputs(parser)
+    _add_search(parser)
+    return parser
+
+
+def _add_gate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a gate for CI").add_argument
+    add("--build-only", action="store_true", help="pass a model that builds; it needs no GPU")
+    add("--baseline", metavar="FILE", help="accept the causes in this file, and fail on others")
+    add("--update-baseline", action="store_true", help="write the causes that are found there")
+    add("--junit", metavar="FILE", help="save the results as JUnit XML")
+
+
+def _add_search(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--original",
         metavar="MODEL",
@@ -84,7 +136,6 @@ def run_parser() -> Parser:
         )
     building.add_building(parser)
     building.add_provider(parser)
-    return parser
 
 
 def probe_parser() -> Parser:

@@ -43,15 +43,15 @@ _OPTIONAL = {
 
 def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     """The path of the first value that is missing or of the wrong kind."""
-    if path := next(_misfits(manifest, _FORM, ""), None):
+    if path := next(misfits(manifest, _FORM, ""), None):
         return path.removeprefix(".")
     for key, form in (("versions", [[str]]), ("files", [str])):
-        if path := next(_misfits(manifest.get(key, []), form, key), None):
+        if path := next(misfits(manifest.get(key, []), form, key), None):
             return path
     settings = manifest["settings"]
     optional = {key: form for key, form in _OPTIONAL.items() if key in settings}
     optional |= {"calibrator": str} if "scales" in settings else {}
-    if path := next(_misfits(settings, optional, "settings"), None):
+    if path := next(misfits(settings, optional, "settings"), None):
         return path
     profiles, active, timeout = (manifest[x] for x in ("profiles", "active_profile", "timeout"))
     if active not in range(len(profiles) or 1):
@@ -66,16 +66,16 @@ def first_bad_key(manifest: Any, inputs: Set[str]) -> str | None:
     return next((key for key, is_right in fits.items() if not is_right), None)
 
 
-def _misfits(value: Any, form: Any, path: str) -> Iterator[str]:
+def misfits(value: Any, form: Any, path: str) -> Iterator[str]:
     if isinstance(form, tuple):
-        yield from () if value is None else _misfits(value, form[0], path)
+        yield from () if value is None else misfits(value, form[0], path)
     elif isinstance(form, list | dict) and not isinstance(value, type(form)):
         yield path
     elif isinstance(form, list):
         for index, each in enumerate(value):
-            yield from _misfits(each, form[0], f"{path}[{index}]")
+            yield from misfits(each, form[0], f"{path}[{index}]")
     elif isinstance(form, dict):
         for key, inner in (dict.fromkeys(value, form[str]) if str in form else form).items():
-            yield from _misfits(value.get(key, ...), inner, f"{path}.{key}")
+            yield from misfits(value.get(key, ...), inner, f"{path}.{key}")
     elif not (value in list(form) if isinstance(form, set) else isinstance(value, form)):
         yield path

@@ -26,6 +26,7 @@ from trt_bisect.report.page.figures import Figures, report_html
 from trt_bisect.report.record import DEFAULT_SETTINGS, Record, this_system
 from trt_bisect.report.reproducer import Reproducer, as_given
 from trt_bisect.report.settings import only_for
+from trt_bisect.report.standing import standing
 from trt_bisect.report.story import Sides, Story, tell
 from trt_bisect.search.result import INTERRUPTED, Diagnosis, Result
 from trt_bisect.tensors import shapes_of
@@ -139,6 +140,7 @@ class Report:
             for each in self._data["causes"]
         ]
         self.is_complete = result.is_complete
+        self._standing = standing(result, case, sides)
         blamed = (found.inside or finding.culprit for found, finding in pairs)
         culprits = {x.name for x in blamed if x}.union(*(cause.nodes for cause in self.causes))
         self._tensors = TensorRecord(case.graph, result, culprits)

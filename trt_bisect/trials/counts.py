@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trt_bisect.trials.outcome import Failure
+
 
 class Confirmed(NamedTuple):
     """Records when a fault had a confirmed test case, or a model a proven remedy."""
@@ -27,6 +29,8 @@ class Counts:
     """By step, for those that follow the last confirmed fault."""
     confirmed: list[Confirmed] = field(default_factory=list)
     remedied: Confirmed | None = None
+    of_first_build: tuple[Failure | None, ...] = ()
+    """How the untouched model's build and run ended, once it has."""
     waited: float = 0.0
     """Seconds that steps have waited for builds, summed over those that ran side by side."""
 

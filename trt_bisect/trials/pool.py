@@ -1,6 +1,7 @@
 """Hand jobs to workers, by rank. Each worker has one thread, which only waits for it."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -74,7 +75,7 @@ class Pool:
         self._starting = threading.Semaphore(_STARTING_AT_ONCE)
         self._queue: list[Task] = []
         self._seats: list[_Seat] = []
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[_Seat, threading.Thread] = {}
         self.capabilities: Future[Capabilities] = Future()
         self.most = float("inf")
         """Lowered for good when a worker cannot start, or builds get in each other's way."""
@@ -128,17 +129,29 @@ class Pool:
 
     def close(self) -> None:
         """End every worker. Tasks that were running or queued end in Abandoned."""
+        self._end_beyond(0)
+
+    def reset(self, keep: int) -> bool:
+        """Get ready for another search with up to `keep` idle workers. Say if any is left."""
+        self._end_beyond(keep)
+        self.most, self.sizes = float("inf"), []
+        started = self.capabilities
+        return bool(self._seats) and started.done() and not started.exception()
+
+    def _end_beyond(self, keep: int) -> None:
+        """End the workers past the first few or from the first busy one, and wait for that."""
         with self._changed:
-            for seat in self._seats:
+            idle = list(itertools.takewhile(lambda x: x.task is None, self._seats[:keep]))
+            for seat in self._seats[len(idle) :]:
                 seat.is_closed = True
-            self._seats.clear()
+            self._seats = idle
             for task in self._queue:
                 task.outcome.set_exception(Abandoned())
             self._queue.clear()
             self._changed.notify_all()
-        while self._threads:
-            self._threads[-1].join()
-            self._threads.pop()
+        for seat in [each for each in list(self._threads) if each.is_closed]:
+            self._threads[seat].join()
+            del self._threads[seat]
 
     def _add_seats(self, width: int) -> None:
         while sum(not seat.is_spare for seat in self._seats) < min(width, self.most):
@@ -150,8 +163,8 @@ class Pool:
             if task := other.task:
                 task.had_company = True
         self._seats.append(seat)
-        self._threads.append(threading.Thread(target=self._serve, args=[seat], daemon=True))
-        self._threads[-1].start()
+        self._threads[seat] = threading.Thread(target=self._serve, args=[seat], daemon=True)
+        self._threads[seat].start()
 
     def _serve(self, seat: _Seat) -> None:
         try:

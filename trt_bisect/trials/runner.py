@@ -30,9 +30,9 @@ from trt_bisect.trials.budget import Budget, MachineFault
 from trt_bisect.trials.cache import Cache
 from trt_bisect.trials.counts import Counts
 from trt_bisect.trials.executor import Cluster, ExecutorWorker
+from trt_bisect.trials.kept import local_pool
 from trt_bisect.trials.link.link import Link
 from trt_bisect.trials.link.worker import LinkedWorker
-from trt_bisect.trials.local import LocalWorker
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.pool import Pool, Task
 from trt_bisect.trials.progress import Progress
@@ -78,17 +78,20 @@ class Runner:
         self._maps_weights = backend._maps_weights()
         self._cluster: Cluster | None = None
         self._link: Link | None = None
-        executor = self._workers.executor
+        executor, self._ending = self._workers.executor, contextlib.ExitStack()
         if isinstance(backend, TensorRT) and backend.python is not None:
             if executor is not None:
                 raise BisectError("python and executor both say where to build. Drop one.")
             self._link = Link(as_command(backend.python))
             self._pool = Pool(partial(LinkedWorker, backend, self._link), timeout)
+            self._ending.callback(self._pool.close)
         elif executor is None:
-            self._pool = Pool(partial(LocalWorker, pickled), timeout)
+            pool = local_pool(type(backend), pickled, timeout, backend._first_workers())
+            self._pool = self._ending.enter_context(pool)
         else:
             self._cluster = Cluster(executor, pickled, self._budget.deadline)
             self._pool = Pool(partial(ExecutorWorker, self._cluster), timeout)
+            self._ending.callback(self._pool.close)
         # Python code can change through the files or libraries it uses, so the user must opt in.
         may_cache = cache is not None and (cache.is_chosen or not backend._runs_users_code())
         self._code = [identity.of_function(each) for each in functions] if may_cache else []
@@ -115,7 +118,7 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._pool.close()
+            self._ending.close()
         finally:
             if self._link:
                 self._link.close()
@@ -148,7 +151,7 @@ class Runner:
     @property
     def builds(self) -> int:
         """Count the builds that were started, wanted or not."""
-        return len(self._pool.sizes)
+        return len(self.counts.sizes)
 
     @property
     def builds_left(self) -> float:

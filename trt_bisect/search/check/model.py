@@ -96,7 +96,9 @@ def _add_samples(session: Session, findings: Findings) -> None:
 def _run(session: Session) -> Outcome:
     case, target = session.case, session.target
     model, runs = case.graph.model, target.many_runs
-    return target.run(model, case.every_sample, case.profiles, runs=runs, is_whole=True)
+    outcome = target.run(model, case.every_sample, case.profiles, runs=runs, is_whole=True)
+    target.counts.of_first_build = target.counts.of_first_build or (outcome.failure,)
+    return outcome
 
 
 def _compare_runs(whole: Whole | None, outcome: Outcome, findings: Findings) -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,8 @@ def names(rtx, tmp_path, monkeypatch):
     np.savez("inputs.npz", x=x)
     x.tofile("x.bin")
     Path("model.cache").touch()
+    Path("models").mkdir()
+    shutil.copy("model.onnx", "models/encoder.onnx")
     given = {"x": x, "inputs": {"x": x}, "profile": PROFILE, "what_my_code_got": y}
     return {"tb": tb, "numpy": np, **given}
 
@@ -85,6 +88,9 @@ def test_commands(page, names, capfd):
         status, printed = main(words), capfd.readouterr().out
         if words == ["doctor"]:
             assert "TensorRT-RTX" in printed
+        elif "models/" in words:
+            expected = (0, "known") if "--baseline" in words else (1, "failed")
+            assert (status, printed.split()[0]) == expected, words
         else:
             expected = (0, "match") if words[0] == "compare" else (1, "fails")
             assert (status, printed.partition(":")[0]) == expected, words

@@ -1,6 +1,7 @@
 """What a gate needs to know of a search: what was checked, and each cause by its lasting marks."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from trt_bisect.search.result import Diagnosis, Result
 from trt_bisect.trials.outcome import Failure
 
 _DIGEST_LENGTH = 16
+_WORD = re.compile("[A-Za-z0-9]+")
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ def _signature(group: Sequence[Diagnosis]) -> Signature:
         return Signature(found.verdict, op, nodes, among=found._needed_ops)
     models = [found.graph.model, *([found.test_case.model] if found.test_case else ())]
     names = {name for each in models for name in _names(each) if name and name in failure.message}
+    words = set(_WORD.findall(failure.message))
+    names = {name for name in names if words.issuperset(_WORD.findall(name))}
     plain = Failure(failure.stage, failure.phase, failure.message)
     return Signature(found.verdict, op, nodes, plain, sorted(names))
 

@@ -76,14 +76,14 @@ def standing(result: Result, case: Case, sides: Sides) -> Standing:
     found = list(map(_signature, result.causes))
     is_settled = not (result.stopped or result.flaw or result.hints)
     is_complete = is_settled and result.is_complete and not result.obstacle
-    has_built = _has_built(result, sides)
-    may_be_pinned = found and is_settled and not is_complete and not has_built
+    # What an engine does at run time depends on the weights and inputs too.
+    stops_build = bool(found) and all(each.stops_build for each in found)
     return Standing(
-        has_built,
+        _has_built(result, sides),
         found,
         is_settled,
         is_complete,
-        _graph(case, sides) if may_be_pinned else None,
+        _graph(case, sides) if stops_build and is_settled and not is_complete else None,
         case.is_generated,
         bool(case.profiles) and not case.has_given_profile,
     )

@@ -56,6 +56,10 @@ class _Parts:
 
 
 def _weight(weight: TensorProto) -> tuple[int, list[int], str]:
-    is_read = math.prod(weight.dims) <= _MOST_READ
-    values = repr(external.to_array(weight).tolist()) if is_read else ""
+    if math.prod(weight.dims) > _MOST_READ:
+        values = ""
+    elif external.is_external(weight):
+        values = external.to_array(weight).tobytes().hex()
+    else:  # Not decoded, since a malformed weight may be why the model fails.
+        values = repr([x for field, x in weight.ListFields() if field.name.endswith("_data")])
     return weight.data_type, list(weight.dims), values

@@ -121,6 +121,15 @@ def test_known_wrong_values_hide_none_at_another_node(monkeypatch, capfd):
     assert known() == before
 
 
+def test_saving_reproducers_changes_no_cause(monkeypatch, capfd):
+    put("m/a.onnx", chain(5))
+    plant(monkeypatch, targets.downstream("T0", "T3"))
+    (first,) = gate(capfd, "m --baseline known.json --update-baseline")[1].values()
+    (second,) = gate(capfd, "m --baseline known.json -o out")[1].values()
+    assert first["report"]["findings"] == second["report"]["findings"]
+    assert second["status"] == "known" and Path("out/a.onnx/model.onnx").exists()
+
+
 def test_rounding_cannot_be_accepted(monkeypatch, capfd):
     put(
         "m/a.onnx",

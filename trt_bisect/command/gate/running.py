@@ -68,7 +68,9 @@ def _for_each_model(args: argparse.Namespace) -> list[argparse.Namespace]:
     if args.build_only or args.baseline or _has_several(args):
         # These steps take most of a search's time, and only serve what is saved.
         common["workaround"] &= bool(args.save_workaround)
-        common["shrink_tensors"] &= bool(args.output)
+        # Shrinking can move a culprit, and a baseline must serve with or without -o.
+        for step in ("shrink_nodes", "shrink_tensors"):
+            common[step] &= bool(args.output) and not args.baseline
     if not _has_several(args):
         return [argparse.Namespace(**common | {"model": first})]
     models = find_models([first, *args.more_models])

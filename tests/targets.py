@@ -281,6 +281,39 @@ class AtEach(Planting):
             corrupt(model, name, shift=self.shift)
 
 
+@dataclass
+class PastLength:
+    """Goes wrong at `node` whenever the last axis of what it reads is longer than `length`."""
+
+    node: str
+    length: int
+
+    def __call__(self, model, inputs, profile):
+        if node := find(model, self.node):
+            shape, size, is_long, share = (f"{self.node}/{x}" for x in range(4))
+            result, node.output[0] = node.output[0], f"{self.node}/true"
+            values = {
+                "last": -1,
+                "length": self.length,
+                "wrong": np.float32(0.5),
+                "right": np.float32(1),
+            }
+            model.graph.initializer.extend(
+                numpy_helper.from_array(np.asarray(x), f"planted/{n}") for n, x in values.items()
+            )
+            model.graph.node.extend(
+                helper.make_node(op, operands, [name])
+                for op, operands, name in (
+                    ("Shape", node.input[:1], shape),
+                    ("Gather", [shape, "planted/last"], size),
+                    ("Greater", [size, "planted/length"], is_long),
+                    ("Where", [is_long, "planted/wrong", "planted/right"], share),
+                    ("Mul", [node.output[0], share], result),
+                )
+            )
+        return healthy(model, inputs, profile)
+
+
 def scaling(op, factor=1.5):
     """Multiplies the result of each such op, in bodies too."""
 

@@ -235,3 +235,21 @@ def test_a_dynamic_engine_gives_the_same_results_however_late_it_is_run(rtx):
         timed = runner.run(model, samples, profiles, timed=True).first
     np.testing.assert_equal(first, again)
     np.testing.assert_equal(first[-1], timed)
+
+
+@pytest.mark.parametrize(
+    "serving", [{"cuda_graph": True}, {"contexts": 4}, {"cuda_graph": True, "contexts": 4}], ids=str
+)
+def test_a_healthy_model_matches_however_it_is_served(options, serving):
+    model = parse(
+        "(float[n, 64] x) => (float[n, 64] y) { t = MatMul(x, w) y = Softmax(t) }", w=normal(64, 64)
+    )
+    target, profile = tb.TensorRT(**options, **serving), {"n": (1, 4, 16)}
+    report = tb.bisect(model, normal(4, 64), profile=profile, target=target)
+    assert report.verdict == "match" and "cannot be captured" not in text(report)
+
+
+def test_an_engine_that_cannot_be_captured_runs_without_a_graph(options):
+    model = parse("(float[4, 8] x) => (int64[2, n] y) { t = Relu(x) y = NonZero(t) }")
+    report = tb.bisect(model, normal(4, 8), target=tb.TensorRT(**options, cuda_graph=True))
+    assert report.verdict == "match" and "cannot be captured" in text(report)

@@ -91,3 +91,11 @@ def test_the_dynamic_width_fault_on_tensorrt(tensorrt):
         pytest.skip(f"needs TensorRT 8.5: {tensorrt}")
     _, before, report, *_ = shown(notebooks.execute(read("dynamic_width"), skip_gpu_cells=False))
     assert before.startswith("wrong") and "at 'image' (Reshape)" in report
+
+
+def test_the_recording_of_whisper_shows_what_its_text_says():
+    """Running it needs transformers and a download, so only its stored output is read."""
+    transcript, _, verdicts, alone, found = shown(read("recording"))
+    assert "wrong answer on the server" in transcript and "decoder.onnx" in verdicts
+    node, verdict = alone.split()
+    assert verdict == "match" and found.startswith(f"wrong {node} ") and "21)" in found

@@ -189,3 +189,13 @@ def test_a_module_is_swept():
     assert tb.sweep(nn.Linear(4, 2).eval(), profile, target=healthy).verdict == "match"
     with pytest.raises(tb.BisectError, match="example inputs"):
         tb.sweep(Masked().eval(), {"seq": (2, 6, 9)}, target=healthy)
+
+
+def test_axes_that_are_equal_in_every_sample_get_one_name():
+    class Two(nn.Module):
+        def forward(self, keys, values, other):
+            return keys.sum(0) + values.sum(0) + other.sum(0)
+
+    samples = [(torch.randn(n, 2), torch.randn(n, 2), torch.randn(9 - n, 2)) for n in (3, 5)]
+    keys, values, other = axes_of(tb.bisect(Two().eval(), samples, target=healthy).model)
+    assert keys == values != other

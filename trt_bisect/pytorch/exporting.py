@@ -27,7 +27,7 @@ from trt_bisect.pytorch.calls import (
     torch,
 )
 from trt_bisect.pytorch.exporters import Task, by_either_exporter
-from trt_bisect.pytorch.profiles import by_input, name_dimensions
+from trt_bisect.pytorch.profiles import by_input, name_dimensions, tied_axes
 from trt_bisect.tensors import Tensors, as_bytes
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def export(
         outputs = _output_names(flat, calls[0], notes)
         task = Task(flat, _example(calls, profile + points, axes), outputs, axes, newest_opset)
         model, has_fixed_values = by_either_exporter(task, notes)
-    name_dimensions(model, ranges.names)
+    name_dimensions(model, tied_axes(seen, profile + points) | ranges.names)
     used = [value.name for value in model.graph.input]
     samples = [{name: as_numpy(call.tensors[name]) for name in used} for call in calls]
     profile = [{name: x for name, x in each.items() if name in used} for each in profile]

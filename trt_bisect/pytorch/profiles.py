@@ -117,6 +117,23 @@ def _places(
     return list(fitting)
 
 
+def tied_axes(
+    samples: Sequence[Mapping[str, Shape]], profiles: Sequence[Mapping[str, Any]]
+) -> dict[Place, str]:
+    """Give one name to the axes of different inputs that vary, and always have the same size.
+
+    A cache's keys and values do, and neither the exporter nor PyTorch checks that.
+    """
+    groups: dict[object, dict[str, int]] = {}
+    for key in samples[0]:
+        for axis, sizes in enumerate(zip(*(each[key] for each in samples), strict=True)):
+            bounds = tuple(shape[axis] for each in profiles for shape in each.get(key, ()))
+            if len(set(sizes)) > 1:
+                groups.setdefault((sizes, bounds), {}).setdefault(key, axis)
+    tied = (list(each.items()) for each in groups.values() if len(each) > 1)
+    return {place: "{}_{}".format(*places[0]) for places in tied for place in places}
+
+
 def name_dimensions(model: ModelProto, names: Mapping[Place, str]) -> None:
     """Replace the exporter's symbols with the user's names, also inside formulas."""
     new: dict[str, str] = {}

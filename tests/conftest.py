@@ -11,6 +11,8 @@ from trt_bisect import probing
 from trt_bisect.trials import process
 
 LAUNCH = process._launch
+# Elsewhere, tests/project/test_wine.py runs these.
+collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 
 @functools.cache

@@ -4,8 +4,10 @@ Importing takes half a second, and the tests start thousands of workers. Those m
 `real_workers` or `gpu`, and any that run a script or a notebook, start them as users do.
 """
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 from multiprocessing.reduction import DupFd
 from multiprocessing.util import get_temp_dir
@@ -18,7 +20,7 @@ get_temp_dir()  # Now, or the server's socket may go in the temporary folder of 
 
 
 class Forked:
-    """As much of `subprocess.Popen` as a worker's handle uses."""
+    """As much of `processes.Group` as a worker's handle uses."""
 
     def __init__(self, log):
         requests, replies = os.pipe(), os.pipe()
@@ -27,8 +29,13 @@ class Forked:
         self._process.start()
         os.close(requests[0])
         os.close(replies[1])
-        self.pid, self.kill = self._process.pid, self._process.kill
+        self.pid = self._process.pid
         self.stdin, self.stdout = os.fdopen(requests[1], "wb"), os.fdopen(replies[0], "rb")
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):  # It may not have its own group yet.
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.kill()
 
     def poll(self):
         return self._process.exitcode

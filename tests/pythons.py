@@ -15,7 +15,8 @@ from tests.models import ROOT
 def program(environment, name="python"):
     path = ROOT / ".pythons" / environment / "bin" / name
     if not path.exists():
-        pytest.skip(f"needs {path.relative_to(ROOT)}: run scripts/other-pythons")
+        script = "windows-python, with wine" if environment == "windows" else "other-pythons"
+        pytest.skip(f"needs {path.relative_to(ROOT)}: run scripts/{script}")
     return str(path)
 
 

@@ -4,14 +4,15 @@ This runs on Python 3.6: see `portable`.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, List
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
-_ASSUMED_MEMORY = 8 * 2**30
 
 
 def cores() -> int:
@@ -29,13 +30,20 @@ def memory() -> int:
 
 @functools.lru_cache(maxsize=None)
 def _installed_memory() -> int:
-    size = _ASSUMED_MEMORY
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    size = _physical_memory()
     for file in _cgroup_limits():
         with contextlib.suppress(OSError, ValueError):  # With no limit it holds "max".
             size = min(size, int(file.read_text()))
     return size
+
+
+def _physical_memory() -> int:
+    """Ask the system itself, since another Python may have no psutil."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, and then the total.
+        ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _cgroup_limits() -> Iterator[Path]:
@@ -50,12 +58,11 @@ def _cgroup_limits() -> Iterator[Path]:
         yield from (_CGROUP / controller / each / name for each in (group, *group.parents))
 
 
-def _process_limits() -> Iterator[int]:
-    """Yield the limits that `ulimit -v` and `ulimit -d` have set."""
-    with contextlib.suppress(ImportError):
-        import resource
+def _process_limits() -> List[int]:
+    """List the limits that `ulimit -v` and `ulimit -d` have set."""
+    if sys.platform == "win32":
+        return []
+    import resource
 
-        for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
-            limit = resource.getrlimit(kind)[0]
-            if limit != resource.RLIM_INFINITY:
-                yield limit
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return [each for each in limits if each != resource.RLIM_INFINITY]

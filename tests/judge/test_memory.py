@@ -85,7 +85,7 @@ def test_the_cache_knows_the_file_by_its_content(tmp_path):
 
 
 def test_only_files_that_no_call_holds_are_swept_up(temporary):
-    (orphan := temporary / "trt_bisect-weights-killed").mkdir()
+    (orphan := temporary / "trt-bisect-weights-killed").mkdir()
     (orphan / "weights").write_bytes(b"left behind")
     with spilled(heavy()) as first, spilled(heavy(2)):
         assert not orphan.exists()

@@ -69,9 +69,9 @@ def test_there_is_no_cycle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 
 
-@pytest.mark.parametrize("name", ["reproduce", "run_parts"])
+@pytest.mark.parametrize("name", ["reproduce", "run_parts", "run_with"])
 def test_the_saved_scripts_need_nothing_from_the_package(name):
     nodes = list(ast.walk(ast.parse(script(name))))
     sources = [each.module for each in nodes if isinstance(each, ast.ImportFrom)]
     sources += [x.name for each in nodes if isinstance(each, ast.Import) for x in each.names]
-    assert {each.partition(".")[0] for each in sources} - sys.stdlib_module_names == {"numpy"}
+    assert {each.partition(".")[0] for each in sources} - sys.stdlib_module_names <= {"numpy"}

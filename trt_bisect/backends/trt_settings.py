@@ -3,11 +3,12 @@
 import logging
 import os
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
+
+import oslex
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.errors import BisectError
@@ -172,10 +173,10 @@ class Settings:
 
 
 def as_command(python: Command) -> list[str]:
-    """Text that names no file is split as a shell would split it."""
+    """Give a command's words. Text that names no file is split as this system's shell would."""
     try:
         if isinstance(python, str) and not os.path.isfile(os.path.expanduser(python)):  # noqa: PTH111, PTH113
-            python = shlex.split(python)
+            python = oslex.split(python)
         first, *rest = map(str, [python] if isinstance(python, str | os.PathLike) else python)
     except (TypeError, ValueError):
         raise BisectError(

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import logging
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import BaseFileLock, FileLock
 from onnx import ModelProto, TensorProto
 
 from trt_bisect.graph import edit, external
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _WORTH_IT = 8 * 2**20
 _ALIGNMENT = 4096
-_FOLDER, _DRAFT = "trt_bisect-weights-", "weights"
+_FOLDER, _DRAFT, _LOCK = "trt-bisect-weights-", "draft", "lock"
 
 
 @contextlib.contextmanager
@@ -34,11 +34,14 @@ def spilled(model: ModelProto) -> Iterator[ModelProto]:
     with contextlib.ExitStack() as stack:
         try:
             _remove_orphans()
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_FOLDER)))
-            file = stack.enter_context((folder / _DRAFT).open("wb", buffering=0))
-            _lock(file)
-            name, offsets = _write(large, file)
-            (folder / name).hardlink_to(folder / _DRAFT)
+            # Windows cannot remove a file that is still mapped. A later call then does.
+            temporary = tempfile.TemporaryDirectory(prefix=_FOLDER, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(temporary))
+            stack.enter_context(_lock(folder))
+            # On Windows, ONNX Runtime cannot read it until it is closed.
+            with (folder / _DRAFT).open("wb", buffering=0) as file:
+                name, offsets = _write(large, file)
+            (folder / _DRAFT).rename(folder / name)
         except OSError as error:
             logger.warning("The weights stay in memory, which is slower: %s", error)
             stack.close()
@@ -64,19 +67,17 @@ def _write(weights: list[TensorProto], file: BinaryIO) -> tuple[str, list[int]]:
     return digest.hexdigest() + external.SPILLED, offsets
 
 
-def _lock(file: BinaryIO) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _lock(folder: Path) -> BaseFileLock:
+    """Give the lock that marks a folder as in use. Entering it raises OSError if it is held."""
+    return FileLock(folder / _LOCK, timeout=0, thread_local=False)
 
 
 def _remove_orphans() -> None:
-    """`kill -9` leaves a folder behind, but releases its lock."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_FOLDER}*/{_DRAFT}"):
+    """Remove the folders of calls that were killed, which has released their locks."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER}*"):
         with contextlib.suppress(OSError):
-            # An empty one may be about to be locked.
-            if sys.platform != "win32" and path.stat().st_size:
-                with path.open("rb") as file:
-                    _lock(file)
-                    shutil.rmtree(path.parent)
+            # One with nothing else in it may be about to be locked. A link is not of our making.
+            if not folder.is_symlink() and any(each.name != _LOCK for each in folder.iterdir()):
+                with _lock(folder):
+                    pass
+                shutil.rmtree(folder)

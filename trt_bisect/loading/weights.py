@@ -70,7 +70,9 @@ def _load(tensor: TensorProto, folder: Path, *, stays: bool) -> None:
         if stays:
             external.set_folder(tensor, folder.resolve())
             path, offset = external.place(tensor)
-            if not path.resolve().is_relative_to(folder.resolve()):
+            # To resolve a path on another share, Windows would call that host.
+            here = folder.resolve()
+            if path.drive != here.drive or not path.resolve().is_relative_to(here):
                 raise ValueError("It lies outside the model's folder.")
             if offset < 0 or path.stat().st_size < offset + external.byte_size(tensor):
                 raise ValueError(f"{path.name} is cut off.")

@@ -5,9 +5,7 @@ and the kind is "done", "same" (as the last run's outputs), "failed" or "misuse"
 it may first send "sample", and gets the next one, or None.
 """
 
-import ctypes
 import faulthandler
-import signal
 import sys
 import time
 import traceback
@@ -17,28 +15,16 @@ from typing import IO, Any, Dict, Iterator, Optional, Tuple
 from trt_bisect.errors import BisectError, RuntimeFailure
 from trt_bisect.portable import wire
 from trt_bisect.portable.library import Library
+from trt_bisect.portable.processes import die_quietly_and_with_parent
 
 WEIGHTS_FILE = "weights"
-_PR_SET_PDEATHSIG = 1
 
 
 def main(incoming: IO[bytes], outgoing: IO[bytes], _: object) -> None:
     die_quietly_and_with_parent()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     server = _Server(incoming, outgoing, Path(sys.argv[1]))
     while True:
         server.serve(*server.receive())
-
-
-def die_quietly_and_with_parent() -> None:
-    faulthandler.enable()
-    if sys.platform == "linux":
-        import resource
-
-        # A search crashes its worker many times, and each core dump can take gigabytes.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        # A hung worker would not notice that its pipe has closed.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class _Server:
@@ -56,7 +42,8 @@ class _Server:
     ) -> None:
         """The time limit is kept here, so that a slow link is never taken for a hang."""
         started = time.monotonic()
-        signal.setitimer(signal.ITIMER_REAL, seconds or 0)
+        if seconds:  # Its watchdog needs neither a signal nor Python's global lock.
+            faulthandler.dump_traceback_later(seconds, exit=True)
         try:
             kind, content = self._call(method, arguments, keywords)
         except BisectError as error:
@@ -68,7 +55,7 @@ class _Server:
         except Exception as error:
             traceback.print_exc()
             kind, content = "failed", f"{type(error).__name__}: {error}"
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
         self._send(kind, content, time.monotonic() - started)
 
     def _call(self, method: str, arguments: Any, keywords: Dict[str, Any]) -> Tuple[str, Any]:

@@ -8,21 +8,23 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 import uuid
+from io import BufferedReader
 from pathlib import Path
 from typing import IO, Callable, Dict
 
 from trt_bisect import machine
-from trt_bisect.portable import wire
+from trt_bisect.portable import loader, wire
+from trt_bisect.portable.processes import Transcript, start_worker
 from trt_bisect.portable.wire import Frame
 
 _ALIVE_SECONDS = 0.5
-_LARGEST_STORE, _LARGEST_LOG = 8 * 2**30, 16 * 2**20
+_LARGEST_STORE = 8 * 2**30
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 _FLAGS = {"isolated": "-I", "ignore_environment": "-E", "no_user_site": "-s", "no_site": "-S"}
 
 
@@ -42,7 +44,7 @@ def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> N
             time.sleep(_ALIVE_SECONDS)
             send(Frame(wire.ALIVE, number=meter.count))
 
-    for each in (signal.SIGTERM, signal.SIGHUP):
+    for each in _ENDINGS:
         signal.signal(each, _leave)
     workers: Dict[int, _Worker] = {}
     try:
@@ -60,7 +62,7 @@ def main(incoming: IO[bytes], outgoing: IO[bytes], sources: Dict[str, str]) -> N
                     workers[channel].write(_through(store, kind, number, data))
     finally:
         leaving.set()  # A worker that we kill must not be reported as a crash.
-        for each in (signal.SIGTERM, signal.SIGHUP):
+        for each in _ENDINGS:
             signal.signal(each, signal.SIG_IGN)
         for worker in workers.values():
             worker.kill()
@@ -85,29 +87,18 @@ class _Worker:
     def __init__(
         self, channel: int, sources: Dict[str, str], send: Callable[[Frame], None]
     ) -> None:
-        self._channel, self._send = channel, send
-        self._log, self._log_sent = tempfile.TemporaryFile("a+b"), 0  # noqa: SIM115 - see _relay
+        self._channel, self._send, self._log = channel, send, Transcript()
         # The worker makes it only for a model that is too large to be one message.
         self._folder = Path(tempfile.gettempdir(), f"trt_bisect-{uuid.uuid4().hex}")
-        requests, replies = os.pipe(), os.pipe()
-        theirs = requests[0], replies[1]
-        text = (
-            f"{sources['trt_bisect.portable.loader']}\nrun('trt_bisect.portable.server', *{theirs})"
-        )
+        text = loader.program(sources, "trt_bisect.portable.server")
         flags = [flag for name, flag in _FLAGS.items() if getattr(sys.flags, name)]
-        self._process = subprocess.Popen(
-            [sys.executable, *flags, "-B", "-u", "-c", text, str(self._folder)],
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=theirs,
-            start_new_session=True,
-        )
-        for each in theirs:
-            os.close(each)
-        self._requests = os.fdopen(requests[1], "wb")
+        command = [sys.executable, *flags, "-B", "-u", "-c", text, str(self._folder)]
+        self._process = start_worker(command, self._log.file)
+        assert self._process.stdin
+        self._requests = self._process.stdin
         self._reaper = threading.Thread(target=self._reap, daemon=True)
         self._reaper.start()
-        threading.Thread(target=self._relay, args=[replies[0]], daemon=True).start()
+        threading.Thread(target=self._relay, args=[self._process.stdout], daemon=True).start()
         self.write(json.dumps(sources).encode() + b"\n")
 
     def write(self, data: bytes) -> None:
@@ -117,23 +108,21 @@ class _Worker:
 
     def kill(self) -> None:
         if self._reaper.is_alive():
-            self._kill_group()
+            self._process.kill()
         self._reaper.join()
         with contextlib.suppress(OSError):
             self._requests.close()
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-
     def _reap(self) -> None:
         self._process.wait()
-        self._kill_group()  # What it started would hold the pipe open.
+        self._process.kill()  # What it started would hold the pipe open.
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _relay(self, replies: int) -> None:
-        with self._log, os.fdopen(replies, "rb", buffering=0) as pipe:
-            for data in iter(lambda: pipe.read(wire.BLOCK), b""):
+    def _relay(self, replies: BufferedReader) -> None:
+        with contextlib.closing(self._log), replies:
+            with contextlib.suppress(EOFError):
+                loader.await_greeting(replies, bytearray())  # A sitecustomize.py may print.
+            for data in iter(lambda: replies.read1(wire.BLOCK), b""):
                 self._send_log()
                 self._send(Frame(wire.DATA, self._channel, data=data))
             self._reaper.join()
@@ -141,8 +130,6 @@ class _Worker:
         self._send(Frame(wire.EXITED, self._channel, self._process.returncode))
 
     def _send_log(self) -> None:
-        end = os.fstat(self._log.fileno()).st_size
-        for start in range(max(self._log_sent, end - _LARGEST_LOG), end, wire.BLOCK):
-            text = os.pread(self._log.fileno(), min(wire.BLOCK, end - start), start)
-            self._send(Frame(wire.LOG, self._channel, data=text))
-        self._log_sent = end
+        text = self._log.new()
+        for start in range(0, len(text), wire.BLOCK):
+            self._send(Frame(wire.LOG, self._channel, data=text[start : start + wire.BLOCK]))

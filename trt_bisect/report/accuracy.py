@@ -76,8 +76,9 @@ def what_was_shown(fix: Fix, repair: Repair) -> Iterator[str]:
         yield f"{narrow} of {products} matrix products and convolutions {stay} narrow."
     if names := fix.options.get("fp32_nodes"):
         pairs = shlex.quote(",".join(f"{name}:fp32" for name in names))
+        shell = " in a Unix shell" if pairs.startswith("'") else ""  # Windows quotes otherwise.
         yield (
-            f"For trtexec: --precisionConstraints=obey --layerPrecisions={pairs} "
+            f"For trtexec{shell}: --precisionConstraints=obey --layerPrecisions={pairs} "
             f"--layerOutputTypes={pairs}. In Python, for each such layer: "
             "layer.precision = trt.float32; layer.set_output_type(0, trt.float32); and once: "
             "config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS). The proof also set any "

@@ -87,6 +87,7 @@ def bug_report(
         "NumPy, and exits with an error if TensorRT has the fault. `trtexec.sh` builds the same "
         "engine, and `polygraphy.sh` is:",
         _block([command.rstrip()], "sh"),
+        "On Windows, `python run_with.py trtexec` and `python run_with.py polygraphy` run those.",
         "**Have you tried the latest release?**: "
         + ("These were tried." if record.versions else _TO_FILL_IN),
         *([_block([text_table(record.versions)])] if record.versions else ()),

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from trt_bisect.judge.difference import distance
 from trt_bisect.portable.layouts import packed, quantised
 from trt_bisect.portable.network import io_scales, layout_name
 from trt_bisect.report import polygraphy_files
+from trt_bisect.report.files import write_json
 from trt_bisect.report.record import Record
+from trt_bisect.report.scripts import script
 from trt_bisect.report.settings import LONG_TYPES, names_in, pairs, polygraphy_flags, trtexec_flags
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast
 
@@ -24,7 +27,51 @@ _BAD_NAMES = "This tool cannot take the names in this model."
 _NARROWS_SHAPES = re.compile(r"TensorRT 10\.[0-8]\.")
 
 
-def write_polygraphy(
+@dataclass(frozen=True)
+class Command:
+    lines: Sequence[Sequence[str]]
+    """Its arguments, grouped as they are best read."""
+    notes: Sequence[str]
+    refusal: str | None
+    """Why it must not be run, if so."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Defaults, which the user's own variables override."""
+
+    @property
+    def _instead(self) -> str:
+        return f"{self.refusal} Use reproduce.py."
+
+    def as_shell_script(self) -> str:
+        if self.refusal:
+            command = f"echo {shlex.quote(self._instead)} >&2\nexit 3"
+        else:
+            command = " \\\n  ".join([*map(shlex.join, self.lines), '"$@"'])
+        head = ["#!/bin/sh", *(f"# {x}" for x in self.notes), 'cd "$(dirname "$0")" || exit']
+        setup = (f'export {name}="${{{name}:-{x}}}"' for name, x in self.environment.items())
+        return "\n".join([*head, *setup, command, ""])
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "arguments": [] if self.refusal else [word for line in self.lines for word in line],
+            "environment": self.environment,
+            "notes": self.notes,
+            "refusal": self.refusal and self._instead,
+        }
+
+
+def write_commands(folder: Path, **commands: Command) -> None:
+    """Save each command as a shell script, and as data for `run_with.py`.
+
+    That takes the place of a batch file, in which no quoting would keep every name as text.
+    """
+    for tool, command in commands.items():
+        (folder / f"{tool}.sh").write_bytes(command.as_shell_script().encode())
+        (folder / f"{tool}.sh").chmod(0o755)
+    write_json(folder / "commands.json", {tool: x.as_data() for tool, x in commands.items()})
+    (folder / "run_with.py").write_bytes(script("run_with"))
+
+
+def polygraphy_command(
     folder: Path,
     record: Record,
     model: ModelProto,
@@ -32,7 +79,8 @@ def write_polygraphy(
     inputs: Tensors,
     expected: Tensors,
     tolerance: "Tolerance",
-) -> None:
+) -> Command:
+    """Give the command, and write the files that it reads."""
     polygraphy_files.write_inputs(folder / "polygraphy_inputs.json", inputs)
     settings, notes = record.settings, list(_shared_notes(record))
     lines = [["polygraphy", "run", "model.onnx", "--trt"], *polygraphy_flags(settings, model)]
@@ -54,9 +102,8 @@ def write_polygraphy(
         notes.append(
             "The original ran under a CUDA graph or in several contexts. Use reproduce.py."
         )
-    setup = []
-    if settings["product"] == "tensorrt_rtx":
-        setup.append('export POLYGRAPHY_USE_TENSORRT_RTX="${POLYGRAPHY_USE_TENSORRT_RTX:-1}"')
+    is_rtx = settings["product"] == "tensorrt_rtx"
+    environment = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if is_rtx else {}
     # One would be read as a flag. And Polygraphy copies its arguments into a comment in a script
     # that it runs, so a line break would let a name run as Python.
     names = [
@@ -65,12 +112,13 @@ def write_polygraphy(
         *settings["plugins"],
     ]
     refused = any(name.startswith("-") or not name.isprintable() for name in names)
-    _write_script(folder / "polygraphy.sh", notes, setup, _BAD_NAMES if refused else lines)
+    return Command(lines, notes, _BAD_NAMES if refused else None, environment)
 
 
-def write_trtexec(
+def trtexec_command(
     folder: Path, record: Record, model: ModelProto, profiles: Sequence[Profile], inputs: Tensors
-) -> None:
+) -> Command:
+    """Give the command, and write the files that it reads."""
     settings = record.settings
     files = {name: f"input_{number}.bin" for number, name in enumerate(inputs)}
     for name, array in inputs.items():
@@ -108,7 +156,7 @@ def write_trtexec(
     if any("," in name or "'" in name for name in (*inputs, *names_in(settings))):
         refusal = _BAD_NAMES
     lines = [[program, "--onnx=model.onnx"], *([flag] for flag in flags)]
-    _write_script(folder / "trtexec.sh", notes, [], refusal or lines)
+    return Command(lines, notes, refusal)
 
 
 class Tolerance:
@@ -185,16 +233,3 @@ def _shared_notes(record: Record) -> Iterator[str]:
 
 def _dims(shape: Shape) -> str:
     return "x".join(map(str, shape))
-
-
-def _write_script(
-    path: Path, notes: Sequence[str], setup: Sequence[str], lines: Sequence[Sequence[str]] | str
-) -> None:
-    """Write a command's lines or, given a sentence, a script that refuses with it."""
-    if isinstance(lines, str):
-        command = f"echo '{lines} Use reproduce.py.' >&2\nexit 3"
-    else:
-        command = " \\\n  ".join([*map(shlex.join, lines), '"$@"'])
-    head = ["#!/bin/sh", *(f"# {note}" for note in notes), 'cd "$(dirname "$0")" || exit', *setup]
-    path.write_bytes("\n".join([*head, command, ""]).encode())
-    path.chmod(0o755)

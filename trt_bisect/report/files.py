@@ -47,7 +47,8 @@ def require_writable(place: Place) -> None:
     """Try writing in the nearest folder that exists, and leave nothing behind."""
     path = Path(os.path.realpath(place))
     start = path.parent if os.path.isfile(path) else path  # noqa: PTH113 - it never raises
-    nearest = next(each for each in (start, *start.parents) if os.path.lexists(each))
+    # On Windows even the drive may be missing.
+    nearest = next(filter(os.path.lexists, (start, *start.parents)), Path(path.anchor))
     with _draft(nearest, Path(place)) as draft:
         (draft / path.relative_to(nearest)).mkdir(parents=True, exist_ok=True)
 
@@ -86,6 +87,7 @@ def new_file(
     if not overwrite:
         require_free(target, may_be_folder=False)
     require_kind(target, is_folder=False)
+    require_writable(target)  # Windows would take `a:b.html` for a hidden stream of a file `a`.
     with _draft(target.parent, target) as draft:
         yield draft / target.name
         names = sorted(_names_in(draft), key=lambda name: name == target.name)

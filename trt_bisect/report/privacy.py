@@ -24,7 +24,7 @@ class Scrubber:
         # These may hold spaces, at which any other path is taken to end.
         folders = {str(Path.home()), str(Path.cwd()), sys.prefix, tempfile.gettempdir()}
         starts = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
-        self._path = re.compile(rf"(?<![\w/.])(?:{starts}|/|[A-Za-z]:\\){_REST_OF_PATH}")
+        self._path = re.compile(rf"(?<![\w/.])(?:{starts}|/|[A-Za-z]:[\\/]){_REST_OF_PATH}")
         self._user = None
         with contextlib.suppress(OSError, KeyError, ImportError):
             word = re.compile(rf"(?<![A-Za-z0-9]){re.escape(getpass.getuser())}(?![A-Za-z0-9])")
@@ -46,6 +46,10 @@ class Scrubber:
 
     def _file_name(self, found: re.Match[str]) -> str:
         path = PurePath(found[0])
+        if path.drive.startswith(
+            "\\\\"
+        ):  # Asking whether it exists would make Windows call a host.
+            return found[0] if found[0].startswith("/") else path.name
         # TensorRT's messages name its own source files, which NVIDIA wants to see.
         is_local = len(path.parts) > 1 and os.path.lexists(Path(*path.parts[:2]))
         return path.name if is_local and not found[0].startswith(self._names) else found[0]

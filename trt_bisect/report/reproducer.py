@@ -159,11 +159,13 @@ class Reproducer:
         (folder / "reproduce.py").write_bytes(script("reproduce"))
         tolerance = commands.Tolerance(self.expected, self.actual, self.allowance)
         checked = {name: self.expected[name] for name in self.allowance}
-        commands.write_polygraphy(folder, record, model, profiles, self.inputs, checked, tolerance)
-        commands.write_trtexec(folder, record, model, profiles, self.inputs)
+        given = folder, record, model, profiles, self.inputs
+        polygraphy = commands.polygraphy_command(*given, checked, tolerance)
+        trtexec = commands.trtexec_command(*given)
+        commands.write_commands(folder, polygraphy=polygraphy, trtexec=trtexec)
         if scales := record.settings.get("scales"):
             (folder / CACHE_FILE).write_bytes(as_cache(record.settings["calibrator"], scales))
-        command = (folder / "polygraphy.sh").read_bytes().decode()
+        command = polygraphy.as_shell_script()
         text = bug_report(
             record, self._failure, model, self.inputs, profiles, self.expected, command
         )

@@ -171,7 +171,7 @@ class Cache:
             return
         entries = []
         for path in self.folder.iterdir():
-            with contextlib.suppress(FileNotFoundError):  # Another process removed it.
+            with contextlib.suppress(OSError):  # Another process removed it.
                 if _OURS.fullmatch(path.name):
                     status = path.stat()
                     entries.append((status.st_mtime_ns, status.st_size, path))
@@ -179,8 +179,9 @@ class Cache:
         for _, size, path in sorted(entries):
             if room >= 0:
                 break
-            path.unlink(missing_ok=True)
-            room += size
+            with contextlib.suppress(PermissionError):  # On Windows, another process is reading it.
+                path.unlink(missing_ok=True)
+                room += size
         # Other processes write here too, so look again before all of the room is used.
         self._room = min(room, _LARGEST // 16)
 

@@ -13,10 +13,12 @@ from trt_bisect.trials.reruns import Reruns
 Stage: TypeAlias = Literal["parse", "build", "run", "crash", "timeout"]
 
 LOST = "a lost connection"
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad_alloc|SIGKILL", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|MemoryError|bad.alloc|SIGKILL", re.IGNORECASE)
 # No runtime sends these signals to itself, and no model fills a disk.
-_FROM_OUTSIDE = re.compile(r"\((SIGTERM|SIGHUP|SIGINT|SIGQUIT|SIGXFSZ)\)")
-_DISK_IS_FULL = re.compile(r"No space left on device|Disk quota exceeded", re.IGNORECASE)
+_FROM_OUTSIDE = re.compile(r"\((SIGTERM|SIGHUP|SIGINT|SIGQUIT|SIGXFSZ|STATUS_CONTROL_C_EXIT)\)")
+_DISK_IS_FULL = re.compile(
+    r"No space left on device|Disk quota exceeded|not enough space on the disk", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,9 @@ job, its log up to that moment, and a way to end a hung job with all that it sta
 """
 
 import contextlib
-import os
 import pickle
 import queue
-import signal
-import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +16,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from trt_bisect.errors import BisectError
+from trt_bisect.portable.processes import Group, Transcript, start_worker
 from trt_bisect.trials import messages
+from trt_bisect.trials.exits import describe_exit
 from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned, abandonable
 
 # Takes the pipes before any import can print to them, and the parent's path before any import.
@@ -36,7 +34,6 @@ serve(*pipes)
 """
 _LAST_WORDS_SECONDS = 0.2
 _PIPE_BYTES = 2**20
-_LARGEST_LOG = 16 * 2**20
 
 
 class WorkerDied(Exception):
@@ -46,14 +43,13 @@ class WorkerDied(Exception):
 class Process:
     def __init__(self) -> None:
         try:
-            self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+            self._log = Transcript()
         except OSError as error:
             raise BisectError(
                 f"Cannot make a temporary file: {error.strerror}. "
                 "Free some space, or set TMPDIR to another disk."
             ) from None
-        self._log_read = 0
-        self._child = _launch(self._log)
+        self._child = _launch(self._log.file)
         self._widen_pipes()
         self._replies: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_replies, daemon=True).start()
@@ -100,16 +96,9 @@ class Process:
 
     def new_log(self) -> str:
         """Read what the worker has printed since the last call."""
-        end = self._log.seek(0, os.SEEK_END)
-        self._log.seek(max(self._log_read, end - _LARGEST_LOG))
-        text = self._log.read()
-        self._log_read = self._log.tell()
-        return text.decode(errors="replace")
+        return self._log.new().decode(errors="replace")
 
     def kill(self) -> None:
-        if sys.platform != "win32":
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._child.pid, signal.SIGKILL)
         self._child.kill()
         self._child.wait()
         assert self._child.stdin
@@ -136,24 +125,7 @@ class Process:
             self._replies.put(None)
 
 
-def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
+def _launch(log: IO[bytes]) -> Group:
     package_root = str(Path(__file__).resolve().parents[2])
     inherited = [*sys.path, package_root, "--", *sys.argv]
-    return subprocess.Popen(
-        [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, inherited)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log,
-        # Or NumPy's idle threads would spin on every core as each worker starts.
-        env={"OPENBLAS_THREAD_TIMEOUT": "4", **os.environ},
-        start_new_session=True,  # Ctrl-C is the parent's to handle.
-    )
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"the process exited with status {status}"
-    names = {each.value: each.name for each in signal.Signals}
-    if -status not in names:
-        return f"signal {-status}"
-    return f"{signal.strsignal(-status)} ({names[-status]})"
+    return start_worker([sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, inherited)], log)

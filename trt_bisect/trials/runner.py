@@ -322,7 +322,8 @@ class Runner:
         outcome, had_company = self._finished(task)
         if task.job.warm and outcome.failure and _BLAMES_A_CACHE.search(outcome.failure.message):
             if task.job.kernels:
-                Path(task.job.kernels).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # On Windows, a worker may be reading it.
+                    Path(task.job.kernels).unlink()
             task = replace(task, job=replace(task.job, warm=False))
             outcome, had_company = self._finished(task)
         failure = outcome.failure

@@ -107,7 +107,9 @@ class Baseline:
     def _key(self, model: Path) -> str:
         """Give the model's path from the file's folder, by the way that leaves it least."""
         real = location(model)
-        ways = (os.path.relpath(model, self._folder), os.path.relpath(real, self._folder.resolve()))
+        pairs = (model.absolute(), self._folder.absolute()), (real, self._folder.resolve())
+        # On Windows no relative path leads to another drive.
+        ways = (os.path.relpath(x, y) if Path(x.anchor) == Path(y.anchor) else x for x, y in pairs)
         keys = (PurePath(way).as_posix() for way in ways)
         return min(keys, key=lambda key: (self._location(key) != real, key.count("../")))
 

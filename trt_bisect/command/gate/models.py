@@ -36,6 +36,8 @@ def distinct_names(models: Sequence[Path]) -> list[Path]:
         # The first form keeps the names of linked folders, but may merge two paths with `..`.
         if len(set(paths := list(map(form, models)))) == len(models):
             break
+    # On Windows the drive becomes a folder, since two drives have no top in common.
+    paths = [Path(each.drive.strip("\\:"), *each.parts[1:]) for each in paths]
     top = os.path.commonpath([each.parent for each in paths])
     return [each.relative_to(top) for each in paths]
 

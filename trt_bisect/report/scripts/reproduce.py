@@ -2,7 +2,7 @@
 """Build and run model.onnx from this folder on TensorRT, and compare with the expected outputs.
 
 Needs only Python 3.6, TensorRT (or TensorRT-RTX) and NumPy. Give plugin files as arguments.
-Exit status: 0 the fault is gone, 1 (or a signal) it is still there, 3 this machine cannot tell.
+Exit status: 0 the fault is gone, 1 (or a crash) it is still there, 3 this machine cannot tell.
 
 Start reading at check(), near the end. Session.build() makes the engine.
 """
@@ -117,6 +117,8 @@ def main() -> int:
     except BisectError as error:
         step, message = "set-up", error
     is_same = step == case["phase"]  # A failure in another step says nothing of the fault.
+    # A log file on Windows may lack the letters of a name.
+    message = str(message).encode("ascii", "backslashreplace").decode()
     print(f"{'FAULT' if is_same else 'Cannot tell'}: the {step} step fails: {message}")
     return 1 if is_same else 3
 

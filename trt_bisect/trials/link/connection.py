@@ -4,22 +4,21 @@ import contextlib
 import itertools
 import json
 import math
-import os
 import queue
 import re
-import shlex
-import signal
+import shutil
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
-from typing import IO, Any
+from typing import Any
+
+import oslex
 
 from trt_bisect.errors import BisectError
 from trt_bisect.portable import loader, wire
+from trt_bisect.portable.processes import Group, Transcript
 from trt_bisect.portable.wire import Frame
 from trt_bisect.prose import shortened
 from trt_bisect.trials.link.store import Store
@@ -28,7 +27,7 @@ from trt_bisect.trials.waiting import POLL_SECONDS, Abandoned
 # How long a link may stall: the user's time-out, but within these bounds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
 _LEAVING_SECONDS = 3
-_LAST_BYTES, _LAST_LINES, _LONGEST = 4096, 4, 400
+_LAST_LINES, _LONGEST = 4, 400
 # An interactive Python reads its program line by line, and leaves us the rest of its input.
 # So the command gets no argument that a shell on the way would need to have quoted.
 _FLAGS = ("-B", "-i")
@@ -49,26 +48,26 @@ class Lost(Exception):
 
 class Connection:
     def __init__(self, command: Sequence[str], is_unwanted: Callable[[], bool]) -> None:
-        self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by close()
+        self._errors = Transcript()
         try:
-            self._process = subprocess.Popen(
-                [*command, *_FLAGS],
+            self._process = Group(
+                # Windows itself would not find conda.bat, and would prefer our own python.exe.
+                [shutil.which(command[0]) or command[0], *command[1:], *_FLAGS],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=self._errors,
-                start_new_session=True,  # Ctrl-C is ours to handle.
+                stderr=self._errors.file,
             )
         except OSError as error:
             self._errors.close()
             raise BisectError(
-                f"Cannot run {shlex.quote(command[0])}: {error.strerror}. "
+                f"Cannot run {oslex.quote(command[0])}: {error.strerror}. "
                 "Give the path of a Python, or a command that starts one."
             ) from None
         self._outbox: queue.SimpleQueue[Frame | bytes | None] = queue.SimpleQueue()
         self._inboxes: dict[int, queue.SimpleQueue[Frame]] = {0: queue.SimpleQueue()}
         self._channels, self._lock = itertools.count(1), threading.Lock()
         assert self._process.stdout
-        self._meter, self._printed = wire.Meter(self._process.stdout), b""
+        self._meter, self._printed = wire.Meter(self._process.stdout), bytearray()
         self._sent = self._taken = 0
         """Bytes of frames: those that we have queued, and those that the other side has read."""
         self._moved = self._beat = time.monotonic()
@@ -78,7 +77,8 @@ class Connection:
         for work in (self._write, self._read):
             threading.Thread(target=work, daemon=True).start()
         try:
-            self._outbox.put(_first_lines())
+            program = loader.program(_sources(), "trt_bisect.portable.supervisor")
+            self._outbox.put(_FIRST_LINES.format(program).encode())
             self._store = Store(self.receive(0, is_unwanted).number)
         except BaseException:
             self.close()
@@ -125,9 +125,8 @@ class Connection:
     def lose(self, why: str) -> None:
         with self._lock:
             if self._why_lost is None:
-                size = os.fstat(self._errors.fileno()).st_size
-                self._errors.seek(max(0, size - _LAST_BYTES))
-                text = (self._printed + b"\n" + self._errors.read()).decode(errors="replace")
+                printed = self._printed + b"\n" + self._errors.new(loader.LAST_BYTES)
+                text = printed.decode(errors="replace")
                 lines = list(filter(str.strip, _PROMPTS.sub("", text).splitlines()))
                 said = " ".join(" ".join(lines[-_LAST_LINES:]).split())
                 said = shortened(said[::-1], _LONGEST)[::-1]  # The last words matter most.
@@ -143,11 +142,8 @@ class Connection:
         self._is_closed = True
         self._outbox.put(None)
         self._await_end(_LEAVING_SECONDS if is_listening else 0)
-        if sys.platform != "win32":
-            for each in (signal.SIGTERM, signal.SIGKILL):
-                with contextlib.suppress(OSError):
-                    os.killpg(self._process.pid, each)
-                self._await_end(1)
+        self._process.terminate()
+        self._await_end(1)
         self._process.kill()
         self._process.wait()
         self._errors.close()
@@ -190,7 +186,7 @@ class Connection:
         assert self._process.stdout
         with self._process.stdout as pipe:
             try:
-                self._await_greeting(pipe)
+                loader.await_greeting(pipe, self._printed)
                 self._outbox.put(json.dumps(_sources()).encode() + b"\n")
                 while True:
                     self._deliver(wire.read_frame(self._meter))
@@ -207,15 +203,6 @@ class Connection:
             self._taken, self._beat = frame.number, time.monotonic()
         elif inbox := self._inboxes.get(frame.channel):
             inbox.put(frame)
-
-    def _await_greeting(self, pipe: IO[bytes]) -> None:
-        while not self._printed.endswith(loader.GREETING):
-            self._printed = self._printed[-_LAST_BYTES:] + wire.exactly(pipe, 1)
-        self._printed = b""
-
-
-def _first_lines() -> bytes:
-    return _FIRST_LINES.format(_sources()[loader.__name__] + "\ntake_over()").encode()
 
 
 def _sources() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Stands for `portable.library.Library`, and for the `Build` that it gives, in another Python."""
 
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,14 +14,16 @@ from trt_bisect.graph import external
 from trt_bisect.portable import wire
 from trt_bisect.portable.server import WEIGHTS_FILE
 from trt_bisect.tensors import Tensors, as_bytes
+from trt_bisect.trials.exits import describe_exit
 from trt_bisect.trials.link.connection import Connection, Lost
 from trt_bisect.trials.link.store import cut_at_weights
-from trt_bisect.trials.process import WorkerDied, describe_exit
+from trt_bisect.trials.process import WorkerDied
 
 _MALFORMED = (ValueError, TypeError, KeyError, RecursionError, OverflowError, struct.error)
 _SHORTEST_LIMIT = 1e-3
 _ALIGNMENT = 4096
-_SIGALRM = 14
+# What faulthandler prints before it ends a worker whose time is up.
+_TIME_IS_UP = re.compile(rb"Timeout \(\d+:\d\d:[\d.]+\)!\n")
 
 
 class Proxy:
@@ -114,7 +117,7 @@ class Proxy:
                 self._channel, self.is_unwanted, self.timeout, self.seconds_left
             )
             if frame.kind == wire.EXITED:
-                is_late = self.seconds_left is not None and frame.number == -_SIGALRM
+                is_late = self.seconds_left is not None and _TIME_IS_UP.search(self._log)
                 raise TimeoutError if is_late else WorkerDied(describe_exit(frame.number))
             (self._log if frame.kind == wire.LOG else self._received).extend(frame.data)
         data, self._received = self._received, self._received[size:]

@@ -26,7 +26,9 @@ def test_it_builds_crashes_and_hangs_there_and_leaves_nothing(temporary, tmp_pat
         external.set_folder(weight, tmp_path)
     # A batch file, as conda is.
     (tmp_path / "other.bat").write_text(f'@echo Welcome\n@"{sys.executable}" %*\n')
-    action = 'count == 3 and __import__("faulthandler")._read_null(); count == 4 and time.sleep(600)'
+    action = (
+        'count == 3 and __import__("faulthandler")._read_null(); count == 4 and time.sleep(600)'
+    )
     before = set(psutil.Process().children(recursive=True))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=";")
     with Runner(upset(tmp_path, action, "other -I")) as runner:

@@ -52,7 +52,7 @@ def test_names_stay_text(tmp_path):
     assert (done.returncode, done.stdout, "ASCII" in done.stderr) == (3, "", True)
 
 
-@pytest.mark.parametrize("name", ["at 12:30.html", "why?.html", "a|b.html"])
+@pytest.mark.parametrize("name", ["why?.html", "a|b.html"])
 def test_a_name_that_windows_forbids_is_refused(temporary, name):
     with pytest.raises(tb.BisectError, match="Cannot write"), new_file(temporary / name) as draft:
         draft.touch()

@@ -11,8 +11,10 @@ from tests import targets
 from tests.models import chain, locate, normal, text
 from tests.trials.test_workers import wait_for
 from trt_bisect import Custom, machine
+from trt_bisect.portable.processes import Transcript, start_worker
 from trt_bisect.trials.runner import Runner
 
+CHATTY = "import sys; [print(n, file=sys.stderr) for n in range(3000)]"
 SCRIPT = """
 import ctypes, os, pathlib, subprocess, sys, threading, time
 import trt_bisect as tb
@@ -67,21 +69,21 @@ def test_workers_and_their_helpers_die_with_a_killed_parent(tmp_path):
     wait_for(lambda: not any(each.is_running() for each in children))
 
 
-def access_violation():
-    print("last words: Ł")
-    faulthandler._read_null()  # ctypes would turn its own into an exception.
-
-
-def test_a_crash_is_traced_and_its_log_is_kept():
-    report = locate(chain(2), target=targets.Planted("T1", effect=access_violation))
+def test_a_crash_is_traced():
+    # ctypes would turn an access violation of its own into an exception.
+    report = locate(chain(2), target=targets.Planted("T1", effect=faulthandler._read_null))
     assert (report.stage, report.culprit.name) == ("crash", "T1")
     assert "Access violation (STATUS_ACCESS_VIOLATION)" in text(report)
-    assert "last words: Ł\n" in report.log
 
 
-def test_an_abort_is_no_plain_exit():
-    with Runner(Custom(targets.Planted("T0", effect=os.abort))) as runner:
-        assert "Aborted" in runner.run(chain(1), [{"x": normal(2, 8)}]).failure.message
+def test_an_abort_is_no_plain_exit_and_its_log_is_kept():
+    def target(model, inputs, profile):
+        print("last words: Ł")
+        os.abort()
+
+    with Runner(Custom(target)) as runner:
+        outcome = runner.run(chain(1), [{"x": normal(2, 8)}])
+    assert ("Aborted" in outcome.failure.message, outcome.log) == (True, "last words: Ł\n")
 
 
 def test_a_hang_is_traced_and_leaves_no_process():
@@ -89,6 +91,16 @@ def test_a_hang_is_traced_and_leaves_no_process():
     report = locate(chain(2), target=targets.Planted("T1", effect=targets.hang), timeout=2)
     assert (report.stage, report.culprit.name) == ("timeout", "T1")
     assert set(psutil.Process().children(recursive=True)) == before
+
+
+def test_reading_a_log_does_not_move_its_writer():
+    log = Transcript()
+    with start_worker([sys.executable, "-uc", CHATTY], log.file) as worker:
+        read = b""
+        while worker.poll() is None:
+            read += log.new()
+    assert (read + log.new()).split() == [b"%d" % n for n in range(3000)]
+    log.close()
 
 
 def test_the_memory_is_this_machines():

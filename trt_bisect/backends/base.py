@@ -1,10 +1,7 @@
 """What every runtime offers. Backends are pickled, then started and run in a worker process."""
 
-import contextlib
-import os
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -179,16 +176,3 @@ class Backend(ABC):
     @abstractmethod
     def _build(self, job: Job, enter: EnterPhase) -> Run | None:
         """None if the runtime can only build."""
-
-
-@contextlib.contextmanager
-def working_in(folder: str | None) -> Iterator[None]:
-    start = Path.cwd() if folder else None
-    try:
-        if folder:
-            sys.path[:] = [str(Path(entry).absolute()) for entry in sys.path]
-            os.chdir(folder)
-        yield
-    finally:
-        if start:
-            os.chdir(start)

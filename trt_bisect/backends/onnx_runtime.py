@@ -22,11 +22,11 @@ from trt_bisect.backends.base import (
     Job,
     Run,
     RuntimeFailure,
-    working_in,
 )
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.portable.engine import NOTICE
+from trt_bisect.portable.folders import working_in
 from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.tensors import Profile, Tensors
 

@@ -4,9 +4,11 @@
 script runs on other releases. The library has refused it by then.
 """
 
+from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
 from trt_bisect.errors import BisectError
+from trt_bisect.portable.folders import working_in
 from trt_bisect.portable.network import keep_in_fp32, set_precisions
 from trt_bisect.portable.releases import is_legacy, is_rtx, set_workspace
 from trt_bisect.portable.tactics import refuse_tactics
@@ -31,8 +33,11 @@ def create_network(trt: Any, builder: Any, settings: Dict[str, Any]) -> Any:
 
 def parse_model(trt: Any, parser: Any, model: bytes, path: Optional[str]) -> bool:
     """Parse a model whose external weights lie beside `path`. TensorRT 7.1 takes no path."""
-    takes_path = path and not (is_legacy(trt) and trt.__version__.startswith("7.1"))
-    return bool(parser.parse(model, path) if takes_path else parser.parse(model))
+    if not path or (is_legacy(trt) and trt.__version__.startswith("7.1")):
+        return bool(parser.parse(model))
+    # On Windows the parser finds no weights by a path with letters outside ASCII.
+    with working_in(str(Path(path).parent)):
+        return bool(parser.parse(model, Path(path).name))
 
 
 def ranged_inputs(network: Any) -> Dict[str, bool]:

@@ -14,9 +14,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trt_bisect.backends.base import Backend, Job, RuntimeFailure, working_in
+from trt_bisect.backends.base import Backend, Job, RuntimeFailure
 from trt_bisect.backends.state.restore import Restored
 from trt_bisect.errors import BisectError
+from trt_bisect.portable.folders import working_in
 from trt_bisect.portable.processes import die_quietly_and_with_parent
 from trt_bisect.trials import messages
 from trt_bisect.trials.jobs import run_job

@@ -20,6 +20,9 @@ def test_a_reproducer_loads_its_arrays(tmp_path):
     folder = locate(chain(2), target=targets.Planted("T1")).reproducer.save(tmp_path / "r")
     done = subprocess.run([program("3.6"), folder / "reproduce.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, "Install tensorrt or tensorrt-rtx.\n")
+    command = [program("3.6"), folder / "run_with.py", "trtexec"]
+    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": str(tmp_path)})
+    assert (done.returncode, "Cannot run trtexec" in done.stderr) == (3, True)
 
 
 def test_the_script_for_a_model_in_parts_starts(tmp_path):

@@ -50,10 +50,14 @@ def folder(report, tmp_path_factory):
     return report.reproducer.save(tmp_path_factory.mktemp("saved") / "a/b")
 
 
-def shell(script, *arguments, path=None):
+def shell(script, *arguments, path=None, by="sh"):
     folders = [path or Path(sys.executable).parent, os.environ["PATH"]]
     env = os.environ | {"PATH": os.pathsep.join(map(str, folders))}
-    return subprocess.run(["sh", script, *arguments], env=env, capture_output=True, text=True)
+    return subprocess.run([by, script, *arguments], env=env, capture_output=True, text=True)
+
+
+def run_with(folder, tool, path=None):
+    return shell(folder / "run_with.py", tool, path=path, by=sys.executable)
 
 
 def markdown_as_html(folder):
@@ -158,6 +162,7 @@ def test_names_stay_text(folder, tmp_path):
     assert f"{HOSTILE}:[4,8]" in shell(folder / "polygraphy.sh", path=tmp_path).stdout.split("\0")
     given = shell(folder / "trtexec.sh", path=tmp_path).stdout.split("\0")
     assert {f"--shapes={HOSTILE}:3x8", f"--loadInputs={HOSTILE}:input_0.bin"} <= set(given)
+    assert run_with(folder, "trtexec", path=tmp_path).stdout.split("\0") == given
     assert (folder / "input_0.bin").read_bytes() == normal(3, 8).tobytes()
     assert not (folder / "hacked").exists()
     page = markdown_as_html(folder)
@@ -171,8 +176,8 @@ def test_a_name_that_a_tool_would_misread_is_not_passed_to_it(report, tmp_path, 
     record = replace(report.reproducer._record, extents={name: (3, 8)}, summary=name)
     changes = {"inputs": {name: normal(3, 8)}, "profile": {name: PROFILE[HOSTILE]}}
     folder = replace(report.reproducer, model=model, _record=record, **changes).save(tmp_path)
-    done = shell(folder / "polygraphy.sh")
-    assert (done.returncode, done.stdout) == (3, "")
+    for done in (shell(folder / "polygraphy.sh"), run_with(folder, "polygraphy")):
+        assert (done.returncode, done.stdout, "Use reproduce.py" in done.stderr) == (3, "", True)
     assert "<b>" not in markdown_as_html(folder)
 
 

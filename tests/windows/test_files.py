@@ -22,7 +22,7 @@ def test_wrong_values_are_traced_with_the_weights_in_a_file(temporary, tmp_path,
     assert model.ByteSize() > 8 * 2**20
     report = locate(model, target=Planted("T2"))
     assert (report.verdict, report.culprit.name) == ("wrong", "T2")
-    assert "Reference: ONNX Runtime" in text(report) and "in its place" not in text(report)
+    assert "Reference: ONNX Runtime" in text(report) and "refused" not in text(report)
     assert (caplog.text, list(temporary.iterdir())) == ("", [])
     assert report.model.graph.initializer == model.graph.initializer
     for _ in range(2):

@@ -21,7 +21,7 @@ def python(*arguments):
     return subprocess.run(command, capture_output=True, text=True, errors="replace")
 
 
-def test_the_demo_finds_the_fault_and_its_folder_replays(temporary):
+def test_the_demo_finds_the_fault_and_its_folder_replays(temporary, tmp_path):
     done = python(ROOT / "examples/first_bisection.py", folder := temporary / "saved")
     in_readme = (ROOT / "README.md").read_text("utf-8").partition("```text\n")[2]
     assert done.stdout.splitlines()[:2] == in_readme.splitlines()[:2], done.stderr
@@ -29,6 +29,7 @@ def test_the_demo_finds_the_fault_and_its_folder_replays(temporary):
     assert b"\r" not in (folder / "target.log").read_bytes()
     done = python(folder / "reproduce.py")
     assert (done.returncode, "FAULT: the build step fails" in done.stdout) == (1, True)
+    folder = folder.rename(tmp_path / "in ASCII")  # Polygraphy opens its model by the full path.
     done = python(folder / "run_with.py", "polygraphy")
     assert (done.returncode, "insert_point is not in bb" in done.stdout + done.stderr) == (1, True)
 

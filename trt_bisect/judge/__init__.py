@@ -9,5 +9,6 @@ from trt_bisect.judge.evidence import Agreement, Doubt, Effect, Evidence, Flaw, 
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.second_opinion import SecondOpinion
 from trt_bisect.judge.tolerance import Tolerance
+from trt_bisect.judge.user_errors.calls import Calls
 from trt_bisect.judge.user_errors.hints import Hints
 from trt_bisect.judge.values import Cause, ModelValues

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trt_bisect.judge.extent import RightParts, right_parts
 from trt_bisect.tensors import Array, Shape, Tensors, cast, in_common, is_float, is_narrow_float
 
 SHIPPABLE = 0.1
@@ -52,6 +53,8 @@ class Difference:
     """And how many have been exchanged for others at a near tie."""
     trend: tuple[float, float] | None = None
     """A factor and an offset, if the expected values with those give most of the error."""
+    right: RightParts | None = None
+    """For a wrong tensor, the parts of it with no wrong element."""
 
     @property
     def size(self) -> int:
@@ -174,4 +177,5 @@ def describe(
         worst=worst,
         is_discrete=not is_float(expected.dtype),
         allowance_used=float(used),
+        right=right_parts(np.asarray(beyond)),
     )

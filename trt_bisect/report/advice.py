@@ -43,7 +43,9 @@ def for_fault(
     if found.blame.doubt is Doubt.PROBE:
         return "Probe a smaller part, or bisect the model, which confirms the node."
     if result.hints:
-        return f"Fix your {'function' if is_function else 'own code'}, as the hint below says."
+        step = f"Fix your {'function' if is_function else 'own code'}, as the hint below says."
+        # An engine that mislays whole items gives the same outputs as code that does.
+        return step if can_search else f"{step} If it makes no such mistake, bisect the model."
     wrong = trial.wrong if (trial := result.as_the_user_has_it(found)) else ()
     is_misshapen = any(each.actual_shape != each.expected_shape for each in wrong)
     if not can_search and is_misshapen:

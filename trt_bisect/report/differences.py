@@ -3,11 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from trt_bisect.judge.difference import Difference
+from trt_bisect.judge.extent import Range, RightParts, ranges
 from trt_bisect.tensors import format_shape
 
 _SWAMPED = 0.3
 _UNUSUAL = 2.0
+_MOST_SPANS = 6
 
 
 def so_far(errors: Sequence[Difference]) -> Iterator[str]:
@@ -44,7 +48,46 @@ def how_far(found: Difference) -> str:
         factor, offset = found.trend
         line = f"{factor:.4g} * reference {'-' if offset < 0 else '+'} {abs(offset):.2g}"
         text += f". Throughout, the values are about {line}"
+    if found.right:
+        text += f". It is right {', and '.join(_where_right(found, found.right))}"
     return text + "."
+
+
+def _where_right(found: Difference, right: RightParts) -> Iterator[str]:
+    shape, first, last = found.expected_shape, right.first_elements, right.last_elements
+    for each in right.axes:
+        yield f"at {_spans(each.ranges, each.count)} of axis {each.axis}"
+        if math.prod(shape[: each.axis]) == 1:  # Then these indices are stretches of the buffer.
+            step = math.prod(shape[each.axis + 1 :])
+            first, last = (count if count % step else 0 for count in (first, last))
+    for end, count in (("first", first), ("last", last)):
+        # Whatever is right along an inner axis makes the buffer start or end right too.
+        steps = (each.count * math.prod(shape[each.axis + 1 :]) for each in right.axes if each.axis)
+        if count > sum(steps):
+            yield f"in the {end} {count} elements of its buffer"
+
+
+def of_samples(is_right: Sequence[bool], total: int) -> str:
+    """Say which of several samples have the right outputs."""
+    marks = np.array(is_right)
+    parts = [
+        f"{word} for {_spans(ranges(mask), int(mask.sum()))}"
+        for word, mask in (("right", marks), ("wrong", ~marks))
+        if mask.any()
+    ]
+    rest = f" The last {total - len(marks)} were not checked." if total > len(marks) else ""
+    return f"The outputs are {', and '.join(parts)} of the samples.{rest}"
+
+
+def span(indices: Range) -> str:
+    return " to ".join(map(str, dict.fromkeys(indices)))
+
+
+def _spans(found: Sequence[Range], count: int) -> str:
+    shown = found[:_MOST_SPANS]
+    rest = count - sum(last - first + 1 for first, last in shown)
+    listed = ", ".join(map(span, shown)) + (f" and {rest} more" if rest else "")
+    return f"{'index' if count == 1 else 'indices'} {listed}"
 
 
 def how_close(found: Difference, typical: tuple[float, float] | None) -> str:

@@ -298,6 +298,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "target": sides.target.description,
             "reference": sides.reference.description,
             "sample": result.sample if result.sample < len(case.samples) else 0,
+            "is_sample_right": list(result.is_sample_right),
             "input_shapes": shapes_of(case.every_sample[result.sample]),
             "other_shapes": list(map(shapes_of, case.made_up_samples)),
             "model_fault": result.flaw and _flaw_as_data(result.flaw),

@@ -11,6 +11,7 @@ from trt_bisect.report import (
     accuracy,
     advice,
     causes,
+    differences,
     fallback,
     reasons,
     sources,
@@ -225,6 +226,8 @@ def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]
         if not result.diagnoses:
             inputs += f". Shapes tried: {words.shapes_of_each(case.samples)}"
     yield "Inputs", inputs
+    if result.is_sample_right:
+        yield "Samples", differences.of_samples(result.is_sample_right, own)
     if case.made_up and not result.diagnoses and result.agreement:
         made = words.count(len(case.made_up), "more sample")
         shapes = words.shapes_of_each(case.made_up_samples)

@@ -112,6 +112,8 @@ class Result:
     """Whether a step left a part of the model out."""
     sample: int = 0
     """An index into the user's samples, and then into the made-up ones."""
+    is_sample_right: Sequence[bool] = ()
+    """Of several samples with given outputs, one of them wrong, for each that was judged."""
     whole: Trial | None = None
     """The run of the untouched model."""
     errors_so_far: Sequence[Difference] = ()

@@ -1,166 +1,150 @@
 """Test the usual mistakes, and name only those that make the numbers agree."""
 
-import hashlib
+import heapq
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from onnx import ModelProto
 
-from trt_bisect.backends.base import Arithmetic
-from trt_bisect.graph import edit, types
-from trt_bisect.judge.difference import distance, norm, relative
-from trt_bisect.judge.error_bound.bound import ErrorBound
+from trt_bisect.graph import edit
+from trt_bisect.judge.difference import distance, gap, norm, relative_gap
+from trt_bisect.judge.error_bound.elements import ElementBound
 from trt_bisect.judge.reference import ReferenceFailed
-from trt_bisect.judge.user_errors import misfeeding, misreading
-from trt_bisect.loading.outputs import Given
-from trt_bisect.tensors import Array, Tensors, format_shape, is_float
+from trt_bisect.judge.user_errors.buffers import Buffers, Explanation
+from trt_bisect.judge.user_errors.calls import Calls, batch_size
+from trt_bisect.judge.user_errors.chance import Chance
+from trt_bisect.judge.user_errors.misfeeding import Misfeed, misfeeds
+from trt_bisect.judge.user_errors.screening import RUNS_AT_ONCE, Screen
+from trt_bisect.tensors import Array, Tensors, is_float, widened
+from trt_bisect.trials.strands import lazy
 
 _MOST_MISTAKES_AT_ONCE = 3
-_BATCH = 16
 # A candidate further off than this is not worth the noisy runs that judge it properly.
 _ROUGHLY = 0.25
+# The share of the worst output's error that a mistake in feeding may leave.
+_LEFT_OVER = 0.5
+_MOST_JUDGED = 4
 _AS_CLOSE, _FP32_NOISE = 2.0, 1e-6
 
 
-class _Explanation(NamedTuple):
+class _Candidate(NamedTuple):
     error: float
-    """The relative error that it leaves."""
-    hints: tuple[str, ...]
+    misfeed: Misfeed
+    results: Tensors
+    """What the reference gives with that mistake."""
 
 
 class Hints:
     """Finds the mistakes in feeding or reading an engine that would explain the user's outputs."""
 
-    def __init__(self, bound: ErrorBound, given: Mapping[str, Given]) -> None:
-        self._reference, self._model = bound.reference, bound.model
+    def __init__(self, bound: ElementBound, calls: Calls) -> None:
+        self._reference, self._model, self._calls = bound.reference, bound.model, calls
         self._inputs, self._expected = bound.inputs, bound.expected
-        self._given = {name: each for name, each in given.items() if name in self._expected}
-        self._dtypes = {
-            value.name: types.declared(value).dtype
-            if types.declared(value).element
-            else self._expected[value.name].dtype
-            for value in self._model.graph.output
-            if value.name in self._given
-        }
-        self._near: dict[int, list[tuple[tuple[str, ...], Tensors]]] = {}
+        self._batch = batch_size(self._inputs, self._expected)
+        self.buffers = Buffers(self._model, calls, self._expected, self._batch)
+        self._near: dict[int, list[_Candidate]] = {}
 
-    def plain(self) -> Tensors:
-        """Give the outputs as the user's code takes them."""
-        return {
-            name: misreading.plain_reading(each, self._expected[name], self._dtypes[name])
-            for name, each in self._given.items()
-        }
+    def find(self, bound: ElementBound) -> list[str]:
+        """Give the explanation with the fewest mistakes in feeding the engine, then its rivals.
 
-    def odd_sizes(self) -> Iterator[str]:
-        """Yield a hint for each raw output with the wrong number of bytes.
-
-        Raw bytes have no shape, so the one that `plain` gives them says little.
+        `bound` is for the right inputs, and says how much rounding to allow.
         """
-        for name, array in self.plain().items():
-            given, expected, dtype = self._given[name], self._expected[name], self._dtypes[name]
-            if given.is_raw and array.shape != expected.shape:
-                yield (
-                    f"The raw output '{name}' has {given.array.size} bytes, where "
-                    f"{format_shape(expected.shape)} in {dtype} takes "
-                    f"{expected.size * dtype.itemsize}."
-                )
-
-    def find(self, precision: Arithmetic) -> list[str]:
-        """Give the explanation with the fewest mistakes in feeding the engine, then its rivals."""
-        for count in range(_MOST_MISTAKES_AT_ONCE + 1):
-            found = []
-            for hints, inputs in self._near_misfeeds(count):
-                try:
-                    bound = ErrorBound(self._reference, self._model, inputs, precision)
-                    reading = self._read(bound.expected, bound, is_misfed=count > 0)
-                except ReferenceFailed:
-                    continue
-                if reading:
-                    found.append(reading._replace(hints=(*hints, *reading.hints)))
-            if found:
-                return _best_first(found)
+        if found := self._proved(bound, is_misfed=False):
+            return list(found.hints)
+        for count in range(1, _MOST_MISTAKES_AT_ONCE + 1) if self._chance.is_ruled_out(0) else ():
+            proved: list[Explanation] = []
+            for error, misfeed, results in self._near_misfeeds(count):
+                if proved and error > _AS_CLOSE * proved[0].error + _FP32_NOISE:
+                    break
+                misfed = bound.of(self._model, self._inputs | misfeed.changed(), expected=results)
+                if found := self._proved(misfed, is_misfed=True):
+                    proved.append(found._replace(hints=(*misfeed.hints, *found.hints)))
+            if proved:
+                return _with_rivals(proved)
         return []
 
-    def _near_misfeeds(self, count: int) -> list[tuple[tuple[str, ...], Tensors]]:
-        """Find the inputs, with this many mistakes, that give roughly the user's outputs."""
+    def _proved(self, bound: ElementBound, *, is_misfed: bool) -> Explanation | None:
+        """Find the mistakes in reading by which every output is within a bound."""
+
+        def agrees(name: str, array: Array) -> bool:
+            return _roughly(bound.expected[name], array) and bound.agrees({name: array})
+
+        try:
+            found = self.buffers.read_as(bound.expected, agrees, is_misfed=is_misfed)
+        except ReferenceFailed:
+            return None
+        return (
+            found
+            if found and (not found.is_guess or self._chance.is_ruled_out(found.error))
+            else None
+        )
+
+    def _near_misfeeds(self, count: int) -> list[_Candidate]:
+        """Find the few sets of this many mistakes that come nearest to the user's outputs."""
         if count not in self._near:
-            self._near[count] = []
-            wide, candidates = edit.widen(self._model), self._misfed(count)
-            while batch := list(itertools.islice(candidates, _BATCH)):
-                outcomes = self._reference.run_each(wide, [inputs for _, inputs in batch])
-                results = [outcome.first for outcome in outcomes]
-                self._near[count] += [
-                    candidate
-                    for candidate, outputs in zip(batch, results, strict=True)
-                    if outputs and not _only_spoils(self._expected, outputs)
-                    if self._read(outputs, None, is_misfed=count > 0) is not None
-                ]
+            chosen = (each for each in self._misfeeds if len(each.hints) == count)
+            passed = self._screen.passing(chosen, lambda *x: self._read_roughly(*x) is not None)
+            self._near[count] = heapq.nsmallest(_MOST_JUDGED, self._run(passed), lambda x: x.error)
         return self._near[count]
 
-    def _misfed(self, count: int) -> Iterator[tuple[tuple[str, ...], Tensors]]:
-        if not count:
-            yield (), self._inputs
-        seen = {_digest(self._inputs)}
-        # Of two mistakes with one effect, the one that comes later is the more specific.
-        for misfeed in reversed(misfeeding.misfeeds(self._inputs)):
-            if len(misfeed.hints) == count:
-                inputs = self._inputs | misfeed.changed()
-                if (digest := _digest(inputs)) not in seen:
-                    seen.add(digest)
-                    yield misfeed.hints, inputs
+    def _run(self, candidates: Iterator[Misfeed]) -> Iterator[_Candidate]:
+        while some := list(itertools.islice(candidates, RUNS_AT_ONCE)):
+            feeds = [self._inputs | each.changed() for each in some]
+            for each, outcome in zip(
+                some, self._reference.run_each(self._wide, feeds), strict=True
+            ):
+                results = outcome.first
+                if results and not _only_spoils(self._expected, results):
+                    found = self._read_roughly(results)
+                    if found and self._chance.is_ruled_out(found.error):
+                        yield _Candidate(found.error, each, results)
 
-    def _read(
-        self, expected: Tensors, bound: ErrorBound | None, *, is_misfed: bool
-    ) -> _Explanation | None:
-        """Find the mistakes in reading that make every output agree; roughly, with no bound."""
-        found: list[str] = []
-        error, unread = 0.0, list(self._given)
-        for name in self._given:
-            for source, hints, array in self._readings(name, expected[name], unread, is_misfed):
-                if _roughly(expected[name], array) and (
-                    bound is None or bound.agrees({name: array})
-                ):
-                    unread.remove(source)
-                    found += hints
-                    error = max(error, relative(distance(expected[name], array), expected[name]))
-                    break
-            else:
-                return None
-        return _Explanation(error, tuple(dict.fromkeys(found)))
+    def _read_roughly(self, results: Tensors, items: Array | None = None) -> Explanation | None:
+        """Find a reading that is roughly what a mistake in feeding gives, in these items or all."""
 
-    def _readings(
-        self, name: str, expected: Array, unread: Sequence[str], is_misfed: bool
-    ) -> Iterator[tuple[str, Sequence[str], Array]]:
-        """Yield each way to read an output, with the buffer that it uses and its hints."""
-        dtype = self._dtypes[name]
-        for source in sorted(unread, key=lambda each: each != name):
-            swap = []
-            if source != name:
-                first, second = sorted((name, source))
-                swap = [
-                    f"The outputs '{first}' and '{second}' are swapped. "
-                    "Bind buffers by name, not by position."
-                ]
-            given = self._given[source]
-            yield source, swap, misreading.plain_reading(given, expected, dtype)
-            for hints, array in misreading.misreadings(name, given, expected, dtype):
-                yield source, (*swap, *hints), array
-            # Missing values would fit any mistake, so they are not combined with a guess.
-            if source == name and not is_misfed:
-                omitted = misreading.omissions(name, given, expected, dtype)
-                yield from ((source, hints, array) for hints, array in omitted)
+        def agrees(name: str, array: Array) -> bool:
+            if items is None:
+                return _roughly(results[name], array, self._most_left.get(name, math.inf))
+            most = self._most_left.get(name, math.inf)
+            return _roughly(results[name][items], array[items], most, spare=1)
+
+        return self.buffers.read_as(results, agrees, is_misfed=True)
+
+    @lazy
+    def _most_left(self) -> dict[str, float]:
+        """Give the error that a mistake may leave in an ordinary element of the worst output."""
+        plain = widened(self.buffers.plain)
+        pairs = {name: (self._expected[name].ravel(), x.ravel()) for name, x in plain.items()}
+        worst = max(pairs, key=lambda name: relative_gap(*pairs[name]))
+        return {worst: _LEFT_OVER * gap(*pairs[worst]) / math.sqrt(plain[worst].size or 1)}
+
+    @lazy
+    def _chance(self) -> Chance:
+        return Chance((self._expected[name], x) for name, x in self.buffers.plain.items())
+
+    @lazy
+    def _misfeeds(self) -> list[Misfeed]:
+        return misfeeds(self._inputs, self._calls, self._batch)
+
+    @lazy
+    def _wide(self) -> ModelProto:
+        return edit.widen(self._model)
+
+    @lazy
+    def _screen(self) -> Screen:
+        return Screen(self._reference, self._wide, self._inputs, self._expected, self._batch)
 
 
-def _best_first(found: Sequence[_Explanation]) -> list[str]:
-    """List the hints of the best explanation, then those of any that are nearly as good.
+def _with_rivals(found: Sequence[Explanation]) -> list[str]:
+    """List the hints of the first explanation, then those of the others.
 
     Where a model cares little for its input, many mistakes give nearly the same outputs.
     """
-    best, *others = sorted(found)
-    close = (each for each in others if each.error <= _AS_CLOSE * best.error + _FP32_NOISE)
-    rivals = dict.fromkeys(each.hints for each in close if each.hints != best.hints)
-    return [*best.hints, *(f"Or else: {' '.join(hints)}" for hints in rivals)]
+    best, *others = dict.fromkeys(each.hints for each in found)
+    return [*best, *(f"Or else: {' '.join(hints)}" for hints in others)]
 
 
 def _only_spoils(expected: Tensors, misfed: Tensors) -> bool:
@@ -173,16 +157,13 @@ def _only_spoils(expected: Tensors, misfed: Tensors) -> bool:
     return any(x.size for x in changed) and not any(np.isfinite(x).any() for x in changed)
 
 
-def _roughly(expected: Array, actual: Array) -> bool:
-    if expected.shape != actual.shape:
-        return False
-    error = distance(expected, actual)
+def _roughly(expected: Array, actual: Array, most: float = math.inf, spare: int = 0) -> bool:
+    """Say whether two arrays of one shape are roughly equal.
+
+    Floats must also have a root mean square error of at most `most`. Of other elements, `spare`
+    more may differ, as they do at a tie.
+    """
     if is_float(expected.dtype):
-        return bool(error.max(initial=0) < float("inf")) and norm(error) <= _ROUGHLY * norm(
-            expected
-        )
-    return bool((error > 0).sum() <= _ROUGHLY * error.size)
-
-
-def _digest(inputs: Tensors) -> bytes:
-    return hashlib.sha256(b"".join(array.tobytes() for array in inputs.values())).digest()
+        error = gap(expected, actual)
+        return error <= min(_ROUGHLY * norm(expected), most * math.sqrt(expected.size or 1))
+    return bool(np.count_nonzero(distance(expected, actual)) <= _ROUGHLY * expected.size + spare)

@@ -1,26 +1,28 @@
 """Imitate the usual mistakes in code that feeds an engine."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from trt_bisect.judge.user_errors.misreading import BUFFER_TYPES, channel_orders
-from trt_bisect.tensors import Array, DType, Shape, Tensors, cast, is_float
+from trt_bisect.judge.user_errors.calls import Calls
+from trt_bisect.judge.user_errors.copying import Change, miscopies
+from trt_bisect.judge.user_errors.images import image_mistakes, in_memory_order
+from trt_bisect.judge.user_errors.misreading import (
+    BUFFER_TYPES,
+    BY_NAME,
+    axis_orders,
+    channel_orders,
+    named,
+)
+from trt_bisect.tensors import Array, DType, Tensors, cast, is_float
 
-_NORMALISATIONS = {
-    "ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "a mean and std of 0.5": ((0.5,), (0.5,)),
-    "CLIP's mean and std": (
-        (0.48145466, 0.4578275, 0.40821073),
-        (0.26862954, 0.26130258, 0.27577711),
-    ),
-}
-_MOST_AXES_PERMUTED = 4
 _MOST_SWAPS = 30
+# A decoder has dozens of inputs, and one loop copies them all.
+_MOST_ALONE = 6
 _COPY_IN = "Check the copy to the GPU, and the address that you bind."
 
 
@@ -32,43 +34,83 @@ class Misfeed:
     changed: Callable[[], Tensors]
 
 
-def misfeeds(inputs: Tensors) -> list[Misfeed]:
-    """List the single mistakes and, for images, their combinations."""
-    found = []
-    pairs = (
-        (a, b)
-        for a, b in itertools.combinations(inputs, 2)
-        if inputs[a].size == inputs[b].size and inputs[a].dtype == inputs[b].dtype
-    )
-    for a, b in itertools.islice(pairs, _MOST_SWAPS):
-        hint = f"The inputs '{a}' and '{b}' are swapped. Bind buffers by name, not by position."
-        found.append(Misfeed((hint,), partial(_swapped, inputs, a, b)))
+def misfeeds(inputs: Tensors, calls: Calls, batch: int) -> list[Misfeed]:
+    """List the single mistakes and, for images, their combinations.
+
+    Of two mistakes with one effect, the one that comes first is the more specific.
+    """
     numeric = {name: x for name, x in inputs.items() if x.dtype.kind != "O" and x.size}
-    for name, array in numeric.items():
-        for kind in (_buffer_mistakes, _image_mistakes, _lost_values):
-            for hints, change in kind(name, array):
-                found.append(Misfeed(hints, partial(_changed, {name: array}, change)))
-    found += _shared_buffer_mistakes(numeric)
+    found = [*_of_other_calls(inputs, calls), *_shared_buffer_mistakes(numeric)]
     if len(numeric) > 1:
         hint = f"The inputs reached the engine as zeros. {_COPY_IN}"
         found.append(Misfeed((hint,), partial(_changed, numeric, np.zeros_like)))
-    return found
+    for name, array in numeric.items():
+        for kind in (_lost_values, image_mistakes, _buffer_mistakes):
+            for hints, change in kind(name, array):
+                found.append(Misfeed(hints, partial(_changed, {name: array}, change)))
+    return [*found, *_misbound(inputs), *_miscopied(numeric, calls, batch)]
 
 
-_Change = Callable[[Array], Array]
-
-
-def _swapped(inputs: Tensors, a: str, b: str) -> Tensors:
-    return {a: inputs[b].reshape(inputs[a].shape), b: inputs[a].reshape(inputs[b].shape)}
-
-
-def _changed(inputs: Tensors, change: _Change) -> Tensors:
+def _changed(inputs: Tensors, change: Change) -> Tensors:
     with np.errstate(all="ignore"):
         return {n: np.asarray(cast(change(x), x.dtype), order="C") for n, x in inputs.items()}
 
 
-def _in_memory_order(order: Shape, array: Array) -> Array:
-    return array.transpose(order).reshape(array.shape)
+def _of_other_calls(inputs: Tensors, calls: Calls) -> Iterator[Misfeed]:
+    for other in calls.others:
+        theirs = {name: calls.inputs[other][name] for name in inputs}
+        remedy = "Copy each call's inputs in, and synchronise the stream before you read."
+        if other > calls.index:
+            remedy = "Copy each result out before a later call overwrites it, and check the order."
+        hint = f"The outputs for inputs[{calls.index}] are those of inputs[{other}]. {remedy}"
+        yield Misfeed((hint,), theirs.copy)
+        is_stale = other < calls.index and other in (0, calls.index - 1)
+        for name in list(inputs)[:_MOST_ALONE] if is_stale else ():
+            hint = f"The input '{name}' still holds that of inputs[{other}]. {_COPY_IN}"
+            if theirs[name].shape == inputs[name].shape:
+                yield Misfeed((hint,), {name: theirs[name]}.copy)
+
+
+def _misbound(inputs: Tensors) -> Iterator[Misfeed]:
+    """Yield the mistakes in which inputs get one another's buffers."""
+
+    def fit(a: str, b: str) -> bool:
+        return inputs[a].size == inputs[b].size and inputs[a].dtype == inputs[b].dtype
+
+    def bound(hint: str, sources: Mapping[str, str]) -> Misfeed:
+        arrays = {name: inputs[x].reshape(inputs[name].shape) for name, x in sources.items()}
+        return Misfeed((f"{hint} {BY_NAME}",), arrays.copy)
+
+    pairs = [pair for pair in itertools.combinations(inputs, 2) if fit(*pair)]
+    for a, b in pairs[:_MOST_SWAPS]:
+        yield bound(f"The inputs '{a}' and '{b}' are swapped.", {a: b, b: a})
+    for a, b in (x for pair in pairs[:_MOST_ALONE] for x in (pair, pair[::-1])):
+        yield bound(f"The input '{a}' is bound to the buffer of '{b}'.", {a: b})
+    names = list(inputs)
+    for order in (sorted(names), names[::-1], names[1:] + names[:1], names[-1:] + names[:-1]):
+        if all(map(fit, names, order)):
+            hint = f"The inputs {named(names)} got the buffers of {named(order)}, in that order."
+            yield bound(hint, dict(zip(names, order, strict=True)))
+
+
+def _miscopied(inputs: Tensors, calls: Calls, batch: int) -> Iterator[Misfeed]:
+    """Yield each mistake in copying for one input alone, and for all that it can befall."""
+    changes = defaultdict[str, dict[str, Change]](dict)
+    for number, (name, array) in enumerate(inputs.items()):
+        before = calls.inputs[calls.index - 1][name] if calls.index else None
+        for words, change in miscopies(array, before, batch):
+            changes[words][name] = change
+            if number < _MOST_ALONE:
+                hint = f"The input '{name}' {words}"
+                yield Misfeed((hint,), partial(_changed, {name: array}, change))
+    for words, each in changes.items():
+        if len(each) > 1:
+            hint = f"Each of the inputs {named(list(each))} {words}"
+            yield Misfeed((hint,), partial(_each_changed, inputs, each))
+
+
+def _each_changed(inputs: Tensors, changes: Mapping[str, Change]) -> Tensors:
+    return {n: _changed({n: inputs[n]}, change)[n] for n, change in changes.items()}
 
 
 def _copied_as(source: DType, target: DType, array: Array) -> Array:
@@ -78,7 +120,7 @@ def _copied_as(source: DType, target: DType, array: Array) -> Array:
     return np.frombuffer(data, target).reshape(array.shape)
 
 
-def _lost_values(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], _Change]]:
+def _lost_values(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], Change]]:
     yield (f"The input '{name}' reached the engine as zeros. {_COPY_IN}",), np.zeros_like
     if array.size > 1 and np.isin(cast(array, np.float64), (0, 1)).all():
         yield (
@@ -114,73 +156,14 @@ def _shared_buffer_mistakes(inputs: Tensors) -> Iterator[Misfeed]:
             yield Misfeed((hint,), partial(_changed, alike, partial(_copied_as, *pair)))
 
 
-def _buffer_mistakes(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], _Change]]:
+def _buffer_mistakes(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], Change]]:
     for pair in _confused_types(array.dtype):
         yield (_wrong_type(f"The input '{name}'", *pair),), partial(_copied_as, *pair)
-    if 2 <= array.ndim <= _MOST_AXES_PERMUTED:
-        named = [order for _, order in channel_orders(array.ndim)]
-        hint = (
-            f"The input '{name}' was a non-contiguous view, and its raw memory was copied. "
-            "Call numpy.ascontiguousarray first."
-        )
-        for order in itertools.permutations(range(array.ndim)):
-            if order not in named:
-                yield (hint,), partial(_in_memory_order, order)
-
-
-def _image_mistakes(name: str, array: Array) -> Iterator[tuple[tuple[str, ...], _Change]]:
-    layouts: list[tuple[tuple[str, ...], Shape]] = [((), tuple(range(array.ndim)))]
-    for words, order in channel_orders(array.ndim):
-        hint = (
-            f"The input '{name}' reached the engine as {words}. Transpose it, and call "
-            "numpy.ascontiguousarray: a non-contiguous view keeps the old layout."
-        )
-        layouts.append(((hint,), order))
-    candidates = (array.ndim - 3, array.ndim - 1) if array.ndim >= 3 else ()
-    colour = next((axis for axis in candidates if array.shape[axis] == 3), None)
-    for (moved, order), (hints, change) in itertools.product(
-        layouts, _value_mistakes(name, array, colour)
-    ):
-        if moved or hints:
-            yield (*moved, *hints), partial(_then_reorder, change, order)
-
-
-def _then_reorder(change: _Change, order: Shape, array: Array) -> Array:
-    return _in_memory_order(order, change(array))
-
-
-def _value_mistakes(
-    name: str, array: Array, colour: int | None
-) -> Iterator[tuple[tuple[str, ...], _Change]]:
-    flips: dict[int | None, tuple[str, ...]] = {None: ()}
-    if colour is not None:
-        flips[colour] = (f"The colour channels of '{name}' are reversed. Swap RGB and BGR.",)
-    scales: dict[float, tuple[str, ...]] = {1.0: ()}
-    neutral = (np.array(0.0), np.array(1.0))
-    statistics: list[tuple[tuple[str, ...], Any, Any]] = [((), neutral, neutral)]
-    if is_float(array.dtype):
-        scales[255.0] = (f"The input '{name}' is 255 times too large. Divide it by 255.",)
-        scales[1 / 255] = (f"The input '{name}' was divided by 255 once too often.",)
-        for words, pair in _NORMALISATIONS.items():
-            if len(pair[0]) == 1 or colour is not None:
-                trailing = [1] * (array.ndim - 1 - colour) if colour is not None else []
-                used = tuple(np.reshape(each, (-1, *trailing)) for each in pair)
-                statistics += [
-                    ((f"The input '{name}' was not normalised with {words}.",), used, neutral),
-                    (
-                        (f"The input '{name}' was normalised with {words} once too often.",),
-                        neutral,
-                        used,
-                    ),
-                    ((), used, used),  # The other mistakes, made before normalising.
-                ]
-    for flip, scale, (hints, undo, redo) in itertools.product(flips, scales, statistics):
-        if hints or undo is neutral or flip is not None or scale != 1:
-            all_hints = (*flips[flip], *scales[scale], *hints)
-            yield all_hints, partial(_preprocessed, undo, flip, scale, redo)
-
-
-def _preprocessed(undo: Any, flip: int | None, scale: float, redo: Any, array: Array) -> Array:
-    image = array * undo[1] + undo[0]
-    image = image if flip is None else np.flip(image, flip)
-    return np.asarray((image * scale - redo[0]) / redo[1]).reshape(array.shape)
+    by_channel = [order for _, order in channel_orders(array.ndim)]
+    hint = (
+        f"The input '{name}' was a non-contiguous view, and its raw memory was copied. "
+        "Call numpy.ascontiguousarray first."
+    )
+    for order in axis_orders(array.ndim):
+        if order not in by_channel:
+            yield (hint,), partial(in_memory_order, order)

@@ -1,15 +1,32 @@
 """Undo the usual mistakes in code that reads an engine's results."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trt_bisect.loading.outputs import Given
-from trt_bisect.tensors import Array, DType, Shape, cast, format_shape, is_float
+from trt_bisect.tensors import Array, DType, Shape, as_bytes, cast, format_shape, is_float
 
 BUFFER_TYPES = tuple(map(np.dtype, ("float32", "float16", "float64", "int32", "int64", "uint8")))
-_TELLING_ZEROS = 8
+BY_NAME = "Bind buffers by name, not by position."
+NAMES = "\0"
+"""Stands in a hint for the outputs that it is about, so that one hint can serve several."""
+_MOST_AXES_PERMUTED, _MOST_NAMED = 4, 4
+
+
+class Reading(NamedTuple):
+    """Holds what the engine wrote, if the user's code has made these mistakes."""
+
+    hints: tuple[str, ...]
+    array: Array
+    is_guess: bool = False
+    """Whether a few wrong values could fit it by chance."""
+
+    def after(self, first: "Reading") -> "Reading":
+        return self._replace(hints=(*first.hints, *self.hints))
 
 
 def plain_reading(given: Given, expected: Array, dtype: DType) -> Array:
@@ -21,7 +38,7 @@ def plain_reading(given: Given, expected: Array, dtype: DType) -> Array:
         for each in (dtype, np.dtype(narrowed)):
             if array.size == expected.size * each.itemsize:
                 return array.view(each).reshape(expected.shape)
-        return _reinterpret(array, dtype)
+        return reinterpret(array, dtype)
     if given.is_printed and array.size == expected.size == 1:
         array = array.reshape(expected.shape)  # trtexec has no agreed way to write a scalar.
     if given.is_printed and array.shape == expected.shape and is_float(expected.dtype):
@@ -30,91 +47,83 @@ def plain_reading(given: Given, expected: Array, dtype: DType) -> Array:
     return array
 
 
-def misreadings(
-    name: str, given: Given, expected: Array, dtype: DType
-) -> Iterator[tuple[tuple[str, ...], Array]]:
-    """Yield other ways to read an output buffer, each with the mistakes that it would undo."""
+def reshaped(name: str, plain: Array, shape: Shape) -> Reading | None:
+    """Give the reading of a buffer that has the right size and another shape."""
+    if plain.shape == shape or plain.size != math.prod(shape):
+        return None
+    form = "is flat" if plain.ndim == 1 else f"has the shape {format_shape(plain.shape)}"
+    hint = f"The buffer of '{name}' {form}. Reshape it to {format_shape(shape)}."
+    return Reading((hint,), plain.reshape(shape))
+
+
+def misreadings(name: str, given: Given, expected: Array, dtype: DType) -> Iterator[Reading]:
+    """Yield other ways to read an output buffer, each with the mistake that it would undo."""
     shape, size = expected.shape, expected.size
     plain = plain_reading(given, expected, dtype)
-    wanted = format_shape(shape)
-    if plain.shape != shape and plain.size == size:
-        form = "is flat" if plain.ndim == 1 else f"has the shape {format_shape(plain.shape)}"
-        yield (f"The buffer of '{name}' {form}. Reshape it to {wanted}.",), plain.reshape(shape)
+    if reading := reshaped(name, plain, shape):
+        yield reading
     if plain.size > size > 0:
-        padded = f"The buffer of '{name}' is padded."
-        hint = f"{padded} Take its first {size} elements and reshape them to {wanted}."
-        yield (hint,), plain.ravel()[:size].reshape(shape)
-        if plain.ndim == len(shape) and all(np.greater_equal(plain.shape, shape)):
-            yield (f"{padded} Slice it to {wanted}.",), plain[tuple(map(slice, shape))]
+        for remedy, array in _without_padding(plain, shape):
+            yield Reading((f"The buffer of '{name}' is padded. {remedy}",), array)
     if plain.size == size:
-        for layouts, order in channel_orders(len(shape)):
+        for hint, order in _layouts(name, len(shape)):
             stored = plain.reshape([shape[axis] for axis in order])
-            hint = f"The output '{name}' is laid out as {layouts}. Transpose it."
-            yield (hint,), stored.transpose(np.argsort(order))
-        if len(shape) > 1:
-            stored = plain.reshape(*shape[:-2], shape[-1], shape[-2])
-            hint = f"The last two axes of '{name}' are swapped. Transpose it."
-            yield (hint,), stored.swapaxes(-1, -2)
+            yield Reading((f"{hint} Transpose it.",), stored.transpose(np.argsort(order)))
     if not given.is_printed:
         for actual in dict.fromkeys((dtype, *BUFFER_TYPES)):
-            held = _reinterpret(given.array, actual)
-            if actual != plain.dtype and held.size >= size:
+            held = reinterpret(given.array, actual)
+            if actual != plain.dtype and (
+                held.size >= size or plain.size == size > 2 * actual.itemsize
+            ):
                 hint = (
                     f"The output '{name}' holds {actual} values but was read as {plain.dtype}. "
                     "Allocate each buffer with the engine's own dtype."
                 )
-                yield (hint,), held[:size].reshape(shape)
+                # A buffer of a narrower type has room for only the first values.
+                lost = cast(expected.ravel()[held.size :], actual)
+                array = np.concatenate([held, lost]) if lost.size else held[:size]
+                yield Reading((hint,), array.reshape(shape), is_guess=bool(lost.size))
 
 
-def omissions(
-    name: str, given: Given, expected: Array, dtype: DType
-) -> Iterator[tuple[tuple[str, ...], Array]]:
-    """Yield readings as `misreadings` does, for values that are missing.
-
-    The expected ones stand in for those.
-    """
-    plain = plain_reading(given, expected, dtype)
-    if _looks_untouched(plain, expected):
-        hint = (
-            f"The buffer of '{name}' looks untouched: every element is {float(plain.flat[0]):g}. "
-            "Check that the run succeeded, and that you copy the result back and synchronise "
-            "the stream."
-        )
-        yield (hint,), expected
-    elif expected.ndim > 1 and expected.size and plain.size <= expected.size:
-        values, row = plain.ravel(), expected[0].size
-        is_whole = values.size == expected.size
-        written = np.flatnonzero(values).max(initial=-1) + 1 if is_whole else values.size
-        rows = math.ceil(written / row)
-        # A few integers can be 0 for any reason.
-        least = _TELLING_ZEROS if is_whole and not is_float(expected.dtype) else 1
-        if 0 < rows * row <= values.size and np.count_nonzero(expected[rows:]) >= least:
-            hint = (
-                f"The buffer of '{name}' holds only the first {rows} of {len(expected)} results of "
-                "the batch. Size each buffer and copy by the real shape, batch included."
-            )
-            held = cast(values[: rows * row], expected.dtype).reshape(expected[:rows].shape)
-            yield (hint,), np.concatenate([held, expected[rows:]])
+def _without_padding(plain: Array, shape: Shape) -> Iterator[tuple[str, Array]]:
+    size, wanted = math.prod(shape), format_shape(shape)
+    remedy = f"Take its first {size} elements and reshape them to {wanted}."
+    yield remedy, plain.ravel()[:size].reshape(shape)
+    if plain.ndim == len(shape) and all(np.greater_equal(plain.shape, shape)):
+        yield f"Slice it to {wanted}.", plain[tuple(map(slice, shape))]
+    for axis in range(1, len(shape)):
+        rows = math.prod(shape[:axis])
+        if rows > 1 and plain.size % rows == 0:
+            pitch, width = plain.size // rows, size // rows
+            remedy = f"Take the first {width} of every {pitch} elements, to get {wanted}."
+            yield remedy, plain.reshape(rows, pitch)[:, :width].reshape(shape)
 
 
-def _looks_untouched(array: Array, expected: Array) -> bool:
-    """Say whether a buffer is all zeros, or one fill value, where the result is not."""
-    is_truncated = is_float(expected.dtype) and not is_float(array.dtype)
-    if is_truncated or array.size < min(expected.size, _TELLING_ZEROS):
-        return False
-    values = np.unique(cast(array, np.float64))
-    if len(values) != 1 or not np.isfinite(values[0]):  # NaN everywhere is overflow at work.
-        return False
-    if values[0] == 0:
-        return bool(expected.any())
-    # A fill is a marker such as -1, or one byte over and over. Many ops saturate at 1.
-    is_fill = (values[0] != 1 and values[0] % 1 == 0) or len(set(array.flat[0].tobytes())) == 1
-    return is_fill and array.size >= expected.size and len(np.unique(expected)) > 1
+def _layouts(name: str, rank: int) -> Iterator[tuple[str, Shape]]:
+    for layouts, order in channel_orders(rank):
+        yield f"The output '{name}' is laid out as {layouts}.", order
+    if rank > 1:
+        yield f"The last two axes of '{name}' are swapped.", (*range(rank - 2), rank - 1, rank - 2)
+    for order in axis_orders(rank):
+        yield f"The axes of '{name}' are stored in the order {list(order)}.", order
 
 
-def _reinterpret(array: Array, dtype: DType) -> Array:
-    data = array.tobytes()
-    return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+def reinterpret(array: Array, dtype: DType) -> Array:
+    data = as_bytes(array)
+    return data[: data.size - data.size % dtype.itemsize].view(dtype)
+
+
+def named(names: Sequence[str]) -> str:
+    """Join the first few names for a hint."""
+    *others, last = [f"'{name}'" for name in names[:_MOST_NAMED]] + (
+        [f"{len(names) - _MOST_NAMED} more"] if names[_MOST_NAMED:] else []
+    )
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def axis_orders(rank: int) -> list[Shape]:
+    """List the other orders in which the axes could be stored, unless there are too many."""
+    return list(itertools.permutations(range(rank)))[1:] if rank <= _MOST_AXES_PERMUTED else []
 
 
 def channel_orders(rank: int) -> list[tuple[str, Shape]]:

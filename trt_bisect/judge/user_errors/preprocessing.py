@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trt_bisect.judge.user_errors import normalisations as usual
+from trt_bisect.judge.user_errors.normalisations import DARKEST, OVERSHOOT, TOP
 from trt_bisect.loading.deepstream import COLOURS, Preprocessing
 from trt_bisect.tensors import Array, cast
 
-_TOP = 255
 # In pixel values. FP16 holds them only so closely.
 _SLACK, _NARROW_SLACK = 0.02, 0.2
 # With fewer distinct values, many scales would fit.
 _FEWEST_VALUES = 16
 # People round what they type.
 _SAME_SCALE, _SAME_OFFSET, _UNEVEN = 0.01, 1.0, 0.002
-# As shares of the range. A cubic filter overshoots, and so do three scales against one.
-_OVERSHOOT, _DARKEST = 0.12, 0.03
 
 
 class _Recipe(NamedTuple):
@@ -41,18 +40,15 @@ def _recipe(deviations: object, means: object, colour: str | None = None) -> _Re
 
 
 # The statistics of ImageNet, CLIP, Caffe's VGG and Detectron, in RGB order.
-_BY_COLOUR = (
-    _recipe((58.395, 57.12, 57.375), (123.675, 116.28, 103.53), "RGB"),
-    _recipe((68.5005, 66.6322, 70.3232), (122.7709, 116.746, 104.0937), "RGB"),
-    _recipe(1, (123.68, 116.779, 103.939), "RGB"),
-    _recipe(1, (123.675, 116.28, 103.53), "RGB"),
-    _recipe(_TOP, (123.675, 116.28, 103.53), "RGB"),
+_BY_COLOUR = tuple(
+    _recipe(each.deviations, each.means, "RGB")
+    for each in (usual.IMAGENET, usual.CLIP, usual.CAFFE, usual.DETECTRON, usual.IMAGENET_MEAN)
 )
 # Whole means fit many inputs, so they are tried last.
-_CAFFE = _recipe(1, (123, 117, 104), "RGB")
+_CAFFE = _recipe(1, usual.CAFFE_ROUNDED.means, "RGB")
 _PLAIN = tuple(
     _recipe(*each)
-    for each in ((1, 0), (_TOP, 0), (127.5, 127.5), (128, 127.5), (128, 128), (_TOP, 127.5))
+    for each in ((1, 0), (TOP, 0), (127.5, 127.5), (128, 127.5), (128, 128), (TOP, 127.5))
 )
 
 
@@ -70,7 +66,9 @@ def check(config: Preprocessing, array: Array) -> Finding:
     by_colour, by_whole_means = (_both_orders(x) * (count == 3) for x in (_BY_COLOUR, [_CAFFE]))
     known = [*by_colour, own, *_PLAIN, *by_whole_means]
     for recipe in (*known, *_measured(values, own)):
-        if _is_whole(pixels := values / recipe.scales + recipe.offsets, slack) and _used(pixels):
+        if _is_whole(pixels := values / recipe.scales + recipe.offsets, slack) and usual.range_used(
+            pixels
+        ):
             return _compared(config, own, recipe)
     return _by_range(config, own, known, values)
 
@@ -86,17 +84,20 @@ def _by_range(config: Preprocessing, own: _Recipe, known: list[_Recipe], values:
     """
 
     def misfit(recipe: _Recipe) -> float:
-        pixels = (values / recipe.scales + recipe.offsets) / _TOP
+        pixels = (values / recipe.scales + recipe.offsets) / TOP
         return float(max(abs(pixels.min()), abs(pixels.max() - 1)))
 
-    best, used = min(known, key=misfit), _used(values / own.scales + own.offsets, _OVERSHOOT)
-    is_another = misfit(best) < _OVERSHOOT and misfit(own) > 2 * _OVERSHOOT
-    if used > _DARKEST and not is_another:
+    best, used = (
+        min(known, key=misfit),
+        usual.range_used(values / own.scales + own.offsets, OVERSHOOT),
+    )
+    is_another = misfit(best) < OVERSHOOT and misfit(own) > 2 * OVERSHOOT
+    if used > DARKEST and not is_another:
         return Finding(
             "The config's preprocessing could not be checked closely, since the input was not "
             "made of whole pixel values. It is within the config's range."
         )
-    low, high = (own.scales * (end - own.offsets) for end in (0, _TOP))
+    low, high = (own.scales * (end - own.offsets) for end in (0, TOP))
     text = (
         f"The config feeds values from {low.min():.4g} to {high.max():.4g}, and your input has "
         f"{values.min():.4g} to {values.max():.4g}."
@@ -134,7 +135,7 @@ def _measured(values: Array, own: _Recipe) -> Iterator[_Recipe]:
         spans = np.ptp(values, axis=0)
         steps = np.rint(spans / [np.median(each) for each in gaps])
         yield _Recipe(scales := spans / steps, own.offsets)
-        if (steps == _TOP).all():
+        if (steps == TOP).all():
             yield _Recipe(scales, -values.min(axis=0) / scales + 0.0)
 
 
@@ -146,12 +147,6 @@ def _is_whole(pixels: Array, slack: float) -> bool:
     whole = np.rint(pixels)
     steps = np.diff(np.unique(whole))
     return bool(np.abs(pixels - whole).max() <= slack and (steps == 1).sum() >= _FEWEST_VALUES / 2)
-
-
-def _used(pixels: Array, beyond: float = 0.002) -> float:
-    """Give the share of the range that the pixels take, or 0 if they leave it."""
-    low, high = float(pixels.min()) / _TOP, float(pixels.max()) / _TOP
-    return high - low if -beyond <= low and high <= 1 + beyond else 0
 
 
 def _compared(config: Preprocessing, own: _Recipe, wanted: _Recipe) -> Finding:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trt_bisect.judge.difference import distance
-from trt_bisect.report import words
+from trt_bisect.judge.extent import ranges
+from trt_bisect.report import differences, words
 from trt_bisect.search.oracle import Trial
 from trt_bisect.tensors import Array, Shape
 
@@ -90,5 +91,4 @@ def _grid(shares: Array) -> Grid:
 def _indices(is_hit: Array) -> str:
     if is_hit.all():
         return "every index"
-    edges = np.flatnonzero(np.diff(is_hit, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return words.listed([f"{a}" if b == a + 1 else f"{a} to {b - 1}" for a, b in edges])
+    return words.listed(list(map(differences.span, ranges(is_hit))))

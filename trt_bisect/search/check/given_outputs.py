@@ -1,11 +1,12 @@
 """Judge outputs that were computed elsewhere. There is no target to run, so no search."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import Graph, cut
-from trt_bisect.judge import Difference, ErrorBound, Hints, ModelValues
+from trt_bisect.judge import Calls, Difference, ErrorBound, Hints, ModelValues
 from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.verdict import WORST_FIRST
@@ -19,6 +20,8 @@ from trt_bisect.trials.outcome import Outcome
 # FP16 is only a guess when no precision was declared, so the error must also be of its size.
 _TIMES_TYPICAL = 8.0
 _ENOUGH_ELEMENTS = 16
+# They show whether the fault is in one call or in all, and each takes several runs.
+_SAMPLES_AFTER_A_FAULT = 15
 
 
 def check_outputs(
@@ -30,12 +33,22 @@ def check_outputs(
 ) -> Result:
     """Give the result for the first sample with a fault, or else for the least good one."""
     results = []
-    for index, (sample, given) in enumerate(zip(samples, outputs, strict=True)):
-        result = _check_sample(assessor, reference, sample, given, precision)
+    for index in range(len(samples)):
+        result = _check_sample(assessor, reference, Calls(samples, outputs, index), precision)
         results.append(replace(result, sample=index, whole=None))
         if result.diagnoses:
             break
-    return min(results, key=_worst_first)
+    worst = min(results, key=_worst_first)
+    if worst.verdict != "wrong" or len(samples) == 1:
+        return worst
+    is_right = [not each.diagnoses for each in results]
+    with contextlib.suppress(ReferenceFailed):
+        for index in range(len(results), len(samples))[:_SAMPLES_AFTER_A_FAULT]:
+            bound = ErrorBound(reference, assessor.graph.model, samples[index], precision or "fp16")
+            is_right.append(
+                bound.agrees(Hints(bound, Calls(samples, outputs, index)).buffers.plain)
+            )
+    return replace(worst, is_sample_right=is_right)
 
 
 def _worst_first(result: Result) -> tuple[int, bool]:
@@ -46,14 +59,13 @@ def _worst_first(result: Result) -> tuple[int, bool]:
 def _check_sample(
     assessor: Assessor,
     reference: Reference,
-    sample: Tensors,
-    given: Mapping[str, Given],
+    calls: Calls,
     precision: Arithmetic | None,
 ) -> Result:
-    graph = assessor.graph
+    graph, sample, given = assessor.graph, calls.inputs[calls.index], calls.outputs[calls.index]
     try:
         bound = ErrorBound(reference, graph.model, sample, precision or "tf32")
-        return _judge(assessor, bound, given, may_be_fp16=precision is None)
+        return _judge(assessor, bound, calls, may_be_fp16=precision is None)
     except ReferenceFailed as error:
         gap = explain_reference_failure(reference, graph, sample, str(error))
     # Check the outputs that do not depend on an op that the reference lacks.
@@ -63,20 +75,20 @@ def _check_sample(
         return gap
     rest = Graph(cut.prune(graph, list(left), graph.outputs))
     sample = {name: sample[name] for name in rest.inputs}
-    result = _check_sample(replace(assessor, graph=rest), reference, sample, left, precision)
+    result = _check_sample(
+        replace(assessor, graph=rest), reference, Calls([sample], [left]), precision
+    )
     if result.verdict == "match":
         result = replace(result, obstacle=Obstacle.OTHER_OUTPUTS_AGREE, detail=str(list(left)))
     return result.as_part_of(graph, gap.skipped)
 
 
-def _judge(
-    assessor: Assessor, strict: ErrorBound, given: Mapping[str, Given], *, may_be_fp16: bool
-) -> Result:
+def _judge(assessor: Assessor, strict: ErrorBound, calls: Calls, *, may_be_fp16: bool) -> Result:
     """Choose the precision that the outputs are held to, and add the mistakes that explain them."""
     reference, sample, graph, bound = strict.reference, strict.inputs, assessor.graph, strict
     reference.runner.progress.enter("Comparing the outputs")
-    hints = Hints(strict, given)
-    actual, notes = hints.plain(), list(hints.odd_sizes())
+    hints = Hints(strict, calls)
+    actual, notes = hints.buffers.plain, list(hints.buffers.odd_sizes())
     outcome, found = Outcome([actual]), list[str]()
     if (is_off := not strict.agrees(actual)) and may_be_fp16:
         bound = ErrorBound(reference, graph.model, sample, "fp16", expected=strict.expected)
@@ -88,9 +100,9 @@ def _judge(
     ):
         # A mistake that explains the outputs closely beats the guess that they are FP16's.
         reference.runner.progress.enter("Trying common mistakes")
-        found += hints.find(strict.precision)
+        found += hints.find(strict)
         if trial.wrong:
-            found += hints.find("fp16") if may_be_fp16 and not found else ()
+            found += hints.find(bound) if may_be_fp16 and not found else ()
         elif found or not _is_typical(bound, trial.differences or {}):
             result = assessor.outcome(outcome, strict)
     result = replace(result, notes=notes, hints=found, outputs=actual)

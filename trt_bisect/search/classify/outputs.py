@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from trt_bisect.graph import edit
-from trt_bisect.judge import Doubt, ErrorBound, Hints, ModelValues, ReferenceFailed
+from trt_bisect.judge import Calls, Doubt, ErrorBound, Hints, ModelValues, ReferenceFailed
 from trt_bisect.judge.causes.ties import flipped_ties
 from trt_bisect.judge.difference import distance, relative
 from trt_bisect.judge.evidence import Obstacle
@@ -34,7 +34,7 @@ def classify_outputs(whole: Whole, findings: Findings) -> None:
         if trial.wrong and is_function and any(each.blame.is_set_up for each in faults):
             session.target.progress.enter("Trying common mistakes")
             given = {name: Given(array) for name, array in trial.actual.items()}
-            findings.record(hints=Hints(bound, given).find(bound.precision))
+            findings.record(hints=Hints(bound, Calls([bound.inputs], [given])).find(bound))
         earlier, can = findings.facts.sample, session.target.capabilities
         if earlier and can.builds_once and any(x.blame.doubt is Doubt.WENT_AWAY for x in faults):
             findings.note(

@@ -89,7 +89,9 @@ class Buffers:
             yield from ((source, x) for x in misreading.misreadings(name, given, result, dtype))
             if source == name and not is_misfed:
                 sides = (self._of_call(name, later) for later in (-1, 1))
-                found = omissions.unwritten(name, self.plain[name], result, *sides)
+                found = omissions.unwritten(
+                    name, self.plain[name], result, *sides, is_alone=len(self._given) == 1
+                )
                 yield from ((name, each) for each in found)
         if name in unread:
             yield from ((name, x) for x in self._of_own_buffer(name, result, is_misfed))

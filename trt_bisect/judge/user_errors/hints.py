@@ -99,7 +99,11 @@ class Hints:
                 results = outcome.first
                 if results and not _only_spoils(self._expected, results):
                     found = self._read_roughly(results)
-                    if found and self._chance.is_ruled_out(found.error):
+                    # A reading may use only a few of the user's bytes, so the results count too.
+                    own = Chance(
+                        (self._expected[name], results[name]) for name in self.buffers.plain
+                    )
+                    if found and all(x.is_ruled_out(found.error) for x in (self._chance, own)):
                         yield _Candidate(found.error, each, results)
 
     def _read_roughly(self, results: Tensors, items: Array | None = None) -> Explanation | None:

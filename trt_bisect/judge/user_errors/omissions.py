@@ -16,21 +16,29 @@ _COPY_BACK = "you copy the result back and synchronise the stream."
 
 
 def unwritten(
-    name: str, plain: Array, expected: Array, before: Array | None, after: Array | None
+    name: str,
+    plain: Array,
+    expected: Array,
+    before: Array | None,
+    after: Array | None,
+    *,
+    is_alone: bool,
 ) -> Iterator[Reading]:
     """Yield the readings of a buffer that holds none of the result.
 
-    `before` and `after` are what it held in the calls on either side.
+    `before` and `after` are what it held in the calls on either side. `is_alone` if no other
+    output can bear out that the engine was right.
     """
     if _looks_untouched(plain, expected):
         if after is not None:
             hint = f"Each result reaches {NAMES} one call late. Check that {_COPY_BACK}"
-            yield Reading((hint,), after, is_guess=True)
+            yield Reading((hint,), after)
         hint = (
             f"The buffer of '{name}' looks untouched: every element is {float(plain.flat[0]):g}. "
             f"Check that the run succeeded, and that {_COPY_BACK}"
         )
-        yield Reading((hint,), expected)
+        is_few = not is_float(expected.dtype) and np.count_nonzero(expected) < _TELLING_ZEROS
+        yield Reading((hint,), expected, is_guess=bool(is_alone and is_few))
     elif before is not None and np.array_equal(plain, before):
         hint = (
             f"The result of the call before is still in {NAMES}. "
@@ -98,8 +106,10 @@ def _looks_untouched(array: Array, expected: Array) -> bool:
         return False
     if values[0] == 0:
         return bool(expected.any())
-    # A fill is a marker such as -1, or one byte over and over. Many ops saturate at 1.
-    is_fill = (values[0] != 1 and values[0] % 1 == 0) or _is_one_byte(array.flat[0])
+    # A fill is a marker such as -1, or one byte over and over. Many ops saturate at 1, and a
+    # fault often gives one label throughout.
+    is_marker = values[0] != 1 and values[0] % 1 == 0 and (is_float(array.dtype) or values[0] < 0)
+    is_fill = is_marker or _is_one_byte(array.flat[0])
     return is_fill and array.size >= expected.size and len(np.unique(expected)) > 1
 
 

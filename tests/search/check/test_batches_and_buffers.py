@@ -312,3 +312,14 @@ def test_what_is_right_is_in_the_json():
 @pytest.mark.parametrize("share", [0.02, 0.3, 1])
 def test_errors_all_over_leave_no_part_right(share):
     assert right_parts(np.random.default_rng(0).random((8, 1000)) < share) is None
+
+
+def test_zeros_from_an_overflow_are_not_put_on_an_input_that_never_arrived():
+    model = parse(
+        """(float[2, 8] x) => (float[2, 8] y) { square = Mul(x, x) size = Sqrt(square)
+        floored = Add(size, one) sign = Div(x, floored) y = Add(sign, b) }""",
+        one=np.float32(1),
+        b=(b := normal(8)),
+    )
+    report = tb.compare(model, 400 + abs(normal(2, 8)), outputs=np.stack([b, b]))
+    assert (report.verdict, report.hints) == ("overflow", [])

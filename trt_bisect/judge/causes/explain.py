@@ -1,9 +1,10 @@
 """Look for a cause that is no defect, before the target is blamed for wrong values."""
 
+from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge.causes.folding import folded_nans
 from trt_bisect.judge.causes.inner_overflow import inner_overflows
-from trt_bisect.judge.causes.overflow import overflows
+from trt_bisect.judge.causes.overflow import losses, overflows
 from trt_bisect.judge.causes.undefined import explain_undefined, other_lengths
 from trt_bisect.judge.causes.what_if import first_explaining
 from trt_bisect.judge.error_bound.bound import ErrorBound
@@ -18,6 +19,16 @@ def explain(bound: ErrorBound, actual: Tensors) -> Cause | None:
         return _played_out(bound, actual, values) or explain_undefined(bound, actual, values)
     except ReferenceFailed:
         return None
+
+
+def may_overflow(bound: ErrorBound, precision: Arithmetic) -> bool:
+    """Say whether a value could overflow at this precision, or a whole tensor could vanish.
+
+    Nearly every model has some elements that underflow, to no effect.
+    """
+    values = ModelValues(bound.reference, Graph(bound.model), bound.inputs)
+    lost = (not x.is_underflow or not x.outcomes[0].any() for x in losses(values, precision))
+    return any(lost) or any(inner_overflows(values, range(len(values.graph.nodes)), precision))
 
 
 def _played_out(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import Graph, cut
 from trt_bisect.judge import Calls, Difference, ErrorBound, Hints, ModelValues
+from trt_bisect.judge.causes.explain import may_overflow
 from trt_bisect.judge.evidence import Obstacle
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.judge.verdict import WORST_FIRST
@@ -90,21 +91,23 @@ def _judge(assessor: Assessor, strict: ErrorBound, calls: Calls, *, may_be_fp16:
     hints = Hints(strict, calls)
     actual, notes = hints.buffers.plain, list(hints.buffers.odd_sizes())
     outcome, found = Outcome([actual]), list[str]()
-    if (is_off := not strict.agrees(actual)) and may_be_fp16:
+    if is_off := not strict.agrees(actual):
+        reference.runner.progress.enter("Trying common mistakes")
+        found = hints.find(strict)
+        reference.runner.progress.enter("Comparing the outputs")
+    # A mistake that explains the outputs closely beats the guess that they are FP16's, which takes
+    # most of the time to judge. But an overflow can give the same zeros as a mistake does.
+    if is_off and may_be_fp16 and (not found or may_overflow(strict, "fp16")):
         bound = ErrorBound(reference, graph.model, sample, "fp16", expected=strict.expected)
     result = assessor.outcome(outcome, bound)
-    if (
-        (trial := result.whole)
-        and is_off
-        and not (trial.wrong and result.diagnoses[0].evidence.cause)
-    ):
-        # A mistake that explains the outputs closely beats the guess that they are FP16's.
-        reference.runner.progress.enter("Trying common mistakes")
-        found += hints.find(strict)
-        if trial.wrong:
-            found += hints.find(bound) if may_be_fp16 and not found else ()
-        elif found or not _is_typical(bound, trial.differences or {}):
+    if (trial := result.whole) and bound is not strict and not trial.wrong:
+        if found or not _is_typical(bound, trial.differences or {}):
             result = assessor.outcome(outcome, strict)
+    elif not trial or (trial.wrong and result.diagnoses[0].evidence.cause):
+        found = []
+    elif bound is not strict and not found:
+        reference.runner.progress.enter("Trying common mistakes")
+        found = hints.find(bound)
     result = replace(result, notes=notes, hints=found, outputs=actual)
     if not (agreement := result.agreement):
         return replace(result, expected=sample | strict.expected)

@@ -323,3 +323,27 @@ def test_zeros_from_an_overflow_are_not_put_on_an_input_that_never_arrived():
     )
     report = tb.compare(model, 400 + abs(normal(2, 8)), outputs=np.stack([b, b]))
     assert (report.verdict, report.hints) == ("overflow", [])
+
+
+def classifier(last, classes):
+    return parse(
+        f"""(float[1, 3, 4, 4] x) => (float[1, {classes}] y)
+        {{ f = Flatten(x) m = MatMul(f, w) s = Add(m, b) y = {last}(s) }}""",
+        w=normal(48, classes) / 30,
+        b=normal(classes),
+    )
+
+
+@pytest.mark.parametrize("classes", [10, 1000])
+def test_a_mistake_that_saturates_a_softmax_still_gets_its_hint(classes):
+    model, x = classifier("Softmax", classes), np.float32(abs(normal(1, 3, 4, 4)) / 3)
+    hints = tb.compare(model, x, outputs=run(model, {"x": x * 255})).hints
+    assert "255 times too large" in hints[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("last", ["Softmax", "Tanh"])
+def test_a_fault_that_saturates_a_few_outputs_gets_none(last, seed):
+    model, x = classifier(last, 5), normal(1, 3, 4, 4, seed=seed)
+    outputs = run(model, {"x": x}, targets.Planted("M", shift=1e4 * normal(5, seed=seed)))
+    assert tb.compare(model, x, outputs=outputs).hints == []

@@ -22,6 +22,7 @@ class Explanation(NamedTuple):
     """The relative error that it leaves."""
     hints: tuple[str, ...]
     is_guess: bool
+    """Whether a few wrong values could fit its readings by chance."""
 
 
 class Buffers:
@@ -75,7 +76,7 @@ class Buffers:
         return Explanation(
             max(errors, default=math.inf),
             (*_mixed_up(sources), *_merged(readings)),
-            is_misfed or any(each.is_guess for each in readings.values()),
+            any(each.is_guess for each in readings.values()),
         )
 
     def _readings(

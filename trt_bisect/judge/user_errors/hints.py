@@ -52,7 +52,8 @@ class Hints:
 
         `bound` is for the right inputs, and says how much rounding to allow.
         """
-        if found := self._proved(bound, is_misfed=False):
+        found = self._proved(bound, is_misfed=False)
+        if found and (not found.is_guess or self._chance.is_ruled_out(found.error)):
             return list(found.hints)
         for count in range(1, _MOST_MISTAKES_AT_ONCE + 1) if self._chance.is_ruled_out(0) else ():
             proved: list[Explanation] = []
@@ -73,14 +74,9 @@ class Hints:
             return _roughly(bound.expected[name], array) and bound.agrees({name: array})
 
         try:
-            found = self.buffers.read_as(bound.expected, agrees, is_misfed=is_misfed)
+            return self.buffers.read_as(bound.expected, agrees, is_misfed=is_misfed)
         except ReferenceFailed:
             return None
-        return (
-            found
-            if found and (not found.is_guess or self._chance.is_ruled_out(found.error))
-            else None
-        )
 
     def _near_misfeeds(self, count: int) -> list[_Candidate]:
         """Find the few sets of this many mistakes that come nearest to the user's outputs."""
@@ -99,12 +95,13 @@ class Hints:
                 results = outcome.first
                 if results and not _only_spoils(self._expected, results):
                     found = self._read_roughly(results)
-                    # A reading may use only a few of the user's bytes, so the results count too.
-                    own = Chance(
-                        (self._expected[name], results[name]) for name in self.buffers.plain
-                    )
-                    if found and all(x.is_ruled_out(found.error) for x in (self._chance, own)):
+                    if found and self._is_telling(found.error, len(each.hints), results):
                         yield _Candidate(found.error, each, results)
+
+    def _is_telling(self, error: float, mistakes: int, results: Tensors) -> bool:
+        # A reading may use only a few of the user's bytes, so the results must tell as much.
+        own = Chance(self._expected, {name: results[name] for name in self.buffers.plain})
+        return all(each.is_ruled_out(error, mistakes, results) for each in (self._chance, own))
 
     def _read_roughly(self, results: Tensors, items: Array | None = None) -> Explanation | None:
         """Find a reading that is roughly what a mistake in feeding gives, in these items or all."""
@@ -127,7 +124,7 @@ class Hints:
 
     @lazy
     def _chance(self) -> Chance:
-        return Chance((self._expected[name], x) for name, x in self.buffers.plain.items())
+        return Chance(self._expected, self.buffers.plain)
 
     @lazy
     def _misfeeds(self) -> list[Misfeed]:

@@ -68,8 +68,7 @@ class Screen:
 
     def _changed_items(self, inputs: Tensors) -> Array | None:
         """Mark the items that a mistake changes, or give None if it changes more than items."""
-        others = (x for name, x in self._inputs.items() if name not in self._batched)
-        is_rest_kept = all(any(x is y for y in inputs.values()) for x in others)
+        is_rest_kept = all(inputs[n] is x or n in self._batched for n, x in self._inputs.items())
         if not self._is_usable or not is_rest_kept or shapes_of(inputs) != shapes_of(self._inputs):
             return None
         unequal = (as_bytes(inputs[n]) != as_bytes(self._inputs[n]) for n in self._batched)

@@ -37,6 +37,11 @@ def ranges(marked: Array) -> list[Range]:
     return [(first, after - 1) for first, after in edges]
 
 
+def leading(marked: Array) -> int:
+    """Count the true elements at the start of a vector."""
+    return len(marked) if marked.all() else int(marked.argmin())
+
+
 def right_parts(wrong: Array) -> RightParts | None:
     """Find the parts of a mask with no wrong element. None if the errors lie all over it."""
     count, axes = int(np.count_nonzero(wrong)), []
@@ -49,8 +54,8 @@ def right_parts(wrong: Array) -> RightParts | None:
         # A vector's indices are single elements, so they must lie together to tell anything.
         if right and ((is_dense and wrong.size > size) or _is_one_gap(is_right, count)):
             axes.append(RightIndices(axis, right, tuple(ranges(is_right)[:_MOST_RANGES])))
-    flat = wrong.ravel()
-    ends = int(flat.argmax()), int(flat[::-1].argmax())
+    flat = ~wrong.ravel()
+    ends = leading(flat), leading(flat[::-1])
     rate = count / (flat.size - sum(ends))
     first, last = (each if each * rate >= _TELLING and count > 1 else 0 for each in ends)
     return RightParts(tuple(axes), first, last) if axes or first or last else None

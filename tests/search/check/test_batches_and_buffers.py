@@ -347,3 +347,41 @@ def test_a_fault_that_saturates_a_few_outputs_gets_none(last, seed):
     model, x = classifier(last, 5), normal(1, 3, 4, 4, seed=seed)
     outputs = run(model, {"x": x}, targets.Planted("M", shift=1e4 * normal(5, seed=seed)))
     assert tb.compare(model, x, outputs=outputs).hints == []
+
+
+LABELLING = parse(
+    """(float[20, 6] x) => (float[20, 3] scores, int64[20] label)
+    { scores = Gemm(x, w, b) label = ArgMax<axis=1, keepdims=0>(scores) }""",
+    w=normal(6, 3),
+    b=normal(3, seed=1),
+)
+ORDER = np.random.default_rng(0).permutation(20)
+
+
+@pytest.mark.parametrize(
+    ("words", "mistake"),
+    [
+        ("another order in 'scores' and 'label'", reading(lambda y: y[ORDER])),
+        (
+            "'scores' and 'label' holds only the first 17 of",
+            reading(lambda y: first(17 * y[0].size, y)),
+        ),
+        ("'x' got only the first 13 of 20", feeding(lambda x: first(13 * 6, x))),
+    ],
+)
+def test_labels_that_tell_little_share_the_hint_of_the_scores(words, mistake):
+    (feed, read), inputs = mistake, {"x": normal(20, 6)}
+    hints = tb.compare(LABELLING, inputs, outputs=read(run(LABELLING, feed(inputs)))).hints
+    assert len(hints) == 1 and words in hints[0], hints
+
+
+def test_inputs_of_several_types_that_one_loop_cuts_short():
+    model = parse(
+        """(int64[4, 3] ids, float[4, 3] x) => (float[4, 3] y)
+        { g = Gather(table, ids) y = Add(g, x) }""",
+        table=normal(12),
+    )
+    inputs = {"ids": np.arange(12).reshape(4, 3), "x": normal(4, 3)}
+    outputs = targets.healthy(model, on(lambda x: first(3, x))(inputs), None)
+    (hint,) = tb.compare(model, inputs, outputs=outputs).hints
+    assert "Each of the inputs 'ids' and 'x' got only the first 1 of 4" in hint

@@ -1,5 +1,6 @@
 """Find the way to read the user's output buffers by which they hold some given results."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,10 +12,13 @@ from trt_bisect.graph import Graph, types
 from trt_bisect.judge.difference import SHIPPABLE, distance, relative, relative_gap
 from trt_bisect.judge.user_errors import misreading, omissions
 from trt_bisect.judge.user_errors.calls import Calls
-from trt_bisect.judge.user_errors.misplacing import misplaced
+from trt_bisect.judge.user_errors.misplacing import item_order, misplaced
 from trt_bisect.judge.user_errors.misreading import BY_NAME, NAMES, Reading, named
 from trt_bisect.judge.user_errors.postprocessing import postprocessed
-from trt_bisect.tensors import Array, Tensors, format_shape
+from trt_bisect.tensors import Array, Tensors, format_shape, is_float
+from trt_bisect.trials.strands import lazy
+
+_MOST_ORDERS = 4
 
 
 class Explanation(NamedTuple):
@@ -72,6 +76,9 @@ class Buffers:
                     break
             else:
                 return None
+        mistaken = [each for each in readings.values() if each.hints]
+        if mistaken and all(each.is_weak for each in mistaken):
+            return None
         errors = (relative(distance(results[n], x.array), results[n]) for n, x in readings.items())
         return Explanation(
             max(errors, default=math.inf),
@@ -90,9 +97,7 @@ class Buffers:
             yield from ((source, x) for x in misreading.misreadings(name, given, result, dtype))
             if source == name and not is_misfed:
                 sides = (self._of_call(name, later) for later in (-1, 1))
-                found = omissions.unwritten(
-                    name, self.plain[name], result, *sides, is_alone=len(self._given) == 1
-                )
+                found = omissions.unwritten(name, self.plain[name], result, *sides)
                 yield from ((name, each) for each in found)
         if name in unread:
             yield from ((name, x) for x in self._of_own_buffer(name, result, is_misfed))
@@ -100,14 +105,26 @@ class Buffers:
     def _of_own_buffer(self, name: str, result: Array, is_misfed: bool) -> Iterator[Reading]:
         plain, before = self.plain[name], self._of_call(name, -1)
         width = self._dtypes[name].itemsize if self._given[name].is_printed else plain.itemsize
-        yield from omissions.cut_short(name, plain, result, before, width, self._batch)
+        yield from omissions.cut_short(plain, result, before, width, self._batch)
         shaped = misreading.reshaped(name, plain, result.shape) or Reading((), plain)
         yield from (each.after(shaped) for each in postprocessed(shaped.array, result))
         if is_misfed:  # The rest is fitted to the results, and so would fit too many mistakes.
             return
         if shaped.array.shape == result.shape:
-            yield from (each.after(shaped) for each in misplaced(shaped.array, result, self._batch))
+            yield from (
+                each.after(shaped) for each in misplaced(shaped.array, result, self._orders)
+            )
         yield from omissions.misbound(plain, result, self._other_buffers(name))
+
+    @lazy
+    def _orders(self) -> dict[str, Array]:
+        """Give the orders of the batch that the outputs suggest, by their hints.
+
+        Those of floats come first, since labels fit several.
+        """
+        names = sorted(self.plain, key=lambda name: not is_float(self._expected[name].dtype))
+        found = (item_order(self.plain[n], self._expected[n], self._batch) for n in names)
+        return dict(itertools.islice(filter(None, found), _MOST_ORDERS))
 
     def _other_buffers(self, name: str) -> Tensors:
         """Give the buffers that could have been read in place of an output's own.

@@ -15,7 +15,7 @@ from trt_bisect.tensors import Array, Tensors, cast, is_float
 _ENOUGH_BITS, _BITS_OF_A_MISTAKE = 16, 8
 _BITS_OF_A_FLOAT, _BITS_OF_A_MAGNITUDE, _SAME_MAGNITUDE = 23, 5, 4.0
 # Smaller errors than this share of the largest may be rounding.
-_PLAINLY_WRONG = 0.05
+PLAINLY_WRONG = 0.05
 _NEARLY_WHOLE = 1e-3
 _MOST_ITEMS = 64
 # There are more whole values to choose from than those that are seen, above all for labels.
@@ -58,7 +58,7 @@ class Chance:
             expected = actual + 1
         error = np.nan_to_num(distance(expected, actual), posinf=0.0)
         self._error = max(self._error, norm(error) / (norm(expected) or 1.0))
-        is_wrong = error > _PLAINLY_WRONG * error.max()
+        is_wrong = error > PLAINLY_WRONG * error.max()
         slack = _NEARLY_WHOLE * min(1.0, norm(expected) or 1.0)
         is_whole = np.abs(actual - np.rint(actual)) <= slack
         self._fractions += len(np.unique(sample_of(actual[is_wrong & ~is_whole])))

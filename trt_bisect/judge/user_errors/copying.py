@@ -1,8 +1,10 @@
 """Imitate the usual mistakes with sizes and offsets in copying one input to the GPU."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,20 +17,27 @@ _ALIGNMENTS = (4, 8, 16, 32, 64, 128, 256, 512)
 _OFFSET = "Check the offset of each item, on both sides of the copy."
 
 
-def miscopies(array: Array, before: Array | None, batch: int) -> Iterator[tuple[str, Change]]:
-    """Yield each mistake, with words that follow the input's name.
+class Miscopy(NamedTuple):
+    words: str
+    """They follow the input's name, and are the same for any input."""
+    change: Change
+    aside: str = ""
 
-    `before` is what the call before has left in the buffer.
-    """
+
+def miscopies(
+    array: Array, before: Array | None, batch: int, right_items: int
+) -> Iterator[Miscopy]:
+    """Yield each mistake. `before` is what the call before has left in the buffer."""
     for copy in sizes.short_copies(array.shape, array.size, array.itemsize, batch, "items"):
-        if sizes.is_worth_a_run(copy, array.nbytes, batch):
-            yield f"got only {copy.words}", partial(_cut_short, copy.size, None)
+        if sizes.is_worth_a_run(copy, array.nbytes, batch, right_items):
+            words = f"got only {copy.words}"
+            yield Miscopy(words, partial(_cut_short, copy.size, None), copy.aside)
             if before is not None:
-                words = f"kept values from the call before, and got only {copy.words}"
-                yield words, partial(_cut_short, copy.size, before)
+                words = f"kept values from the call before, and {words}"
+                yield Miscopy(words, partial(_cut_short, copy.size, before), copy.aside)
     if batch > 1 and array.shape[:1] == (batch,):
-        yield from _misplaced_items(array)
-    yield from _padded_rows(array)
+        yield from itertools.starmap(Miscopy, _misplaced_items(array))
+    yield from itertools.starmap(Miscopy, _padded_rows(array))
 
 
 def _cut_short(size: int, before: Array | None, array: Array) -> Array:

@@ -12,10 +12,11 @@ from onnx import ModelProto
 from trt_bisect.graph import edit
 from trt_bisect.judge.difference import distance, gap, norm, relative_gap
 from trt_bisect.judge.error_bound.elements import ElementBound
+from trt_bisect.judge.extent import leading
 from trt_bisect.judge.reference import ReferenceFailed
 from trt_bisect.judge.user_errors.buffers import Buffers, Explanation
 from trt_bisect.judge.user_errors.calls import Calls, batch_size
-from trt_bisect.judge.user_errors.chance import Chance
+from trt_bisect.judge.user_errors.chance import PLAINLY_WRONG, Chance
 from trt_bisect.judge.user_errors.misfeeding import Misfeed, misfeeds
 from trt_bisect.judge.user_errors.screening import RUNS_AT_ONCE, Screen
 from trt_bisect.tensors import Array, Tensors, is_float, widened
@@ -117,10 +118,23 @@ class Hints:
     @lazy
     def _most_left(self) -> dict[str, float]:
         """Give the error that a mistake may leave in an ordinary element of the worst output."""
+        name, expected, actual = self._worst
+        return {name: _LEFT_OVER * gap(expected, actual) / math.sqrt(actual.size or 1)}
+
+    def _right_items(self) -> int:
+        """Count the items at the start of the batch that are right in the worst output."""
+        _, expected, actual = self._worst
+        if expected.size != actual.size or expected.size % self._batch or not expected.size:
+            return 0
+        errors = distance(expected, actual).reshape(self._batch, -1).max(1)
+        return leading(errors < PLAINLY_WRONG * errors.max())
+
+    @lazy
+    def _worst(self) -> tuple[str, Array, Array]:
+        """Give the name of the worst output, with its expected values and the user's, both flat."""
         plain = widened(self.buffers.plain)
-        pairs = {name: (self._expected[name].ravel(), x.ravel()) for name, x in plain.items()}
-        worst = max(pairs, key=lambda name: relative_gap(*pairs[name]))
-        return {worst: _LEFT_OVER * gap(*pairs[worst]) / math.sqrt(plain[worst].size or 1)}
+        outputs = ((n, self._expected[n].ravel(), x.ravel()) for n, x in plain.items())
+        return max(outputs, key=lambda each: relative_gap(*each[1:]))
 
     @lazy
     def _chance(self) -> Chance:
@@ -128,7 +142,7 @@ class Hints:
 
     @lazy
     def _misfeeds(self) -> list[Misfeed]:
-        return misfeeds(self._inputs, self._calls, self._batch)
+        return misfeeds(self._inputs, self._calls, self._batch, self._right_items())
 
     @lazy
     def _wide(self) -> ModelProto:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from trt_bisect.judge.user_errors.calls import Calls
-from trt_bisect.judge.user_errors.copying import Change, miscopies
+from trt_bisect.judge.user_errors.copying import Change, Miscopy, miscopies
 from trt_bisect.judge.user_errors.images import image_mistakes, in_memory_order
 from trt_bisect.judge.user_errors.misreading import (
     BUFFER_TYPES,
@@ -34,10 +34,11 @@ class Misfeed:
     changed: Callable[[], Tensors]
 
 
-def misfeeds(inputs: Tensors, calls: Calls, batch: int) -> list[Misfeed]:
+def misfeeds(inputs: Tensors, calls: Calls, batch: int, right_items: int) -> list[Misfeed]:
     """List the single mistakes and, for images, their combinations.
 
-    Of two mistakes with one effect, the one that comes first is the more specific.
+    Of two mistakes with one effect, the one that comes first is the more specific. `right_items`
+    is how many results are right at the start of the batch.
     """
     numeric = {name: x for name, x in inputs.items() if x.dtype.kind != "O" and x.size}
     found = [*_of_other_calls(inputs, calls), *_shared_buffer_mistakes(numeric)]
@@ -48,7 +49,7 @@ def misfeeds(inputs: Tensors, calls: Calls, batch: int) -> list[Misfeed]:
         for kind in (_lost_values, image_mistakes, _buffer_mistakes):
             for hints, change in kind(name, array):
                 found.append(Misfeed(hints, partial(_changed, {name: array}, change)))
-    return [*found, *_misbound(inputs), *_miscopied(numeric, calls, batch)]
+    return [*found, *_misbound(inputs), *_miscopied(numeric, calls, batch, right_items)]
 
 
 def _changed(inputs: Tensors, change: Change) -> Tensors:
@@ -93,24 +94,26 @@ def _misbound(inputs: Tensors) -> Iterator[Misfeed]:
             yield bound(hint, dict(zip(names, order, strict=True)))
 
 
-def _miscopied(inputs: Tensors, calls: Calls, batch: int) -> Iterator[Misfeed]:
-    """Yield each mistake in copying for one input alone, and for all that it can befall."""
-    changes = defaultdict[str, dict[str, Change]](dict)
-    for number, (name, array) in enumerate(inputs.items()):
+def _miscopied(inputs: Tensors, calls: Calls, batch: int, right_items: int) -> Iterator[Misfeed]:
+    """Yield each mistake in copying for all the inputs that it can befall, then for each alone."""
+    changes = defaultdict[str, dict[str, Miscopy]](dict)
+    for name, array in inputs.items():
         before = calls.inputs[calls.index - 1][name] if calls.index else None
-        for words, change in miscopies(array, before, batch):
-            changes[words][name] = change
-            if number < _MOST_ALONE:
-                hint = f"The input '{name}' {words}"
-                yield Misfeed((hint,), partial(_changed, {name: array}, change))
+        for miscopy in miscopies(array, before, batch, right_items):
+            changes[miscopy.words][name] = miscopy
+    alone = list(inputs)[:_MOST_ALONE]
     for words, each in changes.items():
         if len(each) > 1:
-            hint = f"Each of the inputs {named(list(each))} {words}"
+            aside = min(x.aside for x in each.values())  # It is empty unless all have one.
+            hint = f"Each of the inputs {named(list(each))} {words}{aside}"
             yield Misfeed((hint,), partial(_each_changed, inputs, each))
+        for name in (name for name in each if name in alone):
+            hint = f"The input '{name}' {words}{each[name].aside}"
+            yield Misfeed((hint,), partial(_each_changed, inputs, {name: each[name]}))
 
 
-def _each_changed(inputs: Tensors, changes: Mapping[str, Change]) -> Tensors:
-    return {n: _changed({n: inputs[n]}, change)[n] for n, change in changes.items()}
+def _each_changed(inputs: Tensors, changes: Mapping[str, Miscopy]) -> Tensors:
+    return {n: _changed({n: inputs[n]}, x.change)[n] for n, x in changes.items()}
 
 
 def _copied_as(source: DType, target: DType, array: Array) -> Array:

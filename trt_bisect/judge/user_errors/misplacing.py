@@ -1,7 +1,8 @@
 """Recognise an output whose values are right, but were read from the wrong places."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,24 +12,48 @@ from trt_bisect.tensors import Array, cast
 
 _OUTSIDE = -1
 # These bound the work of finding a place. The whole output is judged afterwards.
-_MOST_ITEMS, _COLUMNS, _PROBES, _WIDEST_PITCH = 4096, 256, 16, 16
+_MOST_ITEMS, _COLUMNS, _PROBES, _WIDEST_PITCH = 1024, 256, 16, 16
 _MOST_SHOWN = 8
 
 
-def misplaced(plain: Array, expected: Array, batch: int) -> Iterator[Reading]:
-    """Yield readings for an output of the right shape."""
-    if not expected.size or expected.dtype.kind in "OSU":
+def misplaced(plain: Array, expected: Array, orders: Mapping[str, Array]) -> Iterator[Reading]:
+    """Yield readings for an output of the right shape. `orders` are from `item_order`."""
+    if not _has_numbers(expected):
         return
-    values, wanted = (
-        np.nan_to_num(cast(x, np.float64)).clip(-1e30, 1e30) for x in (plain, expected)
+    places = np.arange(expected.size)
+    by_item = (
+        (
+            hint,
+            np.where(order[:, None] == _OUTSIDE, _OUTSIDE, places.reshape(len(order), -1)[order]),
+        )
+        for hint, order in orders.items()
+        if expected.shape[:1] == order.shape
     )
-    is_batch = 1 < batch <= _MOST_ITEMS and expected.shape[:1] == (batch,)
-    for hint, sources in (
-        *(_by_item(values.reshape(batch, -1), wanted.reshape(batch, -1)) if is_batch else ()),
-        *_by_pitch(values, wanted),
-    ):
+    for hint, sources in itertools.chain(by_item, _by_pitch(_finite(plain), _finite(expected))):
         if (array := _put_back(plain, expected, sources.ravel())) is not None:
             yield Reading((hint,), array, is_guess=True)
+
+
+def item_order(plain: Array, expected: Array, batch: int) -> tuple[str, Array] | None:
+    """Find the order of the batch that fits best, of those that a loop or a sort can give."""
+    is_batch = 1 < batch <= _MOST_ITEMS and expected.shape[:1] == (batch,)
+    if not is_batch or plain.size != expected.size or not _has_numbers(expected):
+        return None
+    values, wanted = (_finite(each).reshape(batch, -1) for each in (plain, expected))
+    columns = np.argsort(np.ptp(wanted, axis=0))[-_COLUMNS:]
+    choices = np.vstack([wanted[:, columns], np.zeros(len(columns))])  # The last is _OUTSIDE.
+    costs = np.array([np.square(choices - row).sum(1) for row in values[:, columns]])
+    slots = np.arange(batch)
+    hint, order = min(_orders(costs[:, :-1]), key=lambda each: costs[slots, each[1]].sum())
+    return (hint, order) if 4 * costs[slots, order].sum() < costs[slots, slots].sum() else None
+
+
+def _has_numbers(array: Array) -> bool:
+    return bool(array.size) and array.dtype.kind not in "OSU"
+
+
+def _finite(array: Array) -> Array:
+    return np.asarray(np.nan_to_num(cast(array, np.float64)).clip(-1e30, 1e30))
 
 
 def _put_back(plain: Array, expected: Array, sources: Array) -> Array | None:
@@ -45,17 +70,6 @@ def _put_back(plain: Array, expected: Array, sources: Array) -> Array | None:
     worst_last = np.argsort(distance(array[sources], values))
     array[sources[worst_last]] = cast(values[worst_last], array.dtype)
     return array.reshape(expected.shape)
-
-
-def _by_item(values: Array, wanted: Array) -> Iterator[tuple[str, Array]]:
-    """Yield the order of the batch that fits best, of those that a loop or a sort can give."""
-    columns = np.argsort(np.ptp(wanted, axis=0))[-_COLUMNS:]
-    choices = np.vstack([wanted[:, columns], np.zeros(len(columns))])  # The last is _OUTSIDE.
-    costs = np.array([np.square(choices - row).sum(1) for row in values[:, columns]])
-    slots = np.arange(len(values))
-    hint, order = min(_orders(costs[:, :-1]), key=lambda each: costs[slots, each[1]].sum())
-    if 4 * costs[slots, order].sum() < costs[slots, slots].sum():
-        yield hint, order[:, None] * values.shape[1] + np.arange(values.shape[1])
 
 
 def _orders(costs: Array) -> Iterator[tuple[str, Array]]:

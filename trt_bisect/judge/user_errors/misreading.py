@@ -24,6 +24,8 @@ class Reading(NamedTuple):
     array: Array
     is_guess: bool = False
     """Whether a few wrong values could fit it by chance."""
+    is_weak: bool = False
+    """Whether it says so little that it counts only beside a mistake in another output."""
 
     def after(self, first: "Reading") -> "Reading":
         return self._replace(hints=(*first.hints, *self.hints))

@@ -7,27 +7,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trt_bisect.judge.extent import leading
 from trt_bisect.judge.user_errors import sizes
 from trt_bisect.judge.user_errors.misreading import BY_NAME, NAMES, Reading, reinterpret
 from trt_bisect.tensors import Array, Tensors, cast, is_float
 
-_TELLING_ZEROS = 8
+# A few integers can be 0 for any reason. It takes fewer if they are all that a buffer holds.
+_TELLING_ZEROS, _TELLING_IN_ALL = 8, 3
 _COPY_BACK = "you copy the result back and synchronise the stream."
 
 
 def unwritten(
-    name: str,
-    plain: Array,
-    expected: Array,
-    before: Array | None,
-    after: Array | None,
-    *,
-    is_alone: bool,
+    name: str, plain: Array, expected: Array, before: Array | None, after: Array | None
 ) -> Iterator[Reading]:
     """Yield the readings of a buffer that holds none of the result.
 
-    `before` and `after` are what it held in the calls on either side. `is_alone` if no other
-    output can bear out that the engine was right.
+    `before` and `after` are what it held in the calls on either side.
     """
     if _looks_untouched(plain, expected):
         if after is not None:
@@ -37,8 +32,8 @@ def unwritten(
             f"The buffer of '{name}' looks untouched: every element is {float(plain.flat[0]):g}. "
             f"Check that the run succeeded, and that {_COPY_BACK}"
         )
-        is_few = not is_float(expected.dtype) and np.count_nonzero(expected) < _TELLING_ZEROS
-        yield Reading((hint,), expected, is_guess=bool(is_alone and is_few))
+        is_few = not is_float(expected.dtype) and np.count_nonzero(expected) < _TELLING_IN_ALL
+        yield Reading((hint,), expected, is_weak=bool(is_few))
     elif before is not None and np.array_equal(plain, before):
         hint = (
             f"The result of the call before is still in {NAMES}. "
@@ -59,7 +54,7 @@ def misbound(plain: Array, expected: Array, buffers: Tensors) -> Iterator[Readin
 
 
 def cut_short(
-    name: str, plain: Array, expected: Array, before: Array | None, width: int, batch: int
+    plain: Array, expected: Array, before: Array | None, width: int, batch: int
 ) -> Iterator[Reading]:
     """Yield the readings of a buffer that holds only the start of the result.
 
@@ -69,31 +64,32 @@ def cut_short(
     if not 0 < values.size <= wanted.size:
         return
     is_short = values.size < wanted.size
-    rests: dict[str, Array] = {"": np.zeros((), values.dtype)}
-    if _is_one_byte(values[-1]) and np.isfinite(cast(values[-1:], np.float64)[0]):
-        rests[""] = values[-1]
-    if before is not None and before.size == values.size:
-        rests["keeps values from the call before, and "] = before.ravel()
     batch = len(expected) if batch == 1 and expected.ndim > 1 and is_short else batch
     copies = sizes.short_copies(expected.shape, wanted.size, width, batch, "results")
-    for kept, rest in rests.items():
-        is_new = values != rest
-        written = values.size - int(is_new[::-1].argmax()) if is_new.any() else 0
-        fitting = (x for x in copies if written <= -(-x.size // width) and x.size <= plain.nbytes)
-        if not written or not (copy := min(fitting, key=lambda x: x.size, default=None)):
+    for kept, is_new in _written(values, before, is_short):
+        written = values.size - leading(~is_new[::-1])
+        fitting = [
+            x for x in copies if written <= -(-x.size // width) and x.size // width <= values.size
+        ]
+        if not written or not fitting:
             continue
-        count = min(copy.size // width, values.size)  # One element may be copied in part.
-        lost = (
-            wanted[count:]
-            if is_short
-            else wanted[count:] != np.broadcast_to(rest, values.shape)[count:]
-        )
-        # A few integers can be 0 for any reason.
-        least = 1 if is_short or is_float(expected.dtype) else _TELLING_ZEROS
-        if count and np.count_nonzero(lost) >= least:
-            array = np.concatenate([cast(values[:count], wanted.dtype), wanted[count:]])
-            hint = f"The buffer of '{name}' {kept}holds only {copy.words}"
-            yield Reading((hint,), array.reshape(expected.shape))
+        # The result itself may end in what looks like the rest.
+        most = written + leading(values[written:] == wanted[written : values.size])
+        copy = next((x for x in fitting if x.size // width <= most), min(fitting))
+        count = copy.size // width  # One more element may be copied in part.
+        lost = np.count_nonzero(values[count:] != wanted[count : values.size])
+        is_telling = is_short or lost >= (1 if is_float(expected.dtype) else _TELLING_ZEROS)
+        array = np.concatenate([cast(values[:count], wanted.dtype), wanted[count:]])
+        hint = f"The copy of {NAMES} {kept}holds only {copy.words}{copy.aside}"
+        yield Reading((hint,), array.reshape(expected.shape), is_weak=not (count and is_telling))
+
+
+def _written(values: Array, before: Array | None, is_short: bool) -> Iterator[tuple[str, Array]]:
+    """Mark the elements that differ from what the buffer may have held, with words for that."""
+    is_fill = _is_one_byte(values[-1]) and np.isfinite(cast(values[-1:], np.float64)[0])
+    yield "", is_short | (values != (values[-1] if is_fill else 0))
+    if before is not None and before.size == values.size:
+        yield "keeps values from the call before, and ", values != before.ravel()
 
 
 def _looks_untouched(array: Array, expected: Array) -> bool:

@@ -4,16 +4,23 @@ from typing import NamedTuple
 
 from trt_bisect.tensors import Shape
 
-_EVERY_COUNT = 16
+_EVERY_COUNT = 8
 _BY_SHAPE = "Size each buffer and copy by the real shape, batch included."
 BY_BYTES = "Multiply the count by the size of the engine's own dtype."
+# By the bytes that are copied for each element.
+_ALIKE: dict[float, str] = {
+    1: " A count of elements, where bytes are wanted, copies as much.",
+    **dict.fromkeys((2, 4), " A count with the size of a narrower dtype copies as much."),
+}
 
 
 class ShortCopy(NamedTuple):
     size: int
     """In bytes."""
     words: str
-    """What was copied, and the remedy."""
+    """What was copied, and the remedy. They are the same for any tensor."""
+    aside: str = ""
+    """Another mistake that copies as much of this tensor."""
 
 
 def short_copies(shape: Shape, size: int, width: int, batch: int, noun: str) -> list[ShortCopy]:
@@ -25,9 +32,8 @@ def short_copies(shape: Shape, size: int, width: int, batch: int, noun: str) -> 
     items = batch if shape[:1] == (batch,) else 1
     for count in range(1, items):
         words = f"the first {count} of {items} {noun} of the batch. {_BY_SHAPE}"
-        if count * width == items:
-            words += " A count of elements, where bytes are wanted, copies as much."
-        found.append(ShortCopy(whole // items * count, words))
+        aside = _ALIKE.get(count * width / items, "")
+        found.append(ShortCopy(whole // items * count, words, aside))
     if width > 1:
         found.append(ShortCopy(size, f"as many bytes as it has elements. {BY_BYTES}"))
     for narrow in (each for each in (2, 4) if each < width):
@@ -42,8 +48,11 @@ def short_copies(shape: Shape, size: int, width: int, batch: int, noun: str) -> 
     return [each for each in found if 0 < each.size < whole]
 
 
-def is_worth_a_run(copy: ShortCopy, whole: int, batch: int) -> bool:
-    """Pass over most counts of items in a large batch, where each guess costs a run."""
+def is_worth_a_run(copy: ShortCopy, whole: int, batch: int, right_items: int) -> bool:
+    """Pass over most counts of items in a large batch, where each guess may cost a run.
+
+    `right_items` is how many results are right at the start of the batch.
+    """
     count, rest = divmod(copy.size * batch, whole)
-    is_round = count.bit_count() == 1 or count % 10 == 0 or 2 * count == batch
-    return bool(rest) or count <= _EVERY_COUNT or count == batch - 1 or is_round
+    is_share = batch in (2 * count, 4 * count, 8 * count)
+    return bool(rest) or is_share or count <= _EVERY_COUNT or count in (right_items, batch - 1)

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ _ROUGHLY = 0.25
 # The share of the worst output's error that a mistake in feeding may leave.
 _LEFT_OVER = 0.5
 _MOST_JUDGED = 4
-_AS_CLOSE, _FP32_NOISE = 2.0, 1e-6
+_AS_CLOSE, _FP32_NOISE, _EXACT = 2.0, 1e-6, 1e-4
 
 
 class _Candidate(NamedTuple):
@@ -36,6 +36,15 @@ class _Candidate(NamedTuple):
     misfeed: Misfeed
     results: Tensors
     """What the reference gives with that mistake."""
+    in_reading: tuple[str, ...] = ()
+    """Once it is proved, the hints on reading that go with it."""
+
+    @property
+    def mistakes(self) -> int:
+        return len(self.misfeed.hints)
+
+    def is_as_close(self, error: float) -> bool:
+        return self.error <= _AS_CLOSE * error + _FP32_NOISE
 
 
 class Hints:
@@ -46,32 +55,36 @@ class Hints:
         self._inputs, self._expected = bound.inputs, bound.expected
         self._batch = batch_size(self._inputs, self._expected)
         self.buffers = Buffers(self._model, calls, self._expected, self._batch)
-        self._near: dict[int, list[_Candidate]] = {}
 
-    def find(self, bound: ElementBound) -> list[str]:
-        """Give the explanation with the fewest mistakes in feeding the engine, then its rivals.
+    def find(self, bound: ElementBound, wrong: Container[str] = ()) -> list[str]:
+        """Give the simplest explanation that is about as close as any, then its rivals.
 
-        `bound` is for the right inputs, and says how much rounding to allow.
+        `bound` is for the right inputs, and says how much rounding to allow. `wrong` names the
+        outputs that it is known to fail, which saves judging them again.
         """
-        found = self._proved(bound, is_misfed=False)
+        found = self._proved(bound, wrong, is_misfed=False)
         if found and (not found.is_guess or self._chance.is_ruled_out(found.error)):
             return list(found.hints)
-        for count in range(1, _MOST_MISTAKES_AT_ONCE + 1) if self._chance.is_ruled_out(0) else ():
-            proved: list[Explanation] = []
-            for error, misfeed, results in self._near_misfeeds(count):
-                if proved and error > _AS_CLOSE * proved[0].error + _FP32_NOISE:
-                    break
-                misfed = bound.of(self._model, self._inputs | misfeed.changed(), expected=results)
-                if found := self._proved(misfed, is_misfed=True):
-                    proved.append(found._replace(hints=(*misfeed.hints, *found.hints)))
-            if proved:
-                return _with_rivals(proved)
-        return []
+        proved: list[_Candidate] = []
+        for each in self._candidates:
+            if proved and not (
+                each.mistakes == proved[0].mistakes and each.is_as_close(proved[0].error)
+            ):
+                break
+            inputs = self._inputs | each.misfeed.changed()
+            misfed = bound.of(self._model, inputs, expected=each.results)
+            if found := self._proved(misfed, (), is_misfed=True):
+                proved.append(each._replace(in_reading=found.hints))
+        return _with_rivals([(*each.misfeed.hints, *each.in_reading) for each in proved])
 
-    def _proved(self, bound: ElementBound, *, is_misfed: bool) -> Explanation | None:
+    def _proved(
+        self, bound: ElementBound, wrong: Container[str], *, is_misfed: bool
+    ) -> Explanation | None:
         """Find the mistakes in reading by which every output is within a bound."""
 
         def agrees(name: str, array: Array) -> bool:
+            if name in wrong and array is self.buffers.plain[name]:
+                return False
             return _roughly(bound.expected[name], array) and bound.agrees({name: array})
 
         try:
@@ -79,13 +92,26 @@ class Hints:
         except ReferenceFailed:
             return None
 
-    def _near_misfeeds(self, count: int) -> list[_Candidate]:
-        """Find the few sets of this many mistakes that come nearest to the user's outputs."""
-        if count not in self._near:
-            chosen = (each for each in self._misfeeds if len(each.hints) == count)
-            passed = self._screen.passing(chosen, lambda *x: self._read_roughly(*x) is not None)
-            self._near[count] = heapq.nsmallest(_MOST_JUDGED, self._run(passed), lambda x: x.error)
-        return self._near[count]
+    @lazy
+    def _candidates(self) -> list[_Candidate]:
+        """List the few sets of mistakes in feeding that come near the outputs, the best first.
+
+        A wide bound may pass a part of the truth, so more mistakes are tried unless one is exact.
+        """
+        found: list[_Candidate] = []
+        if not self._chance.is_ruled_out(0):
+            return found
+        right_items = self._right_items()
+        every = misfeeds(self._inputs, self._calls, self._batch, right_items)
+        screen = Screen(self._reference, self._wide, self._inputs, self._expected, self._batch)
+        least = math.inf
+        for count in range(1, _MOST_MISTAKES_AT_ONCE + 1):
+            chosen = (each for each in every if len(each.hints) == count)
+            passed = screen.passing(chosen, lambda *x: bool(self._read_roughly(*x)), right_items)
+            found += heapq.nsmallest(_MOST_JUDGED, self._run(passed), lambda x: x.error)
+            if (least := min((each.error for each in found), default=math.inf)) <= _EXACT:
+                break
+        return sorted(found, key=lambda each: not each.is_as_close(least))
 
     def _run(self, candidates: Iterator[Misfeed]) -> Iterator[_Candidate]:
         while some := list(itertools.islice(candidates, RUNS_AT_ONCE)):
@@ -141,24 +167,16 @@ class Hints:
         return Chance(self._expected, self.buffers.plain)
 
     @lazy
-    def _misfeeds(self) -> list[Misfeed]:
-        return misfeeds(self._inputs, self._calls, self._batch, self._right_items())
-
-    @lazy
     def _wide(self) -> ModelProto:
         return edit.widen(self._model)
 
-    @lazy
-    def _screen(self) -> Screen:
-        return Screen(self._reference, self._wide, self._inputs, self._expected, self._batch)
 
-
-def _with_rivals(found: Sequence[Explanation]) -> list[str]:
+def _with_rivals(found: Sequence[tuple[str, ...]]) -> list[str]:
     """List the hints of the first explanation, then those of the others.
 
     Where a model cares little for its input, many mistakes give nearly the same outputs.
     """
-    best, *others = dict.fromkeys(each.hints for each in found)
+    best, *others = dict.fromkeys(found or [()])
     return [*best, *(f"Or else: {' '.join(hints)}" for hints in others)]
 
 

@@ -44,8 +44,13 @@ class Screen:
         """By item. None where its run failed, which another item may have caused."""
         self._is_usable = batch > 1 and self._keeps_items_apart()
 
-    def passing(self, misfeeds: Iterable[Misfeed], fits: Fits) -> Iterator[Misfeed]:
-        """Give the mistakes that may explain the outputs, each effect only once."""
+    def passing(
+        self, misfeeds: Iterable[Misfeed], fits: Fits, first_wrong: int
+    ) -> Iterator[Misfeed]:
+        """Give the mistakes that may explain the outputs, each effect only once.
+
+        `first_wrong` is the first item with a wrong result, which few mistakes will fit.
+        """
         order = list(misfeeds)
         passed, probes, waiting = list[Misfeed](), list[_Probe](), dict[bytes, Tensors]()
         for misfeed in order:
@@ -56,7 +61,7 @@ class Screen:
             if (changed := self._changed_items(inputs)) is None:
                 passed.append(misfeed)
             elif changed.all() or fits(self._expected, np.flatnonzero(~changed)):
-                slot = int(changed.argmax())
+                slot = first_wrong % self._batch if changed.all() else int(changed.argmax())
                 item = {name: inputs[name][slot : slot + 1].copy() for name in self._batched}
                 probes.append(_Probe(misfeed, slot, key := digest(item)))
                 waiting |= {} if key in self._results else {key: item}

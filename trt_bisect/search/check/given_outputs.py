@@ -107,7 +107,7 @@ def _judge(assessor: Assessor, strict: ErrorBound, calls: Calls, *, may_be_fp16:
         found = []
     elif bound is not strict and not found:
         reference.runner.progress.enter("Trying common mistakes")
-        found = hints.find(bound)
+        found = hints.find(bound, {each.tensor for each in trial.wrong})
     result = replace(result, notes=notes, hints=found, outputs=actual)
     if not (agreement := result.agreement):
         return replace(result, expected=sample | strict.expected)

@@ -44,6 +44,7 @@ from trt_bisect.wiring import (
     as_backend,
     export_for,
     fit_to_model,
+    knowing_plugins,
     lightened,
     needing_a_sound_machine,
     on_reference,
@@ -322,7 +323,7 @@ def sweep(
         with contextlib.suppress(BudgetSpent):  # The sweep meets it again, and reports it.
             _ = tested.capabilities  # A bad set-up should not wait for the reference.
             backend._check_model(case.graph.model, lambda: tested.capabilities)
-        case = lightened(case, files)
+        case = knowing_plugins(lightened(case, files), trusted)
         if exported:
             found = pytorch.verify(exported, replace(case, shapes=None), trusted)
             if not found.is_same:
@@ -381,7 +382,7 @@ def compare(
         references(reference_backend(reference), live) as (trusted, evaluator),
     ):
         trusted.runner.start()
-        case = lightened(case, files)
+        case = knowing_plugins(lightened(case, files), trusted)
         assessor = Assessor(case.graph, Capabilities("the outputs given"), tolerance, evaluator)
         result = check_outputs(assessor, trusted, case.samples, given, precision)
         case.notes.extend(on_reference(trusted, evaluator))

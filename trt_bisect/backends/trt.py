@@ -61,6 +61,7 @@ class TensorRT(Settings, Backend):
         specialize: False keeps TensorRT-RTX on the fallback kernels of a dynamic model.
         cuda_graph: Capture a run in a CUDA graph, and replay that for each call of its shapes.
         contexts: Run so many execution contexts at once, each with its own thread and stream.
+        compute_capability: Such as "7.5", or a list. TensorRT-RTX builds for those GPUs, on any.
         python: Build and run in that Python, which needs only NumPy and TensorRT: a path, or a
             command such as `["ssh", "jetson", "python3"]`. Other paths are then paths there,
             but for `calibration_cache`.
@@ -123,6 +124,7 @@ def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) ->
         "refused_tactics",
         "cuda_graph",
         "contexts",
+        "compute_capability",
     )
     scales = settings.get("scales")
     saved = TensorRT(

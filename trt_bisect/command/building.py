@@ -5,6 +5,7 @@ import itertools
 import logging
 import operator
 import re
+import runpy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,12 @@ def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
         choices=("lazy", "eager", "none"),
         help="none keeps TensorRT-RTX on its fallback kernels; otherwise both sets are run",
     )
+    add(
+        "--computeCapabilities",
+        "--compute-capability",
+        metavar="75,89",
+        help="TensorRT-RTX builds for those GPUs; `versions` tries each by itself",
+    )
     add("--useCudaGraph", action="store_true", help="replay each run from a CUDA graph")
     add("--infStreams", "--streams", type=int, default=1, metavar="N", help="contexts at once")
     add("--threads", action="store_true", help="each context has its own thread in any case")
@@ -141,6 +148,17 @@ def target(args: argparse.Namespace) -> TensorRT | OnnxRuntime:
     return OnnxRuntime(args.provider, options=dict(args.provider_option))
 
 
+def reference(args: argparse.Namespace) -> OnnxRuntime | None:
+    functions = {}
+    for op, file, name in args.custom_op:
+        try:
+            functions[op] = runpy.run_path(str(file))[name]
+        except Exception as error:
+            raise BisectError(f"Cannot get '{name}' from {file}: {error!r}. Mend that.") from None
+    is_given = args.reference or functions
+    return OnnxRuntime(args.reference or "cpu", custom_ops=functions or None) if is_given else None
+
+
 def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
     if args.noTF32 and args.tf32:
         raise BisectError("--tf32 and --noTF32 contradict each other. Drop one.")
@@ -172,6 +190,7 @@ def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
         strict_nans=args.strict_nans,
         timing_cache=timing_cache,
         specialize=args.specializeStrategyDS != "none",
+        compute_capability=args.computeCapabilities,
         cuda_graph=args.useCudaGraph,
         contexts=args.infStreams,
         verbose=args.verbose,

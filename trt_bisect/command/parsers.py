@@ -195,7 +195,7 @@ def versions_parser() -> Parser:
     building.add_inputs(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="FOLDER", help="save the reproducer, with the table, there")
-    building.add_building(parser, action="append", required=True)
+    building.add_building(parser, action="append")
     return parser
 
 
@@ -231,6 +231,14 @@ def _parser(command: str, description: str) -> Parser:
     add("--html", metavar="FILE", help="save the result as a page, in this file")
     add("--overwrite", action="store_true", help="replace what an earlier save left at each place")
     add("--reference", choices=("cpu", "cuda"), help="ONNX Runtime's provider (default: cpu)")
+    add(
+        "--custom-op",
+        action="append",
+        type=specs.custom_op,
+        default=[],
+        metavar="OP=FILE.py:FUNCTION",
+        help="the reference's NumPy function for an op that it lacks",
+    )
     add("-v", "--verbose", action="store_true", help="show each trial; keep TensorRT's verbose log")
     foreign.add_harmless(parser)
     return parser

@@ -64,6 +64,9 @@ def extract(
             model.graph.sparse_initializer.append(graph.sparse_weights[name])
     for name, array in (constants or {}).items():
         model.graph.initializer.append(numpy_helper.from_array(array, name))
+    # Only a declaration tells the type of what a plugin writes.
+    written = {name for index in order for name in graph.writes[index]} - {x.name for x in outputs}
+    model.graph.value_info.extend(x for x in graph.opaque_types if x.name in written)
     model.functions.extend(_functions_called(source, model.graph.node))
     return model
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
 
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from trt_bisect.graph import walk
 
@@ -35,6 +35,15 @@ class Graph:
             for name in names:
                 consumers[name].append(index)
         self.consumers: dict[str, list[int]] = dict(consumers)
+
+    @cached_property
+    def opaque_types(self) -> list[ValueInfoProto]:
+        """Give the declared types, without shapes, of what the ops that ONNX lacks write."""
+        nodes = (x for x in self.nodes if walk.is_opaque(x) and not walk.called(self.model, x))
+        names = {name for node in nodes for name in node.output}
+        values = (x for x in self.model.graph.value_info if x.name in names)
+        elements = {x.name: x.type.tensor_type.elem_type for x in values}
+        return [helper.make_tensor_value_info(n, x, None) for n, x in elements.items() if x]
 
     def op(self, index: int) -> str:
         return walk.op(self.nodes[index])

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper, shape_inference
 
-from trt_bisect.graph import walk
+from trt_bisect.graph import plugins, walk
 from trt_bisect.graph.cut import declare
 from trt_bisect.tensors import Array, DType, Shape
 
@@ -103,7 +103,7 @@ def _light(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
     for value in (*model.graph.value_info, *model.graph.output):
         if (element := value.type.tensor_type.elem_type) and value.name not in given:
             light.graph.value_info.append(helper.make_tensor_value_info(value.name, element, None))
-    return light
+    return plugins.spelled_out(light)
 
 
 def written(model: ModelProto, known: Mapping[str, TensorType]) -> Kinds:

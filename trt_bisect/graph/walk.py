@@ -22,6 +22,12 @@ def opset(model: ModelProto) -> int:
     )
 
 
+def is_opaque(node: NodeProto) -> bool:
+    """Say whether neither ONNX nor ONNX Runtime defines a node's op, as with a plugin."""
+    domain = "" if node.domain in STANDARD_DOMAINS else node.domain
+    return domain != "com.microsoft" and not defs.has(node.op_type, domain)
+
+
 def is_newer(node: NodeProto, own_opset: int, known_opset: int) -> bool:
     """Whether the op was added or changed after `known_opset`."""
     if node.domain not in STANDARD_DOMAINS or not defs.has(node.op_type, own_opset):

@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from trt_bisect.backends.base import STOOD_IN, Through
-from trt_bisect.graph import cut, edit, types
+from trt_bisect.graph import cut, edit, plugins, types
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.memory import MemoryLimit, on_disk
@@ -38,8 +38,15 @@ def plain(refusal: str) -> str:
 
 
 class Reference:
-    def __init__(self, runner: Runner, memory: MemoryLimit | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        memory: MemoryLimit | None = None,
+        spells: Collection[str] = plugins.STANDARD,
+    ) -> None:
         self.runner, self.memory = runner, memory or MemoryLimit()
+        self.spells = spells
+        """The standard plugins for which it gets our definitions, since it has none of its own."""
         self.stand_in_reason: str | None = None
         """What the runtime refused, if ONNX's evaluator has stood in for it."""
 
@@ -52,17 +59,25 @@ class Reference:
         finally:
             _is_steered.reset(token)
 
+    def spelled(self, model: ModelProto) -> ModelProto:
+        """Give the model as the reference gets it, with standard plugins in ONNX ops."""
+        return plugins.spelled_out(model, self.spells)
+
     def run(self, model: ModelProto, inputs: Mapping[str, Array]) -> Tensors:
         return self.run_wide(edit.widen(model), [inputs])[0]
 
     def run_wide(self, model: ModelProto, samples: Sequence[Mapping[str, Array]]) -> list[Tensors]:
         """Run a model that is already widened. Values that it does not take are left out."""
-        return self._results(self.runner.run(model, *_feeds_and_profiles(model, samples)))
+        return self._results(
+            self.runner.run(self.spelled(model), *_feeds_and_profiles(model, samples))
+        )
 
     def run_through(self, model: ModelProto, inputs: Tensors, through: Through) -> Tensors:
         """Let `through` run a widened model in the worker. It must widen the inputs itself."""
         feeds = [{value.name: inputs[value.name] for value in model.graph.input}]
-        outcome = self.runner.run(model, feeds, _profiles(model, feeds), through=through)
+        outcome = self.runner.run(
+            self.spelled(model), feeds, _profiles(model, feeds), through=through
+        )
         return self._results(outcome)[0]
 
     def run_many(self, model: ModelProto, samples: Sequence[Tensors]) -> list[Tensors]:
@@ -74,7 +89,9 @@ class Reference:
         self, model: ModelProto, samples: Sequence[Tensors], *, timed: bool = False
     ) -> list[Outcome]:
         """Run as `run_wide` does, but go on past the samples that the model cannot take."""
-        outcomes = self.runner.run_each(model, *_feeds_and_profiles(model, samples), timed=timed)
+        outcomes = self.runner.run_each(
+            self.spelled(model), *_feeds_and_profiles(model, samples), timed=timed
+        )
         for outcome in (each for each in outcomes if each.results):
             self._look_for_stand_in(outcome)
         return outcomes

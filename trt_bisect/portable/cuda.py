@@ -27,7 +27,7 @@ _POISON = 0xFF
 # A kernel that writes past its output lands here, not in a neighbour that would take the blame.
 _GUARD_BYTES = 64 * 1024
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
 class NoGpu(Exception):
@@ -103,7 +103,15 @@ def select_device(ordinal: int) -> str:
 
 
 def compute_major() -> int:
-    wanted = driver_bindings().CUdevice_attribute(_MAJOR) if driver_bindings() else _MAJOR
+    return _attribute(_MAJOR)
+
+
+def compute_capability() -> str:
+    return f"{_attribute(_MAJOR)}.{_attribute(_MINOR)}"
+
+
+def _attribute(number: int) -> int:
+    wanted = driver_bindings().CUdevice_attribute(number) if driver_bindings() else number
     return int(_call("cuDeviceGetAttribute", wanted, _call("cuCtxGetDevice")))
 
 

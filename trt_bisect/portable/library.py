@@ -14,7 +14,7 @@ from trt_bisect.portable import options as trt_options
 from trt_bisect.portable.build import Build, Toolkit, open_engine, users_timings
 from trt_bisect.portable.options import Options
 from trt_bisect.portable.releases import is_legacy, is_rtx
-from trt_bisect.portable.setup import set_flags, start_timings
+from trt_bisect.portable.setup import set_flags, start_timings, wanted_capabilities
 
 _OLDEST = (7, 1)
 _MOST_PER_GPU = 12
@@ -46,7 +46,10 @@ class Library:
                 ) from None
             self._cannot_run = str(reason)
         self._toolkit = Toolkit(trt, options.plugins)
-        if self._gpu and is_rtx(trt) and not options.engine:
+        wanted = wanted_capabilities(options.given)
+        if self._gpu and wanted and cuda.compute_capability() not in wanted:
+            self._cannot_run = f"this GPU has the compute capability {cuda.compute_capability()}"
+        elif self._gpu and is_rtx(trt) and not options.engine:
             self._cannot_run = self._why_gpu_is_refused(probe)
         return self._facts(self._resolved(options))
 

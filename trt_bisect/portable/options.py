@@ -6,7 +6,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.portable import network as trt_network
 from trt_bisect.portable.plugins import plugin_name
 from trt_bisect.portable.releases import is_legacy, is_rtx, major
-from trt_bisect.portable.setup import has_flag
+from trt_bisect.portable.setup import capabilities, has_flag, wanted_capabilities
 
 _PRECISION_ALTERNATIVES = {
     "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
@@ -115,6 +115,10 @@ def checked(trt: Any, options: Options, builder: Any) -> Dict[str, Any]:
         raise _lacks(trt, "an algorithm selector", "Drop refused_tactics.")
     if options.timing_cache and not hasattr(config, "create_timing_cache") and not is_rtx(trt):
         raise _lacks(trt, "timing caches", "Drop the option, or use 8.0 or later.")
+    known = list(capabilities(trt))
+    for wanted in (x for x in wanted_capabilities(options.given) if x not in known):
+        others = f"Choose from {known}." if known else "Drop the option, or use TensorRT-RTX."
+        raise _lacks(trt, f"a builder for the compute capability {wanted}", others)
     if "contexts" in options.given and not hasattr(trt.ICudaEngine, "num_io_tensors"):
         raise BisectError(f"Several contexts cannot be run on {product(trt)}. Use 8.5 or later.")
     names = options.tactic_sources

@@ -54,6 +54,8 @@ def write_polygraphy(
         notes.append(
             "The original ran under a CUDA graph or in several contexts. Use reproduce.py."
         )
+    if settings.get("compute_capability"):
+        notes.append("The original was built for another GPU. reproduce.py does that.")
     setup = []
     if settings["product"] == "tensorrt_rtx":
         setup.append('export POLYGRAPHY_USE_TENSORRT_RTX="${POLYGRAPHY_USE_TENSORRT_RTX:-1}"')
@@ -99,6 +101,8 @@ def write_trtexec(
         # The newer name came with 8.6, which still takes the older.
         name = "--streams" if settings["narrows_int64"] else "--infStreams"
         flags += [f"{name}={contexts}", "--threads"]
+    if built_for := settings.get("compute_capability"):
+        flags.append(f"--computeCapabilities={built_for.replace('.', '')}")
     flags.append("--exportOutput=trtexec_outputs.json")
     program = "tensorrt_rtx" if settings["product"] == "tensorrt_rtx" else "trtexec"
     notes = [*_shared_notes(record), "It does not compare values. They go to trtexec_outputs.json."]

@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from trt_bisect.backends.base import Backend
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import Graph, edit, external, types
+from trt_bisect.graph import Graph, edit, external, plugins, types
 from trt_bisect.graph.partition import Part, admits, feeds_of, profiles_of
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.loading.inputs import load_samples
@@ -129,6 +129,7 @@ def fallback_for(
     ends.graph.input.extend(graph.inputs.values())
     ends.graph.output.extend(graph.outputs.values())
     parts = [replace(x, model=external.without_spill(edit.copy(x.model))) for x in found.parts]
+    parts = [x if x.is_on_target else replace(x, model=plugins.spelled_out(x.model)) for x in parts]
     each = (
         f"Part {number}, on {_runtime(part, name)}, has {share:.0%} of the work: {_all(nodes)}."
         for number, (part, nodes, share) in enumerate(

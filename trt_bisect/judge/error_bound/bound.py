@@ -90,5 +90,5 @@ class ErrorBound(ElementBound):
 
     @lazy
     def _chosen(self) -> ChosenOutputs | None:
-        choices = choices_in(self.model, self.inputs)
+        choices = choices_in(self.reference.spelled(self.model), self.inputs)
         return ChosenOutputs(self, choices) if choices else None

@@ -63,7 +63,7 @@ class Draws:
     @lazy
     def noisy(self) -> noise.NoisyModel:
         return noise.NoisyModel(
-            self._model,
+            self._reference.spelled(self._model),
             self._inputs,
             self._precision,
             to_share=self._is_heavy,
@@ -103,7 +103,7 @@ class Draws:
         if any(kind and kind.shape is None for kind in kinds.values()):
             kinds = self._measured[1]
         shapes = {n: x.shape for n, x in kinds.items() if x and x.shape is not None}
-        terms = self._model, self._inputs, self._precision
+        terms = self._reference.spelled(self._model), self._inputs, self._precision
         return noise.NoisyModel(*terms, scales=self._scales, light_at=shapes)
 
     @lazy

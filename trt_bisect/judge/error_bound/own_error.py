@@ -103,7 +103,7 @@ class OwnErrors:
     def _by_light_draw(self, actual: Tensors) -> dict[str, Difference]:
         """Pass the ends of stretches of several nodes, for which there is no formula."""
         shapes = {**self._unmarked, **{name: array.shape for name, array in actual.items()}}
-        terms = self._part(list(actual)), self._inputs, self._precision
+        terms = self._reference.spelled(self._part(list(actual))), self._inputs, self._precision
         noisy = noise.NoisyModel(*terms, scales=self._scales, light_at=shapes)
         checks = {name: Check(array, self._formula(name), [name]) for name, array in actual.items()}
         exact = noisy.controls(0, 0, 0)

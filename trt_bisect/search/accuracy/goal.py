@@ -105,7 +105,11 @@ class Goal:
     def _groups(self) -> list[rows.Group]:
         """Find the outputs that are lists of rows. A few samples are tried, as one may be empty."""
         for index in range(len(self.samples))[:_SAMPLES_FOR_ROWS]:
-            if not (choices := choices_in(self.source.model, sample := self.given(index))):
+            if not (
+                choices := choices_in(
+                    self.session.reference.spelled(self.source.model), sample := self.given(index)
+                )
+            ):
                 break
             reference, expected = self.session.reference, self.expected[index]
             if groups := rows.find_groups(choices, reference, sample, expected):

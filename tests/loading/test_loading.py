@@ -112,6 +112,14 @@ def test_generated_inputs_are_valid_for_their_use():
     assert tb.bisect(model, target=targets.healthy).verdict == "match"
 
 
+def test_tuples_that_are_transposed_before_they_scatter_are_valid():
+    graph = """(int64[2, 100] found) => (float[3, 2] y) {
+        places = Transpose(found) y = ScatterND(blank, places, news) }"""
+    model = parse(graph, blank=normal(3, 2), news=normal(100))
+    (sample,) = load_case(model).samples
+    assert targets.healthy(model, sample, None)["y"].shape == (3, 2)
+
+
 def nested(depth):
     model = parse("(float[1] x, bool c) => (float[1] y) { y = Neg(x) }")
     graph = model.graph

@@ -182,6 +182,8 @@ def _indices(
     scatter = next((node for node in nodes if node.op_type.startswith("Scatter")), None)
     if scatter is not None and shape:
         limit = limits[nodes.index(scatter)]
+        if math.prod(limit) == 1:  # So it is too if the last axis is not yet that of the tuples.
+            return np.zeros(shape, blank.dtype)
         if scatter.op_type == "ScatterND":
             flat = np.resize(rng.permutation(math.prod(limit)), math.prod(shape[:-1]))
             return np.stack(np.unravel_index(flat, limit), -1).reshape(shape)

@@ -43,12 +43,7 @@ def infer(model: ModelProto) -> dict[str, TensorType]:
     model = edit.copy(model)
     _name_apart(model.graph, "")
     declared = types.infer(model, {})
-    for function in model.functions:
-        del function.value_info[:]
-    for holder in walk.every_node(model):
-        for body in walk.bodies(holder):
-            for value in _unenforced(holder, body):
-                _declare(value, None)
+    drop_unenforced(model)
     states = list(_states(model, declared))
 
     def assuming(shapes: list[_Dims]) -> dict[str, TensorType]:
@@ -71,6 +66,16 @@ def infer(model: ModelProto) -> dict[str, TensorType]:
     ):
         found = assuming(assumed := held)
     return found
+
+
+def drop_unenforced(model: ModelProto) -> None:
+    """Remove, in place, the shapes that bodies and functions declare."""
+    for function in model.functions:
+        del function.value_info[:]
+    for holder in walk.every_node(model):
+        for body in walk.bodies(holder):
+            for value in _unenforced(holder, body):
+                _declare(value, None)
 
 
 def scope(outer: str, position: int, number: int) -> str:

@@ -4,6 +4,7 @@ Exporters write an If wherever the traced code asked for a size, such as in each
 must then take both branches, though the profile allows only one.
 """
 
+import bisect
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from trt_bisect.graph import edit, external, inline, proved, rewire, walk
-from trt_bisect.graph.index import RANDOM_OPS, SHAPE_OPS
+from trt_bisect.graph import cut, edit, external, inline, proved, rewire, types, walk
+from trt_bisect.graph.index import RANDOM_OPS, SHAPE_OPS, Graph
 from trt_bisect.graph.types import TensorType
 from trt_bisect.tensors import Array
 
@@ -24,6 +25,7 @@ Dims: TypeAlias = tuple[int | None, ...]
 # Sizes, pads and axes are no longer than this. A larger tensor is a weight, and stays as it is.
 _LARGEST_FOLDED = 64
 _UNKNOWN = -1
+_DEEPEST = 4  # Each If that is opened doubles the work.
 _PICKING = ("Gather", "Slice")
 
 
@@ -61,6 +63,29 @@ def settled(model: ModelProto, settling: Settling) -> ModelProto:
         rewire.drop_unused(graph)
         del graph.value_info[:]
     return result
+
+
+def cannot_run(model: ModelProto, depth: int = _DEEPEST) -> bool:
+    """Say whether inference proves that, at every input, some node refuses the shapes it gets.
+
+    A body need not run, so an If counts only if neither branch can, and a Loop never does.
+    """
+    proved.drop_unenforced(model := edit.copy(model))
+    graph = Graph(model)
+    needed = sorted(graph.in_use())
+
+    def is_contradictory(count: int) -> bool:
+        nodes = cut.extract(graph, needed[: count + 1], list(graph.inputs.values()), [])
+        return types.is_contradictory(nodes)
+
+    count = bisect.bisect_left(range(len(needed)), True, key=is_contradictory)
+    if count == len(needed):
+        return False
+    if not walk.holds_nodes(model, node := graph.nodes[needed[count]]):
+        return True
+    forced = (Settling(branches={node.name: x}) for x in ("then_branch", "else_branch"))
+    is_open = walk.op(node) == "If" and depth > 0
+    return is_open and all(cannot_run(settled(model, each), depth - 1) for each in forced)
 
 
 def fixed_sizes(

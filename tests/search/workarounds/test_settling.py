@@ -92,3 +92,22 @@ def test_the_real_builder_takes_the_resolved_model(rtx):
     inputs = {"x": normal(2, 4), "rate": np.array(16)}
     report = tb.bisect(two_rates(), inputs, profile=FIXED, **QUICK)
     assert report.verdict == "fails" and "If" not in ops(report.workaround.model)
+
+
+@pytest.mark.parametrize(("several", "is_dropped"), [("wide", False), ("narrow", True)])
+def test_a_branch_is_dropped_only_if_it_fails_on_each_of_its_paths(several, is_dropped):
+    """At the sample's one row, the else branch fails either way."""
+    graph = f"""(float[n, w] x, bool flag) => (float[?, 1] y) {{ y = If(flag) <
+        then_branch = h () => (float[?, 1] p) {{ p = MatMul(x, wide) }},
+        else_branch = l () => (float[?, 1] q) {{
+            s = Shape(x) d = Gather(s, zero) is_one = Equal(d, one)
+            q = If(is_one) <then_branch = a () => (float[?, 1] t) {{ t = MatMul(x, narrow) }},
+                else_branch = b () => (float[?, 1] f) {{ m = MatMul(x, {several}) f = Neg(m) }}>
+        }}> }}"""
+    model = parse(graph, zero=np.array(0), one=np.array(1), wide=normal(4, 1), narrow=normal(2, 1))
+    inputs, target = (
+        {"x": normal(1, 4), "flag": np.array(True)},
+        AtEach(has_inner_if, targets.refuse),
+    )
+    report = tb.bisect(model, inputs, profile=FIXED, target=target, **QUICK)
+    assert ("keep only the then branch of 'Y'" in text(report)) == is_dropped

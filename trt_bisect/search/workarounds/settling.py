@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnx import ModelProto, NodeProto
 
 from trt_bisect.graph import edit, inline, profiles, types, walk
-from trt_bisect.graph.settled import Dims, Settling, settled
+from trt_bisect.graph.settled import Dims, Settling, cannot_run, settled
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.subgraph import Cutter
@@ -58,11 +58,11 @@ def _only_branch(cutter: Cutter, model: ModelProto, node: NodeProto) -> str | No
     if not (taken := inline.body_run(node, cutter.values)):
         return None
     with_taken, with_other = (Settling(branches={node.name: x}) for x in (taken, _OTHER[taken]))
-    if not types.is_contradictory(other := settled(model, with_other)):
+    if not cannot_run(other := settled(model, with_other)):
         return None
     try:
         with cutter.reference.steered():
             cutter.reference.run(edit.widen(other), cutter.sample)
     except ReferenceFailed:
-        return None if types.is_contradictory(settled(model, with_taken)) else taken
+        return None if cannot_run(settled(model, with_taken)) else taken
     return None

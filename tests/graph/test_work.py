@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from tests.models import normal, parse
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.graph import Graph
+from trt_bisect.graph.work import work_of
 from trt_bisect.judge import Reference
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.search.subgraph.workload import workload
@@ -42,3 +44,18 @@ def test_multiplications(reference, node, x, w, count):
     model = parse(graph, w=normal(*w), three=np.array(3), no=np.array(False))
     (work,) = workload(Cutter(Graph(model), {"x": normal(*x)}, [], reference))
     assert work.multiplications == count
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "count"),
+    [
+        ("FusedConv", [(1, 4, 9, 9), (6, 4, 3, 3), (1, 6, 4, 4)], 6 * 4 * 4 * 4 * 3 * 3),
+        ("MatMulNBits", [(5, 32), (8, 1, 16), (5, 8)], 5 * 32 * 8),
+        ("EmbedLayerNormalization", [(1, 5), (1000, 8), (1, 5, 8)], 0),
+        ("Unheard", [(5, 32), (32, 8), (5, 8)], 5 * 32 * 8),
+    ],
+)
+def test_the_ops_of_onnx_runtime(op, shapes, count):
+    node = helper.make_node(op, ["x", "w"], ["y"], domain="com.microsoft")
+    shape = dict(zip("xwy", shapes, strict=True))
+    assert work_of(node, shape.get, lambda name: name == "w").multiplications == count

@@ -18,7 +18,10 @@ _IDLE = SHAPE_OPS | {
 }
 # The operand that holds the filters.
 _CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "QLinearConv": 3}
+_CONVOLUTIONS |= {"com.microsoft.FusedConv": 1}
 _MATRIX_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul")
+# The weights of these are tables, from which a row is only looked up.
+_LOOK_UPS = ("EmbedLayerNormalization", "QEmbedLayerNormalization", "GatherBlockQuantized")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,10 @@ def work_of(node: NodeProto, shape: Callable[[str], Shape], weights: Callable[[s
         return Work(2 * math.prod(first) * math.prod(operands[1][-2:-1]))
     if op == "Einsum" and len(operands) > 1:
         return Work(size * _summed(walk.attribute(node, "equation").decode(), operands))
+    if node.op_type == "MatMulNBits":
+        return Work(size * first[-1])
+    if node.op_type in _LOOK_UPS:
+        return Work(0, size)
     # An op of another domain that has matrices of weights most likely multiplies each row by them.
     stored = (shape(name) for name in node.input[1:] if op != node.op_type and weights(name))
     products = rows * sum(math.prod(each) for each in stored if len(each) > 1)

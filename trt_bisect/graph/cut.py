@@ -1,6 +1,8 @@
 """Make a model of some of a graph's nodes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 
 from onnx import FunctionProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
@@ -92,6 +94,27 @@ def continuing(graph: Graph, outputs: Sequence[str], known: Mapping[str, Array])
 
 def declare(name: str, array: Array, dims: Sequence[int | str | None] | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), dims)
+
+
+def dimension_names(taken: Container[str]) -> Iterator[str]:
+    """Yield new names for dimensions. One that is taken would claim that two sizes are equal."""
+    return (name for number in count() if (name := f"cut_dim_{number}") not in taken)
+
+
+def named_alike(inputs: Sequence[ValueInfoProto]) -> list[ValueInfoProto]:
+    """Copy inputs, and give each dynamic dimension a name of its own if it has none but others do.
+
+    TensorRT-RTX can fail where a named dimension meets an unnamed one, and a sound node would be
+    blamed for a mixture of our making. A name of its own claims nothing about a size.
+    """
+    copies = [copy.deepcopy(value) for value in inputs]
+    dims = [dim for value in copies for dim in value.type.tensor_type.shape.dim]
+    if taken := {dim.dim_param for dim in dims if dim.dim_param}:
+        fresh = dimension_names(taken)
+        for dim in dims:
+            if not dim.dim_param and (not dim.HasField("dim_value") or dim.dim_value < 0):
+                dim.dim_param = next(fresh)
+    return copies
 
 
 def _functions_called(model: ModelProto, nodes: Iterable[NodeProto]) -> list[FunctionProto]:

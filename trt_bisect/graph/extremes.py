@@ -9,16 +9,23 @@ from trt_bisect.graph import edit, walk
 from trt_bisect.graph.emitter import Emitter
 
 _MASKS = {"NonZero": 0, "Compress": 1}
+SELECTIONS = (*_MASKS, "NonMaxSuppression", "Unique")
 
 
-def selecting(model: ModelProto, count: int | None) -> ModelProto:
-    """Copy a model, so that each of its selections takes 0 items, 1 or, for None, all it can."""
+def selecting(model: ModelProto, count: int | None, ops: Container[str]) -> ModelProto:
+    """Copy a model, so that each of these selections takes 0 items, 1 or, for None, all it can."""
     result = edit.inline_functions(model) if model.functions else edit.copy(model)
     out = Emitter(edit.unused_prefix(result, "selecting"))
     # Bodies come first, since a graph's nodes are copied when it is changed.
     for graph in reversed(walk.nested_graphs(result.graph)):
         for node in graph.node:
-            _select(node, out, count)
+            # Unique takes nothing only from nothing.
+            if walk.op(node) not in ops or (walk.op(node), count) == ("Unique", 0):
+                out.nodes.append(node)
+            elif walk.op(node) == "Unique":
+                _select_unique(node, out, count)
+            else:
+                _select(node, out, count)
         del graph.node[:]
         graph.node.extend(out.take())
     return result
@@ -44,11 +51,7 @@ def stretched(model: ModelProto, data_free: Container[str], times: int) -> Model
 
 
 def _select(node: NodeProto, out: Emitter, count: int | None) -> None:
-    """Add a node to `out`, changed to take so many items if it selects any."""
-
-    def constant(values: list[float], dtype: type) -> str:
-        return out.emit("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
-
+    """Add a selection to `out`, changed to take so many items."""
     op, result = walk.op(node), node.output[0]
     if op in _MASKS:
         shape = out.emit("Shape", node.input[_MASKS[op]])
@@ -56,12 +59,33 @@ def _select(node: NodeProto, out: Emitter, count: int | None) -> None:
         node.input[_MASKS[op]] = out.emit("ConstantOfShape", shape, value=is_set)
     elif op == "NonMaxSuppression" and any(node.input[2:3]):
         # With no score threshold, and no overlap above 1, only its limit on the count is left.
-        most = node.input[2] if count is None else constant([count], np.int64)
-        node.input[2:] = [most, constant([1], np.float32)]
+        most = node.input[2] if count is None else _constant(out, [count])
+        node.input[2:] = [most, _constant(out, [1], np.float32)]
     if op in _MASKS and count:
         axis = 1 if op == "NonZero" else walk.attribute(node, "axis", 0)
-        node.output[0], first = out.fresh(), constant([0], np.int64)
+        node.output[0], first = out.fresh(), _constant(out, [0])
         out.nodes.append(node)
         out.emit("Gather", node.output[0], first, result=result, axis=axis)
     else:
         out.nodes.append(node)
+
+
+def _select_unique(node: NodeProto, out: Emitter, count: int | None) -> None:
+    """Add a Unique to `out` that takes all its items for the same or, for None, for distinct."""
+    items, axis = node.input[0], walk.attribute(node, "axis")
+    if axis is None:
+        items, axis = out.emit("Reshape", items, _constant(out, [-1])), 0
+    length = out.emit("Gather", out.emit("Shape", items), _constant(out, axis))
+    places = out.emit("Range", _constant(out, 0), length, _constant(out, 1))
+    zeros = out.emit("Sub", places, places)
+    if count is None:
+        results = items, places, places, out.emit("Add", zeros, _constant(out, 1))
+        for source, name in zip(results, node.output, strict=False):
+            out.emit("Identity", source, result=name)
+    else:
+        node.input[0] = out.emit("Gather", items, zeros, axis=axis)
+        out.nodes.append(node)
+
+
+def _constant(out: Emitter, values: float | list[int], dtype: type = np.int64) -> str:
+    return out.emit("Constant", value=numpy_helper.from_array(np.array(values, dtype)))

@@ -35,8 +35,21 @@ class Share(NamedTuple):
     is_on_target: bool
 
 
-def partition(graph: Graph, moved: Collection[int]) -> list[Share]:
+def tied_by(graph: Graph, inner: Collection[str]) -> set[int]:
+    """Find the nodes that write or read these tensors, and those that must run between them."""
+    mates = _mates(graph, inner)
+    tied = set[int]()
+    for index in mates:
+        if index not in tied:
+            later = reachable([index], lambda i: [*graph.children(i), *mates.get(i, ())])
+            tied |= later & reachable([index], lambda i: [*graph.parents(i), *mates.get(i, ())])
+    return tied
+
+
+def partition(graph: Graph, moved: Collection[int], inner: Collection[str] = ()) -> list[Share]:
     """Split a graph into parts, in running order. The `moved` nodes are not on the target.
+
+    No tensor of `inner` passes between parts. The nodes that are `tied_by` them must be moved.
 
     Nodes that only prepare weights or shapes are repeated in each part that needs them, since a
     parser must see how a shape is computed.
@@ -44,7 +57,8 @@ def partition(graph: Graph, moved: Collection[int]) -> list[Share]:
     in_use = graph.in_use()
     once = {*moved, *graph.producers(graph.outputs)}
     repeated = set(graph.producers(graph.data_free(shapes=True, without=once)))
-    starts = (_turns(graph, sorted(in_use), moved, repeated, first) for first in (0, 1))
+    mates = _mates(graph, inner)
+    starts = (_turns(graph, sorted(in_use), moved, repeated, mates, first) for first in (0, 1))
     turns = min(starts, key=len)
 
     def support(index: int) -> set[int]:
@@ -92,16 +106,33 @@ def admits(part: Part, feeds: Tensors) -> bool:
     return not profiles.outside(part.profile or {}, declared, feeds)
 
 
+def _mates(graph: Graph, inner: Collection[str]) -> dict[int, set[int]]:
+    """Give each node that writes or reads one of these tensors the others that do."""
+    mates: dict[int, set[int]] = {}
+    for name in inner:
+        for index in (users := {graph.producer[name], *graph.consumers[name]}):
+            mates.setdefault(index, set()).update(users)
+    return mates
+
+
 def _turns(
-    graph: Graph, nodes: Sequence[int], moved: Collection[int], repeated: set[int], first: int
+    graph: Graph,
+    nodes: Sequence[int],
+    moved: Collection[int],
+    repeated: set[int],
+    mates: Mapping[int, set[int]],
+    first: int,
 ) -> list[list[int]]:
     """Group the nodes into turns of the two runtimes, each node in the first that it can run in."""
     turn_of: dict[int, int] = {}
+    before = None
+    while turn_of != before:  # A node waits for its mates, which may come later.
+        before = dict(turn_of)
+        for index in nodes:
+            others = (*graph.parents(index), *mates.get(index, ()))
+            turn = max((turn_of.get(each, first) for each in others), default=first)
+            turn_of[index] = turn + (index not in repeated and turn % 2 != (index in moved))
     turns: dict[int, list[int]] = {}
-    for index in nodes:
-        turn = max((turn_of[parent] for parent in graph.parents(index)), default=first)
-        if index not in repeated:
-            turn += turn % 2 != (index in moved)
-            turns.setdefault(turn, []).append(index)
-        turn_of[index] = turn
+    for index in (each for each in nodes if each not in repeated):
+        turns.setdefault(turn_of[index], []).append(index)
     return [each for _, each in sorted(turns.items())]

@@ -57,7 +57,8 @@ class Fallback:
     def run(self, inputs: Any) -> Tensors:
         """Give the model's outputs by name, for one sample in any form that `bisect` takes.
 
-        Each call builds the parts again. The script that `save` writes keeps its engines.
+        Each call builds the parts again. The script that `save` writes keeps its engines, and also
+        gives the outputs that are no tensors.
         """
         samples = load_samples(Graph(self._ends), inputs, {}, [])
         if len(samples) != 1:
@@ -75,9 +76,8 @@ class Fallback:
                 if outcome.failure:
                     raise BisectError(f"Part {number} fails: {outcome.failure.message}")
                 values |= outcome.results[0]
-        return {
-            x.name: cast(values[x.name], types.declared(x).dtype) for x in self._ends.graph.output
-        }
+        kinds = {x.name: types.declared(x) for x in self._ends.graph.output}
+        return {name: cast(values[name], x.dtype) for name, x in kinds.items() if x.element}
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a folder: the parts, a manifest, and run.py, which needs no trt_bisect.
@@ -166,14 +166,14 @@ def describe(found: Parts, target: str) -> str:
         sentences.append(f"In the parts for {target}, {steps(found.changes)}.")
     if found.is_by_part:
         sentences += (
-            "Random numbers or rounding can change the model's outputs too much to compare them, "
-            "so each part was judged on what it was fed.",
+            "The model's outputs are random, hang on a near tie or are no tensors, so each part "
+            "was judged on what it was fed.",
             tested("Each is right", found),
         )
     elif found.samples:
         sentences.append(tested("Run in turn they are right", found))
     else:
-        sentences.append(f"Those for {target} build. Their values could not be checked here.")
+        sentences.append(f"The parts for {target} build. Their values could not be checked here.")
     sentences += unchecked(part.model for part in found.parts if part.is_on_target)
     return " ".join([*sentences, "Get them from report.fallback, or with --save-workaround."])
 
@@ -212,10 +212,12 @@ def _all(nodes: Sequence[str]) -> str:
     return ", ".join(f"'{name}'" for name in nodes) or "only constants"
 
 
-def _dtypes(values: Iterable[ValueInfoProto]) -> dict[str, str]:
-    """NumPy has no BF16, so the script holds it in FP32."""
-    kinds = {value.name: types.declared(value) for value in values}
-    return {
-        name: "float32" if kind.element == TensorProto.BFLOAT16 else kind.dtype.name
-        for name, kind in kinds.items()
-    }
+def _dtypes(values: Iterable[ValueInfoProto]) -> dict[str, str | None]:
+    """Name each value's NumPy type. A sequence or a map has none, and BF16 is held in FP32."""
+
+    def held_as(kind: types.TensorType) -> str | None:
+        if not kind.element:
+            return None
+        return "float32" if kind.element == TensorProto.BFLOAT16 else kind.dtype.name
+
+    return {value.name: held_as(types.declared(value)) for value in values}

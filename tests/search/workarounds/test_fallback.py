@@ -20,7 +20,12 @@ from tests.search.workarounds.test_rewrites import on_axis_1
 from tests.search.workarounds.test_workaround import QUICK
 from tests.targets import AtEach, Planted, is_op
 from trt_bisect.cli import main
+from trt_bisect.graph import Graph
+from trt_bisect.judge import Reference
 from trt_bisect.report.scripts import run_parts
+from trt_bisect.search.subgraph import Cutter
+from trt_bisect.search.workarounds.splitting import Splitter
+from trt_bisect.trials.runner import Runner
 
 SELECTING = """(float[n, 4] x) => (float[?] y, float[n, 4] e) {
     e = Exp(x) m = Greater(e, two) i = NonZero(m) t = Transpose(i) g = GatherND(x, t)
@@ -297,3 +302,95 @@ def test_a_workaround_is_not_called_right_where_nothing_was_compared():
     description = report.workaround.description
     assert "At (x 512x64) it runs, but its values could not be compared" in description
     assert "is right" not in description
+
+
+def mixes_named_and_unnamed(node, model, _):
+    dims = [dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim]
+    kinds = {dim.WhichOneof("value") for dim in dims}
+    return node.op_type == "Mul" and {"dim_param", None} <= kinds
+
+
+def with_scattered_rows(length):
+    graph = f"""(float[1, {length}, 8] x, float[1, {length}, 1] r) => (float[1, ?, 8] y) {{
+        e = MatMul(x, w) m = Greater(x, one) i = NonZero(m) t = Transpose(i) g = GatherND(x, t)
+        s = ScatterND(e, t, g) c = Cast <to = 1> (s) p = Mul(c, r) y = MatMul(p, w) }}"""
+    return parse(graph, w=normal(8, 8), one=np.float32(1))
+
+
+@pytest.mark.parametrize("length", ["n", "?"])
+@pytest.mark.parametrize("is_real", [False, True])
+def test_no_node_is_blamed_for_the_names_that_we_give_dimensions(length, is_real, request):
+    target = targets.Compiled(AtEach(mixes_named_and_unnamed, targets.refuse, base=NO_NON_ZERO))
+    if is_real and not request.getfixturevalue("rtx").startswith("TensorRT-RTX 1.7"):
+        pytest.skip("only TensorRT-RTX 1.7 is known to fail on such a mixture")
+    inputs = {"x": normal(1, 6, 8), "r": normal(1, 6, 1)}
+    profile = {name: [(1, n, x.shape[2]) for n in (2, 6, 20)] for name, x in inputs.items()}
+    options = {"profile": profile, "target": None if is_real else target}
+    report = tb.bisect(with_scattered_rows(length), inputs, **options, **QUICK)
+    assert [cause.nodes for cause in report.causes] == [["I"]]
+    assert [part.is_on_target for part in report.fallback.parts] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("operand", "expected"),
+    [
+        ("a", [["A"], ["H"], ["S", "MORE", "ALL"], ["Y"]]),
+        ("first", [["A", "S", "FIRST", "H", "MORE", "ALL"], ["Y"]]),
+    ],
+    ids=["beside", "between"],
+)
+def test_a_sequence_never_passes_between_parts(operand, expected):
+    graph = f"""(float[4, 8] x) => (float[?, 8] y) {{ a = Asinh(x) s = SequenceConstruct(a)
+        first = SequenceAt(s, zero) h = MatMul({operand}, w) more = SequenceInsert(s, h)
+        all = ConcatFromSequence <axis = 0> (more) y = MatMul(all, w) }}"""
+    model = parse(graph, zero=np.int64(0), w=normal(8, 8))
+    with Runner(tb.OnnxRuntime()) as runner:
+        cutter = Cutter(Graph(model), {"x": normal(4, 8)}, [], Reference(runner))
+        split = Splitter(cutter).split(["A", "S"])
+    assert split.nodes == expected and split.parts[-1].is_on_target
+
+
+@pytest.mark.parametrize("axis", ["", "<axis = 0>"])
+def test_unique_is_bounded_by_its_operand_though_the_model_refuses_another_extreme(axis):
+    """Were every index selected, some would lie outside the table."""
+    graph = f"""(int64[12] x) => (float[?, 16] y) {{ m = Less(x, rows) c = Compress(x, m)
+        u, i, j, n = Unique {axis} (c) g = Gather(table, u) a = Asinh(g) y = MatMul(a, w) }}"""
+    model = parse(graph, rows=np.int64(20), table=normal(20, 16), w=normal(16, 16))
+    target = targets.Compiled(AtEach(is_op("Unique", "Asinh"), targets.refuse))
+    fallback = tb.bisect(model, np.array([3, 4] * 5 + [99, 99]), target=target, **QUICK).fallback
+    assert [shape[0] for shape in fallback.parts[-1].profile["a"]] == [0, 2, 10]
+
+
+def classifier():
+    """As scikit-learn's exporter writes it: a label as text, and a map of the scores."""
+    model = parse(
+        """(float[3, 8] x) => (string[3] label) { h = MatMul(x, w) p = Softmax(h)
+        best = ArgMax <axis = 1, keepdims = 0> (h) label = Gather(classes, best)
+        scores = ai.onnx.ml.ZipMap <classlabels_strings = ["cat", "dog"]> (p) }""",
+        w=normal(8, 2) / 4,
+        classes=np.array(["cat", "dog"], object),
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    score = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
+    by_class = onnx.helper.make_map_type_proto(onnx.TensorProto.STRING, score)
+    model.graph.output.add(name="scores", type=onnx.helper.make_sequence_type_proto(by_class))
+    return model
+
+
+def test_outputs_that_are_text_or_no_tensors_come_out_of_the_script(tmp_path):
+    target = targets.Compiled(AtEach(is_op("ZipMap", "Gather"), targets.refuse))
+    fallback = tb.bisect(classifier(), normal(3, 8), target=target, **QUICK).fallback
+    inputs, folder = {"x": normal(3, 8, seed=1)}, fallback.save(tmp_path / "parts")
+    expected, saved = (
+        targets.healthy(classifier(), inputs, None),
+        run_script(folder, inputs, tmp_path),
+    )
+    assert list(saved["label"]) == list(fallback.run(inputs)["label"]) == list(expected["label"])
+    assert json.loads(saved["scores"].item()) == expected["scores"]
+    assert runpy.run_path(str(folder / "run.py"))["Model"]()(inputs)["scores"] == expected["scores"]
+
+
+def test_an_error_that_only_a_map_would_show_is_not_left_on_the_target():
+    target = AtEach(is_op("ZipMap", "Gather"), targets.refuse, base=Planted("P"))
+    report = tb.bisect(classifier(), normal(3, 8), target=targets.Compiled(target), **QUICK)
+    assert "P" in names(report.fallback)[-1][1] and not report.fallback.parts[-1].is_on_target

@@ -110,11 +110,18 @@ class Model:
         return typed(values, self.manifest["outputs"])
 
 
-def typed(values: Dict[str, Any], dtypes: Dict[str, str]) -> Dict[str, Any]:
+def typed(values: Dict[str, Any], dtypes: Dict[str, Optional[str]]) -> Dict[str, Any]:
     lacking = [name for name in dtypes if name not in values]
     if lacking:
         raise ValueError(f"There is no array for {lacking!a}. Give one for each input, by name.")
-    return {name: np.asarray(values[name], dtype) for name, dtype in dtypes.items()}
+    return {n: np.asarray(values[n], dtype) if dtype else values[n] for n, dtype in dtypes.items()}
+
+
+def storable(value: Any) -> Any:
+    """Give an array that loads without pickle. A sequence or a map becomes JSON text."""
+    if not isinstance(value, np.ndarray):
+        return np.array(json.dumps(value, default=np.ndarray.tolist))
+    return value.astype(str) if value.dtype == object else value
 
 
 def main() -> None:
@@ -132,7 +139,7 @@ def main() -> None:
         with zipfile.ZipFile(args.outputs, "x") as archive:  # savez refuses some names.
             for name, array in outputs.items():
                 with archive.open(name + ".npy", "w", force_zip64=True) as file:
-                    np.save(file, array)
+                    np.save(file, storable(array))
     except (OSError, ValueError, BisectError, RuntimeFailure) as error:
         sys.exit(str(error))
     except StepFailed as error:

@@ -97,7 +97,8 @@ def _without(oracle: Oracle, lacking: Sequence[int]) -> tuple[Case, Tensors] | N
         inputs.append(cut.declare(name, array, dims))
         profile |= {name: (low, usual, high)} if low != high else {}
     outputs = [declared[name] for name in checked]
-    model = cut.extract(graph, kept, [value for value in inputs if value.name in used], outputs)
+    inputs = cut.named_alike([value for value in inputs if value.name in used])
+    model = cut.extract(graph, kept, inputs, outputs)
     sample = {name: x for name, x in (cutter.sample | fed).items() if name in used}
     profile = {name: bounds for name, bounds in profile.items() if name in used}
     return Case(Graph(model), [sample], [profile] if profile else [], []), outcome.first

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from trt_bisect.graph import Graph, cut, edit, external, reachable, types
+from trt_bisect.graph.dimensions import names_of
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.judge import ModelValues, Reference
 from trt_bisect.judge.values import left_out, zeros
@@ -208,6 +209,8 @@ class Cutter:
             known = name in self.constant or self.is_shape_tensor(name)
             (constants if known else inputs)[name] = self.values.typed(name)
         declarations = [self._declare_input(name, subgraph.static) for name in inputs]
+        if not any(name for x in graph.inputs.values() for name in names_of(x)):
+            declarations = cut.named_alike(declarations)  # The user's own mixture must stay.
         outputs = [self.declare_output(name) for name in cut.leaving(graph, subgraph.nodes)]
         model = cut.extract(graph, subgraph.nodes, declarations, outputs + marks, constants)
         if subgraph.padded:

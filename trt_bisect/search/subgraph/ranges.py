@@ -79,7 +79,8 @@ class Ranges:
         )
 
     def _symbol(self, sizes: Shape) -> str:
-        return self._symbols.setdefault(sizes, f"cut_dim_{len(self._symbols)}")
+        taken = {*self._symbols.values(), *Dimensions(self._values.graph).names}
+        return self._symbols.setdefault(sizes, next(cut.dimension_names(taken)))
 
     def _solo_probes(self, actual: dict[str, Shape]) -> list[dict[str, Shape]]:
         """Move each dynamic dimension alone, to tell apart those that share a range."""

@@ -226,9 +226,9 @@ class _Search:
         if can.cannot_run or can.has_dummy_scales:
             return found
         found = replace(found, samples=self._samples)
-        unsure = {
-            n for n, (x, y) in enumerate(pairs) if not (is_compared and whole.compares(x, [y]))
-        }
+        # An output that is no tensor, such as a map of scores, would hide an error.
+        is_shown = is_compared and results[0].keys() >= self._oracle.cutter.graph.outputs.keys()
+        unsure = {n for n, (x, y) in enumerate(pairs) if not (is_shown and whole.compares(x, [y]))}
         if not unsure:
             return found
         # Ties and random numbers are mostly decided between the parts, so each of these can be

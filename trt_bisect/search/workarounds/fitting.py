@@ -12,8 +12,9 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import Graph, cut, edit, profiles
-from trt_bisect.graph.extremes import selecting, stretched
+from trt_bisect.graph import Graph, cut, edit, profiles, walk
+from trt_bisect.graph.dimensions import names_of
+from trt_bisect.graph.extremes import SELECTIONS, selecting, stretched
 from trt_bisect.graph.partition import Part, feeds_of, profiles_of, spanned
 from trt_bisect.graph.shaping import is_shaped_by
 from trt_bisect.search.oracle import Oracle
@@ -70,9 +71,9 @@ class Fitter:
 
         A builder may need to know a size that ONNX cannot infer, or refuse an empty tensor.
         """
-        fixed = patched or _with_steady_sizes(part.model, [*feeds, *beyond])
+        steady = patched or _with_steady_sizes(part.model, [*feeds, *beyond], self._cutter.graph)
         filled = [each for each in beyond if all(x.size for x in each.values())]
-        forms = [(patched or part.model, beyond), (fixed, beyond), (fixed, filled), (fixed, [])]
+        forms = [(patched or part.model, beyond), (steady, beyond), (steady, filled), (steady, [])]
         last = None
         for model, more in forms:
             profile = spanned(model, [*feeds, *more], part.profile or {})
@@ -89,21 +90,7 @@ class Fitter:
             return []
         if names not in self._beyond:
             model = edit.widen(cut.prune(graph, [n for n in names if n not in graph.inputs]))
-            # The user's sample stands in for a long one, since a made-up one may be mostly padding.
-            growth = _elements(self._largest) // max(1, _elements(cutter.sample))
-            extremes = [(0, 0, self._smallest), (1, 0, self._smallest), (None, 2, self._largest)]
-            extremes += [(None, min(2 * growth, _MOST_STRETCH), cutter.sample)] * (growth > 1)
-            runs = [
-                (stretched(selecting(model, count), cutter.data_free, times), [sample])
-                for count, times, sample in extremes
-            ]
-            runs.append((model, self._further.varied[:_MOST_VARIED]))
-            self._beyond[names] = [
-                sample | result
-                for each, samples in runs
-                for sample, result in zip(samples, self._further.run(each, samples), strict=True)
-                if result is not None
-            ]
+            self._beyond[names] = self._at_extremes(model)
         found = [feeds_of(part, each) for each in self._beyond[names]]
         found = [x for x in found if all(x[n].ndim == feeds[0][n].ndim for n in names)]
         profile, declared = spanned(part.model, feeds, part.profile or {}), Graph(part.model).inputs
@@ -112,6 +99,28 @@ class Fitter:
         # The model itself may refuse an empty tensor, or a selection that we have forced.
         results = self._further.run(edit.widen(part.model), new) if new else []
         return [each for each, result in zip(new, results, strict=True) if result is not None]
+
+    def _at_extremes(self, model: ModelProto) -> list[Tensors]:
+        """Give the inputs and outputs of each run of a model at an extreme that it can reach."""
+        cutter = self._cutter
+        ops = sorted({walk.op(node) for node in walk.every_node(model)}.intersection(SELECTIONS))
+        # The user's sample stands in for a long one, since a made-up one may be mostly padding.
+        growth = _elements(self._largest) // max(1, _elements(cutter.sample))
+        extremes = [(0, 0, self._smallest), (1, 0, self._smallest), (None, 2, self._largest)]
+        extremes += [(None, min(2 * growth, _MOST_STRETCH), cutter.sample)] * (growth > 1)
+        runs = [
+            (stretched(selecting(model, count, ops), cutter.data_free, times), [sample])
+            for count, times, sample in extremes
+        ]
+        # One selection may guard what follows it, as that of the indices within a table does.
+        runs += [(selecting(model, None, [op]), [self._largest]) for op in ops if len(ops) > 1]
+        runs.append((model, self._further.varied[:_MOST_VARIED]))
+        return [
+            sample | result
+            for each, samples in runs
+            for sample, result in zip(samples, self._further.run(each, samples), strict=True)
+            if result is not None
+        ]
 
     def _run(self, part: Part, feeds: Sequence[Tensors]) -> Outcome:
         target = self._oracle.session.target
@@ -131,14 +140,15 @@ def _ends(feeds: Sequence[Tensors]) -> list[Tensors]:
     return by_size[:1] + by_size[1:][-1:]
 
 
-def _with_steady_sizes(model: ModelProto, feeds: Sequence[Tensors]) -> ModelProto:
-    """Declare each size of an input that is the same in all these feeds, if any is left open."""
+def _with_steady_sizes(model: ModelProto, feeds: Sequence[Tensors], whole: Graph) -> ModelProto:
+    """Declare each open size that is the same in all these feeds, unless the user has named it."""
+    users = {name for value in whole.inputs.values() for name in names_of(value) if name}
     steady = [
         (slot, axis, sizes[0])
         for slot, value in enumerate(model.graph.input)
         for axis, sizes in enumerate(zip(*(x[value.name].shape for x in feeds), strict=True))
         for dim in value.type.tensor_type.shape.dim[axis : axis + 1]
-        if len(set(sizes)) == 1 and not dim.WhichOneof("value")
+        if len(set(sizes)) == 1 and not dim.HasField("dim_value") and dim.dim_param not in users
     ]
     result = edit.copy(model) if steady else model
     for slot, axis, size in steady:

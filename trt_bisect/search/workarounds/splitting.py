@@ -9,7 +9,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 from trt_bisect.backends.base import STOOD_IN
 from trt_bisect.graph import cut, edit, profiles, types, walk
 from trt_bisect.graph.index import RANDOM_OPS
-from trt_bisect.graph.partition import Part, Share, feeds_of, partition
+from trt_bisect.graph.partition import Part, Share, feeds_of, partition, tied_by
 from trt_bisect.graph.shaping import shaping_operands
 from trt_bisect.graph.work import Work
 from trt_bisect.judge.reference import Reference, plain
@@ -61,11 +61,20 @@ class Splitter:
         """Take these nodes off the target, with those that cannot stay or are not worth it."""
         cutter, graph = self._cutter, self._graph
         nodes = self.random.union(self._sized_by_data(), *map(graph.named, moved))
+        inner = set[str]()
         while True:
+            nodes |= tied_by(graph, inner)
             nodes.update(cutter.main_nodes(cutter.close(nodes)))  # Q/DQ pairs stay together.
-            shares = partition(graph, nodes)
+            shares = partition(graph, nodes, inner)
+            handed = {name for each in shares for name in cut.entering(graph, each.nodes)}
+            # These have no array to hand over, as with a sequence.
+            if opaque := {
+                n for n in handed - inner if n in graph.producer and n not in cutter.values
+            }:
+                inner |= opaque
+                continue
             on_target = [each for each in shares if each.is_on_target]
-            stuck = set(self._at_bad_hand_overs(shares))
+            stuck = set(self._reading_any_rank(on_target))
             light = {index for each in on_target if not self._is_real(each) for index in each.own}
             if not (more := stuck - nodes or light):
                 break
@@ -84,17 +93,13 @@ class Splitter:
         has_products = work.multiplications > _REAL_PRODUCTS * whole.multiplications
         return has_products or work.total > _REAL_WORK * whole.total
 
-    def _at_bad_hand_overs(self, shares: Sequence[Share]) -> Iterator[int]:
-        """Yield the target's nodes at each tensor that an engine could not take or give."""
+    def _reading_any_rank(self, shares: Sequence[Share]) -> Iterator[int]:
+        """Yield the nodes that are handed a tensor of no fixed rank, which no engine takes."""
         graph = self._graph
         for share in shares:
             for name in set(cut.entering(graph, share.nodes)).difference(graph.inputs):
-                kind = self._known.type(name)
-                readers = set(graph.consumers[name]).intersection(share.nodes)
-                if name not in self._cutter.values:
-                    yield from (graph.producer[name], *readers)
-                elif share.is_on_target and kind and kind.dims is None:
-                    yield from readers
+                if (kind := self._known.type(name)) and kind.dims is None:
+                    yield from set(graph.consumers[name]).intersection(share.nodes)
 
     def _sized_by_data(self) -> list[int]:
         """List the nodes that take a size from the values of the data.
@@ -121,7 +126,7 @@ class Splitter:
         graph = self._graph
         inputs = [graph.inputs.get(n) or self._declare(n) for n in cut.entering(graph, nodes)]
         results = [graph.outputs.get(name) or self._declare(name) for name in outputs]
-        return cut.extract(graph, nodes, inputs, results)
+        return cut.extract(graph, nodes, cut.named_alike(inputs), results)
 
     def _declare(self, name: str) -> ValueInfoProto:
         kind = self._known.type(name)

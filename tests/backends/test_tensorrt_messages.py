@@ -95,6 +95,10 @@ def test_a_fault_is_known_by_its_cause_however_the_graph_is_cut():
             failure(cannot("12: corrltn: y-(bf16[1,2][]so[]) | __mye7_in, w"), no_tactic()),
         ],
         [failure(cannot("12: fc: y-(bf16[1,2])"), no_tactic())] * 2,
+        [
+            failure(skipped(f"Dimensions are [1] and [{size},1]"), no_tactic())
+            for size in ("cut_dim_0", "(# 1 (SHAPE state))")
+        ],
         [failure(SHORT, no_tactic()), failure(ALLOCATOR_IN_10_13, OUT_OF_MEMORY)],
     ]
     for first in faults:

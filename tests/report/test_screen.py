@@ -97,8 +97,12 @@ def test_one_finding_keeps_its_details_but_not_what_did_not_help():
 
 
 def test_a_remedy_takes_back_the_advice_to_mend_first(rtx):
-    assert "Mend the causes above" in text(bisect_case("loop_into_sequence", workaround=False))
-    report = bisect_case("loop_into_sequence")
+    graph = """(float[4] x) => (float[4] y) { d = Unique(x) narrow = Cast<to=2>(x)
+        shifted = BitShift<direction="LEFT">(narrow, narrow) wide = Cast<to=1>(shifted)
+        most = ReduceMax(d) s = Add(wide, most) y = MatMul(s, w) }"""
+    model, x = parse(graph, w=normal(4, 4)), abs(normal(4))
+    assert "Mend the causes above" in text(locate(model, x))
+    report = tb.bisect(model, x)
     assert (report.workaround or report.fallback) and not report.is_complete
     assert "Mend the causes" not in report.to_json()
     assert "Other causes may lie behind" in text(report)

@@ -14,6 +14,8 @@ _FUSED_LAYER = re.compile(
     r"(?<=implementation for node ).*?(?= due to |\.\)|\.$)"
     r"|\{ForeignNode\[.*?\]\}|\(Unnamed Layer\*[^)]*\) \[\w+\]\w*|__mye\w+"
 )
+# A dynamic size is printed by the name that a cut gave it or, with none, by the input that has it.
+_DIMENSION = re.compile(r"cut_dim_\d+|\(# \d+ \(SHAPE [^)]*\)\)")
 # The compiler prints an operation with all its operands. Only its kind, such as "deconv", stays.
 _OPERANDS = re.compile(r"(operation:)\s*\d+: (\w+):.*", re.DOTALL)
 
@@ -37,7 +39,7 @@ def got_further(failure: Failure, than: Failure) -> bool:
 
 
 def _masked(message: str, names: set[str]) -> str:
-    message = _FUSED_LAYER.sub("#", _OPERANDS.sub(r"\1 \2", message))
+    message = _FUSED_LAYER.sub("#", _OPERANDS.sub(r"\1 \2", _DIMENSION.sub("#", message)))
     if names:
         longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         message = re.sub(rf"(?<![A-Za-z0-9])(?:{longest_first})(?![A-Za-z0-9])", "#", message)

@@ -15,6 +15,10 @@ _MOST_CAUSES = 10
 MAY_BE_MORE = "There may be more: see the notes at the end."
 # The details that say best what goes wrong. A cause's line has the first that its finding has.
 _TELLING = ("Message", "Why", "No culprit", "Error")
+# As in "IBuilder::build: Error Code 4: API Usage Error (What is wrong. In f at /src/f.cpp:1)".
+_WRAPPED = re.compile(r".*?Error Code \d+: [\w ]+ \((.+?) In \w+ at /")
+# The C++ of an assertion, before its words or around them.
+_CONDITION = re.compile(r'^(?:Assertion failed: )?\w+ && (?:"(.+)"$|.+?: (?=[A-Z]\w* ))')
 
 
 def nodes(group: Sequence[Diagnosis]) -> list[str]:
@@ -82,7 +86,7 @@ def one_each(
     for number, group in enumerate(groups[:_MOST_CAUSES], 1):
         section = sections[result.diagnoses.index(group[0])]
         details = dict(section.paragraphs)
-        what = " ".join(next((details[x] for x in _TELLING if x in details), "").split())
+        what = _gist(next((details[x] for x in _TELLING if x in details), ""))
         if what and first_with.setdefault(what, number) != number:
             what = f"As for cause {first_with[what]}."
         where = section.headline
@@ -109,6 +113,14 @@ def next_step(result: Result, sections: Sequence[Section]) -> str:
         which = f"For cause{'s' * (len(numbers) > 1)} {words.listed(numbers)}: "
         steps.setdefault("" if len(numbers) == len(groups) else which, []).append(sentence)
     return " ".join(which + " ".join(said) for which, said in steps.items() if said)
+
+
+def _gist(message: str) -> str:
+    """Drop what TensorRT wraps a message in, so that the few lines of a cause say what is wrong."""
+    message = " ".join(message.split())
+    if wrapped := _WRAPPED.match(message):
+        return wrapped[1]
+    return _CONDITION.sub(lambda found: found[1] or "", message)
 
 
 def _ops(found: Diagnosis) -> str:

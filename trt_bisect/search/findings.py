@@ -18,7 +18,7 @@ from trt_bisect.prose import shortened
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.oracle import Oracle, Trial
-from trt_bisect.search.result import Diagnosis, Result
+from trt_bisect.search.result import Diagnosis, Result, UntilMended
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import Array
 from trt_bisect.trials.budget import BudgetSpent
@@ -39,6 +39,8 @@ class Findings:
         """Whether the target has run a model with ops that the reference lacks."""
         self.postponed: str | None = None
         """A note on failures that are left until after the remedy, for a call that stops first."""
+        self.unchecked: list[str] = []
+        """The nodes that could not be built without a failing one, and so may fail too."""
 
     @property
     def facts(self) -> Result:
@@ -106,14 +108,20 @@ class Findings:
         own = [reducer.confirmed.cutter.graph.nodes[i].name for i in self.places(reducer)]
         return [*own, *sorted(self._places[reducer].difference(own))]
 
-    def failing_like(self, fault: Fault) -> Reducer | None:
-        """Find the listed fault that fails in the same way as this one."""
+    def failing_like(self, fault: Fault) -> list[Reducer]:
+        """List the faults that fail in the same way as this one, at whatever op."""
         known, failure = self.reported, fault.trial.failure
         names = [n for each in (fault, *(x.best for x in known)) for n in each.oracle.trials.names]
         earlier = ((each, each.best.trial.failure) for each in known)
-        return next(
-            (x for x, own in earlier if failure and own and same_failure(failure, own, names)), None
-        )
+        return [x for x, own in earlier if failure and own and same_failure(failure, own, names)]
+
+    def cause_of(self, fault: Fault) -> Reducer | None:
+        """Find the listed fault of which this one is a further place.
+
+        One message, such as that of a missing plugin, may stand for the failures of many ops.
+        """
+        alike = self.failing_like(fault)
+        return next((x for x in alike if _op(x.confirmed) in (None, _op(fault))), None)
 
     def take(
         self, reducer: Reducer, inner: "Findings", holders: dict[str, NodeProto], effect: Effect
@@ -142,6 +150,7 @@ class Findings:
         self.record(diagnoses=[*self._facts.diagnoses, *facts.diagnoses], scan=facts.scan)
         self.record(is_partial=self._facts.is_partial or facts.is_partial)
         self.note(*facts.notes)
+        self.unchecked = [*self.unchecked, *other.unchecked]
 
     def adopt(self, other: "Findings") -> None:
         """Take all that another search of the model found, in place of this one's."""
@@ -201,6 +210,8 @@ class Findings:
             is_settled = result.diagnoses or (result.agreement and result.agreement.breach)
             if not faults and not is_settled:
                 result, faults = replace(result, obstacle=Obstacle.STOPPED), self._unconfirmed()
+        if self.unchecked:
+            result = replace(result, is_partial=True).noting(_not_checked(self.unchecked))
         if self.postponed:
             result = replace(result, is_partial=True).noting(self.postponed)
         if recalled := self._session.target.recalled:
@@ -258,6 +269,18 @@ class Findings:
             replace(each, evidence=Evidence(each.trial.failure, Doubt.STOPPED, agrees))
             for each in faults
         ]
+
+
+def _not_checked(names: list[str]) -> str:
+    return UntilMended(
+        f"The rest was not checked in full: {len(names)} of its nodes, from '{names[0]}' on, "
+        "depend on a failing or unknown op for a type, a shape or a tensor. "
+        "Mend the causes above, and run it again."
+    )
+
+
+def _op(fault: Fault) -> str | None:
+    return None if fault.culprit is None else fault.cutter.graph.op(fault.culprit)
 
 
 def _position(fault: Fault) -> float:

@@ -8,8 +8,9 @@ from onnx import helper
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import bisect_case, chain, locate, normal, parse, text
+from tests.models import bisect_case, chain, locate, node_names, normal, parse, text
 from tests.targets import Planted, refuse
+from trt_bisect.graph import walk
 
 
 def listed(report):
@@ -184,3 +185,98 @@ def test_a_failure_of_two_nodes_is_reduced_once_and_listed_only_where_it_needs_b
     places = {name for nodes in listed(report) for name in nodes}
     assert places == {"A5", *(f"T{n}" for n in (0, 1, 3, 4, 6, 7, 8))}
     assert report.is_complete and len(report.findings) == 2
+
+
+def branches(*bodies, dims="2, 8"):
+    """Has an If for each pair of bodies, which are ops that are applied to x in turn."""
+
+    def body(name, ops):
+        operands = ["x", *(f"{name}{n}" for n in range(len(ops)))]
+        lines = (
+            f"[{result}] {result} = {op.format(operand)}"
+            for op, operand, result in zip(ops, operands, operands[1:], strict=False)
+        )
+        return f"{name} () => (float[?, ?] {operands[-1]}) {{ {' '.join(lines)} }}"
+
+    ifs = (
+        f"y{n} = If(c) <then_branch = {body(f't{n}_', then)}, "
+        f"else_branch = {body(f'e{n}_', other)}>"
+        for n, (then, other) in enumerate(bodies)
+    )
+    results = ", ".join(f"float[?, ?] y{n}" for n in range(len(bodies)))
+    graph = f"(bool c, float[{dims}] x) => ({results}) {{ {' '.join(ifs)} }}"
+    return parse(graph, wide=normal(8, 8), narrow=normal(4, 8))
+
+
+def refusing(*ops):
+    def holds(node, *_):
+        return any(each.op_type in ops for each in walk.nested_nodes([node]))
+
+    return targets.Compiled(targets.AtEach(holds, refuse))
+
+
+NEG, ASINH, ATAN = "Neg({})", "Asinh({})", "Atan({})"
+TAKEN = {"c": np.array(True), "x": normal(2, 8)}
+
+
+def test_an_inner_culprit_with_several_holders_is_one_cause_and_no_holder_is_listed():
+    model = branches(([NEG, ASINH], [NEG]), ([NEG], [NEG]), ([NEG], [ASINH, NEG]))
+    report = tb.bisect(model, TAKEN, target=refusing("Asinh"), workaround=False)
+    assert (listed(report), report.is_complete) == ([["t0_1", "e2_0"]], True)
+    assert node_names(report) == ["t0_1"] and "inside 'Y0' (If)" in text(report)
+
+
+def test_other_ops_with_the_same_message_are_other_causes():
+    model = branches(([ASINH], [NEG]), ([NEG], [ATAN]))
+    report = locate(model, TAKEN, target=refusing("Asinh", "Atan"))
+    assert (listed(report), report.is_complete) == ([["t0_0"], ["e1_0"]], True)
+
+
+@pytest.mark.parametrize("least", [4, 8])
+def test_a_branch_that_needs_other_sizes_is_searched_there_or_named(least):
+    model = branches((["MatMul({}, wide)", ASINH], ["MatMul({}, narrow)", ASINH]), dims="2, w")
+    profile = {"x": ((2, least), (2, 8), (2, 8))}
+    report = locate(model, TAKEN, profile=profile, target=refusing("Asinh"))
+    assert listed(report) == [["t0_1", "e0_1"] if least == 4 else ["t0_1"]]
+    assert report.is_complete == (least == 4)
+    assert ("inside the else branch of 'Y0', which the" in text(report)) == (least == 8)
+
+
+def test_the_nodes_of_bodies_count_in_the_size_of_a_reproducer():
+    target = targets.Compiled(targets.AtEach(targets.is_op("If"), refuse))
+    report = locate(branches(([NEG, ASINH], [ATAN])), TAKEN, target=target)
+    assert listed(report) == [["Y0"]] and "It has 4 nodes, 3 of them in bodies" in text(report)
+
+
+def test_a_loop_that_cannot_be_built_without_a_refused_node_is_searched_inside(rtx_1_7):
+    report = bisect_case("loop_into_sequence", workaround=False)
+    assert (listed(report), report.is_complete) == ([["empty"], ["stack"], ["append"]], True)
+
+
+def test_a_failure_of_nodes_far_apart_is_found_again_by_its_op():
+    """Each fails with a Softplus that lies at another distance. The second Elu follows none."""
+
+    def fails(node, model, _):
+        return node.op_type == "Elu" and targets.feeds(model, f"S{node.name[1:]}", node.name)
+
+    lines = []
+    for n, distance in enumerate([0, 1, 2, 3]):
+        lines.append(f"s{n} = {'Sin' if n == 1 else 'Softplus'}(x) n{n}_0 = Neg(s{n})")
+        lines += (f"n{n}_{i + 1} = Abs(n{n}_{i})" for i in range(distance))
+        lines.append(f"{'f' if n == 1 else 'e'}{n} = Elu(n{n}_{distance})")
+    results = ", ".join(f"float[8] {name}" for name in ("e0", "f1", "e2", "e3"))
+    model = parse(f"(float[8] x) => ({results}) {{ {' '.join(lines)} }}".replace("s1", "r1"))
+    report = locate(model, target=targets.Compiled(targets.AtEach(fails, refuse)), workers=1)
+    assert (listed(report), report.is_complete) == ([["E0", "E2", "E3"]], True)
+    assert len(report.findings) == 1
+
+
+def test_a_cause_says_what_is_wrong_without_what_tensorrt_wraps_it_in(rtx_1_7):
+    model = parse(
+        """(float[8] x) => (int64[1, n] z, float[8] p, int64 a) {
+        z = NonZero(x) p = local.Swirl(x) a = ArgMax <keepdims = 0> (x) }"""
+    )
+    report = locate(model)
+    for line in ("'Z': NonZero plugin", "'P': Plugin not found", "'A': A: at least 2 dimensions"):
+        assert line in text(report)
+    assert "Error Code" not in text(report) and "Error Code" in text(report.findings[-1])

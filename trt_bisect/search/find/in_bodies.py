@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from onnx import NodeProto
 
-from trt_bisect.graph import Graph, walk
+from trt_bisect.graph import Graph, inline, walk
 from trt_bisect.judge import Effect, Obstacle, Tolerance
 from trt_bisect.loading.case import Case
 from trt_bisect.search.cut import Reducer
-from trt_bisect.search.fault import Whole
+from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.find.faults import find_faults, find_wrong_values
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import Failures
@@ -44,44 +44,72 @@ def find_postponed(whole: Whole, findings: Findings) -> None:
 
 
 def search_refused(whole: Whole, findings: Findings, among: Iterable[Reducer]) -> set[int]:
-    """Search the bodies of these faults' failing nodes for further failures, and give the nodes."""
-    cutter, graph = whole.oracle.cutter, whole.oracle.cutter.graph
+    """Search the bodies of these faults' failing nodes for further failures, and give the nodes.
+
+    A node that could not be built without a failing one counts too, if its bodies hold a failure.
+    """
+    graph = whole.oracle.cutter.graph
     failing = [x for x in among if x.best.trial.failure and not x.confirmed.cutter.holders]
-    places = {index for each in failing for index in findings.places(each)}
-    holders = {index for index in places if walk.holds_nodes(graph.model, graph.nodes[index])}
-    closed = []
-    for number, index in enumerate(sorted(holders)):
-        holder = graph.nodes[index]
-        has_values = has_operands(cutter, index)
-        cases = opened_bodies(cutter, index) if has_values and number < _MOST_SEARCHED else [None]
-        for case in cases:
-            inner = case and _searched(case, whole.oracle.session, is_refused=True)
-            if not inner or inner.facts.is_partial or inner.facts.flaw:
-                closed.append(holder.name)
-            for reducer in inner.reported if inner else ():
-                assert inner
-                _list_failure(reducer, inner, holder, findings)
-    if closed:
-        findings.incomplete(f"More nodes may fail inside {list(dict.fromkeys(closed))}.")
-    return holders
+    refused = {index for each in failing for index in findings.places(each)}
+    nodes = refused.union(*map(graph.named, findings.unchecked))
+    holders = sorted(index for index in nodes if walk.holds_nodes(graph.model, graph.nodes[index]))
+    gaps: list[str] = []
+    for number, index in enumerate(holders):
+        name = graph.nodes[index].name
+        has_failure, own_gaps = False, [f"inside '{name}'"]
+        if number < _MOST_SEARCHED and has_operands(whole.oracle.cutter, index):
+            has_failure, own_gaps = _search_holder(whole, index, findings)
+        if has_failure or index in refused:
+            refused.add(index)
+            findings.unchecked = [each for each in findings.unchecked if each != name]
+            gaps += own_gaps
+    if gaps:
+        findings.incomplete(f"More nodes may fail {'; '.join(gaps[:_MOST_SEARCHED])}.")
+    return refused.intersection(holders)
+
+
+def _search_holder(whole: Whole, index: int, findings: Findings) -> tuple[bool, list[str]]:
+    """List the failures inside a node. Says whether there is one, and where there may be more."""
+    cutter, has_failure, gaps = whole.oracle.cutter, False, []
+    outer = {node.name for node in cutter.graph.nodes}
+    for words, case in opened_bodies(cutter, index).items():
+        if not case:
+            gaps.append(f"inside {words}, which the reference cannot run at these sizes")
+            continue
+        inner = _searched(case, whole.oracle.session, is_refused=True)
+        # The subgraph also has the nodes around the body that could not be cut away from it.
+        own = {case.model.graph.node[i].name for i in inline.added(outer, case.model)}
+        if _may_lack_failures(inner) or own.intersection(inner.unchecked):
+            gaps.append(f"inside {words}")
+        for reducer in [each for each in inner.reported if _fails_among(each.best, own)]:
+            has_failure = True
+            _list_failure(reducer, inner, cutter.graph.nodes[index], findings)
+    return has_failure, gaps
+
+
+def _may_lack_failures(inner: Findings) -> bool:
+    facts, culprits = inner.facts, [each.best.culprit for each in inner.reported]
+    is_untraced = facts.whole and facts.whole.failure and (not culprits or None in culprits)
+    return bool(facts.is_partial or facts.flaw or is_untraced)
+
+
+def _fails_among(fault: Fault, names: set[str]) -> bool:
+    failure, node = fault.trial.failure, fault.users_node
+    return bool(failure and not blames_an_input(failure) and node and node.name in names)
 
 
 def _list_failure(reducer: Reducer, inner: Findings, holder: NodeProto, findings: Findings) -> None:
-    """List a failure inside a node if it is a new one, or if the node is blamed for it so far."""
-    fault = reducer.best
-    if not (failure := fault.trial.failure) or fault.culprit is None or blames_an_input(failure):
-        return
-    same = findings.failing_like(fault)
-    is_holders = (
-        same and not same.confirmed.cutter.holders and same.confirmed.blame.node == holder.name
-    )
-    if same and not is_holders:
-        findings.also_at(same, inner.names(reducer), instead_of=holder.name)
-        return
-    _take(reducer, inner, holder, "behind", findings)
-    if same:
-        findings.lies_in(reducer, same)
-        findings.also_at(reducer, set(findings.names(same)) - {holder.name})
+    """List a failure inside a node, in place of that node's own if it is the same."""
+    alike, twin = findings.failing_like(reducer.confirmed), findings.cause_of(reducer.confirmed)
+    outer = (each for each in alike if not each.confirmed.cutter.holders)
+    own = next((each for each in outer if each.confirmed.blame.node == holder.name), None)
+    for each in (x for x in alike if x is not own):
+        findings.also_at(each, inner.names(reducer) if each is twin else (), instead_of=holder.name)
+    if own or not twin:
+        _take(reducer, inner, holder, "behind", findings)
+    if own:
+        findings.lies_in(reducer, own)
+        findings.also_at(reducer, set(findings.names(own)) - {holder.name})
 
 
 def _search_untaken(whole: Whole, refused: set[int], findings: Findings) -> None:

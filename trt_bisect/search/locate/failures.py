@@ -74,8 +74,7 @@ class Failures:
             trial = self._failing_rest() if goes_on else None
         if self._findings.postponed == postponed:
             self._findings.postponed = None
-            for why in self._rest.not_checked():
-                self._findings.incomplete(why)
+            self._findings.unchecked = [self._graph.nodes[i].name for i in self._rest.not_checked()]
 
     def _failing_rest(self) -> Trial | None:
         """Build the model without the nodes that are known to fail, and give any failure."""

@@ -1,14 +1,13 @@
 """What is left of a model once the failing nodes are cut out, and what cutting may do to it."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from trt_bisect.graph import cut
 from trt_bisect.judge.failures import got_further
 from trt_bisect.search.oracle import Oracle, Trial, Trials
-from trt_bisect.search.result import UntilMended
 from trt_bisect.search.subgraph import Subgraph
 from trt_bisect.trials.outcome import Failure
 
@@ -84,20 +83,14 @@ class Rest:
             or not made.isdisjoint(_BLAMED_INPUT.findall(failure.message))
         )
 
-    def not_checked(self) -> Iterator[str]:
+    def not_checked(self) -> list[int]:
+        """List the nodes on which no build could tell, for lack of a failing one."""
         cutter, graph = self.oracle.cutter, self._graph
         readers = {index for name in cutter.guessed for index in graph.consumers.get(name, ())}
         # Whether a node may write UINT8 depends on its reader, which is gone.
         operands = (name for index in self._not_imported for name in graph.reads[index])
         narrow = (n for n in operands if n not in cutter.constant and self._holds(n, np.uint8))
-        if nodes := sorted(
-            self._unchecked | readers.union(graph.producers(narrow)) - cutter.removed
-        ):
-            yield UntilMended(
-                f"The rest was not checked in full: {len(nodes)} of its nodes, from "
-                f"'{graph.nodes[nodes[0]].name}' on, depend on a failing or unknown op for a "
-                "type, a shape or a tensor. Mend the causes above, and run it again."
-            )
+        return sorted(self._unchecked | readers.union(graph.producers(narrow)) - cutter.removed)
 
     def _holds(self, name: str, dtype: type) -> bool:
         values = self.oracle.cutter.values

@@ -12,6 +12,7 @@ from trt_bisect.graph.shaping import is_shaped_by
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.search.subgraph.cutter import Cutter, TestCase
 from trt_bisect.search.subgraph.inlined import DEEPEST, open_node
+from trt_bisect.search.subgraph.samples import shape_samples
 
 # Exporters write an If for each squeeze. A branch of only these has no values to get wrong.
 _TRIVIAL = ("Constant", "Identity", "Shape", "Squeeze", "Unsqueeze")
@@ -28,7 +29,7 @@ class Untaken(NamedTuple):
 
     @property
     def in_words(self) -> str:
-        return f"the {self.body.replace('_', ' ')} of '{self.node.name}'"
+        return _in_words(self.node, self.body)
 
 
 def untaken(
@@ -134,25 +135,41 @@ def _is_decided_by_data(cutter: Cutter, node: NodeProto) -> bool:
     )
 
 
-def opened_bodies(cutter: Cutter, index: int) -> list[TestCase | None]:
-    """Make a test case of the nodes in each body of a node, or in its function.
+def opened_bodies(cutter: Cutter, index: int) -> dict[str, TestCase | None]:
+    """Make a test case of the nodes in each body of a node, or in its function, by name in words.
 
     None stands for one whose values the reference cannot give.
     """
     node = cutter.graph.nodes[index]
-    cases = [alone := cutter.standalone(cutter.runnable([index]))]
+    cases = {f"'{node.name}'": (alone := cutter.standalone(cutter.runnable([index])))}
     if walk.op(node) in ("If", "Loop") and all(name in cutter.values for name in controls(node)):
         bodies = ("then_branch", "else_branch") if walk.op(node) == "If" else ("body",)
-        cases = [_forced(alone, node, body, cutter) for body in bodies]
-    found: list[TestCase | None] = []
-    for case in cases:
-        if not (opened := _opened(Cutter.of(case, cutter.reference), node.name)):
-            found.append(None)
+        cases = {_in_words(node, body): _forced(alone, node, body, cutter) for body in bodies}
+    found: dict[str, TestCase | None] = {}
+    for words, case in cases.items():
+        tried = (Cutter.of(each, cutter.reference) for each in _at_any_size(case, cutter))
+        if not (opened := next(filter(None, (_opened(x, node.name) for x in tried)), None)):
+            found[words] = None
             continue
         inner = inline.added({x.name for x in case.model.graph.node}, opened.graph.model)
         if (subgraph := opened.runnable(opened.main_nodes(inner))).nodes:
-            found.append(opened.standalone(subgraph))
+            found[words] = opened.standalone(subgraph)
     return found
+
+
+def _at_any_size(case: TestCase, outer: Cutter) -> Iterator[TestCase]:
+    """Yield a test case, and then the same at other shapes, since a body may take only some."""
+    yield case
+    if case.profiles:
+        with outer.reference.steered():
+            samples = shape_samples(Graph(case.model), case.profiles, outer.reference, case.inputs)
+        # A seeded sample would choose the branch anew.
+        kept = {name: x for name, x in case.inputs.items() if name not in case.profiles[0]}
+        yield from (replace(case, inputs=sample | kept) for sample in samples)
+
+
+def _in_words(node: NodeProto, body: str) -> str:
+    return f"the {body.replace('_', ' ')} of '{node.name}'"
 
 
 def _forced(alone: TestCase, node: NodeProto, body: str, cutter: Cutter) -> TestCase:

@@ -64,7 +64,7 @@ def list_faults(inner: Findings, findings: Findings) -> None:
         is_ours = not all(map(is_users, nodes)) or (failure and _may_be_of_cut(fault, findings))
         if fault.culprit is None or is_ours or listed.issuperset(names):
             continue
-        if same := findings.failing_like(fault):
+        if same := findings.cause_of(fault):
             findings.also_at(same, filter(None, names))
         else:
             findings.take(reducer, inner, users, "behind")

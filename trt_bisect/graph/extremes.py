@@ -50,6 +50,13 @@ def stretched(model: ModelProto, data_free: Container[str], times: int) -> Model
     return result
 
 
+def is_unbounded(node: NodeProto, data_free: Container[str]) -> bool:
+    """Say whether the data may make a node's result as long as it likes, other than by a Range."""
+    if walk.op(node) == "Loop":
+        return node.output[0] not in data_free
+    return walk.op(node) in ("Expand", "Tile") and node.input[1] not in data_free
+
+
 def _select(node: NodeProto, out: Emitter, count: int | None) -> None:
     """Add a selection to `out`, changed to take so many items."""
     op, result = walk.op(node), node.output[0]

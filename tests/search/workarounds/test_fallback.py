@@ -188,6 +188,20 @@ def test_a_length_that_the_data_sets_is_handed_over_with_room_to_grow():
     assert "each part was judged on what it was fed" in fallback.description
 
 
+def test_a_length_that_a_loop_gives_has_room_to_grow_and_the_users_own_has_none():
+    graph = """(float[n, 8] x) => (float[?, ?, 64] y) {
+        m = ReduceMax <keepdims = 0> (x) a = Abs(m) c = Ceil(a) turns = Cast <to = 7> (c)
+        rows = Loop(turns, yes) <body = b (int64 i, bool go) => (bool on, float[n, 8] row) {
+            on = Identity(go) row = Neg(x) }>
+        y = MatMul(rows, w) }"""
+    model, target = parse(graph, yes=True, w=normal(8, 64)), AtEach(is_op("Loop"), targets.refuse)
+    x, profile = np.full((2, 8), 3, "f4"), {"n": (2, 2, 5)}
+    report = tb.bisect(model, x, profile=profile, target=targets.Compiled(target), **QUICK)
+    low, usual, high = report.fallback.parts[-1].profile["rows"]
+    # The further inputs reach 10 turns.
+    assert low[0] <= 1 and (usual[0], high[0]) == (3, 20) and high[1] == 5
+
+
 def test_none_is_offered_if_hardly_any_work_is_left(rtx):
     case = CASES / "int4_qmoe"
     report = tb.bisect(case / "model.onnx", case / "inputs.npz", **QUICK)

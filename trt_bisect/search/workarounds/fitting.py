@@ -14,14 +14,14 @@ from onnx import ModelProto
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, cut, edit, profiles, walk
 from trt_bisect.graph.dimensions import names_of
-from trt_bisect.graph.extremes import SELECTIONS, selecting, stretched
+from trt_bisect.graph.extremes import SELECTIONS, is_unbounded, selecting, stretched
 from trt_bisect.graph.partition import Part, feeds_of, profiles_of, spanned
 from trt_bisect.graph.shaping import is_shaped_by
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.workarounds.further import FurtherInputs
 from trt_bisect.search.workarounds.judging import Original
 from trt_bisect.search.workarounds.splitting import CannotSplit
-from trt_bisect.tensors import Tensors, shapes_of
+from trt_bisect.tensors import Shape, Tensors, shapes_of
 from trt_bisect.trials.outcome import Outcome
 
 _MOST_VARIED, _MOST_STRETCH = 4, 16
@@ -36,7 +36,7 @@ class Fitted(NamedTuple):
 class Fitter:
     def __init__(self, oracle: Oracle, further: FurtherInputs, samples: Sequence[Tensors]) -> None:
         self._oracle, self._cutter, self._further = oracle, oracle.cutter, further
-        by_size = sorted(samples, key=_elements)
+        self._samples, by_size = samples, sorted(samples, key=_elements)
         self._smallest, self._largest = by_size[0], by_size[-1]
         self._beyond: dict[tuple[str, ...], list[Tensors]] = {}
 
@@ -93,6 +93,7 @@ class Fitter:
             self._beyond[names] = self._at_extremes(model)
         found = [feeds_of(part, each) for each in self._beyond[names]]
         found = [x for x in found if all(x[n].ndim == feeds[0][n].ndim for n in names)]
+        found += self._resized(feeds, found)
         profile, declared = spanned(part.model, feeds, part.profile or {}), Graph(part.model).inputs
         distinct = {repr(shapes_of(each)): each for each in found}.values()
         new = [each for each in distinct if profiles.outside(profile, declared, each)]
@@ -122,6 +123,28 @@ class Fitter:
             if result is not None
         ]
 
+    def _resized(self, feeds: Sequence[Tensors], more: Sequence[Tensors]) -> list[Tensors]:
+        """Make feeds in which each length that a Loop or a repeat has set is 1, or twice its most.
+
+        Such a length has no bound, and the model has no one place at which it could be forced.
+        """
+        graph, free = self._cutter.graph, self._cutter.data_free
+        later = graph.descendants(i for i, x in enumerate(graph.nodes) if is_unbounded(x, free))
+        given = {sizes for name in graph.inputs for sizes in _sizes(self._samples, name)}
+        every, lengths = [*feeds, *more], dict[Shape, list[tuple[str, int]]]()
+        for name in (name for name in feeds[0] if graph.producer.get(name) in later):
+            for axis, sizes in enumerate(_sizes(every, name)):
+                # One that moves with an input of the user's has the bounds of that.
+                if len(set(sizes)) > 1 and sizes[: len(feeds)] not in given:
+                    lengths.setdefault(sizes, []).append((name, axis))
+        found = []
+        for sizes, axes in lengths.items():
+            for length in (1, 2 * max(sizes)):
+                found.append(sample := dict(every[sizes.index(max(sizes))]))
+                for name, axis in axes:
+                    sample[name] = sample[name].take(range(length), axis, mode="wrap")
+        return found
+
     def _run(self, part: Part, feeds: Sequence[Tensors]) -> Outcome:
         target = self._oracle.session.target
         try:
@@ -132,6 +155,11 @@ class Fitter:
 
 def _elements(sample: Tensors) -> int:
     return sum(math.prod(array.shape) for array in sample.values())
+
+
+def _sizes(feeds: Sequence[Tensors], name: str) -> list[Shape]:
+    """List, for each axis of a tensor, its size in each of the feeds."""
+    return list(zip(*(each[name].shape for each in feeds), strict=True))
 
 
 def _ends(feeds: Sequence[Tensors]) -> list[Tensors]:
@@ -146,7 +174,7 @@ def _with_steady_sizes(model: ModelProto, feeds: Sequence[Tensors], whole: Graph
     steady = [
         (slot, axis, sizes[0])
         for slot, value in enumerate(model.graph.input)
-        for axis, sizes in enumerate(zip(*(x[value.name].shape for x in feeds), strict=True))
+        for axis, sizes in enumerate(_sizes(feeds, value.name))
         for dim in value.type.tensor_type.shape.dim[axis : axis + 1]
         if len(set(sizes)) == 1 and not dim.HasField("dim_value") and dim.dim_param not in users
     ]

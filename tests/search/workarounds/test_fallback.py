@@ -175,6 +175,15 @@ def test_an_end_at_which_a_part_goes_wrong_is_left_to_onnx_runtime(count):
     assert_equal(report.fallback.run(x), targets.healthy(model, {"x": x}, None))
 
 
+def test_a_part_that_refuses_an_end_keeps_its_other_sizes_open():
+    graph = TWO_STAGES.replace("[32, 16] x", "[32, ?] x").replace("Gather(f, k)", "Gather(x, k)")
+    model = parse(graph, w=normal(16, 16), low=np.float32(7), first=[0])
+    target = targets.Compiled(WrongAtCount(0))
+    part = tb.bisect(model, normal(32, 16, seed=1), target=target, **QUICK).fallback.parts[2]
+    assert part.profile["i"][0] == (1, 1)
+    assert not Graph(part.model).inputs["x"].type.tensor_type.shape.dim[1].HasField("dim_value")
+
+
 def test_a_length_that_the_data_sets_is_handed_over_with_room_to_grow():
     graph = """(float[8] x) => (float[?, 64] y) {
         e = Exp(x) n = ReduceSum <keepdims = 0> (e) r = Range(zero, n, one) u = Unsqueeze(r, last)

@@ -7,6 +7,7 @@ So the reference runs the model at those extremes, and the part is proven on wha
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -73,13 +74,13 @@ class Fitter:
         """
         steady = patched or _with_steady_sizes(part.model, [*feeds, *beyond], self._cutter.graph)
         filled = [each for each in beyond if all(x.size for x in each.values())]
-        forms = [(patched or part.model, beyond), (steady, beyond), (steady, filled), (steady, [])]
-        last = None
-        for model, more in forms:
+        tried = []
+        # A declared size makes every other an error, so it is never declared without need.
+        for more, model in product((beyond, filled, []), (patched or part.model, steady)):
             profile = spanned(model, [*feeds, *more], part.profile or {})
-            if last != (id(model), profile):
+            if (id(model), profile) not in tried:
+                tried.append((id(model), profile))
                 yield Part(model, True, profile or None), _ends(more)
-            last = id(model), profile
 
     def _further_feeds(self, part: Part, feeds: Sequence[Tensors]) -> list[Tensors]:
         """List what a part gets when the data decides its sizes otherwise than in the samples."""

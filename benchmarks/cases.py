@@ -26,7 +26,7 @@ def run_case(folder, save, **options):
     try:
         report = tb.bisect(folder / "model.onnx", folder / "inputs.npz", profile=profile, **options)
     except tb.BisectError as error:
-        return (f"`{folder.name}`", f"error: {error}", "", "", "", "", "", ""), None, Counts()
+        return (f"`{folder.name}`", f"error: {error}", *[""] * 8), None, Counts()
     seconds = time.perf_counter() - started
     verdict = report.verdict + (f" ({report.stage})" if report.stage else "")
     culprits = ", ".join(f"`{f.culprit.name}`" if f.culprit else "unsure" for f in report.findings)
@@ -36,9 +36,11 @@ def run_case(folder, save, **options):
         f"`{folder.name}`",
         verdict,
         culprits,
+        "yes" if report.is_complete else "no",
         sizes,
         workaround,
         f"{slowdown:.2f}" if slowdown else "",
+        len(str(report).splitlines()),
         report.builds,
         f"{seconds:.1f}",
     )
@@ -99,8 +101,8 @@ def main():
         parser.error(f"no such case in {args.folder}")
     if args.save:
         args.save.mkdir(parents=True)
-    columns = "Case,Verdict,Culprit,Reproducer nodes,Workaround,Slowdown,Builds,Seconds"
-    show_head(columns.split(","))
+    columns = "Case,Verdict,Culprit,Complete,Reproducer nodes,Workaround,Slowdown"
+    show_head([*columns.split(","), "Report lines", "Builds", "Seconds"])
     targets, total = set(), Counts()
     steps = dict.fromkeys(("shrink_nodes", "shrink_tensors"), not args.no_shrink)
     steps["workaround"] = not args.no_workaround

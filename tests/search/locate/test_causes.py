@@ -226,6 +226,13 @@ def test_an_inner_culprit_with_several_holders_is_one_cause_and_no_holder_is_lis
     assert node_names(report) == ["t0_1"] and "inside 'Y0' (If)" in text(report)
 
 
+def test_an_inner_node_that_has_the_name_of_an_outer_one_is_listed():
+    model = branches(([ASINH], [NEG]), ([NEG], [NEG]))
+    model.graph.node[1].name = "t0_0"
+    report = locate(model, TAKEN, target=refusing("Asinh"))
+    assert [x.culprit.op_type for x in report.findings] == ["Asinh"] and report.is_complete
+
+
 def test_other_ops_with_the_same_message_are_other_causes():
     model = branches(([ASINH], [NEG]), ([NEG], [ATAN]))
     report = locate(model, TAKEN, target=refusing("Asinh", "Atan"))

@@ -71,14 +71,16 @@ def search_refused(whole: Whole, findings: Findings, among: Iterable[Reducer]) -
 def _search_holder(whole: Whole, index: int, findings: Findings) -> tuple[bool, list[str]]:
     """List the failures inside a node. Says whether there is one, and where there may be more."""
     cutter, has_failure, gaps = whole.oracle.cutter, False, []
-    outer = {node.name for node in cutter.graph.nodes}
+    outer = {(node.name, *node.output) for node in cutter.graph.nodes}  # A body may reuse a name.
     for words, case in opened_bodies(cutter, index).items():
         if not case:
             gaps.append(f"inside {words}, which the reference cannot run at these sizes")
             continue
         inner = _searched(case, whole.oracle.session, is_refused=True)
         # The subgraph also has the nodes around the body that could not be cut away from it.
-        own = {case.model.graph.node[i].name for i in inline.added(outer, case.model)}
+        nodes = case.model.graph.node
+        around = {node.name for node in nodes if (node.name, *node.output) in outer}
+        own = {nodes[number].name for number in inline.added(around, case.model)}
         if _may_lack_failures(inner) or own.intersection(inner.unchecked):
             gaps.append(f"inside {words}")
         for reducer in [each for each in inner.reported if _fails_among(each.best, own)]:

@@ -99,7 +99,7 @@ def test_deformable_attention_samples_as_pytorch_does():
 
 def test_types_are_inferred_past_a_plugin_in_fp16():
     model, inputs, _ = detector_case(0)
-    for value in model.graph.input:
+    for value in (*model.graph.input, *model.graph.output[1:3]):
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     known = types.infer(model, {name: x.astype("f2") for name, x in inputs.items()})
     found = [helper.tensor_dtype_to_np_dtype(known[f"out{n}"].element).name for n in range(4)]

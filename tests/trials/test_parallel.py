@@ -186,7 +186,7 @@ def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
             self.has_built = True
             return targets.healthy(model, inputs, profile)
 
-    (finding,) = answer(locate(chain(), target=Tired(), workers=1))["findings"]
+    (finding,) = answer(locate(chain(), target=Tired(), workers=1, shapes=[]))["findings"]
     assert 0 < finding["repeats"]["failed"] < finding["repeats"]["total"]
     for each in answer(locate(chain(), target=Tired(), workers=3))["findings"]:
         assert each["repeats"]["failed"] < each["repeats"]["total"]

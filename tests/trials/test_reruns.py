@@ -60,7 +60,7 @@ def test_a_sweep_and_a_ready_made_engine_are_run_again_too():
 
 @pytest.mark.parametrize("backend", [tb.Custom, targets.Compiled])
 def test_a_match_says_how_many_runs_it_rests_on(backend):
-    report = tb.bisect(chain(), X, target=backend(targets.healthy))
+    report = tb.bisect(chain(), X, shapes=[], target=backend(targets.healthy))
     assert (report.verdict, report.builds, json.loads(report.to_json())["runs"]) == ("match", 2, 20)
     assert "Runs: This rests on 20 runs of the model." in text(report)
 

@@ -27,7 +27,8 @@ class HasPlugins:
 
     def __call__(self, model, inputs, profile):
         for each in (x for node in model.graph.node for x in node.attribute):
-            each.i = dict(self.misread).get(each.name, each.i)
+            if each.name in dict(self.misread):
+                each.i = dict(self.misread)[each.name]
         return self.base(plugins.spelled_out(model), inputs, profile)
 
 

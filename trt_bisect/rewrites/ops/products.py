@@ -56,6 +56,18 @@ def matmul_at_other_rank(site: Site) -> Tensor:
     return site.Squeeze(site.MatMul(a, b), axes=added)
 
 
+@rewrite("MatMul", words="write {} as a 1x1 Conv")
+def matmul_as_conv(site: Site) -> Tensor:
+    a, b = site.inputs
+    require(site.rank(b) == 2 and has_floats(site, b))
+    kernel, rank = site.value(b).T[..., None, None], site.rank(a)
+    pixels = site.Unsqueeze(a if rank == 2 else site.Flatten(a, axis=rank - 1), axes=[2, 3])
+    rows = site.Squeeze(site.Conv(pixels, site.constant(kernel)), axes=[2, 3])
+    if rank == 2:
+        return rows
+    return reshaped(site, rows, joined(site, *lengths(site, a, range(rank - 1)), len(kernel)))
+
+
 @rewrite("MatMul", words="write {} as Mul and ReduceSum, in FP32 at least")
 def matmul_as_sum(site: Site) -> Tensor:
     a, b = (wide(site, x) for x in site.inputs)

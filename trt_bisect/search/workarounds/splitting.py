@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
 
 from trt_bisect.backends.base import STOOD_IN
+from trt_bisect.backends.custom_ops import function_for
 from trt_bisect.graph import cut, edit, profiles, types, walk
 from trt_bisect.graph.index import RANDOM_OPS
 from trt_bisect.graph.partition import Part, Share, feeds_of, partition, tied_by
@@ -156,10 +157,13 @@ def on_reference(reference: Reference, part: Part, feeds: Sequence[Tensors]) -> 
 
     Its own parts are not widened, since the user will run them as they are.
     """
+    own = (x for x in part.model.graph.node if function_for(reference.runner.custom_ops, x))
+    if not part.is_on_target and (node := next(own, None)):
+        raise CannotSplit(f"'{node.name}' needs your function, which a saved script would lack.")
     if part.is_on_target:
         outcomes = reference.run_each(edit.widen(part.model), feeds)
     else:
-        outcomes = reference.runner.run_each(part.model, feeds)
+        outcomes = reference.runner.run_each(reference.spelled(part.model), feeds)
     for outcome in outcomes:
         if not outcome.results or (STOOD_IN in outcome.log and not part.is_on_target):
             said = outcome.failure.message if outcome.failure else outcome.log

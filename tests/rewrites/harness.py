@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tests.rewrites.draws import Fed, Weight
-from trt_bisect.graph import edit, types
+from trt_bisect.graph import edit, plugins, types
 from trt_bisect.rewrites import Known, rewritten
 from trt_bisect.tensors import is_narrow_float, widened
 
@@ -100,7 +100,7 @@ def elements(model):
 
 def run(model, feeds, by_evaluator=False):
     """In FP32, as the reference does."""
-    wide, feeds = edit.widen(model), widened(feeds)
+    wide, feeds = plugins.spelled_out(edit.widen(model)), widened(feeds)
     if by_evaluator:
         with np.errstate(all="ignore"):
             return ReferenceEvaluator(wide).run(None, feeds)

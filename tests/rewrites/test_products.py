@@ -17,7 +17,12 @@ def test_gemm(rng):
     return Drawn("Gemm", operands, settings, pick(rng, 11, 13, 23))
 
 
-@checks(products.matmul_transposed, products.matmul_at_other_rank, products.matmul_as_sum)
+@checks(
+    products.matmul_transposed,
+    products.matmul_at_other_rank,
+    products.matmul_as_sum,
+    products.matmul_as_conv,
+)
 def test_matmul(rng):
     opset, dtype = pick(rng, 11, 13, 17, 17), pick(rng, "f4", "f2", "i4")
     m, k, n = pick(rng, 0 if opset > 13 else 1, 2, 4), pick(rng, 1, 3, 70), pick(rng, 1, 5)

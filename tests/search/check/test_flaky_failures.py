@@ -53,8 +53,8 @@ def test_the_remedy_avoids_both(tmp_path):
     wrong = targets.AtEach(targets.is_op("Asinh"))
     flaky = failing_now_and_then(tmp_path / "calls", "T1", lambda n: n % 2, wrong)
     report = tb.bisect(chain(3), normal(2, 8), target=has_softplus, shrink_tensors=False)
-    assert "Run 'T2' on ONNX Runtime" in report.fallback.description
-    assert "compute the softplus in 'T1'" in report.fallback.description
+    # A part could keep a failure that comes and goes, and still pass its samples.
+    assert "Run 'T1', 'T2' on ONNX Runtime" in report.fallback.description
 
 
 def test_a_failure_during_the_search_loses_no_culprit_and_is_said(tmp_path):

@@ -179,3 +179,10 @@ def test_the_command_takes_a_function_from_a_file(tmp_path, monkeypatch):
     )
     words = ["compare", "model.onnx", "--inputs=in.npz", "--outputs=out.npz"]
     assert (main(words), main([*words, "--custom-op", "Scaled=ops.py:f"])) == (3, 0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_in_fp16_raises_no_alarm_at_a_plugin(seed):
+    model, inputs, _ = detector_case(seed)
+    target = tb.Custom(HasPlugins(base=targets.fp16), "fp16")
+    assert tb.bisect(model, inputs, target=target).verdict == "match"

@@ -127,7 +127,7 @@ def _suppress(
     # There may be fewer candidates than rows.
     padded = w.join(kept, w.Expand(_OUT, w.join(w.length(kept, 0), [most])), axis=1)
     best, places = w.largest(padded, [most])
-    is_found = w.Greater(best, _OUT)
+    is_found = w.Greater(best, _OUT / 2)  # The error bound's noise moves the padding too.
     places = w.Where(is_found, places, 0)
     count = w.MatMul(
         w.Cast(is_found, to=TensorProto.FLOAT), w.constant(np.ones((most, 1)), np.float32)

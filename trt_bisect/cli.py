@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from trt_bisect import api
-from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.trt import TensorRT
 from trt_bisect.command import building, doctor, foreign, gate, output, parsers
 from trt_bisect.errors import BisectError
@@ -127,11 +126,15 @@ def _rerun(args: argparse.Namespace) -> Report:
 
 
 def _versions(args: argparse.Namespace) -> Versions:
+    if not args.python and not args.computeCapabilities:
+        raise BisectError("Give --python for each TensorRT, or --computeCapabilities for each GPU.")
+    gpus = args.computeCapabilities.split(",") if args.computeCapabilities else [None]
+    releases = [building.tensorrt(args, each) for each in args.python or [None]]
     return api.versions(
         args.model or args.onnx,
         building.inputs(args, has_opt=_has_opt(args)),
         profile=[each for each in building.profiles(args) if each] or None,
-        targets=[building.tensorrt(args, each) for each in args.python],
+        targets=[replace(each, compute_capability=gpu) for each in releases for gpu in gpus],
         progress=not args.verbose,
         **_options(args, "timeout"),
     )
@@ -159,5 +162,7 @@ def _showing_trials() -> Iterator[None]:
 
 
 def _options(args: argparse.Namespace, names: str) -> dict[str, Any]:
-    reference = args.reference and OnnxRuntime(args.reference)
-    return {"reference": reference, **{name: getattr(args, name) for name in names.split()}}
+    return {
+        "reference": building.reference(args),
+        **{name: getattr(args, name) for name in names.split()},
+    }

@@ -33,6 +33,7 @@ from trt_bisect.wiring import (
     Plan,
     export_for,
     fit_to_model,
+    knowing_plugins,
     lightened,
     needing_a_sound_machine,
     references,
@@ -59,7 +60,7 @@ class _Bench:
         self.reference, self.evaluator = self.stack.enter_context(sides)
         self.reference.runner.start()
         self.backend._check_model(case.graph.model, lambda: self.target.capabilities)
-        self.case = lightened(case, self.stack)
+        self.case = knowing_plugins(lightened(case, self.stack), self.reference)
 
     def use(self, case: Case) -> Cutter:
         """The reference runs again only if the inputs or the profile have changed."""

@@ -12,6 +12,7 @@ from typing import Any
 from trt_bisect import pytorch
 from trt_bisect.backends.base import Backend
 from trt_bisect.backends.custom import Custom, RunFunction
+from trt_bisect.backends.custom_ops import function_for
 from trt_bisect.backends.earlier import Earlier
 from trt_bisect.backends.evaluator import Evaluator
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
@@ -19,9 +20,10 @@ from trt_bisect.backends.stand_in import WithStandIn
 from trt_bisect.backends.trt import TensorRT, with_defaults
 from trt_bisect.backends.trt_fitting import fitted
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import external, walk
+from trt_bisect.graph import external, plugins, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.judge import Obstacle
+from trt_bisect.judge.custom_types import with_types_of
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.second_opinion import SecondOpinion
@@ -119,6 +121,7 @@ def run_search(
         tested.nodes, tested.family = len(ops), " ".join(sorted(set(ops)))
         if crew.executor is None:  # Another machine could not read the file.
             case = lightened(case, files)
+        case = knowing_plugins(case, judge)
         result = _check_export(exported, case, judge) if exported else None
         result = result or search(
             Session(case, tested, judge, evaluator, plan.tolerance, plan.steps)
@@ -140,6 +143,26 @@ def lightened(case: Case, files: contextlib.ExitStack) -> Case:
     """With its weights in a file, or each noise draw would copy them to a worker."""
     light = files.enter_context(spilled(case.graph.model))
     return case if light is case.graph.model else replace(case, graph=Graph(light))
+
+
+def knowing_plugins(case: Case, reference: Reference) -> Case:
+    """Declare what the user's custom ops give, and note the plugins that we define."""
+    model = case.graph.model
+    defined = (x.op_type for x in case.graph.nodes if x.op_type in reference.spells)
+    left = {node.op_type for node in reference.spelled(model).graph.node}
+    if ops := sorted(set(defined) - left):
+        case.notes.append(
+            f"The reference for {', '.join(ops)} is our definition in ONNX ops. If your plugin "
+            "differs from NVIDIA's, give its function in tb.OnnxRuntime(custom_ops=...)."
+        )
+    own = [
+        n for n, x in enumerate(case.graph.nodes) if function_for(reference.runner.custom_ops, x)
+    ]
+    if not own:
+        return case
+    with contextlib.suppress(BudgetSpent):  # The search meets it again, and reports it.
+        return replace(case, graph=Graph(with_types_of(own, model, case.samples[0], reference)))
+    return case
 
 
 def settled(
@@ -238,8 +261,9 @@ def references(
         Runner(backend, None, budget, None, crew, live) as first,
         Runner(Evaluator(), _SECOND_OPINION_SECONDS, budget, progress=live) as second,
     ):
-        evaluator = None if isinstance(backend, Evaluator) else SecondOpinion(second)
-        yield Reference(first, plan.memory if plan else None), evaluator
+        spells = [op for op in plugins.STANDARD if not backend._has_own(op)]
+        evaluator = None if isinstance(backend, Evaluator) else SecondOpinion(second, spells)
+        yield Reference(first, plan.memory if plan else None, spells), evaluator
 
 
 @contextlib.contextmanager

@@ -158,6 +158,14 @@ class Backend(ABC):
         """Those among its own options, for a call that gives none."""
         return []
 
+    def _custom_ops(self) -> Mapping[str, Callable[..., Any]]:
+        """Give the user's functions for ops that it lacks."""
+        return {}
+
+    def _has_own(self, op: str) -> bool:
+        """Say whether, as a reference, it may have its own idea of an op that ONNX lacks."""
+        return any(name.rpartition(".")[2] == op for name in self._custom_ops())
+
     def _maps_weights(self) -> bool:
         """Say whether it always runs on this machine, and is quickest with weights in files."""
         return False

@@ -70,6 +70,9 @@ class Custom(Backend):
     def _functions(self) -> list[object]:
         return [self.function]
 
+    def _has_own(self, op: str) -> bool:
+        return True
+
     def _start(self, worker: int) -> Capabilities:
         if self._holds_one_model:
             return Capabilities(f"Polygraphy's {self._name}", self.precision, takes_any_model=False)

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_bisect import machine
-from trt_bisect.backends import ort_tensorrt
+from trt_bisect.backends import custom_ops, ort_tensorrt
 from trt_bisect.backends.base import (
     Backend,
     Capabilities,
@@ -23,6 +23,7 @@ from trt_bisect.backends.base import (
     Run,
     RuntimeFailure,
 )
+from trt_bisect.backends.custom_ops import Functions
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.portable.engine import NOTICE
@@ -46,6 +47,8 @@ class OnnxRuntime(Backend):
         optimize: Optimise the graph. Default: only for "tensorrt", as a user's session does.
             Without that, each node runs as written.
         options: For the provider, such as `{"trt_fp16_enable": True}`.
+        custom_ops: For each op type that it lacks, such as a plugin's, a function
+            `f(*inputs, **attributes)` that gives an array or a tuple of them.
     """
 
     provider: Literal["cpu", "cuda", "tensorrt"] = "cpu"
@@ -53,8 +56,11 @@ class OnnxRuntime(Backend):
     optimize: bool | None = None
     device: int = 0
     options: Mapping[str, Any] | None = None
+    custom_ops: Functions | None = None
 
     def __post_init__(self) -> None:
+        if self.custom_ops is not None:
+            object.__setattr__(self, "custom_ops", custom_ops.checked(self.custom_ops))
         if self.provider not in tuple(_PROVIDERS):
             raise BisectError(
                 f"Unknown provider {self.provider!r}. Use 'cpu', 'cuda' or 'tensorrt'."
@@ -65,6 +71,12 @@ class OnnxRuntime(Backend):
             raise BisectError("options is a dict, for the provider 'cuda' or 'tensorrt'.")
         if self.optimize is None:
             object.__setattr__(self, "optimize", self.provider == "tensorrt")
+
+    def _functions(self) -> list[object]:
+        return list(self._custom_ops().values())
+
+    def _custom_ops(self) -> Functions:
+        return self.custom_ops or {}
 
     def _profiles(self) -> list[Profile]:
         return ort_tensorrt.profiles_in(self.options or {})
@@ -82,6 +94,7 @@ class OnnxRuntime(Backend):
         given, is_tensorrt = self.options or {}, self.provider == "tensorrt"
         settings = _NAMES[self.provider] + (", optimised" if self.optimize else "")
         settings += "".join(f", {key}={value!r}" for key, value in given.items())
+        settings += f", with functions for {list(self.custom_ops)}" if self.custom_ops else ""
         return Capabilities(
             f"ONNX Runtime {onnxruntime.__version__} ({settings})",
             ort_tensorrt.arithmetic(given) if is_tensorrt else "fp32",
@@ -97,6 +110,11 @@ class OnnxRuntime(Backend):
 
     def _build(self, job: Job, enter: EnterPhase) -> Run:
         enter("build")
+        functions = self.custom_ops
+        in_stretches = functions and custom_ops.with_functions(job, functions, self._build_plain)
+        return in_stretches or self._build_plain(job)
+
+    def _build_plain(self, job: Job) -> Run:
         # It must pack the weights as it does for the user.
         if job.is_spilled and (self.optimize or job.timed):
             job = replace(job, model=job.as_given(), folder=None)

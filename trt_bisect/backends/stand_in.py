@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, checker, defs, numpy_helper, shape_inference
 
-from trt_bisect.backends.base import STOOD_IN, EnterPhase, Job, Run, RuntimeFailure
+from trt_bisect.backends.base import STOOD_IN, Job, Run, RuntimeFailure
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.graph import Graph, cut, edit, walk
 from trt_bisect.tensors import Array, Tensors
@@ -31,9 +31,9 @@ class WithStandIn(OnnxRuntime):
     def _maps_weights(self) -> bool:
         return True
 
-    def _build(self, job: Job, enter: EnterPhase) -> Run:
+    def _build_plain(self, job: Job) -> Run:
         try:
-            return super()._build(job, enter)
+            return super()._build_plain(job)
         except RuntimeFailure as refusal:
             model = ModelProto.FromString(job.as_given())
             if not _is_valid(model, str(refusal)):

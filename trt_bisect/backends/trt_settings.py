@@ -61,6 +61,7 @@ class Settings:
     specialize: bool = True
     cuda_graph: bool = False
     contexts: int = 1
+    compute_capability: str | float | Sequence[str | float] | None = None
     python: Command | None = None
     _scales: Calibration | Literal["dummy", "wanted"] | None = None
     """For INT8 with no Q/DQ nodes. It is settled once, for the whole model."""
@@ -93,6 +94,10 @@ class Settings:
         for name in ("specialize", "cuda_graph"):
             if getattr(self, name) not in (True, False):
                 raise BisectError(f"{name} is {getattr(self, name)!r}. Give True or False.")
+        if self.compute_capability is not None:
+            object.__setattr__(self, "compute_capability", _as_capability(self.compute_capability))
+        if self.compute_capability and self.engine:
+            raise BisectError("A built engine has its compute capability already. Drop the option.")
         if type(self.contexts) is not int or self.contexts < 1:
             raise BisectError(f"contexts is {self.contexts!r}. Give a whole number, from 1.")
         if not isinstance(self.timing_cache, str | os.PathLike | None) or self.timing_cache == "":
@@ -214,6 +219,7 @@ def only_if_given(options: Settings) -> dict[str, Any]:
         "unspecialised": not options.specialize,
         "cuda_graph": bool(options.cuda_graph),
         "contexts": options.contexts > 1 and options.contexts,
+        "compute_capability": options.compute_capability,
         "dummy_ranges": scales == "dummy",
     }
     given = {key: value for key, value in given.items() if value}
@@ -229,6 +235,15 @@ def arithmetic(options: Settings) -> Arithmetic:
     if options.fp16 or "fp16" in ends:
         return "fp16+bf16" if bf16 else "fp16"
     return "bf16" if bf16 else "tf32"
+
+
+def _as_capability(given: object) -> str:
+    """Read 7.5, "7.5", "75" or "sm_75" as "7.5", and several as "7.5,8.9"."""
+    each = given if isinstance(given, list | tuple) else str(given).split(",")
+    found = [re.fullmatch(r"(?:sm_?)?(\d{1,2}?)\.?(\d)", str(x).strip().lower()) for x in each]
+    if not found or not all(found):
+        raise BisectError(f"compute_capability is {given!r}. Give text such as '8.9'.")
+    return ",".join(dict.fromkeys(f"{x[1]}.{x[2]}" for x in found if x))
 
 
 def _as_tactics(given: Sequence[str] | None) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Iterator
+from pathlib import Path
 
 from trt_bisect.backends.trt_settings import UNITS
 from trt_bisect.tensors import Shape
@@ -100,3 +101,11 @@ def devices(text: str) -> int | list[int] | str:
     if text == "all":
         return text
     return [int(each) for each in text.split(",")] if "," in text else int(text)
+
+
+def custom_op(text: str) -> tuple[str, Path, str]:
+    """Read an op type, a Python file and the name of a function in it."""
+    found = re.fullmatch(r"([^=]+)=(.+):(\w+)", text)
+    if not found or not Path(found[2]).is_file():
+        raise ArgumentTypeError(f"{text!r} is not OP=FILE.py:FUNCTION, with a file that exists")
+    return found[1], Path(found[2]), found[3]

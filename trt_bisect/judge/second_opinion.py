@@ -1,7 +1,7 @@
 """Ask ONNX's own evaluator whether the reference itself is right."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from onnx import NodeProto, ValueInfoProto
@@ -32,8 +32,8 @@ _SECONDS_FOR_AN_OP = 3.0
 class SecondOpinion(Reference):
     """Runs models on ONNX's evaluator, to check the reference."""
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
+    def __init__(self, runner: Runner, spells: Collection[str] = ()) -> None:
+        super().__init__(runner, spells=spells)
         self._gave_up_on: set[str] = set()
 
     def on_wrong(

@@ -21,6 +21,16 @@ def has_flag(trt: Any, name: str) -> bool:
     return not is_rtx(trt) and hasattr(trt.BuilderFlag, name.upper())
 
 
+def capabilities(trt: Any) -> Dict[str, Any]:
+    """Give the GPUs that it can build for from any machine, by names such as "8.9"."""
+    members = trt.ComputeCapability.__members__ if hasattr(trt, "ComputeCapability") else {}
+    return {f"{name[2:-1]}.{name[-1]}": x for name, x in members.items() if name.startswith("SM")}
+
+
+def wanted_capabilities(settings: Dict[str, Any]) -> List[str]:
+    return [name for name in settings.get("compute_capability", "").split(",") if name]
+
+
 def create_network(trt: Any, builder: Any, settings: Dict[str, Any]) -> Any:
     flags, wanted = trt.NetworkDefinitionCreationFlag, 0
     if is_legacy(trt):
@@ -79,6 +89,12 @@ def set_flags(trt: Any, config: Any, settings: Dict[str, Any]) -> None:
     set_workspace(trt, config, settings["workspace"])
     if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
         config.builder_optimization_level = settings["optimization_level"]
+    known = capabilities(trt)
+    chosen = [known[name] for name in wanted_capabilities(settings) if name in known]
+    if chosen:
+        config.num_compute_capabilities = len(chosen)
+        for index, each in enumerate(chosen):
+            config.set_compute_capability(each, index)
     wanted = settings["tactic_sources"]
     if wanted is not None and hasattr(trt, "TacticSource"):
         sources = trt.TacticSource.__members__.items()

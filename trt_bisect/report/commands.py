@@ -102,6 +102,8 @@ def polygraphy_command(
         notes.append(
             "The original ran under a CUDA graph or in several contexts. Use reproduce.py."
         )
+    if settings.get("compute_capability"):
+        notes.append("The original was built for another GPU. reproduce.py does that.")
     is_rtx = settings["product"] == "tensorrt_rtx"
     environment = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if is_rtx else {}
     # One would be read as a flag. And Polygraphy copies its arguments into a comment in a script
@@ -147,6 +149,8 @@ def trtexec_command(
         # The newer name came with 8.6, which still takes the older.
         name = "--streams" if settings["narrows_int64"] else "--infStreams"
         flags += [f"{name}={contexts}", "--threads"]
+    if built_for := settings.get("compute_capability"):
+        flags.append(f"--computeCapabilities={built_for.replace('.', '')}")
     flags.append("--exportOutput=trtexec_outputs.json")
     program = "tensorrt_rtx" if settings["product"] == "tensorrt_rtx" else "trtexec"
     notes = [*_shared_notes(record), "It does not compare values. They go to trtexec_outputs.json."]

@@ -38,6 +38,7 @@ _OPTIONAL = {
     "precision_constraints": {"prefer", "obey"},
     "dla_core": int,
     "contexts": int,
+    "compute_capability": str,
     "refused_tactics": [str],
     "scales": {str: int | float},
 }

@@ -19,6 +19,7 @@ from trt_bisect.rewrites.ops import (
     normalisations,
     operands,
     pads,
+    plugins,
     pooling,
     products,
     quantisation,
@@ -59,6 +60,7 @@ REWRITES = _defined_in(
         loops,
         sequences,
         contributed,
+        plugins,
     ),
 )
 BARRIERS = _defined_in(barriers)

@@ -91,7 +91,8 @@ def operand_slack(
     if is_exact(node) or op in ("Cast", "CastLike"):
         return None if lowered == stored else _slack(lowered)
     growth = _growth(node, known, lowered)
-    if op in _PRODUCTS and stored == "fp32" and precision != "fp32":
+    # A plugin may use tensor cores too.
+    if (op in _PRODUCTS or walk.is_opaque(node)) and stored == "fp32" and precision != "fp32":
         # TF32 accumulates in FP32; FP16 kernels may accumulate in FP16.
         base = _slack("tf32") if precision == "tf32" else _slack(lowered, growth)
         return Slack(base.relative, subnormal=base.subnormal, truncation=_UNIT["tf32"])
@@ -120,6 +121,8 @@ def may_be_fp16(element: int, precision: Arithmetic) -> bool:
 def can_jump(node: NodeProto, known: Mapping[str, TensorType]) -> bool:
     """Say whether a rounding error in an operand can change the result by far more."""
     op = walk.op(node)
+    if walk.is_opaque(node):
+        return True
     if op not in _DISCONTINUOUS or (op == "MaxPool" and len(node.output) == 1):
         return False
     if op in ("Cast", "CastLike") and _format(node.output[0], known):

@@ -31,6 +31,13 @@ def is_narrow_float(dtype: DType) -> bool:
     return is_float(dtype) and dtype.itemsize == 2
 
 
+def literal(value: Any) -> Array:
+    """Make an array in which Python's integers are INT64. NumPy 1 on Windows would take INT32."""
+    array = np.array(value)
+    is_plain = array.dtype.kind == "i" and not hasattr(value, "dtype")
+    return array.astype(np.int64) if is_plain else array
+
+
 def cast(array: Array, dtype: Any) -> Array:
     """Convert as hardware would: overflow gives inf, without a warning."""
     if array.dtype == np.float16 and array.size >= _EVERY_FP16.size and dtype == np.float32:

@@ -17,7 +17,7 @@ from onnx import (
 from trt_bisect.graph import cut, edit, rewire, walk
 from trt_bisect.graph.index import Graph
 from trt_bisect.graph.scans import GLUE
-from trt_bisect.tensors import Array
+from trt_bisect.tensors import Array, literal
 
 _NUMBERED = re.compile(r"__\d+$")  # As ONNX's inliner leaves a name.
 _FIRST_OPSET_WITH_AXES_INPUT = 13
@@ -90,9 +90,9 @@ def peel_turn(name: str, turn: int, turns: int, model: ModelProto) -> None:
     carried, slots = len(node.input) - 2, range(len(body.output) - 1)
     before, during, after = ([f"{prefix}{x}/{n}" for n in slots] for x in ("before", "at", "after"))
     numbers = {"before": turn, "after": turns - turn - 1, "offset": turn + 1, "axes": [0]}
-    starts = {key: np.array(value) for key, value in numbers.items()}
+    starts = {key: literal(value) for key, value in numbers.items()}
     for key, value, first in zip(("number", "goes_on"), body.input, (turn, True), strict=False):
-        starts[key] = np.array(first, ndmin=len(value.type.tensor_type.shape.dim))
+        starts[key] = np.array(literal(first), ndmin=len(value.type.tensor_type.shape.dim))
     graph.initializer.extend(numpy_helper.from_array(x, prefix + n) for n, x in starts.items())
     earlier = [_loop(node, prefix + "before", node.input[2:], before)] if turn else []
     later = [_loop(node, prefix + "after", during[:carried], after)] if numbers["after"] else []

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph import edit, walk
 from trt_bisect.graph.emitter import Emitter
+from trt_bisect.tensors import literal
 
 GLUE = "Added by trt_bisect."
 """The doc string of a node that only joins the user's nodes."""
@@ -27,7 +27,7 @@ def scan_as_loop(node: NodeProto, model: ModelProto, ranks: Mapping[str, int]) -
 
     def constant(value: Any) -> str:
         name = glue.fresh()
-        model.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
+        model.graph.initializer.append(numpy_helper.from_array(literal(value), name))
         return name
 
     def backwards(tensor: str, axis: int) -> str:

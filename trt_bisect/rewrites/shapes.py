@@ -55,7 +55,8 @@ def scalar(site: Site, x: Tensor) -> Tensor:
 def positions(site: Site, count: Tensor, trailing: int = 0) -> Tensor:
     """0, 1, 2 and so on, along an axis that has `trailing` axes of size 1 after it."""
     if site.is_constant(count):
-        return site.constant(np.arange(site.value(count).item()).reshape(-1, *[1] * trailing))
+        numbers = np.arange(site.value(count).item(), dtype=np.int64)
+        return site.constant(numbers.reshape(-1, *[1] * trailing))
     steps = site.Range(0, scalar(site, count), 1)
     return site.Unsqueeze(steps, axes=list(range(1, trailing + 1))) if trailing else steps
 

@@ -20,6 +20,7 @@ from onnx import (
 
 from trt_bisect.graph import types, walk
 from trt_bisect.rewrites.facts import LARGEST_READ, DoesNotApply, Known, NodeFacts, Tensor, require
+from trt_bisect.tensors import literal
 
 __all__ = ["FINITE", "Site", "Tensor", "require"]
 
@@ -56,7 +57,9 @@ class Site(NodeFacts):
 
     def constant(self, value: Any, dtype: Any = None) -> Tensor:
         is_empty = isinstance(value, list | tuple) and not value
-        return gs.Constant(self._name("constant"), np.array(value, np.int64 if is_empty else dtype))
+        dtype = np.int64 if is_empty else dtype
+        array = literal(value) if dtype is None else np.array(value, dtype)
+        return gs.Constant(self._name("constant"), array)
 
     def add(self, op: str, *operands: Any, **settings: Any) -> Tensor:
         return self.add_many(op, 1, *operands, **settings)[0]

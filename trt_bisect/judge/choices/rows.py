@@ -204,7 +204,7 @@ def _with_neighbours_swapped(model: ModelProto) -> ModelProto:
     A reversed list would lose its rows to a Slice that takes the first few.
     """
     result, prefix = edit.copy(model), edit.unused_prefix(model, "swapped")
-    numbers = {f"{prefix}{n}": np.array(n) for n in (0, 1, 2)}
+    numbers = {f"{prefix}{n}": np.array(n, np.int64) for n in (0, 1, 2)}
     result.graph.initializer.extend(map(numpy_helper.from_array, numbers.values(), numbers))
     for number, graph in reversed(list(enumerate(walk.nested_graphs(result.graph)))):
         for position, node in reversed(list(enumerate(graph.node))):

@@ -103,7 +103,7 @@ def _implied(site: Site) -> dict[str, Any]:
     elif site.op == "Gemm":
         found = {"C": _like(site, [0], x)}
     elif site.op == "Trilu":
-        found = {"k": np.array(0)}
+        found = {"k": np.array(0, np.int64)}
     elif site.op == "Transpose" and site.rank(x):
         found = {"perm": list(range(site.rank(x)))[::-1]}
     elif site.op == "Squeeze" and None not in site.shape(x):

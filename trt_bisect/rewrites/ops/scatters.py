@@ -47,7 +47,7 @@ def scatter_in_rounds(site: Site) -> Tensor:
     require(site.setting("reduction") in _COMBINERS and site.dtype(x) != np.bool_)
     places = site.value(indices).astype(np.int64)
     if site.op == "ScatterElements":
-        grid = np.indices(places.shape)
+        grid = np.indices(places.shape, np.int64)
         grid[site.setting("axis")] = places
         places = np.moveaxis(grid, 0, -1)
     require(places.size)

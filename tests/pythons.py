@@ -12,11 +12,15 @@ import trt_bisect as tb
 from tests.models import ROOT
 
 
-def program(environment, name="python"):
-    path = ROOT / ".pythons" / environment / "bin" / name
+def installed(*parts):
+    path = ROOT.joinpath(".pythons", *parts)
     if not path.exists():
         pytest.skip(f"needs {path.relative_to(ROOT)}: run scripts/other-pythons")
-    return str(path)
+    return path
+
+
+def program(environment, name="python"):
+    return str(installed(environment, "bin", name))
 
 
 def through_shell(script, python=sys.executable):

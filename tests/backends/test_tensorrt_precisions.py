@@ -90,7 +90,6 @@ def test_a_misspelt_node_gets_a_note_and_default_formats_are_dropped():
         ({"input_formats": "fp16:chw,fp16:chw"}, "2 input formats"),
         ({"input_formats": "int32:chw"}, "'x' cannot be int32"),
         ({"input_formats": "int8:chw"}, "has no scale"),
-        ({"dla_core": 0}, "DLA does not compute in FP32"),
     ],
 )
 def test_settings_that_cannot_build(options, message):

@@ -31,8 +31,9 @@ from trt_bisect.portable.stopwatch import Stopwatch
 from trt_bisect.tensors import Profile, Tensors
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_PROVIDERS = {"cpu": _CPU, "cuda": _CUDA, "tensorrt": ort_tensorrt.PROVIDER}
-_NAMES = {"cpu": "CPU", "cuda": "CUDA", "tensorrt": "TensorRT"}
+_TENSORRTS = {"tensorrt": ort_tensorrt.PROVIDER, "tensorrt-rtx": ort_tensorrt.RTX_PROVIDER}
+_PROVIDERS = {"cpu": _CPU, "cuda": _CUDA, **_TENSORRTS}
+_NAMES = {"cpu": "CPU", "cuda": "CUDA", "tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX"}
 _ERRORS_ONLY = 3
 _MOST_WORKERS = 8
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -40,15 +41,15 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 @dataclass(frozen=True)
 class OnnxRuntime(Backend):
-    """ONNX Runtime on the CPU, on a GPU with TF32 off, or through its TensorRT provider.
+    """ONNX Runtime on the CPU, on a GPU with TF32 off, or through a TensorRT provider.
 
     Args:
-        optimize: Optimise the graph. Default: only for "tensorrt", as a user's session does.
+        optimize: Optimise the graph. Default: only for TensorRT's, as a user's session does.
             Without that, each node runs as written.
         options: For the provider, such as `{"trt_fp16_enable": True}`.
     """
 
-    provider: Literal["cpu", "cuda", "tensorrt"] = "cpu"
+    provider: Literal["cpu", "cuda", "tensorrt", "tensorrt-rtx"] = "cpu"
     _: KW_ONLY
     optimize: bool | None = None
     device: int = 0
@@ -56,18 +57,17 @@ class OnnxRuntime(Backend):
 
     def __post_init__(self) -> None:
         if self.provider not in tuple(_PROVIDERS):
-            raise BisectError(
-                f"Unknown provider {self.provider!r}. Use 'cpu', 'cuda' or 'tensorrt'."
-            )
+            raise BisectError(f"Unknown provider {self.provider!r}. Use one of {list(_PROVIDERS)}.")
         if self.options is not None and (
             self.provider == "cpu" or not isinstance(self.options, Mapping)
         ):
-            raise BisectError("options is a dict, for the provider 'cuda' or 'tensorrt'.")
+            raise BisectError("options is a dict, for any provider but 'cpu'.")
         if self.optimize is None:
-            object.__setattr__(self, "optimize", self.provider == "tensorrt")
+            object.__setattr__(self, "optimize", self.provider in _TENSORRTS)
 
     def _profiles(self) -> list[Profile]:
-        return ort_tensorrt.profiles_in(self.options or {})
+        name = _TENSORRTS.get(self.provider)
+        return ort_tensorrt.profiles_in(self.options or {}, name) if name else []
 
     def _start(self, worker: int) -> Capabilities:
         try:
@@ -79,13 +79,13 @@ class OnnxRuntime(Backend):
             ) from None
         if self.provider != "cpu":
             self._require_gpu()
-        given, is_tensorrt = self.options or {}, self.provider == "tensorrt"
+        given, is_tensorrt = self.options or {}, self.provider in _TENSORRTS
         settings = _NAMES[self.provider] + (", optimised" if self.optimize else "")
         settings += "".join(f", {key}={value!r}" for key, value in given.items())
         return Capabilities(
             f"ONNX Runtime {onnxruntime.__version__} ({settings})",
             ort_tensorrt.arithmetic(given) if is_tensorrt else "fp32",
-            name="ONNX Runtime's TensorRT provider" if is_tensorrt else "ONNX Runtime",
+            name="ONNX Runtime" + (f"'s {_NAMES[self.provider]} provider" if is_tensorrt else ""),
             may_calibrate=ort_tensorrt.is_on(given, "int8"),
             identity=f"{self!r} {onnxruntime.__version__}" if self.provider == "cpu" else None,
             survives_errors=self.provider == "cpu",
@@ -102,7 +102,7 @@ class OnnxRuntime(Backend):
             job = replace(job, model=job.as_given(), folder=None)
         try:
             with working_in(job.folder):  # Older releases look for weights only there.
-                is_tensorrt = self.provider == "tensorrt"
+                is_tensorrt = self.provider in _TENSORRTS
                 session = self._on_tensorrt(job) if is_tensorrt else self._session(job)
         except BisectError:
             raise
@@ -121,8 +121,10 @@ class OnnxRuntime(Backend):
 
     def _on_tensorrt(self, job: Job) -> Any:
         """It gives away the nodes that TensorRT refuses, and only a traced run tells which."""
+        name = _TENSORRTS[self.provider]
+        has_profile = ort_tensorrt.can_take(job.profiles, name)
         with tempfile.TemporaryDirectory() as folder:
-            trace, has_profile = str(Path(folder, "trace")), ort_tensorrt.can_take(job.profiles)
+            trace = str(Path(folder, "trace"))
             try:
                 session = self._session(job, trace=trace)
             except Exception as error:
@@ -132,9 +134,9 @@ class OnnxRuntime(Backend):
             if job.samples:
                 with contextlib.suppress(Exception):  # The run that counts fails in its own phase.
                     session.run(None, job.samples[0])
-            notices = list(ort_tensorrt.given_to_others(Path(session.end_profiling())))
+            notices = list(ort_tensorrt.given_to_others(Path(session.end_profiling()), name))
         if not has_profile:
-            notices.append("The provider could not take the profile, and built for each shape.")
+            notices.append("The provider could not take the profile, and chose its own ranges.")
         for notice in notices:
             print(NOTICE + notice, file=sys.stderr)
         return session
@@ -160,7 +162,7 @@ class OnnxRuntime(Backend):
             # This keeps the model's own order. The default one may widen every weight first, or
             # hold every tensor until its shape is read.
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        providers = self._providers(job)
+        providers = self._providers(job, options)
         try:
             session = onnxruntime.InferenceSession(job.model, options, providers, enable_fallback=0)
         except Exception as error:
@@ -175,21 +177,37 @@ class OnnxRuntime(Backend):
             raise BisectError(f"the {_NAMES[self.provider]} provider did not load")
         return session
 
-    def _providers(self, job: Job) -> list[Any]:
-        """A node goes to the first that takes it."""
+    def _providers(self, job: Job, session_options: Any) -> list[Any] | None:
+        """List the providers in order, or give None after adding one to the session's options."""
         import onnxruntime
 
         given, device = dict(self.options or {}), {"device_id": self.device}
-        if self.provider != "tensorrt":
+        if self.provider not in _TENSORRTS:
             return [
                 (_CUDA, {**device, "use_tf32": 0, **given}) if self.provider == "cuda" else _CPU
             ]
-        own = ort_tensorrt.provider_options(device | given, job.profiles)
+        name = _TENSORRTS[self.provider]
+        own = ort_tensorrt.provider_options(device | given, job.profiles, name)
+        if self.provider == "tensorrt-rtx":
+            ort_tensorrt.add_by_device(session_options, name, own)
+            return None
         has_cuda = _CUDA in onnxruntime.get_available_providers()
         cuda = [(_CUDA, {"device_id": own["device_id"]})] if has_cuda else []
-        return [(ort_tensorrt.PROVIDER, own), *cuda, _CPU]
+        return [(name, own), *cuda, _CPU]
 
     def _require_gpu(self) -> None:
+        if self.provider == "tensorrt-rtx":
+            ort_tensorrt.register_rtx()
+            remedy = "It needs an RTX GPU, Ampere or later, and a driver for its CUDA."
+        else:
+            remedy = self._load_built_in()
+        try:
+            self._session(Job(trivial_model().SerializeToString(), [], []))
+        except Exception as error:
+            raise BisectError(f"ONNX Runtime cannot use the GPU: {error}. {remedy}") from None
+
+    def _load_built_in(self) -> str:
+        """Load the libraries of a provider of onnxruntime-gpu, and give the remedy if it fails."""
         import onnxruntime
 
         name = _NAMES[self.provider]
@@ -202,7 +220,4 @@ class OnnxRuntime(Backend):
         if self.provider == "tensorrt":
             with contextlib.suppress(ImportError):
                 importlib.import_module("tensorrt")  # The same for the libraries in its wheel.
-        try:
-            self._session(Job(trivial_model().SerializeToString(), [], []))
-        except Exception as error:
-            raise BisectError(f"ONNX Runtime cannot use the GPU: {error}. {remedy}") from None
+        return remedy

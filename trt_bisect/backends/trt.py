@@ -14,7 +14,7 @@ from trt_bisect import machine
 from trt_bisect.backends import trt_plugins
 from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
 from trt_bisect.backends.trt_client import Client
-from trt_bisect.backends.trt_settings import Settings
+from trt_bisect.backends.trt_settings import Settings, parser_flags_in
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.calibration import Calibration
 from trt_bisect.loading.files import opened
@@ -42,6 +42,7 @@ class TensorRT(Settings, Backend):
         optimization_level: The builder optimisation level, 0 to 5.
         tactic_sources: Names such as "CUBLAS". With "+" or "-" they change the default set.
         refused_tactics: Values of tactics, such as "0x9f3c1a2b", that the builder must not choose.
+        parser_flags: Names from OnnxParserFlag to set or, with "-" before them, to clear.
         plugins: Plugin libraries, and .py files or functions that register Python plugins.
         device: The GPU's number. With a list of them, or "all", builds are spread over them.
         configure: Called as `configure(builder, network, config)` just before each build.
@@ -57,6 +58,7 @@ class TensorRT(Settings, Backend):
         input_formats, output_formats: Such as "fp16:chw16": one for all, a list or a dict by name.
         sparsity: Set the SPARSE_WEIGHTS flag.
         dla_core, gpu_fallback: Build for that DLA core, and let the GPU take other layers.
+            Without int8, the FP16 flag is then set where there is one.
         timing_cache: The path of your timing cache. Every build starts from it, and none writes it.
         specialize: False keeps TensorRT-RTX on the fallback kernels of a dynamic model.
         cuda_graph: Capture a run in a CUDA graph, and replay that for each call of its shapes.
@@ -127,6 +129,7 @@ def from_settings(settings: Mapping[str, Any], given: TensorRT | None = None) ->
     scales = settings.get("scales")
     saved = TensorRT(
         **{name: settings[name] for name in optional if name in settings},
+        parser_flags=parser_flags_in(settings),
         specialize=settings.get("unspecialised") is not True,
         sparsity=settings.get("sparsity") is True,
         gpu_fallback=settings.get("gpu_fallback") is True,

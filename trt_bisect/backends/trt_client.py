@@ -159,7 +159,8 @@ def _check_ends(ends: Mapping[str, Mapping[str, str]], graph: GraphProto, path: 
 
 
 def _capabilities(settings: Settings, facts: Mapping[str, Any]) -> Capabilities:
-    settings = replace(settings, bf16=facts["settings"]["bf16"])  # "auto" is now decided.
+    # These may depend on the release, and are now decided.
+    settings = replace(settings, **{name: facts["settings"][name] for name in ("fp16", "bf16")})
     found = settings._scales if isinstance(settings._scales, Calibration) else None
     is_here = settings.python is None
     if settings._only_builds and not facts["cannot_run"]:

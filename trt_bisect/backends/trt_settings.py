@@ -16,12 +16,14 @@ from trt_bisect.portable.layouts import LAYOUTS, PLAIN_LAYOUTS
 from trt_bisect.portable.network import layout_name
 from trt_bisect.portable.options import Options
 from trt_bisect.portable.plugins import plugin_name
+from trt_bisect.portable.setup import PRECISION_FLAGS
 
 logger = logging.getLogger(__name__)
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _TERABYTE = 2**40
 _TACTIC = re.compile(r"0[xX][0-9a-fA-F]{1,16}")
+_PARSER_FLAG = re.compile(r"[+-]?[A-Za-z]\w*", re.ASCII)
 TYPES = ("fp32", "fp16", "bf16", "int8", "int32", "int64", "uint8", "bool")
 Command: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Formats: TypeAlias = Sequence[str] | Mapping[str, str] | None
@@ -40,6 +42,7 @@ class Settings:
     optimization_level: int | None = None
     tactic_sources: Sequence[str] | None = None
     refused_tactics: Sequence[str] = ()
+    parser_flags: Sequence[str] = ()
     plugins: Sequence[str | os.PathLike[str] | Callable[[], object]] = ()
     device: int | Sequence[int] | Literal["all"] = 0
     configure: Callable[[Any, Any, Any], object] | None = None
@@ -72,7 +75,8 @@ class Settings:
         names = [self.fp32_nodes] if isinstance(self.fp32_nodes, str) else self.fp32_nodes
         object.__setattr__(self, "fp32_nodes", tuple(names))
         object.__setattr__(self, "refused_tactics", _as_tactics(self.refused_tactics))
-        if self.fp32_nodes and not (self.fp16 or self.bf16 or self.int8):
+        object.__setattr__(self, "parser_flags", _as_parser_flags(self.parser_flags))
+        if self.fp32_nodes and not any(map(self._may_use, PRECISION_FLAGS)):
             raise BisectError("fp32_nodes has no effect without fp16, bf16 or int8. Drop it.")
         if isinstance(self.plugins, str | os.PathLike) or callable(self.plugins):
             object.__setattr__(self, "plugins", [self.plugins])
@@ -135,7 +139,7 @@ class Settings:
                 )
             for kind in (kind for each in layers.values() for kind in str(each).split("+")):
                 _check_word("type", kind, TYPES)
-                if kind in ("fp16", "bf16", "int8") and not getattr(self, kind):
+                if kind in PRECISION_FLAGS and not self._may_use(kind):
                     raise BisectError(f"A layer is to be {kind}, so give {kind} too.")
         for formats in filter(None, (self.input_formats, self.output_formats)):
             for text in formats.values() if isinstance(formats, Mapping) else formats:
@@ -144,8 +148,11 @@ class Settings:
                 for word in layouts.split("+"):
                     known = [each.lower() for each in (*PLAIN_LAYOUTS, *LAYOUTS)]
                     _check_word("format", layout_name(word).lower(), known)
-        if self.dla_core is not None and not (self.fp16 or self.int8):
-            raise BisectError("DLA does not compute in FP32. Give fp16 or int8 too.")
+
+    def _may_use(self, precision: str) -> bool:
+        """Say whether that precision's flag is given, or comes with DLA, which has no FP32."""
+        needs_fp16 = self.dla_core is not None and not (self.int8 or self.strongly_typed)
+        return bool(getattr(self, precision) or (precision == "fp16" and needs_fp16))
 
     def _needs_model(self) -> bool:
         formats = (self.input_formats, self.output_formats)
@@ -191,6 +198,7 @@ def as_options(settings: Settings) -> dict[str, Any]:
     """The fields of `Options`."""
     plain = {name: getattr(settings, name) for name in Options._fields if name != "given"}
     return plain | {
+        "fp16": settings.fp16 or (settings._may_use("fp16") and "auto"),
         "workspace": None if settings.workspace is None else workspace_bytes(settings.workspace),
         "plugins": [x if callable(x) else os.fspath(x) for x in settings.plugins],
         "engine": settings.engine and os.fspath(settings.engine),
@@ -207,6 +215,7 @@ def only_if_given(options: Settings) -> dict[str, Any]:
         "layer_output_types": dict(options.layer_output_types or {}),
         "io_formats": options._formats(),
         "refused_tactics": list(options.refused_tactics),
+        "parser_flags": {x.lstrip("-"): not x.startswith("-") for x in options.parser_flags},
         "sparsity": bool(options.sparsity),
         "gpu_fallback": bool(options.gpu_fallback),
         "has_timing_cache": options.timing_cache is not None,
@@ -219,6 +228,11 @@ def only_if_given(options: Settings) -> dict[str, Any]:
     if isinstance(scales, Calibration):
         given |= {"calibrator": scales.header, "scales": dict(scales.scales)}
     return given if options.dla_core is None else given | {"dla_core": options.dla_core}
+
+
+def parser_flags_in(saved: Mapping[str, Any]) -> list[str]:
+    """Give a reproducer's parser flags as the option takes them."""
+    return [name if is_on else f"-{name}" for name, is_on in saved.get("parser_flags", {}).items()]
 
 
 def arithmetic(options: Settings) -> Arithmetic:
@@ -239,6 +253,19 @@ def _as_tactics(given: Sequence[str] | None) -> tuple[str, ...]:
                 "Give text such as '0x9f3c1a2b'."
             )
     return tactics
+
+
+def _as_parser_flags(given: Sequence[str] | None) -> tuple[str, ...]:
+    """Give each name in capitals, with "-" before one that is to be cleared."""
+    names = given.split(",") if isinstance(given, str) else given or ()
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(each, str) and _PARSER_FLAG.fullmatch(each.strip()) for each in names
+    ):
+        raise BisectError(
+            f"parser_flags is {given!r}. Give a list of names from OnnxParserFlag, with '-' before "
+            "one to clear, such as ['-NATIVE_INSTANCENORM']."
+        )
+    return tuple(each.strip().lstrip("+").upper() for each in names)
 
 
 def _check_word(role: str, word: str, known: Sequence[str]) -> None:

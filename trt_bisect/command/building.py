@@ -14,11 +14,13 @@ from trt_bisect.backends.trt import TensorRT
 from trt_bisect.command import precision, specs
 from trt_bisect.errors import BisectError
 from trt_bisect.loading.samples import Recipe
+from trt_bisect.report.settings import TRTEXEC_PARSER_FLAGS
 from trt_bisect.tensors import Profile, Shape
 
 logger = logging.getLogger(__name__)
 
 _ENDS = ("min", "opt", "max")
+_ALIASES = {"--pluginInstanceNorm": ("--pi", "--plugin-instancenorm")}
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +67,9 @@ def add_python(parser: argparse.ArgumentParser, **options: Any) -> None:
 
 def add_provider(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--provider", choices=("tensorrt",), help="use TensorRT through ONNX Runtime")
+    add(
+        "--provider", choices=("tensorrt", "tensorrt-rtx"), help="use TensorRT through ONNX Runtime"
+    )
     add(
         "--provider-option",
         action="append",
@@ -109,6 +113,9 @@ def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
     add("--useCudaGraph", action="store_true", help="replay each run from a CUDA graph")
     add("--infStreams", "--streams", type=int, default=1, metavar="N", help="contexts at once")
     add("--threads", action="store_true", help="each context has its own thread in any case")
+    parsing: dict[str, Any] = {"dest": "parser_flags", "default": []}
+    for change, flag in TRTEXEC_PARSER_FLAGS.items():
+        add(flag, *_ALIASES.get(flag, ()), action="append_const", const=change, **parsing)
     add("--strict-nans", action="store_true", help="set the STRICT_NANS flag")
 
     add = parser.add_argument_group("build flags, as in Polygraphy").add_argument
@@ -125,6 +132,7 @@ def add_building(parser: argparse.ArgumentParser, **for_python: Any) -> None:
         )
     add("--pool-limit", "--memory-pool-limit", type=specs.workspace_pool, metavar="workspace:BYTES")
     add("--tactic-sources", dest="tacticSources", nargs="*", metavar="NAME")
+    add("--onnx-flags", action="extend", nargs="+", metavar="NAME", **parsing)
     precision.add_flags(parser)
 
 
@@ -132,7 +140,7 @@ def target(args: argparse.Namespace) -> TensorRT | OnnxRuntime:
     own = tensorrt(args, args.python)
     if not args.provider:
         if args.provider_option:
-            raise BisectError("--provider-option needs --provider tensorrt. Give that too.")
+            raise BisectError("--provider-option needs --provider. Give that too.")
         return own
     if args.python:
         raise BisectError("--provider uses this Python's ONNX Runtime. Drop it, or --python.")
@@ -165,6 +173,7 @@ def tensorrt(args: argparse.Namespace, python: str | None) -> TensorRT:
         workspace=specs.in_bytes(in_bytes) if in_bytes else args.memPoolSize or args.workspace,
         optimization_level=args.builderOptimizationLevel,
         tactic_sources=args.tacticSources,
+        parser_flags=args.parser_flags,
         plugins=tuple(args.plugins),
         device=args.device,
         engine=args.loadEngine,

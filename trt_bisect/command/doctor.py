@@ -10,6 +10,7 @@ from trt_bisect.backends.base import Backend, Capabilities
 from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.probe import GpuProbe
 from trt_bisect.backends.trt import TensorRT
+from trt_bisect.command.features import Tried, try_each
 from trt_bisect.errors import BisectError
 from trt_bisect.graph.trivial import trivial_model
 from trt_bisect.report.layout import text_table
@@ -19,6 +20,7 @@ from trt_bisect.trials.runner import Runner
 
 FORMAT_VERSION = 1
 _SECONDS = 120
+_SECONDS_FOR_A_FEATURE = 60
 _SHOWN = ("trt-bisect", "tensorrt", "onnx", "numpy", "cuda-", "nvidia-tensorrt")
 # The members of each family write the same files.
 _FAMILIES = (
@@ -33,13 +35,17 @@ class Checkup:
     found: dict[str, str | None]
     packages: dict[str, str]
     problems: list[str]
+    features: list[Tried]
+    """Empty if TensorRT does not start."""
 
     def __str__(self) -> str:
         rows = [[f"{label}:", text or "none"] for label, text in self.found.items()]
         label = "packages here:" if "other_python" in self.found else "packages:"
         rows.append([label, ", ".join(f"{n} {v}" for n, v in self.packages.items())])
         findings = [f"Problem: {each}" for each in self.problems] or ["No problem was found."]
-        return "\n".join([text_table(rows), "", *findings])
+        tried = [[f"{each.name}:", each.status, each.detail] for each in self.features]
+        features = text_table(tried) if tried else "No feature of TensorRT could be tried."
+        return "\n".join([text_table(rows), "", features, "", *findings])
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
@@ -54,6 +60,7 @@ def examine(python: str | None = None) -> Checkup:
     target, reference = (_try(x, problems) for x in (TensorRT(python=python), OnnxRuntime()))
     if (gpu or python) and target and target.cannot_run:
         problems.append(f"TensorRT can only parse and build, because {target.cannot_run}.")
+    features = _features(TensorRT(python=python), problems) if target else []
     system = this_system()
     found = {
         "tensorrt": target.environment["tensorrt"] if target else None,
@@ -68,7 +75,18 @@ def examine(python: str | None = None) -> Checkup:
         cuda = _try(OnnxRuntime("cuda"), problems)
         found["cuda_provider"] = cuda.description if cuda else None
     found |= {"python": f"{system['python']} at {sys.executable}", "os": system["os"]}
-    return Checkup(found, packages, list(dict.fromkeys(problems)))
+    return Checkup(found, packages, list(dict.fromkeys(problems)), features)
+
+
+def _features(backend: Backend, problems: list[str]) -> list[Tried]:
+    with Runner(backend, _SECONDS_FOR_A_FEATURE) as runner:
+        features = list(try_each(runner))
+    if failing := [each.name for each in features if each.status == "fails"]:
+        problems.append(
+            f"These features fail here: {', '.join(failing)}. A search that uses one may mislead, "
+            "so please paste this output into an issue for trt-bisect."
+        )
+    return features
 
 
 def _plain(name: str) -> str:

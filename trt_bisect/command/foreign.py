@@ -15,10 +15,15 @@ _HARMLESS: dict[int | str, str] = {
     0: "--explicitBatch --buildOnly --skipInference --dumpOutput --dumpProfile --dumpLayerInfo "
     "--separateProfileRun --noDataTransfers --useSpinWait "
     "--noCudaGraph --noSpinWait --includeDataTransfers "
+    "--dumpOptimizationProfile --dumpRawBindingsToFile --dumpRefit --dumpKernelText --exposeDMA "
+    "--useManagedMemory --timeDeserialize --timeRefit --monitorMemory --asyncFileReader "
+    "--noCompilationCache --errorOnTimingCacheMiss --explicitPrecision "
     "--noBuilderCache --validate --fail-fast --use-subprocess",
     1: "--saveEngine --exportOutput --exportProfile --exportTimes --exportLayerInfo --iterations "
     "--warmUp --duration --avgRuns --percentile --idleTime --sleepTime "
     "--profilingVerbosity --nvtxMode --save-engine --save-inputs --save-outputs --save-results "
+    "--tempdir --tempfileControls --persistentCacheRatio --allocationStrategy "
+    "--saveDebugTensors --saveAllDebugTensors "
     "--save-timing-cache --warm-up --model-type "
     # These sway the choice of kernels, but so does the noise in any build's timings.
     "--avgTiming --minTiming",
@@ -29,11 +34,31 @@ _REFUSED = {
     "--loadRefOutputs --load-outputs --load-results": "Use `trt-bisect compare`.",
     "--data-loader-script --val-range --seed": "Save the inputs in a file, and give --load-inputs.",
     "--providers --execution-providers": "Give --reference cpu or --reference cuda.",
-    "--dynamicPlugins": "Give the library as --plugins.",
+    "--dynamicPlugins --setPluginsToSerialize": "Give the library as --plugins.",
     "--profile --useProfile": "For several profiles, repeat --trt-min-shapes and its kin.",
+    "--minShapesCalib --optShapesCalib --maxShapesCalib --calibProfile": (
+        "Give samples of that shape as --calibration-data, or your cache as --calib."
+    ),
+    "--markDebug": "To see inner tensors, use `trt-bisect probe --mark`.",
+    "--markUnfusedTensorsAsDebugTensors": "Drop it: the search reads those where it needs them.",
+    "--getPlanVersionOnly": "That needs no model, so run trtexec itself.",
+    "--cpuOnly": "To build and run nothing, give --build-only.",
+    "--useRuntime --leanDLLPath --weightStreamingBudget --refitFromOnnx": (
+        "Engines are run as built, on the full runtime. Check the outputs of your own run with "
+        "`trt-bisect compare`."
+    ),
+    "--safe --consistency --restricted --std --serialized --safetyPlugins --buildDLAStandalone "
+    "--runtimePlatform --remoteAutoTuningConfig --stripWeights --stripAllWeights --weightless": (
+        "Such an engine cannot be run here. Drop it to check an ordinary one, or check the "
+        "outputs of yours with `trt-bisect compare`."
+    ),
+    "--reportCapabilityDLA": "Drop it, and give no --allowGPUFallback, to find what DLA refuses.",
     "--check-error-stat": "Drop it: each element is judged against what rounding can do to it.",
     "--fp8 --int4 --directIO --direct-io --preview --layerDeviceTypes "
     "--refit --versionCompatible --hardwareCompatibilityLevel --maxAuxStreams "
+    "--vc --excludeLeanRuntime --ignoreParsedPluginLibs --allowWeightStreaming --heuristic "
+    "--maxTactics --tilingOptimizationLevel --l2LimitForTiling --distributiveIndependence "
+    "--decomposableAttentions --setBuildRoute "
     "--preview-features --refittable --version-compatible --hardware-compatibility-level "
     "--max-aux-streams --load-tactics --trt-config-script": (
         "It can change the engine, so check your built one with --loadEngine, or set it in Python "

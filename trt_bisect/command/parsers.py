@@ -65,7 +65,7 @@ def run_parser() -> Parser:
         "get a line each. The other commands are "
         "`compare` (your own code's outputs), `sweep` (which shapes are wrong), `rerun` "
         "(a saved reproducer), `versions` (which releases have a fault), `probe` (one part) and "
-        "`doctor` (what is installed).",
+        "`doctor` (what works here).",
     )
     _add_model(parser)
     parser.set_defaults(more_models=[])
@@ -202,7 +202,8 @@ def versions_parser() -> Parser:
 def doctor_parser() -> Parser:
     parser = Parser(
         prog="trt-bisect doctor",
-        description="Say which TensorRT, ONNX Runtime and GPU are found, and what is wrong.",
+        description="Say which TensorRT, ONNX Runtime and GPU are found, which features work, "
+        "and what is wrong.",
         epilog="Exit status: 0 no problem, 1 a problem.",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

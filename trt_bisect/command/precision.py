@@ -40,7 +40,7 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     if args.calib and not int8:
         logger.warning("Without --int8 the calibration cache has no effect, as in trtexec.")
     return {
-        "fp16": args.fp16 or args.best or (is_dla and not int8),
+        "fp16": args.fp16 or args.best,
         "bf16": args.bf16 or (args.best and "auto"),
         "int8": int8,
         "calibration_cache": args.calib if int8 else None,

@@ -3,7 +3,7 @@
 import configparser
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ _FP32, _INT8, _FP16, _BEST = range(4)
 # With one of these, nvinfer builds another engine than we do.
 _CHANGE_THE_ENGINE = ("engine-create-func-name", "layer-device-precision", "output-io-formats")
 _NOT_APPLIED = (*_CHANGE_THE_ENGINE, "model-engine-file", "custom-lib-path")
+# Older names of infer-dims, which only the INI reader knows. Their fourth number is for UFF.
+_OLDER_DIMS = ("input-dims", "uff-input-dims")
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def load_config(source: Any) -> Config:
             ": " if keys.is_yaml else "=",
         )
     unapplied = list(filter(keys.has, _CHANGE_THE_ENGINE))
-    return Config(model, _settings(keys, graph, notes), profile, preprocessing, notes, unapplied)
+    return Config(model, _settings(keys, notes), profile, preprocessing, notes, unapplied)
 
 
 class _Keys:
@@ -101,6 +103,10 @@ class _Keys:
 
     def has(self, key: str) -> bool:
         return isinstance(self._values, Mapping) and bool(self._values.get(key))
+
+    def last_of(self, names: Sequence[str]) -> str | None:
+        """Name the one of those keys that comes last in the file."""
+        return next((x for x in reversed(list(self._values)) if x in names and self.has(x)), None)
 
     def get(self, key: str, read: Callable[[str], _Value], default: _Value, kind: str) -> _Value:
         try:
@@ -150,42 +156,63 @@ def _numbers(text: str) -> tuple[float, ...]:
     return numbers
 
 
-def _settings(keys: _Keys, graph: Graph, notes: list[str]) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "device": keys.count("gpu-id") or 0,
-        "workspace": keys.count("workspace-size") or None,
-    }
+def _settings(keys: _Keys, notes: list[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {"device": keys.count("gpu-id") or 0}
+    if size := keys.count("workspace-size"):
+        notes.append(
+            f"Today's nvinfer ignores workspace-size, so it was not applied. If yours heeds it, "
+            f"give a workspace of {size}."
+        )
+    if keys.choice("enable-dla", 2):
+        settings |= {"dla_core": keys.count("use-dla-core") or 0, "gpu_fallback": True}
     if keys.choice("strongly-typed", 2):
         return settings | {"strongly_typed": True}
     mode, has_cache = keys.choice("network-mode", _BEST + 1), keys.has("int8-calib-file")
-    int8 = mode in (_INT8, _BEST) and bool(has_cache or graph.quantising())
+    int8 = mode in (_INT8, _BEST) and has_cache  # Q/DQ nodes make no difference to nvinfer.
     if mode == _INT8 and not int8:
         notes.append("The config asks for INT8 and has no int8-calib-file, so FP16 was used.")
     settings |= {"int8": int8, "fp16": mode in (_FP16, _BEST) or (mode == _INT8 and not int8)}
-    if int8 and has_cache:
+    if int8:
         settings["calibration_cache"] = keys.path("int8-calib-file")
-    if keys.choice("enable-dla", 2):
-        settings |= {"dla_core": keys.count("use-dla-core") or 0, "gpu_fallback": True}
     return settings
+
+
+def _picture(keys: _Keys) -> tuple[str, list[int]]:
+    """Give the key that holds a picture's sizes, and those."""
+    if keys.has("infer-dims") or keys.is_yaml or not (key := keys.last_of(_OLDER_DIMS)):
+        return "infer-dims", keys.get("infer-dims", _sizes, [], "sizes such as 3;64;64")
+    return key, keys.get(key, _sizes_before_order, [], "sizes and an order, such as 3;64;64;0")
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = _numbers(text)
+    if not all(size >= 1 and size.is_integer() for size in sizes):
+        raise ValueError
+    return list(map(int, sizes))
+
+
+def _sizes_before_order(text: str) -> list[int]:
+    channels, height, width, _ = text.rstrip("; ").split(";")
+    return _sizes(f"{channels};{height};{width}")
 
 
 def _profile(
     keys: _Keys, graph: Graph, notes: list[str], *, is_last: bool
 ) -> Iterator[tuple[str, Any]]:
-    """From one picture to a full batch."""
+    """Yield each dynamic input's range: from one picture to a full batch, or on DLA only that."""
     batch = keys.count("batch-size") or 1
-    sizes: tuple[float, ...] = keys.get("infer-dims", _numbers, (), "sizes such as 3;64;64")
-    picture = list(map(int, sizes))
+    fewest = batch if keys.choice("enable-dla", 2) else 1
+    key, picture = _picture(keys)
     for number, (name, value) in enumerate(graph.inputs.items()):
         first, *rest = types.declared(value).dims or (1,)
         if number == 0 and len(picture) == len(rest):
             given = [*picture[1:], picture[0]] if is_last and picture[0] <= 4 else picture
             rest = [size or other for size, other in zip(rest, given, strict=True)]
             if rest != given:
-                notes.append(
-                    f"The config's infer-dims do not fit the model's {format_shape(rest)}."
-                )
+                notes.append(f"The config's {key} do not fit the model's {format_shape(rest)}.")
+        elif number == 0 and None in rest:
+            notes.append(f"The config has no infer-dims that give the open sizes of '{name}'.")
         if number == 0 and first not in (None, batch):
             notes.append(f"The config has a batch-size of {batch}, and the model only {first}.")
         if None not in rest and types.declared(value).size is None:
-            yield name, tuple((first or size, *rest) for size in (1, batch, batch))
+            yield name, tuple((first or size, *rest) for size in (fewest, batch, batch))

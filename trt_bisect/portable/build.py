@@ -22,7 +22,7 @@ class Toolkit:
     def __init__(self, trt: Any, wanted_plugins: Sequence[Any]) -> None:
         self.trt, self.log = trt, Log(trt)
         self._plugins = plugins.load_plugins(trt, self.log.logger, wanted_plugins)
-        self.builder = trt.Builder(self.log.logger)
+        self.builder = setup.create_builder(trt, self.log.logger, self._last_words)
         self.calibrator: Any = None
         self.shared = SharedKernels()
 
@@ -34,6 +34,11 @@ class Toolkit:
 
     def failure(self, otherwise: str) -> RuntimeFailure:
         return RuntimeFailure(messages.cause_among(self.log.messages()) or otherwise)
+
+    def _last_words(self) -> str:
+        """Give the last message. Some releases log a failure to start CUDA as a warning."""
+        said = self.log.messages()
+        return said[-1].text if said else "it gave no reason"
 
 
 class Build:
@@ -56,7 +61,7 @@ class Build:
         if folder and trt_options.product(self._trt).startswith("TensorRT 7.1"):
             raise BisectError("TensorRT 7.1 reads no external weights. Save the model as one file.")
         network = setup.create_network(self._trt, self._toolkit.builder, self._settings)
-        parser = self._trt.OnnxParser(network, self._toolkit.log.logger)
+        parser = setup.create_parser(self._trt, network, self._toolkit.log.logger, self._settings)
         if setup.parse_model(self._trt, parser, model, folder and str(Path(folder, "model.onnx"))):
             self._parsed = model, network, parser  # The network may point into the other two.
             return []

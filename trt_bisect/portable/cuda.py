@@ -53,7 +53,7 @@ def device_names() -> List[str]:
     except RuntimeFailure as error:
         raise NoGpu(f"no GPU was found ({error})") from None
     except (RuntimeError, OSError):
-        raise NoGpu(why_no_driver(_driver_major(), _bindings_version())) from None
+        raise NoGpu(why_no_driver(driver_major(), _bindings_version())) from None
     return [_name(ordinal) for ordinal in range(count)]
 
 
@@ -69,8 +69,8 @@ def why_no_driver(driver: Optional[int], bindings: str) -> str:
     )
 
 
-def _driver_major() -> Optional[int]:
-    """Asked without the bindings."""
+def driver_major() -> Optional[int]:
+    """Give the newest CUDA that the driver supports, or None. It needs no bindings."""
     try:
         return int(call_library("cuDriverGetVersion")) // 1000
     except (OSError, AttributeError, DriverError):
@@ -135,6 +135,10 @@ def unwritten(array: Any) -> int:
     return int((array.ravel().view(f"i{array.itemsize}") == -1).sum())
 
 
+def wait_for_stream(handle: int) -> None:
+    _call("cuStreamSynchronize", handle)
+
+
 class Stream:
     """A stream and the buffers used on it, released together."""
 
@@ -190,7 +194,8 @@ class Stream:
             self.synchronize()
         return address
 
-    def download(self, address: int, shape: Tuple[int, ...], dtype: Any) -> Any:
+    @staticmethod
+    def download(address: int, shape: Tuple[int, ...], dtype: Any) -> Any:
         array = np.empty(shape, dtype)
         if array.nbytes:
             _call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)
@@ -203,7 +208,7 @@ class Stream:
         return any((self.download(at, (_GUARD_BYTES,), byte) != _POISON).any() for at in guards)
 
     def synchronize(self) -> None:
-        _call("cuStreamSynchronize", self.handle)
+        wait_for_stream(self.handle)
 
     def capture(self, enqueue: Callable[[], bool]) -> bool:
         """Record what a function enqueues as a CUDA graph, and say whether that worked.

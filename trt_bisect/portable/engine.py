@@ -25,7 +25,7 @@ from trt_bisect.portable.contexts import (
     has_ranged_inputs,
     unshared,
 )
-from trt_bisect.portable.cuda import Stream, at_once, unwritten
+from trt_bisect.portable.cuda import Stream, at_once, unwritten, wait_for_stream
 from trt_bisect.portable.layouts import (
     LAYOUTS,
     PLAIN_LAYOUTS,
@@ -337,13 +337,26 @@ def _listener(trt: Any) -> Any:
         def process_debug_tensor(
             self, address: int, location: Any, kind: Any, shape: Any, name: str, stream: int
         ) -> bool:
-            if int(location) == int(trt.TensorLocation.HOST) and kind.name in _DTYPES:
-                array = np.empty(tuple(shape), _DTYPES[kind.name])
-                ctypes.memmove(array.ctypes.data, address, array.nbytes)
-                self.seen[name] = array
+            on_host = int(location) == int(trt.TensorLocation.HOST)
+            try:
+                self.seen[name] = _debug_tensor(address, on_host, kind.name, tuple(shape), stream)
+            except RuntimeFailure as error:  # The bindings would swallow it.
+                _notice(f"The unfused tensor '{name}' could not be read: {error}.")
             return True
 
     return Listener()
+
+
+def _debug_tensor(address: int, on_host: bool, kind: str, shape: Shape, stream: int) -> Any:
+    """Copy a tensor that a listener is shown. Its kernel may still be running."""
+    if kind not in _DTYPES:
+        raise RuntimeFailure(f"NumPy has no {kind}")
+    wait_for_stream(stream)
+    if not on_host:
+        return Stream.download(address, shape, _DTYPES[kind])
+    array = np.empty(shape, _DTYPES[kind])
+    ctypes.memmove(array.ctypes.data, address, array.nbytes)
+    return array
 
 
 def _make_allocator(trt: Any, stream: Stream) -> Any:

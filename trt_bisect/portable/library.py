@@ -138,7 +138,14 @@ def _import_tensorrt() -> Any:
                 "or check its outputs with tb.compare()."
             )
         return trt
-    raise BisectError(
-        "TensorRT is not installed (No module named 'tensorrt'). "
-        "Run `pip install tensorrt` or `pip install tensorrt-rtx`."
-    )
+    remedy = how_to_install(platform.release())
+    raise BisectError(f"TensorRT is not installed (No module named 'tensorrt'). {remedy}")
+
+
+def how_to_install(kernel_release: str) -> str:
+    if "tegra" in kernel_release:  # TensorRT's installer refuses by the same sign.
+        return (
+            "On a Jetson it comes with JetPack, and pip cannot install it. Use the system's "
+            "python3, or a venv made from it with --system-site-packages."
+        )
+    return "Run `pip install tensorrt` or `pip install tensorrt-rtx`."

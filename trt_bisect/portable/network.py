@@ -13,7 +13,7 @@ from typing import (
     Set,
 )
 
-from trt_bisect.portable.releases import constraint_flag, name_of
+from trt_bisect.portable.releases import constraint_flag, has_constraints, name_of
 
 TYPE_NAMES = {"fp32": "FLOAT", "fp16": "HALF"}
 # What trtexec gives a layer's input, and its output, for lack of a calibration.
@@ -30,7 +30,7 @@ def set_precisions(trt: Any, network: Any, config: Any, settings: Dict[str, Any]
             tensor.dtype = data_type(trt, kind)
         bits = (1 << int(getattr(trt.TensorFormat, layout_name(x))) for x in layouts.split("+"))
         tensor.allowed_formats = sum(set(bits))
-    if settings.get("precision_constraints"):
+    if settings.get("precision_constraints") and has_constraints(trt):
         config.set_flag(constraint_flag(trt, settings["precision_constraints"]))
         for layer in network:
             set_layer_types(trt, layer, settings)
@@ -38,13 +38,21 @@ def set_precisions(trt: Any, network: Any, config: Any, settings: Dict[str, Any]
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
     if settings.get("dla_core") is not None:
         config.default_device_type, config.DLA_core = trt.DeviceType.DLA, settings["dla_core"]
-        is_recent = hasattr(trt.BuilderFlag, "DIRECT_IO")  # From 8.2, with the next flag.
-        if is_recent and not settings.get("precision_constraints") and not settings["fp32_nodes"]:
-            config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-        if settings.get("gpu_fallback"):
-            config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
-        elif is_recent and all(each.name in formats for each in ends):
-            config.set_flag(trt.BuilderFlag.DIRECT_IO)  # A cut's own ends need reformatting.
+        for flag in dla_flags(trt, settings, all(each.name in formats for each in ends)):
+            config.set_flag(flag)
+
+
+def dla_flags(trt: Any, settings: Dict[str, Any], has_all_formats: bool) -> List[Any]:
+    """List the builder flags that trtexec sets for DLA, as far as this TensorRT has them."""
+    flags, wanted = trt.BuilderFlag, []
+    is_pinned = settings.get("precision_constraints") or settings["fp32_nodes"]
+    if hasattr(flags, "PREFER_PRECISION_CONSTRAINTS") and not is_pinned:
+        wanted.append(flags.PREFER_PRECISION_CONSTRAINTS)
+    if settings.get("gpu_fallback"):
+        wanted.append(flags.GPU_FALLBACK)
+    elif hasattr(flags, "DIRECT_IO") and has_all_formats:  # A cut's own ends need reformatting.
+        wanted.append(flags.DIRECT_IO)
+    return wanted
 
 
 def set_layer_types(trt: Any, layer: Any, settings: Dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Union
 from trt_bisect.errors import BisectError
 from trt_bisect.portable import network as trt_network
 from trt_bisect.portable.plugins import plugin_name
-from trt_bisect.portable.releases import is_legacy, is_rtx, major
-from trt_bisect.portable.setup import has_flag
+from trt_bisect.portable.releases import has_constraints, is_legacy, is_rtx, major
+from trt_bisect.portable.setup import has_flag, known_parser_flags
 
 _PRECISION_ALTERNATIVES = {
     "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
@@ -19,7 +19,7 @@ _PRECISION_ALTERNATIVES = {
 class Options(NamedTuple):
     """As `tb.TensorRT` takes them, but with the workspace in bytes."""
 
-    fp16: bool = False
+    fp16: Union[bool, str] = False
     bf16: Union[bool, str] = False
     int8: bool = False
     fp32_nodes: Sequence[str] = ()
@@ -55,7 +55,9 @@ def newest_opset(version: str) -> Optional[int]:
 
 
 def resolved(trt: Any, options: Options, is_ampere_or_later: bool) -> Options:
-    """BF16 where both TensorRT and the GPU have it, as trtexec's --best does."""
+    """Decide each precision flag that is "auto": it is set where TensorRT and the GPU have it."""
+    if options.fp16 == "auto":
+        options = options._replace(fp16=has_flag(trt, "fp16"))
     if options.bf16 != "auto":
         return options
     return options._replace(bf16=is_ampere_or_later and hasattr(trt.BuilderFlag, "BF16"))
@@ -107,12 +109,19 @@ def checked(trt: Any, options: Options, builder: Any) -> Dict[str, Any]:
     for name, alternative in _PRECISION_ALTERNATIVES.items():
         if getattr(options, name) and not has_flag(trt, name):
             raise _lacks(trt, f"the {name.upper()} flag", alternative)
+    if options.fp32_nodes and not has_constraints(trt):
+        raise _lacks(trt, "layer precisions", "Drop fp32_nodes, and set the types in the model.")
     if options.strict_nans and not hasattr(trt.BuilderFlag, "STRICT_NANS"):
         raise _lacks(trt, "the STRICT_NANS flag", "Drop the option, or use a later release.")
     if options.optimization_level is not None and not hasattr(config, "builder_optimization_level"):
         raise _lacks(trt, "optimisation levels", "Drop the option, or use 8.6 or later.")
     if "refused_tactics" in options.given and not hasattr(config, "algorithm_selector"):
         raise _lacks(trt, "an algorithm selector", "Drop refused_tactics.")
+    for name in options.given.get("parser_flags", ()):
+        known = list(known_parser_flags(trt))
+        if name not in known:
+            remedy = f"Choose from {known}." if known else "Drop it, or use 8.6 or later."
+            raise _lacks(trt, f"the parser flag {name!r}", remedy)
     if options.timing_cache and not hasattr(config, "create_timing_cache") and not is_rtx(trt):
         raise _lacks(trt, "timing caches", "Drop the option, or use 8.0 or later.")
     if "contexts" in options.given and not hasattr(trt.ICudaEngine, "num_io_tensors"):

@@ -33,6 +33,11 @@ def set_workspace(trt: Any, config: Any, limit: Optional[int]) -> None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, limit)
 
 
+def has_constraints(trt: Any) -> bool:
+    """Say whether layers can be given types. TensorRT 11 and TensorRT-RTX take the model's."""
+    return any(hasattr(trt.BuilderFlag, x) for x in ("OBEY_PRECISION_CONSTRAINTS", "STRICT_TYPES"))
+
+
 def constraint_flag(trt: Any, kind: str) -> Any:
     """For "obey" or "prefer". Before 8.2 there is one flag for both."""
     name = kind.upper() + "_PRECISION_CONSTRAINTS"

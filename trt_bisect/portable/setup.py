@@ -4,11 +4,12 @@
 script runs on other releases. The library has refused it by then.
 """
 
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from trt_bisect.errors import BisectError
+from trt_bisect.portable.cuda import driver_major
 from trt_bisect.portable.network import keep_in_fp32, set_precisions
-from trt_bisect.portable.releases import is_legacy, is_rtx, set_workspace
+from trt_bisect.portable.releases import has_constraints, is_legacy, is_rtx, set_workspace
 from trt_bisect.portable.tactics import refuse_tactics
 
 PRECISION_FLAGS = ("fp16", "bf16", "int8")
@@ -19,6 +20,29 @@ def has_flag(trt: Any, name: str) -> bool:
     return not is_rtx(trt) and hasattr(trt.BuilderFlag, name.upper())
 
 
+def create_builder(trt: Any, logger: Any, cause: Callable[[], str]) -> Any:
+    """Make a builder, or raise with the `cause` that TensorRT has logged by then."""
+    try:
+        return trt.Builder(logger)
+    except TypeError as error:
+        if "returned nullptr" not in str(error):
+            raise
+        raise BisectError(why_no_builder(trt, cause(), driver_major())) from None
+
+
+def why_no_builder(trt: Any, cause: str, cuda: Optional[int]) -> str:
+    """Word a builder's failure to start, on a driver for that major release of CUDA."""
+    package = "tensorrt-rtx" if is_rtx(trt) else "tensorrt"
+    fitting = (
+        f" The driver runs only a TensorRT for CUDA {cuda} or earlier, such as the package "
+        f"{package}-cu{cuda}. Plain {package} is for the newest CUDA."
+    )
+    return (
+        f"TensorRT could not start: {cause.rstrip('.')}. Check that the GPU has free memory, and "
+        f"that TensorRT's libraries, its bindings and the driver fit.{fitting if cuda else ''}"
+    )
+
+
 def create_network(trt: Any, builder: Any, settings: Dict[str, Any]) -> Any:
     flags, wanted = trt.NetworkDefinitionCreationFlag, 0
     if is_legacy(trt):
@@ -27,6 +51,19 @@ def create_network(trt: Any, builder: Any, settings: Dict[str, Any]) -> Any:
     if settings["strongly_typed"] and has_flag(trt, "fp16") and hasattr(flags, "STRONGLY_TYPED"):
         wanted |= 1 << int(flags.STRONGLY_TYPED)
     return builder.create_network(wanted)
+
+
+def create_parser(trt: Any, network: Any, logger: Any, settings: Dict[str, Any]) -> Any:
+    parser = trt.OnnxParser(network, logger)
+    for name, is_on in settings.get("parser_flags", {}).items():
+        if name in known_parser_flags(trt):
+            (parser.set_flag if is_on else parser.clear_flag)(known_parser_flags(trt)[name])
+    return parser
+
+
+def known_parser_flags(trt: Any) -> Dict[str, Any]:
+    """Give this TensorRT's parser flags by name. There are none before 8.6."""
+    return dict(trt.OnnxParserFlag.__members__) if hasattr(trt, "OnnxParserFlag") else {}
 
 
 def parse_model(trt: Any, parser: Any, model: bytes, path: Optional[str]) -> bool:
@@ -56,7 +93,7 @@ def create_config(
     # A script may run on a release that lacks the flags for which the types were chosen.
     if has_flag(trt, "fp16") or not any(settings[name] for name in PRECISION_FLAGS):
         set_precisions(trt, network, config, settings)
-        if settings["fp32_nodes"]:
+        if settings["fp32_nodes"] and has_constraints(trt):
             keep_in_fp32(trt, settings["fp32_nodes"], fp32_tensors, network, config)
     refuse_tactics(trt, config, settings)
     return config

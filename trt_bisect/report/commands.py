@@ -10,12 +10,20 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from trt_bisect.backends.trt_settings import parser_flags_in
 from trt_bisect.judge.difference import distance
 from trt_bisect.portable.layouts import packed, quantised
 from trt_bisect.portable.network import io_scales, layout_name
 from trt_bisect.report import polygraphy_files
 from trt_bisect.report.record import Record
-from trt_bisect.report.settings import LONG_TYPES, names_in, pairs, polygraphy_flags, trtexec_flags
+from trt_bisect.report.settings import (
+    LONG_TYPES,
+    TRTEXEC_PARSER_FLAGS,
+    names_in,
+    pairs,
+    polygraphy_flags,
+    trtexec_flags,
+)
 from trt_bisect.tensors import Array, Profile, Shape, Tensors, cast
 
 _RTOLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -102,6 +110,8 @@ def write_trtexec(
     flags.append("--exportOutput=trtexec_outputs.json")
     program = "tensorrt_rtx" if settings["product"] == "tensorrt_rtx" else "trtexec"
     notes = [*_shared_notes(record), "It does not compare values. They go to trtexec_outputs.json."]
+    if set(parser_flags_in(settings)) - TRTEXEC_PARSER_FLAGS.keys():
+        notes.append("It cannot set all the parser flags of the original build. reproduce.py does.")
     if len(profiles) > 1:
         notes.append("It builds only the profile in use, of several.")
     # It splits its lists at commas and quotes, and has no way to escape them.

@@ -39,6 +39,7 @@ _OPTIONAL = {
     "dla_core": int,
     "contexts": int,
     "refused_tactics": [str],
+    "parser_flags": {str: bool},
     "scales": {str: int | float},
 }
 

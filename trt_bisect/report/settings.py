@@ -6,6 +6,7 @@ from typing import Any
 from onnx import ModelProto, ValueInfoProto
 
 from trt_bisect.backends.trt_client import fp32_tensors
+from trt_bisect.backends.trt_settings import parser_flags_in
 from trt_bisect.graph import Graph, types, walk
 from trt_bisect.loading.calibration import tensor_names
 from trt_bisect.portable.network import layout_name, matching
@@ -13,6 +14,13 @@ from trt_bisect.portable.network import layout_name, matching
 CACHE_FILE = "calibration.cache"
 _PRECISIONS = ("fp16", "bf16", "int8")
 _LAYERS = {"layer_precisions": "--layerPrecisions", "layer_output_types": "--layerOutputTypes"}
+# The changes to parser flags for which trtexec has a flag.
+TRTEXEC_PARSER_FLAGS = {
+    "-NATIVE_INSTANCENORM": "--pluginInstanceNorm",
+    "ENABLE_PLUGIN_OVERRIDE": "--enablePluginOverride",
+    "ADJUST_FOR_DLA": "--adjustForDLA",
+    "ENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA": "--uint8AsymmetricQuantizationDLA",
+}
 LONG_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -40,7 +48,7 @@ def for_script(model: ModelProto, settings: Mapping[str, Any] | None) -> dict[st
 
 def names_in(settings: Mapping[str, Any]) -> list[str]:
     """Those that the flags hold."""
-    keys = ("fp32_nodes", "io_formats", *_LAYERS)
+    keys = ("fp32_nodes", "io_formats", "parser_flags", *_LAYERS)
     return [name for key in keys for name in settings.get(key, ())]
 
 
@@ -55,6 +63,11 @@ def polygraphy_flags(settings: Mapping[str, Any], model: ModelProto) -> Iterator
         yield ["--builder-optimization-level", str(settings["optimization_level"])]
     if (sources := settings["tactic_sources"]) is not None:
         yield ["--tactic-sources", *(name for name, is_on in sources.items() if is_on)]
+    changes = parser_flags_in(settings)
+    if to_set := [name for name in changes if not name.startswith("-")]:
+        yield ["--onnx-flags", *to_set]
+    if "-NATIVE_INSTANCENORM" in changes:  # No other is on by default.
+        yield ["--plugin-instancenorm"]
     if settings.get("scales"):
         yield ["--calibration-cache", CACHE_FILE]
         if not settings["calibrator"].endswith("2"):
@@ -93,6 +106,7 @@ def trtexec_flags(settings: Mapping[str, Any], model: ModelProto) -> Iterator[st
         yield f"--builderOptimizationLevel={settings['optimization_level']}"
     if (sources := settings["tactic_sources"]) is not None:
         yield "--tacticSources=" + ",".join(f"{'+' if on else '-'}{n}" for n, on in sources.items())
+    yield from filter(None, map(TRTEXEC_PARSER_FLAGS.get, parser_flags_in(settings)))
     if settings.get("scales"):
         yield f"--calib={CACHE_FILE}"
     if layers := {flag: x for key, flag in _LAYERS.items() if (x := _layers(settings, key))}:

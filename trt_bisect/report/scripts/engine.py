@@ -14,8 +14,10 @@ from trt_bisect.portable.plugins import load_plugins
 from trt_bisect.portable.releases import build_plan
 from trt_bisect.portable.setup import (
     add_profiles,
+    create_builder,
     create_config,
     create_network,
+    create_parser,
     parse_model,
     ranged_inputs,
     start_timings,
@@ -56,9 +58,9 @@ class Session:
 
     def build(self, file: Path, case: Dict[str, Any], inputs: Dict[str, Any]) -> Any:
         """Give the serialised engine. `case` has the "profiles", and maybe "fp32_tensors"."""
-        trt, builder = self.trt, self.trt.Builder(self.logger)
+        trt, builder = self.trt, create_builder(self.trt, self.logger, lambda: "see the log")
         network = create_network(trt, builder, self.settings)
-        parser, model = trt.OnnxParser(network, self.logger), file.read_bytes()
+        parser, model = create_parser(trt, network, self.logger, self.settings), file.read_bytes()
         if not parse_model(trt, parser, model, str(file)):
             error = parser.get_error(0) if parser.num_errors else "see the log"
             raise StepFailed("parse", str(error))  # The error itself ends with the parser.

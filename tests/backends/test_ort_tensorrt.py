@@ -1,5 +1,6 @@
 """What can be tested of ONNX Runtime's TensorRT provider without one."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import onnxruntime
@@ -61,3 +62,29 @@ def test_its_flags_set_the_rounding_that_is_allowed():
     flags = ({}, {"trt_fp16_enable": "False"}, {"trt_fp16_enable": "True"}, {"trt_bf16_enable": 1})
     assert list(map(ort_tensorrt.arithmetic, flags)) == ["tf32", "tf32", "fp16", "bf16"]
     assert (tb.OnnxRuntime("tensorrt").optimize, tb.OnnxRuntime().optimize) == (True, False)
+
+
+def test_the_rtx_provider_has_its_own_names_for_options():
+    shapes = {key.replace("trt_", "nv_"): x.partition(",")[0] for key, x in SHAPES.items()}
+    given, name = {**shapes, "nv_runtime_cache_path": "mine"}, ort_tensorrt.RTX_PROVIDER
+    target = tb.OnnxRuntime("tensorrt-rtx", options=given)
+    assert (target._profiles(), target.optimize) == (PROFILES[:1], True)
+    assert ort_tensorrt.provider_options(given, PROFILES[:1], name) == shapes
+    assert ort_tensorrt.provider_options(given, PROFILES, name) == {}
+
+
+def test_a_provider_is_chosen_by_its_device():
+    options, cpu = onnxruntime.SessionOptions(), "CPUExecutionProvider"
+    with pytest.raises(tb.BisectError, match="has no device 1, since it finds 1"):
+        ort_tensorrt.add_by_device(options, cpu, {"device_id": 1})
+    assert not options.has_providers()
+    ort_tensorrt.add_by_device(options, cpu, {"device_id": "0", "an_option": True})
+    assert options.has_providers()
+
+
+def test_a_missing_rtx_provider_is_an_error_with_the_remedy(tmp_path, capfd):
+    if find_spec("onnxruntime_ep_nv_tensorrt_rtx"):
+        pytest.skip("needs a Python without the provider")
+    (model := tmp_path / "m.onnx").write_bytes(chain(1).SerializeToString())
+    assert main([str(model), "--provider", "tensorrt-rtx"]) == 2
+    assert "pip install onnxruntime-ep-nv-tensorrt-rtx" in capfd.readouterr().err

@@ -57,6 +57,8 @@ def test_options_reach_the_builder(rtx, tmp_path):
         ({"int8": True}, "INT8 flag. Quantise"),
         ({"strongly_typed": False}, "weak typing"),
         ({"tactic_sources": ["NOPE"]}, "Choose from"),
+        ({"parser_flags": ["-NOPE"]}, "parser flag 'NOPE'. Choose from .*NATIVE_INSTANCENORM"),
+        ({"dla_core": 0}, "no DLA core 0"),
         ({"plugins": ["no_such_plugin.so"]}, "Cannot load the plugin library"),
         ({"configure": lambda builder, network, config: config.nope}, "configure hook raised"),
     ],
@@ -72,6 +74,8 @@ def test_an_option_is_never_dropped(rtx, options, message):
         {"workspace": "lots"},
         {"optimization_level": 9},
         {"device": -1},
+        {"parser_flags": {"NATIVE_INSTANCENORM": False}},
+        {"parser_flags": [1]},
         {"fp16": True, "strongly_typed": True},
     ],
 )

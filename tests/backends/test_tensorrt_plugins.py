@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
@@ -85,3 +86,31 @@ def test_host_code_is_the_users_own_choice():
     )
     with pytest.raises(tb.BisectError, match="Give engine too"):
         tb.TensorRT(engine_host_code_allowed=True)
+
+
+def test_a_parser_flag_reaches_the_parser_and_the_saved_scripts(rtx, tmp_path):
+    """With this flag, the parser asks a plugin for a standard op, and this one gives nothing."""
+    (file := tmp_path / "abs.py").write_text(PLUGIN.replace("Swirl", "Abs"))
+    model = parse("(float[2, 8] x) => (float[2, 8] y) { a = Neg(x) y = Abs(a) }")
+    assert locate(model, target=tb.TensorRT(plugins=[file])).verdict != "fails"
+    flags = ["enable_plugin_override", "-NATIVE_INSTANCENORM"]
+    report = locate(model, target=tb.TensorRT(plugins=[file], parser_flags=flags))
+    assert (report.verdict, report.culprit.name) == ("fails", "Y")
+    folder = report.reproducer.save(tmp_path / "r")
+    done = subprocess.run([sys.executable, folder / "reproduce.py", file], capture_output=True)
+    assert b"Abs was asked for" in done.stdout and done.returncode not in (0, 3)
+    trtexec, polygraphy = ((folder / f"{x}.sh").read_text() for x in ("trtexec", "polygraphy"))
+    assert "--enablePluginOverride" in trtexec and "--pluginInstanceNorm" in trtexec
+    assert "--onnx-flags ENABLE_PLUGIN_OVERRIDE" in polygraphy
+    assert "--plugin-instancenorm" in polygraphy
+    found = locate(MODEL, target=tb.TensorRT(parser_flags=flags)).reproducer.save(tmp_path / "s")
+    assert "('ENABLE_PLUGIN_OVERRIDE', '-NATIVE_INSTANCENORM')" in text(tb.rerun(found))
+
+
+def test_a_plugin_that_needs_a_driver_says_so(rtx):
+    if "no GPU" not in rtx:
+        pytest.skip("needs a machine with no GPU")
+    graph = "(float[1, 1, 8, 8] x) => (float[1, 1, 1, 1] y) { y = RoiAlign(x, boxes, at) }"
+    model = parse(graph, boxes=np.float32([[1, 1, 5, 5]]), at=np.int64([0]))
+    assert "may well build on a machine with a GPU" in text(locate(model))
+    assert "with a GPU" not in locate(MODEL).findings[0].message

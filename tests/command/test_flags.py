@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import trt_bisect as tb
-from trt_bisect.command import building, parsers
+from trt_bisect.command import building, foreign, parsers
 from trt_bisect.loading.samples import Recipe
 
 
@@ -35,6 +35,15 @@ def read(line):
             "--strongly-typed",
             {"workspace": "2048B", "optimization_level": 1, "strongly_typed": True},
         ),
+        (
+            "--onnx=model.onnx --pi --enablePluginOverride --noCompilationCache --tempdir=/t",
+            {"parser_flags": ["-NATIVE_INSTANCENORM", "ENABLE_PLUGIN_OVERRIDE"]},
+        ),
+        (
+            "model.onnx --plugin-instancenorm --onnx-flags adjust_for_dla",
+            {"parser_flags": "-native_instancenorm,+ADJUST_FOR_DLA"},
+        ),
+        ("model.onnx --useDLACore=0", {"dla_core": 0}),
         ("--onnx=model.onnx --noCudaGraph --noSpinWait --includeDataTransfers", {}),
         (
             "--plugins a.so lib/b.so.1 c.dll model.onnx",
@@ -81,6 +90,7 @@ def test_the_inputs():
         ("m --minshapes=x:1", "but there is --minShapes"),
         ("m --batch=4", "Give the batch size in --shapes"),
         ("--load-tactics c m", "It can change the engine"),
+        ("m --vc", "It can change the engine"),
         ("m --layerPrecisions=a", "as NAME:TYPE"),
         ("m --sparsity=force", "overwrites weights"),
         ("debug reduce m --check true", "only `run` is understood"),
@@ -108,3 +118,30 @@ def test_the_flags_of_a_repair_can_be_pasted_back():
     words = ["m", "--fp16", "--precisionConstraints=obey"]
     words += [f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
     assert building.target(parsers.run_parser().read(words)).fp32_nodes == ("a", "b:0")
+
+
+def test_each_flag_of_trtexec_10_3_and_10_16_is_taken_or_refused_with_a_remedy():
+    names = """
+        allocationStrategy allowGPUFallback allowWeightStreaming avgRuns avgTiming best bf16
+        buildDLAStandalone builderOptimizationLevel calib calibProfile consistency device directIO
+        dumpLayerInfo dumpOptimizationProfile dumpOutput dumpProfile dumpRawBindingsToFile dumpRefit
+        duration dynamicPlugins errorOnTimingCacheMiss excludeLeanRuntime exportLayerInfo
+        exportOutput exportProfile exportTimes exposeDMA fp16 fp8 getPlanVersionOnly
+        hardwareCompatibilityLevel help idleTime ignoreParsedPluginLibs infStreams inputIOFormats
+        int4 int8 iterations layerDeviceTypes layerOutputTypes layerPrecisions leanDLLPath
+        loadEngine loadInputs markDebug maxAuxStreams maxShapes maxShapesCalib memPoolSize minShapes
+        minShapesCalib noBuilderCache noCompilationCache noDataTransfers noTF32 onnx optShapes
+        optShapesCalib outputIOFormats percentile persistentCacheRatio pi pluginInstanceNorm plugins
+        precisionConstraints preview profile profilingVerbosity refit restricted runtimePlatform
+        safe saveDebugTensors saveEngine separateProfileRun serialized setPluginsToSerialize shapes
+        skipInference sleepTime sparsity staticPlugins std streams stripAllWeights stripWeights
+        stronglyTyped tacticSources tempdir tempfileControls threads timeDeserialize timeRefit
+        timingCacheFile useCudaGraph useDLACore useManagedMemory useProfile useRuntime useSpinWait
+        vc verbose versionCompatible warmUp weightStreamingBudget weightless adjustForDLA
+        asyncFileReader cpuOnly decomposableAttentions distributiveIndependence dumpKernelText
+        enablePluginOverride l2LimitForTiling markUnfusedTensorsAsDebugTensors maxTactics
+        monitorMemory refitFromOnnx remoteAutoTuningConfig reportCapabilityDLA safetyPlugins
+        saveAllDebugTensors tilingOptimizationLevel uint8AsymmetricQuantizationDLA
+    """
+    unknown = {f"--{x}" for x in names.split()} - parsers.run_parser()._option_string_actions.keys()
+    assert [flag for flag in unknown if not foreign.refusal("", [flag])] == []

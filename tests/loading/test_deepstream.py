@@ -4,6 +4,7 @@ import pytest
 import trt_bisect as tb
 from tests.models import parse, text
 from tests.targets import healthy
+from trt_bisect.backends.trt_settings import as_options
 from trt_bisect.loading.deepstream import load_config
 
 PIXELS = np.random.default_rng(0).integers(3, 250, (1, 3, 16, 16))
@@ -55,6 +56,49 @@ def test_utf16_is_refused_with_the_remedy(config, suffix):
 def test_int8_with_no_cache_is_fp16(config, mode, fp16):
     settings = load_config(config(f"  network-mode = {mode}")).settings
     assert (settings["fp16"], settings["int8"]) == (fp16, False)
+
+
+@pytest.mark.parametrize("mode", [1, 3])
+def test_q_dq_nodes_do_not_stand_in_for_a_cache(config, tmp_path, mode):
+    graph = (
+        "(float[1, 3] x) => (float[1, 3] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
+    )
+    (tmp_path / "net.onnx").write_bytes(parse(graph, s=np.float32(0.1)).SerializeToString())
+    settings = load_config(config(f"network-mode={mode}")).settings
+    assert (settings["fp16"], settings["int8"]) == (True, False)
+
+
+def test_the_workspace_size_is_not_applied_and_a_note_says_so(config):
+    found = load_config(config("workspace-size=64", "infer-dims=3;8;8"))
+    assert tb.TensorRT(**found.settings).workspace is None
+    assert ["ignores workspace-size" in note for note in found.notes] == [True]
+
+
+@pytest.mark.parametrize("line", ["network-mode=0", "strongly-typed=1"])
+def test_dla_gets_only_the_full_batch_and_no_fp32(config, line):
+    found = load_config(config(line, "enable-dla=1", "batch-size=4", "infer-dims=3;8;8"))
+    assert found.profile == {"x": ((4, 3, 8, 8),) * 3}
+    options = as_options(tb.TensorRT(**found.settings))
+    assert options["given"] == {"dla_core": 0, "gpu_fallback": True}
+    assert options["fp16"] == (line == "network-mode=0" and "auto")
+
+
+@pytest.mark.parametrize(
+    ("lines", "height"),
+    [
+        (["input-dims=3;16;8;0"], 16),
+        (["uff-input-dims=3;16;8;1;"], 16),
+        (["infer-dims=3;4;8", "input-dims=3;16;8;0"], 4),
+        (["uff-input-dims=3;16;8;0", "input-dims=3;32;8;0"], 32),
+    ],
+)
+def test_the_older_keys_for_the_sizes_are_read(config, lines, height):
+    assert load_config(config(*lines)).profile == {"x": ((1, 3, height, 8),) * 3}
+
+
+def test_yaml_has_no_older_keys_and_open_sizes_get_a_note(config):
+    found = load_config(config("input-dims=3;16;8;0", suffix=".yml"))
+    assert found.profile == {} and "no infer-dims that give the open sizes of 'x'" in found.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +174,7 @@ def test_versions_blames_no_target_for_a_bad_config_or_input(config):
 
 
 def test_the_settings_reach_tensorrt(rtx, config):
-    assert "workspace=64" in text(tb.bisect(config("workspace-size=64")))
+    assert "strongly_typed=True" in text(tb.bisect(config("strongly-typed=1")))
     with pytest.raises(tb.BisectError, match="FP16 flag"):
         tb.bisect(config("network-mode=2"))
 
@@ -141,6 +185,8 @@ def test_the_settings_reach_tensorrt(rtx, config):
         ("network-mode=fp16", "network-mode is 'fp16'. Make it 0 to 3"),
         ("offsets=1,2,3", "between semicolons"),
         ("net-scale-factor=1/255", "a positive number"),
+        ("input-dims=3;8;8", "sizes and an order"),
+        ("infer-dims=3;-8;8", "sizes such as 3;64;64"),
         ("onnx-file=", "has no onnx-file"),
         ("onnx-file=other.onnx", "Cannot read the model"),
         ("stray words", "not an nvinfer config"),

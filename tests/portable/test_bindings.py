@@ -1,9 +1,13 @@
 """What `portable/` and the saved scripts ask of TensorRT is in the real bindings of 10 and 11."""
 
+import contextlib
+import ctypes
 import functools
 import importlib
+import io
 import re
 
+import numpy as np
 import pytest
 
 import trt_bisect as tb
@@ -11,7 +15,7 @@ from tests.models import ROOT
 from tests.portable import uses
 from tests.portable.bindings import RELEASES, with_bindings
 from trt_bisect.backends.trt_settings import as_options
-from trt_bisect.portable import network, options, setup
+from trt_bisect.portable import cuda, engine, network, options, setup
 from trt_bisect.portable.build import Toolkit
 from trt_bisect.portable.releases import is_legacy
 from trt_bisect.report.scripts.engine import Session
@@ -35,6 +39,8 @@ CHECKED_EARLIER = {
         "Build: mark_unfused_tensors_as_debug_tensors",
         "Engine: unfused_tensors_debug_state",
     ],
+    # `Contexts.make` calls this back only with a runtime cache.
+    "IRuntimeConfig.create_runtime_cache": ["_load: deserialize"],
 }
 SLIPS = """
 def chains(trt):
@@ -70,7 +76,7 @@ def lacking_in_portable(trt):
     unreached = {
         use
         for needed, each in CHECKED_EARLIER.items()
-        if not hasattr(getattr(trt, needed.partition(".")[0]), needed.partition(".")[2])
+        if not hasattr(getattr(trt, needed.partition(".")[0], None), needed.partition(".")[2])
         for use in each
     }
     return [x for name, x in named.items() if name not in unreached], list(named.keys() & unreached)
@@ -130,9 +136,39 @@ def start_without_cuda(trt):
     return *said, setup.why_no_builder(trt, "", 12)
 
 
-@pytest.mark.parametrize("release", ["10.3", "11.4"])
+@pytest.mark.parametrize("release", ["10.3", "10.16"])  # 11's logger has another layout.
 def test_a_builder_that_cannot_start_gives_the_logged_cause(release):
     in_library, in_script, with_driver = with_bindings(release, start_without_cuda)
     assert "could not start: CUDA initialization failure with error: 35." in in_library
     assert "could not start: see the log" in in_script
     assert "CUDA 12 or earlier, such as the package tensorrt-cu12" in with_driver
+
+
+def listen(trt):
+    """Show the real listener tensors that get their values only as the stream is awaited."""
+    memory, calls = np.zeros(2, "f4"), []
+
+    def driver(function, *arguments):
+        calls.append(function)
+        if function == "cuMemcpyDtoH":
+            ctypes.memmove(*arguments)
+        elif arguments == (7,):
+            memory[:] = 1, 2
+
+    cuda._call, listener = driver, engine._listener(trt)
+    listener.seen, host, device = {}, trt.TensorLocation.HOST, trt.TensorLocation.DEVICE
+    shown = (("a", host, trt.float32), ("b", device, trt.float32), ("c", host, trt.fp8))
+    with contextlib.redirect_stderr(io.StringIO()) as log:
+        for name, location, kind in shown:
+            memory[:] = 0
+            listener.process_debug_tensor(
+                memory.ctypes.data, location, kind, trt.Dims([2]), name, 7
+            )
+    return {name: x.tolist() for name, x in listener.seen.items()}, calls, log.getvalue()
+
+
+def test_the_listener_waits_reads_the_device_and_names_what_it_drops():
+    seen, calls, log = with_bindings("11.4", listen)
+    assert seen == {"a": [1, 2], "b": [1, 2]}
+    assert calls == ["cuStreamSynchronize", "cuStreamSynchronize", "cuMemcpyDtoH"]
+    assert log == f"{engine.NOTICE}The unfused tensor 'c' could not be read: NumPy has no FP8.\n"

@@ -13,9 +13,9 @@ from trt_bisect.backends.base import Capabilities, Options, Phase
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import types
 from trt_bisect.graph.trivial import trivial_model
-from trt_bisect.portable.engine import NOTICE
 from trt_bisect.prose import shortened
-from trt_bisect.tensors import Profile, Tensors, format_shape
+from trt_bisect.report.words import notices
+from trt_bisect.tensors import Array, Profile, Tensors, format_shape
 from trt_bisect.trials.budget import MachineFault
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
@@ -26,7 +26,7 @@ Status = Literal["works", "fails", "not run", "lacking"]
 # for the order of a mean's sum, and a wrong one is off by far more than this.
 _TOLERANCE = 0.01
 # Enough for both of TensorRT-RTX's sets of kernels, and for each context to give a result.
-_RUNS = range(4, 5)
+_RUNS = range(4, 6)
 _PLUGIN = "ROIAlign_TRT"
 _PLANTED = "PlantedByDoctor"
 
@@ -52,9 +52,10 @@ class Feature:
     is_offered: Callable[[Capabilities], bool] = lambda _: True
     may_be_refused: bool = False
     """Whether the parser of some releases is known to lack it."""
+    builds_without_gpu: bool = True
 
 
-def _numbers(*shape: int, seed: int = 0) -> np.ndarray:
+def _numbers(*shape: int, seed: int = 0) -> Array:
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(np.float32)
 
 
@@ -110,6 +111,7 @@ FEATURES = (
             y = RoiAlign<output_height = 2, output_width = 2>(x, boxes, pictures) }""",
         samples=[{"x": np.arange(1, 5, dtype=np.float32).repeat(64).reshape(1, 4, 8, 8)}],
         is_offered=lambda can: _PLUGIN in can.plugins,
+        builds_without_gpu=False,  # The plugin asks for the device as it is made.
     ),
 )
 
@@ -129,6 +131,8 @@ def try_each(runner: Runner, features: Sequence[Feature] = FEATURES) -> Iterator
 def _try(runner: Runner, feature: Feature) -> tuple[Status, str]:
     if not feature.is_offered(runner.capabilities):
         return "lacking", "This release does not offer it."
+    if runner.capabilities.cannot_run and not feature.builds_without_gpu:
+        return "not run", "It needs a GPU even to build."
     if feature.options:
         try:  # An option that the release lacks is refused before any parsing.
             runner.run(trivial_model(), [], [], feature.options, until="parse")
@@ -154,7 +158,7 @@ def _try(runner: Runner, feature: Feature) -> tuple[Status, str]:
     if feature.until != "run":
         return "works", ""
     if runner.capabilities.cannot_run:
-        return "not run", "It builds."
+        return "not run", "It builds, and no engine can run here."
     if fault := next(_faults(model, samples, outcome), None):
         return "fails", fault
     if feature.unfused and not _shows_inner_tensors(model, outcome):
@@ -190,11 +194,11 @@ def _judge_refusal(model: ModelProto, outcome: Outcome) -> tuple[Status, str]:
 
 def _faults(model: ModelProto, samples: Sequence[Tensors], outcome: Outcome) -> Iterator[str]:
     """Yield a sentence for each thing that is wrong with the runs."""
-    lines = outcome.log.splitlines()
-    yield from (line.removeprefix(NOTICE) for line in lines if line.startswith(NOTICE))
+    yield from notices(outcome.log)
     evaluator = ReferenceEvaluator(model)
     for sample, first, again in zip(samples, outcome.results, outcome.reruns, strict=True):
-        for name, want in zip(evaluator.output_names, evaluator.run(None, sample), strict=True):
+        expected = map(np.asarray, evaluator.run(None, sample))
+        for name, want in zip(evaluator.output_names, expected, strict=True):
             for got in (each.get(name) for each in (first, again.furthest) if each is not None):
                 if got is None or got.shape != want.shape:
                     yield f"The output '{name}' is missing, or is not {format_shape(want.shape)}."

@@ -67,7 +67,8 @@ class Build:
             return []
         if not parser.num_errors:
             raise self._toolkit.failure("the parser gave no reason")
-        return [messages.as_data(parser.get_error(n)) for n in range(parser.num_errors)]
+        logged = self._toolkit.log.messages()
+        return [messages.as_data(parser.get_error(n), logged) for n in range(parser.num_errors)]
 
     def ranged_inputs(self) -> Dict[str, bool]:
         return setup.ranged_inputs(self._parsed[1])

@@ -27,6 +27,8 @@ _NO_TACTIC = re.compile(r"Could not find any implementation for node (\{ForeignN
 _OTHER_THAN_ZERO = re.compile(r"tactic ?(?:0x)?0*[1-9a-f][0-9a-f]*\b")
 # With no GPU, TensorRT-RTX logs this at the start, and the parser repeats it after its own error.
 _NO_DRIVER = re.compile(r"cudaError 35\b|Cuda Runtime \(\s*In catchCudaError")
+# A standard plugin logs this if it asks for the device as it is made, and there is no driver.
+_PLUGIN_WITHOUT_DRIVER = re.compile(r"Cuda Error in \w+: 35\b")
 # How our logger, TensorRT's own, trtexec's and TensorRT 7's print a message, also inside the text
 # of an exception. Further lines of one message are indented, or close its bracket.
 _PRINTED = re.compile(
@@ -106,13 +108,19 @@ def remedy_for_loading(messages: Sequence[Message]) -> str:
     return "Use the TensorRT and GPU that it was built for."
 
 
-def as_data(error: Any) -> Dict[str, Any]:
-    """One of the parser's errors."""
+def as_data(error: Any, logged: Sequence[Message]) -> Dict[str, Any]:
+    """Give one of the parser's errors, with a cause that only its log has."""
+    message = _from_parser(error)
+    if "plugin" in message and any(_PLUGIN_WITHOUT_DRIVER.search(x.text) for x in logged):
+        message += (
+            " The plugin needs an NVIDIA driver, so this node may well build on a machine with "
+            "a GPU."
+        )
     return {
         "node": error.node(),
         "name": error.node_name() if hasattr(error, "node_name") else None,
         "function": error.func(),
-        "message": _from_parser(error),
+        "message": message,
     }
 
 

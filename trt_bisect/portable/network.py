@@ -26,7 +26,7 @@ def set_precisions(trt: Any, network: Any, config: Any, settings: Dict[str, Any]
     formats = settings.get("io_formats", {})
     for tensor in (each for each in ends if each.name in formats):
         kind, _, layouts = formats[tensor.name].partition(":")
-        if kind:
+        if kind and has_constraints(trt):
             tensor.dtype = data_type(trt, kind)
         bits = (1 << int(getattr(trt.TensorFormat, layout_name(x))) for x in layouts.split("+"))
         tensor.allowed_formats = sum(set(bits))

@@ -34,7 +34,7 @@ def set_workspace(trt: Any, config: Any, limit: Optional[int]) -> None:
 
 
 def has_constraints(trt: Any) -> bool:
-    """Say whether layers can be given types. TensorRT 11 and TensorRT-RTX take the model's."""
+    """Say whether layers and tensors can be given types. 11 and RTX take the model's."""
     return any(hasattr(trt.BuilderFlag, x) for x in ("OBEY_PRECISION_CONSTRAINTS", "STRICT_TYPES"))
 
 

@@ -113,4 +113,4 @@ def test_a_plugin_that_needs_a_driver_says_so(rtx):
     graph = "(float[1, 1, 8, 8] x) => (float[1, 1, 1, 1] y) { y = RoiAlign(x, boxes, at) }"
     model = parse(graph, boxes=np.float32([[1, 1, 5, 5]]), at=np.int64([0]))
     assert "may well build on a machine with a GPU" in text(locate(model))
-    assert "with a GPU" not in locate(MODEL).findings[0].message
+    assert "may well build" not in text(locate(MODEL))

@@ -16,7 +16,7 @@ from trt_bisect.backends.trt_settings import as_command
 from trt_bisect.cli import main
 from trt_bisect.graph import external
 from trt_bisect.judge.memory import MemoryLimit
-from trt_bisect.trials.link import link, worker
+from trt_bisect.trials.link import connection, link, worker
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 
@@ -105,7 +105,8 @@ def test_each_weight_is_sent_once_though_workers_crash(rtx, tmp_path):
     report = locate(model := heavy(), target=target)
     assert report.culprit.name == "T3" and report.builds > 4
     # And our own code, and one weight in FP16 for the control in that type.
-    assert (tmp_path / "sent").stat().st_size < model.ByteSize() + 150_000 + 2**17
+    code = len(json.dumps(connection._sources()))
+    assert (tmp_path / "sent").stat().st_size < model.ByteSize() + code + 50_000 + 2**17
 
 
 def test_the_time_on_a_slow_link_is_no_time_out(rtx):

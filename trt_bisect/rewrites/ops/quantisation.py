@@ -68,7 +68,7 @@ def symmetric_int8(site: Site) -> Tensor:
     dtype = site.dtype(site.output() if is_down else x)
     require(dtype in (np.uint8, np.int8))
     shift, zero = 128 if dtype == np.uint8 else 0, _spread(site, 2)
-    offset = np.float32(0 if zero is None else site.value(zero)) - shift
+    offset = np.float32(0 if zero is None else site.value(zero)) - np.float32(shift)
     require(shift or offset.any())
     scale, real = site.input(1), site.dtype(x if is_down else site.output())
     zeros = np.zeros(site.value(scale).shape, np.int8)

@@ -380,6 +380,9 @@ class WithScales(Backend):
             has_dummy_scales=not self.scales,
         )
 
+    def _with_scales(self, scales):
+        return {"scales": tuple((dict(self.scales) | scales).items())}
+
     def _build(self, job, enter):
         model, scales = onnx.ModelProto.FromString(job.as_given()), dict(self.scales)
         for node in list(model.graph.node):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trt_bisect import pytorch
 from trt_bisect.backends.base import Backend, Capabilities, Precision
@@ -13,6 +13,7 @@ from trt_bisect.backends.custom import RunFunction, check_precision
 from trt_bisect.backends.trt import TensorRT, from_settings
 from trt_bisect.backends.trt_settings import Command
 from trt_bisect.errors import BisectError
+from trt_bisect.graph.narrowing import ELEMENTS
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.tolerance import Tolerance
 from trt_bisect.loading.case import load_case, load_sweep
@@ -136,6 +137,61 @@ def bisect(
         Workers(workers, executor),
         original=original,
         shapes=shapes,
+    )
+    return run_search(model, inputs, profile, target, reference, plan)
+
+
+@within_memory()
+def convert(
+    model: Any,
+    inputs: Any = None,
+    precision: Literal["fp16", "bf16"] = "fp16",
+    *,
+    profile: Any = None,
+    shapes: Any = None,
+    target: Backend | RunFunction | None = None,
+    reference: Backend | RunFunction | None = None,
+    timeout: float | None = None,
+    cache: CacheChoice = True,
+    atol: float | None = None,
+    rtol: float | None = None,
+    accept: Callable[[Tensors, Tensors], object] | None = None,
+    accept_all: Callable[[list[Tensors], list[Tensors]], object] | None = None,
+    max_seconds: float | None = None,
+    max_builds: int | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> Report:
+    """Convert an FP32 model, keep wide what the tolerance needs, and prove it on the target.
+
+    The verdict is against the FP32 model. `report.model` is the result, with the same inputs and
+    outputs.
+
+    Args:
+        inputs: Real samples, or a recording. The nodes are chosen by their values.
+        precision: "fp16" or "bf16".
+
+    The other arguments are those of `bisect`.
+    """
+    if not isinstance(precision, str) or precision.lower() not in ELEMENTS:
+        raise BisectError(f"precision is {precision!r}. Give 'fp16' or 'bf16'.")
+    if isinstance(target, TensorRT) and (
+        target.fp16 or target.bf16 or target.int8 or target.engine
+    ):
+        raise BisectError(
+            "A converted model has its own types, and needs a new engine. Drop fp16, bf16, int8 "
+            "and engine from the target."
+        )
+    plan = Plan(
+        replace(_NO_STEPS, workaround=True),
+        timeout,
+        progress,
+        cache,
+        Budget(max_seconds, max_builds),
+        Tolerance(atol, rtol, accept, accept_all),
+        crew=Workers(workers),
+        shapes=shapes,
+        converts_to=precision.lower(),
     )
     return run_search(model, inputs, profile, target, reference, plan)
 

@@ -25,6 +25,7 @@ _Shown: TypeAlias = Report | Sweep | Versions | doctor.Checkup
 def main(argv: Sequence[str] | None = None) -> int:
     commands: dict[str, tuple[Callable[[], parsers.Parser], Callable[..., _Shown]]] = {
         "run": (parsers.run_parser, _run),
+        "convert": (parsers.convert_parser, _convert),
         "compare": (parsers.compare_parser, _compare),
         "sweep": (parsers.sweep_parser, _sweep),
         "probe": (parsers.probe_parser, _probe),
@@ -89,6 +90,21 @@ def _run(args: argparse.Namespace) -> Report:
         shapes=args.also_shapes,
         progress=not args.verbose,
         **_options(args, f"timeout cache original max_marked_bytes atol rtol {steps}"),
+    )
+
+
+def _convert(args: argparse.Namespace) -> Report:
+    if args.fp16 and args.bf16:
+        raise BisectError("--fp16 and --bf16 are two conversions. Choose one.")
+    precision: Any = args.to or ("bf16" if args.bf16 else "fp16")
+    return api.convert(
+        args.model or args.onnx,
+        building.inputs(args, has_opt=_has_opt(args)),
+        precision,
+        profile=building.profiles(args),
+        target=building.target(argparse.Namespace(**vars(args) | {"fp16": False, "bf16": False})),
+        progress=not args.verbose,
+        **_options(args, "timeout cache atol rtol max_seconds max_builds workers"),
     )
 
 

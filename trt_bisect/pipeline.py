@@ -22,7 +22,7 @@ from trt_bisect.search.workarounds import avoid_specialising, fall_back, time_re
 from trt_bisect.trials.budget import BudgetSpent
 
 
-def search(session: Session) -> Result:
+def search(session: Session, *, times_remedy: bool = True) -> Result:
     """Run every step. Ctrl-C, a spent budget or a lack of memory gives the best result so far."""
     findings = Findings(session)
     try:
@@ -35,8 +35,9 @@ def search(session: Session) -> Result:
             lambda: _remedy(whole, goal, findings), lambda: _reduce(first, findings)
         )
         _reduce([each for each in findings.reported if each not in first], findings)
-        with findings.extra_step("Timing the remedy"):
-            time_remedy(findings)
+        if times_remedy:
+            with findings.extra_step("Timing the remedy"):
+                time_remedy(findings)
     except KeyboardInterrupt:
         return findings.result(stopped=INTERRUPTED)
     except BudgetSpent as limit:

@@ -19,6 +19,7 @@ from trt_bisect.backends.onnx_runtime import OnnxRuntime
 from trt_bisect.backends.stand_in import WithStandIn
 from trt_bisect.backends.trt import TensorRT, with_defaults
 from trt_bisect.backends.trt_fitting import fitted
+from trt_bisect.conversion import convert
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import external, plugins, walk
 from trt_bisect.graph.index import Graph
@@ -34,6 +35,7 @@ from trt_bisect.loading.deepstream import Config, is_config, load_config
 from trt_bisect.loading.model import ModelSource
 from trt_bisect.loading.spill import spilled
 from trt_bisect.pipeline import search
+from trt_bisect.recording import unpacked
 from trt_bisect.report import reasons
 from trt_bisect.report.live import live_progress
 from trt_bisect.report.record import Record
@@ -70,6 +72,7 @@ class Plan:
     saved: Record | None = None
     original: ModelSource | None = None
     shapes: Any = None
+    converts_to: str | None = None
 
 
 def run_search(
@@ -82,6 +85,7 @@ def run_search(
 ) -> Report:
     timeout, budget, crew = plan.timeout, plan.budget, plan.crew
     check_seconds("timeout", timeout)
+    model, inputs, profile = unpacked(model, inputs, profile)
     model, profile, backend, config = settled(model, profile, target_backend(target))
     exported = (
         export_for(backend, plan, model, inputs, profile) if pytorch.is_module(model) else None
@@ -123,9 +127,15 @@ def run_search(
             case = lightened(case, files)
         case = knowing_plugins(case, judge)
         result = _check_export(exported, case, judge) if exported else None
-        result = result or search(
-            Session(case, tested, judge, evaluator, plan.tolerance, plan.steps)
-        )
+        session = Session(case, tested, judge, evaluator, plan.tolerance, plan.steps)
+        if plan.converts_to and not result:
+            is_here = crew.executor is None
+            result, case = convert(
+                session,
+                plan.converts_to,
+                lambda x: files.enter_context(spilled(x)) if is_here else x,
+            )
+        result = result or search(session)
         case.notes.extend(on_reference(judge, evaluator))
         if feeding:
             result = result.misfed(feeding)

@@ -13,7 +13,7 @@ from trt_bisect.report.scripts import script
 ORDERS = {
     "trt_bisect": [
         *("__main__", "cli", "command", "api", "probing", "wiring", "recording", "pytorch"),
-        *("report", "pipeline", "search"),
+        *("report", "conversion", "pipeline", "search"),
         *("judge", "trials", "backends", "loading", "rewrites", "graph", "portable"),
         *("machine", "prose", "tensors", "errors"),
     ],

@@ -169,6 +169,10 @@ class Backend(ABC):
         """Say whether, as a reference, it may have its own idea of an op that ONNX lacks."""
         return any(name.rpartition(".")[2] == op for name in self._custom_ops())
 
+    def _with_scales(self, scales: Mapping[str, float]) -> Options:
+        """Give the options that replace some of its INT8 scales, if it has such."""
+        return {}
+
     def _maps_weights(self) -> bool:
         """Say whether it always runs on this machine, and is quickest with weights in files."""
         return False

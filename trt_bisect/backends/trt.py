@@ -12,7 +12,7 @@ from onnx import ModelProto
 
 from trt_bisect import machine
 from trt_bisect.backends import trt_plugins
-from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Run
+from trt_bisect.backends.base import Backend, Capabilities, EnterPhase, Job, Options, Run
 from trt_bisect.backends.trt_client import Client
 from trt_bisect.backends.trt_settings import Settings, parser_flags_in
 from trt_bisect.errors import BisectError
@@ -77,6 +77,11 @@ class TensorRT(Settings, Backend):
 
     def _runs_users_code(self) -> bool:
         return super()._runs_users_code() or any(str(x).endswith(".py") for x in self.plugins)
+
+    def _with_scales(self, scales: Mapping[str, float]) -> Options:
+        if not isinstance(self._scales, Calibration):
+            return {}
+        return {"_scales": self._scales.corrected(scales), "calibration_cache": None}
 
     def _first_workers(self) -> int:
         """TensorRT-RTX times no kernels, so other builds can start beside the untouched one."""

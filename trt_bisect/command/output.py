@@ -26,7 +26,7 @@ from trt_bisect.report.words import printable
 
 FAULT, BAD_INPUT, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
 _ERROR_FORMAT_VERSION = 1
-PLACES = ("output", "save_workaround", "html")
+PLACES = ("converted", "output", "save_workaround", "html")
 
 
 def exit_status(verdict: str) -> int:
@@ -131,6 +131,13 @@ def _saves(
             yield "the model in parts in the folder", result.fallback.save, place
         elif place and result.findings:
             remark("No workaround or fallback was found, so no model was saved.")
+    if isinstance(result, Report) and hasattr(args, "converted"):
+        if result.verdict not in ("match", "unchecked"):
+            remark("The converted model has not passed, so it was not saved.")
+        elif args.converted:
+            yield "the converted model as", result._save_model, args.converted
+        else:
+            remark("To save the converted model, add -o FILE.")
     if isinstance(result, Versions) and args.output:
         if result.reproducer:
             yield "the reproducer in", result.reproducer.save, args.output

@@ -62,7 +62,7 @@ def run_parser() -> Parser:
     parser = _parser(
         "[run] MODEL_OR_FOLDER ...",
         "Find the node at which TensorRT gets a model wrong. Several models, or a folder of them, "
-        "get a line each. The other commands are "
+        "get a line each. The other commands are `convert` (to FP16 or BF16), "
         "`compare` (your own code's outputs), `sweep` (which shapes are wrong), `rerun` "
         "(a saved reproducer), `versions` (which releases have a fault), `probe` (one part) and "
         "`doctor` (what works here).",
@@ -124,18 +124,38 @@ def _add_search(parser: argparse.ArgumentParser) -> None:
         const=[],
         help="test no other shape or branch than the inputs have",
     )
-    add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
-    add("--max-builds", type=int, metavar="N", help="the same")
     add("--max-marked-bytes", type=float, metavar="N", help="mark all tensors, in such batches")
-    add("--workers", type=int, metavar="N", help="how many builds may run at once")
-    add("--cache", default=True, metavar="FOLDER", help="where to keep the results of builds")
-    add("--no-cache", dest="cache", action="store_const", const=None, help="build everything anew")
+    _add_budget(parser)
     for step in ("shrink-nodes", "shrink-tensors", "workaround"):
         add(
             f"--no-{step}", dest=step.replace("-", "_"), action="store_false", help="skip that step"
         )
     building.add_building(parser)
     building.add_provider(parser)
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-seconds", type=float, metavar="N", help="stop there, with the best result so far")
+    add("--max-builds", type=int, metavar="N", help="the same")
+    add("--workers", type=int, metavar="N", help="how many builds may run at once")
+    add("--cache", default=True, metavar="FOLDER", help="where to keep the results of builds")
+    add("--no-cache", dest="cache", action="store_const", const=None, help="build everything anew")
+
+
+def convert_parser() -> Parser:
+    parser = _parser(
+        "convert MODEL -o FILE", "Convert an FP32 model to FP16 or BF16, and prove it."
+    )
+    _add_model(parser)
+    _add_inputs(parser)
+    add = parser.add_argument
+    add("--to", choices=("fp16", "bf16"), help="as --fp16 or --bf16 (default: fp16)")
+    add("-o", "--output", dest="converted", metavar="FILE", help="save the model as this file")
+    _add_budget(parser)
+    building.add_building(parser)
+    building.add_provider(parser)
+    return parser
 
 
 def probe_parser() -> Parser:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from trt_bisect.graph import edit, rewire, walk
 from trt_bisect.graph.index import Graph
@@ -22,6 +22,8 @@ def fold(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
 
 def drop_unused(model: ModelProto) -> None:
     """In place."""
+    for body in reversed(walk.nested_graphs(model.graph)[1:]):
+        rewire.drop_unused(body)
     _keep_annotations(model, rewire.drop_unused(model.graph))
 
 
@@ -33,50 +35,113 @@ def in_fp32(
 ) -> ModelProto:
     """Compute these nodes in FP32, with Cast nodes only where values enter and leave them.
 
-    `weights` are wider values for some of their operands.
+    They may lie in bodies. Naming an If, a Loop or a Scan widens what passes in and out of its
+    bodies, and none of their nodes. `weights` are wider values for some operands.
     """
-    result, prefix = edit.copy(model), edit.unused_prefix(model, "fp32")
-    graph = Graph(result)
-    narrow = {name for name, kind in known.items() if kind.element in edit.NARROW_FLOATS}
-    wide: dict[str, str] = {}
-    nodes: list[NodeProto] = []
+    result = edit.copy(model)
+    _Widener(result, names, known, weights or {}).rewrite(result.graph, {}, has_wide_ends=False)
+    drop_unused(result)
+    return result
 
-    def cast(source: str, target: str, element: int) -> None:
-        name = f"{prefix}Cast_{len(nodes)}"
-        nodes.append(helper.make_node("Cast", [source], [target], name, to=element))
 
-    for node in graph.nodes:
-        if node.name not in names:
-            if (
-                walk.op(node) == "Cast"
-                and node.input[0] in wide
-                and node.input[0] in graph.producer
-            ):
-                _read_without_cast(node, wide[node.input[0]])
-            nodes.append(node)
-            continue
-        for name in (each for each in node.input if each in narrow and each not in wide):
+class _Widener:
+    def __init__(
+        self,
+        model: ModelProto,
+        names: Collection[str],
+        known: Mapping[str, TensorType],
+        weights: Mapping[str, Array],
+    ) -> None:
+        self._names, self._known, self._weights = names, known, weights
+        self._narrow = {name for name, kind in known.items() if kind.element in edit.NARROW_FLOATS}
+        self._prefix, self._opset = edit.unused_prefix(model, "fp32"), walk.opset(model)
+        self._computed = {name for x in walk.nested_nodes(model.graph.node) for name in x.output}
+        self._casts = self._graphs = 0
+
+    def rewrite(self, graph: GraphProto, outer: Mapping[str, str], *, has_wide_ends: bool) -> None:
+        """Change a graph in place. `outer` has the FP32 tensor for each narrow one that has one."""
+        wide, nodes = dict(outer), list[NodeProto]()
+        prefix = self._prefix + (f"body{self._graphs}/" if self._graphs else "")
+        self._graphs += 1
+
+        def widened(name: str) -> str:
+            if name in self._narrow and name not in wide:
+                wide[name] = prefix + name
+                if name in self._weights:
+                    value = self._weights[name].astype(np.float32)
+                    graph.initializer.append(numpy_helper.from_array(value, wide[name]))
+                else:
+                    nodes.append(self._cast(name, wide[name], TensorProto.FLOAT))
+            return wide.get(name, name)
+
+        def narrowed(name: str) -> NodeProto:
             wide[name] = prefix + name
-            if weights and name in weights:
-                _add_weight(result, wide[name], weights[name].astype(np.float32))
-            else:
-                cast(name, wide[name], TensorProto.FLOAT)
-        results = [name for name in node.output if name in narrow]
-        source = known.get(node.input[0]) if walk.op(node) == "Cast" else None
-        if results and source and source.element in (TensorProto.FLOAT, *edit.NARROW_FLOATS):
-            # It would change nothing now, so it stays for the narrow readers alone.
-            wide[results[0]] = wide.get(node.input[0], node.input[0])
-            nodes.append(node)
-            continue
-        wide |= {name: prefix + name for name in results}
-        for side in (node.input, node.output):
-            side[:] = [wide.get(name, name) for name in side]
-        edit.widen_attributes(node)
-        nodes.append(node)
-        for name in results:
-            cast(wide[name], name, known[name].element)
-    del result.graph.node[:]
-    result.graph.node.extend(nodes)
+            return self._cast(wide[name], name, self._known[name].element)
+
+        for value in (x for x in graph.input if has_wide_ends and x.name in self._narrow):
+            nodes.append(narrowed(value.name))
+            value.name, value.type.tensor_type.elem_type = wide[value.name], TensorProto.FLOAT
+        for node in graph.node:
+            is_wide = node.name in self._names
+            for slot in range(len(node.input)) if is_wide else fp32_slots(node, self._opset):
+                is_cast = walk.op(node) == "Cast" and node.output[0] in self._narrow
+                if not (is_cast and self._is_float(node.input[0])):
+                    node.input[slot] = widened(node.input[slot])
+            for body in walk.bodies(node):
+                self.rewrite(body, wide, has_wide_ends=is_wide)
+            results = [name for name in node.output if is_wide and name in self._narrow]
+            source = node.input[0] if walk.op(node) == "Cast" else ""
+            if results and self._is_float(source):
+                # It would change nothing now, so it stays for the narrow readers alone.
+                wide[results[0]] = widened(source)
+                results = []
+            elif is_wide:
+                edit.widen_attributes(node)
+            elif source in wide and source in self._computed:
+                _read_without_cast(node, wide[source])
+            casts = list(map(narrowed, results))
+            node.output[:] = [wide[name] if name in results else name for name in node.output]
+            nodes += [node, *casts]
+        for number, value in enumerate(graph.output if has_wide_ends else ()):
+            if value.name in self._narrow:
+                source, value.name = widened(value.name), f"{prefix}result{number}"
+                nodes.append(helper.make_node("Identity", [source], [value.name], value.name))
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    def _is_float(self, name: str) -> bool:
+        floats = (TensorProto.FLOAT, *edit.NARROW_FLOATS)
+        return name in self._known and self._known[name].element in floats
+
+    def _cast(self, source: str, target: str, element: int) -> NodeProto:
+        self._casts += 1
+        name = f"{self._prefix}Cast_{self._casts}"
+        return helper.make_node("Cast", [source], [target], name, to=element)
+
+
+def fp32_slots(node: NodeProto, opset: int) -> list[int]:
+    """List the operands that are FP32 whatever the node's type, such as the scales of a Resize."""
+    if node.domain not in walk.STANDARD_DOMAINS or not defs.has(node.op_type, opset):
+        return []
+    formals = defs.get_schema(node.op_type, opset).inputs[: len(node.input)]
+    return [
+        slot
+        for slot, formal in enumerate(formals)
+        if "tensor(float)" in formal.types and "tensor(float16)" not in formal.types
+    ]
+
+
+def rescaled(model: ModelProto, scales: Mapping[str, Array]) -> ModelProto:
+    """Give these QuantizeLinear nodes, and the DequantizeLinear nodes after them, other scales."""
+    result, prefix = edit.copy(model), edit.unused_prefix(model, "rescaled")
+    graph = Graph(result)
+    for name, scale in scales.items():
+        _add_weight(result, prefix + name, scale)
+        index = graph.position(name)
+        readers = (each for each in graph.children(index) if graph.op(each) == "DequantizeLinear")
+        for each in (index, *readers):
+            graph.nodes[each].input[1] = prefix + name
     drop_unused(result)
     return result
 

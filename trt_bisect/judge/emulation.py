@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import Graph, edit, walk
@@ -21,6 +21,8 @@ FIRST_OPSET = 9  # The first with Where.
 # Multiplying by this and subtracting twice leaves the type's own bits (Veltkamp's splitting).
 _SPLITTER = {"fp16": 2.0**13 + 1, "bf16": 2.0**16 + 1}
 _FP16_ROUNDS_TO_INF, _FP16_SMALLEST_NORMAL = 65520.0, 2.0**-14
+# Up to here, the next sample may have values twice as large.
+ROOMY, _MASK = 2.0**15, 65000.0
 # Its last place in FP32 is that of FP16's subnormals.
 _SUBNORMAL_SHIFT = 0.75
 _TOO_LARGE_TO_SPLIT = 1e33
@@ -39,38 +41,49 @@ def emulated(
     precision: Arithmetic,
     wide: Container[str],
     scales: int8.Scales | None = None,
+    *,
+    wants_headroom: bool = False,
 ) -> ModelProto:
-    """Make a widened model that rounds each tensor as the target may.
+    """Make a widened model that rounds each tensor as the target may, in bodies too.
 
-    The `wide` nodes are exempt from a builder flag, not from their types.
+    The `wide` nodes are exempt from a builder flag, not from their types. With `wants_headroom`,
+    FP16 overflows at half its range.
     """
     result = edit.widen(model)
-    writer = _Writer(result)
-    own = (name for name, kind in known.items() if narrow_format(kind, "fp32"))
-    given = walk.given_names(model.graph)
-    rounded = {name: name for name in own if name in given}
+    writer = _Writer(result, wants_headroom=wants_headroom)
     steps, narrow_writes = _int8_tensors(Graph(model), known, scales, wide) if scales else ({}, ())
-    for node in list(result.graph.node):
-        flag = "fp32" if node.name in wide else precision
-        for slot, name in enumerate(node.input):
-            if form := narrow_format(known.get(name), flag):
-                if name not in rounded:
-                    rounded[name] = writer.round(name, form)
-                node.input[slot] = rounded[name]
-            if name in steps and (node.name not in wide or name in narrow_writes):
-                node.input[slot] = writer.quantise(node.input[slot], steps[name])
-        writer.nodes.append(node)
-        is_exact = rounding.is_exact(node)
-        flag = "fp32" if walk.op(node) == "Constant" else flag  # A weight by another name.
-        for slot, name in enumerate(node.output):
-            if form := narrow_format(known.get(name), flag):
-                rounded[name] = name
-                if not is_exact:
-                    node.output[slot] = writer.fresh()
-                    writer.round(node.output[slot], form)
-                    writer.nodes[-1].output[0] = name
-    del result.graph.node[:]
-    result.graph.node.extend(writer.nodes)
+
+    def rewrite(graph: GraphProto, outer: Mapping[str, str]) -> None:
+        given = (name for name in walk.given_names(graph) if narrow_format(known.get(name), "fp32"))
+        rounded, nodes = {**outer, **{name: name for name in given}}, list[NodeProto]()
+        for node in graph.node:
+            for body in walk.bodies(node):
+                rewrite(body, rounded)
+            writer.nodes = nodes
+            flag = "fp32" if node.name in wide else precision
+            for slot, name in enumerate(node.input):
+                if form := narrow_format(known.get(name), flag):
+                    if name not in rounded:
+                        rounded[name] = writer.round(name, form)
+                    node.input[slot] = rounded[name]
+                if name in steps and (node.name not in wide or name in narrow_writes):
+                    node.input[slot] = writer.quantise(node.input[slot], steps[name])
+            nodes.append(node)
+            is_exact = rounding.is_exact(node) or not stored.keys().isdisjoint(node.output)
+            flag = "fp32" if walk.op(node) == "Constant" else flag  # A weight by another name.
+            for slot, name in enumerate(node.output):
+                if form := narrow_format(known.get(name), flag):
+                    rounded[name] = name
+                    if not is_exact:
+                        node.output[slot] = writer.fresh()
+                        writer.round(node.output[slot], form)
+                        nodes[-1].output[0] = name
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    # The weights in files, which the widened model casts as it runs, are rounded already.
+    stored = {x.name: x.name for x in model.graph.initializer if x.data_type in edit.NARROW_FLOATS}
+    rewrite(result.graph, stored)
     return result
 
 
@@ -86,7 +99,8 @@ def _int8_tensors(
 
 
 class _Writer:
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, *, wants_headroom: bool) -> None:
+        self._wants_headroom = wants_headroom
         self.nodes: list[NodeProto] = []
         self._graph, self._prefix = model.graph, edit.unused_prefix(model, "rounded")
         self._count, self._constants = 0, dict[float, str]()
@@ -103,9 +117,12 @@ class _Writer:
             return emit("Where", emit("Less", size, _TOO_LARGE_TO_SPLIT), short, x)
         tiny = emit("Sub", emit("Add", x, _SUBNORMAL_SHIFT), _SUBNORMAL_SHIFT)
         finite = emit("Where", emit("Less", size, _FP16_SMALLEST_NORMAL), tiny, short)
-        return emit(
-            "Where", emit("Less", size, _FP16_ROUNDS_TO_INF), finite, emit("Mul", x, np.inf)
-        )
+        fits = emit("Less", size, _FP16_ROUNDS_TO_INF)
+        if self._wants_headroom:  # A mask lies at the very end of the range, and does not grow.
+            fits = emit(
+                "And", fits, emit("Or", emit("Less", size, ROOMY), emit("Greater", size, _MASK))
+            )
+        return emit("Where", fits, finite, emit("Mul", x, np.inf))
 
     def quantise(self, x: str, scale: Array) -> str:
         emit, levels = self._emit, float(int8.LEVELS)

@@ -4,7 +4,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import Graph, walk
@@ -27,6 +27,17 @@ class Calibration:
     tensor_count: int = 0
     """In the whole model, to tell that from a subgraph or a patched model."""
 
+    def corrected(self, scales: Mapping[str, float]) -> "Calibration":
+        """Replace some scales, in the cache too."""
+        entries = map(_ENTRY.fullmatch, self.cache.decode().splitlines()[1:])
+        every = {each[1]: _scale(each[2]) for each in entries if each} or dict(self.scales)
+        cache = as_cache(self.header, every | dict(scales))
+        return replace(self, scales={**self.scales, **scales}, cache=cache)
+
+
+def _scale(digits: str) -> float:
+    return float(struct.unpack(">f", bytes.fromhex(digits.zfill(8)))[0])
+
 
 def read_cache(data: bytes, origin: str, graph: Graph) -> Calibration:
     lines = map(str.strip, data.decode("utf-8-sig", "replace").splitlines())
@@ -46,7 +57,7 @@ def read_cache(data: bytes, origin: str, graph: Graph) -> Calibration:
                 "Each line must be a tensor's name, a colon "
                 "and its scale as eight hex digits. Correct it, or calibrate again."
             )
-        found[entry[1]] = struct.unpack(">f", bytes.fromhex(entry[2].zfill(8)))[0]
+        found[entry[1]] = _scale(entry[2])
     known = tensor_names(graph)
     named = [name for name in found if name in known]
     inner = {f"{node.name}_output" for node in graph.nodes}

@@ -14,9 +14,8 @@ from trt_bisect.portable.setup import (
 )
 
 _PRECISION_ALTERNATIVES = {
-    "fp16": "Convert the model to FP16 instead, for example with ModelOpt's AutoCast, "
-    "or use TensorRT 10.",
-    "bf16": "Convert the model to BF16 instead, or use TensorRT 10.",
+    "fp16": "Convert the model: tb.convert(model, inputs, 'fp16'), or `trt-bisect convert`.",
+    "bf16": "Convert the model: tb.convert(model, inputs, 'bf16'), or `trt-bisect convert`.",
     "int8": "Quantise the model with Q/DQ nodes instead; they need no flag here.",
 }
 

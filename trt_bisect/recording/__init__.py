@@ -1,3 +1,3 @@
 """Record the calls that a working program makes to its models."""
 
-from trt_bisect.recording.recording import Recording
+from trt_bisect.recording.recording import Recording, unpacked

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, overload
 
 from trt_bisect.errors import BisectError
@@ -61,3 +63,26 @@ class Recording(Sequence[Recorded]):
 
     def __repr__(self) -> str:
         return "<Recording>" if self._found is None else f"<Recording of {self._found}>"
+
+
+def unpacked(model: Any, inputs: Any, profile: Any) -> tuple[Any, Any, Any]:
+    """Take the model, inputs and profile from a recording, or an item, given for either."""
+    if isinstance(model, Recording | Recorded) and inputs is None:
+        model, inputs = None, model
+    if not isinstance(inputs, Recording | Recorded):
+        return model, inputs, profile
+    found = [inputs] if isinstance(inputs, Recorded) else list(inputs)
+    if len(found) > 1 and model is not None:
+        found = [each for each in found if _is_same(each.model, model)]
+    if len(found) != 1:
+        raise BisectError(
+            f"Which model of {inputs!r} is meant? Give one of its items, such as recording[0]."
+        )
+    (each,) = found
+    return each.model if model is None else model, each.inputs, profile or each.profile
+
+
+def _is_same(recorded: Any, given: Any) -> bool:
+    if isinstance(recorded, Path) and isinstance(given, str | os.PathLike):
+        return recorded.resolve() == Path(given).resolve()
+    return recorded is given or (isinstance(given, bytes) and recorded == given)

@@ -67,10 +67,14 @@ def what_was_shown(fix: Fix, repair: Repair) -> Iterator[str]:
     else:
         yield "With this change the whole model builds. Its values could not be checked here."
         yield f"As the reference emulates them, the outputs have {gain}."
+    if repair.has_margin:
+        yield "As emulated, that leaves a margin for other samples."
     if repair.is_minimal:
-        yield "No node can be dropped from that list."
+        yield f"No node can be dropped from that list{' and keep it' * repair.has_margin}."
+    if repair.against_fp32 and repair.against_fp32 > 1:
+        yield f"It is SLOWER than the model in FP32: {repair.against_fp32:.2f} times as long."
     narrow, products = repair.narrow_products
-    if products and not fix.changes[-1].unquantised:
+    if products and not fix.changes[-1].unquantised and not fix.changes[-1].rescaled:
         # Under a flag, TensorRT 8 may give a whole region FP32 for the sake of one layer.
         stay = "may stay" if "fp32_nodes" in fix.options else "stay"
         yield f"{narrow} of {products} matrix products and convolutions {stay} narrow."
@@ -101,7 +105,9 @@ def as_data(found: Accuracy) -> dict[str, Any]:
 def repair_as_data(repair: Repair) -> dict[str, Any]:
     figures = {"before": repair.before, "after": repair.after}
     return {key: {"error": x.error, "score": x.score} for key, x in figures.items()} | {
-        "is_minimal": repair.is_minimal
+        "is_minimal": repair.is_minimal,
+        "has_margin": repair.has_margin,
+        "against_fp32": repair.against_fp32,
     }
 
 

@@ -18,8 +18,19 @@ from trt_bisect.graph.sources import Source, source_of
 from trt_bisect.judge import Flaw, Obstacle
 from trt_bisect.judge.verdict import Verdict
 from trt_bisect.loading.case import Case
-from trt_bisect.report import accuracy, causes, data, fallback, screen, sources, words, workaround
+from trt_bisect.report import (
+    accuracy,
+    causes,
+    conversion,
+    data,
+    fallback,
+    screen,
+    sources,
+    words,
+    workaround,
+)
 from trt_bisect.report.layers import Layer, TensorRecord, Values
+from trt_bisect.report.model_file import save_model
 from trt_bisect.report.page import render
 from trt_bisect.report.page.before_and_after import before_and_after
 from trt_bisect.report.page.curves import curves
@@ -173,6 +184,9 @@ class Report:
     def model(self) -> ModelProto:
         """The ONNX model that the verdict is about: a copy of yours, or your module's export."""
         return self._model.copy()
+
+    def _save_model(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        return save_model(self.model, file, overwrite, self._given)
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -334,6 +348,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
             "differences": list(map(asdict, result.differences)),
             **({"scales": accuracy.scales_as_data(result.scales)} if result.scales else {}),
             "accuracy": result.accuracy and accuracy.as_data(result.accuracy),
+            "conversion": result.conversion and conversion.as_data(result.conversion, case.graph),
             "workaround": fix
             and {
                 "description": workaround.describe(fix),
@@ -342,7 +357,7 @@ def _as_data(result: Result, case: Case, sides: Sides, story: Story) -> dict[str
                 "sources": sources.as_data(case.graph, fix.nodes),
                 "slowdown": fix.slowdown,
                 "repair": fix.repair and accuracy.repair_as_data(fix.repair),
-                "options": dict(fix.options),
+                "options": workaround.public(fix.options),
                 "profiles": data.profiles_as_data(fix.profiles),
             },
             "fallback": result.fallback and fallback.as_data(result.fallback, sides.target.name),

@@ -11,6 +11,7 @@ from trt_bisect.report import (
     accuracy,
     advice,
     causes,
+    conversion,
     differences,
     fallback,
     reasons,
@@ -81,6 +82,11 @@ def tell(result: Result, case: Case, sides: Sides) -> Story:
     target, own = sides.target.name, _sections(result, case, sides)
     hints = [("Hint", hint) for hint in result.hints]
     figures = [
+        *(
+            conversion.paragraphs(result.conversion, case.graph, sides.target)
+            if result.conversion
+            else ()
+        ),
         *(accuracy.paragraphs(result.accuracy, target) if result.accuracy else ()),
         *(accuracy.on_scales(result.scales) if result.scales else ()),
     ]
@@ -210,7 +216,7 @@ def _without_fault(result: Result, case: Case, sides: Sides) -> Section:
     step = advice.without_fault(
         result, target, is_own_code=sides.backend is None, has_other_shapes=untried
     )
-    return Section(result.verdict, headline, step, paragraphs)
+    return Section(result.verdict, headline, conversion.next_step(result, step), paragraphs)
 
 
 def _facts(result: Result, case: Case, sides: Sides) -> Iterator[tuple[str, str]]:

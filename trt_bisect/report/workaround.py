@@ -1,19 +1,21 @@
 """A change with which the whole model agrees."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
-from trt_bisect.backends.base import Backend
+from trt_bisect.backends.base import Backend, Options
 from trt_bisect.graph import edit, external
 from trt_bisect.graph.settled import Settling
 from trt_bisect.loading.case import Case
 from trt_bisect.report import accuracy, words
 from trt_bisect.report.files import new_file
-from trt_bisect.report.model_file import write_model
+from trt_bisect.report.model_file import save_model
 from trt_bisect.report.reproducer import as_given
 from trt_bisect.rewrites import assumptions
 from trt_bisect.search.remedy import Change, Fix, Parts
@@ -33,6 +35,7 @@ class Workaround:
         target: The target, with the settings to use.
         nodes: The names of your nodes that it changes, marks or keeps in a wider type.
         slowdown: The latency with it over the latency without. None if that was not measured.
+        calibration_cache: The corrected cache, if the workaround changes its scales.
     """
 
     description: str
@@ -41,16 +44,27 @@ class Workaround:
     target: Backend
     nodes: list[str] = field(default_factory=list)
     slowdown: float | None = None
+    calibration_cache: bytes | None = None
     _given: frozenset[Path] = field(default=frozenset(), kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Workaround: {words.printable(self.description)}>"
 
     def save(self, file: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write the model to an ONNX file. Only with `overwrite` may it exist already."""
-        with new_file(file, overwrite=overwrite, given=self._given) as draft:
-            write_model(self.model, draft)
-        return Path(file)
+        """Write the model to an ONNX file, and any corrected cache beside it, as FILE.cache.
+
+        Only with `overwrite` may they exist already.
+        """
+        with contextlib.ExitStack() as files:
+            if self.calibration_cache:
+                place = new_file(f"{os.fspath(file)}.cache", overwrite=overwrite, given=self._given)
+                files.enter_context(place).write_bytes(self.calibration_cache)
+            return save_model(self.model, file, overwrite, self._given)
+
+
+def public(options: Options) -> dict[str, Any]:
+    """Give the options that a user can set. A corrected calibration is a file of its own."""
+    return {key: x for key, x in options.items() if key not in ("_scales", "calibration_cache")}
 
 
 def workaround_for(fix: Fix, case: Case, target: Backend) -> Workaround:
@@ -58,8 +72,16 @@ def workaround_for(fix: Fix, case: Case, target: Backend) -> Workaround:
     # Copied first, while spilled weights are still only references.
     patched = external.without_spill(edit.copy(fix.model or case.graph.model))
     profile = as_given(list(fix.profiles))
+    cache = fix.options["_scales"].cache if "_scales" in fix.options else None
     return Workaround(
-        describe(fix), patched, profile, changed, list(fix.nodes), fix.slowdown, _given=case.files
+        describe(fix),
+        patched,
+        profile,
+        changed,
+        list(fix.nodes),
+        fix.slowdown,
+        cache,
+        _given=case.files,
     )
 
 
@@ -145,6 +167,8 @@ def what_was_shown(fix: Fix) -> Iterator[str]:
         yield f"It leaves the fault at {_names(fix.leaves_out)}, which the outputs barely show."
     if fix.slowdown:
         yield f"A run takes {fix.slowdown:.2f} times as long as without it."
+    if "_scales" in fix.options:
+        yield "Get the cache from report.workaround.calibration_cache, or with --save-workaround."
     if fix.model:
         yield "Get the patched model from report.workaround.model, or with --save-workaround."
 
@@ -162,13 +186,16 @@ def _changes(change: Change, *, is_brief: bool = True) -> Iterator[str]:
         # Code that reads the outputs must know of each one that is added.
         listed = words.listed(marks) if is_brief else ", ".join(marks)
         yield f"mark {listed} as {'an output' if len(marks) == 1 else 'outputs'}"
+    if change.rescaled:
+        scales = [f"'{name}' to {x.item():.4g}" for name, x in change.rescaled.items()]
+        yield f"correct the scale of {words.listed(scales)}"
     if change.widened:
         yield f"keep {_names(change.widened)} in FP32"
     if change.unquantised:
         yield f"remove the Q/DQ pairs that end in {_names(change.unquantised)}"
     if change.settling:
         yield from _settled(change.settling)
-    if change.options:
+    if change.options and not change.rescaled:
         yield f"build with {', '.join(f'{key}={value!r}' for key, value in change.options.items())}"
     if change.is_static:
         yield "use a static profile (min = opt = max)"

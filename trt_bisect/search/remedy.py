@@ -10,7 +10,7 @@ from trt_bisect.backends.base import Options
 from trt_bisect.graph.partition import Part
 from trt_bisect.graph.settled import Settling
 from trt_bisect.rewrites import Rewrite
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.tensors import Array, Profile, Tensors
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Change:
     """The nodes to keep in FP32."""
     unquantised: frozenset[str] = frozenset()
     """The DequantizeLinear nodes of the Q/DQ pairs to remove."""
+    rescaled: Mapping[str, Array] = field(default_factory=dict)
+    """New scales, by QuantizeLinear node or, with `options` that set them, by tensor."""
     options: Options = field(default_factory=dict)
     split: tuple[Profile, ...] = ()
     is_static: bool = False
@@ -41,6 +43,7 @@ class Change:
             self.marks | other.marks,
             self.widened | other.widened,
             self.unquantised | other.unquantised,
+            {**self.rescaled, **other.rescaled},
             options,
             self.split or other.split,
             self.is_static or other.is_static,
@@ -119,6 +122,29 @@ class Repair:
     is_minimal: bool = False
     along: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
     """The error after each node, before and after, by emulation."""
+    has_margin: bool = False
+    """Whether it still passes, as emulated, with larger errors and values."""
+    against_fp32: float | None = None
+    """Its latency over that of the model in FP32."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Holds what `convert` has made of an FP32 model."""
+
+    precision: str
+    wide: Sequence[str]
+    """The nodes that are kept in FP32 for the tolerance."""
+    unconverted: Sequence[str]
+    """Those that ONNX lacks the type for, or that compute with sizes."""
+    narrow_products: tuple[int, int]
+    """How many are narrow, of how many."""
+    plain_error: float | None
+    """The largest relative error with no node kept wide, by emulation."""
+    fp32_error: float | None = None
+    """That of the FP32 model's own engine."""
+    latencies: tuple[float, float] | None = None
+    """The seconds of one run in FP32, and converted."""
 
 
 @dataclass(frozen=True)

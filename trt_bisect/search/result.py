@@ -13,7 +13,7 @@ from trt_bisect.judge.failures import same_failure
 from trt_bisect.judge.verdict import Blame, Verdict, blame, verdict
 from trt_bisect.judge.versions import Symptom
 from trt_bisect.search.oracle import Scan, Trial
-from trt_bisect.search.remedy import Accuracy, Change, Fix, Parts, ScaleCheck
+from trt_bisect.search.remedy import Accuracy, Change, Conversion, Fix, Parts, ScaleCheck
 from trt_bisect.search.subgraph import TestCase
 from trt_bisect.tensors import Tensors
 
@@ -135,6 +135,7 @@ class Result:
     hints: Sequence[str] = ()
     log: str = ""
     accuracy: Accuracy | None = None
+    conversion: Conversion | None = None
     scales: ScaleCheck | None = None
     fix: Fix | None = None
     fixes_tried: Sequence[Change] = ()

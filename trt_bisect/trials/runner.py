@@ -77,7 +77,7 @@ class Runner:
         self._budget = budget or Budget()
         self._workers, self.progress = workers or Workers(1), progress or Progress()
         self._maps_weights = backend._maps_weights()
-        self.custom_ops = backend._custom_ops()
+        self.custom_ops, self.with_scales = backend._custom_ops(), backend._with_scales
         self._cluster: Cluster | None = None
         self._link: Link | None = None
         executor, self._ending = self._workers.executor, contextlib.ExitStack()

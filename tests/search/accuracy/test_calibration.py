@@ -8,6 +8,11 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import locate, normal, parse, text
+from trt_bisect.graph import Graph
+from trt_bisect.loading.calibration import as_cache, read_cache
+from trt_bisect.loading.case import Case
+from trt_bisect.report.workaround import workaround_for
+from trt_bisect.search.remedy import Change, Fix
 
 X = normal(16, 32)
 WEIGHTS = {f"w{n}": normal(32, 32, seed=n + 1) / 6 for n in range(3)}
@@ -40,14 +45,23 @@ def test_fitting_scales_match():
 
 
 @pytest.mark.parametrize(("factor", "words"), [(0.05, "clips it"), (100, "is too coarse")])
-def test_a_spoilt_scale_is_named_and_its_writer_and_reader_kept_wide(factor, words):
+def test_a_spoilt_scale_is_named_and_corrected_with_no_layer_wide(factor, words):
     report = tb.bisect(layers(), X, target=target(scales(r=factor)))
     data = json.loads(report.to_json())
     assert (report.verdict, [x["tensor"] for x in data["scales"]["poor"]]) == ("rounding", ["r"])
-    assert words in text(report) and report.workaround.nodes == ["R", "B"]
+    assert words in text(report) and "Correct the scale of 'r'" in text(report)
+    assert (report.workaround.nodes, report.workaround.target.fp32_nodes) == ([], ())
     repair = data["workaround"]["repair"]
     assert repair["after"]["error"] < 0.03 < 0.2 < repair["before"]["error"]
     assert tb.bisect(layers(), X, target=report.workaround.target).verdict == "match"
+
+
+def test_a_corrected_cache_keeps_every_other_entry(tmp_path):
+    data = as_cache("TRT-8501-EntropyCalibration2", {"x": 1.0, "r": 2.0, "(Unnamed Layer* 1)": 3.0})
+    given = tb.TensorRT(int8=True, _scales=read_cache(data, "it", Graph(layers())))
+    fix = Fix([Change()], None, [], [], given._with_scales({"r": 0.5}), [])
+    workaround_for(fix, Case(Graph(layers()), [], [], []), given).save(tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx.cache").read_bytes() == data.replace(b"40000000", b"3f000000")
 
 
 def test_a_fault_is_told_from_quantisation():

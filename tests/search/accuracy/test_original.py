@@ -84,13 +84,22 @@ def test_a_defect_stays_a_defect():
     assert json.loads(report.to_json())["accuracy"]["conversion_error"] == 0
 
 
-@pytest.mark.parametrize(("first", "second", "lost"), [(0.001, 0.02, "A"), (0.03, 0.0005, "B")])
-def test_a_quantised_model_loses_only_the_pair_that_clips(first, second, lost):
+@pytest.mark.parametrize(
+    ("first", "second", "lost", "mended"), [(0.001, 0.02, "A", "Q"), (0.03, 0.0005, "B", "R")]
+)
+def test_a_scale_that_clips_is_corrected_and_no_pair_is_lost(first, second, lost, mended):
     x, original = normal(4, 8), unquantised()
     report = tb.bisect(quantised(first, second), x, target=targets.healthy, original=original)
-    assert (report.verdict, report.workaround.nodes) == ("rounding", [lost])
+    assert (report.verdict, report.workaround.nodes) == ("rounding", [mended])
     assert json.loads(report.to_json())["accuracy"]["lost_at"][0] == lost
-    assert f"Remove the Q/DQ pairs that end in '{lost}'" in text(report)
+    assert sum(x.op_type == "QuantizeLinear" for x in report.workaround.model.graph.node) == 2
+    assert_repaired(report, x, original=original)
+
+
+def test_a_pair_is_dropped_only_if_no_scale_is_enough():
+    x, original = normal(4, 8), unquantised()
+    options = {"target": targets.healthy, "original": original, "atol": 2e-3}
+    assert "emove the Q/DQ pairs" in text(report := tb.bisect(quantised(0.001, 0.02), x, **options))
     assert_repaired(report, x, original=original)
 
 
@@ -234,8 +243,10 @@ def test_a_clip_that_the_range_stood_for_comes_back():
     report = tb.bisect(
         quantised(0.03, 0.0002), normal(4, 8), target=targets.healthy, original=original
     )
-    assert report.workaround.nodes == ["B"]
+    assert report.workaround.nodes == ["R"]
     assert_repaired(report, normal(4, 8), original=original)
+    far = targets.healthy(report.workaround.model, {"x": 9 * normal(4, 8)}, None)["y"]
+    assert far.max() == pytest.approx(np.sin(0.3), abs=1e-3)
 
 
 def test_a_target_that_computes_wider_than_the_types_gets_a_warning():

@@ -13,7 +13,7 @@ import trt_bisect as tb
 from tests import targets
 from tests.models import CASES, bisect_case, locate, normal, parse, text
 from tests.search.workarounds.test_workaround import QUICK
-from trt_bisect.graph import Graph
+from trt_bisect.graph import Graph, edit
 
 # Adding 1000 and taking it away again leaves FP16 one bit after the point.
 CANCELLING = """({0}[n, 8] x) => ({0}[n, 8] y) {{
@@ -76,15 +76,30 @@ def test_under_a_builder_flag_it_is_a_setting():
     assert_repaired(report, x, atol=0.01)
 
 
-def test_the_target_has_the_last_word_where_the_emulation_is_off():
-    def fusing(model, inputs, profile):  # It keeps UP's result in FP32 if DOWN is.
-        down = targets.find(model, "DOWN")
-        if down and targets.find(model, "UP") and down.input[0] != "up":
-            return targets.healthy(model, inputs, profile)
-        return targets.strict_fp16(model, inputs, profile)
+def test_the_target_chooses_where_it_does_worse_than_the_emulation():
+    def coarse(model, inputs, profile):  # Within FP16's error bound, and beyond the tolerance.
+        results = targets.strict_fp16(model, inputs, profile)
+        tanh = targets.find(model, "T")
+        is_narrow = tanh and tanh.output[0] == "t" and "y" in results
+        return results | ({"y": results["y"] + np.float16(0.02)} if is_narrow else {})
 
-    report = tb.bisect(cancelling(), normal(4, 8, dtype=np.float16), target=fusing, atol=0.01)
-    assert report.workaround.nodes == ["DOWN"]
+    report = tb.bisect(cancelling(), normal(4, 8, dtype=np.float16), target=coarse, atol=0.01)
+    assert report.workaround.nodes == ["UP", "DOWN", "T"]
+
+
+def test_the_repair_leaves_a_margin_and_takes_one_build():
+    model, x = cancelling(big=30), normal(4, 8, dtype=np.float16)
+    wide = {"x": x.astype("f")}
+    plain = targets.strict_fp16(model, {"x": x}, None)["y"]
+    error = np.abs(
+        plain - targets.healthy(edit.widen(model), wide, {"x": [x.shape] * 3})["y"]
+    ).max()
+    options = {"target": targets.strict_fp16, "atol": 0.9 * float(error)}
+    report = tb.bisect(model, x, **options)
+    assert report.builds == tb.bisect(model, x, workaround=False, **options).builds + 1
+    assert json.loads(report.to_json())["workaround"]["repair"]["has_margin"]
+    for seed in range(1, 4):
+        assert_repaired(report, normal(4, 8, seed=seed, dtype=np.float16), atol=options["atol"])
 
 
 def test_every_overflow_is_repaired_at_once():
@@ -104,7 +119,6 @@ def test_a_spent_budget_keeps_the_verdict(most):
     x = normal(4, 8, dtype=np.float16)
     report = tb.bisect(cancelling(), x, target=targets.strict_fp16, atol=0.01, max_builds=most - 1)
     assert (report.verdict, report.workaround is not None) == ("rounding", most == 4)
-    assert "No node can be dropped" not in text(report)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tests import targets
 from tests.models import chain, node_names, normal, parse, text
 from tests.search.reduce.test_reduce import reduce, shapes
 from tests.targets import Compiled, Planted
-from trt_bisect.graph import halving
+from trt_bisect.graph import narrowing
 
 
 def test_wrong_values_do_not_become_a_wrong_shape():
@@ -82,7 +82,7 @@ def test_a_fault_that_fp16_has_too_or_would_only_hide_names_no_type(error):
 def test_operands_that_must_be_fp32_stay_so():
     graph = """(float[1, 1, 4] x) => (float[1, 1, 8] y) { k = Constant <value_float = -1e9> ()
         a = Max(x, k) y = Resize(a, , by) }"""
-    half = halving.in_fp16(parse(graph, by=np.float32([1, 1, 2])))
+    half = narrowing.in_fp16(parse(graph, by=np.float32([1, 1, 2])))
     y = targets.healthy(half, {"x": np.float16([[[1, 2, 3, 4]]])}, None)["y"]
     assert (y.dtype, y.ravel().tolist()) == (np.float16, [1, 1, 2, 2, 3, 3, 4, 4])
 

@@ -1,11 +1,11 @@
 """What the outputs should be on the user's samples, and how close is close enough."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto
 
-from trt_bisect.graph import Graph, edit, types
+from trt_bisect.graph import Graph, edit, narrowing, types
 from trt_bisect.graph.columns import joined_columns
 from trt_bisect.graph.pairing import Pairing, stored_weight
 from trt_bisect.judge import ReferenceFailed
@@ -16,12 +16,13 @@ from trt_bisect.judge.emulation import emulated
 from trt_bisect.judge.shipping import loses_a_class, shortfall
 from trt_bisect.search.remedy import Figure
 from trt_bisect.search.session import Session
-from trt_bisect.tensors import FEW_SAMPLES, Tensors, cast, in_common, is_float
+from trt_bisect.tensors import FEW_SAMPLES, Array, Tensors, cast, in_common, is_float
 from trt_bisect.trials.strands import lazy
 
 # Values this large are a mask, whose own error does not matter.
 _MASK = 1e9
 _SAMPLES_FOR_ROWS = 4
+_MARGIN = 1.5
 
 
 class Goal:
@@ -65,13 +66,36 @@ class Goal:
         return self.session.reference.run_many(model, samples)
 
     def emulated(
-        self, model: ModelProto, wide: Sequence[str] = (), *, by_flags: bool = True
+        self,
+        model: ModelProto,
+        wide: Sequence[str] = (),
+        scales: Mapping[str, Array] | None = None,
+        *,
+        by_flags: bool = True,
+        wants_headroom: bool = False,
     ) -> ModelProto:
-        can = self.session.target.capabilities
+        """Make the reference round as the target does. `scales` replace some of its own."""
+        can, model = self.session.target.capabilities, narrowing.flattened(model)
         known = types.infer(model, self.samples[0])
         if not by_flags:
             return emulated(model, known, "fp32", ())
-        return emulated(model, known, can.precision, {*can.fp32_nodes, *wide}, can.scales)
+        steps = {**can.scales, **{name: float(x) for name, x in (scales or {}).items()}}
+        exempt = {*can.fp32_nodes, *wide}
+        return emulated(model, known, can.precision, exempt, steps, wants_headroom=wants_headroom)
+
+    def with_margin(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> list[Tensors]:
+        """Make each float's error larger, since that of the next sample may be."""
+
+        def worse(want: Array, got: Array) -> Array:
+            if not is_float(want.dtype) or want.shape != got.shape:
+                return got
+            with np.errstate(all="ignore"):
+                return np.where(np.isfinite(want), want + _MARGIN * (got - want), got)
+
+        pairs = (
+            (want, self.in_order(want, got)) for want, got in zip(expected, actual, strict=True)
+        )
+        return [{name: worse(want[name], x) for name, x in got.items()} for want, got in pairs]
 
     def errors(self, actual: Sequence[Tensors]) -> list[float]:
         pairs = zip(self.expected, actual, strict=True)
@@ -122,7 +146,13 @@ class Goal:
         return Figure(max(self.errors(actual)), score, breach or self.breach(self.expected, actual))
 
     def along(
-        self, model: ModelProto, index: int, wide: Sequence[str] = (), *, by_flags: bool = True
+        self,
+        model: ModelProto,
+        index: int,
+        wide: Sequence[str] = (),
+        scales: Mapping[str, Array] | None = None,
+        *,
+        by_flags: bool = True,
     ) -> dict[str, float]:
         """Measure, on one sample, the relative error after each node that the source has too."""
         reference, graph = self.session.reference, Graph(model)
@@ -130,7 +160,7 @@ class Goal:
         try:
             computed = reference.every_value(source.model, self.given(index), pairs.values())
             found = reference.every_value(
-                self.emulated(model, wide, by_flags=by_flags), self.samples[index], pairs
+                self.emulated(model, wide, scales, by_flags=by_flags), self.samples[index], pairs
             )
         except ReferenceFailed:
             return {}

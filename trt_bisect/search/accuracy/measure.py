@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import Graph, edit, walk
+from trt_bisect.graph import Graph, edit
 from trt_bisect.graph.pairing import stored_weight
 from trt_bisect.judge import Agreement, Cause, Evidence, Obstacle, ReferenceFailed, overflow
 from trt_bisect.judge.causes.overflow import Loss
@@ -82,9 +82,6 @@ def _caveats(goal: Goal) -> Iterator[str]:
             f"{len(unlike)} of the weights, from '{unlike[0]}' on, differ from the original's by "
             "more than rounding. Check that it is the right model. No repair takes those weights."
         )
-    model = goal.graph.model
-    if model.functions or len(walk.nested_graphs(model.graph)) > 1:
-        yield "What the conversion loses inside a function, an If or a Loop is not emulated."
 
 
 def _converted(goal: Goal) -> Sequence[Tensors] | None:

@@ -1,8 +1,7 @@
-"""Find a smallest set of nodes to keep wide, with which the tolerance holds on the target.
+"""Correct poor scales, and keep few nodes wide, so that the tolerance holds on the target.
 
-The reference prunes the set by emulation, which takes no build. The target then confirms it, or
-takes an earlier and larger one, and has the last word on each node. But under a builder flag the
-timings of kernels choose the types, so a build that does without a node may only have been lucky.
+The reference chooses the nodes by emulation, with a margin, which takes no build. The target
+confirms them. Only where it does worse than the emulation does it choose among larger sets itself.
 """
 
 import bisect
@@ -19,13 +18,14 @@ from trt_bisect.loading.stored import joined
 from trt_bisect.search.accuracy.emulating import Emulation, emulated_with
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.pruning import Nodes, Pruner
+from trt_bisect.search.accuracy.rescaling import better_scales
 from trt_bisect.search.accuracy.widening import Widening
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
 from trt_bisect.search.workarounds import Original, samples_to_prove_on
 from trt_bisect.tensors import Tensors
 
-_MOST_BUILDS = 100
+_MOST_BUILDS = 16
 
 
 def repair(goal: Goal | None, findings: Findings) -> None:
@@ -34,13 +34,13 @@ def repair(goal: Goal | None, findings: Findings) -> None:
     if not goal or not goal.session.steps.workaround or not verdicts <= {"rounding", "overflow"}:
         return
     can_edit = goal.session.target.capabilities.takes_any_model
-    if (
-        can_edit
-        and walk.opset(goal.graph.model) >= FIRST_OPSET
-        and (widening := Widening(goal)).nodes
-    ):
+    if not can_edit or walk.opset(goal.graph.model) < FIRST_OPSET:
+        return
+    if (widening := Widening(goal)).nodes:
         goal.session.target.progress.enter("Repairing accuracy")
-        _Search(goal, widening, findings).run()
+        is_int8 = widening.pairs or goal.session.target.capabilities.scales
+        scales = better_scales(goal) if is_int8 else None
+        _Search(goal, Widening(goal, scales) if scales else widening, findings).run()
 
 
 class _Search:
@@ -48,7 +48,9 @@ class _Search:
         session, oracle = goal.session, findings.oracle
         self._widening, self._findings, self._target = widening, findings, session.target
         self._can_run = not session.target.capabilities.cannot_run
-        before = findings.facts.outputs_of_all or self._emulate(goal, frozenset(), goal.samples)
+        before = findings.facts.outputs_of_all or goal.on_reference(
+            goal.emulated(goal.graph.model), goal.samples
+        )
         self._accuracy = findings.facts.accuracy or Accuracy(len(before), goal.figure(before))
         self._errors, self._given = goal.errors(before), goal
         # The user's own measure is for the user's own data.
@@ -67,14 +69,19 @@ class _Search:
         worst = {len(every) - 1 if is_made_up else findings.facts.sample: oracle.cutter.sample}
         self._bounded = dict(enumerate(every)) if isinstance(every, list) else worst
         self._figures: dict[Nodes, Figure | None] = {}
-        self._kept = Nodes()
-        """The nodes that no build can clear."""
+        self._roomy: set[Nodes] = set()
+        """The sets that pass on the target with a margin."""
+        self._has_margin = False
 
     def run(self) -> None:
         goal, widening, values = self._goal, self._widening, self._findings.oracle.cutter.values
         losses = overflow.losses(values, self._target.capabilities.precision)
-        guess = overflow.touching(goal.graph, losses) if self._original else ()
-        chain = Emulation(goal, widening, self._errors, self._original).shrinking_sets(guess)
+        overflowing = [x.tensor for x in losses if self._original and not x.is_underflow]
+        emulation = Emulation(goal, widening, self._errors, self._original)
+        chain, is_minimal = emulation.shrinking_sets(overflowing)
+        # With nothing changed, it is known to fall short.
+        is_foreseen = len(chain) > 1 and bool(chain[-1] or widening.base.rescaled)
+        chain = [each for each in chain if each or widening.base.rescaled]
         # They shrink, so those that pass come first. The smallest is the likeliest.
         count = len(chain)
         if not self._passes(chain[-1]):
@@ -86,27 +93,39 @@ class _Search:
                 "Even with every node kept wide the outputs fall short, so no repair was found."
             )
             return
-        nodes, is_minimal = chain[count - 1], False
-        if self._target.capabilities.has_layer_precision and len(chain) > 1:
-            self._kept = chain[-1]
-        self._record(nodes)
-        if self._can_run:
-            terms = self._is_enough, widening.is_heavy, _MOST_BUILDS, self._record
-            pruner = Pruner(self._target.schedule, *terms)
-            found = pruner.pruned(nodes, singly=1 < count == len(chain), again=True)
-            larger = dict.fromkeys(reversed([*chain[:count], *found.sets]))
-            if not (nodes := next(filter(self._holds_when_built_anew, larger), Nodes())):
-                self._findings.record(fix=None)
-                self._findings.note("Each repair that was found fell short when built anew.")
-                return
-            is_minimal = found.is_minimal and nodes == found.sets[-1] and not self._kept
-        self._finish(nodes, is_minimal)
+        sets, is_confirmed = chain[:count], is_foreseen and count == len(chain)
+        self._has_margin = is_confirmed and emulation.has_margin
+        self._record(sets[-1])
+        if not is_confirmed and self._can_run:
+            needed = chain[-1] if is_foreseen else Nodes()
+            sets += self._pruned_on_target(sets[-1], needed)
+        if (nodes := next(filter(self._holds_when_built_anew, reversed(sets)), None)) is None:
+            self._findings.record(fix=None)
+            self._findings.note("Each repair that was found fell short when built anew.")
+            return
+        self._finish(nodes, is_confirmed and is_minimal and nodes == chain[-1] and bool(nodes))
+
+    def _pruned_on_target(self, nodes: Nodes, needed: Nodes) -> list[Nodes]:
+        """Drop nodes in a few builds, but none that the emulation has `needed`."""
+
+        def is_enough(more: Nodes) -> bool:
+            fewer = more | needed
+            keeps_margin = nodes not in self._roomy or (
+                self._passes(fewer) and fewer in self._roomy
+            )
+            return bool(more) and keeps_margin and self._passes(fewer)
+
+        def keep(more: Nodes) -> None:
+            self._record(more | needed)
+
+        pruner = Pruner(
+            self._target.schedule, is_enough, self._widening.is_heavy, _MOST_BUILDS, keep
+        )
+        found = pruner.pruned(nodes - needed, singly=False, again=True)
+        return [each | needed for each in found.sets[1:]]
 
     def _emulate(self, goal: Goal, nodes: Nodes, samples: Sequence[Tensors]) -> list[Tensors]:
         return goal.on_reference(emulated_with(nodes, self._widening, goal), samples)
-
-    def _is_enough(self, nodes: Nodes) -> bool:
-        return bool(nodes) and nodes >= self._kept and self._passes(nodes)
 
     def _holds_when_built_anew(self, nodes: Nodes) -> bool:
         """Say whether it still passes with these nodes kept wide.
@@ -141,18 +160,21 @@ class _Search:
         bounded = ((sample, [actual[index]]) for index, sample in self._bounded.items())
         if self._original and not all(self._original.admits(*each) for each in bounded):
             return None
+        worse = goal.with_margin(goal.expected, actual[: len(goal.samples)])
+        self._roomy.update(() if goal.figure(worse).breach else [nodes])
         return figure if goal is self._given else self._given.figure(actual[:own])
 
     def _record(self, nodes: Nodes) -> Fix:
         change, figure = self._widening.change(nodes), self._figures[nodes]
         model, options = self._widening.changed(change)
         graph, names = self._goal.graph, change.widened | change.unquantised
+        names |= set() if change.options else change.rescaled.keys()
         assert figure
         heavy = [i for i in self._widening.nodes if self._widening.is_heavy(i)]
         fix = Fix(
             [change],
             None if model is graph.model else model,
-            [node.name for node in graph.nodes if node.name in names],
+            [node.name for node in self._widening.every if node.name in names],
             self._goal.session.case.profiles,
             options,
             self._goal.samples if self._can_run else [],
@@ -167,7 +189,14 @@ class _Search:
         model, worst = fix.model or goal.graph.model, int(np.argmax(self._errors))
         assert fix.repair
         before = self._accuracy.along or goal.along(goal.graph.model, worst)
-        after = goal.along(model, worst, fix.nodes)
+        after = goal.along(
+            model, worst, fix.nodes, fix.changes[0].rescaled if fix.changes[0].options else None
+        )
         along = {name: (error, after.get(name)) for name, error in before.items()}
-        fix = replace(fix, repair=replace(fix.repair, is_minimal=is_minimal, along=along))
+        fix = replace(
+            fix,
+            repair=replace(
+                fix.repair, is_minimal=is_minimal, along=along, has_margin=self._has_margin
+            ),
+        )
         self._findings.record(fix=fix)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from trt_bisect.backends.base import Options
 from trt_bisect.backends.earlier import NO_CALLS, Earlier
-from trt_bisect.graph import Graph, edit, halving, types
+from trt_bisect.graph import Graph, edit, narrowing, types
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.evidence import FloatType
 from trt_bisect.search.fault import Fault
@@ -104,10 +105,12 @@ def _retyped(fault: Fault) -> _Retyped | None:
             test_case, model=edit.widen(test_case.model), inputs=widened(test_case.inputs)
         )
         return _Retyped("FP32", wide, without_flag)
-    if can.precision not in ("fp32", "tf32") or not (model := halving.in_fp16(test_case.model)):
+    if can.precision not in ("fp32", "tf32") or not (model := narrowing.in_fp16(test_case.model)):
         return None
     narrow = (x.name for x in model.graph.input if types.declared(x).dtype == np.float16)
-    inputs = test_case.inputs | {name: halving.halved(test_case.inputs[name]) for name in narrow}
+    inputs = test_case.inputs | {
+        name: narrowing.narrowed(test_case.inputs[name], TensorProto.FLOAT16) for name in narrow
+    }
     return _Retyped("FP16", replace(test_case, model=model, inputs=inputs), {})
 
 

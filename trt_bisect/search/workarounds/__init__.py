@@ -5,4 +5,4 @@ from trt_bisect.search.workarounds.fallback import fall_back
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.search.workarounds.rounds import work_around
 from trt_bisect.search.workarounds.specialising import avoid_specialising
-from trt_bisect.search.workarounds.timing import time_remedy
+from trt_bisect.search.workarounds.timing import Build, time_remedy, time_side_by_side

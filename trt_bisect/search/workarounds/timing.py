@@ -1,16 +1,22 @@
 """Measure what a remedy costs in latency, on the sample that the search is about."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from onnx import ModelProto
 
 from trt_bisect.backends.base import Options
+from trt_bisect.graph import edit, types
 from trt_bisect.graph.partition import feeds_of, profiles_of
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle import Oracle
 from trt_bisect.search.remedy import Fix, Parts
-from trt_bisect.tensors import Profile
+from trt_bisect.search.session import Session
+from trt_bisect.tensors import Profile, Tensors, cast
 from trt_bisect.trials.outcome import Outcome
+
+Build: TypeAlias = tuple[ModelProto, Sequence[Profile], Options]
 
 
 def time_remedy(findings: Findings) -> None:
@@ -24,7 +30,7 @@ def time_remedy(findings: Findings) -> None:
         return
     target.progress.enter("Timing the remedy")
     if fix:
-        findings.record(fix=replace(fix, slowdown=_slowdown(fix, findings.oracle)))
+        findings.record(fix=_timed(fix, findings.oracle))
     elif parts:
         findings.record(fallback=replace(parts, latencies=_latencies(parts, findings.oracle)))
 
@@ -45,20 +51,43 @@ def _latencies(found: Parts, oracle: Oracle) -> tuple[float, float] | None:
     return (sum(seconds), alone) if alone else None
 
 
-def _slowdown(fix: Fix, oracle: Oracle) -> float | None:
-    """Time a model with and without a fix. They share the kernels that the fix does not reach."""
-    cutter, target = oracle.cutter, oracle.session.target
+def time_side_by_side(
+    session: Session,
+    builds: Sequence[Build],
+    sample: Tensors,
+) -> list[Outcome]:
+    """Build and time several models. They share the kernels that they have in common."""
 
-    def latency(build: tuple[ModelProto, list[Profile], Options]) -> float | None:
+    def timed(build: Build) -> Outcome:
         model, profiles, options = build
-        outcome = target.run(model, [cutter.sample], profiles, options, timed="fastest", warm=True)
-        return _latency(outcome)
+        fed = {x.name: cast(sample[x.name], types.declared(x).dtype) for x in model.graph.input}
+        return session.target.run(model, [fed], profiles, options, timed="fastest", warm=True)
 
-    changed = fix.model or cutter.graph.model, list(fix.profiles), fix.options
-    now, then = target.schedule.each(
-        [changed, (cutter.graph.model, list(cutter.profiles), {})], latency
-    )
-    return now / then if now and then else None
+    return session.schedule.each(builds, timed)
+
+
+def _timed(fix: Fix, oracle: Oracle) -> Fix:
+    """Time a model with and without a fix and, for a repair, in FP32."""
+    cutter, session = oracle.cutter, oracle.session
+    builds = [
+        (fix.model or cutter.graph.model, fix.profiles, fix.options),
+        (cutter.graph.model, cutter.profiles, {}),
+    ]
+    if fix.repair and (wide := _in_fp32(session)):
+        builds.append((wide[0], cutter.profiles, wide[1]))
+    now, *others = map(_latency, time_side_by_side(session, builds, cutter.sample))
+    slowdown, *against_fp32 = (now / each if now and each else None for each in others)
+    repair = fix.repair and replace(fix.repair, against_fp32=next(iter(against_fp32), None))
+    return replace(fix, slowdown=slowdown, repair=repair)
+
+
+def _in_fp32(session: Session) -> tuple[ModelProto, Options] | None:
+    """Give the model and the options with which nothing is narrow, if there are such."""
+    case, can = session.case, session.target.capabilities
+    options = next((each for each in can.alternatives if "fp16" in each), {})
+    if can.scales or (can.has_layer_precision and not options):
+        return None
+    return (case.original.model if case.original else edit.widen(case.graph.model)), options
 
 
 def _latency(outcome: Outcome) -> float | None:

@@ -1,0 +1,69 @@
+"""Choose the nodes of a converted model to keep in FP32, and measure what the conversion gains."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from onnx import ModelProto
+
+from trt_bisect.graph import walk
+from trt_bisect.judge import ReferenceFailed
+from trt_bisect.judge.error_bound.rounding import is_product
+from trt_bisect.search.accuracy.emulating import Emulation
+from trt_bisect.search.accuracy.goal import Goal
+from trt_bisect.search.accuracy.widening import Widening
+from trt_bisect.search.remedy import Conversion
+from trt_bisect.search.session import Session
+from trt_bisect.search.workarounds import Build, time_side_by_side
+
+
+def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | None]:
+    """Keep wide what the emulation needs, with no build. The case has the plain conversion.
+
+    Gives the model, the nodes that are kept wide, and the error of the plain conversion.
+    """
+    case = session.case
+    session.target.progress.enter("Choosing the nodes to keep wide")
+    goal = Goal(session, case.samples)
+    try:
+        errors = goal.errors(goal.on_reference(goal.emulated(case.graph.model), goal.samples))
+    except ReferenceFailed:  # The search will meet it again, and say why.
+        return case.graph.model, [], None
+    widening = Widening(goal)
+    change = widening.change(Emulation(goal, widening, errors, None).shrinking_sets().sets[-1])
+    names = [node.name for node in widening.every if node.name in change.widened]
+    return widening.changed(change).model, names, max(errors)
+
+
+def described(
+    source: ModelProto,
+    precision: str,
+    wide: Collection[str],
+    unconverted: Collection[str],
+    plain_error: float | None,
+) -> Conversion:
+    """Sum up a conversion in the FP32 model's own nodes."""
+    nodes = list(walk.nested_nodes(source.graph.node))
+    products = {node.name for node in nodes if is_product(node)}
+    return Conversion(
+        precision,
+        [node.name for node in nodes if node.name in wide and node.name not in unconverted],
+        [node.name for node in nodes if node.name in unconverted],
+        (len(products.difference(wide, unconverted)), len(products)),
+        plain_error,
+    )
+
+
+def beside_fp32(session: Session, found: Conversion) -> Conversion:
+    """Build the FP32 model too, for its error and the latency of both."""
+    case, can = session.case, session.target.capabilities
+    if can.cannot_run or not can.builds_once or not case.original:
+        return found
+    session.target.progress.enter("Timing both models")
+    samples = case.samples[:1]
+    models: list[Build] = [(each.model, case.profiles, {}) for each in (case.original, case.graph)]
+    before, after = time_side_by_side(session, models, samples[0])
+    if not before.results or not after.results:
+        return found
+    (then,), (now,) = before.latencies, after.latencies
+    error = max(Goal(session, samples).errors(before.results))
+    return replace(found, fp32_error=error, latencies=(then, now) if then and now else None)

@@ -7,9 +7,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 from onnx import ModelProto
 
+from trt_bisect.graph import Graph
 from trt_bisect.graph import profiles as ranges
-from trt_bisect.portable.values import other_values
-from trt_bisect.tensors import Profile, Tensors
+from trt_bisect.graph.shaping import sizing_inputs
+from trt_bisect.portable.values import FACTOR, other_values
+from trt_bisect.tensors import Profile, Tensors, cast, identical, is_float
 
 # Other values at the same shapes, at a corner of the profile in use, or in another profile.
 Step: TypeAlias = Literal["values", "min", "opt", "max", "profile"]
@@ -31,7 +33,7 @@ class Earlier:
         active = ranges.first_admitting(profiles, declared, sample)
         calls = list(self.given)
         for step in self.steps:
-            call = {name: other_values(array) for name, array in sample.items()}
+            call = other_sample(Graph(model), sample)
             for name, numbers in _sizes(step, profiles, active).items():
                 is_by_value, array = ranges.ranged_by_value(declared[name]), call[name]
                 if is_by_value:
@@ -43,6 +45,20 @@ class Earlier:
 
 
 NO_CALLS = Earlier()
+
+
+def other_sample(graph: Graph, sample: Tensors) -> Tensors:
+    """Give other values at the same shapes. Inputs whose values are sizes stay."""
+    sizing = sizing_inputs(graph)
+    data = {name: x for name, x in sample.items() if name not in sizing or x.ndim > 1}
+    other = {name: other_values(x) for name, x in data.items()}
+    if identical(other, data):  # Then floats that look like masks, such as all ones, are the data.
+        floats = {name: x for name, x in data.items() if is_float(x.dtype)}
+        other = {
+            name: cast(np.asarray(cast(x, np.float64) * FACTOR + (1 - FACTOR) / 2), x.dtype)
+            for name, x in floats.items()
+        }
+    return sample | other
 
 
 def _sizes(step: Step, profiles: Sequence[Profile], active: int | None) -> dict[str, Sequence[int]]:

@@ -4,23 +4,24 @@ from typing import Any
 
 import numpy as np
 
-# A list of fewer numbers is most often sizes, scales or thresholds.
+# A last axis of fewer numbers most often holds sizes or coordinates, each with its own range.
 _FEWEST = 6
-_FACTOR = 0.875
+FACTOR = 0.875
 
 
 def other_values(array: Any) -> Any:
     """Shift an array along its longest axis, and make fractions a little smaller.
 
-    The model must still take the result. So what is sorted along that axis stays as it is, as
-    masks, positions and offsets are, and whole numbers are only moved.
+    The model must still take the result. So what is sorted along that axis stays in order, as
+    masks, positions and offsets are, and whole numbers are only moved. Give it no shape tensor.
     """
-    may_be_sizes = array.size < _FEWEST and (array.ndim <= 1 or not array.size)
-    if may_be_sizes or array.dtype.kind in "OSU":
+    if not array.size or array.dtype.kind in "OSU":
         return array
-    axis = array.ndim - 1 - int(np.argmax(array.shape[::-1]))
-    rows = np.moveaxis(array, axis, 0)
-    if not ((rows[1:] >= rows[:-1]).all() or (rows[1:] <= rows[:-1]).all()):
-        array = np.roll(array, len(rows) // 3 + 1, axis)
+    lengths = array.shape if array.shape[-1:] >= (_FEWEST,) else array.shape[:-1]
+    if lengths:
+        axis = len(lengths) - 1 - int(np.argmax(lengths[::-1]))
+        rows = np.moveaxis(array, axis, 0)
+        if not ((rows[1:] >= rows[:-1]).all() or (rows[1:] <= rows[:-1]).all()):
+            array = np.roll(array, len(rows) // 3 + 1, axis)
     has_fractions = array.dtype.kind == "f" and (array != np.rint(array)).any()
-    return array * array.dtype.type(_FACTOR) if has_fractions else array
+    return np.asarray(array * array.dtype.type(FACTOR)) if has_fractions else array

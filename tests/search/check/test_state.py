@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import trt_bisect as tb
-from tests.models import chain, normal, parse, text
+from tests.models import chain, locate, normal, parse, text
 from tests.targets import corrupt, find, healthy
 from trt_bisect.backends.base import Backend, Capabilities
+from trt_bisect.backends.earlier import other_sample
+from trt_bisect.graph import Graph
 from trt_bisect.graph.profiles import first_admitting
 from trt_bisect.portable.values import other_values
 
@@ -198,6 +201,97 @@ def test_equal_rows_must_give_equal_results_where_the_model_keeps_them_apart():
         assert tb.bisect(model, target=target, **options).verdict == "unchecked"
 
 
+def test_rows_are_checked_too_if_the_user_gave_a_second_sample():
+    samples, target = [normal(1, 8), normal(1, 8, seed=1)], plugin_with_a_wrong_stride
+    report = locate(with_plugin("batch, 8"), samples, profile=PROFILE, target=target)
+    assert report.culprit.name == "T1"
+
+
+def test_n_with_few_axes_may_count_boxes_that_interact():
+    target = plugin_with_a_wrong_stride
+    assert locate(with_plugin("N, 8"), normal(2, 8), target=target).verdict == "unchecked"
+    assert locate(with_plugin("N, 2, 2, 8"), normal(2, 2, 2, 8), target=target).verdict == "wrong"
+
+
+def test_a_state_whose_second_axis_is_the_batch_gets_equal_rows_too():
+    model = parse(
+        """(float[batch, 8] x, float[2, batch, 8] h) => (float[batch, 8] y) {
+            mean = ReduceMean<axes=[0], keepdims=0>(h)
+            both = Concat<axis=1>(x, mean)
+            t0 = MatMul(both, w)
+            t1 = local.Plugin(t0)
+            y = Neg(t1)
+        }""",
+        w=normal(16, 8),
+    )
+    options = {"inputs": {"x": normal(1, 8), "h": normal(2, 1, 8)}, "profile": {"batch": (1, 1, 4)}}
+    assert locate(model, target=Stateful(never), **options).verdict == "unchecked"
+    assert locate(model, target=plugin_with_a_wrong_stride, **options).culprit.name == "T1"
+
+
+def runs_plugins(model, inputs, profile):
+    return healthy(without_plugins(model), inputs, profile)
+
+
+@pytest.mark.parametrize("target", [Stateful(never), runs_plugins])
+def test_a_plugin_model_may_refuse_values_that_we_made_up(target):
+    model = parse(
+        """(float[2, 8] x, int64[6] sizes) => (float[6, 8] y) {
+            t0 = local.Plugin(x)
+            limited = Mul(sizes, first)
+            y = Gather(t0, limited)
+        }""",
+        first=np.array([1, 0, 0, 0, 0, 0]),
+    )
+    report = locate(
+        model, {"x": normal(2, 8), "sizes": np.array([1, 9, 7, 8, 9, 7])}, target=target
+    )
+    assert report.verdict == "unchecked" and "may be invalid" in text(report)
+
+
+def test_a_plugin_that_fails_only_after_other_values_is_still_reported():
+    report = locate(with_plugin(), normal(2, 8), target=Stateful(the_last_differs, fails=True))
+    assert report.verdict == "fails" and report.reproducer.earlier_inputs
+
+
+@dataclass(frozen=True)
+class OneSession(Backend):
+    """Keeps its session, so a generator goes on from call to call."""
+
+    def _start(self, worker):
+        return Capabilities("one session")
+
+    def _build(self, job, enter):
+        model = without_plugins(onnx.ModelProto.FromString(job.as_given()))
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        names = [each.name for each in session.get_outputs()]
+        return lambda sample, timed: dict(zip(names, session.run(None, sample), strict=True))
+
+
+def test_random_numbers_beside_a_plugin_are_no_fault_of_state():
+    model = with_plugin(first="RandomNormalLike<seed=1.0>(x)")
+    assert locate(model, normal(2, 8), target=OneSession()).verdict == "undefined"
+
+
+@pytest.mark.parametrize("x", [normal(4), np.ones((2, 8), "f")], ids=["short", "ones"])
+def test_plain_inputs_get_other_values_too(x):
+    model = chain(3, ", ".join(map(str, x.shape)))
+    assert locate(model, x, target=Stateful(the_last_differs)).culprit.name == "T1"
+
+
+def test_no_earlier_call_changes_values_that_are_sizes():
+    model = parse(
+        """(float[1, 2, 4, 4] x, int64[8] pads, float[4] scales) => (float[a, b, c, d] y) {
+            t0 = Pad(x, pads)
+            y = Resize(t0, , scales)
+        }"""
+    )
+    sizes = {"pads": np.array([0, 0, 1, 1, 0, 0, 1, 1]), "scales": np.float32([1, 1, 2.5, 2.5])}
+    other = other_sample(Graph(model), {"x": normal(1, 2, 4, 4)} | sizes)
+    assert all(other[name] is array for name, array in sizes.items())
+    assert not np.array_equal(other["x"], normal(1, 2, 4, 4))
+
+
 @dataclass(frozen=True)
 class Served(Backend):
     cuda_graph: bool = True
@@ -222,10 +316,10 @@ def test_the_report_says_which_way_of_serving_a_fault_needs():
     [
         np.array([[1, 1, 1, 1, 1, 0, 0]]),
         np.arange(9),
-        np.float32([1, 1, 2.5, 2.5]),
-        np.float32(0.3),
+        np.array([[1, 46, 34]]),
+        np.float32([640, 480, 2]),
     ],
-    ids=["mask", "offsets", "scales", "threshold"],
+    ids=["mask", "offsets", "coordinates", "sizes"],
 )
 def test_other_values_leave_alone_what_a_model_may_rely_on(kept):
     assert np.array_equal(other_values(np.asarray(kept)), kept)

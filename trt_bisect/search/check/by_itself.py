@@ -13,6 +13,7 @@ from onnx import ValueInfoProto
 from trt_bisect.backends.earlier import NO_CALLS, Earlier
 from trt_bisect.graph import Graph, cut, edit
 from trt_bisect.graph.dimensions import names_of
+from trt_bisect.judge.causes.undefined import random_source
 from trt_bisect.judge.difference import Difference, describe, distance
 from trt_bisect.judge.evidence import Evidence, Removal, Repeats
 from trt_bisect.search.check import earlier_calls
@@ -45,8 +46,14 @@ def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -
     whole = TestCase(case.graph.model, case.every_sample[sample], case.profiles)
     if len(outcome.results) == 1 and not session.target.earlier:
         return None
-    alone = run_after(session, whole, NO_CALLS).first
-    if not alone or not any(_far(alone, each) for each in outcome.of_sample(sample).distinct):
+
+    def on_new_engine(test_case: TestCase) -> Tensors:
+        # Random numbers start from a seed with each engine, and are meant to differ after a call.
+        first = run_after(session, test_case, NO_CALLS).first or {}
+        return {name: x for name, x in first.items() if not random_source(case.graph, [name])}
+
+    alone = on_new_engine(whole)
+    if not any(_far(alone, each) for each in outcome.of_sample(sample).distinct):
         return None
     candidates = earlier_calls.sequences_before(session, sample)
     found = needed_calls(
@@ -58,8 +65,7 @@ def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -
     findings.record(sample=sample, whole=trial)
 
     def sides(test_case: TestCase) -> tuple[Tensors, Outcome]:
-        first = run_after(session, test_case, NO_CALLS).first
-        return first or {}, run_after(session, test_case, earlier)
+        return on_new_engine(test_case), run_after(session, test_case, earlier)
 
     at_node = _at_gap(findings, whole, sides, earlier)
     return at_node or earlier_calls.of_whole_model(session, whole, trial, earlier)

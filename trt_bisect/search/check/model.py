@@ -21,7 +21,7 @@ from trt_bisect.search.check.samples import (
     wrong_before_failure,
 )
 from trt_bisect.search.check.shortlist import shortlist
-from trt_bisect.search.check.twin import add_twin
+from trt_bisect.search.check.twin import add_twin, past_invalid_twins
 from trt_bisect.search.check.unrunnable import flaw_at
 from trt_bisect.search.classify import Assessor
 from trt_bisect.search.fault import Whole
@@ -109,8 +109,11 @@ def _add_samples(session: Session, findings: Findings) -> None:
 def _run(session: Session) -> Outcome:
     case, target = session.case, session.target
     model, runs = case.graph.model, target.many_runs
-    outcome = target.run(
-        model, case.every_sample, case.profiles, runs=runs, is_whole=True, revisits=True
+    outcome = past_invalid_twins(
+        session,
+        lambda: target.run(
+            model, case.every_sample, case.profiles, runs=runs, is_whole=True, revisits=True
+        ),
     )
     target.counts.of_first_build = target.counts.of_first_build or (outcome.failure,)
     return outcome

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import starmap
 
 from trt_bisect.judge import ErrorBound
-from trt_bisect.search.check.twin import add_twin
+from trt_bisect.search.check.twin import add_twin, past_invalid_twins
 from trt_bisect.search.session import Session
 from trt_bisect.tensors import identical
 from trt_bisect.trials.outcome import Outcome
@@ -26,8 +26,11 @@ def call_again(session: Session, seconds: float) -> Outcome | None:
     if target.capabilities.builds_once or target.counts_builds or seconds > _QUICK_SECONDS:
         return None
     add_twin(session)
-    runs = range(1, MOST_RUNS)
-    return target.run(case.graph.model, case.every_sample, case.profiles, runs=runs, revisits=True)
+    model, runs = case.graph.model, range(1, MOST_RUNS)
+    return past_invalid_twins(
+        session,
+        lambda: target.run(model, case.every_sample, case.profiles, runs=runs, revisits=True),
+    )
 
 
 def is_news(again: Outcome, first: Outcome) -> bool:

@@ -1,17 +1,25 @@
 """Make a second sample at the first one's shapes, so that a result which is stale shows."""
 
 import re
+from collections.abc import Callable
 
+import numpy as np
+
+from trt_bisect.backends.earlier import NO_CALLS, other_sample
 from trt_bisect.graph import Graph, edit
 from trt_bisect.graph.dimensions import names_of
-from trt_bisect.graph.shaping import sizing_inputs
 from trt_bisect.loading.case import Case, Made
-from trt_bisect.portable.values import other_values
+from trt_bisect.prose import shortened
+from trt_bisect.search.check.earlier_calls import run_after
 from trt_bisect.search.session import Session
-from trt_bisect.search.subgraph import lacks_op
+from trt_bisect.search.subgraph import TestCase, lacks_op
 from trt_bisect.tensors import FEW_SAMPLES, Tensors, identical, shapes_of
+from trt_bisect.trials.outcome import Outcome
 
-_BATCH = re.compile(r".*batch.*|[nb]|bs", re.IGNORECASE)
+_BATCH = re.compile(r".*batch.*|b|bs", re.IGNORECASE)
+# N is the batch of NCHW. With fewer axes it often counts boxes or points, which interact.
+_FEWEST_AXES_FOR_N = 4
+_ROWS = 3
 
 
 def add_twin(session: Session) -> None:
@@ -19,34 +27,62 @@ def add_twin(session: Session) -> None:
     case, first = session.case, session.case.samples[0]
     if case.is_only_as_given:
         return
-    sizing = sizing_inputs(case.graph)
-    twin = {
-        name: x if name in sizing and x.ndim <= 1 else other_values(x) for name, x in first.items()
-    }
+    twin = other_sample(case.graph, first)
     alike = (x for x in case.samples[1:FEW_SAMPLES] if shapes_of(x) == shapes_of(first))
-    if identical(twin, first) or not all(identical(each, first) for each in alike):
+    is_new = not identical(twin, first) and all(identical(each, first) for each in alike)
+    # The reference may lack any op of another domain.
+    may_lack_op = any(node.domain for node in case.graph.nodes)
+    if not (is_new or may_lack_op):
         return
     (outcome,) = session.reference.run_each(edit.widen(case.graph.model), [twin])
-    if outcome.first:
+    if outcome.first and is_new:
         case.made_up.append(Made(twin, outcome.first, is_lifelike=False, is_twin=True))
     elif outcome.failure and lacks_op(outcome.failure.message):
         # With no reference, only the target's own rows can be held against each other.
-        for sample in filter(None, (_with_equal_rows(case, twin), twin)):
+        for sample in filter(None, (_with_equal_rows(case, twin), twin if is_new else None)):
             case.made_up.append(Made(sample, None, is_lifelike=False, is_twin=True))
+
+
+def past_invalid_twins(session: Session, run: Callable[[], Outcome]) -> Outcome:
+    """Run the case's samples, without any twin that no reference has run and that fails by itself.
+
+    Nothing shows that such inputs are valid, so the target may be right to refuse them.
+    """
+    case = session.case
+    while (outcome := run()).failure and outcome.failure.phase == "run":
+        number = len(outcome.before_failure) - len(case.samples)
+        made = case.made_up[number] if 0 <= number < len(case.made_up) else None
+        if not made or not made.is_twin or made.expected:
+            break
+        alone = TestCase(case.graph.model, made.sample, case.profiles)
+        if not run_after(session, alone, NO_CALLS).failure:
+            break
+        del case.made_up[number]
+        case.notes.append(
+            "One check of state was left out, since the inputs that were made for it fail to run, "
+            f"and may be invalid. The message: {shortened(outcome.failure.message)}"
+        )
+    return outcome
 
 
 def batch_name(graph: Graph) -> str | None:
     """Give the name of the inputs' first dimension, if they share one that says it is a batch."""
-    names = {axes[0] for axes in map(names_of, graph.inputs.values()) if axes and axes[0]}
-    return min(names) if len(names) == 1 and _BATCH.fullmatch(min(names)) else None
+    named = [axes for axes in map(names_of, graph.inputs.values()) if axes and axes[0]]
+    if len({axes[0] for axes in named}) != 1:
+        return None
+    name, is_image = named[0][0], max(map(len, named)) >= _FEWEST_AXES_FOR_N
+    return name if _BATCH.fullmatch(name) or (is_image and name.upper() == "N") else None
 
 
 def _with_equal_rows(case: Case, sample: Tensors) -> Tensors | None:
-    """Repeat the first row of each batched input, if the profile admits more than one."""
-    batch = batch_name(case.graph)
-    batched = [n for n, value in case.graph.inputs.items() if names_of(value)[:1] == [batch]]
-    if not batched or len(case.profiles) != 1 or not all(len(sample[n]) for n in batched):
+    """Repeat the first row along each axis of the batch, if the profile admits more than one."""
+    batch, inputs = batch_name(case.graph), case.graph.inputs
+    places = [(n, at) for n in inputs for at, x in enumerate(names_of(inputs[n])) if x == batch]
+    sizes = [sample[name].shape[axis] for name, axis in places]
+    if not places or len(case.profiles) != 1 or not all(sizes):
         return None
-    most = min(case.profiles[0][name][2][0] for name in batched)
-    rows = min(most, max(len(sample[batched[0]]), 3))
-    return sample | {n: sample[n][:1].repeat(rows, 0) for n in batched} if rows > 1 else None
+    most = min(case.profiles[0][name][2][axis] for name, axis in places)
+    rows, equal = min(most, max(*sizes, _ROWS)), dict(sample)
+    for name, axis in places:
+        equal[name] = np.take(equal[name], [0] * rows, axis)
+    return equal if rows > 1 else None

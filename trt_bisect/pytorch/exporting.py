@@ -89,7 +89,7 @@ def export(
     seen = [{name: tuple(x.shape) for name, x in call.tensors.items()} for call in calls]
     ranges = by_input(profile, seen)
     profile = ranges.profiles
-    notes += ranges.notes
+    notes += dict.fromkeys(ranges.notes)
     listed = (x for x in shapes if isinstance(x, Mapping)) if isinstance(shapes, Sequence) else ()
     points = [{n: (x,) * 3 for n, x in each.items() if n in seen[0]} for each in listed]
     axes = _dynamic_axes(calls, profile + points)

@@ -1,7 +1,7 @@
 """Turn a module's profile into shapes for each argument, before an export has named any axis."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnx import ModelProto
@@ -38,8 +38,9 @@ def by_input(profile: Any, samples: Sequence[Mapping[str, Shape]]) -> Ranges:
                 found.names.update(_named_axes(key, entries.pop(key), samples[0][key]))
         free = {key: shape for key, shape in samples[0].items() if key not in entries}
         for name in sorted(ranges, key=lambda x: x not in _USUAL_AXES):
-            if name not in found.names.values():
-                places = _places(name, ranges[name], samples, free, found)
+            if name in _USUAL_AXES or name not in found.names.values():
+                find = _by_custom if name in _USUAL_AXES else _by_size
+                places = find(name, ranges[name], samples, free, found)
                 found.names.update(dict.fromkeys(places, name))
         for key in free.keys() & {key for key, _ in found.names}:
             columns = enumerate(zip(*(each[key] for each in samples), strict=False))
@@ -85,20 +86,55 @@ def _named_axes(key: str, axes: Sequence[Any], shape: Shape) -> dict[Place, str]
     return {(key, axis): name for axis, name in enumerate(axes) if isinstance(name, str)}
 
 
-def _places(
+def _sizes(place: Place, samples: Sequence[Mapping[str, Shape]]) -> Shape:
+    return tuple(each[place[0]][place[1]] for each in samples)
+
+
+def _listed(places: Iterable[Place]) -> str:
+    return ", ".join(f"{key}[{axis}]" for key, axis in list(places)[:_MOST_NAMED])
+
+
+def _by_custom(
     name: str,
     bounds: Shape,
     samples: Sequence[Mapping[str, Shape]],
     free: Mapping[str, Shape],
     found: Ranges,
 ) -> list[Place]:
-    """Find the axes that a name must mean, by custom or by their sizes in the samples."""
-    if (axis := _USUAL_AXES.get(name)) is not None:
-        least_rank = 3 if axis else 1
-        return [(key, axis % len(x)) for key, x in free.items() if len(x) >= least_rank]
+    """Find the further axes of a usual name. One dimension has one size in each sample."""
+    axis, named = _USUAL_AXES[name], [place for place, x in found.names.items() if x == name]
+    keys = (key for key, x in free.items() if len(x) >= (3 if axis else 1))
+    usual = ((key, axis % len(free[key])) for key in keys if key not in dict(named))
+    if not (places := [place for place in usual if place not in found.names]):
+        return []
+
+    def fit(place: Place) -> tuple[bool, bool, int]:
+        sizes = _sizes(place, samples)
+        is_inside = bounds[0] <= min(sizes) and max(sizes) <= bounds[2]
+        return is_inside, len(set(sizes)) > 1, len(free[place[0]]) if axis else 0
+
+    sizes = _sizes(named[0] if named else max(places, key=fit), samples)
+    taken = [place for place in places if _sizes(place, samples) == sizes]
+    if left := [place for place in places if place not in taken]:
+        found.notes.append(
+            f"The dimension '{name}' was taken to be {_listed(named + taken)}, and not "
+            f"{_listed(left)}, of another size. If it is some other axis too, name that in the "
+            "profile."
+        )
+    return taken
+
+
+def _by_size(
+    name: str,
+    bounds: Shape,
+    samples: Sequence[Mapping[str, Shape]],
+    free: Mapping[str, Shape],
+    found: Ranges,
+) -> list[Place]:
+    """Find the axes that a name must mean, by their sizes in the samples."""
     low, usual, high = bounds
     places = ((key, axis) for key, shape in free.items() for axis in range(len(shape)))
-    sizes = {x: tuple(each[x[0]][x[1]] for each in samples) for x in places if x not in found.names}
+    sizes = {x: _sizes(x, samples) for x in places if x not in found.names}
     inside = {place: x for place, x in sizes.items() if low <= min(x) and max(x) <= high}
     varying = {place: x for place, x in inside.items() if len(set(x)) > 1}
     fitting = varying or inside
@@ -112,8 +148,7 @@ def _places(
             f"is. Name the axes in the profile too, as in {{'{key}': {example}}}. The inputs are "
             f"{[*samples[0]][:_MOST_NAMED]}."
         )
-    listed = ", ".join(f"{key}[{axis}]" for key, axis in list(fitting)[:_MOST_NAMED])
-    found.notes.append(f"By its size, the dimension '{name}' was taken to be {listed}.")
+    found.notes.append(f"By its size, the dimension '{name}' was taken to be {_listed(fitting)}.")
     return list(fitting)
 
 

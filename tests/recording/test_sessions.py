@@ -1,3 +1,4 @@
+import mmap
 import threading
 
 import numpy as np
@@ -91,10 +92,15 @@ def test_few_calls_are_kept_with_the_first_the_last_and_the_extremes():
     assert firsts(recording[0]) == kept
 
 
-@pytest.mark.parametrize("reuses", [False, True])
-def test_an_array_that_was_only_held_is_never_kept_with_other_values(monkeypatch, reuses):
+@pytest.fixture
+def _no_time_for_copies(monkeypatch):
     monkeypatch.setattr(keeper, "_SHARE_FOR_COPIES", 1e-9)
     monkeypatch.setattr(keeper, "_FREE_SECONDS", 0)
+
+
+@pytest.mark.usefixtures("_no_time_for_copies")
+@pytest.mark.parametrize("reuses", [False, True])
+def test_an_array_that_was_only_held_is_never_kept_with_other_values(reuses):
     session, x = session_of(chain(1, "600000")), np.zeros(600_000, "f")
     with tb.record() as recording:
         for number in range(1, 30):
@@ -104,7 +110,63 @@ def test_an_array_that_was_only_held_is_never_kept_with_other_values(monkeypatch
             if reuses:
                 x[:] = -1
     kept = firsts(recording[0])
-    assert kept == [1] if reuses else (kept[0], kept[-1], len(kept)) == (1, 29, 8)
+    assert kept == sorted(kept) and kept[0] == 1 and len(kept) >= 7
+    assert reuses or kept[-1] == 29
+
+
+@pytest.mark.usefixtures("_no_time_for_copies")
+def test_a_cache_that_gets_one_token_in_place_is_kept_as_it_was():
+    session, cache = session_of(chain(1, "600, 64")), np.zeros((600, 64), "f")
+    with tb.record() as recording:
+        for number in range(1, 300):
+            cache[0, 0] = number
+            session.run(None, {"x": cache})
+            cache[number, 1] = 1
+    kept = [each["x"] for each in recording[0].inputs]
+    assert len(kept) >= 7 and all(x[:, 1].sum() == x[0, 0] - 1 for x in kept)
+
+
+@pytest.mark.usefixtures("_no_time_for_copies")
+def test_memory_that_the_program_unmaps_is_not_held():
+    session = session_of(chain(1, "100000"))
+    with tb.record() as recording:
+        for number in range(50):
+            with mmap.mmap(-1, 400_000) as memory:  # It cannot be closed while an array is left.
+                x = np.frombuffer(memory, "f")
+                x[:] = number
+                session.run(None, {"x": x})
+                del x
+    assert len(recording[0].inputs) >= 7
+
+
+@pytest.mark.usefixtures("_no_time_for_copies")
+def test_a_view_of_an_ortvalue_is_not_held():
+    session, value = session_of(chain(1, "100000")), onnxruntime.OrtValue.ortvalue_from_numpy
+    with tb.record() as recording:
+        for number in range(50):
+            session.run(None, {"x": value(np.full(100_000, number, "f"))})
+            latest = recording._models.found.copy().popitem()[1]._keeper._latest
+            assert not latest.glimpses and not latest.originals
+    assert all(np.ptp(each["x"]) == 0 for each in recording[0].inputs)
+
+
+@pytest.mark.parametrize(("prefix", "steps"), [(0, 2), (2, 4)])
+def test_the_corners_of_a_decoders_profile_fit_together(prefix, steps):
+    model = parse(
+        """(float[seq] x, float[past] cache, float[total] mask) => (float[total] y) {
+            grown = Concat<axis=0>(prefix, cache, x)
+            y = Mul(grown, mask)
+        }""",
+        prefix=normal(prefix),
+    )
+    session = session_of(model)
+    with tb.record() as recording:
+        for new, past in [(5, 0), (1, 5), (1, 6), (1, 7)][:steps]:
+            mask = normal(prefix + past + new)
+            session.run(None, {"x": normal(new), "cache": normal(past), "mask": mask})
+    for end in range(3):
+        sample = {name: normal(*bounds[end]) for name, bounds in recording[0].profile.items()}
+        assert session.run(None, sample)[0].shape == sample["mask"].shape
 
 
 def test_large_calls_lie_on_disk():
@@ -169,6 +231,16 @@ def test_a_model_outlasts_its_file(tmp_path):
             path.unlink()
             session.run(None, {"x": normal(2, 8)})
     assert [onnx.load_from_string(each.model) for each in recording] == [chain(1), chain(2)]
+
+
+def test_a_model_that_has_lost_its_external_weights_says_so(tmp_path):
+    model = parse("(float[400] x) => (float[400] y) { y = Add(x, w) }", w=normal(400))
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True)
+    with tb.record() as recording:
+        onnxruntime.InferenceSession(path).run(None, {"x": normal(400)})
+    path.unlink()
+    with pytest.raises(tb.BisectError, match="Keep the file and any external weights"):
+        _ = recording[0].model
 
 
 def test_only_a_shape_tensor_is_ranged_by_value():

@@ -26,7 +26,9 @@ def _copy(tensor: Any) -> Any:
 
 
 _TENSORS = Arrays(
-    _copy, lambda x: as_numpy(x.detach().flatten()[:: x.numel() // GLIMPSED | 1]).tobytes()
+    _copy,
+    lambda x: as_numpy(x.detach().flatten()[:: x.numel() // GLIMPSED | 1]).tobytes(),
+    lambda x, y: bool(x.equal(y)),
 )
 
 
@@ -105,7 +107,10 @@ class _Watcher:
         key = id(module), tensors, frozenset(call.constants().items())
         recorded = self._models.entry(key, lambda: self._new(module, call))
         sizes = tuple(tuple(each.shape) for each in call.tensors.values())
-        return recorded, recorded._keeper.take(call.tensors, sizes)
+        # Memory that PyTorch cannot resize is another's, which may be unmapped after the call.
+        return recorded, recorded._keeper.take(
+            call.tensors, sizes, lambda name: call.tensors[name].untyped_storage().resizable()
+        )
 
     def _new(self, module: Any, call: Call) -> _RecordedModule:
         if self._kinds[id(module)] == _MOST_KINDS_OF_CALL:

@@ -22,7 +22,9 @@ from trt_bisect.recording.patches import Method, wrapped
 from trt_bisect.recording.sources import Source
 from trt_bisect.tensors import Array, Profile, Tensors, identical
 
-_ARRAYS = Arrays(np.ndarray.copy, lambda x: x.flat[:: x.size // GLIMPSED | 1].tobytes())
+_ARRAYS = Arrays(
+    np.ndarray.copy, lambda x: x.flat[:: x.size // GLIMPSED | 1].tobytes(), np.array_equal
+)
 _WHOLE_TYPES = ("tensor(int32)", "tensor(int64)", "tensor(bool)")
 _LONGEST_SHAPE_TENSOR = 8
 
@@ -43,12 +45,12 @@ class _RecordedSession(Recorded):
             and sum(each.shape) <= _LONGEST_SHAPE_TENSOR
         }
 
-    def take(self, feed: Tensors) -> Taken:
+    def take(self, feed: Tensors, given: Mapping[str, Any]) -> Taken:
         sizes = [
             tuple(map(int, feed[name].flat)) if name in self._by_value else feed[name].shape
             for name in self._names
         ]
-        return self._keeper.take(feed, tuple(sizes))
+        return self._keeper.take(feed, tuple(sizes), lambda n: _can_hold(feed[n], given[n]))
 
     @property
     def model(self) -> Any:
@@ -71,6 +73,17 @@ class _RecordedSession(Recorded):
     def _ranged(self) -> set[str]:
         sizing = sizing_inputs(Graph(load_model(self.model))) if self._by_value else set()
         return self._dynamic | (self._by_value & sizing)
+
+
+def _can_hold(array: Array, given: Any) -> bool:
+    """Say whether an array keeps its memory, as the results of ONNX Runtime and PyTorch do.
+
+    Shared memory may be unmapped after the call, and a view of an OrtValue may be freed.
+    """
+    base = array.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base is None or (array is given and type(base).__name__ in ("PyCapsule", "Tensor"))
 
 
 def _is_fixed(dims: list[Any]) -> bool:
@@ -161,7 +174,7 @@ class _Watcher:
     def _owner(self, native: Any) -> Any:
         """Find the Python session that is calling a native one."""
         if (owner := self._owners.get(native)) is None:
-            frame: Any = sys._getframe()
+            frame: Any = sys._getframe(1)  # Its own would be a cycle, which holds the inputs.
             while not isinstance(frame.f_locals.get("self"), self._session_class):
                 frame = frame.f_back
             owner = self._owners[native] = weakref.ref(frame.f_locals["self"])
@@ -184,7 +197,7 @@ class _Watcher:
         recorded = self._models.entry(
             (source.key, ranks), lambda: _RecordedSession(source, session, tuple(arrays))
         )
-        return recorded, recorded.take(arrays)
+        return recorded, recorded.take(arrays, feed)
 
 
 def _as_array(value: Any) -> Array:

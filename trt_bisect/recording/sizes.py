@@ -14,8 +14,8 @@ Sizes: TypeAlias = tuple[Shape, ...]
 Extreme: TypeAlias = tuple[str, int]
 
 _MOST_COUNTED = 1024
-# Fewer calls than this fit too many formulas by chance.
-_FEWEST_FOR_A_FORMULA = 3
+# Fewer calls than this fit too many sums with a constant by chance.
+_FEWEST_FOR_A_CONSTANT = 3
 
 
 class SeenSizes:
@@ -68,20 +68,29 @@ def _corners(
     """Widen the extremes so that the model can take all the least sizes at once, and the greatest.
 
     TensorRT requires that. A decoder's mask is as long as its cache and its new tokens together,
-    but no call has both the longest cache and the most new tokens.
+    but no call has both the longest cache and the most new tokens. A prefix may add a constant.
     """
     low, high = list(low), list(high)
     columns: dict[Shape, list[int]] = {}
     for place, column in enumerate(zip(*calls, strict=True)):
         if len(set(column)) > 1:
             columns.setdefault(column, []).append(place)
-    if len(calls) < _FEWEST_FOR_A_FORMULA:
-        return low, high
+    alike: dict[Shape, list[Shape]] = {}
+    for column in columns:
+        alike.setdefault(_steps(column), []).append(column)
     pairs = sorted(itertools.combinations(columns, 2), key=lambda x: sum(map(sum, x)))
     for (first, second), combine in itertools.product(pairs, (operator.add, operator.mul)):
         a, b = columns[first][0], columns[second][0]
         result = tuple(map(combine, first, second))
-        for place in columns.get(result, ()) if result not in (first, second) else ():
-            low[place] = min(low[place], combine(low[a], low[b]))
-            high[place] = max(high[place], combine(high[a], high[b]))
+        may_add = combine is operator.add and len(calls) >= _FEWEST_FOR_A_CONSTANT
+        for column in alike.get(_steps(result), ()):
+            more = column[0] - result[0]
+            if column not in (first, second) and (more == 0 or (more > 0 and may_add)):
+                for place in columns[column]:
+                    low[place] = min(low[place], combine(low[a], low[b]) + more)
+                    high[place] = max(high[place], combine(high[a], high[b]) + more)
     return low, high
+
+
+def _steps(column: Shape) -> Shape:
+    return tuple(size - column[0] for size in column)

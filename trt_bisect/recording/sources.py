@@ -8,7 +8,10 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from trt_bisect.errors import BisectError
+from trt_bisect.graph import external
 
 _ALWAYS_COPIED_BYTES = 2**24
 
@@ -38,13 +41,15 @@ class Source:
     def model(self) -> Path | bytes:
         if isinstance(self._given, bytes) or (self._stamp and self._stamp == _stamp(self._given)):
             return self._given
-        if self._copy is None:
-            raise BisectError(
-                f"{self._given} has gone or changed since its session was made. "
-                "Keep the file, and record again."
-            )
-        self._copy.seek(0)
-        return bytes(self._copy.read())
+        if self._copy:
+            self._copy.seek(0)
+            copy = bytes(self._copy.read())
+            if not any(external.weights(ModelProto.FromString(copy))):
+                return copy
+        raise BisectError(
+            f"{self._given} has gone or changed since its session was made. "
+            "Keep the file and any external weights, and record again."
+        )
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -181,6 +181,22 @@ def test_a_plugin_is_named_with_no_reference_values(when, tmp_path):
     assert tb.rerun(report.reproducer.save(tmp_path / "saved"), target=target).verdict == "wrong"
 
 
+def test_a_plugin_gets_a_call_at_the_profiles_max():
+    target = Stateful(a_larger_came_before)
+    report = locate(with_plugin("n, 8"), normal(2, 8), profile=PROFILE, target=target)
+    assert report.culprit.name == "T1" and "at the profile's max" in text(report)
+
+
+def after_five_calls(calls, now):
+    return len(calls) >= 5
+
+
+def test_a_plugin_whose_results_drift_gets_a_note():
+    words = "between runs on the same inputs"
+    assert words in text(locate(with_plugin(), normal(2, 8), target=Stateful(after_five_calls)))
+    assert words not in text(locate(with_plugin(), normal(2, 8), target=Stateful(never)))
+
+
 def plugin_with_a_wrong_stride(model, inputs, profile):
     if node := find(without_plugins(model), "T1"):
         node.op_type = "CumSum"
@@ -227,6 +243,19 @@ def test_a_state_whose_second_axis_is_the_batch_gets_equal_rows_too():
     options = {"inputs": {"x": normal(1, 8), "h": normal(2, 1, 8)}, "profile": {"batch": (1, 1, 4)}}
     assert locate(model, target=Stateful(never), **options).verdict == "unchecked"
     assert locate(model, target=plugin_with_a_wrong_stride, **options).culprit.name == "T1"
+
+
+def test_rows_are_not_compared_if_a_state_has_the_batch_under_another_name():
+    model = parse(
+        """(float[batch, 8] x, float[1, unnamed, 8] h) => (float[batch, 8] y) {
+            t0 = Add(x, h)
+            t1 = local.Plugin(t0)
+            y = ReduceMean<axes=[0], keepdims=0>(t1)
+        }"""
+    )
+    inputs, profile = {"x": normal(2, 8), "h": normal(1, 2, 8)}, {"batch": (1, 2, 4)}
+    report = locate(model, inputs, profile=profile | {"unnamed": (1, 2, 4)}, target=Stateful(never))
+    assert report.verdict == "unchecked" and "may be invalid" not in text(report)
 
 
 def runs_plugins(model, inputs, profile):

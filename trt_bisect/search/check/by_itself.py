@@ -4,7 +4,8 @@ The same inputs must give the same outputs after other calls, and equal rows of 
 equal rows. That needs no expected values, and no cut.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,13 +19,13 @@ from trt_bisect.judge.difference import Difference, describe, distance
 from trt_bisect.judge.evidence import Evidence, Removal, Repeats
 from trt_bisect.search.check import earlier_calls
 from trt_bisect.search.check.earlier_calls import needed_calls, run_after
-from trt_bisect.search.check.twin import batch_name
+from trt_bisect.search.check.twin import batch_axes, batch_name
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.oracle import Trial
 from trt_bisect.search.result import Diagnosis
 from trt_bisect.search.session import Session
 from trt_bisect.search.subgraph import Cutter, Subgraph, TestCase, declared_past_gaps
-from trt_bisect.tensors import Array, Tensors, in_common, is_float, widened
+from trt_bisect.tensors import Array, Tensors, in_common, is_float, shapes_of, widened
 from trt_bisect.trials.outcome import Outcome
 
 # Of a tensor's largest value. Two builds, or two rows, may differ by rounding, which is far less.
@@ -39,18 +40,24 @@ def check_by_itself(outcome: Outcome, findings: Findings) -> None:
             findings.record(diagnoses=[found], agreement=None, is_partial=True)
             findings.has_run_past_gaps = False
             return
+    first, *later = outcome.of_sample(_suspect(outcome, session.case.every_sample)).distinct
+    first = _not_random(session.case.graph, first)
+    if moved := sorted({each.tensor for other in later for each in _far(first, other)}):
+        session.case.notes.append(
+            f"The outputs {moved} changed by over {_ALLOWED:.0%} between runs on the same inputs, "
+            "and no short sequence of calls explains it. Unless a plugin is meant to be random, "
+            "look for a race, or for state that builds up."
+        )
 
 
 def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -> Diagnosis | None:
-    case, sample = session.case, _suspect(outcome)
+    case, sample = session.case, _suspect(outcome, session.case.every_sample)
     whole = TestCase(case.graph.model, case.every_sample[sample], case.profiles)
     if len(outcome.results) == 1 and not session.target.earlier:
         return None
 
     def on_new_engine(test_case: TestCase) -> Tensors:
-        # Random numbers start from a seed with each engine, and are meant to differ after a call.
-        first = run_after(session, test_case, NO_CALLS).first or {}
-        return {name: x for name, x in first.items() if not random_source(case.graph, [name])}
+        return _not_random(case.graph, run_after(session, test_case, NO_CALLS).first or {})
 
     alone = on_new_engine(whole)
     if not any(_far(alone, each) for each in outcome.of_sample(sample).distinct):
@@ -71,20 +78,26 @@ def _after_other_calls(session: Session, outcome: Outcome, findings: Findings) -
     return at_node or earlier_calls.of_whole_model(session, whole, trial, earlier)
 
 
-def _suspect(outcome: Outcome) -> int:
-    """Choose a sample whose runs are far apart, or else the one that came after all others."""
+def _not_random(graph: Graph, tensors: Tensors) -> Tensors:
+    """Leave out what is meant to change: a generator starts from its seed with each engine."""
+    return {name: x for name, x in tensors.items() if not random_source(graph, [name])}
+
+
+def _suspect(outcome: Outcome, samples: Sequence[Tensors]) -> int:
+    """Choose a sample whose runs are far apart, or else the last whose shapes had run before."""
     runs = enumerate(zip(outcome.results, outcome.reruns, strict=False))
     unsteady = (n for n, (first, again) in runs if again.furthest and _far(first, again.furthest))
-    return next(unsteady, len(outcome.results) - 1)
+    last = len(outcome.results) - 1
+    shapes = [shapes_of(samples[number]) for number in range(last + 1)]
+    repeated = (n for n in range(last, 0, -1) if shapes[n] in shapes[:n])
+    return next(itertools.chain(unsteady, repeated), last)
 
 
 def _in_equal_rows(session: Session, outcome: Outcome, findings: Findings) -> Diagnosis | None:
     case, batch = session.case, batch_name(session.case.graph)
     batched = [n for n, x in case.graph.outputs.items() if names_of(x)[:1] == [batch]]
     for number, made in enumerate(case.made_up[: len(outcome.results)], len(case.samples)):
-        inputs = [
-            x for n, x in made.sample.items() if names_of(case.graph.inputs[n])[:1] == [batch]
-        ]
+        inputs = [np.moveaxis(made.sample[n], axis, 0) for n, axis in batch_axes(case.graph)]
         if not inputs or len(inputs[0]) <= 1 or any((x != x[:1]).any() for x in inputs):
             continue
         ran, rows = outcome.of_sample(number), len(inputs[0])

@@ -1,13 +1,16 @@
 """Make a second sample at the first one's shapes, so that a result which is stale shows."""
 
+import math
 import re
 from collections.abc import Callable
 
 import numpy as np
 
-from trt_bisect.backends.earlier import NO_CALLS, other_sample
+from trt_bisect.backends.earlier import NO_CALLS, Earlier, other_sample
 from trt_bisect.graph import Graph, edit
 from trt_bisect.graph.dimensions import names_of
+from trt_bisect.graph.profiles import Place
+from trt_bisect.graph.types import declared
 from trt_bisect.loading.case import Case, Made
 from trt_bisect.prose import shortened
 from trt_bisect.search.check.earlier_calls import run_after
@@ -20,6 +23,7 @@ _BATCH = re.compile(r".*batch.*|b|bs", re.IGNORECASE)
 # N is the batch of NCHW. With fewer axes it often counts boxes or points, which interact.
 _FEWEST_AXES_FOR_N = 4
 _ROWS = 3
+_MOST_ELEMENTS = 2**24
 
 
 def add_twin(session: Session) -> None:
@@ -38,8 +42,9 @@ def add_twin(session: Session) -> None:
     if outcome.first and is_new:
         case.made_up.append(Made(twin, outcome.first, is_lifelike=False, is_twin=True))
     elif outcome.failure and lacks_op(outcome.failure.message):
-        # With no reference, only the target's own rows can be held against each other.
-        for sample in filter(None, (_with_equal_rows(case, twin), twin if is_new else None)):
+        # With no reference, only the target's own results can be held against each other.
+        others = _with_equal_rows(case, twin), _at_max(case), twin if is_new else None
+        for sample in filter(None, others):
             case.made_up.append(Made(sample, None, is_lifelike=False, is_twin=True))
 
 
@@ -74,10 +79,27 @@ def batch_name(graph: Graph) -> str | None:
     return name if _BATCH.fullmatch(name) or (is_image and name.upper() == "N") else None
 
 
+def batch_axes(graph: Graph) -> list[Place]:
+    """List the inputs' axes of the batch. None, if an input may have it under another name."""
+    batch, inputs = batch_name(graph), graph.inputs
+    if any(batch not in names_of(x) and declared(x).size is None for x in inputs.values()):
+        return []
+    return [(n, at) for n in inputs for at, x in enumerate(names_of(inputs[n])) if x == batch]
+
+
+def _at_max(case: Case) -> Tensors | None:
+    """Make a larger call, which no other check does for a model that the reference cannot run."""
+    highest = (high for each in case.profiles for _, _, high in each.values())
+    is_wanted = case.has_given_profile and case.shapes is None
+    if not is_wanted or sum(map(math.prod, highest)) > _MOST_ELEMENTS:
+        return None
+    (call,) = Earlier(["max"]).calls(case.graph.model, case.samples[0], case.profiles)
+    return call if shapes_of(call) != shapes_of(case.samples[0]) else None
+
+
 def _with_equal_rows(case: Case, sample: Tensors) -> Tensors | None:
     """Repeat the first row along each axis of the batch, if the profile admits more than one."""
-    batch, inputs = batch_name(case.graph), case.graph.inputs
-    places = [(n, at) for n in inputs for at, x in enumerate(names_of(inputs[n])) if x == batch]
+    places = batch_axes(case.graph)
     sizes = [sample[name].shape[axis] for name, axis in places]
     if not places or len(case.profiles) != 1 or not all(sizes):
         return None

@@ -183,7 +183,7 @@ def convert(
             "and engine from the target."
         )
     plan = Plan(
-        replace(_NO_STEPS, workaround=True),
+        replace(_NO_STEPS, workaround=True, keeps_outputs=True),
         timeout,
         progress,
         cache,

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, defs
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import Graph, narrowing, types
+from trt_bisect.graph import Graph, narrowing, types, walk
 from trt_bisect.judge import Obstacle
+from trt_bisect.judge.custom_types import with_types_of
 from trt_bisect.loading.case import Case
 from trt_bisect.pipeline import search
 from trt_bisect.search.accuracy import beside_fp32, described, with_wide_nodes
@@ -29,7 +30,16 @@ def convert(
     """
     given, element = session.case, narrowing.ELEMENTS[precision]
     source = narrowing.ready_for(given.graph.model, element)
+    foreign = [n for n, node in enumerate(source.graph.node) if not defs.has(walk.op(node))]
+    if foreign:
+        source = with_types_of(foreign, source, given.samples[0], session.reference)
     known = types.infer(source, given.samples[0])
+    for node in (source.graph.node[index] for index in foreign):
+        if not known.keys() >= set(walk.writes(node)):
+            raise BisectError(
+                f"The reference cannot run '{node.name}' ({node.op_type}), so no conversion can be "
+                "checked. Give its function in tb.OnnxRuntime(custom_ops=...)."
+            )
     if not any(kind.element == TensorProto.FLOAT for kind in known.values()):
         raise BisectError("The model has no FP32 tensor to convert. Give the FP32 model.")
     plain, unconverted = narrowing.converted(source, element, known)
@@ -52,7 +62,7 @@ def convert(
         fix = result.fix
         if not (left and fix and fix.model) or fix.options or result.stopped:
             break
-        if any(each.changes_profile or each.marks for each in fix.changes):  # Other ends.
+        if any(each.changes_profile for each in fix.changes):
             break
         model, wide = fix.model, [*wide, *(name for each in fix.changes for name in each.widened)]
         given.notes.extend(_on_workaround(result))

@@ -49,8 +49,10 @@ def converted(
     kept = {*staying, *(node.name for node in constants)}
     result = _retyped(model, element, kept)
     renames, entries = _keep_ends(result, model, element)
+    if not any(each.domain in walk.STANDARD_DOMAINS for each in result.opset_import):
+        result.opset_import.append(helper.make_opsetid("", opset))
     kept.update(node.name for node in entries if node.input[0] in exact)
-    narrow = {renames.get(name, name): TensorType(element, None) for name in floats}
+    narrow = {**known, **{renames.get(name, name): TensorType(element, None) for name in floats}}
     narrow |= {name: known[name] for name in renames}
     stored = (x for each in walk.nested_graphs(model.graph) for x in each.initializer)
     weights = {x.name: external.to_array(x) for x in stored if x.name in exact}
@@ -83,22 +85,18 @@ def _staying(graph: Graph, element: int, floats: Container[str]) -> Iterator[str
 
     FP16 holds whole numbers only up to 2048, and BF16 up to 256, which no sample need show.
     """
-    sizes = graph.data_free(shapes=True) - graph.data_free(shapes=False)
-    settings = (
-        x.input[n] for x in graph.nodes for n in patch.fp32_slots(x, walk.opset(graph.model))
-    )
-    before = graph.ancestors(
-        graph.producers(n for n in settings if n in graph.data_free(shapes=True))
-    )
-    exact = {name for index in before for name in graph.writes[index]} | _counted(
-        graph, sizes, floats
-    )
+    free, opset = graph.data_free(shapes=True), walk.opset(graph.model)
+    settings = (x.input[n] for x in graph.nodes for n in patch.fp32_slots(x, opset))
+    before = graph.ancestors(graph.producers(name for name in settings if name in free))
+    exact = {name for index in before for name in graph.writes[index] if name in free}
+    exact |= _counted(graph, free - graph.data_free(shapes=False), floats)
     for node in walk.nested_nodes(graph.model.graph.node):
         # Sequences stay in FP32, since they cannot hold BF16, and have one type throughout.
-        is_sequence = "Sequence" in node.op_type and node.op_type != "ReverseSequence"
+        is_sequence = node.op_type.startswith(("Sequence", "Optional")) or "ToSeq" in node.op_type
         has_floats = any(name in floats for name in (*node.input, *node.output))
         is_exact = node.op_type != "Constant" and not exact.isdisjoint(node.output)
-        if is_sequence or (has_floats and is_exact) or (has_floats and (not _takes(node, element, floats, walk.opset(graph.model)))):
+        is_barred = is_exact or not _takes(node, element, floats, opset)
+        if is_sequence or node.op_type == "ConcatFromSequence" or (has_floats and is_barred):
             yield node.name
 
 
@@ -117,7 +115,7 @@ def _takes(node: NodeProto, element: int, floats: Container[str], opset: int) ->
     """Say whether a node's op has the type wherever it has FP32 now, its settings aside."""
     if node.domain not in walk.STANDARD_DOMAINS or not defs.has(node.op_type, opset):
         return False
-    if "QuantizeLinear" in node.op_type or node.op_type == "DequantizeLinear":
+    if node.op_type.lower().endswith("quantizelinear") or node.op_type == "BitCast":
         return False
     schema, settings = defs.get_schema(node.op_type, opset), patch.fp32_slots(node, opset)
     wanted = f"tensor({TensorProto.DataType.Name(element).lower()})"
@@ -143,16 +141,13 @@ def _retyped(
                 value.type.tensor_type.elem_type = element
         for weight in (each for each in graph.initializer if each.name not in tensors):
             _narrow_tensor(weight, element)
-    for node in (each for each in walk.every_node(result) if each.name not in nodes):
+    # A Cast that is kept wide gives the narrow value too.
+    for node in (x for x in walk.every_node(result) if x.name not in nodes or x.op_type == "Cast"):
         if node.op_type == "ConstantOfShape" and not node.attribute:  # FP32 by default.
             node.attribute.append(
                 helper.make_attribute("value", numpy_helper.from_array(np.zeros(1, "f4")))
             )
-        if node.op_type in (
-            "RandomNormal",
-            "RandomUniform",
-            "SequenceEmpty",
-        ) and not walk.attribute(node, "dtype"):
+        if node.op_type in ("RandomNormal", "RandomUniform") and not walk.attribute(node, "dtype"):
             node.attribute.append(helper.make_attribute("dtype", TensorProto.FLOAT))
         for each in node.attribute:
             if each.name in ("value_float", "value_floats") and not each.ref_attr_name:

@@ -60,8 +60,10 @@ _DTYPES: Dict[str, Any] = {
 class Call:
     """One context with its stream and buffers. Under a CUDA graph, it serves call after call."""
 
-    def __init__(self, context: Any, key: object) -> None:
-        self.context, self.key, self.stream = context, key, Stream()
+    def __init__(self, context: Any) -> None:
+        self.context, self.stream = context, Stream()
+        self.key: object = None
+        """The profile and the shapes, once all is bound for them."""
         self.addresses: Dict[str, int] = {}
         """Of the inputs on the device."""
         self.buffers: List[Tuple[int, int]] = []
@@ -113,8 +115,9 @@ class Engine:
                     "supported. Build it with linear inputs and outputs."
                 )
         # Before TensorRT 10, each context needs its own copy of the profiles.
-        profiles, ranged = engine.num_optimization_profiles, has_ranged_inputs(engine)
-        self._copies = self._count if is_legacy(trt) and (ranged or profiles > 1) else 1
+        profiles = engine.num_optimization_profiles
+        self._has_profiles = profiles > 1 or has_ranged_inputs(engine)
+        self._copies = self._count if is_legacy(trt) and self._has_profiles else 1
         if profiles % self._copies:
             raise BisectError(
                 f"Before TensorRT 10, {self._count} contexts need {self._count} copies of the "
@@ -161,6 +164,8 @@ class Engine:
         self, sample: Arrays, profile: int, timed: Callable[[Any], Any], specialised: Optional[bool]
     ) -> Arrays:
         """Give the outputs by name. `timed` gets the function that executes, and must call it."""
+        if specialised is None and self._uses_graph:
+            specialised = True  # A graph would keep the kernels that a shape starts on.
         specialised = specialised if self._can_specialise else False
         is_plain = self._shown_to is not None  # A listener sees nothing of a graph's replay.
         count = 1 if is_plain else self._count
@@ -213,12 +218,15 @@ class Engine:
         else:
             if call is not None:
                 self._calls.pop(id(context)).stream.close()
-            call = self._calls[id(context)] = Call(context, key)
-            if profile != context.active_optimization_profile:
-                context.set_optimization_profile_async(profile, call.stream.handle)
+            call = self._calls[id(context)] = Call(context)
+            is_other = self._has_profiles and profile != context.active_optimization_profile
+            handle = call.stream.handle
+            if is_other and context.set_optimization_profile_async(profile, handle) is False:
+                raise self._failure(f"the profile {profile} could not be chosen")
             for name in self.inputs:
                 self._bind_input(name, sample[name], call)
             call.readers = {name: self._bind_output(name, call) for name in self.outputs}
+            call.key = key
             if not self._uses_graph or self._shown_to is not None:
                 return call
             self._capture(call)

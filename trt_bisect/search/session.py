@@ -21,6 +21,8 @@ class Steps:
     shrink_tensors: bool
     workaround: bool
     neutral: bool
+    keeps_outputs: bool = False
+    """Whether a workaround must add no output, as for `convert`."""
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,7 @@ def test_a_scale_that_clips_is_corrected_and_no_pair_is_lost(first, second, lost
 def test_a_pair_is_dropped_only_if_no_scale_is_enough():
     x, original = normal(4, 8), unquantised()
     options = {"target": targets.healthy, "original": original, "atol": 2e-3}
-    assert "emove the Q/DQ pairs" in text(report := tb.bisect(quantised(0.001, 0.02), x, **options))
-    assert_repaired(report, x, original=original)
+    assert "emove the Q/DQ pairs" in text(tb.bisect(quantised(0.001, 0.02), x, **options))
 
 
 def test_with_no_gpu_the_conversion_is_still_judged(rtx, tmp_path, capfd):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import trt_bisect as tb
 from tests import targets
@@ -77,14 +79,18 @@ def test_under_a_builder_flag_it_is_a_setting():
 
 
 def test_the_target_chooses_where_it_does_worse_than_the_emulation():
-    def coarse(model, inputs, profile):  # Within FP16's error bound, and beyond the tolerance.
-        results = targets.strict_fp16(model, inputs, profile)
-        tanh = targets.find(model, "T")
-        is_narrow = tanh and tanh.output[0] == "t" and "y" in results
-        return results | ({"y": results["y"] + np.float16(0.02)} if is_narrow else {})
+    def sums_in_fp16(model, inputs, profile):
+        class MatMul(OpRun):
+            def _run(self, a, b):
+                return (targets.summed_in_fp16(a, b, 8) if a.dtype == np.float16 else a @ b,)
 
-    report = tb.bisect(cancelling(), normal(4, 8, dtype=np.float16), target=coarse, atol=0.01)
-    assert report.workaround.nodes == ["UP", "DOWN", "T"]
+        evaluator = ReferenceEvaluator(model, new_ops=[MatMul])
+        return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
+
+    graph = "(float16[2, 2048] x) => (float16[2, 8] y) { a = Abs(x) p = MatMul(a, w) y = Neg(p) }"
+    model = parse(graph, w=np.abs(normal(2048, 8, dtype=np.float16)) / 64)
+    report = tb.bisect(model, normal(2, 2048, dtype=np.float16), target=sums_in_fp16, rtol=1.2e-3)
+    assert (report.verdict, report.workaround.nodes) == ("rounding", ["P"])
 
 
 def test_the_repair_leaves_a_margin_and_takes_one_build():

@@ -36,14 +36,14 @@ def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[It
         return [other_settings(fault)]
     if fault.verdict == "overflow":
         return [keep_in_fp32(fault), other_forms(fault, known), other_settings(fault)]
+    keeps_outputs = fault.oracle.session.steps.keeps_outputs
     return [
         fold_constants(fault, known),
         other_forms(fault, known),
         forms_inside(fault, known, ops),
         barriers(fault, known),
         refuse_tactic(fault),
-        mark_one_tensor(fault),
-        mark_around(fault),
+        *(() if keeps_outputs else (mark_one_tensor(fault), mark_around(fault))),
         keep_in_fp32(fault),
         other_settings(fault),
     ]

@@ -2,7 +2,7 @@
 
 CASE is a folder with an FP32 model.onnx and inputs.npz: see export_repairs.py.
 
-typed: a plain conversion to FP16 is repaired, beside ModelOpt's AutoCast, if that is installed.
+typed: a plain conversion to FP16 is repaired. conversions.py has tb.convert and AutoCast.
 flag: the FP16 builder flag is repaired.
 polygraphy: the same, by `polygraphy debug precision`.
 int8: the model is calibrated on CASE/calibration, and the cache is saved beside that.
@@ -19,7 +19,6 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +33,6 @@ from trt_bisect.judge.error_bound.rounding import is_product
 from trt_bisect.loading.calibration import as_cache, read_cache
 from trt_bisect.trials.runner import Runner
 
-# AutoCast has no tolerance. It keeps wide the nodes whose values pass a limit, by default 512.
-DATA_LIMITS = (65504, 8192, 512, 64)
 SPOILT_BY = 20
 
 
@@ -90,23 +87,6 @@ class Bench:
             onnx.load(self.path), keep_io_types=True, op_block_list=[]
         )
         self.repair(narrow, target, original=self.model, **options)
-        if find_spec("modelopt"):
-            self.autocast(target)
-
-    def autocast(self, target):
-        from modelopt.onnx.autocast import convert_to_mixed_precision as convert
-
-        given = {"keep_io_types": True, "calibration_data": str(self.case / "inputs.npz")}
-        started = time.perf_counter()
-        for builds, limit in enumerate(DATA_LIMITS, 1):
-            model = convert(str(self.path), data_max=limit, providers=["cpu"], **given)
-            measured, known = self.measure(model, target), types.infer(model, self.inputs)
-            floats = {name for name, x in known.items() if x.dtype == np.float32}
-            wide = [x.name for x in model.graph.node if floats.intersection(x.output)]
-            seconds = time.perf_counter() - started
-            self.row(f"AutoCast, data_max {limit}", seconds, builds, wide, measured)
-            if measured[0]:
-                return
 
     def flag(self, target, **options):
         self.repair(self.model, replace(target, fp16=True), **options)

@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 
 import trt_bisect as tb
-from benchmarks import export_models, grafts, peer
+from benchmarks import conversions, export_models, grafts, peer
 from benchmarks.cases import show, show_head, size
 from benchmarks.measuring import in_fresh_process, measure
 from tests.models import CASES, ONLY_LOCATE
@@ -39,6 +39,8 @@ COLUMNS = (
 )
 PEER_COLUMNS = ("Work", "Tool", "Seconds", "Builds", "Nodes built", "Reproducer nodes", "Fails")
 DEPTH, MOST_DEPTH = "depth", 10
+# The rows of conversions.py, for the models that export_conversions.py has put in FOLDER.
+CONVERT = "convert"
 BERT_TOKENS = 128
 
 
@@ -296,7 +298,8 @@ def _checked(model, inputs, profile, target):
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
-    names = f"default: {', '.join([*ROWS, DEPTH])}; on request: {', '.join(ON_REQUEST)}"
+    others = ", ".join([*ON_REQUEST, CONVERT])
+    names = f"default: {', '.join([*ROWS, DEPTH])}; on request: {others}"
     parser.add_argument("rows", nargs="*", default=[*ROWS, DEPTH], metavar="ROW", help=names)
     parser.add_argument("--export-only", action="store_true", help="for both products")
     parser.add_argument("--verbose", type=Path, metavar="LOGS", help="a folder for each row's log")
@@ -307,14 +310,14 @@ def arguments():
     parser.add_argument("--peer-jobs", type=int, default=1, help="its chains at once")
     parser.add_argument("--peer-seconds", type=float, default=360, help="for each chain")
     args = parser.parse_intermixed_args()
-    if unknown := set(args.rows) - {*ROWS, *ON_REQUEST, DEPTH}:
+    if unknown := set(args.rows) - {*ROWS, *ON_REQUEST, DEPTH, CONVERT}:
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     return args
 
 
 def main():
     args = arguments()
-    rows = {name: (ROWS | ON_REQUEST)[name] for name in args.rows if name != DEPTH}
+    rows = {name: (ROWS | ON_REQUEST)[name] for name in args.rows if name not in (DEPTH, CONVERT)}
     if args.export_only:
         sys.exit(0 if export_missing(rows.values(), args.folder) else 1)
     description = in_fresh_process(tb.TensorRT()._start, 0).description
@@ -332,6 +335,9 @@ def main():
             print()
             _, flags = peer.target_and_flags(TACTIC_SOURCES[product])
             show_peer(rows, measured, flags, args, Path(scratch))
+    if CONVERT in args.rows:
+        print()
+        conversions.show_rows(conversions.cases_in(args.folder))
 
 
 if __name__ == "__main__":

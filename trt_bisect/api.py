@@ -183,7 +183,7 @@ def convert(
             "and engine from the target."
         )
     plan = Plan(
-        replace(_NO_STEPS, workaround=True, keeps_outputs=True),
+        replace(_NO_STEPS, workaround=True, is_conversion=True),
         timeout,
         progress,
         cache,

@@ -58,7 +58,7 @@ def convert(
     except (KeyboardInterrupt, BudgetSpent) as stop:
         return Result(obstacle=Obstacle.STOPPED, stopped=str(stop) or INTERRUPTED), current.case
     for left in reversed(range(_MOST_ROUNDS)):
-        result = search(current := of(model), times_remedy=False)
+        result = search(current := of(model))
         fix = result.fix
         if not (left and fix and fix.model) or fix.options or result.stopped:
             break

@@ -22,7 +22,7 @@ from trt_bisect.search.workarounds import avoid_specialising, fall_back, time_re
 from trt_bisect.trials.budget import BudgetSpent
 
 
-def search(session: Session, *, times_remedy: bool = True) -> Result:
+def search(session: Session) -> Result:
     """Run every step. Ctrl-C, a spent budget or a lack of memory gives the best result so far."""
     findings = Findings(session)
     try:
@@ -35,7 +35,7 @@ def search(session: Session, *, times_remedy: bool = True) -> Result:
             lambda: _remedy(whole, goal, findings), lambda: _reduce(first, findings)
         )
         _reduce([each for each in findings.reported if each not in first], findings)
-        if times_remedy:
+        if not session.steps.is_conversion:
             with findings.extra_step("Timing the remedy"):
                 time_remedy(findings)
     except KeyboardInterrupt:

@@ -28,12 +28,12 @@ def paragraphs(found: Conversion, graph: Graph, target: Capabilities) -> Iterato
     if found.wide:
         error = found.plain_error or 0
         how = f"a relative error of {error:.2g}" if error < float("inf") else "NaN or inf"
-        places = sources.briefly(sources.of_nodes(graph, found.wide))
-        where = f" In your code, that is {words.listed(places)}." if places else ""
-        yield "Kept wide", f"{_nodes(found.wide)}. With none, the emulation gives {how}.{where}"
+        why = "They need it for the tolerance, or for room in the type's range."
+        without = f"With none, the emulation gives {how}."
+        yield "Kept wide", f"{_nodes(found.wide, graph)}. {why} {without}"
     if found.unconverted:
         why = f"ONNX lacks {name} for them, or they compute with sizes"
-        yield "Left in FP32", f"{_nodes(found.unconverted)}, because {why}."
+        yield "Left in FP32", f"{_nodes(found.unconverted, graph)}, because {why}."
     if found.latencies:
         then, now = (f"{1e3 * seconds:.3g} ms" for seconds in found.latencies)
         text = f"A run takes {now}, and {then} in FP32"
@@ -66,5 +66,9 @@ def _is_slower(found: Conversion) -> bool:
     return bool(found.latencies and found.latencies[1] > found.latencies[0])
 
 
-def _nodes(names: Sequence[str]) -> str:
-    return f"{words.count(len(names), 'node')}: {words.listed([f'{name!r}' for name in names])}"
+def _nodes(names: Sequence[str], graph: Graph) -> str:
+    """Give the count, one example, and the lines of the user's code if the export has them."""
+    lines = sources.briefly(x for x in sources.of_nodes(graph, names) if x.file)
+    where = f" (from {words.listed(lines)})" if lines else ""
+    count = f"{len(names)} nodes, such as " if len(names) > 1 else ""
+    return f"{count}'{names[0]}'{where}"

@@ -21,8 +21,8 @@ class Steps:
     shrink_tensors: bool
     workaround: bool
     neutral: bool
-    keeps_outputs: bool = False
-    """Whether a workaround must add no output, as for `convert`."""
+    is_conversion: bool = False
+    """Whether `convert` has made the model. It times the result itself, and keeps the outputs."""
 
 
 @dataclass(frozen=True)

@@ -57,18 +57,22 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
         return None
     accuracy = Accuracy(len(actual), goal.figure(actual), is_emulated)
     worst = int(np.argmax(goal.errors(actual)))
+    falls_short = bool(accuracy.before.breach)
+    # Our own conversion is of that original, and needs no explaining while it holds.
+    is_in_question = falls_short or not session.steps.is_conversion
     if converted:
         added = max(map(largest_relative_error, converted, actual))
+        along = goal.along(case.graph.model, worst) if is_in_question else {}
         accuracy = replace(
             accuracy,
             conversion=max(goal.errors(converted)),
             added=None if is_emulated else added,
-            along=goal.along(case.graph.model, worst),
+            along=along,
+            inherited=_inherited(case.graph, along),
         )
-        accuracy = replace(accuracy, inherited=_inherited(case.graph, accuracy.along))
     findings.record(accuracy=accuracy)
-    falls_short = bool(accuracy.before.breach)
-    if case.original and (flaw := other_than_original(goal, worst, falls_short=falls_short)):
+    may_be_other = case.original and is_in_question
+    if may_be_other and (flaw := other_than_original(goal, worst, falls_short=falls_short)):
         findings.record(flaw=facts.flaw or flaw)
         return None  # No wider type would mend that.
     if not findings.reducers and not facts.diagnoses:

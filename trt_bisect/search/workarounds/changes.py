@@ -36,7 +36,7 @@ def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[It
         return [other_settings(fault)]
     if fault.verdict == "overflow":
         return [keep_in_fp32(fault), other_forms(fault, known), other_settings(fault)]
-    keeps_outputs = fault.oracle.session.steps.keeps_outputs
+    keeps_outputs = fault.oracle.session.steps.is_conversion
     return [
         fold_constants(fault, known),
         other_forms(fault, known),

@@ -88,6 +88,8 @@ def test_commands(page, names, capfd):
         status, printed = main(words), capfd.readouterr().out
         if words == ["doctor"]:
             assert "TensorRT-RTX" in printed
+        elif words[0] == "convert":  # It takes the workaround in, so the model builds.
+            assert status in (0, 3) and Path(words[-1]).exists()
         elif "models/" in words:
             expected = (0, "known") if "--baseline" in words else (1, "failed")
             assert (status, printed.split()[0]) == expected, words

@@ -55,14 +55,16 @@ def test_from_pytorch(rtx):
 
 def test_fp16_or_my_own_code():
     for notebook in stored_and_fresh("fp16_or_my_own_code"):
-        fp16, strict, buffer, colours, neither, _, *repairs = shown(notebook)
+        converted, ops, fp16, strict, buffer, colours, neither, _, *repairs = shown(notebook)
+        assert converted.startswith("match") and "3 nodes, such as 'square'" in converted
+        assert "'Cast', 'Mul', 'ReduceMean', 'Sqrt', 'Cast'" in ops
         assert fp16.startswith("match") and strict == "'rounding'"
         assert "Hint" in buffer and "int32" in buffer
         assert "BGR" in colours
         assert neither.startswith("wrong") and "Hint" not in neither
         for overflow in repairs[::2]:
             assert overflow.startswith("overflow") and "at 'square'" in overflow
-        assert repairs[1::2] == ["(['square', 'mean'], 'match')"] * 2
+        assert repairs[1] == "(['square', 'mean', 'root'], 'match')" and "'match'" in repairs[3]
         assert "TensorRT-RTX 1.4" in repairs[2]
 
 

@@ -188,7 +188,7 @@ def test_a_fault_that_needs_an_earlier_build_is_not_called_steady():
 
     (finding,) = answer(locate(chain(), target=Tired(), workers=1, shapes=[]))["findings"]
     assert 0 < finding["repeats"]["failed"] < finding["repeats"]["total"]
-    for each in answer(locate(chain(), target=Tired(), workers=3))["findings"]:
+    for each in answer(locate(chain(), target=Tired(), workers=3, shapes=[]))["findings"]:
         assert each["repeats"]["failed"] < each["repeats"]["total"]
 
 

@@ -12,12 +12,16 @@ import trt_bisect as tb
 from tests.models import ROOT
 
 
-def program(environment, name="python"):
-    path = ROOT / ".pythons" / environment / "bin" / name
+def installed(*parts):
+    path = ROOT.joinpath(".pythons", *parts)
     if not path.exists():
-        script = "windows-python, with wine" if environment == "windows" else "other-pythons"
+        script = "windows-python, with wine" if parts[0] == "windows" else "other-pythons"
         pytest.skip(f"needs {path.relative_to(ROOT)}: run scripts/{script}")
-    return str(path)
+    return path
+
+
+def program(environment, name="python"):
+    return str(installed(environment, "bin", name))
 
 
 def through_shell(script, python=sys.executable):

@@ -35,8 +35,9 @@ def search(session: Session) -> Result:
             lambda: _remedy(whole, goal, findings), lambda: _reduce(first, findings)
         )
         _reduce([each for each in findings.reported if each not in first], findings)
-        with findings.extra_step("Timing the remedy"):
-            time_remedy(findings)
+        if not session.steps.is_conversion:
+            with findings.extra_step("Timing the remedy"):
+                time_remedy(findings)
     except KeyboardInterrupt:
         return findings.result(stopped=INTERRUPTED)
     except BudgetSpent as limit:

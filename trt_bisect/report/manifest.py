@@ -40,6 +40,7 @@ _OPTIONAL = {
     "contexts": int,
     "compute_capability": str,
     "refused_tactics": [str],
+    "parser_flags": {str: bool},
     "scales": {str: int | float},
 }
 

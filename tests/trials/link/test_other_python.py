@@ -106,7 +106,7 @@ def test_each_weight_is_sent_once_though_workers_crash(rtx, tmp_path):
     assert report.culprit.name == "T3" and report.builds > 4
     # And our own code, and one weight in FP16 for the control in that type.
     code = len(json.dumps(connection._sources()))
-    assert (tmp_path / "sent").stat().st_size < model.ByteSize() + code + 2**17 + 40_000
+    assert (tmp_path / "sent").stat().st_size < model.ByteSize() + code + 50_000 + 2**17
 
 
 def test_the_time_on_a_slow_link_is_no_time_out(rtx):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_bisect.errors import BisectError
-from trt_bisect.graph import Graph, edit, walk
+from trt_bisect.graph import Graph, edit
 from trt_bisect.graph.pairing import stored_weight
 from trt_bisect.judge import Agreement, Cause, Evidence, Obstacle, ReferenceFailed, overflow
 from trt_bisect.judge.causes.overflow import Loss
@@ -57,18 +57,22 @@ def measure_accuracy(session: Session, findings: Findings) -> Goal | None:
         return None
     accuracy = Accuracy(len(actual), goal.figure(actual), is_emulated)
     worst = int(np.argmax(goal.errors(actual)))
+    falls_short = bool(accuracy.before.breach)
+    # Our own conversion is of that original, and needs no explaining while it holds.
+    is_in_question = falls_short or not session.steps.is_conversion
     if converted:
         added = max(map(largest_relative_error, converted, actual))
+        along = goal.along(case.graph.model, worst) if is_in_question else {}
         accuracy = replace(
             accuracy,
             conversion=max(goal.errors(converted)),
             added=None if is_emulated else added,
-            along=goal.along(case.graph.model, worst),
+            along=along,
+            inherited=_inherited(case.graph, along),
         )
-        accuracy = replace(accuracy, inherited=_inherited(case.graph, accuracy.along))
     findings.record(accuracy=accuracy)
-    falls_short = bool(accuracy.before.breach)
-    if case.original and (flaw := other_than_original(goal, worst, falls_short=falls_short)):
+    may_be_other = case.original and is_in_question
+    if may_be_other and (flaw := other_than_original(goal, worst, falls_short=falls_short)):
         findings.record(flaw=facts.flaw or flaw)
         return None  # No wider type would mend that.
     if not findings.reducers and not facts.diagnoses:
@@ -82,9 +86,6 @@ def _caveats(goal: Goal) -> Iterator[str]:
             f"{len(unlike)} of the weights, from '{unlike[0]}' on, differ from the original's by "
             "more than rounding. Check that it is the right model. No repair takes those weights."
         )
-    model = goal.graph.model
-    if model.functions or len(walk.nested_graphs(model.graph)) > 1:
-        yield "What the conversion loses inside a function, an If or a Loop is not emulated."
 
 
 def _converted(goal: Goal) -> Sequence[Tensors] | None:

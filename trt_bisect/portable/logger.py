@@ -31,9 +31,8 @@ class Log:
 
     def messages(self) -> List[Message]:
         """Give at least the errors and warnings since the last `clear`."""
-        if not self._is_printed:
+        if not self._is_printed or sys.platform == "win32":  # TensorRT 7 has no Python there.
             return self._kept
-        assert sys.platform != "win32"  # TensorRT 7 has no Python package there.
         size = os.fstat(_STANDARD_ERROR).st_size - self._start
         return in_log(os.pread(_STANDARD_ERROR, size, self._start).decode(errors="replace"))
 

@@ -26,7 +26,12 @@ from trt_bisect.report.words import printable
 
 FAULT, BAD_INPUT, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
 _ERROR_FORMAT_VERSION = 1
-PLACES = ("converted", "output", "save_workaround", "html")
+_PLACES = ("converted", "output", "save_workaround", "html")
+
+
+def places(args: argparse.Namespace) -> dict[str, str]:
+    """Give where to save each thing that was asked for. No subcommand has all these flags."""
+    return {flag: place for flag in _PLACES if (place := getattr(args, flag, None))}
 
 
 def exit_status(verdict: str) -> int:
@@ -73,10 +78,10 @@ def refuse(message: str, *, as_json: bool) -> int:
 
 def check_places(args: argparse.Namespace) -> None:
     """Refuse a place that cannot be saved to, before the search and not after it."""
-    places = {flag: Path(place) for flag in PLACES if (place := getattr(args, flag, None))}
-    if len(set(map(os.path.realpath, places.values()))) < len(places):
+    paths = {flag: Path(place) for flag, place in places(args).items()}
+    if len(set(map(os.path.realpath, paths.values()))) < len(paths):
         raise BisectError("-o, --html and --save-workaround name one place. Give each its own.")
-    for flag, place in places.items():
+    for flag, place in paths.items():
         require_not_given([place], given(args))
         if not args.overwrite:
             require_free(place, may_be_folder=flag == "output")
@@ -108,7 +113,7 @@ def given(args: argparse.Namespace) -> list[Path]:
         elif isinstance(value, str) and value:
             yield Path(value)
 
-    outs = (*PLACES, "junit")
+    outs = (*_PLACES, "junit")
     return list(paths([value for flag, value in vars(args).items() if flag not in outs]))
 
 

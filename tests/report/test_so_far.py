@@ -57,3 +57,13 @@ def test_the_progress_line_says_how_much_of_the_step_is_left(judge, said):
         bound.measure({"t3": targets.healthy(chain(), inputs, None)["t3"] + np.float32(1e-4)})
         progress.tick()
     assert f"Judging {said}" in lines and lines[-1] == "Judging"
+
+
+def test_outputs_that_could_not_be_compared_are_not_called_within_rounding(monkeypatch):
+    graph = """(float[2, 8] x) => (float[2, 8] a, int64[2, n] c) {
+        a = Tanh(x) b = Tanh(x) k = Greater(a, b) c = NonZero(k)
+    }"""
+    target = targets.Planted("A", scale=1 + 2e-7, shift=0.0)
+    report = stopped_in(monkeypatch, OwnErrors, "__init__", parse(graph), target)
+    assert report.verdict == "inconclusive" and "'c' has the shape" in text(report)
+    assert "within rounding" not in text(report)

@@ -127,7 +127,8 @@ def of_result(result: Result, target: str) -> tuple[str, str]:
     if obstacle and result.verdict != "rounding":
         (what, step), node = OBSTACLES[obstacle], agreement.disputed
         if obstacle is Obstacle.STOPPED and result.errors_so_far:
-            what = _ONLY_OUTPUTS_JUDGED if result.whole else _ONLY_MEASURED
+            is_judged = result.whole and all(each.is_compared for each in result.errors_so_far)
+            what = _ONLY_OUTPUTS_JUDGED if is_judged else _ONLY_MEASURED
         if obstacle is Obstacle.NOT_COMPARED and set(agreement.not_compared) - set(result.outputs):
             step = "Give the missing outputs too."
         return what.format(

@@ -137,10 +137,15 @@ class Findings:
     def conclude(self, result: Result) -> None:
         """Take this result as the facts on a model that cannot be searched.
 
-        A flaw that was recorded earlier stays, as does `is_partial`.
+        A flaw that was recorded earlier stays, as do the notes and `is_partial`.
         """
         flaw, is_partial = self._facts.flaw or result.flaw, self._facts.is_partial
-        self._facts = replace(result, flaw=flaw, is_partial=is_partial or result.is_partial)
+        self._facts = replace(
+            result,
+            flaw=flaw,
+            is_partial=is_partial or result.is_partial,
+            notes=list(dict.fromkeys([*self._facts.notes, *result.notes])),
+        )
 
     def include(self, other: "Findings") -> None:
         """List the faults that another search of the model found after this one's."""

@@ -7,10 +7,10 @@ flag: the FP16 builder flag is repaired.
 polygraphy: the same, by `polygraphy debug precision`.
 int8: the model is calibrated on CASE/calibration, and the cache is saved beside that.
 spoilt: one scale of that cache is spoilt, and the model repaired.
+qdq: ONNX Runtime quantises the model on CASE/calibration, and one pair's scale is spoilt.
 """
 
 import argparse
-import json
 import logging
 import os
 import re
@@ -20,9 +20,11 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 import trt_bisect as tb
 from benchmarks import peer
@@ -119,28 +121,50 @@ class Bench:
         name = read[len(read) // 2]
         scales = {**found.scales, name: found.scales[name] / SPOILT_BY}
         path.write_bytes(as_cache(found.header, scales))
-        target = replace(target, int8=True, calibration_cache=path)
+        self.mend(self.model, replace(target, int8=True, calibration_cache=path), name, **options)
 
+    def qdq(self, target, **options):
+        from onnxruntime import quantization
+
+        files = sorted((self.case / "calibration").iterdir())
+        samples = (dict(np.load(each)) for each in files)
+        reader = SimpleNamespace(get_next=lambda: next(samples, None))
+        symmetric = {"ActivationSymmetric": True, "QuantizeBias": False}
+        path = self.work / "qdq.onnx"
+        quantization.quantize_static(
+            self.path, path, reader, per_channel=True, extra_options=symmetric
+        )
+        model = onnx.load(path)
+        options["original"] = self.model
+        self.mend(model, target, "nothing", **options)
+        pairs = [x for x in model.graph.node if x.op_type == "QuantizeLinear"]
+        name = pairs[len(pairs) // 2].input[1]
+        (scale,) = (x for x in model.graph.initializer if x.name == name)
+        spoilt = np.float32(numpy_helper.to_array(scale) / SPOILT_BY)
+        scale.CopyFrom(numpy_helper.from_array(np.asarray(spoilt), name))
+        self.mend(model, target, name, **options)
+
+    def mend(self, model, target, spoilt, **options):
         def is_close(expected, actual):
             error = largest_relative_error(expected[0], actual[0])
             return error <= self.tolerance, error
 
-        report, cells, _ = self.ours(self.model, target, accept_all=is_close, **options)
+        report, cells, _ = self.ours(model, target, accept_all=is_close, **options)
         self.row(*cells)
-        print(f"Spoilt: {name}. Named: {json.loads(report.to_json())['scales']['poor']}")
+        print(f"Spoilt: {spoilt}. {report.workaround.description if report.workaround else ''}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", type=Path)
     parser.add_argument(
-        "ways", nargs="+", choices=("typed", "flag", "polygraphy", "int8", "spoilt")
+        "ways", nargs="+", choices=("typed", "flag", "polygraphy", "int8", "spoilt", "qdq")
     )
     parser.add_argument(
         "--tolerance",
         type=float,
         default=0.02,
-        help="atol and rtol; for spoilt, the relative error",
+        help="atol and rtol; for spoilt and qdq, the relative error",
     )
     parser.add_argument("--max-seconds", type=float, default=600, help="for each tool")
     parser.add_argument("--workers", type=int)

@@ -56,6 +56,15 @@ def test_a_spoilt_scale_is_named_and_corrected_with_no_layer_wide(factor, words)
     assert tb.bisect(layers(), X, target=report.workaround.target).verdict == "match"
 
 
+@pytest.mark.parametrize(("factor", "corrected"), [(10, "r"), (100, "rs")])
+def test_no_more_scales_are_corrected_than_the_tolerance_needs(factor, corrected):
+    """One that is coarse for these samples may be right for larger ones."""
+    given = scales(r=0.05, s=factor)
+    report = tb.bisect(layers(), X, target=target(given))
+    said = report.workaround.description
+    assert "".join(name for name in given if f"'{name}' to" in said) == corrected
+
+
 def test_a_corrected_cache_keeps_every_other_entry(tmp_path):
     data = as_cache("TRT-8501-EntropyCalibration2", {"x": 1.0, "r": 2.0, "(Unnamed Layer* 1)": 3.0})
     given = tb.TensorRT(int8=True, _scales=read_cache(data, "it", Graph(layers())))

@@ -64,7 +64,7 @@ class Emulation:
         # Most losses come of a few values that are out of range, which takes no search.
         starts = dict.fromkeys((ranged, ranged | widening.hidden(), every))
         for self.has_margin in (True, False):
-            if found := schedule.position(starts, lambda x: self._is_enough(x) or None):
+            if found := schedule.position(starts, lambda x: self.is_enough(x) or None):
                 break
         else:
             return Pruned([every], is_minimal=False)
@@ -74,11 +74,12 @@ class Emulation:
             return Pruned([*larger, start], is_minimal=False)
         most = int(np.clip(_BYTES_IN_ALL // size, _FEWEST_TRIALS, _MOST_TRIALS))
         kept = ranged if len(ranged) * size > _MOST_BYTES_TO_PRUNE_RANGES else Nodes()
-        pruner = Pruner(schedule, lambda x: self._is_enough(x | kept), widening.is_heavy, most)
+        pruner = Pruner(schedule, lambda x: self.is_enough(x | kept), widening.is_heavy, most)
         sets, is_minimal = pruner.pruned(start - kept, singly=start == ranged, again=True)
         return Pruned([*larger, *(each | kept for each in sets)], is_minimal and not kept)
 
-    def _is_enough(self, nodes: Nodes) -> bool:
+    def is_enough(self, nodes: Nodes) -> bool:
+        """Say whether the emulation passes with these nodes kept wide."""
         model = emulated_with(nodes, self._widening, self._goal, wants_headroom=self.has_margin)
         try:
             return self._passes(self._goal.session.reference.run_wide(model, self._samples))

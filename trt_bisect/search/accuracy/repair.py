@@ -21,7 +21,7 @@ from trt_bisect.search.accuracy.pruning import Nodes, Pruner
 from trt_bisect.search.accuracy.rescaling import better_scales
 from trt_bisect.search.accuracy.widening import Widening
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.remedy import Accuracy, Figure, Fix, Repair
+from trt_bisect.search.remedy import Accuracy, Change, Figure, Fix, Repair
 from trt_bisect.search.workarounds import Original, samples_to_prove_on
 from trt_bisect.tensors import Tensors
 
@@ -39,8 +39,7 @@ def repair(goal: Goal | None, findings: Findings) -> None:
     if (widening := Widening(goal)).nodes:
         goal.session.target.progress.enter("Repairing accuracy")
         is_int8 = widening.pairs or goal.session.target.capabilities.scales
-        scales = better_scales(goal) if is_int8 else None
-        _Search(goal, Widening(goal, scales) if scales else widening, findings).run()
+        _Search(goal, widening, findings).run(better_scales(goal) if is_int8 else [])
 
 
 class _Search:
@@ -73,7 +72,12 @@ class _Search:
         """The sets that pass on the target with a margin."""
         self._has_margin = False
 
-    def run(self) -> None:
+    def run(self, corrections: Sequence[Change]) -> None:
+        # A scale that only looks poor on these samples may suit the user's others, so it stays.
+        for correction in corrections:
+            self._widening = Widening(self._given, correction)
+            if Emulation(self._goal, self._widening, self._errors, None).is_enough(Nodes()):
+                break
         goal, widening, values = self._goal, self._widening, self._findings.oracle.cutter.values
         losses = overflow.losses(values, self._target.capabilities.precision)
         overflowing = [x.tensor for x in losses if self._original and not x.is_underflow]

@@ -30,8 +30,16 @@ class _Quantised(NamedTuple):
     """Those of an activation whose work the range has taken over."""
 
 
-def better_scales(goal: Goal) -> Change | None:
-    """Make the change that corrects a calibration's poor scales, or those of Q/DQ pairs."""
+class _Better(NamedTuple):
+    scale: Array
+    old_loss: float
+
+
+def better_scales(goal: Goal) -> list[Change]:
+    """List changes that correct more and more of the poor scales, the poorest first.
+
+    They are a calibration's, or those of Q/DQ pairs. The last change corrects all.
+    """
     target, model = goal.session.target, goal.graph.model
     if scales := target.capabilities.scales:
         inner, levels = int8.fused(goal.graph), (-int8.LEVELS, int8.LEVELS)
@@ -45,12 +53,19 @@ def better_scales(goal: Goal) -> Change | None:
         model = widening.changed(widening.change(widening.pairs)).model
     values = _values(goal, Graph(model), {each.tensor for each in places.values()})
     found = {
-        name: scale
+        name: better
         for name, each in places.items()
-        if each.tensor in values and (scale := _better(each, values[each.tensor])) is not None
+        if each.tensor in values and (better := _better(each, values[each.tensor]))
     }
-    options = target.with_scales({n: float(x) for n, x in found.items()}) if scales else {}
-    return Change(rescaled=found, options=options) if found and (options or not scales) else None
+    poorest = sorted(found, key=lambda name: -found[name].old_loss)
+
+    def change(count: int) -> Change:
+        new = {name: found[name].scale for name in poorest[:count]}
+        options = target.with_scales({n: float(x) for n, x in new.items()}) if scales else {}
+        return Change(rescaled=new, options=options)
+
+    counts = [2**power for power in range((len(found) - 1).bit_length() + 1)] if found else []
+    return [each for each in map(change, counts) if each.options or not scales]
 
 
 def _pairs(goal: Goal, widening: Widening) -> Iterator[tuple[str, _Quantised]]:
@@ -82,7 +97,7 @@ def _values(goal: Goal, graph: Graph, names: set[str]) -> dict[str, Array]:
     return {name: cast(np.concatenate(parts), np.float32) for name, parts in found.items()}
 
 
-def _better(old: _Quantised, values: Array) -> Array | None:
+def _better(old: _Quantised, values: Array) -> _Better | None:
     values, (low, high) = values.clip(*old.bounds), old.levels
     sides = [values.max(initial=0) / high if high else 0, values.min(initial=0) / low if low else 0]
     if not max(sides):
@@ -96,7 +111,6 @@ def _better(old: _Quantised, values: Array) -> Array | None:
     best = next(scale for scale, each in losses.items() if each <= _NEAR * min(losses.values()))
     # Where the range does an activation's work, it must end at that bound.
     best = min(best, old.bounds[1] / high) if high else best
-    is_poor = loss(float(old.scale.item())) > max(
-        _LEAST_LOSS, _TIMES_THE_BEST * losses.get(best, loss(best))
-    )
-    return np.full_like(old.scale, best) if is_poor else None
+    old_loss = loss(float(old.scale.item()))
+    is_poor = old_loss > max(_LEAST_LOSS, _TIMES_THE_BEST * loss(best))
+    return _Better(np.full_like(old.scale, best), old_loss) if is_poor else None

@@ -21,7 +21,8 @@ RUNTIMES = "onnxruntime,tensorrt-rtx"
 def run(*arguments, cwd=ROOT):
     """Run the Python of .venv, and exit with its status if it fails."""
     if status := subprocess.call([PYTHON, *arguments], cwd=cwd):
-        sys.exit(status)
+        # A crash prints nothing by itself.
+        sys.exit(status if 0 < status < 128 else f"{arguments} ended with status {status}.")
 
 
 def setup(extras, *arguments):

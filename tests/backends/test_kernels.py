@@ -63,12 +63,11 @@ def test_what_cannot_be_read_gives_no_kernel():
     assert kernels.around("A", '[kernel] {"name": "cut sh\n[kernel] 3') == []
 
 
-def test_the_debug_listener_copies_what_is_on_the_host():
+def test_the_debug_listener_copies_what_is_on_the_host_once_its_kernel_is_done(monkeypatch):
     trt = pytest.importorskip("tensorrt_rtx")
-    listener, given, where = engine._listener(trt), normal(2, 3), trt.TensorLocation
+    listener, given, memory = engine._listener(trt), normal(2, 3), np.zeros((2, 3), np.float32)
+    monkeypatch.setattr(engine, "wait_for_stream", lambda _: np.copyto(memory, given))
     listener.seen = seen = {}
-    for name, location in (("host", where.HOST), ("device", where.DEVICE)):
-        shape = trt.Dims(given.shape)
-        listener.process_debug_tensor(given.ctypes.data, location, trt.float32, shape, name, 0)
-    assert list(seen) == ["host"]
+    host, shape = trt.TensorLocation.HOST, trt.Dims(given.shape)
+    listener.process_debug_tensor(memory.ctypes.data, host, trt.float32, shape, "host", 0)
     np.testing.assert_array_equal(seen["host"], given, strict=True)

@@ -30,7 +30,7 @@ report = tb.bisect(models.chain(3), target=slow)
 report._repr_html_()
 assert settings() == before
 """
-LINE = r"\w[\w ]+: builds \d+, nodes left 3, \d+ s"
+LINE = r"\w[\w ]+(?: \(\d+ of \d+ [\w ]+ left\))?: builds \d+, nodes left 3, \d+ s"
 
 
 def test_a_pipe_gets_nothing():

@@ -95,12 +95,14 @@ class OnnxRuntime(Backend):
         settings = _NAMES[self.provider] + (", optimised" if self.optimize else "")
         settings += "".join(f", {key}={value!r}" for key, value in given.items())
         settings += f", with functions for {list(self.custom_ops)}" if self.custom_ops else ""
+        # A function's repr has its address, which differs from worker to worker.
+        own = replace(self, custom_ops=None), list(self._custom_ops()), onnxruntime.__version__
         return Capabilities(
             f"ONNX Runtime {onnxruntime.__version__} ({settings})",
             ort_tensorrt.arithmetic(given) if is_tensorrt else "fp32",
             name="ONNX Runtime" + (f"'s {_NAMES[self.provider]} provider" if is_tensorrt else ""),
             may_calibrate=ort_tensorrt.is_on(given, "int8"),
-            identity=f"{self!r} {onnxruntime.__version__}" if self.provider == "cpu" else None,
+            identity=repr(own) if self.provider == "cpu" else None,
             survives_errors=self.provider == "cpu",
             timing="one run from and to host memory, graph optimisations "
             + ("on" if self.optimize else "off"),

@@ -186,3 +186,10 @@ def test_rounding_in_fp16_raises_no_alarm_at_a_plugin(seed):
     model, inputs, _ = detector_case(seed)
     target = tb.Custom(HasPlugins(base=targets.fp16), "fp16")
     assert tb.bisect(model, inputs, target=target).verdict == "match"
+
+
+def test_workers_with_the_same_functions_are_alike():
+    """Each has its own copy of a function, at another address."""
+    copies = [tb.OnnxRuntime(custom_ops={"Scaled": lambda x: x}) for _ in range(2)]
+    first, second = (each._start(0) for each in copies)
+    assert first.is_like(second) and not first.is_like(tb.OnnxRuntime()._start(0))

@@ -30,6 +30,7 @@ def failing_with(message):
     [
         ("build", MYELIN.format(""), "defect"),
         ("build", MYELIN.format("Strided & Dilated Deconv are currently not supported"), "limit"),
+        ("build", MYELIN.format("sm75, because the model contains HW-specific datatypes"), "limit"),
         ("build", MYELIN.format("at /unsupported/Conv and unsupported_1"), "defect"),
         ("build", "Error Code 4: API Usage Error (must have inputs with same shape)", "limit"),
         ("build", "Error Code 4: Internal Error (a cannot be used as a shape tensor)", "limit"),

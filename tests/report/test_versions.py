@@ -3,7 +3,7 @@ import json
 import pytest
 
 import trt_bisect as tb
-from tests.models import CASES, SAVED, bisect_case, chain, locate, text
+from tests.models import CASES, SAVED, bisect_case, chain, locate, parse, text
 from tests.pythons import program
 from tests.targets import Compiled, Planted, healthy, refuse, segfault
 from trt_bisect.backends.trt import from_settings
@@ -95,3 +95,13 @@ def test_bad_input_is_an_error_and_no_row():
         tb.versions(chain(1), {"y": 1}, targets=[healthy])
     with pytest.raises(tb.BisectError, match="not a list"):
         tb.versions(chain(1), targets=[])
+
+
+@pytest.mark.parametrize("gpus", [("7.5", "8.6"), ("8.6", "7.5")])
+def test_a_type_that_one_gpu_lacks_calls_for_no_other_release_or_bug_report(rtx, gpus):
+    model = parse(
+        "(float[4] x) => (float[4] y) { h = Cast<to = 16>(x) r = Relu(h) y = Cast<to = 1>(r) }"
+    )
+    found = tb.versions(model, targets=[tb.TensorRT(compute_capability=each) for each in gpus])
+    assert [each.has_fault for each in found.results] == [each == "7.5" for each in gpus]
+    assert "Bisect on a target that has the fault" in text(found)

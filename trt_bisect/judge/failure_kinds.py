@@ -47,7 +47,7 @@ _SETTINGS = {
 _STATES_A_LIMIT = re.compile(
     r"(?<![\w/])(API Usage Error|unsupported|has no runners that implement it"
     r"|not[ _](yet |currently )?(supported|implemented|allowed)"
-    r"|(does not|doesn't|cannot|only) supports?|only supported"
+    r"|(does not|doesn't|cannot|only) supports?|only supported|HW-specific datatypes"
     r"|exceeds?( \w+){0,3} (maximum|limit))(?![\w/])",
     re.IGNORECASE,
 )

@@ -108,6 +108,8 @@ class Versions:
             step = "Do as the hint below says, and try again."
         elif True not in answers:
             step = "Check what could not be told below." if None in answers else "None."
+        elif False in answers and len({x.target.split(" (")[0] for x in self.results}) == 1:
+            step = "The release is the same throughout. Bisect on a target that has the fault."
         elif answers[-1] is False:
             step = "Move to a release that lacks it, or bisect on yours for a workaround."
         elif not self._is_defect and self.first_bad is None:  # Support that was lost is news.

@@ -106,6 +106,17 @@ def test_nodes_inside_count(body, functions):
     assert error_on(report, model, x) < 0.01
 
 
+def test_a_branch_that_no_sample_takes_counts():
+    """The target shows no overflow, so the choice alone must keep those nodes wide."""
+    graph = f"""(float[4, 8] x, bool c) => (float[4, 8] y) {{
+        y = If(c) <then_branch = a () => (float[4, 8] t) {{ t = Relu(x) }},
+                   else_branch = b () => (float[4, 8] e) {{ {NORM.format("x", "e")} }}> }}"""
+    model, x = parse(graph), 300 * normal(4, 8)
+    report = tb.convert(model, {"x": x, "c": np.array(True)}, target=tb.OnnxRuntime())
+    found = targets.strict_fp16(report.model, {"x": x, "c": np.array(False)}, None)["y"]
+    np.testing.assert_allclose(found, x / np.sqrt((x * x).mean(1, keepdims=True)), rtol=0.01)
+
+
 def loses_more(model, inputs, profile):
     """Its Tanh is coarse in FP16, which the emulation cannot know."""
     kinds = {x.name: x.type for x in onnx.shape_inference.infer_shapes(model).graph.value_info}

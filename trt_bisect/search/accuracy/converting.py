@@ -1,6 +1,6 @@
 """Choose the nodes of a converted model to keep in FP32, and measure what the conversion gains."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from onnx import ModelProto
@@ -8,12 +8,16 @@ from onnx import ModelProto
 from trt_bisect.graph import walk
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.error_bound.rounding import is_product
+from trt_bisect.loading.stored import joined
 from trt_bisect.search.accuracy.emulating import Emulation
 from trt_bisect.search.accuracy.goal import Goal
 from trt_bisect.search.accuracy.widening import Widening
+from trt_bisect.search.check import in_other_branches
+from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Conversion
 from trt_bisect.search.session import Session
 from trt_bisect.search.workarounds import Build, time_side_by_side
+from trt_bisect.tensors import Tensors
 
 
 def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | None]:
@@ -23,7 +27,7 @@ def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | No
     """
     case = session.case
     session.target.progress.enter("Choosing the nodes to keep wide")
-    goal = Goal(session, case.samples)
+    goal = Goal(session, _in_every_branch(session))
     try:
         errors = goal.errors(goal.on_reference(goal.emulated(case.graph.model), goal.samples))
     except ReferenceFailed:  # The search will meet it again, and say why.
@@ -32,6 +36,14 @@ def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | No
     change = widening.change(Emulation(goal, widening, errors, None).shrinking_sets().sets[-1])
     names = [node.name for node in widening.every if node.name in change.widened]
     return widening.changed(change).model, names, max(errors)
+
+
+def _in_every_branch(session: Session) -> Sequence[Tensors]:
+    """Add lifelike samples for the branches that the user's do not take."""
+    if session.tolerance.accept or session.tolerance.accept_all:  # Those may know each sample.
+        return session.case.samples
+    made = in_other_branches(session, [], Findings(session))
+    return joined(session.case.samples, [each.sample for each in made if each.is_lifelike])
 
 
 def described(

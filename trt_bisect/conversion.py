@@ -57,6 +57,7 @@ def convert(
         model, wide, plain_error = with_wide_nodes(current)
     except (KeyboardInterrupt, BudgetSpent) as stop:
         return Result(obstacle=Obstacle.STOPPED, stopped=str(stop) or INTERRUPTED), current.case
+    given = replace(given, notes=current.case.notes)
     for left in reversed(range(_MOST_ROUNDS)):
         result = search(current := of(model))
         fix = result.fix

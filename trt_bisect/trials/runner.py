@@ -162,6 +162,10 @@ class Runner:
         return self._budget.most_builds - self.builds
 
     @property
+    def seconds_left(self) -> float:
+        return (self._budget.deadline or math.inf) - time.monotonic()
+
+    @property
     def workers(self) -> int:
         """Say how many builds may run at once."""
         if self.counts_builds or self._workers.count == 1:

@@ -1,5 +1,6 @@
 """From FP32 to a narrow model that is proven."""
 
+import itertools
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests import targets
 from tests.models import normal, parse, text
 from tests.search.accuracy.test_repair import cancelling
 from trt_bisect.cli import main
+from trt_bisect.trials.runner import Runner
 
 STRICT = targets.Compiled(targets.strict_fp16)
 NORM = "s = Mul({0}, {0}) m = ReduceMean<axes = [1]>(s) r = Sqrt(m) {1} = Div({0}, r)"
@@ -68,6 +70,14 @@ def test_the_users_tolerance_decides():
     model, x = cancelling(np.float32, big=100), normal(4, 8)
     nodes = [conversion(tb.convert(model, x, target=STRICT, atol=a))["nodes"] for a in (1, 0.01)]
     assert nodes == [[], ["UP", "DOWN"]]
+
+
+def test_the_choice_leaves_time_for_the_proof(monkeypatch):
+    seconds = itertools.chain([100], itertools.repeat(49))
+    monkeypatch.setattr(Runner, "seconds_left", property(lambda _: next(seconds)))
+    report = tb.convert(cancelling(np.float32, big=100), normal(4, 8), target=STRICT, atol=0.01)
+    assert report.verdict == "match" and {"UP", "DOWN"} < set(conversion(report)["nodes"])
+    assert "more nodes may be wide than need be" in text(report)
 
 
 @pytest.mark.parametrize(

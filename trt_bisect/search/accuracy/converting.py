@@ -33,7 +33,15 @@ def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | No
     except ReferenceFailed:  # The search will meet it again, and say why.
         return case.graph.model, [], None
     widening = Widening(goal)
-    change = widening.change(Emulation(goal, widening, errors, None).shrinking_sets().sets[-1])
+    for_proof = session.target.seconds_left / 2
+
+    def has_time() -> bool:
+        return session.target.seconds_left >= for_proof
+
+    sets, _ = Emulation(goal, widening, errors, None).shrinking_sets(has_time=has_time)
+    if sets[-1] and not has_time():
+        case.notes.append("To keep within max_seconds, more nodes may be wide than need be.")
+    change = widening.change(sets[-1])
     names = [node.name for node in widening.every if node.name in change.widened]
     return widening.changed(change).model, names, max(errors)
 

@@ -1,6 +1,6 @@
 """Choose the nodes to keep wide on the reference, where a trial takes no build."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from onnx import ModelProto
@@ -52,7 +52,9 @@ class Emulation:
         self.has_margin = True
         """False if the tolerance can only just be met, as where the model's own ends are narrow."""
 
-    def shrinking_sets(self, overflowing: Iterable[str] = ()) -> Pruned:
+    def shrinking_sets(
+        self, overflowing: Iterable[str] = (), has_time: Callable[[], bool] = lambda: True
+    ) -> Pruned:
         """List sets that pass, from every node down. The last is empty if none need be wide.
 
         If no set passes, there is only that of every node.
@@ -74,9 +76,13 @@ class Emulation:
             return Pruned([*larger, start], is_minimal=False)
         most = int(np.clip(_BYTES_IN_ALL // size, _FEWEST_TRIALS, _MOST_TRIALS))
         kept = ranged if len(ranged) * size > _MOST_BYTES_TO_PRUNE_RANGES else Nodes()
-        pruner = Pruner(schedule, lambda x: self.is_enough(x | kept), widening.is_heavy, most)
+        pruner = Pruner(
+            schedule, lambda x: has_time() and self.is_enough(x | kept), widening.is_heavy, most
+        )
         sets, is_minimal = pruner.pruned(start - kept, singly=start == ranged, again=True)
-        return Pruned([*larger, *(each | kept for each in sets)], is_minimal and not kept)
+        return Pruned(
+            [*larger, *(each | kept for each in sets)], is_minimal and not kept and has_time()
+        )
 
     def is_enough(self, nodes: Nodes) -> bool:
         """Say whether the emulation passes with these nodes kept wide."""

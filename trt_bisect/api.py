@@ -173,6 +173,8 @@ def convert(
 
     The other arguments are those of `bisect`.
     """
+    if isinstance(inputs, str) and inputs.lower() in ELEMENTS and not os.path.lexists(inputs):
+        raise BisectError(f"The second argument is the inputs. Write precision={inputs!r}.")
     if not isinstance(precision, str) or precision.lower() not in ELEMENTS:
         raise BisectError(f"precision is {precision!r}. Give 'fp16' or 'bf16'.")
     if isinstance(target, TensorRT) and (

@@ -94,7 +94,7 @@ def _run(args: argparse.Namespace) -> Report:
 
 
 def _convert(args: argparse.Namespace) -> Report:
-    if args.fp16 and args.bf16:
+    if (args.fp16 or args.to == "fp16") and (args.bf16 or args.to == "bf16"):
         raise BisectError("--fp16 and --bf16 are two conversions. Choose one.")
     precision: Any = args.to or ("bf16" if args.bf16 else "fp16")
     return api.convert(

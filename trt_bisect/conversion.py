@@ -36,12 +36,16 @@ def convert(
     known = types.infer(source, given.samples[0])
     for node in (source.graph.node[index] for index in foreign):
         if not known.keys() >= set(walk.writes(node)):
+            refusal = session.reference.run_each(source, given.samples[:1])[0].failure
             raise BisectError(
                 f"The reference cannot run '{node.name}' ({node.op_type}), so no conversion can be "
-                "checked. Give its function in tb.OnnxRuntime(custom_ops=...)."
+                "checked. Give a function that works in tb.OnnxRuntime(custom_ops=...)."
+                + (f" The reference said: {refusal.message}" if refusal else "")
             )
-    if not any(kind.element == TensorProto.FLOAT for kind in known.values()):
-        raise BisectError("The model has no FP32 tensor to convert. Give the FP32 model.")
+    floats = {name for name, kind in known.items() if kind.element == TensorProto.FLOAT}
+    nodes = (x for x in walk.nested_nodes(source.graph.node) if x.op_type != "Cast")
+    if all(floats.isdisjoint((*node.input, *node.output)) for node in nodes):
+        raise BisectError("The model computes no FP32 tensor to convert. Give the FP32 model.")
     plain, unconverted = narrowing.converted(source, element, known)
     original = Graph(source)
 
@@ -67,7 +71,7 @@ def convert(
             break
         model, wide = fix.model, [*wide, *(name for each in fix.changes for name in each.widened)]
         given.notes.extend(_on_workaround(result))
-    found = described(source, precision, wide, unconverted, plain_error)
+    found = described(source, known, precision, wide, unconverted, plain_error)
     if result.verdict == "match" and not result.stopped:
         with contextlib.suppress(KeyboardInterrupt, BudgetSpent):  # The verdict stands.
             found = beside_fp32(current, found)

@@ -16,6 +16,9 @@ from trt_bisect.cli import main
 from trt_bisect.trials.runner import Runner
 
 STRICT = targets.Compiled(targets.strict_fp16)
+CONVERTED = "(float[4] x) => (float[4] y) { h = Cast<to = 10>(x) r = Relu(h) y = Cast<to = 1>(r) }"
+OWN_OP = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 17, "my" : 1]>
+    g (float[4] x) => (float[4] y) { a = my.Own<limit = 2>(x) y = Relu(a) }""")
 NORM = "s = Mul({0}, {0}) m = ReduceMean<axes = [1]>(s) r = Sqrt(m) {1} = Div({0}, r)"
 
 
@@ -159,6 +162,16 @@ def test_a_recording_gives_the_samples_and_the_profile():
         ({"precision": "int8"}, "Give 'fp16' or 'bf16'"),
         ({"target": tb.TensorRT(fp16=True)}, "Drop fp16"),
         ({"model": cancelling()}, "no FP32 tensor"),
+        ({"model": parse(CONVERTED), "precision": "bf16"}, "no FP32 tensor"),
+        ({"inputs": "bf16"}, "Write precision='bf16'"),
+        ({"inputs": np.zeros((4, 8), "f4")}, "only NaN"),
+        (
+            {
+                "model": OWN_OP,
+                "reference": tb.OnnxRuntime(custom_ops={"Own": lambda x: x}),
+            },
+            "unexpected keyword argument 'limit'",
+        ),
     ],
 )
 def test_a_mistake_is_named(options, said):
@@ -172,3 +185,16 @@ def test_the_command_saves_a_model_that_tensorrt_builds(rtx, tmp_path, capfd, fl
     assert main(["convert", str(model), flag, "-o", str(tmp_path / "half.onnx")]) in (0, 3)
     assert onnx.load(tmp_path / "half.onnx").graph.initializer[0].data_type == dtype
     assert main([str(model), "--fp16"]) == 2 and "trt-bisect convert" in capfd.readouterr().err
+
+
+def test_the_command_takes_one_type(capfd):
+    assert main(["convert", "model.onnx", "--to=fp16", "--bf16"]) == 2
+    assert "Choose one" in capfd.readouterr().err
+
+
+def test_a_product_of_another_type_does_not_count_as_converted():
+    body = "h = Cast<to = 11>(p) d = MatMul(h, v) n = Cast<to = 1>(d)"
+    model = normalised(body)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(8), "v"))
+    found = conversion(tb.convert(model, normal(4, 8), target=STRICT))
+    assert (found["narrow_products"], found["products"]) == (2, 3)

@@ -1,11 +1,14 @@
 """Choose the nodes of a converted model to keep in FP32, and measure what the conversion gains."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto
+import numpy as np
+from onnx import ModelProto, TensorProto
 
-from trt_bisect.graph import walk
+from trt_bisect.errors import BisectError
+from trt_bisect.graph import narrowing, walk
+from trt_bisect.graph.types import TensorType
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.error_bound.rounding import is_product
 from trt_bisect.loading.stored import joined
@@ -17,7 +20,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Conversion
 from trt_bisect.search.session import Session
 from trt_bisect.search.workarounds import Build, time_side_by_side
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Tensors, is_float
 
 
 def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | None]:
@@ -32,6 +35,11 @@ def with_wide_nodes(session: Session) -> tuple[ModelProto, list[str], float | No
         errors = goal.errors(goal.on_reference(goal.emulated(case.graph.model), goal.samples))
     except ReferenceFailed:  # The search will meet it again, and say why.
         return case.graph.model, [], None
+    outputs = [x for each in goal.expected for x in each.values() if x.size]
+    if outputs and all(is_float(x.dtype) and np.isnan(x).all() for x in outputs):
+        raise BisectError(
+            "The FP32 model gives only NaN, so no conversion can be checked. Give real samples."
+        )
     widening = Widening(goal)
     for_proof = session.target.seconds_left / 2
 
@@ -56,6 +64,7 @@ def _in_every_branch(session: Session) -> Sequence[Tensors]:
 
 def described(
     source: ModelProto,
+    known: Mapping[str, TensorType],
     precision: str,
     wide: Collection[str],
     unconverted: Collection[str],
@@ -64,11 +73,14 @@ def described(
     """Sum up a conversion in the FP32 model's own nodes."""
     nodes = list(walk.nested_nodes(source.graph.node))
     products = {node.name for node in nodes if is_product(node)}
+    elements = {TensorProto.FLOAT, narrowing.ELEMENTS[precision]}
+    others = {name for name, kind in known.items() if kind.element not in elements}
+    as_before = {node.name for node in nodes if others.intersection(node.output[:1])}
     return Conversion(
         precision,
         [node.name for node in nodes if node.name in wide and node.name not in unconverted],
         [node.name for node in nodes if node.name in unconverted],
-        (len(products.difference(wide, unconverted)), len(products)),
+        (len(products.difference(wide, unconverted, as_before)), len(products)),
         plain_error,
     )
 

@@ -72,6 +72,7 @@ def main():
     programs = {
         "a product of 64 columns": dense(64),
         "a product of 512 columns": dense(512),
+        "a product of 2,048 columns": dense(2048),
         "one convolution of an image": convolution(),
         "a cache that grows to 8 MiB": decoder(),
     }

@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
+from tests import targets
 from tests.models import normal, parse
 from tests.targets import healthy
 from trt_bisect.graph import edit, narrowing, types
+from trt_bisect.judge.emulation import emulated
 
 MODELS = {
     "in and out": "(float[2, 4] x) => (float[2, 4] x, float[2, 4] y) { y = Sin(x) }",
@@ -56,6 +58,31 @@ def test_arithmetic_on_sizes_stays_in_fp32():
     (product,) = (node for node in result.graph.node if node.name == "P")
     assert staying == ["F", "P", "K"] and known["t"].dtype == np.float16
     assert {known[name].dtype for name in (*product.input, *product.output)} == {np.dtype("f4")}
+
+
+@pytest.mark.parametrize("precision", narrowing.ELEMENTS)
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("int64", "f = Cast<to = 1>(x) p = Mul(f, half) k = Cast<to = 7>(p)"),
+        ("float", "p = Mul(x, half) k = Cast<to = 7>(p)"),
+        ("int64", "f = Cast<to = 1>(x) b = Greater(f, limit) k = Cast<to = 7>(b)"),
+    ],
+)
+def test_indices_that_pass_through_floats_are_exact_beyond_the_samples(kind, body, precision):
+    model = parse(
+        f"""({kind}[3] x) => (int64[3] k, float[3, 2] y)
+        <float half = {{0.5}}, float limit = {{4098}}>
+        {{ {body} g = Gather(table, k) y = MatMul(g, w) }}""",
+        table=normal(4096, 2),
+        w=normal(2, 2),
+    )
+    large = {"x": np.array([4098, 4099, 8187], kind.replace("float", "f4"))}
+    result, staying = convert(model, {"x": large["x"] // 1000}, precision)
+    known = types.infer(result, large)
+    rounding = emulated(result, known, "fp32", ())
+    ours, theirs = (targets.healthy(each, large, None)["k"] for each in (rounding, model))
+    assert ours.tolist() == theirs.tolist() and not {"G", "Y"} & {*staying}
 
 
 def test_a_mask_stays_finite_and_an_epsilon_does_not_vanish():

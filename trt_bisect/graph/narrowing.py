@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper, version_converter
 
 from trt_bisect.graph import edit, external, patch, types, walk
-from trt_bisect.graph.index import Graph
+from trt_bisect.graph.index import PRODUCT_OPS, Graph
 from trt_bisect.graph.types import TensorType
 from trt_bisect.tensors import FP16_MAX, Array, cast
 
@@ -15,6 +15,7 @@ ELEMENTS = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 # The first in which Conv, pooling and most other ops take BF16.
 _BF16_OPSET = 22
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_DECIDING_OPS = ("Cast", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _LEAST_FP16 = 2.0**-24
 
 
@@ -81,7 +82,7 @@ def narrowed(array: Array, element: int) -> Array:
 
 
 def _staying(graph: Graph, element: int, floats: Container[str]) -> Iterator[str]:
-    """Name the nodes that cannot take the type, and those that compute with sizes.
+    """Name the nodes that cannot take the type, and those that compute sizes or indices.
 
     FP16 holds whole numbers only up to 2048, and BF16 up to 256, which no sample need show.
     """
@@ -90,6 +91,7 @@ def _staying(graph: Graph, element: int, floats: Container[str]) -> Iterator[str
     before = graph.ancestors(graph.producers(name for name in settings if name in free))
     exact = {name for index in before for name in graph.writes[index] if name in free}
     exact |= _counted(graph, free - graph.data_free(shapes=False), floats)
+    exact |= _indexing(graph, floats)
     for node in walk.nested_nodes(graph.model.graph.node):
         # Sequences stay in FP32, since they cannot hold BF16, and have one type throughout.
         is_sequence = node.op_type.startswith(("Sequence", "Optional")) or "ToSeq" in node.op_type
@@ -108,6 +110,26 @@ def _counted(graph: Graph, sizes: Container[str], floats: Container[str]) -> set
         goes_on = any(name in found and name in floats for name in reads)
         if (begins or goes_on) and all(name in sizes for name in writes):
             found.update(writes)
+    return found
+
+
+def _indexing(graph: Graph, floats: Container[str]) -> set[str]:
+    """Find the results on the way to an integer or a comparison, where no product comes before.
+
+    Behind a product the values are rounded anyway, and only the tolerance can judge them.
+    """
+    rounded: set[str] = set()
+    for node, reads, writes in zip(graph.nodes, graph.reads, graph.writes, strict=True):
+        has_product = any(walk.op(each) in PRODUCT_OPS for each in walk.nested_nodes([node]))
+        if has_product or not rounded.isdisjoint(reads):
+            rounded.update(name for name in writes if name in floats)
+    found: set[str] = set()
+    for index in reversed(range(len(graph.nodes))):
+        reads, writes = graph.reads[index], graph.writes[index]
+        decides = graph.op(index) in _DECIDING_OPS and writes[0] not in floats
+        if (decides and rounded.isdisjoint(reads)) or any(x in found for x in writes):
+            found.update(name for name in reads if name in floats)
+            found.update(writes if decides else ())
     return found
 
 

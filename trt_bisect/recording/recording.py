@@ -69,6 +69,8 @@ def unpacked(model: Any, inputs: Any, profile: Any) -> tuple[Any, Any, Any]:
     """Take the model, inputs and profile from a recording, or an item, given for either."""
     if isinstance(model, Recording | Recorded) and inputs is None:
         model, inputs = None, model
+    if isinstance(model, Recorded):  # With other inputs, which its profile may not admit.
+        model = model.model
     if not isinstance(inputs, Recording | Recorded):
         return model, inputs, profile
     found = [inputs] if isinstance(inputs, Recorded) else list(inputs)

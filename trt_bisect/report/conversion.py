@@ -21,7 +21,7 @@ def next_step(result: Result, usual: str) -> str:
 
 def paragraphs(found: Conversion, graph: Graph, target: Capabilities) -> Iterator[tuple[str, str]]:
     name, (narrow, products) = found.precision.upper(), found.narrow_products
-    said = [f"The model is in {name}, with the same inputs and outputs."]
+    said = [f"The model for {name} has the same inputs and outputs."]
     if products:
         said.append(f"{narrow} of {products} matrix products and convolutions are in {name}.")
     yield "Converted", " ".join(said)
@@ -32,7 +32,7 @@ def paragraphs(found: Conversion, graph: Graph, target: Capabilities) -> Iterato
         without = f"With none, the emulation gives {how}."
         yield "Kept wide", f"{_nodes(found.wide, graph)}. {why} {without}"
     if found.unconverted:
-        why = f"ONNX lacks {name} for them, or they compute with sizes"
+        why = f"they have no standard form in {name}, or compute sizes or indices"
         yield "Left in FP32", f"{_nodes(found.unconverted, graph)}, because {why}."
     if found.latencies:
         then, now = (f"{1e3 * seconds:.3g} ms" for seconds in found.latencies)

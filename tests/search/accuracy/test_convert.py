@@ -154,6 +154,7 @@ def test_a_recording_gives_the_samples_and_the_profile():
             session.run(None, {"x": normal(rows, 8)})
     report = tb.convert(recording, target=STRICT)
     assert report.verdict == "match" and "2 samples" in text(report)
+    assert "x 9x8" in text(tb.convert(recording[0], normal(9, 8), target=STRICT))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import walk
+from trt_bisect.graph.index import PRODUCT_OPS
 from trt_bisect.graph.types import TensorType
 
 # Half a unit in the last place. FP32 gets 32 times that: GPU kernels use fast approximations,
@@ -32,8 +33,6 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Ops that may run on tensor cores, and so in TF32. Fourier transforms become convolutions.
-_PRODUCTS = _ops("Attention Conv ConvTranspose DFT DeformConv Einsum GRU Gemm LSTM MatMul RNN STFT")
 # Ops that only move, choose or compare values.
 _EXACT = _ops(
     """Abs ArgMax ArgMin Ceil Clip Compress Concat Constant ConstantOfShape DepthToSpace Dropout
@@ -92,7 +91,7 @@ def operand_slack(
         return None if lowered == stored else _slack(lowered)
     growth = _growth(node, known, lowered)
     # A plugin may use tensor cores too.
-    if (op in _PRODUCTS or walk.is_opaque(node)) and stored == "fp32" and precision != "fp32":
+    if (op in PRODUCT_OPS or walk.is_opaque(node)) and stored == "fp32" and precision != "fp32":
         # TF32 accumulates in FP32; FP16 kernels may accumulate in FP16.
         base = _slack("tf32") if precision == "tf32" else _slack(lowered, growth)
         return Slack(base.relative, subnormal=base.subnormal, truncation=_UNIT["tf32"])
@@ -109,7 +108,7 @@ def result_slack(
     lowered = _lowered(stored, precision)
     if op in ("Cast", "CastLike") and lowered == "fp32":
         return None
-    base = _slack(lowered, 1.0 if op in _PRODUCTS else _growth(node, known, lowered))
+    base = _slack(lowered, 1.0 if op in PRODUCT_OPS else _growth(node, known, lowered))
     relative = max(base.relative, _SELU_UNIT if op == "Selu" else 0.0)
     return Slack(relative, _UNIT[lowered] if op in _ABSOLUTE else 0.0, base.subnormal)
 
@@ -152,7 +151,7 @@ def held_as(element: int, precision: Arithmetic) -> Arithmetic | None:
 
 
 def is_product(node: NodeProto) -> bool:
-    return walk.op(node) in _PRODUCTS
+    return walk.op(node) in PRODUCT_OPS
 
 
 def is_exact(node: NodeProto) -> bool:
@@ -182,7 +181,7 @@ def _growth(node: NodeProto, known: Mapping[str, TensorType], form: Arithmetic) 
     BF16 sums are kept in FP32. FP16 ones may not be, but reductions add them up as a tree.
     """
     growth = math.sqrt(max(1.0, _terms(node, known) / _SHORT_SUM))
-    if form == "fp32" or (form == "fp16" and walk.op(node) in _PRODUCTS):
+    if form == "fp32" or (form == "fp16" and walk.op(node) in PRODUCT_OPS):
         return growth
     return min(growth, 2.0) if form == "fp16" else 1.0
 
@@ -205,7 +204,7 @@ def _terms(node: NodeProto, known: Mapping[str, TensorType]) -> float:
         return product(
             dims(node.input[0])[:1] if walk.attribute(node, "transA") else dims(node.input[0])[-1:]
         )
-    if op in _PRODUCTS:
+    if op in PRODUCT_OPS:
         return _ASSUMED_SUM
     if op.startswith("Reduce") or op.endswith("Pool"):
         whole, part = (known.get(name) for name in (node.input[0], node.output[0]))

@@ -22,6 +22,7 @@ from trt_bisect.report.scripts.engine import Session
 
 MODULES = [f"portable.{x.stem}" for x in sorted(ROOT.glob("trt_bisect/portable/[!_]*.py"))]
 MODULES.append("report.scripts.engine")
+MODULES.remove("portable.job_object")  # It imports on Windows alone, and has no TensorRT.
 # The others call C libraries, whose functions no class lists.
 HAS_TENSORRT = re.compile(r"\b(trt|engine)[.,]|portable\.releases")
 # Uses whose check lies in the user's process, each with what a release must have to get there.
@@ -41,6 +42,11 @@ CHECKED_EARLIER = {
     ],
     # `Contexts.make` calls this back only with a runtime cache.
     "IRuntimeConfig.create_runtime_cache": ["_load: deserialize"],
+    # `setup.capabilities` gives none to choose without this enum.
+    "ComputeCapability.__members__": [
+        "set_flags: num_compute_capabilities",
+        "set_flags: set_compute_capability",
+    ],
 }
 SLIPS = """
 def chains(trt):

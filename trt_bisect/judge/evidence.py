@@ -41,6 +41,7 @@ class Doubt(enum.Enum):
     ANY_NODES = enum.auto()
     # The rest come from controls that hold none of the user's nodes.
     ANY_MODEL = enum.auto()
+    TRIVIAL_NOT_TRIED = enum.auto()
     CHANGES_OUTPUTS = enum.auto()
     CHANGES_INPUTS = enum.auto()
     UNDOES_ITS_CHANGE = enum.auto()

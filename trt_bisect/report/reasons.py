@@ -26,6 +26,8 @@ DOUBTS = {
     Doubt.ANY_NODES: "It still goes wrong with another node in the place of any one of these.",
     Doubt.ANY_MODEL: "Even a trivial model goes wrong on {target}: one node, with your model's "
     "opset and float type, and a dynamic shape if yours has one.",
+    Doubt.TRIVIAL_NOT_TRIED: "A trivial model could not be tried on {target}, so a broken set-up "
+    "cannot be told from a faulty node.",
     Doubt.CHANGES_OUTPUTS: "Your function goes wrong even on a model that only returns the right "
     "outputs as constants. It may change the inputs or outputs, or ignore the model that it gets.",
     Doubt.CHANGES_INPUTS: "Your function goes wrong even on a model that only copies its inputs.",

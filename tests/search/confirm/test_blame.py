@@ -137,6 +137,18 @@ def test_a_target_that_gets_everything_wrong_blames_no_node(target, verdict):
     assert "trivial model" in text(report) and "Next: Fix your function" in text(report)
 
 
+def test_a_trivial_model_that_was_refused_is_not_said_to_go_wrong():
+    def target(model, inputs, profile):
+        if not any(node.name.startswith("T") for node in model.graph.node):
+            raise tb.BisectError("This is not my model.")
+        return {n: x * 0 + 7 for n, x in targets.healthy(model, inputs, profile).items()}
+
+    report = tb.bisect(chain(), target=target)
+    assert (report.verdict, report.culprit) == ("wrong", None)
+    assert "A trivial model could not be tried" in text(report)
+    assert "Even a trivial model" not in text(report)
+
+
 @pytest.mark.parametrize(
     ("when", "culprit"),
     [

@@ -18,8 +18,8 @@ def check_set_up(fault: Fault) -> Doubt | None:
     if fault.named_node is not None:
         return None
     for _ in range(fault.oracle.tries if fault.evidence.size <= 1 else 0):
-        if _run_trivial(fault) in (Answer.SAME, None):
-            return Doubt.ANY_MODEL
+        if (answer := _run_trivial(fault)) in (Answer.SAME, None):
+            return Doubt.TRIVIAL_NOT_TRIED if answer is None else Doubt.ANY_MODEL
     session = fault.oracle.session
     # The reference has a part in wrong values, but none in a failure.
     sides = [session.target] if fault.trial.failure else [session.target, session.reference.runner]

@@ -16,7 +16,7 @@ Shape: TypeAlias = tuple[int, ...]
 Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
-FP16_MAX = 65504.0
+FP16_MAX, FP16_SMALLEST_NORMAL = 65504.0, 2.0**-14
 # More samples than this are a validation set: kept on disk, and not each judged in full.
 FEW_SAMPLES = 32
 _EVERY_FP16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)

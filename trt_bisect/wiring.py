@@ -129,11 +129,8 @@ def run_search(
         result = _check_export(exported, case, judge) if exported else None
         session = Session(case, tested, judge, evaluator, plan.tolerance, plan.steps)
         if plan.converts_to and not result:
-            is_here = crew.executor is None
             result, case = convert(
-                session,
-                plan.converts_to,
-                lambda x: files.enter_context(spilled(x)) if is_here else x,
+                session, plan.converts_to, lambda x: files.enter_context(spilled(x))
             )
         result = result or search(session)
         case.notes.extend(on_reference(judge, evaluator))

@@ -49,7 +49,7 @@ def test_the_torchscript_exporter(name, doc_string, source):
 
 
 SITE = "/env/lib/python3.11/site-packages"
-OWN, EXPORT = ("/work/net.py", "forward"), ("/work/export.py", "forward")
+OWN, EXPORT = ("/project/net.py", "forward"), ("/project/export.py", "forward")
 BERT = (f"{SITE}/transformers/bert.py", "forward")
 
 
@@ -58,8 +58,8 @@ BERT = (f"{SITE}/transformers/bert.py", "forward")
     [
         ([EXPORT, OWN, (f"{SITE}/einops/einops.py", "rearrange")], OWN),
         ([EXPORT, OWN, (f"{SITE}/torchvision/ops/misc.py", "forward")], OWN),
-        ([OWN, ("/work/timing.py", "wrapper"), (TORCH, "forward")], OWN),
-        ([OWN, ("/work/boxes.py", "decode")], ("/work/boxes.py",)),
+        ([OWN, ("/project/timing.py", "wrapper"), (TORCH, "forward")], OWN),
+        ([OWN, ("/project/boxes.py", "decode")], ("/project/boxes.py",)),
         ([EXPORT, BERT, (f"{SITE}/transformers/utils.py", "wrapped_func")], BERT),
     ],
 )

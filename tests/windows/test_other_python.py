@@ -2,14 +2,12 @@
 
 import sys
 
-import onnx
 import psutil
 
 from tests.models import chain, normal
 from tests.pythons import upset
-from tests.trials.link.test_other_python import heavy
+from tests.trials.link.test_other_python import with_weights_in_a_file
 from trt_bisect.backends.trt_settings import as_command
-from trt_bisect.graph import external
 from trt_bisect.trials.runner import Runner
 
 
@@ -19,11 +17,7 @@ def test_commands_as_people_type_them():
 
 
 def test_it_builds_crashes_and_hangs_there_and_leaves_nothing(temporary, tmp_path, monkeypatch):
-    monkeypatch.setattr(external, "_LARGEST_TAKEN_IN", 0)
-    onnx.save(heavy(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
-    large = onnx.load(tmp_path / "m.onnx", load_external_data=False)
-    for weight in external.weights(large):
-        external.set_folder(weight, tmp_path)
+    large = with_weights_in_a_file(tmp_path, monkeypatch)
     # A batch file, as conda is.
     (tmp_path / "other.bat").write_text(f'@echo Welcome\n@"{sys.executable}" %*\n')
     action = (

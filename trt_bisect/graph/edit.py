@@ -12,6 +12,7 @@ from trt_bisect.graph.emitter import Emitter
 from trt_bisect.tensors import Array, Tensors
 
 NARROW_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOATS = (TensorProto.FLOAT, *NARROW_FLOATS)
 # The attributes through which ops choose an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type")
 
@@ -20,6 +21,12 @@ def copy(model: ModelProto) -> ModelProto:
     result = ModelProto()
     result.CopyFrom(model)
     return result
+
+
+def import_standard_ops(model: ModelProto, opset: int) -> None:
+    """Import ONNX's own domain, in place, if the model has only ops of others so far."""
+    if not any(each.domain in walk.STANDARD_DOMAINS for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("", opset))
 
 
 def mark(model: ModelProto, tensors: Iterable[ValueInfoProto]) -> ModelProto:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from onnx import NodeProto, helper
+import numpy as np
+from onnx import NodeProto, helper, numpy_helper
 
 
 class Emitter:
@@ -26,6 +27,10 @@ class Emitter:
             helper.make_node(op, operands, [result or name], name, self._doc_string, **attributes)
         )
         return result or name
+
+    def emit_constant(self, value: Any, dtype: Any = np.int64) -> str:
+        """Add a Constant node, and give the name of its result."""
+        return self.emit("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
     def take(self) -> list[NodeProto]:
         """Hand over the nodes that were added since the last call."""

@@ -66,11 +66,11 @@ def _select(node: NodeProto, out: Emitter, count: int | None) -> None:
         node.input[_MASKS[op]] = out.emit("ConstantOfShape", shape, value=is_set)
     elif op == "NonMaxSuppression" and any(node.input[2:3]):
         # With no score threshold, and no overlap above 1, only its limit on the count is left.
-        most = node.input[2] if count is None else _constant(out, [count])
-        node.input[2:] = [most, _constant(out, [1], np.float32)]
+        most = node.input[2] if count is None else out.emit_constant([count])
+        node.input[2:] = [most, out.emit_constant([1], np.float32)]
     if op in _MASKS and count:
         axis = 1 if op == "NonZero" else walk.attribute(node, "axis", 0)
-        node.output[0], first = out.fresh(), _constant(out, [0])
+        node.output[0], first = out.fresh(), out.emit_constant([0])
         out.nodes.append(node)
         out.emit("Gather", node.output[0], first, result=result, axis=axis)
     else:
@@ -81,18 +81,14 @@ def _select_unique(node: NodeProto, out: Emitter, count: int | None) -> None:
     """Add a Unique to `out` that takes all its items for the same or, for None, for distinct."""
     items, axis = node.input[0], walk.attribute(node, "axis")
     if axis is None:
-        items, axis = out.emit("Reshape", items, _constant(out, [-1])), 0
-    length = out.emit("Gather", out.emit("Shape", items), _constant(out, axis))
-    places = out.emit("Range", _constant(out, 0), length, _constant(out, 1))
+        items, axis = out.emit("Reshape", items, out.emit_constant([-1])), 0
+    length = out.emit("Gather", out.emit("Shape", items), out.emit_constant(axis))
+    places = out.emit("Range", out.emit_constant(0), length, out.emit_constant(1))
     zeros = out.emit("Sub", places, places)
     if count is None:
-        results = items, places, places, out.emit("Add", zeros, _constant(out, 1))
+        results = items, places, places, out.emit("Add", zeros, out.emit_constant(1))
         for source, name in zip(results, node.output, strict=False):
             out.emit("Identity", source, result=name)
     else:
         node.input[0] = out.emit("Gather", items, zeros, axis=axis)
         out.nodes.append(node)
-
-
-def _constant(out: Emitter, values: float | list[int], dtype: type = np.int64) -> str:
-    return out.emit("Constant", value=numpy_helper.from_array(np.array(values, dtype)))

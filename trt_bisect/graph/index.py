@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
+from typing import TypeVar
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
@@ -18,6 +19,7 @@ PRODUCT_OPS = frozenset(
     {"Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul"}
     | {"DFT", "STFT", "GRU", "LSTM", "RNN"}
 )
+_Item = TypeVar("_Item")
 
 
 class Graph:
@@ -109,12 +111,13 @@ class Graph:
         return known
 
 
-def reachable(start: Iterable[int], step: Callable[[int], Iterable[int]]) -> set[int]:
+def reachable(start: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> set[_Item]:
+    """Find the start and all that any number of steps lead to."""
     seen = set(start)
     stack = list(seen)
     while stack:
-        for index in step(stack.pop()):
-            if index not in seen:
-                seen.add(index)
-                stack.append(index)
+        for each in step(stack.pop()):
+            if each not in seen:
+                seen.add(each)
+                stack.append(each)
     return seen

@@ -50,8 +50,7 @@ def converted(
     kept = {*staying, *(node.name for node in constants)}
     result = _retyped(model, element, kept)
     renames, entries = _keep_ends(result, model, element)
-    if not any(each.domain in walk.STANDARD_DOMAINS for each in result.opset_import):
-        result.opset_import.append(helper.make_opsetid("", opset))
+    edit.import_standard_ops(result, opset)
     kept.update(node.name for node in entries if node.input[0] in exact)
     narrow = {**known, **{renames.get(name, name): TensorType(element, None) for name in floats}}
     narrow |= {name: known[name] for name in renames}

@@ -111,8 +111,7 @@ class _Widener:
         graph.node.extend(nodes)
 
     def _is_float(self, name: str) -> bool:
-        floats = (TensorProto.FLOAT, *edit.NARROW_FLOATS)
-        return name in self._known and self._known[name].element in floats
+        return name in self._known and self._known[name].element in edit.FLOATS
 
     def _cast(self, source: str, target: str, element: int) -> NodeProto:
         self._casts += 1

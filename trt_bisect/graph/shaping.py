@@ -1,9 +1,11 @@
 """Which values decide the shape of a node's result."""
 
+from collections.abc import Sequence
+
 from onnx import NodeProto
 
 from trt_bisect.graph import walk
-from trt_bisect.graph.index import SHAPE_OPS, Graph
+from trt_bisect.graph.index import SHAPE_OPS, Graph, reachable
 
 # The operands whose values set the shape of a result.
 _SHAPING = {
@@ -41,10 +43,10 @@ def sizing_inputs(graph: Graph) -> set[str]:
     """Name the model's inputs whose values, and not only their shapes, reach such an operand."""
     nodes = list(walk.every_node(graph.model))
     writers = {name: node for node in nodes for name in walk.writes(node)}
-    left, seen = [name for node in nodes for name in shaping_operands(node)], set[str]()
-    while left:
-        if (name := left.pop()) not in seen:
-            seen.add(name)
-            if name in writers and walk.op(writers[name]) not in SHAPE_OPS:
-                left += writers[name].input
-    return seen & graph.inputs.keys()
+
+    def sources(name: str) -> Sequence[str]:
+        writer = writers.get(name)
+        return writer.input if writer and walk.op(writer) not in SHAPE_OPS else ()
+
+    operands = (name for node in nodes for name in shaping_operands(node))
+    return reachable(operands, sources) & graph.inputs.keys()

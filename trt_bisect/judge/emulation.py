@@ -15,12 +15,12 @@ from trt_bisect.graph import Graph, edit, walk
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge import int8
 from trt_bisect.judge.error_bound import rounding
-from trt_bisect.tensors import Array
+from trt_bisect.tensors import FP16_SMALLEST_NORMAL, Array
 
 FIRST_OPSET = 9  # The first with Where.
 # Multiplying by this and subtracting twice leaves the type's own bits (Veltkamp's splitting).
 _SPLITTER = {"fp16": 2.0**13 + 1, "bf16": 2.0**16 + 1}
-_FP16_ROUNDS_TO_INF, _FP16_SMALLEST_NORMAL = 65520.0, 2.0**-14
+_FP16_ROUNDS_TO_INF = 65520.0
 # Up to here, the next sample may have values twice as large.
 ROOMY, _MASK = 2.0**15, 65000.0
 # Its last place in FP32 is that of FP16's subnormals.
@@ -116,7 +116,7 @@ class _Writer:
         if form == "bf16":
             return emit("Where", emit("Less", size, _TOO_LARGE_TO_SPLIT), short, x)
         tiny = emit("Sub", emit("Add", x, _SUBNORMAL_SHIFT), _SUBNORMAL_SHIFT)
-        finite = emit("Where", emit("Less", size, _FP16_SMALLEST_NORMAL), tiny, short)
+        finite = emit("Where", emit("Less", size, FP16_SMALLEST_NORMAL), tiny, short)
         fits = emit("Less", size, _FP16_ROUNDS_TO_INF)
         if self._wants_headroom:  # A mask lies at the very end of the range, and does not grow.
             fits = emit(

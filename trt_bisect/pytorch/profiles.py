@@ -39,7 +39,7 @@ def by_input(profile: Any, samples: Sequence[Mapping[str, Shape]]) -> Ranges:
         free = {key: shape for key, shape in samples[0].items() if key not in entries}
         for name in sorted(ranges, key=lambda x: x not in _USUAL_AXES):
             if name in _USUAL_AXES or name not in found.names.values():
-                find = _by_custom if name in _USUAL_AXES else _by_size
+                find = _by_usual_name if name in _USUAL_AXES else _by_size
                 places = find(name, ranges[name], samples, free, found)
                 found.names.update(dict.fromkeys(places, name))
         for key in free.keys() & {key for key, _ in found.names}:
@@ -94,7 +94,7 @@ def _listed(places: Iterable[Place]) -> str:
     return ", ".join(f"{key}[{axis}]" for key, axis in list(places)[:_MOST_NAMED])
 
 
-def _by_custom(
+def _by_usual_name(
     name: str,
     bounds: Shape,
     samples: Sequence[Mapping[str, Shape]],

@@ -53,5 +53,5 @@ class Source:
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    """The size and the time of a file that exists."""
+    """Give a file's size and time, or None if it is missing."""
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None

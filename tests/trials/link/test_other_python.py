@@ -99,6 +99,15 @@ def heavy(blocks=4, width=256):
     )
 
 
+def with_weights_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(external, "_LARGEST_TAKEN_IN", 0)
+    onnx.save(heavy(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    model = onnx.load(tmp_path / "m.onnx", load_external_data=False)
+    for weight in external.weights(model):
+        external.set_folder(weight, tmp_path)
+    return model
+
+
 def test_each_weight_is_sent_once_though_workers_crash(rtx, tmp_path):
     counting = through_shell(f'tee -a "{tmp_path}/sent" | "$@"')
     target = upset(tmp_path, '"T3" in nodes and ctypes.string_at(0)', counting)
@@ -119,11 +128,7 @@ def test_the_time_on_a_slow_link_is_no_time_out(rtx):
 
 
 def test_weights_in_a_file_of_their_own_are_sent_and_removed(rtx, tmp_path, monkeypatch):
-    monkeypatch.setattr(external, "_LARGEST_TAKEN_IN", 0)
-    onnx.save(heavy(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
-    model = onnx.load(tmp_path / "m.onnx", load_external_data=False)
-    for weight in external.weights(model):
-        external.set_folder(weight, tmp_path)
+    model = with_weights_in_a_file(tmp_path, monkeypatch)
     (scratch := tmp_path / "scratch").mkdir()
     check = f"assert [x.stat().st_size for x in Path({str(scratch)!r}).glob('*/*')] == [2**20]"
     target = upset(tmp_path, check, ["env", f"TMPDIR={scratch}", sys.executable])

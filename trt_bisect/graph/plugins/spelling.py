@@ -17,7 +17,6 @@ STANDARD: dict[str, Callable[[Writer], list[str]]] = {
     "GroupNormalizationPlugin": layers.group_normalisation,
     "MultiscaleDeformableAttnPlugin_TRT": layers.deformable_attention,
 }
-_FLOATS = (TensorProto.FLOAT, *edit.NARROW_FLOATS)
 
 
 def definition(model: ModelProto, node: NodeProto, element: int, prefix: str) -> list[NodeProto]:
@@ -50,8 +49,7 @@ def spelled_out(model: ModelProto, ops: Container[str] = STANDARD) -> ModelProto
             nodes += new or [node]
         del graph.node[:]
         graph.node.extend(nodes)
-    if not any(each.domain in walk.STANDARD_DOMAINS for each in result.opset_import):
-        result.opset_import.append(helper.make_opsetid("", walk.opset(model)))
+    edit.import_standard_ops(result, walk.opset(model))
     return result
 
 
@@ -67,6 +65,6 @@ def _float_types(model: ModelProto) -> tuple[dict[str, int], int]:
     except (shape_inference.InferenceError, ValueError, RuntimeError):
         graph = light.graph
     values = (x for each in walk.nested_graphs(graph) for x in (*each.input, *each.value_info))
-    found = {x.name: kind for x in values if (kind := x.type.tensor_type.elem_type) in _FLOATS}
+    found = {x.name: kind for x in values if (kind := x.type.tensor_type.elem_type) in edit.FLOATS}
     counts = Counter(found.values())
     return found, max(counts, key=counts.__getitem__, default=TensorProto.FLOAT)

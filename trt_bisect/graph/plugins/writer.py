@@ -43,7 +43,7 @@ class Writer(Emitter):
     def constant(self, value: Any, dtype: Any = None) -> str:
         own = helper.tensor_dtype_to_np_dtype(self.element)
         dtype = dtype or (own if np.asarray(value).dtype.kind == "f" else np.int64)
-        return self.emit("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+        return self.emit_constant(value, dtype)
 
     def length(self, tensor: str, axis: int) -> str:
         """Give one dimension, as a vector of one element."""

@@ -221,7 +221,7 @@ def _swapping(node: NodeProto, prefix: str, zero: str, one: str, two: str) -> li
     axis = walk.attribute(node, "axis", -1) if walk.op(node) == "TopK" else 0
     results = {f"{prefix}result{n}": name for n, name in enumerate(node.output)}
     node.output[:] = list(results)
-    which = emit("Constant", value=numpy_helper.from_array(np.array(axis)))
+    which = added.emit_constant(axis)
     count = emit("Gather", emit("Shape", node.output[0]), which)
     places = emit("Range", zero, emit("Add", count, one), one)
     others = emit("Sub", emit("Add", places, one), emit("Mul", emit("Mod", places, two), two))

@@ -94,8 +94,7 @@ class NoisyModel:
         self.depends_on_order = any(each.depends_on_order for each in self._perturber.sums)
         self.can_be_shared = not self._perturber.has_state
         self.is_exact, self.truncates = not self._perturber.count, self._perturber.truncates
-        if not any(each.domain in walk.STANDARD_DOMAINS for each in noisy.opset_import):
-            noisy.opset_import.append(helper.make_opsetid("", walk.opset(model)))
+        edit.import_standard_ops(noisy, walk.opset(model))
         self._perturber.finish(noisy.graph)
         self.graph = Graph(noisy)
 
@@ -242,8 +241,7 @@ def _int8_scales(
         if node.op_type == "Concat" and node.output[0] in own:
             own |= {name: max(own.get(name, 0), own[node.output[0]]) for name in node.input}
     found = int8.weight_scales(graph, own) | {n: np.array(x, np.float32) for n, x in own.items()}
-    floats = (TensorProto.FLOAT, *edit.NARROW_FLOATS)
-    return {n: x for n, x in found.items() if n in known and known[n].element in floats}
+    return {n: x for n, x in found.items() if n in known and known[n].element in edit.FLOATS}
 
 
 def _covers(carried: Slack | None, wanted: Slack) -> bool:

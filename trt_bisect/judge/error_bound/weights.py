@@ -15,10 +15,9 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import Graph, external, walk
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.rounding import may_be_fp16
-from trt_bisect.tensors import Shape, cast
+from trt_bisect.tensors import FP16_SMALLEST_NORMAL, Shape, cast
 
 _LARGE, _SAMPLED = 2**20, 16
-_SMALLEST_NORMAL_FP16 = 2.0**-14
 # What exporters put between a weight and its product.
 _PREPARING = ("Cast", "DequantizeLinear", "Identity", "Reshape", "Transpose")
 
@@ -91,6 +90,6 @@ def _has_tiny_channels(weight: TensorProto) -> bool:
         places = np.random.default_rng(0).integers(length, size=_SAMPLED)
         some = np.moveaxis(values, axis, -1)[np.unravel_index(places, others)]
         largest = np.abs(cast(some, np.float64)).max(0)
-        if ((largest > 0) & (largest < _SMALLEST_NORMAL_FP16)).any():
+        if ((largest > 0) & (largest < FP16_SMALLEST_NORMAL)).any():
             return True
     return False

@@ -20,7 +20,7 @@ from trt_bisect.tensors import FEW_SAMPLES, Array, Tensors, cast, in_common, is_
 from trt_bisect.trials.strands import lazy
 
 # Values this large are a mask, whose own error does not matter.
-_MASK = 1e9
+MASK = 1e9
 _SAMPLES_FOR_ROWS = 4
 _MARGIN = 1.5
 
@@ -170,7 +170,7 @@ class Goal:
             if right is None or got is None or right.shape != got.shape:
                 continue
             if is_float(right.dtype) and is_float(got.dtype):
-                counts = ~(np.abs(right) >= _MASK)
+                counts = ~(np.abs(right) >= MASK)
                 errors[graph.nodes[graph.producer[ours]].name] = relative_gap(
                     right[counts], got[counts]
                 )

@@ -3,20 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, numpy_helper
+from onnx import ModelProto, ValueInfoProto
 
 from trt_bisect.graph import edit, types
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.pairing import stored_weight
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.emulation import ROOMY, narrow_format
-from trt_bisect.search.accuracy.goal import Goal
-from trt_bisect.tensors import FP16_MAX, Tensors
-
-# Values this large are a mask, which any large number will do for.
-_MASK = 1e9
-# If its largest value is below this, most of a tensor is subnormal.
-_TINY = 2.0**-14
+from trt_bisect.search.accuracy.goal import MASK, Goal
+from trt_bisect.tensors import FP16_MAX, FP16_SMALLEST_NORMAL, Tensors
 
 
 def out_of_range(goal: Goal, model: ModelProto, samples: Sequence[Tensors]) -> set[str]:
@@ -36,25 +31,20 @@ def out_of_range(goal: Goal, model: ModelProto, samples: Sequence[Tensors]) -> s
     found = {
         name
         for name, each in peaks
-        if (max(each) >= ROOMY and not is_mask(each).all()) or 0 < max(each) < _TINY
+        if (max(each) >= ROOMY and not is_mask(each).all()) or 0 < max(each) < FP16_SMALLEST_NORMAL
     }
     for ours, theirs in goal.pairing.weights.items() if goal.source is not goal.graph else ():
         if narrow_format(known.get(ours), "fp32") == "fp16":
             old = stored_weight(goal.source, theirs)
-            found |= (
-                {ours}
-                if old is not None and FP16_MAX < np.abs(old).max(initial=0) < _MASK
-                else set()
-            )
+            if old is not None and FP16_MAX < np.abs(old).max(initial=0) < MASK:
+                found.add(ours)
     return found
 
 
 def _with_peaks(model: ModelProto, names: Sequence[str]) -> ModelProto:
     """Make each tensor's largest size, its masks aside, the only outputs."""
     out, wanted = Emitter(edit.unused_prefix(model, "peak")), set(names)
-    mask, zero = (
-        out.emit("Constant", value=numpy_helper.from_array(np.array(x, "f4"))) for x in (_MASK, 0)
-    )
+    mask, zero = (out.emit_constant(x, np.float32) for x in (MASK, 0))
     peaks = {}
     for node in model.graph.node:
         out.nodes.append(node)

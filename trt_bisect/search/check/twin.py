@@ -27,7 +27,7 @@ _MOST_ELEMENTS = 2**24
 
 
 def add_twin(session: Session) -> None:
-    """Add it to the case, unless the user has given such a sample, or wants no other."""
+    """Add a sample with other values to the case, unless the user gave one, or wants no other."""
     case, first = session.case, session.case.samples[0]
     if case.is_only_as_given:
         return
@@ -80,7 +80,7 @@ def batch_name(graph: Graph) -> str | None:
 
 
 def batch_axes(graph: Graph) -> list[Place]:
-    """List the inputs' axes of the batch. None, if an input may have it under another name."""
+    """List the inputs' axes of the batch, or none if an input may have it under another name."""
     batch, inputs = batch_name(graph), graph.inputs
     if any(batch not in names_of(x) and declared(x).size is None for x in inputs.values()):
         return []

@@ -79,8 +79,10 @@ class Ranges:
         )
 
     def _symbol(self, sizes: Shape) -> str:
-        taken = {*self._symbols.values(), *Dimensions(self._values.graph).names}
-        return self._symbols.setdefault(sizes, next(cut.dimension_names(taken)))
+        if sizes not in self._symbols:
+            taken = {*self._symbols.values(), *Dimensions(self._values.graph).names}
+            self._symbols[sizes] = next(cut.dimension_names(taken))
+        return self._symbols[sizes]
 
     def _solo_probes(self, actual: dict[str, Shape]) -> list[dict[str, Shape]]:
         """Move each dynamic dimension alone, to tell apart those that share a range."""

@@ -109,5 +109,29 @@ def test_the_score_of_a_single_detection_counts(ending, against, k, verdict):
     assert ("'y'[:, 4] has a relative error" in text(report)) == (verdict == "rounding")
 
 
+@pytest.mark.parametrize("shape", [(1, 5), (5,), (1, 5, 1)])
+@pytest.mark.parametrize("against", ["reference", "original"])
+@pytest.mark.parametrize(("k", "verdict"), [(4000, "rounding"), (1, "match")])
+def test_so_does_one_that_no_concat_has_set_apart(shape, against, k, verdict):
+    graph = f"""(float[1, 16] x) => (float{list(shape)} y) {{ l = MatMul(x, w) a = Add(l, k)
+        b = Sub(a, k) s = Sigmoid(b) all = Mul(s, scales) y = Reshape(all, shape) }}"""
+    weights = {"k": np.float32([0, 0, 0, 0, k]), "scales": np.float32([640] * 4 + [1])}
+    model = parse(graph, w=normal(16, 5, seed=3) / 4, shape=np.int64(shape), **weights)
+    options = {"original": model} if against == "original" else {}
+    report = locate(model, normal(1, 16), target=tb.Custom(targets.fp16, "fp16"), **options)
+    assert report.verdict == verdict
+    assert ("4] has a relative error" in text(report)) == (verdict == "rounding")
+
+
+@pytest.mark.parametrize("features", [3, 64])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_logit_that_is_near_zero_on_this_input_has_no_scale_of_its_own(features, seed):
+    x, w = normal(1, features, seed=seed), normal(features, 10, seed=seed + 10)
+    w[:, 4] -= (x @ w - 1e-4)[0, 4] * x[0] / (x**2).sum()
+    model = parse(f"(float[1, {features}] x) => (float[1, 10] y) {{ y = MatMul(x, w) }}", w=w)
+    y = scaled(outputs_of(model, {"x": x})["y"], np.s_[:, 4], 2)
+    assert tb.compare(model, x, outputs=y, precision="fp16").verdict == "match"
+
+
 def test_a_nan_that_rounding_could_cause_cannot_be_shipped():
     assert shortfall(np.ones(100), np.where(np.arange(100), 1, np.nan)).error == np.inf

@@ -4,8 +4,8 @@ An output may have a relative L2 error of 0.1. Large values would hide small one
 the same holds for the columns or channels of each scale, such as the scores beside boxes.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,9 +17,9 @@ _NEGLIGIBLE = 1e-5
 # What is this much smaller than the largest values is only the reference's own noise.
 _NOISE = 1e-6
 # Slices are of one scale within this factor.
-_BAND = 8.0
+BAND = 8.0
 # Fewer elements than this may all be small by chance.
-_ENOUGH = 8
+ENOUGH = 8
 # n slices or elements lie below a gap of g by chance once in g**n times.
 _UNLIKELY = 1e3
 # One slice of many is furthest off by chance too, so it must stand out, or be plainly ruined.
@@ -38,10 +38,21 @@ class Shortfall(NamedTuple):
     """Which elements, as in "[:, 4:8]". Empty for the whole output."""
 
 
-def shortfall(expected: Array, actual: Array, widths: Sequence[int] = ()) -> Shortfall | None:
+class Group(NamedTuple):
+    """Holds columns that share a scale."""
+
+    columns: Array
+    usual: float = 0.0
+    """The size of their elements on other inputs, if that is known."""
+
+
+Groups: TypeAlias = Callable[[Array], Iterable[Group]]
+
+
+def shortfall(expected: Array, actual: Array, groups: Groups | None = None) -> Shortfall | None:
     """Find the worst part of an output that is too far off to ship. Both have one shape.
 
-    `widths` are those of the groups of columns that the model has joined into it.
+    `groups` is given the rows, and is asked only if they are few and some element is far off.
     """
     if expected.dtype.kind in "OSU":
         return None
@@ -64,7 +75,8 @@ def shortfall(expected: Array, actual: Array, widths: Sequence[int] = ()) -> Sho
     if max(found).error <= SHIPPABLE:
         found += (each for axis in range(values.ndim) for each in _along(axis, values, error))
         found += _in_flattened(values, error)
-        found += _in_joined(values, error, widths)
+    if groups and max(found).error <= SHIPPABLE:
+        found += _in_few_rows(values, error, groups)
     return max(found) if max(found).error > SHIPPABLE else None
 
 
@@ -98,7 +110,7 @@ def _excuse_labels(values: Array, error: Array) -> None:
         others = tuple(each for each in range(values.ndim) if each != axis)
         size, by_slice = values.size // values.shape[axis], np.moveaxis(error, axis, 0)
         is_label = is_whole.all(others) & values.any(others)
-        for position in np.flatnonzero(is_label) if size >= _ENOUGH else ():
+        for position in np.flatnonzero(is_label) if size >= ENOUGH else ():
             flipped = by_slice[position] > 0.5
             if is_few(int(flipped.sum()), size):
                 by_slice[position][flipped] = 0
@@ -114,7 +126,7 @@ def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
     off[errors.max(1) <= _NEGLIGIBLE] = 0
     is_small = _of_their_own_scale(slices, sizes, filled)
     bands = np.zeros(count)
-    bands[is_small] = 1 + np.log(sizes.max() / sizes[is_small]) // np.log(_BAND)
+    bands[is_small] = 1 + np.log(sizes.max() / sizes[is_small]) // np.log(BAND)
     for band in np.unique(bands):
         members = np.flatnonzero(bands == band)
         if not (scale := norm(sizes[members]) / len(members) ** 0.5):
@@ -122,7 +134,7 @@ def _along(axis: int, values: Array, error: Array) -> Iterator[Shortfall]:
         if band and (together := norm(off[members]) / norm(sizes[members])) > SHIPPABLE:
             yield Shortfall(together, _part(members, axis, values))
         else:
-            each = off[members] / np.maximum(sizes[members], scale) * (filled[members] >= _ENOUGH)
+            each = off[members] / np.maximum(sizes[members], scale) * (filled[members] >= ENOUGH)
             own = off[members] / np.maximum(sizes[members], _NOISE * scale)
             stands_out = bool(band) & _stands_out(off[members]) & _stands_out(own)
             worst = np.where(stands_out | (each > _RUINED), each, 0)
@@ -133,15 +145,26 @@ def _stands_out(errors: Array) -> Array:
     return np.asarray(errors > _STANDS_OUT * np.median(errors))
 
 
-def _in_joined(values: Array, error: Array, widths: Sequence[int]) -> Iterator[Shortfall]:
-    """Judge joined columns as outputs of their own, if too few rows would show their scale."""
-    if values.shape[-1:] != (sum(widths),) or values.size >= _ENOUGH * sum(widths):
+def _in_few_rows(values: Array, error: Array, groups: Groups) -> Iterator[Shortfall]:
+    """Judge each group of columns as an output, if there are too few rows to show its scale."""
+    rows, errors = as_rows(values), as_rows(error)
+    if len(rows) >= ENOUGH or not (errors > np.maximum(SHIPPABLE * abs(rows), _NEGLIGIBLE)).any():
         return
-    for columns in np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1]):
-        own, off = values[..., columns], error[..., columns]
+    for columns, usual in groups(rows):
+        own, off = rows[:, columns], errors[:, columns]
         is_label = (own == np.rint(own)).all()  # One of those may flip at a near tie.
         if off.max(initial=0) > _NEGLIGIBLE and not is_label:
-            yield Shortfall(relative(off, own), _part(columns, values.ndim - 1, values))
+            scale = max(norm(own), usual * own.size**0.5)
+            yield Shortfall(norm(off) / scale, _part(columns, _column_axis(values), values))
+
+
+def as_rows(array: Array) -> Array:
+    """Give an output as a matrix, whose columns are the last axis with more than one element."""
+    return array.reshape(-1, array.shape[_column_axis(array)] if array.size > 1 else 1)
+
+
+def _column_axis(array: Array) -> int:
+    return max((axis for axis, length in enumerate(array.shape) if length > 1), default=0)
 
 
 def _in_flattened(values: Array, error: Array) -> Iterator[Shortfall]:
@@ -150,7 +173,7 @@ def _in_flattened(values: Array, error: Array) -> Iterator[Shortfall]:
         return
     length = values.squeeze().shape[-1]
     first = np.square(values.reshape(-1, length)[0], dtype=np.float64)
-    periods = [n for n in range(2, min(_LONGEST_PERIOD, length // _ENOUGH) + 1) if not length % n]
+    periods = [n for n in range(2, min(_LONGEST_PERIOD, length // ENOUGH) + 1) if not length % n]
     folds = [x for n in periods for x in ((length // n, n, 1), (1, n, length // n))]
 
     def contrast(fold: tuple[int, int, int]) -> float:
@@ -176,13 +199,13 @@ def _of_their_own_scale(slices: Array, sizes: Array, filled: Array) -> Array:
     means = slices.sum(1, dtype=np.float64) / np.maximum(filled, 1)
     variation = np.sqrt(np.maximum(sizes**2 - means**2, 0).mean())
     ratio = np.divide(variation, sizes, out=np.ones(len(sizes)), where=is_real).clip(min=1)
-    if (is_small := ratio >= _BAND / 2).any():
+    if (is_small := ratio >= BAND / 2).any():
         chance = np.maximum(1 / ratio, _share_as_small(slices, filled))
         is_small &= -filled * np.log(chance) >= np.log(_UNLIKELY * len(sizes))
     ascending = np.sort(sizes[is_real])
     gaps, below = ascending[1:] / ascending[:-1], np.arange(1, len(ascending))
-    is_gap = (gaps >= _BAND) & (below * np.log(gaps) >= np.log(_UNLIKELY))
-    is_gap &= below * _ENOUGH >= len(ascending)
+    is_gap = (gaps >= BAND) & (below * np.log(gaps) >= np.log(_UNLIKELY))
+    is_gap &= below * ENOUGH >= len(ascending)
     return np.asarray(is_real & (is_small | (sizes <= ascending[:-1][is_gap].max(initial=0))))
 
 

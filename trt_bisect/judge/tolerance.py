@@ -1,12 +1,14 @@
 """Decide whether outputs are within the rounding that the user can ship."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import numpy as np
 
 from trt_bisect.errors import BisectError
+from trt_bisect.judge.columns import Columns
 from trt_bisect.judge.difference import SHIPPABLE, Difference, distance
 from trt_bisect.judge.shipping import Shortfall, loses_a_class, shortfall
 from trt_bisect.tensors import Tensors, cast, in_common, is_float, widened
@@ -39,17 +41,17 @@ class Tolerance:
         actual: Tensors,
         in_order: Tensors | None = None,
         differences: Iterable[Difference] = (),
-        columns: Mapping[str, Sequence[int]] | None = None,
+        columns: Columns | None = None,
     ) -> str | None:
         """Say how the outputs fall short of the tolerance, if they do.
 
         `in_order` has their rows in the expected order. `differences` say which hold indices,
-        and `columns` which were joined from several tensors.
+        and `columns` which columns have a scale of their own.
         """
         actual = in_common(expected, actual)
         in_order = actual if in_order is None else in_order
         if not self.is_given:
-            return _too_far(expected, in_order, differences, columns or {})
+            return _too_far(expected, in_order, differences, columns)
         if self.atol is not None or self.rtol is not None:
             for name, array in in_order.items():
                 if array.shape != expected[name].shape:
@@ -107,7 +109,7 @@ def _too_far(
     expected: Tensors,
     actual: Tensors,
     differences: Iterable[Difference],
-    columns: Mapping[str, Sequence[int]],
+    columns: Columns | None,
 ) -> str | None:
     """Say how the worst output falls short of the default rule."""
     indices = {each.tensor: each.relative_error for each in differences if each.is_index}
@@ -117,7 +119,8 @@ def _too_far(
     found |= dict.fromkeys(lost, Shortfall(1.0))
     for name, array in actual.items():
         is_judged = name not in indices and array.shape == expected[name].shape
-        if is_judged and (each := shortfall(expected[name], array, columns.get(name, ()))):
+        groups = partial(columns.groups, name) if columns else None
+        if is_judged and (each := shortfall(expected[name], array, groups)):
             found[name] = each
     if not found:
         return None

@@ -5,6 +5,7 @@ no further off than that sample's need none. This can pass outputs, and never fa
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class BorrowedBound:
             relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
             and bool((error <= self._allowance(name, expected)).all())
             and bool(before.trend or not self._bound.trend(name, expected, actual))
-            and not shortfall(expected, actual, self._bound.columns.get(name, ()))
+            and not shortfall(expected, actual, partial(self._bound.columns.groups, name))
         )
 
     def _allowance(self, name: str, expected: Array) -> Array:

@@ -6,10 +6,10 @@ NMS has chosen, since a near tie moves its elements anywhere, so `choices/` judg
 
 from collections.abc import Iterable, Mapping
 
-from trt_bisect.graph.columns import joined_columns
 from trt_bisect.judge.choices import rows
 from trt_bisect.judge.choices.chosen import ChosenOutputs
 from trt_bisect.judge.choices.sources import choices_in
+from trt_bisect.judge.columns import Columns
 from trt_bisect.judge.difference import Difference, distance
 from trt_bisect.judge.error_bound.elements import ElementBound
 from trt_bisect.judge.tolerance import Tolerance
@@ -72,8 +72,8 @@ class ErrorBound(ElementBound):
         return tolerance.breach(self.expected, actual, in_order, differences, self.columns)
 
     @lazy
-    def columns(self) -> dict[str, list[int]]:
-        return joined_columns(self.model, self.inputs)
+    def columns(self) -> Columns:
+        return Columns(self.reference, self.model, self.inputs)
 
     def _in_order(self, actual: Mapping[str, Array]) -> Tensors:
         """Give the outputs, with the rows that a TopK or an NMS chose in the expected order."""

@@ -6,11 +6,11 @@ import numpy as np
 from onnx import ModelProto
 
 from trt_bisect.graph import Graph, edit, narrowing, types
-from trt_bisect.graph.columns import joined_columns
 from trt_bisect.graph.pairing import Pairing, stored_weight
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.choices import rows
 from trt_bisect.judge.choices.sources import choices_in
+from trt_bisect.judge.columns import Columns
 from trt_bisect.judge.difference import SHIPPABLE, largest_relative_error, relative_gap
 from trt_bisect.judge.emulation import emulated
 from trt_bisect.judge.shipping import loses_a_class, shortfall
@@ -122,8 +122,8 @@ class Goal:
         return None if tolerance.is_given else _flipped(expected, ordered, is_strict=has_original)
 
     @lazy
-    def _columns(self) -> dict[str, list[int]]:
-        return joined_columns(self.source.model, self.given(0))
+    def _columns(self) -> Columns:
+        return Columns(self.session.reference, self.source.model, self.given(0))
 
     @lazy
     def _groups(self) -> list[rows.Group]:

@@ -107,10 +107,13 @@ def test_a_parser_flag_reaches_the_parser_and_the_saved_scripts(rtx, tmp_path):
     assert "('ENABLE_PLUGIN_OVERRIDE', '-NATIVE_INSTANCENORM')" in text(tb.rerun(found))
 
 
-def test_a_plugin_that_needs_a_driver_says_so(rtx):
+def test_a_plugin_that_needs_a_driver_says_so(rtx, tmp_path):
     if "no GPU" not in rtx:
         pytest.skip("needs a machine with no GPU")
     graph = "(float[1, 1, 8, 8] x) => (float[1, 1, 1, 1] y) { y = RoiAlign(x, boxes, at) }"
     model = parse(graph, boxes=np.float32([[1, 1, 5, 5]]), at=np.int64([0]))
-    assert "may well build on a machine with a GPU" in text(locate(model))
+    report = locate(model)
+    assert "may well build" in text(report) and "This is a limit" not in text(report)
+    saved = report.reproducer.save(tmp_path / "r")
+    assert any("Missing driver" in each.read_text() for each in saved.glob("*.md"))
     assert "may well build" not in text(locate(MODEL))

@@ -29,6 +29,7 @@ _OTHER_THAN_ZERO = re.compile(r"tactic ?(?:0x)?0*[1-9a-f][0-9a-f]*\b")
 _NO_DRIVER = re.compile(r"cudaError 35\b|Cuda Runtime \(\s*In catchCudaError")
 # A standard plugin logs this if it asks for the device as it is made, and there is no driver.
 _PLUGIN_WITHOUT_DRIVER = re.compile(r"Cuda Error in \w+: 35\b")
+NEEDS_DRIVER = "The plugin needs an NVIDIA driver, and none was found."
 # How our logger, TensorRT's own, trtexec's and TensorRT 7's print a message, also inside the text
 # of an exception. Further lines of one message are indented, or close its bracket.
 _PRINTED = re.compile(
@@ -112,10 +113,7 @@ def as_data(error: Any, logged: Sequence[Message]) -> Dict[str, Any]:
     """Give one of the parser's errors, with a cause that only its log has."""
     message = _from_parser(error)
     if "plugin" in message and any(_PLUGIN_WITHOUT_DRIVER.search(x.text) for x in logged):
-        message += (
-            " The plugin needs an NVIDIA driver, so this node may well build on a machine with "
-            "a GPU."
-        )
+        message += " " + NEEDS_DRIVER
     return {
         "node": error.node(),
         "name": error.node_name() if hasattr(error, "node_name") else None,

@@ -14,6 +14,7 @@ FOR_MEMORY = (
     "Memory ran out. Free some or make the profile smaller, raise any limit on the workspace, "
     "and run it again."
 )
+FOR_DRIVER = "Check the model on a machine with a GPU, where this node may well build."
 _FOR_A_SWEEP: dict[Verdict, str] = {
     "match": "To check real inputs, and each node, bisect the model.",
     "unchecked": "Fix the cause below, and sweep again.",
@@ -36,6 +37,9 @@ def for_fault(
         return for_setting(setting)
     if found.evidence.failure and found.evidence.failure.is_out_of_memory:
         return _with_remedy(result, FOR_MEMORY)
+    if found.evidence.failure and found.evidence.failure.lacks_driver:
+        remedy = remedy_of(result)
+        return FOR_DRIVER + (f" To build it with none, use the {remedy} below." if remedy else "")
     if found.blame.doubt is Doubt.STOPPED:
         return "Run the search again and let it finish. Nothing here is confirmed yet."
     if found.verdict == "inconclusive":

@@ -103,6 +103,8 @@ def _heading(record: Record, failure: Failure | None) -> tuple[str, str | None]:
         return "Missing setting", f"**Do not file this.** {_plain(advice.for_setting(setting))}"
     if failure and failure.is_out_of_memory:
         return "Shortage of memory", f"**This may be no defect.** {advice.FOR_MEMORY}"
+    if failure and failure.lacks_driver:
+        return "Missing driver", f"**Do not file this.** {advice.FOR_DRIVER}"
     if kind == "limit":
         return "Stated limit", (
             "**This is a limit that the message below states, and no defect.** "

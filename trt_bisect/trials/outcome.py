@@ -47,6 +47,10 @@ class Failure:
     def lacks_gpu_memory(self) -> bool:
         return bool(messages.NO_GPU_MEMORY.search(self.message))
 
+    @property
+    def lacks_driver(self) -> bool:
+        return messages.NEEDS_DRIVER in self.message
+
 
 @dataclass(frozen=True)
 class Outcome:

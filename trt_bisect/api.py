@@ -38,6 +38,7 @@ from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, BudgetSpent, check_seconds
 from trt_bisect.trials.cache import CacheChoice
 from trt_bisect.trials.executor import Executor
+from trt_bisect.trials.interrupts import handling_ctrl_c
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
 from trt_bisect.wiring import (
@@ -59,6 +60,7 @@ from trt_bisect.wiring import (
 _NO_STEPS = Steps(shrink_nodes=False, shrink_tensors=False, workaround=False, neutral=False)
 
 
+@handling_ctrl_c()
 @within_memory()
 def bisect(
     model: Any,
@@ -141,6 +143,7 @@ def bisect(
     return run_search(model, inputs, profile, target, reference, plan)
 
 
+@handling_ctrl_c()
 @within_memory()
 def convert(
     model: Any,
@@ -198,6 +201,7 @@ def convert(
     return run_search(model, inputs, profile, target, reference, plan)
 
 
+@handling_ctrl_c()
 @within_memory()
 def rerun(
     folder: str | os.PathLike[str],
@@ -238,6 +242,7 @@ def rerun(
     )
 
 
+@handling_ctrl_c()
 @within_memory()
 def probe(
     model: Any,
@@ -271,6 +276,7 @@ def probe(
     return run_probe(model, inputs, profile, *sides, plan, lambda x: span(x, start, end, mark))
 
 
+@handling_ctrl_c()
 @within_memory()
 def versions(
     model: ModelSource,
@@ -333,6 +339,7 @@ def versions(
     return Versions(outcomes, saved)
 
 
+@handling_ctrl_c()
 @within_memory()
 def sweep(
     model: Any,
@@ -403,6 +410,7 @@ def sweep(
     )
 
 
+@handling_ctrl_c()
 @within_memory()
 def compare(
     model: ModelSource,

@@ -17,7 +17,7 @@ from trt_bisect.errors import BisectError
 from trt_bisect.report.report import Report
 from trt_bisect.report.sweep import Sweep
 from trt_bisect.report.versions import Versions
-from trt_bisect.trials.interrupts import ignoring_repeats
+from trt_bisect.trials.interrupts import handling_ctrl_c
 
 _Shown: TypeAlias = Report | Sweep | Versions | doctor.Checkup
 
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.passed_over:
         output.tell(f"These have no effect here: {', '.join(dict.fromkeys(args.passed_over))}.")
     try:
-        with ignoring_repeats(), _showing_trials() if args.verbose else contextlib.nullcontext():
+        with handling_ctrl_c(), _showing_trials() if args.verbose else contextlib.nullcontext():
             if action is _run and gate.is_wanted(args):
                 return gate.run(args, _run)
             args = gate.with_own_flags(args, tell=True) if action is _run else args

@@ -46,7 +46,6 @@ from trt_bisect.search.session import Session, Steps
 from trt_bisect.tensors import Tensors
 from trt_bisect.trials.budget import Budget, BudgetSpent, check_seconds
 from trt_bisect.trials.cache import Cache, CacheChoice
-from trt_bisect.trials.interrupts import ignoring_repeats
 from trt_bisect.trials.progress import Progress
 from trt_bisect.trials.runner import Runner
 from trt_bisect.trials.workers import Workers
@@ -99,7 +98,6 @@ def run_search(
     feeding = config and _check_feeding(config, loaded())
     backend = fit_to_model(backend, loaded, plan)
     with (
-        ignoring_repeats(),
         needing_a_sound_machine(),  # The search itself keeps what it has.
         contextlib.ExitStack() as files,
         live_progress(plan.progress) as live,

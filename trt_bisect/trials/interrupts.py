@@ -1,23 +1,34 @@
-"""Take a quick second Ctrl-C for part of the first, so that it does not lose the best result."""
+"""Turn Ctrl-C into one KeyboardInterrupt, at a place from which a call can keep its result."""
 
+import _thread
 import contextlib
 import math
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from types import FrameType
 
 _REPEAT_SECONDS = 1.0
+# A Condition takes and frees its lock in these Python methods, and each Event and Future has one.
+# An exception there can leave the lock held for good, and the clean-up would then wait for it.
+_LOCKING = ("__enter__", "__exit__", "_release_save", "_acquire_restore")
 
 
 @contextlib.contextmanager
-def ignoring_repeats() -> Iterator[None]:
-    """Ignore Ctrl-C for a second after each that counts, unless the program has its own handler."""
+def handling_ctrl_c() -> Iterator[None]:
+    """Handle Ctrl-C in the block, unless the program has its own handler.
+
+    One that follows another within a second is taken for part of it.
+    """
     last = -math.inf
 
-    def interrupt(*_: object) -> None:
+    def interrupt(_: int, frame: FrameType | None) -> None:
         nonlocal last
-        if time.monotonic() - last > _REPEAT_SECONDS:
+        if frame and frame.f_globals is vars(threading) and frame.f_code.co_name in _LOCKING:
+            # Press again from another thread, which runs only once this one has moved on.
+            _thread.start_new_thread(_thread.interrupt_main, ())
+        elif time.monotonic() - last > _REPEAT_SECONDS:
             last = time.monotonic()
             raise KeyboardInterrupt
 

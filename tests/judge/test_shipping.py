@@ -7,7 +7,10 @@ import trt_bisect as tb
 from tests import targets
 from tests.detectors import outputs_of
 from tests.models import locate, normal, parse, text
+from trt_bisect.judge.columns import Columns
+from trt_bisect.judge.reference import Reference
 from trt_bisect.judge.shipping import shortfall
+from trt_bisect.trials.runner import Runner
 
 
 def detections(rows=200, classes=4):
@@ -121,6 +124,24 @@ def test_so_does_one_that_no_concat_has_set_apart(shape, against, k, verdict):
     report = locate(model, normal(1, 16), target=tb.Custom(targets.fp16, "fp16"), **options)
     assert report.verdict == verdict
     assert ("4] has a relative error" in text(report)) == (verdict == "rounding")
+
+
+@pytest.mark.parametrize(("columns", "size"), [(5, 32), (300, 224)])
+def test_and_one_beside_small_boxes_or_in_a_long_row(columns, size):
+    graph = f"""(float[1, 16] x) => (float[1, {columns}] y) {{ l = MatMul(x, w) a = Add(l, k)
+        b = Sub(a, k) s = Sigmoid(b) y = Mul(s, scales) }}"""
+    is_score = np.arange(columns) == 4
+    weights = {"k": np.float32(4000 * is_score), "scales": np.float32(np.where(is_score, 1, size))}
+    model = parse(graph, w=normal(16, columns, seed=3) / 4, **weights)
+    report = locate(model, normal(1, 16), target=tb.Custom(targets.fp16, "fp16"))
+    assert report.verdict == "rounding" and "'y'[:, 4] has a relative error" in text(report)
+
+
+def test_the_smallest_of_features_of_all_sizes_has_no_scale_of_its_own():
+    x, w = normal(1, 64), normal(64, 200, seed=1) * np.geomspace(1, 1e-2, 200, dtype="f4")
+    model = parse("(float[1, 64] x) => (float[1, 200] y) { y = MatMul(x, w) }", w=w)
+    with Runner(tb.OnnxRuntime()) as runner:
+        assert not list(Columns(Reference(runner), model, {"x": x}).groups("y", x @ w))
 
 
 @pytest.mark.parametrize("features", [3, 64])

@@ -17,9 +17,6 @@ from trt_bisect.judge.shipping import BAND, ENOUGH, Group, as_rows
 from trt_bisect.tensors import Array, Tensors, cast, is_float
 from trt_bisect.trials.strands import lazy
 
-# A longer row holds logits or features. Some are always near 0, and would cost the further runs.
-_LONGEST_ROW = 128
-
 
 class Columns:
     """Groups the columns of a model's outputs. Nothing is worked out before it is asked for."""
@@ -32,11 +29,8 @@ class Columns:
         width = rows.shape[1]
         if sum(widths := self._joined.get(name, ())) == width:
             yield from map(Group, np.split(np.arange(width), np.cumsum(widths)[:-1]))
-        if width <= _LONGEST_ROW:
-            others = (as_rows(each[name]) for each in self._on_other_inputs)
-            yield from _staying_small(
-                np.vstack([rows, *(x for x in others if x.shape[1] == width)])
-            )
+        others = (as_rows(each[name]) for each in self._on_other_inputs)
+        yield from _staying_small(np.vstack([rows, *(x for x in others if x.shape[1] == width)]))
 
     @lazy
     def _joined(self) -> dict[str, list[int]]:
@@ -64,13 +58,21 @@ def _uneven(array: Array, given: Array, rng: np.random.Generator) -> Array:
 
 
 def _staying_small(rows: Array) -> Iterator[Group]:
-    """Group by scale the columns that are far smaller in every row than the others vary.
+    """Group by scale the columns that are far smaller than the others, and vary far less.
 
     A logit may be near 0 in all of these rows, which are alike, but it varies as the others do.
     """
     rows = np.where(np.isfinite(rows), rows, 0).astype(np.float64)
-    largest = abs(rows).max(0)
-    small = np.flatnonzero(rows.all(0) & (BAND * largest < np.sqrt(rows.var(0).mean())))
+    largest, variation = abs(rows).max(0), rows.std(0)
+    is_small = rows.all(0) & (BAND * largest < _root_mean_square(rows))
+    is_small &= BAND * variation < _root_mean_square(variation)
+    small, others = np.flatnonzero(is_small), largest[~is_small & (largest > 0)]
     bands = np.log(largest[small].max(initial=0) / largest[small]) // np.log(BAND)
     for members in (small[bands == each] for each in np.unique(bands)):
-        yield Group(members, float(np.sqrt(np.square(rows[:, members]).mean())))
+        # Features come in all sizes, and the smallest of many have no scale of their own.
+        if np.count_nonzero(others < BAND * largest[members].max()) < ENOUGH:
+            yield Group(members, _root_mean_square(rows[:, members]))
+
+
+def _root_mean_square(array: Array) -> float:
+    return float(np.sqrt(np.square(array).mean()))

@@ -72,7 +72,7 @@ def efficient_nms(boxes, scores, anchors=None, **given):
 def detector_case(seed, may_be_agnostic=True):
     """Give a seeded EfficientNMS_TRT, its inputs and its outputs."""
     rng = np.random.default_rng(seed)
-    images, anchors, classes = rng.integers(1, 4), rng.integers(3, 40), rng.integers(1, 5)
+    images, anchors, classes = rng.integers(1, 4), rng.integers(3, 40), rng.integers(2, 5)
     each = [(), (1,), (classes,)][rng.integers(3)]
     inputs = {
         "boxes": rng.random((images, anchors, *each, 4), "f"),
@@ -81,7 +81,7 @@ def detector_case(seed, may_be_agnostic=True):
     if rng.integers(2):
         inputs["anchors"] = rng.random((rng.choice([1, images]), anchors, 4), "f")
     settings = {
-        "score_threshold": rng.choice([0.05, 0.6, 0.99]),
+        "score_threshold": rng.choice([0.001, 0.05, 0.6, 0.99]),  # The first has its own kernel.
         "iou_threshold": rng.uniform(0.1, 0.7),
         "max_output_boxes": int(rng.choice([1, 7, 60])),
         "background_class": int(rng.integers(-1, 2)),

@@ -77,13 +77,31 @@ def test_a_tensorrt_that_lacks_deformable_attention_gets_it_in_standard_ops(rtx)
     assert report.culprit.name == "plugin" and "standard ops" in report.workaround.description
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
-def test_the_real_efficient_nms_matches(tensorrt, seed):
+@pytest.fixture
+def with_plugins(tensorrt):
     if tensorrt.startswith("TensorRT-RTX"):
         pytest.skip("TensorRT-RTX has no standard plugins")
-    model, inputs, _ = detector_case(seed, may_be_agnostic=not tensorrt.startswith("TensorRT 8.5"))
-    assert tb.bisect(model, inputs).verdict == "match"
+    return tensorrt
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_the_real_efficient_nms_matches(with_plugins, seed):
+    is_old = with_plugins.startswith("TensorRT 8.5")
+    model, inputs, _ = detector_case(seed, may_be_agnostic=not is_old)
+    report = tb.bisect(model, inputs)
+    assert report.verdict == "match", report
+
+
+@pytest.mark.gpu
+def test_a_difference_from_the_real_efficient_nms_is_found(with_plugins):
+    def with_corners(*inputs, **attributes):
+        return efficient_nms(*inputs, **attributes | {"box_coding": 0})
+
+    assert on_detector().verdict == "match"
+    reference = tb.OnnxRuntime(custom_ops={"EfficientNMS_TRT": with_corners})
+    report = on_detector(reference=reference, workaround=False)
+    assert (report.verdict, report.culprit.name) == ("wrong", "nms")
 
 
 def with_own_plugin(dtype="float"):

@@ -249,7 +249,9 @@ def test_a_healthy_model_matches_however_it_is_served(options, serving):
     assert report.verdict == "match" and "cannot be captured" not in text(report)
 
 
-def test_an_engine_that_cannot_be_captured_runs_without_a_graph(options):
+def test_an_engine_that_cannot_be_captured_runs_without_a_graph(tensorrt, options):
+    if tensorrt.startswith("TensorRT-RTX"):
+        pytest.skip("TensorRT-RTX has no shapes that depend on the data")
     model = parse("(float[4, 8] x) => (int64[2, n] y) { t = Relu(x) y = NonZero(t) }")
     report = tb.bisect(model, normal(4, 8), target=tb.TensorRT(**options, cuda_graph=True))
     assert report.verdict == "match" and "cannot be captured" in text(report)

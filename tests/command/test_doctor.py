@@ -76,3 +76,13 @@ def test_a_crash_in_another_python_is_a_problem_and_does_not_stop_the_others(rtx
     assert [each.name for each in found if each.status == "fails"] == ["build"]
     assert "SIGSEGV" in found[0].detail and "features fail here: build." in problems[0]
     assert "build:  " in str(doctor.Checkup({}, {}, problems, found))
+
+
+def no_runners():
+    raise RuntimeError("NonZero_y has no runners that implement it")
+
+
+@pytest.mark.parametrize(("effect", "status"), [(no_runners, "lacking"), (targets.refuse, "fails")])
+def test_only_a_stated_limit_of_the_builder_is_a_lack(effect, status):
+    target = targets.Compiled(targets.Planted("NonZero_y", effect=effect))
+    assert tried(target, "data-dependent shapes")["data-dependent shapes"][0] == status

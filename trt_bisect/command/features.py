@@ -13,6 +13,7 @@ from trt_bisect.backends.base import Capabilities, Options, Phase
 from trt_bisect.errors import BisectError
 from trt_bisect.graph import types
 from trt_bisect.graph.trivial import trivial_model
+from trt_bisect.judge.failure_kinds import kind_of
 from trt_bisect.prose import shortened
 from trt_bisect.report.words import notices
 from trt_bisect.tensors import Array, Profile, Tensors, format_shape
@@ -51,7 +52,7 @@ class Feature:
     unfused: bool = False
     is_offered: Callable[[Capabilities], bool] = lambda _: True
     may_be_refused: bool = False
-    """Whether the parser of some releases is known to lack it."""
+    """Whether some releases are known to lack it."""
     builds_without_gpu: bool = True
 
 
@@ -151,8 +152,8 @@ def _try(runner: Runner, feature: Feature) -> tuple[Status, str]:
     failure = outcome.failure
     if _PLANTED in feature.graph and (not failure or failure.stage == "parse"):
         return _judge_refusal(model, outcome)
-    if failure and failure.stage == "parse" and feature.may_be_refused:
-        return "lacking", "The parser of this release refuses it."
+    if failure and feature.may_be_refused and kind_of(failure, has_culprit=True) == "limit":
+        return "lacking", "This release refuses it."
     if failure:
         return "fails", f"In the {failure.phase} step: {failure.message}"
     if feature.until != "run":

@@ -174,6 +174,11 @@ class Runner:
         return int(min(chosen, self._pool.most))
 
     @property
+    def builds_slowly(self) -> bool:
+        """Say whether a build of most of the model times so many kernels that it needs the GPU."""
+        return bool(self.capabilities.timing_gpus) and self.weight_bytes >= _LARGE_BYTES
+
+    @property
     def few_runs(self) -> range:
         """Say how often to run a subgraph. That is cheap, and shows faults that come and go."""
         return self.many_runs if self.fault_shows_late else self.many_runs[:1]

@@ -8,7 +8,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import chain, node_names, normal, text
+from tests.models import chain, node_names, normal, parse, text
 
 PROFILE = {"x": ((1, 8), (2, 8), (4, 8))}
 
@@ -118,3 +118,25 @@ def test_a_fault_that_only_the_search_for_a_workaround_meets_is_named():
     behind = report.findings[1]
     assert (behind.verdict, behind.culprit.name, behind.is_minimal) == ("wrong", "T5", True)
     assert [node.name for node in behind.reproducer.model.graph.node] == ["T4", "T5"]
+
+
+@dataclass(frozen=True)
+class TimesKernels(targets.Compiled):
+    def _start(self, worker):
+        return replace(super()._start(worker), timing_gpus=1)
+
+
+@pytest.mark.parametrize("ops", [("Relu",), ("Relu", "Softmax")])
+def test_where_builds_are_slow_the_remedy_does_not_wait_for_the_rest(ops):
+    steps = "a = Relu(p) b = Sin(a) c = Relu(b) d = Abs(c) e = Softmax(d) f = Neg(e) g = Abs(f)"
+    graph = f"(float[2, 2048] x) => (float[2, 1024] y) {{ p = MatMul(x, w) {steps} y = Neg(g) }}"
+    model = parse(graph, w=normal(2048, 1024) / 50)
+    fault = targets.AtEach(targets.is_op(*ops), targets.refuse)
+    slow, quick = (
+        tb.bisect(model, target=each(fault), workers=1) for each in (TimesKernels, targets.Compiled)
+    )
+    for report in (slow, quick):
+        assert [x.nodes for x in report.causes] == [["A", "C"], ["E"]][: len(ops)]
+        assert report.is_complete and report.workaround.model == quick.workaround.model
+    if len(ops) == 1:
+        assert slow._counts.remedied.builds < quick._counts.remedied.builds

@@ -71,10 +71,23 @@ class Failures:
             goes_on = (
                 search(trial, trial.failure) if number < _MOST_ROUNDS else self._give_up(trial)
             )
+            goes_on = goes_on and not self._postpones_rest(trial.failure)
             trial = self._failing_rest() if goes_on else None
         if self._findings.postponed == postponed:
             self._findings.postponed = None
             self._findings.unchecked = [self._graph.nodes[i].name for i in self._rest.not_checked()]
+
+    def _postpones_rest(self, failure: Failure) -> bool:
+        """Leave a slow build of the rest until after the remedy, and say whether that is done.
+
+        It takes as long as the remedy's proof, which would show any further cause too.
+        """
+        is_slow = not failure.refusals and self._rest.oracle.session.target.builds_slowly
+        if not (is_slow and self._may_postpone):
+            return False
+        self._survey(self._causes[-1])
+        self._findings.postponed = UntilMended("The rest of the model was not built by itself.")
+        return True
 
     def _failing_rest(self) -> Trial | None:
         """Build the model without the nodes that are known to fail, and give any failure."""

@@ -5,18 +5,16 @@ Needs psutil, and room on disk for the model.
 """
 
 import argparse
-import contextlib
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
 from onnx import TensorProto, helper
 
 import trt_bisect as tb
-from benchmarks.measuring import watching
+from benchmarks.measuring import resident_bytes, watching
 from tests import targets
 
 
@@ -44,20 +42,11 @@ def write_wide_model(folder, layers, width, dtype=np.float32):
     return folder / "model.onnx"
 
 
-def resident_bytes():
-    """Of this process and all of its workers. A mapped file counts in each that has touched it."""
-    total, us = 0, psutil.Process()
-    for process in (us, *us.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
-
-
 def measure(path, target):
     started = time.perf_counter()
     with watching(resident_bytes) as memory:
         report = tb.bisect(path, target=target, cache=None)
-    return report, max(memory), time.perf_counter() - started
+    return report, max(map(sum, memory)), time.perf_counter() - started
 
 
 def main():

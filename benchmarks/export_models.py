@@ -114,7 +114,8 @@ def large_llama(**sizes):
     import transformers
 
     config = transformers.LlamaConfig(use_cache=False, num_attention_heads=32, **sizes)
-    inner = transformers.AutoModel.from_config(config, dtype=torch.float16, **EAGER)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # The CPU takes minutes.
+        inner = transformers.AutoModel.from_config(config, dtype=torch.float16, **EAGER)
     model = hidden_state(inner, "input_ids", "attention_mask")
     return model, *padded_text()
 

@@ -49,6 +49,8 @@ class Measurement:
     is_floor_of_mended: bool = False
     peak_bytes: int | None = None
     """Of the calling process."""
+    peak_bytes_in_all: int | None = None
+    """Of that and its workers. A mapped file counts in each that has touched it."""
 
 
 def measure(case, target, log=None, **options):
@@ -73,13 +75,22 @@ def floor(inputs, model, profile, target, folder):
         return None
 
 
+def resident_bytes():
+    """List the resident memory of this process, and then of each of its workers."""
+    sizes, us = [], psutil.Process()
+    for process in (us, *us.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            sizes.append(process.memory_info().rss)
+    return sizes
+
+
 @contextlib.contextmanager
 def watching(measure):
-    """Give a list that gets a measurement every 20 ms, while the block runs."""
+    """Give a list that gets a measurement every 0.1 s, while the block runs."""
     readings, done = [measure()], threading.Event()
 
     def watch():
-        while not done.wait(0.02):
+        while not done.wait(0.1):
             readings.append(measure())
 
     threading.Thread(target=watch, daemon=True).start()
@@ -120,7 +131,7 @@ def _call(case, target, log, options):
         _log_to(log)
     options = {"profile": profile_of(case), "target": target, "progress": False, **options}
     started = time.perf_counter()
-    with watching(lambda: psutil.Process().memory_info().rss) as memory:
+    with watching(resident_bytes) as memory:
         report = tb.bisect(case / "model.onnx", case / "inputs.npz", **options)
     returned, counts = time.perf_counter(), report._counts
     logger.debug("Returned.\n%s\n%s", report, counts)
@@ -143,7 +154,8 @@ def _call(case, target, log, options):
         costs,
         small and (small.model, small.inputs, small.profile),
         mended and (mended.model.SerializeToString(), mended.profile, mended.target),
-        peak_bytes=max(memory),
+        peak_bytes=max(each[0] for each in memory),
+        peak_bytes_in_all=max(map(sum, memory)),
     )
 
 

@@ -35,7 +35,7 @@ POINTS = ("reproducer", "remedy", "whole call")
 COLUMNS = (
     *("Work", "Verdict", "Floor s"),
     *(f"{point.capitalize()}: s / floors / builds" for point in POINTS),
-    *("Caller GB", "Reproducer nodes", "Remedy", "Aim", "Met"),
+    *("GB: caller / all", "Reproducer nodes", "Remedy", "Aim", "Met"),
 )
 PEER_COLUMNS = ("Work", "Tool", "Seconds", "Builds", "Nodes built", "Reproducer nodes", "Fails")
 DEPTH, MOST_DEPTH = "depth", 10
@@ -131,6 +131,11 @@ ON_REQUEST = {
         after="MatMul",
     ),
     "llama_7b": Row("llama_7b_fp16", "match"),
+    **{
+        f"{name}_served": Row(row.model, "match", settings={"cuda_graph": True, "contexts": 4})
+        for name, row in ROWS.items()
+        if row.verdict == "match"
+    },
 }
 
 
@@ -159,7 +164,7 @@ def cells(row, found):
         answer,
         _figure(found.floor) + " (mended)" * found.is_floor_of_mended,
         *(" / ".join(map(_figure, spending(found, point).values())) for point in POINTS),
-        _figure(_gigabytes(found)),
+        " / ".join(_figure(x and x / 1e9) for x in (found.peak_bytes, found.peak_bytes_in_all)),
         size(found.reproducer[0]) if found.reproducer else "",
         textwrap.shorten(found.remedy, 80, placeholder=" ..."),
         "; ".join(map(str, row.aims)),

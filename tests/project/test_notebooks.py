@@ -62,10 +62,11 @@ def test_fp16_or_my_own_code():
         assert "Hint" in buffer and "int32" in buffer
         assert "BGR" in colours
         assert neither.startswith("wrong") and "Hint" not in neither
-        for overflow in repairs[::2]:
-            assert overflow.startswith("overflow") and "at 'square'" in overflow
-        assert repairs[1] == "(['square', 'mean', 'root'], 'match')" and "'match'" in repairs[3]
-        assert "TensorRT-RTX 1.4" in repairs[2]
+        overflow, repaired, converted_on_gpu, overflow_on_gpu, repaired_on_gpu = repairs
+        for each in (overflow, overflow_on_gpu):
+            assert each.startswith("overflow") and "at 'square'" in each
+        assert repaired == repaired_on_gpu == "(['square', 'mean', 'root'], 'match')"
+        assert converted_on_gpu.startswith("match") and "TensorRT-RTX 1.4" in converted_on_gpu
 
 
 def test_cells_that_need_a_gpu_are_skipped_and_keep_their_output():

@@ -23,6 +23,7 @@ FOUND = Measurement(
     None,
     floor=2.0,
     peak_bytes=3 * 10**9,
+    peak_bytes_in_all=7 * 10**9,
 )
 
 
@@ -35,7 +36,7 @@ def test_a_line_has_seconds_floors_and_builds():
     assert len(line) == len(COLUMNS) - 1
     assert line == (
         *("wrong at `T1`", "2.0", "3.0 / 1.5 / 5", "6.0 / 3.0 / 8", "9.0 / 4.5 / 12"),
-        *("3.0", 2, "Mark 't0' as an output", "remedy in 3 floors", "yes"),
+        *("3.0 / 7.0", 2, "Mark 't0' as an output", "remedy in 3 floors", "yes"),
     )
 
 

@@ -236,9 +236,8 @@ class Engine:
 
     def _capture(self, call: Call) -> None:
         self._execute(call)  # After a change of shapes, the first run cannot be captured.
-        can_tell = hasattr(call.context, "is_stream_capturable")
-        is_refused = can_tell and not call.context.is_stream_capturable(call.stream.handle)
-        if self._data_dependent or is_refused or not call.stream.capture(call.enqueue):
+        # is_stream_capturable is not asked, since TensorRT-RTX 1.4 says no where a capture works.
+        if self._data_dependent or not call.stream.capture(call.enqueue):
             _notice("The engine cannot be captured in a CUDA graph, so it was run without one.")
 
     def _release(self) -> None:

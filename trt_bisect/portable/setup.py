@@ -123,9 +123,6 @@ def set_flags(trt: Any, config: Any, settings: Dict[str, Any]) -> None:
         config.clear_flag(trt.BuilderFlag.TF32)
     if settings.get("strict_nans") and hasattr(trt.BuilderFlag, "STRICT_NANS"):
         config.set_flag(trt.BuilderFlag.STRICT_NANS)
-    # Without it, TensorRT-RTX allocates as it runs, and says that no run can be captured.
-    if settings.get("cuda_graph") and hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     set_workspace(trt, config, settings["workspace"])
     if settings["optimization_level"] is not None and hasattr(config, "builder_optimization_level"):
         config.builder_optimization_level = settings["optimization_level"]

@@ -10,7 +10,7 @@ import pytest
 
 import trt_bisect as tb
 from tests import targets
-from tests.models import CASES, bisect_case, normal, parse, text
+from tests.models import CASES, ONLY_LOCATE, bisect_case, normal, parse, text
 from tests.plugins import attention_case, detector_case, efficient_nms
 from trt_bisect.cli import main
 from trt_bisect.graph import plugins
@@ -81,15 +81,14 @@ def test_a_tensorrt_that_lacks_deformable_attention_gets_it_in_standard_ops(rtx)
 def with_plugins(tensorrt):
     if tensorrt.startswith("TensorRT-RTX"):
         pytest.skip("TensorRT-RTX has no standard plugins")
-    return tensorrt
+    return {"target": tb.TensorRT(tactic_sources=["-CUDNN"]), "workers": 1}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(12))
-def test_the_real_efficient_nms_matches(with_plugins, seed):
-    is_old = with_plugins.startswith("TensorRT 8.5")
-    model, inputs, _ = detector_case(seed, may_be_agnostic=not is_old)
-    report = tb.bisect(model, inputs)
+def test_the_real_efficient_nms_matches(tensorrt, with_plugins, seed):
+    model, inputs, _ = detector_case(seed, may_be_agnostic=not tensorrt.startswith("TensorRT 8.5"))
+    report = tb.bisect(model, inputs, **with_plugins)
     assert report.verdict == "match", report
 
 
@@ -98,9 +97,9 @@ def test_a_difference_from_the_real_efficient_nms_is_found(with_plugins):
     def with_corners(*inputs, **attributes):
         return efficient_nms(*inputs, **attributes | {"box_coding": 0})
 
-    assert on_detector().verdict == "match"
+    assert on_detector(**with_plugins).verdict == "match"
     reference = tb.OnnxRuntime(custom_ops={"EfficientNMS_TRT": with_corners})
-    report = on_detector(reference=reference, workaround=False)
+    report = on_detector(reference=reference, **with_plugins, **ONLY_LOCATE)
     assert (report.verdict, report.culprit.name) == ("wrong", "nms")
 
 

@@ -141,7 +141,16 @@ def test_the_smallest_of_features_of_all_sizes_has_no_scale_of_its_own():
     x, w = normal(1, 64), normal(64, 200, seed=1) * np.geomspace(1, 1e-2, 200, dtype="f4")
     model = parse("(float[1, 64] x) => (float[1, 200] y) { y = MatMul(x, w) }", w=w)
     with Runner(tb.OnnxRuntime()) as runner:
-        assert not list(Columns(Reference(runner), model, {"x": x}).groups("y", x @ w))
+        assert not list(
+            Columns(Reference(runner), model, {"x": x}, {"y": x @ w}).groups("y", x @ w)
+        )
+
+
+def test_a_sample_of_many_rows_shows_the_scales_for_one_of_few():
+    x, w = normal(40, 16), normal(16, 5, seed=1) * np.float32([300, 300, 300, 300, 0.1])
+    model = parse("(float[n, 16] x) => (float[n, 5] y) { y = MatMul(x, w) }", w=w)
+    (group,) = Columns(None, model, {"x": x}, {"y": x @ w}).groups("y", x[:1] @ w)
+    assert list(group.columns) == [4]
 
 
 @pytest.mark.parametrize("features", [3, 64])

@@ -97,6 +97,35 @@ def test_an_output_that_is_off_throughout_takes_two_full_draws(reference, full_d
     assert full_draws == [0, 1]
 
 
+def test_two_wrong_runs_are_held_against_each_other_with_no_more_draws(reference, full_draws):
+    bound = ErrorBound(reference, *attention(), "tf32")
+    right, names = bound.expected["b1/skip2"], ["b1/skip2"]
+    wrong, near, far = (
+        {"b1/skip2": right + normal(*right.shape, seed=3) + size * normal(*right.shape, seed=4)}
+        for size in (0, 0.001, 0.1)
+    )
+    assert not bound.agrees(wrong)
+    assert bound.close_to(wrong, near, names) and not bound.close_to(wrong, far, names)
+    assert full_draws == [0, 1]
+
+
+def test_a_row_that_one_light_draw_moves_too_little_takes_no_full_draw(reference, full_draws):
+    """Each sensitive row hangs on one number, which a draw may happen to leave where it was."""
+    model = parse(
+        """(float[4096, 512] x, float[4096, 1] k) => (float[4096, 512] y) {
+        s = MatMul(x, w) t = Mul(s, k) u = Sin(t) p = MatMul(x, v) y = Add(p, u) }""",
+        w=normal(512, 1) / 23,
+        v=normal(512, 512, seed=1) / 23,
+    )
+    inputs = {
+        "x": normal(4096, 512, seed=2),
+        "k": np.float32(np.arange(4096) % 128 == 0)[:, None] * 30,
+    }
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    assert bound.agrees(targets.tf32(edit.copy(model), inputs, None))
+    assert full_draws == [] and bound._lightly["y"].draws > 1
+
+
 def test_a_shape_that_the_noise_changes_is_left_to_the_full_draws(reference):
     model = parse(
         """(float[16384, 128] x) => (float[16384, 128] s, float y) {

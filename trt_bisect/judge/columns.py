@@ -21,15 +21,20 @@ from trt_bisect.trials.strands import lazy
 class Columns:
     """Groups the columns of a model's outputs. Nothing is worked out before it is asked for."""
 
-    def __init__(self, reference: Reference, model: ModelProto, inputs: Tensors) -> None:
+    def __init__(
+        self, reference: Reference, model: ModelProto, inputs: Tensors, expected: Tensors
+    ) -> None:
         self._reference, self._model, self._inputs = reference, model, inputs
+        self._expected = expected
 
     def groups(self, name: str, rows: Array) -> Iterator[Group]:
         """Yield the groups of an output's columns. `rows` are its expected values."""
         width = rows.shape[1]
         if sum(widths := self._joined.get(name, ())) == width:
             yield from map(Group, np.split(np.arange(width), np.cumsum(widths)[:-1]))
-        others = (as_rows(each[name]) for each in self._on_other_inputs)
+        others = [as_rows(self._expected[name])]
+        if len(others[0]) < ENOUGH:  # Or else these rows are of another shape, and it has enough.
+            others = [as_rows(each[name]) for each in self._on_other_inputs]
         yield from _staying_small(np.vstack([rows, *(x for x in others if x.shape[1] == width)]))
 
     @lazy

@@ -14,14 +14,15 @@ _BEHIND_AN_EXECUTOR = 4
 FEW_NODES, _FOR_FEW_NODES = 32, 8
 # What one worker may take: its libraries and context, and several copies of the weights.
 _BASE_BYTES, _HOST_COPIES, _DEVICE_COPIES = 2**30, 6, 3
-# Past this, one build at a time already holds gigabytes, and memory counts for more than speed.
-_LARGEST_SHARED = 2**31
+# The reference maps its weights from a file, and widens one at a time.
+_COPIES_IN_REFERENCE = 2
 
 
 @dataclass(frozen=True)
 class Workers:
     count: int | None = None
     executor: Executor | None = None
+    host_copies: int = _HOST_COPIES
 
     def __post_init__(self) -> None:
         count = self.count
@@ -35,19 +36,17 @@ class Workers:
 
     def for_reference(self) -> "Workers":
         """Give the reference's workers: on this machine, and one only if the target has one."""
-        return Workers(1 if self.count == 1 else None)
+        return Workers(1 if self.count == 1 else None, host_copies=_COPIES_IN_REFERENCE)
 
     def choose(self, backend: Capabilities, weight_bytes: int, nodes: float = math.inf) -> int:
         if self.count:
             return self.count
         if self.executor is not None:
             return _BEHIND_AN_EXECUTOR
-        if weight_bytes > _LARGEST_SHARED:
-            return 1
         memory = min(machine.memory(), backend.memory_bytes or machine.memory())
         limits = [
             backend.most_workers,
-            memory // 2 // (_BASE_BYTES + _HOST_COPIES * weight_bytes),
+            memory // 2 // (_BASE_BYTES + self.host_copies * weight_bytes),
         ]
         if nodes <= FEW_NODES:
             limits.append(_FOR_FEW_NODES)

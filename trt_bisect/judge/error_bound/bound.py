@@ -73,7 +73,7 @@ class ErrorBound(ElementBound):
 
     @lazy
     def columns(self) -> Columns:
-        return Columns(self.reference, self.model, self.inputs)
+        return Columns(self.reference, self.model, self.inputs, self.expected)
 
     def _in_order(self, actual: Mapping[str, Array]) -> Tensors:
         """Give the outputs, with the rows that a TopK or an NMS chose in the expected order."""

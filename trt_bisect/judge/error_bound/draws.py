@@ -16,6 +16,8 @@ from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
 from trt_bisect.trials.strands import lazy
 
+LIGHT = 4
+"""How many light draws there may be. Nearly always, the first decides."""
 FIRST = 2
 """How many draws nearly every judgement needs."""
 FULL = 32
@@ -31,9 +33,9 @@ _WORTH_SHARING, _PER_NODE = 2**20, 2**12
 _WORTH_A_LIGHT_DRAW = 2**24
 
 
-def light_controls(noisy: noise.NoisyModel) -> Tensors:
-    """Give the controls of the one light draw, in which truncation has its real sign."""
-    return noisy.controls(0, STRENGTH, -1)
+def light_controls(noisy: noise.NoisyModel) -> list[Tensors]:
+    """Give the controls of each light draw. Truncation has its real sign, and sums their size."""
+    return [noisy.controls(draw, STRENGTH, -1, sums=1) for draw in range(LIGHT)]
 
 
 class Draws:
@@ -90,10 +92,17 @@ class Draws:
 
     @lazy
     def light(self) -> Tensors | None:
-        """Make the light draw. None if full ones are cheap enough, or if it cannot be made."""
+        """Make the first light draw. None if full ones are cheap enough, or it cannot be made."""
+        return self._light_draw(0, self._outputs)
+
+    def light_draw(self, number: int, names: Sequence[str]) -> Tensors | None:
+        """Give a light draw that has these outputs, if there is one."""
+        return self._light_draw(number, names) if number else self.light
+
+    def _light_draw(self, number: int, names: Sequence[str]) -> Tensors | None:
         if self._light and not self._light.is_exact:
             with contextlib.suppress(ReferenceFailed):  # The noise may have changed a shape.
-                return self._run(self._light, self._outputs, [light_controls(self._light)])[0]
+                return self._run(self._light, names, [light_controls(self._light)[number]])[0]
         return None
 
     @lazy

@@ -14,8 +14,8 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm
 from trt_bisect.judge.error_bound import noise, rounding, typical
-from trt_bisect.judge.error_bound.draws import FIRST, FULL, PARTS, Draws
-from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
+from trt_bisect.judge.error_bound.draws import FIRST, FULL, LIGHT, PARTS, Draws
+from trt_bisect.judge.error_bound.spread import MARGIN, Estimate, Spread, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
@@ -71,8 +71,9 @@ class ElementBound:
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, Spread] = {}
+        self._lightly: dict[str, Estimate] = {}
         self._estimates: dict[str, Spread] = {}
-        """From the light draw, for the outputs that it has passed."""
+        """Those of the light draws' estimates that have passed their output."""
         self._trends: dict[str, _Unexplained] = {}
         """For the outputs that were last found wrong by their trend alone."""
         self._given = expected
@@ -167,25 +168,36 @@ class ElementBound:
         return found | self._excused_by_sums(actual, {n for n in unasked if found[n].is_wrong})
 
     def _passed_lightly(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
-        """Give the differences of those outputs that the light draw can pass."""
+        """Give the differences of those outputs that light draws can pass."""
         names = [n for n in names if is_float(actual[n].dtype) and not self.keeps_draws_of(n)]
-        if not names or not (drawn := self._draws.light):
-            return {}
+        names = [n for n in names if actual[n].shape == self.expected[n].shape]
+        passed: dict[str, Difference] = {}
 
-        def passing(name: str) -> Difference | None:
+        def passing(name: str) -> Difference | bool:
             expected = self.expected[name]
-            if not expected.shape == drawn[name].shape == actual[name].shape:
-                return None
-            spread = self._estimates.get(name) or Spread.estimated(expected, drawn[name])
             trend = self.trend(name, expected, actual[name])
             error, floor = self._error(name, actual[name]), self.floor(name, expected)
-            if found := spread.passing(name, actual[name], error, floor, trend):
-                self._estimates[name] = spread
-                self._trends.pop(name, None)
-            return found
+            return self._lightly[name].passing(name, actual[name], error, floor, trend)
 
-        found = zip(names, self._for_each(passing, names), strict=True)
-        return {name: each for name, each in found if each}
+        for count in range(1, LIGHT + 1):
+            names = self._draw_lightly(names, count)
+            found = dict(zip(names, self._for_each(passing, names), strict=True))
+            passed |= {name: x for name, x in found.items() if isinstance(x, Difference)}
+            names = [name for name, x in found.items() if x is True]
+        for name in passed:
+            self._estimates[name] = self._lightly[name]
+            self._trends.pop(name, None)
+        return passed
+
+    def _draw_lightly(self, names: Sequence[str], count: int) -> list[str]:
+        """Bring these outputs to so many light draws, and list those for which that can be done."""
+        for name in names:
+            self._lightly.setdefault(name, Estimate(self.expected[name]))
+        behind = [name for name in names if self._lightly[name].draws < count]
+        if behind and (drawn := self._draws.light_draw(count - 1, behind)):
+            self._for_each(lambda name: self._lightly[name].add(drawn[name], 1.0), behind)
+        each = ((name, self._lightly[name]) for name in names)
+        return [name for name, x in each if x.draws >= count and x.has_kept_shape]
 
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
         return not any(each.is_wrong for each in self.measure(actual, quick=quick).values())
@@ -207,16 +219,27 @@ class ElementBound:
         return spread.largest > 0 if spread else np.zeros(self.expected[name].shape, bool)
 
     def close_to(self, other: Tensors, actual: Tensors, names: Iterable[str]) -> bool:
-        """Say whether `actual` would pass if `other` were the expected result."""
+        """Say whether `actual` would pass if `other` were the expected result.
+
+        In a large model that is estimated, since the full draws would take minutes.
+        """
         for name in names:
             if other[name].shape != actual[name].shape:
                 return False
             allowed = self.floor(name, other[name])
             if other[name].shape == self.expected[name].shape:
-                allowed = allowed + self.allowance(name)
+                allowed = allowed + self._likely_allowance(name)
             if (distance(other[name], actual[name]) > allowed).any():
                 return False
         return True
+
+    def _likely_allowance(self, name: str) -> Array:
+        estimate = self._lightly.get(name)
+        if not estimate or not estimate.points:
+            return self.allowance(name)
+        # An estimate is mostly a little over half of what the full draws allow.
+        likely = 2 * estimate.allowance(self.floor(name, self.expected[name]), has_poles=False)
+        return np.asarray(np.maximum(likely, self.allowance_so_far(name)))
 
     def wrong_mask(self, name: str, actual: Array) -> Array:
         """Mark the elements of an output that are beyond their allowance.

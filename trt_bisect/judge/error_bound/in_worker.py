@@ -12,7 +12,7 @@ import numpy as np
 from trt_bisect import machine
 from trt_bisect.judge.difference import Difference, distance
 from trt_bisect.judge.error_bound.formula import Formula
-from trt_bisect.judge.error_bound.spread import Spread, storage_floor
+from trt_bisect.judge.error_bound.spread import Estimate, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend
 from trt_bisect.tensors import Array, Tensors, cast, widened
 
@@ -35,35 +35,34 @@ class Checks:
     """Runs a model in the worker, and gives the figures of each tensor that passes."""
 
     by_name: Mapping[str, Check]
-    light_draw: Tensors | None = None
-    """If the model is a noisy copy, the controls of a draw for the tensors still in doubt."""
+    light_draws: Sequence[Tensors] = ()
+    """If the model is a noisy copy, the controls of each draw for the tensors still in doubt."""
 
     def __call__(self, run: Callable[[Tensors], Tensors], sample: Tensors) -> Tensors:
         results = run(feeds := widened(sample))
 
-        def by_formula(name: str, check: Check) -> Difference | None:
-            return check.formula.passing(
-                name, check.actual, *map(results.__getitem__, check.outputs)
-            )
+        def by_formula(name: str, check: Check) -> Difference | bool:
+            terms = map(results.__getitem__, check.outputs)
+            return check.formula.passing(name, check.actual, *terms) or True
 
-        def by_light_draw(name: str, check: Check) -> Difference | None:
+        def by_light_draws(name: str, check: Check) -> Difference | bool:
             expected, actual = results[name], cast(check.actual, np.float32)
             if not (storage := check.formula.storage) or expected.dtype != np.float32:
-                return None
+                return False
             if not expected.shape == actual.shape == drawn[name].shape:
-                return None
-            spread, trend = (
-                Spread.estimated(expected, drawn[name]),
-                Trend.find(expected, actual, storage),
-            )
+                return False
+            estimates.setdefault(name, Estimate(expected)).add(drawn[name], 1.0)
             floor, error = storage_floor(storage, expected), distance(expected, actual)
-            return spread.passing(name, actual, error, floor, trend)
+            trend = Trend.find(expected, actual, storage)
+            return estimates[name].passing(name, actual, error, floor, trend)
 
-        found = _passed(by_formula, self.by_name)
-        if self.light_draw and (left := {n: x for n, x in self.by_name.items() if n not in found}):
-            drawn = run(feeds | self.light_draw)
-            found |= _passed(by_light_draw, left)
-        return found
+        found, estimates = _each(by_formula, self.by_name), dict[str, Estimate]()
+        for controls in self.light_draws:
+            if left := {n: self.by_name[n] for n, x in found.items() if x is True}:
+                drawn = run(feeds | controls)
+                found |= _each(by_light_draws, left)
+        passed = (each for each in found.values() if isinstance(each, Difference))
+        return {x.tensor: np.array([getattr(x, name) for name in _FIGURES], float) for x in passed}
 
     def differences(self, reply: Tensors) -> dict[str, Difference]:
         """Read what the worker has sent back."""
@@ -82,9 +81,9 @@ class Checks:
         return found
 
 
-def _passed(
-    passing: Callable[[str, Check], Difference | None], checks: Mapping[str, Check]
-) -> Tensors:
+def _each(
+    passing: Callable[[str, Check], Difference | bool], checks: Mapping[str, Check]
+) -> dict[str, Difference | bool]:
+    """Give each tensor's difference if it passes, or else whether a light draw might pass it."""
     with ThreadPoolExecutor(min(_MOST_THREADS, machine.cores())) as threads:
-        found = filter(None, threads.map(passing, checks, checks.values()))
-        return {x.tensor: np.array([getattr(x, name) for name in _FIGURES], float) for x in found}
+        return dict(zip(checks, threads.map(passing, checks, checks.values()), strict=True))

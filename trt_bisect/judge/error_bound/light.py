@@ -1,4 +1,4 @@
-"""Make a draw that costs about two runs of the model, and estimate the full bound from it alone.
+"""Make a draw that costs about two runs of the model, and estimate the full bound from it.
 
 Its noise is one multiplication of each tensor, by factors that repeat. That leaves out some of
 what a full draw has, so it can pass an output and never fail one.
@@ -12,6 +12,7 @@ from onnx import NodeProto, TensorProto
 
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.difference import sample_of
+from trt_bisect.judge.error_bound.partial_sums import PartialSum
 from trt_bisect.judge.error_bound.perturb import TABLE_SIZE, Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.weights import Channels
@@ -59,6 +60,15 @@ class LightPerturber(Perturber):
         ones = np.ones(channels.summed, np.float64 if element == TensorProto.DOUBLE else np.float32)
         factors = self.perturb(self._array(ones), Slack(relative), TensorType(element, ones.shape))
         product.input[0] = self.emit("Mul", product.input[0], factors)
+
+    def lost_terms(self, product: NodeProto, partial: PartialSum) -> str:
+        """Add the sum's usual error to what it loses, since no one run has every kernel's error.
+
+        A full draw has that part from partial sums.
+        """
+        emit, lost = self.emit, super().lost_terms(product, partial)
+        usual = emit("Mul", emit("Abs", product.output[0]), self._constant(partial.relative_error))
+        return emit("Add", lost, emit("Mul", emit("Sign", lost), usual))
 
     def _factors_for(self, slack: Slack) -> str:
         if (key := (slack.relative, slack.truncation)) not in self._factors:

@@ -15,7 +15,7 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types, walk
 from trt_bisect.graph.index import SHAPE_OPS, Graph, reachable
 from trt_bisect.judge import int8
-from trt_bisect.judge.error_bound import rounding
+from trt_bisect.judge.error_bound import rounding, running_sum
 from trt_bisect.judge.error_bound.light import LightPerturber
 from trt_bisect.judge.error_bound.masks import Masks, huge_tensors
 from trt_bisect.judge.error_bound.partial_sums import PartialSum, partial_sum
@@ -74,6 +74,9 @@ class NoisyModel:
         self._large, self._shapes = LargeWeights(source, self._known, precision), light_at or {}
         self._owed: dict[str, Slack | None] = {}
         """The noise that large weights were spared on their way, and that their readers get."""
+        is_tried = sums_in_fp16 or light_at is not None
+        self._loses_terms = is_tried and walk.opset(model) >= running_sum.FIRST_OPSET
+        self._fixed = fixed
         sums = (
             i
             for i, x in enumerate(source.nodes)
@@ -130,7 +133,8 @@ class NoisyModel:
             rounding.operand_slack(node, slot, known, self._precision)
             for slot in range(len(inputs))
         ]
-        partial = self._fp16_sum(node) if self._sums_in_fp16 else None
+        product, partial = node, self._fp16_sum(node)
+        loses_terms = self._loses_terms and running_sum.may_lose_terms(node, known, self._fixed)
         results = [rounding.result_slack(node, name, known, self._precision) for name in outputs]
         # INT8 scales need each weight's own value.
         error = None if self._scales else self._spare_large_weights(node, operands, results)
@@ -148,8 +152,12 @@ class NoisyModel:
             if name in self._scales and name not in self._computed:
                 node.input[slot] = out.quantise(node.input[slot], self._scales[name], known[name])
         out.nodes.append(node)
-        if partial and outputs[0] in known:
+        if partial and self._sums_in_fp16 and outputs[0] in known:
             out.sum_in_fp16(node, partial, known[outputs[0]])
+            node = out.nodes[-1]
+        if partial and loses_terms:
+            node.output[0] = out.fresh()
+            out.emit("Add", node.output[0], out.lost_terms(product, partial), result=outputs[0])
             node = out.nodes[-1]
         if error:
             node.output[0] = out.fresh()

@@ -19,7 +19,7 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.tensors import Array, Shape
 
 # Tensor cores add up at least this many channels before they round.
-_AT_ONCE = 8
+AT_ONCE = 8
 _FEWEST_ROUNDINGS = 4
 # The root mean square of FP16's relative rounding error.
 _TYPICAL_ERROR = 0.42 * 2.0**-11
@@ -44,7 +44,7 @@ class PartialSum:
 
     @property
     def roundings(self) -> int:
-        return math.ceil(self.shape[0] / _AT_ONCE) * math.prod(self.shape[1:])
+        return math.ceil(self.shape[0] / AT_ONCE) * math.prod(self.shape[1:])
 
     @property
     def relative_error(self) -> float:

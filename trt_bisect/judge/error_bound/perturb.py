@@ -14,6 +14,7 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
+from trt_bisect.judge.error_bound.running_sum import running_sum
 from trt_bisect.judge.error_bound.weights import Channels
 from trt_bisect.judge.int8 import LEVELS
 from trt_bisect.tensors import Array, Tensors
@@ -53,7 +54,7 @@ class Perturber(Emitter):
         self._has_table = False
         self.sums: list[PartialSum] = []
         self._arrays: dict[str, Array] = {}
-        self._quantises = False
+        self._quantises = self._has_running_sum = False
 
     def controls(
         self, draw: int, strength: float, truncation: float, sums: float = 0, bias: float = 0
@@ -70,7 +71,7 @@ class Perturber(Emitter):
         }
         for number, each in enumerate(self.sums):
             values[f"sum{number}"] = each.shares(draw, sums)
-        if self.sums:
+        if self.sums or self._has_running_sum:
             values["sums"] = sums
         if self._quantises:
             values["headroom"] = 0 if truncation < 0 else np.inf
@@ -171,6 +172,14 @@ class Perturber(Emitter):
         error = self.emit("Add", error, self._among_subnormals(error, unsigned, partial))
         signs = self._signs(next(self._noises(error, kind.size)))
         self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
+
+    def lost_terms(self, product: NodeProto, partial: PartialSum) -> str:
+        """Compute the error that a MatMul gets when its sum is really kept in FP16."""
+        emit, self._has_running_sum, gain = self.emit, True, self._prefix + "sums"
+        is_wanted = emit("Cast", emit("Greater", gain, self._constant(0)), to=TensorProto.INT64)
+        turns = self._constant(partial.roundings, "int64")
+        summed = running_sum(self, product, emit("Mul", is_wanted, turns))
+        return emit("Mul", emit("Sub", summed, product.output[0]), gain)
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
         """Add the error of a Range that adds its step again and again.

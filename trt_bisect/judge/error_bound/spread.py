@@ -15,6 +15,10 @@ MARGIN = 2.0
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 # An ordinary element is at this quantile, and not the median, since half may be 0 after a Relu.
 _MANY, _ORDINARY, _ALIKE = 2**12, 0.8, 1.5
+# An ill-conditioned row moves little in some draws. So few elements may be such rows.
+_OUTLIERS = 0.01
+# Moves of one size, as sums in FP16 get, allow each element more than their norm allows them all.
+_MOST_OVER_USUAL = 1.5
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -30,14 +34,6 @@ class Spread:
         """How far each dimension moved, if a near tie decides the shape."""
         self.points: list[Array] = []
         """Those of each draw on which a trend is measured."""
-
-    @classmethod
-    def estimated(cls, expected: Array, lightly_drawn: Array) -> "Spread":
-        """Estimate from one light draw what all the full ones would do."""
-        spread = cls(expected)
-        spread.add(lightly_drawn, 1.0)
-        spread.largest = furthest_moves(spread.largest)
-        return spread
 
     @property
     def usual(self) -> float:
@@ -57,11 +53,15 @@ class Spread:
         moved = distance(expected, drawn)
         moved *= gain
         self._squares += norm(moved) ** 2
+        moved = self._furthest(moved)
         self.largest = np.maximum(self.largest, moved, out=moved)
         if is_float(expected.dtype):
             right = points_of(expected)
             with np.errstate(all="ignore"):
                 self.points.append(right + (points_of(drawn) - right) * gain)
+
+    def _furthest(self, moves: Array) -> Array:
+        return moves
 
     def typical_excess(self, actual: Array) -> float:
         """Give how many times as far as the draws an ordinary element is off. 0 if they cannot say.
@@ -77,16 +77,6 @@ class Spread:
         )
         return error / max(moves) if 0 < max(moves) <= _ALIKE * min(moves) < np.inf else 0.0
 
-    def passing(
-        self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None
-    ) -> Difference | None:
-        """Give the difference of a tensor that this estimate can pass."""
-        allowance = self.allowance(floor, has_poles=False)
-        if (error > allowance).any() or (trend and trend.excess(self.points, None, MARGIN) > 1):
-            return None
-        found = describe(name, self._expected, actual, error, allowance, self.usual)
-        return replace(found, trend=(trend.factor, trend.offset) if trend else None)
-
     def allowance(self, floor: Array, *, has_poles: bool) -> Array:
         """Give how far each element may be off. It is added to `floor`, in place."""
         expected, largest = self._expected, self.largest
@@ -100,6 +90,33 @@ class Spread:
         # No number of draws bounds an element that is near a pole.
         stands_out = largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
         return np.where(stands_out & (largest > _POLE_OF_VALUE * np.abs(expected)), np.inf, floor)
+
+
+class Estimate(Spread):
+    """Estimates from light draws what all the full ones would do to one tensor."""
+
+    @property
+    def has_kept_shape(self) -> bool:
+        return len(self.points) == self.draws
+
+    def _furthest(self, moves: Array) -> Array:
+        return furthest_moves(moves)
+
+    def passing(
+        self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None
+    ) -> Difference | bool:
+        """Give the difference of a tensor that passes, or else whether another draw might."""
+        is_large = norm(error) > _MOST_OVER_USUAL * self.usual + norm(floor)
+        allowance = self.allowance(floor, has_poles=False)
+        beyond = np.count_nonzero(error > allowance)
+        if beyond > _OUTLIERS * error.size or (
+            trend and trend.excess(self.points, None, MARGIN) > 1
+        ):
+            return False
+        if beyond or is_large:
+            return True
+        found = describe(name, self._expected, actual, error, allowance, self.usual)
+        return replace(found, trend=(trend.factor, trend.offset) if trend else None)
 
 
 def storage_floor(slack: Slack | None, expected: Array) -> Array:

@@ -123,7 +123,7 @@ class Goal:
 
     @lazy
     def _columns(self) -> Columns:
-        return Columns(self.session.reference, self.source.model, self.given(0))
+        return Columns(self.session.reference, self.source.model, self.given(0), self.expected[0])
 
     @lazy
     def _groups(self) -> list[rows.Group]:

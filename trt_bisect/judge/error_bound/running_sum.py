@@ -1,0 +1,58 @@
+"""Write the ONNX nodes that really add up a MatMul's terms in FP16.
+
+Once a running sum is large, terms below half its last place are lost, all of them the same way. So
+the error grows with their count, and not with its root as noise does. Attention has such sums: one
+large probability, and then a thousand tiny ones.
+"""
+
+from collections.abc import Container, Mapping
+
+from onnx import NodeProto, TensorProto, helper
+
+from trt_bisect.graph import walk
+from trt_bisect.graph.emitter import Emitter
+from trt_bisect.graph.types import TensorType
+from trt_bisect.judge.error_bound.partial_sums import AT_ONCE
+
+FIRST_OPSET = 11
+# Fewer terms lose no more than noise allows for.
+_FEWEST_TERMS = 256
+# Veltkamp's splitting by this factor rounds FP32 to 11 bits. A Cast could also overflow.
+_SPLITTER = 2.0**13 + 1
+
+
+def may_lose_terms(node: NodeProto, known: Mapping[str, TensorType], fixed: Container[str]) -> bool:
+    """Say whether a node is a long MatMul of two tensors, neither of which is `fixed`.
+
+    Weights have both signs, so that what is lost of their terms cancels.
+    """
+    if walk.op(node) != "MatMul" or any(x in fixed or x not in known for x in node.input):
+        return False
+    left, right = (known[name].dims or () for name in node.input)
+    return bool(left) and len(right) > 1 and (left[-1] or right[-2] or 0) >= _FEWEST_TERMS
+
+
+def running_sum(out: Emitter, product: NodeProto, turns: str) -> str:
+    """Compute a product again, and round its sum after each of so many `turns`."""
+    emit, constant, (left, right) = out.emit, out.emit_constant, product.input
+    turn, goes_on, before = out.fresh(), out.fresh(), out.fresh()
+    size, last, next_to_last = constant([AT_ONCE]), constant([-1]), constant([-2])
+    splitter = constant(_SPLITTER, "float32")
+    zeros = emit("ConstantOfShape", emit("Shape", product.output[0]))
+    outer, out.nodes = out.nodes, []
+    start = emit("Mul", turn, size)
+    ends = start, emit("Add", start, size)
+    terms = emit("Slice", left, *ends, last), emit("Slice", right, *ends, next_to_last)
+    exact = emit("Add", before, emit("MatMul", *terms))
+    scaled = emit("Mul", exact, splitter)
+    after = emit("Sub", scaled, emit("Sub", scaled, exact))
+    still_goes_on, value = emit("Identity", goes_on), helper.make_tensor_value_info
+    inputs = [value(turn, TensorProto.INT64, []), value(goes_on, TensorProto.BOOL, [])]
+    body = helper.make_graph(
+        out.nodes,
+        out.fresh(),
+        [*inputs, value(before, TensorProto.FLOAT, None)],
+        [value(still_goes_on, TensorProto.BOOL, []), value(after, TensorProto.FLOAT, None)],
+    )
+    out.nodes = outer
+    return emit("Loop", turns, constant(True, bool), zeros, body=body)

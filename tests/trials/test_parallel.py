@@ -237,6 +237,7 @@ def test_real_tensorrt_on_several_workers(rtx):
         (Capabilities("", most_workers=12, free_device_bytes=3 * GB), 0, 3),
         (Capabilities("", most_workers=12, free_device_bytes=0), 0, 1),
         (Capabilities("", most_workers=12), 3 * GB, 1),
+        (Capabilities("", most_workers=12), 2.4 * GB, 2),
     ],
 )
 def test_the_number_of_workers_follows_memory(backend, weights, count, monkeypatch):

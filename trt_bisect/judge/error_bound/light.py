@@ -31,6 +31,9 @@ _LOW, _LOW_MOVE = 0.1, 0.05
 class LightPerturber(Perturber):
     """Perturbs each FP32 tensor of a known shape with one multiplication."""
 
+    # As TensorRT-RTX was seen to sum. It takes half the time of the full draws' worst case.
+    _at_once = 16
+
     def __init__(self, prefix: str, opset: int) -> None:
         super().__init__(prefix, opset, prefers_table=True)
         self._factors: dict[tuple[float, float], str] = {}

@@ -12,7 +12,7 @@ from trt_bisect.graph.cut import declare
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
-from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
+from trt_bisect.judge.error_bound.partial_sums import AT_ONCE, SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.running_sum import running_sum
 from trt_bisect.judge.error_bound.weights import Channels
@@ -41,6 +41,8 @@ class Perturber(Emitter):
 
     It uses only ops that every opset from 7 on has in some form.
     """
+
+    _at_once = AT_ONCE
 
     def __init__(self, prefix: str, opset: int, *, prefers_table: bool) -> None:
         super().__init__(prefix)
@@ -177,8 +179,8 @@ class Perturber(Emitter):
         """Compute the error that a MatMul gets when its sum is really kept in FP16."""
         emit, self._has_running_sum, gain = self.emit, True, self._prefix + "sums"
         is_wanted = emit("Cast", emit("Greater", gain, self._constant(0)), to=TensorProto.INT64)
-        turns = self._constant(partial.roundings, "int64")
-        summed = running_sum(self, product, emit("Mul", is_wanted, turns))
+        turns = self._constant(math.ceil(partial.shape[0] / self._at_once), "int64")
+        summed = running_sum(self, product, self._at_once, emit("Mul", is_wanted, turns))
         return emit("Mul", emit("Sub", summed, product.output[0]), gain)
 
     def accumulate(self, exact: str, start: str, step: str) -> None:

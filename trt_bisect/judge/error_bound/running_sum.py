@@ -12,7 +12,6 @@ from onnx import NodeProto, TensorProto, helper
 from trt_bisect.graph import walk
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
-from trt_bisect.judge.error_bound.partial_sums import AT_ONCE
 
 FIRST_OPSET = 11
 # Fewer terms lose no more than noise allows for.
@@ -32,11 +31,11 @@ def may_lose_terms(node: NodeProto, known: Mapping[str, TensorType], fixed: Cont
     return bool(left) and len(right) > 1 and (left[-1] or right[-2] or 0) >= _FEWEST_TERMS
 
 
-def running_sum(out: Emitter, product: NodeProto, turns: str) -> str:
-    """Compute a product again, and round its sum after each of so many `turns`."""
+def running_sum(out: Emitter, product: NodeProto, at_once: int, turns: str) -> str:
+    """Compute a product again, in `turns` that each add so many terms and round the sum."""
     emit, constant, (left, right) = out.emit, out.emit_constant, product.input
     turn, goes_on, before = out.fresh(), out.fresh(), out.fresh()
-    size, last, next_to_last = constant([AT_ONCE]), constant([-1]), constant([-2])
+    size, last, next_to_last = constant([at_once]), constant([-1]), constant([-2])
     splitter = constant(_SPLITTER, "float32")
     zeros = emit("ConstantOfShape", emit("Shape", product.output[0]))
     outer, out.nodes = out.nodes, []

@@ -12,6 +12,7 @@ import onnxruntime
 
 import trt_bisect as tb
 from benchmarks.attention import attention_model
+from benchmarks.measuring import in_fresh_process, resident_bytes, watching
 from tests import targets
 from trt_bisect.graph import edit
 
@@ -40,6 +41,33 @@ def healthy(model, inputs):
     return report.verdict == "match" and seconds <= MOST_RUNS * floor
 
 
+def cost(*sizes):
+    """Give a healthy call's seconds without the target's, and the peak memory of all processes."""
+    model, inputs = attention_model(*sizes)
+    started = time.perf_counter()
+    with watching(resident_bytes) as memory:
+        report = tb.bisect(model, inputs, target=tb.OnnxRuntime(), cache=None)
+    assert report.verdict == "match", report
+    return time.perf_counter() - started - report._counts.waited, max(map(sum, memory))
+
+
+def tenfold():
+    """Each pair of attention models differs tenfold in one thing."""
+    pairs = {
+        "tokens": ((4, 150, 1024, 8), (4, 1500, 1024, 8)),
+        "weights": ((4, 128, 1024, 8), (4, 128, 3240, 8)),
+    }
+    worst = 0
+    for name, pair in pairs.items():
+        small, large = (np.array(in_fresh_process(cost, *sizes)) for sizes in pair)
+        print(
+            f"Ten times the {name}: {small[0]:.1f} to {large[0]:.1f} s, "
+            f"{small[1] / 1e9:.1f} to {large[1] / 1e9:.1f} GB."
+        )
+        worst = max(worst, *large / small)
+    return worst <= 10
+
+
 def repeated(blocks=12):
     model, inputs = attention_model(blocks, 16, 32, 2, np.float32)
     target = targets.healthy
@@ -57,7 +85,7 @@ def main():
     folder = parser.parse_args().case
     if folder:
         return not healthy(onnx.load(f"{folder}/model.onnx"), dict(np.load(f"{folder}/inputs.npz")))
-    return not all([healthy(*attention_model(4, 1500, 384, 6)), repeated()])
+    return not all([healthy(*attention_model(4, 1500, 384, 6)), tenfold(), repeated()])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 import trt_bisect as tb
 from tests import targets
 from tests.models import chain, node_names, normal, parse, text
+from trt_bisect.search.workarounds.judging import Original
 
 PROFILE = {"x": ((1, 8), (2, 8), (4, 8))}
 
@@ -140,3 +141,19 @@ def test_where_builds_are_slow_the_remedy_does_not_wait_for_the_rest(ops):
         assert report.is_complete and report.workaround.model == quick.workaround.model
     if len(ops) == 1:
         assert slow._counts.remedied.builds < quick._counts.remedied.builds
+
+
+def test_a_patched_model_that_does_not_build_is_not_held_against_the_original(monkeypatch):
+    compared, equals = [], Original.equals
+    monkeypatch.setattr(Original, "equals", lambda *x: compared.append(x[1]) or equals(*x))
+
+    def is_refused(node, model, _):
+        """The Softmax only once the Relu before it is rewritten, and so only in the whole model."""
+        ops = {each.op_type for each in model.graph.node}
+        return node.op_type == "Relu" or (node.op_type == "Softmax" and {"Where", "Cos"} <= ops)
+
+    steps = "a = Relu(x) b = Sin(a) c = Abs(b) d = Neg(c) e = Cos(d) y = Softmax(e)"
+    model = parse(f"(float[2, 8] x) => (float[2, 8] y) {{ {steps} }}")
+    target = targets.Compiled(targets.AtEach(is_refused, targets.refuse))
+    assert tb.bisect(model, target=target, workers=1).workaround
+    assert not [each for each in compared for x in each.graph.node if is_refused(x, each, None)]

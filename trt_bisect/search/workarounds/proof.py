@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -82,10 +83,14 @@ class Proof:
             shown = self._shown(outcomes[number], samples)
             return None if shown is Shown.RIGHT else shown
 
-        with target.schedule.beside(lambda: target.schedule.first(range(tries), flaw)) as flawed:
-            if not self._is_equivalent(changes, changed.model, samples):
+        compare = partial(self._is_equivalent, changes, changed.model, samples)
+        with self._cutter.reference.runner.schedule.beside(compare) as is_equivalent:
+            number, shown = target.schedule.position(range(tries), flaw) or (0, None)
+            # That can take minutes, and a model that does not build or run is no remedy anyway.
+            has_run = number in outcomes and not outcomes[number].failure
+            if has_run and not is_equivalent():
                 return Shown.UNFIT
-            if shown := flawed():
+            if shown:
                 return shown
         outcome, graph, can = outcomes[tries - 1], self._cutter.graph, target.capabilities
         first = None if can.has_dummy_scales else outcome.first

@@ -112,12 +112,22 @@ TOOLS = {
 }
 
 
+def save_frames(case, frames):
+    """Write the inputs on which remedies.py serves a case's remedy."""
+    (case / "frames").mkdir(parents=True, exist_ok=True)
+    for number, inputs in enumerate(frames):
+        np.savez(case / "frames" / f"{number:02}.npz", **inputs)
+
+
 def export(folder, name):
     import torch
 
     torch.manual_seed(0)
     model, inputs, profile = MODELS[name]()
     save_cases(folder, name, model, inputs, profile=profile, precisions=["fp32"])
+    if "image" in inputs:  # With random weights, a brighter image has fewer detections.
+        frames = [{"image": gain * inputs["image"].numpy()} for gain in (1, 2, 3, 5)]
+        save_frames(folder / f"{name}_fp32", frames)
     if tool := TOOLS.get(name.rpartition("_")[2]):
         file = folder / f"{name}_fp32" / "model.onnx"
         source = shutil.move(file, file.with_name("source.onnx"))

@@ -39,6 +39,7 @@ def failing_with(message):
         ("build", "Error Code 2: Internal Error (n has no runners that implement it)", "limit"),
         ("build", "Error Code 10: Internal Error (Could not find any implementation)", "defect"),
         ("build", NO_INT8, "setting"),
+        ("build", "Internal Error (SymbolAddress for cudnnCreate could not be loaded)", "setting"),
         ("build", NO_INT8.replace("nt8", "nt16").replace("int16", "fp16"), "setting"),
         ("build", "Could not find any implementation due to insufficient workspace.", "setting"),
         ("run", "Error Code 1: Cuda Runtime (an illegal memory access was encountered)", "defect"),

@@ -32,7 +32,7 @@ _SETTINGS = {
     r"insufficient workspace|within workspace limit|requires workspace|exceeded mem budget": (
         Setting({"workspace": "16G"}, "--memPoolSize=workspace:16384")
     ),
-    r"could not initialize cudnn": Setting(
+    r"could not initialize cudnn|SymbolAddress for cudnn": Setting(
         {"tactic_sources": ["-CUDNN"]}, "--tacticSources=-CUDNN"
     ),
     r"falling back to GPU is not enabled": Setting({"gpu_fallback": True}, "--allowGPUFallback"),

@@ -57,3 +57,30 @@ def test_a_sum_that_overflows_on_the_way_is_not_excused(reference):
     inputs["p"][:, -2:], inputs["v"][-2:] = 200, -300
     y = summed_in_fp16(*inputs.values(), 16)
     assert not ErrorBound(reference, model, inputs, "tf32").agrees({"y": y})
+
+
+@pytest.mark.parametrize("form", ["sliced", "constant values", "constant weights"])
+def test_other_forms_of_it_are_rounding_too(reference, form):
+    _, inputs = attending(32)
+    y, given = summed_in_fp16(*inputs.values(), 16), "float16[32, 1500] p, float16[1500, 64] v"
+    if form == "sliced":
+        inputs["n"] = np.array([1500])
+        steps = "q = Slice(p, zero, n, one) w = Slice(v, zero, n, zero) y = MatMul(q, w)"
+        graph = f"({given}, int64[1] n) => (float16[32, 64] y) {{ {steps} }}"
+        model = parse(graph, zero=[0], one=[1])
+    else:
+        fixed, fed = ("v", "p") if form == "constant values" else ("p", "v")
+        graph = f"(float16{list(inputs[fed].shape)} {fed}) => (float16[32, 64] y)"
+        model = parse(graph + "{ y = MatMul(p, v) }", **{fixed: inputs.pop(fixed)})
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.15)})
+
+
+@pytest.mark.parametrize("instead", [0, np.nan, -np.inf])
+def test_an_inf_among_the_terms_excuses_nothing(reference, instead):
+    model, inputs = attending(3000)
+    inputs["v"][0, 5] = np.inf
+    y, bound = summed_in_fp16(*inputs.values(), 16), ErrorBound(reference, model, inputs, "tf32")
+    assert bound.agrees({"y": y})
+    y[:, 5] = instead
+    assert not bound.agrees({"y": y})

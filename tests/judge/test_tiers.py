@@ -123,7 +123,7 @@ def test_a_row_that_one_light_draw_moves_too_little_takes_no_full_draw(reference
     }
     bound = ErrorBound(reference, model, inputs, "tf32")
     assert bound.agrees(targets.tf32(edit.copy(model), inputs, None))
-    assert full_draws == [] and bound._lightly["y"].draws > 1
+    assert full_draws == [] and bound._estimates["y"].draws > 1
 
 
 def test_a_shape_that_the_noise_changes_is_left_to_the_full_draws(reference):
@@ -160,7 +160,7 @@ def with_a_weight(nodes, size=1.0):
 def test_a_large_weight_gets_no_noise_and_the_same_bound(reference, monkeypatch, nodes, precision):
     model, inputs = with_a_weight(nodes)
     before = ErrorBound(reference, model, inputs, precision).allowance("y")
-    monkeypatch.setattr(weights, "_LARGE", 2**12)
+    monkeypatch.setattr(weights, "LARGE", 2**12)
     graph = NoisyModel(model, inputs, precision).graph
     assert all(graph.op(index) in nodes for index in graph.consumers["w"])
     bound = ErrorBound(reference, model, inputs, precision)
@@ -169,7 +169,7 @@ def test_a_large_weight_gets_no_noise_and_the_same_bound(reference, monkeypatch,
 
 
 def test_a_large_weight_of_subnormal_numbers_may_still_round(reference, monkeypatch):
-    monkeypatch.setattr(weights, "_LARGE", 2**12)
+    monkeypatch.setattr(weights, "LARGE", 2**12)
     model, inputs = with_a_weight("y = MatMul(x, w)", size=1e-6)
     inputs["x"] *= 1000
     actual = targets.fp16(edit.copy(model), inputs, None)
@@ -205,7 +205,7 @@ def test_a_few_channels_of_a_large_weight_may_be_subnormal(reference, nodes):
 
 
 def test_a_large_weight_that_underflows_is_no_rounding(reference, monkeypatch):
-    monkeypatch.setattr(weights, "_LARGE", 2**12)
+    monkeypatch.setattr(weights, "LARGE", 2**12)
     model, inputs = with_a_weight("y = MatMul(x, w)", size=1e-9)
     assert not passes(reference, model, {"x": inputs["x"] * 1000}, "fp16")
 

@@ -32,8 +32,9 @@ class Columns:
         width = rows.shape[1]
         if sum(widths := self._joined.get(name, ())) == width:
             yield from map(Group, np.split(np.arange(width), np.cumsum(widths)[:-1]))
+        # Few rows may be those of a small made-up sample, where the model's own sample has many.
         others = [as_rows(self._expected[name])]
-        if len(others[0]) < ENOUGH:  # Or else these rows are of another shape, and it has enough.
+        if len(others[0]) < ENOUGH:
             others = [as_rows(each[name]) for each in self._on_other_inputs]
         yield from _staying_small(np.vstack([rows, *(x for x in others if x.shape[1] == width)]))
 

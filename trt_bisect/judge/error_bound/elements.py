@@ -15,7 +15,7 @@ from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm
 from trt_bisect.judge.error_bound import noise, rounding, typical
 from trt_bisect.judge.error_bound.draws import FIRST, FULL, LIGHT, PARTS, Draws
-from trt_bisect.judge.error_bound.spread import MARGIN, Estimate, Spread, storage_floor
+from trt_bisect.judge.error_bound.spread import MARGIN, Estimate, Spread, Unpassed, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
@@ -71,9 +71,10 @@ class ElementBound:
         self._forgive_overflow = forgive_overflow
         self._elements = {value.name: types.declared(value).element for value in model.graph.output}
         self._spreads: dict[str, Spread] = {}
-        self._lightly: dict[str, Estimate] = {}
-        self._estimates: dict[str, Spread] = {}
-        """Those of the light draws' estimates that have passed their output."""
+        self._estimates: dict[str, Estimate] = {}
+        """From the light draws."""
+        self._passing_estimates: dict[str, Spread] = {}
+        """Those of them that have passed their output. Only these count as its allowance."""
         self._trends: dict[str, _Unexplained] = {}
         """For the outputs that were last found wrong by their trend alone."""
         self._given = expected
@@ -147,7 +148,9 @@ class ElementBound:
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
         # An earlier estimate has judged only the elements, so a trend needs its test too.
-        pending = [n for n, x in found.items() if x.is_wrong or (x.trend and n in self._estimates)]
+        pending = [
+            n for n, x in found.items() if x.is_wrong or (x.trend and n in self._passing_estimates)
+        ]
         found |= (passed := self._passed_lightly(actual, pending))
         pending = [name for name in pending if name not in passed]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)
@@ -173,30 +176,30 @@ class ElementBound:
         names = [n for n in names if actual[n].shape == self.expected[n].shape]
         passed: dict[str, Difference] = {}
 
-        def passing(name: str) -> Difference | bool:
+        def judge(name: str) -> Difference | Unpassed:
             expected = self.expected[name]
             trend = self.trend(name, expected, actual[name])
             error, floor = self._error(name, actual[name]), self.floor(name, expected)
-            return self._lightly[name].passing(name, actual[name], error, floor, trend)
+            return self._estimates[name].judge(name, actual[name], error, floor, trend)
 
         for count in range(1, LIGHT + 1):
             names = self._draw_lightly(names, count)
-            found = dict(zip(names, self._for_each(passing, names), strict=True))
+            found = dict(zip(names, self._for_each(judge, names), strict=True))
             passed |= {name: x for name, x in found.items() if isinstance(x, Difference)}
-            names = [name for name, x in found.items() if x is True]
+            names = [name for name, x in found.items() if x is Unpassed.NEEDS_A_LIGHT_DRAW]
         for name in passed:
-            self._estimates[name] = self._lightly[name]
+            self._passing_estimates[name] = self._estimates[name]
             self._trends.pop(name, None)
         return passed
 
     def _draw_lightly(self, names: Sequence[str], count: int) -> list[str]:
         """Bring these outputs to so many light draws, and list those for which that can be done."""
         for name in names:
-            self._lightly.setdefault(name, Estimate(self.expected[name]))
-        behind = [name for name in names if self._lightly[name].draws < count]
+            self._estimates.setdefault(name, Estimate(self.expected[name]))
+        behind = [name for name in names if self._estimates[name].draws < count]
         if behind and (drawn := self._draws.light_draw(count - 1, behind)):
-            self._for_each(lambda name: self._lightly[name].add(drawn[name], 1.0), behind)
-        each = ((name, self._lightly[name]) for name in names)
+            self._for_each(lambda name: self._estimates[name].add(drawn[name], 1.0), behind)
+        each = ((name, self._estimates[name]) for name in names)
         return [name for name, x in each if x.draws >= count and x.has_kept_shape]
 
     def agrees(self, actual: Mapping[str, Array], *, quick: bool = False) -> bool:
@@ -234,7 +237,7 @@ class ElementBound:
         return True
 
     def _likely_allowance(self, name: str) -> Array:
-        estimate = self._lightly.get(name)
+        estimate = self._estimates.get(name)
         if not estimate or not estimate.points:
             return self.allowance(name)
         # An estimate is mostly a little over half of what the full draws allow.
@@ -269,11 +272,13 @@ class ElementBound:
 
     def typical_error(self) -> dict[str, tuple[float, float]]:
         """Give each output's likely relative error, if kernels round and if they truncate."""
-        moves = {name: self._relative_move(name) for name in self._estimates | self._spreads}
+        moves = {
+            name: self._relative_move(name) for name in self._passing_estimates | self._spreads
+        }
         return typical.of_rounding(self._draws, self.expected, moves, self._excused)
 
     def _relative_move(self, name: str) -> float:
-        spread = self._spreads.get(name) or self._estimates[name]
+        spread = self._spreads.get(name) or self._passing_estimates[name]
         return spread.usual / (norm(self.expected[name]) or 1.0)
 
     def _is_nonlinear(self, name: str) -> bool:
@@ -393,7 +398,7 @@ class ElementBound:
             return (
                 allowance.clip(max=self._trends[name].limit) if name in self._trends else allowance
             )
-        estimate = self._estimates.get(name)
+        estimate = self._passing_estimates.get(name)
         return estimate.allowance(floor, has_poles=False) if estimate else floor
 
     def floor(self, name: str, expected: Array) -> Array:

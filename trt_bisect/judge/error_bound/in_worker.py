@@ -12,7 +12,7 @@ import numpy as np
 from trt_bisect import machine
 from trt_bisect.judge.difference import Difference, distance
 from trt_bisect.judge.error_bound.formula import Formula
-from trt_bisect.judge.error_bound.spread import Estimate, storage_floor
+from trt_bisect.judge.error_bound.spread import Estimate, Unpassed, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend
 from trt_bisect.tensors import Array, Tensors, cast, widened
 
@@ -41,24 +41,25 @@ class Checks:
     def __call__(self, run: Callable[[Tensors], Tensors], sample: Tensors) -> Tensors:
         results = run(feeds := widened(sample))
 
-        def by_formula(name: str, check: Check) -> Difference | bool:
+        def by_formula(name: str, check: Check) -> Difference | Unpassed:
             terms = map(results.__getitem__, check.outputs)
-            return check.formula.passing(name, check.actual, *terms) or True
+            return check.formula.passing(name, check.actual, *terms) or Unpassed.NEEDS_A_LIGHT_DRAW
 
-        def by_light_draws(name: str, check: Check) -> Difference | bool:
+        def by_light_draws(name: str, check: Check) -> Difference | Unpassed:
             expected, actual = results[name], cast(check.actual, np.float32)
             if not (storage := check.formula.storage) or expected.dtype != np.float32:
-                return False
+                return Unpassed.NEEDS_FULL_DRAWS
             if not expected.shape == actual.shape == drawn[name].shape:
-                return False
+                return Unpassed.NEEDS_FULL_DRAWS
             estimates.setdefault(name, Estimate(expected)).add(drawn[name], 1.0)
             floor, error = storage_floor(storage, expected), distance(expected, actual)
             trend = Trend.find(expected, actual, storage)
-            return estimates[name].passing(name, actual, error, floor, trend)
+            return estimates[name].judge(name, actual, error, floor, trend)
 
         found, estimates = _each(by_formula, self.by_name), dict[str, Estimate]()
         for controls in self.light_draws:
-            if left := {n: self.by_name[n] for n, x in found.items() if x is True}:
+            names = (name for name, x in found.items() if x is Unpassed.NEEDS_A_LIGHT_DRAW)
+            if left := {name: self.by_name[name] for name in names}:
                 drawn = run(feeds | controls)
                 found |= _each(by_light_draws, left)
         passed = (each for each in found.values() if isinstance(each, Difference))
@@ -82,8 +83,8 @@ class Checks:
 
 
 def _each(
-    passing: Callable[[str, Check], Difference | bool], checks: Mapping[str, Check]
-) -> dict[str, Difference | bool]:
-    """Give each tensor's difference if it passes, or else whether a light draw might pass it."""
+    judge: Callable[[str, Check], Difference | Unpassed], checks: Mapping[str, Check]
+) -> dict[str, Difference | Unpassed]:
+    """Judge the tensors side by side."""
     with ThreadPoolExecutor(min(_MOST_THREADS, machine.cores())) as threads:
-        return dict(zip(checks, threads.map(passing, checks, checks.values()), strict=True))
+        return dict(zip(checks, threads.map(judge, checks, checks.values()), strict=True))

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.difference import sample_of
-from trt_bisect.judge.error_bound.partial_sums import PartialSum
+from trt_bisect.judge.error_bound.partial_sums import AT_ONCE, TYPICAL_ERROR
 from trt_bisect.judge.error_bound.perturb import TABLE_SIZE, Perturber
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.weights import Channels
@@ -64,13 +64,10 @@ class LightPerturber(Perturber):
         factors = self.perturb(self._array(ones), Slack(relative), TensorType(element, ones.shape))
         product.input[0] = self.emit("Mul", product.input[0], factors)
 
-    def lost_terms(self, product: NodeProto, partial: PartialSum) -> str:
-        """Add the sum's usual error to what it loses, since no one run has every kernel's error.
-
-        A full draw has that part from partial sums.
-        """
-        emit, lost = self.emit, super().lost_terms(product, partial)
-        usual = emit("Mul", emit("Abs", product.output[0]), self._constant(partial.relative_error))
+    def _widened(self, lost: str, result: str, terms: str) -> str:
+        """Add the usual error of a sum of so many terms, as a full draw's partial sums do."""
+        emit, each = self.emit, self._constant(TYPICAL_ERROR / math.sqrt(AT_ONCE))
+        usual = emit("Mul", emit("Abs", result), emit("Mul", emit("Sqrt", terms), each))
         return emit("Add", lost, emit("Mul", emit("Sign", lost), usual))
 
     def _factors_for(self, slack: Slack) -> str:

@@ -74,13 +74,15 @@ class NoisyModel:
         self._large, self._shapes = LargeWeights(source, self._known, precision), light_at or {}
         self._owed: dict[str, Slack | None] = {}
         """The noise that large weights were spared on their way, and that their readers get."""
-        is_tried = sums_in_fp16 or light_at is not None
-        self._loses_terms = is_tried and walk.opset(model) >= running_sum.FIRST_OPSET
-        self._fixed = fixed
+        long = (x for x in nodes if running_sum.may_lose_terms(x, source, self._known, fixed))
+        has_loops = walk.opset(model) >= running_sum.FIRST_OPSET
+        losing = {x.output[0] for x in long if has_loops and self._may_be_fp16(x.input[0])}
+        self._running_sums = losing if sums_in_fp16 or light_at is not None else set()
+        """The results of the products that are also summed in FP16."""
         sums = (
             i
-            for i, x in enumerate(source.nodes)
-            if any(map(self._fp16_sum, walk.nested_nodes([x])))
+            for i, node in enumerate(source.nodes)
+            if any(self._fp16_sum(x) or losing & {*x.output} for x in walk.nested_nodes([node]))
         )
         self.after_fp16_sums = {n for i in source.descendants(sums) for n in source.writes[i]}
         """The tensors that a sum in FP16 could move."""
@@ -133,8 +135,7 @@ class NoisyModel:
             rounding.operand_slack(node, slot, known, self._precision)
             for slot in range(len(inputs))
         ]
-        product, partial = node, self._fp16_sum(node)
-        loses_terms = self._loses_terms and running_sum.may_lose_terms(node, known, self._fixed)
+        partial = self._fp16_sum(node) if self._sums_in_fp16 else None
         results = [rounding.result_slack(node, name, known, self._precision) for name in outputs]
         # INT8 scales need each weight's own value.
         error = None if self._scales else self._spare_large_weights(node, operands, results)
@@ -152,16 +153,13 @@ class NoisyModel:
             if name in self._scales and name not in self._computed:
                 node.input[slot] = out.quantise(node.input[slot], self._scales[name], known[name])
         out.nodes.append(node)
-        if partial and self._sums_in_fp16 and outputs[0] in known:
-            out.sum_in_fp16(node, partial, known[outputs[0]])
+        product = node  # From here on, `node` is whichever writes the result.
+        if partial and outputs[0] in known:
+            out.sum_in_fp16(product, partial, known[outputs[0]])
             node = out.nodes[-1]
-        if partial and loses_terms:
+        if error or self._running_sums.intersection(outputs):
             node.output[0] = out.fresh()
-            out.emit("Add", node.output[0], out.lost_terms(product, partial), result=outputs[0])
-            node = out.nodes[-1]
-        if error:
-            node.output[0] = out.fresh()
-            out.emit("Add", node.output[0], error, result=outputs[0])
+            out.emit("Add", node.output[0], error or out.lost_terms(product), result=outputs[0])
             node = out.nodes[-1]
         if walk.op(node) == "Range" and self._element(outputs[0]) == TensorProto.FLOAT:
             node.output[0] = out.fresh()
@@ -216,6 +214,10 @@ class NoisyModel:
 
     def _fp16_sum(self, node: NodeProto) -> PartialSum | None:
         return fp16_sum(node, self._known, self._precision)
+
+    def _may_be_fp16(self, name: str) -> bool:
+        element = self._element(name)
+        return element != TensorProto.DOUBLE and rounding.may_be_fp16(element, self._precision)
 
     def _element(self, name: str) -> int:
         return self._known[name].element if name in self._known else TensorProto.UNDEFINED

@@ -22,7 +22,7 @@ from trt_bisect.tensors import Array, Shape
 AT_ONCE = 8
 _FEWEST_ROUNDINGS = 4
 # The root mean square of FP16's relative rounding error.
-_TYPICAL_ERROR = 0.42 * 2.0**-11
+TYPICAL_ERROR = 0.42 * 2.0**-11
 SUBNORMAL_STEP = 2.0**-24
 _GOLDEN = (math.sqrt(5) - 1) / 2
 ORDERS = 2
@@ -49,7 +49,7 @@ class PartialSum:
     @property
     def relative_error(self) -> float:
         """Give what all the roundings typically add up to, as a part of the running sum."""
-        return _TYPICAL_ERROR * math.sqrt(self.roundings)
+        return TYPICAL_ERROR * math.sqrt(self.roundings)
 
     @property
     def tiny_error(self) -> float:

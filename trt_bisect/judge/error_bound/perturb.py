@@ -175,13 +175,26 @@ class Perturber(Emitter):
         signs = self._signs(next(self._noises(error, kind.size)))
         self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
 
-    def lost_terms(self, product: NodeProto, partial: PartialSum) -> str:
-        """Compute the error that a MatMul gets when its sum is really kept in FP16."""
+    def lost_terms(self, product: NodeProto) -> str:
+        """Compute the error that a MatMul gets when its sum is really kept in FP16.
+
+        Its result must have been written by now. Where that is not finite, the error is 0.
+        """
         emit, self._has_running_sum, gain = self.emit, True, self._prefix + "sums"
-        is_wanted = emit("Cast", emit("Greater", gain, self._constant(0)), to=TensorProto.INT64)
-        turns = self._constant(math.ceil(partial.shape[0] / self._at_once), "int64")
-        summed = running_sum(self, product, self._at_once, emit("Mul", is_wanted, turns))
-        return emit("Mul", emit("Sub", summed, product.output[0]), gain)
+        terms = emit("Gather", emit("Shape", product.input[0]), self._constant(-1, "int64"))
+        terms, zero = emit("Cast", terms, to=TensorProto.FLOAT), self._constant(0)
+        turns = emit("Ceil", emit("Div", terms, self._constant(self._at_once)))
+        turns = emit("Where", emit("Greater", gain, zero), turns, zero)
+        summed = running_sum(
+            self, product, self._at_once, emit("Cast", turns, to=TensorProto.INT64)
+        )
+        error = self._widened(emit("Sub", summed, product.output[0]), product.output[0], terms)
+        is_finite = emit("Less", emit("Abs", error), self._constant(math.inf))
+        return emit("Mul", emit("Where", is_finite, error, zero), gain)
+
+    def _widened(self, lost: str, result: str, terms: str) -> str:
+        """Widen one running sum's error to cover other kernels. Many draws need no widening."""
+        return lost
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
         """Add the error of a Range that adds its step again and again.

@@ -5,34 +5,53 @@ the error grows with their count, and not with its root as noise does. Attention
 large probability, and then a thousand tiny ones.
 """
 
+import math
 from collections.abc import Container, Mapping
 
+import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from trt_bisect.graph import walk
+from trt_bisect.graph import Graph, external, walk
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
+from trt_bisect.judge.error_bound.weights import LARGE
+from trt_bisect.tensors import cast
 
 FIRST_OPSET = 11
 # Fewer terms lose no more than noise allows for.
 _FEWEST_TERMS = 256
-# Veltkamp's splitting by this factor rounds FP32 to 11 bits. A Cast could also overflow.
+# The share of a column's magnitudes that its sum keeps, from which it counts as of one sign.
+_ONE_SIGN = 0.5
+# Veltkamp's splitting by this factor rounds FP32 to 11 bits.
 _SPLITTER = 2.0**13 + 1
 
 
-def may_lose_terms(node: NodeProto, known: Mapping[str, TensorType], fixed: Container[str]) -> bool:
-    """Say whether a node is a long MatMul of two tensors, neither of which is `fixed`.
-
-    Weights have both signs, so that what is lost of their terms cancels.
-    """
-    if walk.op(node) != "MatMul" or any(x in fixed or x not in known for x in node.input):
+def may_lose_terms(
+    node: NodeProto, graph: Graph, known: Mapping[str, TensorType], fixed: Container[str]
+) -> bool:
+    """Say whether a node is a MatMul that may have many terms of one sign."""
+    if walk.op(node) != "MatMul" or any(name not in known for name in node.input):
         return False
-    left, right = (known[name].dims or () for name in node.input)
-    return bool(left) and len(right) > 1 and (left[-1] or right[-2] or 0) >= _FEWEST_TERMS
+    left, right = (known[name].dims or (None, None) for name in node.input)
+    if len(right) < 2 or (left[-1] or right[-2] or _FEWEST_TERMS) < _FEWEST_TERMS:
+        return False
+    weight = graph.weights.get(node.input[1])
+    return node.input[1] not in fixed or (weight is not None and _has_one_sign(weight))
+
+
+def _has_one_sign(weight: TensorProto) -> bool:
+    """Say whether some column is mostly of one sign. In most weights, what is lost would cancel."""
+    if math.prod(weight.dims) >= LARGE:
+        return False
+    values = cast(external.to_array(weight), np.float32)
+    return bool((abs(values.sum(-2)) > _ONE_SIGN * abs(values).sum(-2)).any())
 
 
 def running_sum(out: Emitter, product: NodeProto, at_once: int, turns: str) -> str:
-    """Compute a product again, in `turns` that each add so many terms and round the sum."""
+    """Compute a product again, in `turns` that each add so many terms and round the sum.
+
+    It has FP16's digits and not its range, so nothing overflows or becomes subnormal.
+    """
     emit, constant, (left, right) = out.emit, out.emit_constant, product.input
     turn, goes_on, before = out.fresh(), out.fresh(), out.fresh()
     size, last, next_to_last = constant([at_once]), constant([-1]), constant([-2])

@@ -17,7 +17,9 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.rounding import may_be_fp16
 from trt_bisect.tensors import FP16_SMALLEST_NORMAL, Shape, cast
 
-_LARGE, _SAMPLED = 2**20, 16
+LARGE = 2**20
+"""From so many elements, a weight is too large to perturb."""
+_SAMPLED = 16
 # What exporters put between a weight and its product.
 _PREPARING = ("Cast", "DequantizeLinear", "Identity", "Reshape", "Transpose")
 
@@ -38,7 +40,7 @@ class LargeWeights:
         self, graph: Graph, known: Mapping[str, TensorType], precision: Arithmetic
     ) -> None:
         self._known = known
-        sources = {n: n for n, x in graph.weights.items() if math.prod(x.dims) >= _LARGE}
+        sources = {n: n for n, x in graph.weights.items() if math.prod(x.dims) >= LARGE}
         fixed = graph.data_free(shapes=False) - graph.outputs.keys()
         for node in graph.nodes:
             is_passed_on = walk.op(node) in _PREPARING and node.output[0] in fixed

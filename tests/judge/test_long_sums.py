@@ -84,3 +84,26 @@ def test_an_inf_among_the_terms_excuses_nothing(reference, instead):
     assert bound.agrees({"y": y})
     y[:, 5] = instead
     assert not bound.agrees({"y": y})
+
+
+@pytest.mark.parametrize(
+    ("opset", "steps"),
+    [
+        (10, "s = MatMul(q, k) p = Softmax<axis = 3>(s) y = MatMul(p, v)"),
+        (17, 's = MatMul(q, k) p = Softmax(s) y = Einsum<equation = "bhqk,bhkd->bhqd">(p, v)'),
+        (23, "t = Transpose<perm = [0, 1, 3, 2]>(k) y = Attention<scale = 1.0>(q, t, v)"),
+    ],
+)
+def test_so_are_the_ops_that_hold_such_a_sum(reference, opset, steps):
+    _, given = attending(16)
+    scores = np.float16(np.log(np.float32(given["p"]).clip(1e-7)))
+    powers = np.exp(np.float32(scores))
+    y = summed_in_fp16(np.float16(powers / powers.sum(1, keepdims=True)), given["v"], 16)[
+        None, None
+    ]
+    inputs = {"q": np.eye(16, dtype="f2"), "k": scores, "v": given["v"]}
+    inputs = {name: x[None, None] for name, x in inputs.items()}
+    declared = ", ".join(f"float16{list(x.shape)} {name}" for name, x in inputs.items())
+    model = parse(f"({declared}) => (float16[1, 1, 16, 64] y) {{ {steps} }}", opset=opset)
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.15)})

@@ -58,9 +58,13 @@ class NoisyModel:
         """
         if model.functions:
             model = edit.inline_functions(model)
-        if walk.opset(model) < _OLDEST_OPSET:
+        if sums_in_fp16:
+            model = running_sum.with_mat_muls(model, inputs)
+        if walk.opset(model) < (
+            oldest := running_sum.FIRST_OPSET if sums_in_fp16 else _OLDEST_OPSET
+        ):
             with contextlib.suppress(RuntimeError, version_converter.ConvertError):
-                model = version_converter.convert_version(model, _OLDEST_OPSET)
+                model = version_converter.convert_version(model, oldest)
         self._known = types.infer(model, inputs)
         self._precision, self._sums_in_fp16 = precision, sums_in_fp16
         source = Graph(model)
@@ -74,15 +78,18 @@ class NoisyModel:
         self._large, self._shapes = LargeWeights(source, self._known, precision), light_at or {}
         self._owed: dict[str, Slack | None] = {}
         """The noise that large weights were spared on their way, and that their readers get."""
-        long = (x for x in nodes if running_sum.may_lose_terms(x, source, self._known, fixed))
-        has_loops = walk.opset(model) >= running_sum.FIRST_OPSET
-        losing = {x.output[0] for x in long if has_loops and self._may_be_fp16(x.input[0])}
+        narrow = [x for x in nodes if x.input and self._may_be_fp16(x.input[0])]
+        long = (x for x in narrow if running_sum.may_lose_terms(x, source, self._known, fixed))
+        losing = {x.output[0] for x in long if walk.opset(model) >= running_sum.FIRST_OPSET}
         self._running_sums = losing if sums_in_fp16 or light_at is not None else set()
         """The results of the products that are also summed in FP16."""
+        summed = losing.union(
+            x.output[0] for x in narrow if self._fp16_sum(x) or walk.op(x) in running_sum.HOLDERS
+        )
         sums = (
             i
             for i, node in enumerate(source.nodes)
-            if any(self._fp16_sum(x) or losing & {*x.output} for x in walk.nested_nodes([node]))
+            if any(summed.intersection(x.output) for x in walk.nested_nodes([node]))
         )
         self.after_fp16_sums = {n for i in source.descendants(sums) for n in source.writes[i]}
         """The tensors that a sum in FP16 could move."""

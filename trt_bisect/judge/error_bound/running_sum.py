@@ -9,21 +9,32 @@ import math
 from collections.abc import Container, Mapping
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from trt_bisect.graph import Graph, external, walk
+from trt_bisect.graph import Graph, external, types, walk
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.weights import LARGE
-from trt_bisect.tensors import cast
+from trt_bisect.rewrites import Known, rewritten
+from trt_bisect.rewrites.ops import bodies, einsum
+from trt_bisect.tensors import Array, cast
 
 FIRST_OPSET = 11
+HOLDERS = {"Attention": bodies.standard_body, "Einsum": einsum.einsum_by_mat_mul}
+"""The ops that hold MatMuls, each with the rewrite that brings those out."""
 # Fewer terms lose no more than noise allows for.
 _FEWEST_TERMS = 256
 # The share of a column's magnitudes that its sum keeps, from which it counts as of one sign.
 _ONE_SIGN = 0.5
 # Veltkamp's splitting by this factor rounds FP32 to 11 bits.
 _SPLITTER = 2.0**13 + 1
+
+
+def with_mat_muls(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
+    """Spell out the main graph's ops that hold MatMuls, so that their sums can be reached."""
+    forms = {x.name: HOLDERS[walk.op(x)] for x in model.graph.node if walk.op(x) in HOLDERS}
+    known = Known(types.infer(model, inputs).get, lambda _: None) if forms else None
+    return rewritten(model, forms, known) if known else model
 
 
 def may_lose_terms(

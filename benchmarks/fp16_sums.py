@@ -1,8 +1,8 @@
 """Judge healthy FP16 models on a CPU target that keeps its sums in FP16, as TensorRT-RTX does.
 
 ONNX Runtime sums in FP32, so as a target it is far easier to judge than an engine. This one's
-error on the Whisper-tiny encoder is 0.0091, where TensorRT-RTX 1.4 has 0.009. Its results are still
-not TensorRT's. Needs PyTorch.
+error on the Whisper-tiny encoder is 0.0066, where ONNX Runtime has 0.0016 and TensorRT-RTX 1.4 has
+0.009. Its results are not TensorRT's. Needs PyTorch.
 """
 
 import argparse
@@ -29,10 +29,10 @@ def wide(array):
     return None if array is None else torch.tensor(array).float()
 
 
-def summed(left, right, at_once=AT_ONCE):
+def summed(left, right):
     total = 0
-    for start in range(0, left.shape[-1], at_once):
-        part = slice(start, start + at_once)
+    for start in range(0, left.shape[-1], AT_ONCE):
+        part = slice(start, start + AT_ONCE)
         total = (total + left[..., part] @ right[..., part, :]).half()
     return total
 

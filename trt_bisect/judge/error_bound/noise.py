@@ -56,15 +56,7 @@ class NoisyModel:
         `to_share` asks for draws that are the same in any session, if that can be had. `light_at`
         asks for a light draw, and gives the shapes of the tensors.
         """
-        if model.functions:
-            model = edit.inline_functions(model)
-        if sums_in_fp16:
-            model = running_sum.with_mat_muls(model, inputs)
-        if walk.opset(model) < (
-            oldest := running_sum.FIRST_OPSET if sums_in_fp16 else _OLDEST_OPSET
-        ):
-            with contextlib.suppress(RuntimeError, version_converter.ConvertError):
-                model = version_converter.convert_version(model, oldest)
+        model = _in_plain_ops(model, inputs, sums_in_fp16=sums_in_fp16)
         self._known = types.infer(model, inputs)
         self._precision, self._sums_in_fp16 = precision, sums_in_fp16
         source = Graph(model)
@@ -78,18 +70,14 @@ class NoisyModel:
         self._large, self._shapes = LargeWeights(source, self._known, precision), light_at or {}
         self._owed: dict[str, Slack | None] = {}
         """The noise that large weights were spared on their way, and that their readers get."""
-        narrow = [x for x in nodes if x.input and self._may_be_fp16(x.input[0])]
-        long = (x for x in narrow if running_sum.may_lose_terms(x, source, self._known, fixed))
-        losing = {x.output[0] for x in long if walk.opset(model) >= running_sum.FIRST_OPSET}
+        # A weight seldom matters here, so a light draw saves that time.
+        losing = self._losing_terms(model, fixed, source.weights if light_at is None else {})
         self._running_sums = losing if sums_in_fp16 or light_at is not None else set()
         """The results of the products that are also summed in FP16."""
-        summed = losing.union(
-            x.output[0] for x in narrow if self._fp16_sum(x) or walk.op(x) in running_sum.HOLDERS
-        )
         sums = (
             i
             for i, node in enumerate(source.nodes)
-            if any(summed.intersection(x.output) for x in walk.nested_nodes([node]))
+            if any(self._may_sum_in_fp16(x, losing) for x in walk.nested_nodes([node]))
         )
         self.after_fp16_sums = {n for i in source.descendants(sums) for n in source.writes[i]}
         """The tensors that a sum in FP16 could move."""
@@ -222,22 +210,53 @@ class NoisyModel:
     def _fp16_sum(self, node: NodeProto) -> PartialSum | None:
         return fp16_sum(node, self._known, self._precision)
 
-    def _may_be_fp16(self, name: str) -> bool:
-        element = self._element(name)
-        return element != TensorProto.DOUBLE and rounding.may_be_fp16(element, self._precision)
+    def _losing_terms(
+        self, model: ModelProto, fixed: set[str], weights: Mapping[str, TensorProto]
+    ) -> set[str]:
+        """Name the results of the MatMuls whose sum in FP16 may lose its small terms."""
+        nodes = walk.every_node(model) if walk.opset(model) >= running_sum.FIRST_OPSET else ()
+        return {
+            node.output[0]
+            for node in nodes
+            if _reads_fp16(node, self._known, self._precision)
+            and running_sum.may_lose_terms(node, self._known, fixed, weights)
+        }
+
+    def _may_sum_in_fp16(self, node: NodeProto, losing: set[str]) -> bool:
+        if walk.op(node) in running_sum.HOLDERS:
+            return _reads_fp16(node, self._known, self._precision)
+        return bool(self._fp16_sum(node) or losing.intersection(node.output))
 
     def _element(self, name: str) -> int:
         return self._known[name].element if name in self._known else TensorProto.UNDEFINED
+
+
+def _in_plain_ops(
+    model: ModelProto, inputs: Mapping[str, Array], *, sums_in_fp16: bool
+) -> ModelProto:
+    """Bring out the nodes that need noise, and raise the opset to one that can write it."""
+    model = edit.inline_functions(model) if model.functions else model
+    model = running_sum.with_mat_muls(model, inputs) if sums_in_fp16 else model
+    oldest = running_sum.FIRST_OPSET if sums_in_fp16 else _OLDEST_OPSET
+    if walk.opset(model) < oldest:
+        with contextlib.suppress(RuntimeError, version_converter.ConvertError):
+            return version_converter.convert_version(model, oldest)
+    return model
 
 
 def fp16_sum(
     node: NodeProto, known: Mapping[str, types.TensorType], precision: Arithmetic
 ) -> PartialSum | None:
     found = partial_sum(node, known)
-    kind = known.get(node.input[found.slot]) if found else None
+    return found if found and _reads_fp16(node, known, precision, found.slot) else None
+
+
+def _reads_fp16(
+    node: NodeProto, known: Mapping[str, types.TensorType], precision: Arithmetic, slot: int = 0
+) -> bool:
+    kind = known.get(node.input[slot]) if node.input else None
     element = kind.element if kind else TensorProto.UNDEFINED
-    is_narrow = element != TensorProto.DOUBLE and rounding.may_be_fp16(element, precision)
-    return found if is_narrow else None
+    return element != TensorProto.DOUBLE and rounding.may_be_fp16(element, precision)
 
 
 def spared(

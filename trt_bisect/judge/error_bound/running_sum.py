@@ -11,7 +11,7 @@ from collections.abc import Container, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from trt_bisect.graph import Graph, external, types, walk
+from trt_bisect.graph import external, types, walk
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.weights import LARGE
@@ -38,15 +38,21 @@ def with_mat_muls(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
 
 
 def may_lose_terms(
-    node: NodeProto, graph: Graph, known: Mapping[str, TensorType], fixed: Container[str]
+    node: NodeProto,
+    known: Mapping[str, TensorType],
+    fixed: Container[str],
+    weights: Mapping[str, TensorProto],
 ) -> bool:
-    """Say whether a node is a MatMul that may have many terms of one sign."""
+    """Say whether a node is a MatMul that may have many terms of one sign.
+
+    If its second operand is `fixed`, it must be one of the `weights`, and have such a column.
+    """
     if walk.op(node) != "MatMul" or any(name not in known for name in node.input):
         return False
     left, right = (known[name].dims or (None, None) for name in node.input)
     if len(right) < 2 or (left[-1] or right[-2] or _FEWEST_TERMS) < _FEWEST_TERMS:
         return False
-    weight = graph.weights.get(node.input[1])
+    weight = weights.get(node.input[1])
     return node.input[1] not in fixed or (weight is not None and _has_one_sign(weight))
 
 

@@ -67,9 +67,9 @@ class Crowded:
 
 
 def answer(report):
-    """Give the report without its counts and timings."""
-    data = json.loads(re.sub(r"A run takes [\d.]+ times", "", report.to_json()))
-    del data["builds"]
+    """Give the report without its counts and timings. A slow machine makes fewer runs."""
+    data = json.loads(re.sub(r"A run takes [\d.]+ times|rests on \d+ runs", "", report.to_json()))
+    del data["builds"], data["runs"]
     (data["workaround"] or {}).pop("slowdown", None)
     return data
 

@@ -15,7 +15,8 @@ from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm
 from trt_bisect.judge.error_bound import noise, rounding, typical
 from trt_bisect.judge.error_bound.draws import FIRST, FULL, LIGHT, PARTS, Draws
-from trt_bisect.judge.error_bound.spread import MARGIN, Estimate, Spread, Unpassed, storage_floor
+from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
+from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
@@ -73,8 +74,8 @@ class ElementBound:
         self._spreads: dict[str, Spread] = {}
         self._estimates: dict[str, Estimate] = {}
         """From the light draws."""
-        self._passing_estimates: dict[str, Spread] = {}
-        """Those of them that have passed their output. Only these count as its allowance."""
+        self._estimated: set[str] = set()
+        """The outputs that their estimate has passed. Only then does it count as the allowance."""
         self._trends: dict[str, _Unexplained] = {}
         """For the outputs that were last found wrong by their trend alone."""
         self._given = expected
@@ -148,9 +149,7 @@ class ElementBound:
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
         found = self._differences(actual, list(actual))
         # An earlier estimate has judged only the elements, so a trend needs its test too.
-        pending = [
-            n for n, x in found.items() if x.is_wrong or (x.trend and n in self._passing_estimates)
-        ]
+        pending = [n for n, x in found.items() if x.is_wrong or (x.trend and n in self._estimated)]
         found |= (passed := self._passed_lightly(actual, pending))
         pending = [name for name in pending if name not in passed]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)
@@ -188,7 +187,7 @@ class ElementBound:
             passed |= {name: x for name, x in found.items() if isinstance(x, Difference)}
             names = [name for name, x in found.items() if x is Unpassed.NEEDS_A_LIGHT_DRAW]
         for name in passed:
-            self._passing_estimates[name] = self._estimates[name]
+            self._estimated.add(name)
             self._trends.pop(name, None)
         return passed
 
@@ -272,13 +271,11 @@ class ElementBound:
 
     def typical_error(self) -> dict[str, tuple[float, float]]:
         """Give each output's likely relative error, if kernels round and if they truncate."""
-        moves = {
-            name: self._relative_move(name) for name in self._passing_estimates | self._spreads
-        }
+        moves = {name: self._relative_move(name) for name in self._estimated.union(self._spreads)}
         return typical.of_rounding(self._draws, self.expected, moves, self._excused)
 
     def _relative_move(self, name: str) -> float:
-        spread = self._spreads.get(name) or self._passing_estimates[name]
+        spread = self._spreads.get(name) or self._estimates[name]
         return spread.usual / (norm(self.expected[name]) or 1.0)
 
     def _is_nonlinear(self, name: str) -> bool:
@@ -398,8 +395,9 @@ class ElementBound:
             return (
                 allowance.clip(max=self._trends[name].limit) if name in self._trends else allowance
             )
-        estimate = self._passing_estimates.get(name)
-        return estimate.allowance(floor, has_poles=False) if estimate else floor
+        if name in self._estimated:
+            return self._estimates[name].allowance(floor, has_poles=False)
+        return floor
 
     def floor(self, name: str, expected: Array) -> Array:
         """Give what storing the result alone may cost."""

@@ -11,8 +11,9 @@ import numpy as np
 
 from trt_bisect import machine
 from trt_bisect.judge.difference import Difference, distance
+from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
 from trt_bisect.judge.error_bound.formula import Formula
-from trt_bisect.judge.error_bound.spread import Estimate, Unpassed, storage_floor
+from trt_bisect.judge.error_bound.spread import storage_floor
 from trt_bisect.judge.error_bound.trend import Trend
 from trt_bisect.tensors import Array, Tensors, cast, widened
 

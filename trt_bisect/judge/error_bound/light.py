@@ -31,7 +31,7 @@ _LOW, _LOW_MOVE = 0.1, 0.05
 class LightPerturber(Perturber):
     """Perturbs each FP32 tensor of a known shape with one multiplication."""
 
-    # As TensorRT-RTX was seen to sum. It takes half the time of the full draws' worst case.
+    # As TensorRT-RTX was seen to sum a Conv. The full draws' worst case takes twice as long.
     _at_once = 16
 
     def __init__(self, prefix: str, opset: int) -> None:

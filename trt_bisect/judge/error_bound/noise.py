@@ -70,8 +70,8 @@ class NoisyModel:
         self._large, self._shapes = LargeWeights(source, self._known, precision), light_at or {}
         self._owed: dict[str, Slack | None] = {}
         """The noise that large weights were spared on their way, and that their readers get."""
-        # A weight seldom matters here, so a light draw saves that time.
-        losing = self._losing_terms(model, fixed, source.weights if light_at is None else {})
+        # A weight seldom matters here, so only the draws with sums in FP16 read them.
+        losing = self._losing_terms(model, fixed, source.weights if sums_in_fp16 else {})
         self._running_sums = losing if sums_in_fp16 or light_at is not None else set()
         """The results of the products that are also summed in FP16."""
         sums = (

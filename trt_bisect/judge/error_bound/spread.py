@@ -1,14 +1,10 @@
 """Sum up how far the noisy draws have moved one tensor, and turn that into an allowance."""
 
-import enum
-from dataclasses import replace
-
 import numpy as np
 
-from trt_bisect.judge.difference import Difference, describe, distance, norm, sample_of
-from trt_bisect.judge.error_bound.light import furthest_moves
+from trt_bisect.judge.difference import distance, norm, sample_of
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.judge.error_bound.trend import Trend, points_of
+from trt_bisect.judge.error_bound.trend import points_of
 from trt_bisect.tensors import Array, is_float
 
 MARGIN = 2.0
@@ -16,12 +12,6 @@ MARGIN = 2.0
 _POLE_OVER_MODEST, _POLE_OF_VALUE, _FEW = 30.0, 0.05, 4
 # An ordinary element is at this quantile, and not the median, since half may be 0 after a Relu.
 _MANY, _ORDINARY, _ALIKE = 2**12, 0.8, 1.5
-# Another light draw is made while at most this share of the elements is beyond the estimate. They
-# may be ill-conditioned rows, which move little in some draws.
-_OUTLIERS = 0.01
-# The most that an error's norm may be, in norms of a light draw's moves. The elements' own bounds
-# would allow far more where the moves are all of one size, as for sums in FP16.
-_MOST_OVER_USUAL = 1.5
 _FP32_TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -93,39 +83,6 @@ class Spread:
         # No number of draws bounds an element that is near a pole.
         stands_out = largest > _POLE_OVER_MODEST * usual * (expected.size > _FEW)
         return np.where(stands_out & (largest > _POLE_OF_VALUE * np.abs(expected)), np.inf, floor)
-
-
-class Unpassed(enum.Enum):
-    """Says what might still pass a tensor."""
-
-    NEEDS_A_LIGHT_DRAW = enum.auto()
-    NEEDS_FULL_DRAWS = enum.auto()
-
-
-class Estimate(Spread):
-    """Estimates from light draws what all the full ones would do to one tensor."""
-
-    @property
-    def has_kept_shape(self) -> bool:
-        return len(self.points) == self.draws
-
-    def _furthest(self, moves: Array) -> Array:
-        return furthest_moves(moves)
-
-    def judge(
-        self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None
-    ) -> Difference | Unpassed:
-        """Give the difference of a tensor that passes, or else what to try next."""
-        is_large = norm(error) > _MOST_OVER_USUAL * self.usual + norm(floor)
-        allowance = self.allowance(floor, has_poles=False)
-        beyond = np.count_nonzero(error > allowance)
-        has_trend = trend and trend.excess(self.points, None, MARGIN) > 1
-        if beyond > _OUTLIERS * error.size or has_trend or not np.isfinite(error.max(initial=0)):
-            return Unpassed.NEEDS_FULL_DRAWS
-        if beyond or is_large:
-            return Unpassed.NEEDS_A_LIGHT_DRAW
-        found = describe(name, self._expected, actual, error, allowance, self.usual)
-        return replace(found, trend=(trend.factor, trend.offset) if trend else None)
 
 
 def storage_floor(slack: Slack | None, expected: Array) -> Array:

@@ -86,12 +86,20 @@ def test_an_inf_among_the_terms_excuses_nothing(reference, instead):
     assert not bound.agrees({"y": y})
 
 
+IN_A_BRANCH = """s = MatMul(q, k) t = Transpose<perm = [0, 1, 3, 2]>(k)
+    most = ReduceMax<keepdims = 0>(q) c = Cast<to = 9>(most)
+    y = If(c) <then_branch = yes () => (float16[1, 1, 16, 64] a) {{ {} }},
+               else_branch = no () => (float16[1, 1, 16, 64] b) {{ b = MatMul(s, v) }}>"""
+
+
 @pytest.mark.parametrize(
     ("opset", "steps"),
     [
         (10, "s = MatMul(q, k) p = Softmax<axis = 3>(s) y = MatMul(p, v)"),
         (17, 's = MatMul(q, k) p = Softmax(s) y = Einsum<equation = "bhqk,bhkd->bhqd">(p, v)'),
         (23, "t = Transpose<perm = [0, 1, 3, 2]>(k) y = Attention<scale = 1.0>(q, t, v)"),
+        (17, IN_A_BRANCH.format('p = Softmax(s) a = Einsum<equation = "bhqk,bhkd->bhqd">(p, v)')),
+        (23, IN_A_BRANCH.format("a = Attention<scale = 1.0>(q, t, v)")),
     ],
 )
 def test_so_are_the_ops_that_hold_such_a_sum(reference, opset, steps):

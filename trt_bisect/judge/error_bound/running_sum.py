@@ -15,7 +15,7 @@ from trt_bisect.graph import external, types, walk
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.weights import LARGE
-from trt_bisect.rewrites import Known, rewritten
+from trt_bisect.rewrites import Known, inside, rewritten
 from trt_bisect.rewrites.ops import bodies, einsum
 from trt_bisect.tensors import Array, cast
 
@@ -31,10 +31,12 @@ _SPLITTER = 2.0**13 + 1
 
 
 def with_mat_muls(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
-    """Spell out the main graph's ops that hold MatMuls, so that their sums can be reached."""
-    forms = {x.name: HOLDERS[walk.op(x)] for x in model.graph.node if walk.op(x) in HOLDERS}
-    known = Known(types.infer(model, inputs).get, lambda _: None) if forms else None
-    return rewritten(model, forms, known) if known else model
+    """Spell out the ops that hold MatMuls, in bodies too, so that their sums can be reached."""
+    for op, form in HOLDERS.items():
+        nodes = (x for x in model.graph.node if op in map(walk.op, walk.nested_nodes([x])))
+        if forms := {x.name: form if walk.op(x) == op else inside(form, op) for x in nodes}:
+            model = rewritten(model, forms, Known(types.infer(model, inputs).get, lambda _: None))
+    return model
 
 
 def may_lose_terms(

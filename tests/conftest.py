@@ -21,7 +21,7 @@ def tensorrt_found():
     if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
         return "TensorRT is not installed", False
     try:
-        report = tb.bisect(chain(1), cache=None)
+        report = tb.bisect(chain(1), cache=None, max_builds=1)
     except tb.BisectError as error:
         return str(error), False
     return json.loads(report.to_json())["target"], report.verdict != "unchecked"

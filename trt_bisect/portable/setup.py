@@ -147,11 +147,15 @@ def start_timings(trt: Any, config: Any, settings: Dict[str, Any], given: bytes)
         return None
     cache = config.create_timing_cache(given)
     if cache is None or not config.set_timing_cache(cache, False):
-        raise BisectError(
-            "The timing cache is damaged, or is from another GPU or another TensorRT. "
-            "Give the one that your build uses on this machine, or drop the option."
-        )
+        raise unusable_timings()
     return cache
+
+
+def unusable_timings() -> BisectError:
+    return BisectError(
+        "The timing cache is damaged, or is from another GPU or another TensorRT. "
+        "Give the one that your build uses on this machine, or drop the option."
+    )
 
 
 def add_profiles(

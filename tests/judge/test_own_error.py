@@ -1,10 +1,12 @@
 """The cheap bound saves draws, and passes nothing that they would fail."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from tests.models import normal, parse
-from tests.targets import summed_in_fp16
+from tests.models import locate, normal, parse, text
+from tests.targets import strict_fp16, summed_in_fp16
 from trt_bisect import OnnxRuntime
 from trt_bisect.judge import ErrorBound, OwnErrors, Reference
 from trt_bisect.judge.error_bound.draws import Draws
@@ -126,3 +128,29 @@ def test_with_a_sum_in_fp16_it_still_fails_what_the_draws_fail(reference, op):
     wrong = [each for each in actual if not bound.agrees(each)]
     assert len(wrong) > 2
     assert all(own.measure(each)["y"].is_wrong for each in wrong)
+
+
+ROTATED = """(float16[64, 64] x, float16[64, 64] z) => (float16[64, 64] y) {
+    a = Mul(x, w) b = Mul(z, w) s = Add(a, b) f = Identity(s) t = Transpose(f) y = MatMul(t, w) }"""
+
+
+def computing_twice(model, inputs, profile, is_off=False):
+    """Marked, it computes the Transpose's operand again, with no rounding on the way."""
+    found = strict_fp16(model, inputs, profile)
+    if {"s", "t", "y"} <= found.keys() and "x" in inputs and "z" in inputs:
+        w = normal(64, 64, dtype=np.float16)
+        again = (inputs["x"].astype("f") * w + inputs["z"].astype("f") * w).astype(np.float16)
+        found["t"] = again.T.copy()
+        if is_off:
+            found["t"][3, 5] += 0.03
+        found["y"] = found["t"] @ w
+    return found
+
+
+@pytest.mark.parametrize(("is_off", "suspects"), [(False, []), (True, [4])])
+def test_a_copy_that_was_computed_anew_is_no_suspect(is_off, suspects):
+    model = parse(ROTATED, w=normal(64, 64, dtype=np.float16))
+    inputs = {name: normal(64, 64, seed=n + 1, dtype=np.float16) for n, name in enumerate("xz")}
+    report = locate(model, inputs, target=partial(computing_twice, is_off=is_off))
+    assert report._tensors._scan.suspects == suspects
+    assert ("with marked outputs" in text(report)) == is_off

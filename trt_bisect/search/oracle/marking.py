@@ -2,10 +2,12 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from trt_bisect.graph import Graph, cut, edit
+from trt_bisect.graph import Graph, cut, edit, reachable
 from trt_bisect.judge import Difference, OwnErrors
+from trt_bisect.judge.error_bound import rounding
 from trt_bisect.judge.memory import on_disk
 from trt_bisect.search.oracle.oracle import Oracle
 from trt_bisect.search.oracle.trials import Request, Trial
@@ -135,7 +137,36 @@ def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
 
 
 def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
-    values, actual = oracle.cutter.values, marked.actual
+    """Judge each marked tensor against what the reference makes of the target's own operands."""
+    found = _on_pinned(oracle, marked, marked.actual)
+    graph = oracle.cutter.graph
+
+    def copied_from(name: str) -> Sequence[str]:
+        moving = (i for i in graph.producers([name]) if rounding.is_exact(graph.nodes[i]))
+        return [x for index in moving for x in graph.reads[index]]
+
+    # To write both a tensor and a transposed copy, a compiler may compute it twice, and round it
+    # in two ways. Such a copy is judged together with the node that computes its values.
+    near = (n for n, x in found.items() if x.is_wrong and x.relative_error < _unit(oracle, n))
+    if copies := {name: marked.actual[name] for name in near if copied_from(name)}:
+        sources = reachable([x for name in copies for x in copied_from(name)], copied_from)
+        again = _on_pinned(oracle, marked, copies, sources & graph.producer.keys())
+        found |= {name: each for name, each in again.items() if not each.is_wrong}
+    return found
+
+
+def _unit(oracle: Oracle, name: str) -> float:
+    """Give the relative size of the last place of a tensor's type, or 0 if it is no float."""
+    kind, can = oracle.cutter.values.types.get(name), oracle.session.target.capabilities
+    slack = kind and rounding.storage_slack(kind.element, can.precision)
+    return 2 * slack.relative if slack else 0.0
+
+
+def _on_pinned(
+    oracle: Oracle, marked: Trial, wanted: Tensors, unpinned: Set[str] = frozenset()
+) -> dict[str, Difference]:
+    values = oracle.cutter.values
+    actual = {name: x for name, x in marked.actual.items() if name not in unpinned}
     test_case = oracle.cutter.test_case(marked.subgraph)
     written = values.graph.producer
     every = {n: values.typed(n, x) for n, x in actual.items() if n in values and n in written}
@@ -143,12 +174,13 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     safe = {
         n: x for n, x in every.items() if is_float(x.dtype) and x.shape == values.outline(n).shape
     }
-    spared = values.left_out - oracle.cutter.data_free - actual.keys() - test_case.inputs.keys()
+    spared = values.left_out | (unpinned & marked.actual.keys())
+    spared = spared - oracle.cutter.data_free - actual.keys() - test_case.inputs.keys()
     unmarked = {name: values.outline(name).shape for name in spared}
     found: dict[str, Difference] = {}
     reference, can = oracle.session.reference, oracle.session.target.capabilities
     for pinned in (every, safe) if len(safe) < len(every) else (every,):
-        if left := {name: array for name, array in actual.items() if name not in found}:
+        if left := {name: array for name, array in wanted.items() if name not in found}:
             model, feeds = edit.pin(test_case.model, pinned)
             inputs, forgives = test_case.inputs | feeds, oracle.forgives_overflow
             terms = can.precision, forgives, can.scales, unmarked

@@ -1,7 +1,10 @@
 """Build and run the untouched model."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from trt_bisect.judge import ErrorBound, ReferenceFailed
 from trt_bisect.prose import shortened
@@ -40,20 +43,35 @@ def prepare(session: Session, findings: Findings) -> Oracle:
     return oracle
 
 
-def check(oracle: Oracle, findings: Findings) -> Whole | None:
-    """Run the untouched model on both sides, and choose the sample to go on with.
+class FirstRun(NamedTuple):
+    """Holds the runs of the untouched model, which are yet to be judged."""
 
-    None if there is nothing to locate, and `findings` then has the result.
-    """
+    oracle: Oracle
+    bound: ErrorBound
+    """That of the first sample."""
+    outcome: Outcome
+    seconds: float
+
+
+@contextlib.contextmanager
+def first_run(oracle: Oracle) -> Iterator[FirstRun]:
+    """Build and run the untouched model. The reference prepares its bound until the block ends."""
     session, bound, started = oracle.session, bound_of_whole(oracle), time.monotonic()
     session.target.progress.narrow(len(session.case.graph.nodes))
     session.target.progress.enter("Building the model")
     if len(session.case.graph.nodes) > FEW_NODES and session.has_values_to_judge:
         session.reference.runner.warm_up()
     with session.beside_build(bound, typical=True):
-        outcome = _run(session)
-        seconds = time.monotonic() - started
-        whole = _judge(outcome, oracle, bound, findings)
+        yield FirstRun(oracle, bound, _run(session), time.monotonic() - started)
+
+
+def check(ran: FirstRun, findings: Findings) -> Whole | None:
+    """Judge the runs of the untouched model, and choose the sample to go on with.
+
+    None if there is nothing to locate, and `findings` then has the result.
+    """
+    (oracle, bound, outcome, seconds), session = ran, ran.oracle.session
+    whole = _judge(outcome, oracle, bound, findings)
     if whole and not whole.trial.is_faulty and (again := call_again(session, seconds)):
         whole = replace(whole, runs=whole.runs + again.runs)
         if is_news(again, outcome):

@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trt_bisect.search.check import check, check_values, prepare
+from trt_bisect.judge import ReferenceFailed
+from trt_bisect.judge.difference import plain_errors
+from trt_bisect.search.check import FirstRun, check, check_values, first_run, prepare
 from trt_bisect.search.classify import classify_outputs
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.find.state import after_earlier_calls
@@ -42,8 +44,23 @@ def checked(session: Session, findings: Findings) -> Iterator[Checked]:
     """Run the untouched model on both sides, while idle workers begin to look inside it."""
     oracle = prepare(session, findings)
     with HeadStart(oracle) as head_start:
-        whole = check(oracle, findings)
+        with first_run(oracle) as ran:
+            _look_inside_first(ran, head_start, findings)
+            whole = check(ran, findings)
         yield Checked(session, whole, head_start.continued(whole))
+
+
+def _look_inside_first(ran: FirstRun, head_start: HeadStart, findings: Findings) -> None:
+    """Spare a large model its full draws, which take minutes, if a cut shows why it is off."""
+    session, bound, actual = ran.oracle.session, ran.bound, ran.outcome.first
+    if not actual or ran.outcome.failure or not session.has_values_to_judge:
+        return
+    session.target.progress.enter("Judging the outputs")
+    with contextlib.suppress(ReferenceFailed):  # The check will meet it again, and say why.
+        findings.record(errors_so_far=plain_errors(bound.expected, actual))
+        if bound.needs_costly_draws(actual):
+            session.target.progress.enter("Checking each node")
+            bound.is_known_faulty = head_start.has_fault_behind(bound.expected, actual)
 
 
 def trace_faults(model: Checked, findings: Findings) -> Whole | None:

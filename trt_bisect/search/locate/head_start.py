@@ -1,19 +1,22 @@
 """The first steps of a search for wrong values, which need no result of the untouched model."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 
-from trt_bisect.judge import overflow
+from trt_bisect.judge import gap, overflow
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.locate.aim import aimed_windows, can_aim
-from trt_bisect.search.oracle import Oracle, Trial, first_request
+from trt_bisect.search.oracle import Oracle, Scan, Trial, first_request, scan
 from trt_bisect.search.trace import trace
+from trt_bisect.tensors import Tensors
 from trt_bisect.trials.strands import Once, lazy
 from trt_bisect.trials.workers import FEW_NODES
 
 # Starting more would slow the model's own build, so the rest wait for a fault.
 _EARLY_WORKERS = 5
+_FIRST_SUSPECTS = 2
 
 
 class HeadStart:
@@ -23,13 +26,16 @@ class HeadStart:
         self._oracle, self._is_large = oracle, len(oracle.cutter.graph.nodes) > FEW_NODES
         self._marking, self._aiming = contextlib.ExitStack(), contextlib.ExitStack()
         self._shows_late = oracle.session.target.fault_shows_late
+        self._scans: dict[bool, Scan] = {}
         self.trace_lead = Once(lambda: trace(self.lead) if self.lead else None)
 
     def __enter__(self) -> "HeadStart":
         session = self._oracle.session
-        if session.has_values_to_judge and len(session.case.samples) == 1:
-            beside = session.schedule.beside
+        beside, has_one = session.schedule.beside, len(session.case.samples) == 1
+        # Of several samples, only a conversion is likely to go on with the first.
+        if session.has_values_to_judge and (has_one or session.steps.is_conversion):
             self._marking.enter_context(beside(lambda: self.marked))
+        if session.has_values_to_judge and has_one:
             self._aiming.enter_context(beside(self.trace_lead))
         return self
 
@@ -59,13 +65,44 @@ class HeadStart:
 
     @lazy
     def lead(self) -> Reducer | None:
+        return Reducer(Fault.of(self._if_wrong, self._aimed)) if self._aimed else None
+
+    @lazy
+    def _aimed(self) -> Trial | None:
         """Find a wrong cut around where the tensors between the engine's kernels go astray."""
+        windows = aimed_windows(self._oracle) if can_aim(self._oracle) else []
+        return self._first_wrong(windows) if windows else None
+
+    def scan(self, oracle: Oracle) -> Scan:
+        """Judge each node of the marked model, on that oracle's terms."""
+        if (terms := oracle.forgives_overflow) not in self._scans:
+            self._scans[terms] = scan(oracle, oracle.cutter.whole, self.marked)
+        return self._scans[terms]
+
+    def has_fault_behind(self, expected: Tensors, actual: Tensors) -> bool:
+        """Say whether a cut around a first suspect is wrong, in a way that shows in the outputs."""
+        cutter = self._oracle.cutter
+        if not (trial := self._aimed):
+            suspects = self.scan(self._if_wrong).suspects[:_FIRST_SUSPECTS]
+            trial = self._first_wrong(map(cutter.stretch, suspects))
+        wrong = {each.tensor: trial.actual[each.tensor] for each in trial.wrong} if trial else {}
+        predicted = cutter.values.run_with(wrong) if wrong else None
+        return any(
+            gap(array, actual[name]) < gap(expected[name], actual[name])
+            for name, array in (predicted or {}).items()
+            if name in actual
+        )
+
+    def _first_wrong(self, cuts: Iterable[Iterable[int]]) -> Trial | None:
+        cutter, in_use = self._oracle.cutter, self._oracle.cutter.graph.in_use()
+        self._oracle.session.target.warm_up()
+        nodes = (cutter.main_nodes(in_use.intersection(each)) for each in cuts)
+        return self._if_wrong.first_failing(map(cutter.runnable, nodes))
+
+    @lazy
+    def _if_wrong(self) -> Oracle:
+        """Give the oracle that the search will have if the model's outputs are wrong."""
         oracle, cutter = self._oracle, self._oracle.cutter
-        if not can_aim(oracle) or not (windows := aimed_windows(oracle)):
-            return None
-        oracle.session.target.warm_up()
         bound = oracle.error_bound(cutter.test_case(cutter.whole))
         is_harmless = overflow.overflow_is_harmless(bound, cutter.values)
-        oracle, in_use = replace(oracle, forgives_overflow=is_harmless), cutter.graph.in_use()
-        trial = oracle.first_failing(cutter.runnable(in_use.intersection(x)) for x in windows)
-        return Reducer(Fault.of(oracle, trial)) if trial else None
+        return replace(oracle, forgives_overflow=is_harmless)

@@ -54,9 +54,14 @@ class Replay:
 
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
         """Say whether these faults' wrong values make the reference give the target's outputs."""
-        actual = self._whole.trial.actual
+        actual, whole = self._whole.trial.actual, self._whole.bound
+        if not faults:
+            return False
         try:
-            return bool(faults) and self._bound(faults).agrees(actual, quick=quick)
+            bound = self._bound(faults)
+            if quick and whole and whole.is_known_faulty and bound.needs_costly_draws(actual):
+                return False
+            return bound.agrees(actual, quick=quick)
         except ReferenceFailed:
             return False
 

@@ -59,9 +59,7 @@ class WrongValues:
 
     def search(self, head_start: HeadStart) -> None:
         oracle, target, lead = self._oracle, self._oracle.session.target, None
-        with self._schedule.beside(
-            lambda: scan(oracle, self._cutter.whole, head_start.marked)
-        ) as scanned:
+        with self._schedule.beside(partial(head_start.scan, oracle)) as scanned:
             if self._whole.wrong:
                 target.warm_up()
                 target.progress.enter("Looking inside the engine")

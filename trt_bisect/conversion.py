@@ -12,7 +12,7 @@ from trt_bisect.judge import Obstacle
 from trt_bisect.judge.custom_types import with_types_of
 from trt_bisect.loading.case import Case
 from trt_bisect.pipeline import search
-from trt_bisect.search.accuracy import beside_fp32, described, with_wide_nodes
+from trt_bisect.search.accuracy import beside_fp32, compiling_fp32, described, with_wide_nodes
 from trt_bisect.search.result import INTERRUPTED, Result
 from trt_bisect.search.session import Session
 from trt_bisect.trials.budget import BudgetSpent
@@ -63,7 +63,8 @@ def convert(
         return Result(obstacle=Obstacle.STOPPED, stopped=str(stop) or INTERRUPTED), current.case
     given = replace(given, notes=current.case.notes)
     for left in reversed(range(_MOST_ROUNDS)):
-        result = search(current := of(model))
+        with compiling_fp32(current := of(model)):
+            result = search(current)
         fix = result.fix
         if not (left and fix and fix.model) or fix.options or result.stopped:
             break

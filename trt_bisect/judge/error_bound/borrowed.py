@@ -14,7 +14,7 @@ from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.shipping import shortfall
 from trt_bisect.tensors import Array, Tensors, in_common, is_float
 
-_TIMES_AS_FAR = 2.0
+TIMES_AS_FAR = 2.0
 # A slice with fewer elements says little of its neighbours at another shape.
 _ENOUGH = 8
 
@@ -37,7 +37,7 @@ class BorrowedBound:
         if not before or not is_float(expected.dtype) or len(before.expected_shape) != error.ndim:
             return False
         return (
-            relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
+            relative(error, expected) <= TIMES_AS_FAR * before.relative_error
             and bool((error <= self._allowance(name, expected)).all())
             and bool(before.trend or not self._bound.trend(name, expected, actual))
             and not shortfall(expected, actual, partial(self._bound.columns.groups, name))

@@ -1,7 +1,9 @@
 """Choose the nodes of a converted model to keep in FP32, and measure what the conversion gains."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto
@@ -83,6 +85,16 @@ def described(
         (len(products.difference(wide, unconverted, as_before)), len(products)),
         plain_error,
     )
+
+
+def compiling_fp32(session: Session) -> AbstractContextManager[object]:
+    """Let an idle worker compile the kernels that `beside_fp32` will need, while the block runs."""
+    case, target, can = session.case, session.target, session.target.capabilities
+    # Only TensorRT-RTX shares kernels between builds, and can make them beside another build.
+    if can.settings is None or can.timing_gpus or can.cannot_run or not case.original:
+        return nullcontext()
+    model, samples = case.original.model, case.samples[:1]
+    return session.schedule.beside(partial(target.run, model, samples, case.profiles))
 
 
 def beside_fp32(session: Session, found: Conversion) -> Conversion:

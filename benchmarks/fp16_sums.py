@@ -83,7 +83,7 @@ class SumsInFp16(Backend):
         known = {}
 
         def run(sample):
-            key = hash(b"".join(each.tobytes() for each in sample.values()))
+            key = hash(tuple((each.shape, each.tobytes()) for each in sample.values()))
             if key not in known:
                 with np.errstate(all="ignore"):
                     known[key] = dict(zip(model.output_names, model.run(None, sample), strict=True))

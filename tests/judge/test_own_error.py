@@ -154,3 +154,17 @@ def test_a_copy_that_was_computed_anew_is_no_suspect(is_off, suspects):
     report = locate(model, inputs, target=partial(computing_twice, is_off=is_off))
     assert report._tensors._scan.suspects == suspects
     assert ("with marked outputs" in text(report)) == is_off
+
+
+def test_a_node_that_does_more_than_move_values_is_judged_by_itself():
+    def rounding_up(model, inputs, profile):
+        for node in model.graph.node:
+            node.op_type = node.op_type.replace("Floor", "Ceil")
+        return strict_fp16(model, inputs, profile)
+
+    model = parse(
+        "(float16[64, 64] x) => (float16[64, 64] y) { s = Mul(x, w) y = Floor(s) }",
+        w=np.float16(1900),
+    )
+    x = np.random.default_rng(0).random((64, 64)).astype(np.float16)
+    assert locate(model, x, target=rounding_up).culprit.op_type == "Floor"

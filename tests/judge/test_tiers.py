@@ -253,13 +253,25 @@ def test_a_fault_that_a_cut_shows_spares_the_whole_model_its_full_draws(monkeypa
     assert max(sizes) < len(model.graph.node) / 2
 
 
-def test_a_fault_of_a_cut_alone_does_not_let_light_draws_fail_the_outputs(monkeypatch):
+@pytest.mark.parametrize(("shift", "words"), [(0.02, "rounding could also"), (50, "match: ")])
+def test_a_fault_of_a_cut_alone_lets_no_light_draw_fail_the_outputs(monkeypatch, shift, words):
     """Here no light draw passes anything, as if the model's rounding were of a kind it lacks."""
     monkeypatch.setattr(Estimate, "judge", lambda *_: Unpassed.NEEDS_FULL_DRAWS)
-    monkeypatch.setattr(ErrorBound, "_likely_allowance", lambda *_: np.zeros(()))
+    monkeypatch.setattr(Estimate, "likely_allowance", lambda _, floor: floor)
     model, inputs = attention()
     (output,) = targets.outputs(model)
-    fault = targets.Planted(
-        "b0/mixed", lambda x, _: targets.outputs(x) != {output}, base=targets.tf32
-    )
-    assert locate(model, inputs, target=tb.Custom(fault, "tf32")).verdict == "match"
+
+    def target(model, inputs, profile):
+        """A cut rounds as the model does, and has one element wrong besides."""
+        computes = any(x.name == "b0/mixed" and x.op_type == "MatMul" for x in model.graph.node)
+        found = targets.tf32(model, inputs, profile)
+        if computes and targets.outputs(model) != {output} and "b0/mixed" in found:
+            found["b0/mixed"].flat[5] += shift
+        return found
+
+    assert words in text(locate(model, inputs, target=tb.Custom(target, "tf32")))
+
+
+def test_one_build_is_still_enough_for_a_large_models_verdict():
+    fault = targets.Planted("b0/mixed", scale=1.3, shift=0.0, base=targets.tf32)
+    assert tb.bisect(*attention(), target=tb.Custom(fault, "tf32"), max_builds=1).verdict == "wrong"

@@ -91,6 +91,16 @@ def test_another_sample_borrows_no_pass_for_a_factor(reference):
     assert not borrowed.passes({"y": right}, {"y": right * 1.01})
 
 
+def test_a_far_smaller_sample_borrows_a_smaller_bound(reference):
+    bound = ErrorBound(reference, *long_product(), "tf32")
+    small = bound.expected["y"] / 100
+    borrowed = BorrowedBound(bound, bound.measure({"y": scattered(bound.expected["y"], 2)}))
+    assert borrowed.passes({"y": small}, {"y": scattered(bound.expected["y"], 3) / 100})
+    one_off = small.copy()
+    one_off[3, 5] += 0.002
+    assert not borrowed.passes({"y": small}, {"y": one_off})
+
+
 @pytest.mark.parametrize("rows", [2, 64])
 def test_truncation_may_add_up_to_a_factor(reference, rows):
     products = " ".join(f"t{n + 1} = MatMul(t{n}, w)" for n in range(30))

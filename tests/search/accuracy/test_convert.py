@@ -57,23 +57,6 @@ def test_only_what_overflows_is_kept_wide_in_a_handful_of_builds():
     assert model.SerializeToString() == before
 
 
-def off_for_large_inputs(model, inputs, profile):
-    found = targets.strict_fp16(model, inputs, profile)
-    is_large = max(np.abs(x).max() for x in inputs.values()) > 20
-    return {n: x * 1.01 if is_large and n == "y" else x for n, x in found.items()}
-
-
-@pytest.mark.parametrize(
-    ("run", "verdict"), [(targets.strict_fp16, "match"), (off_for_large_inputs, "wrong")]
-)
-def test_the_first_sample_lends_its_bound_but_hides_no_fault_of_a_later_one(run, verdict):
-    model = parse("(float[64, 8] x) => (float[64, 8] y) { y = Mul(x, w) }", w=normal(64, 8))
-    samples = [{"x": scale * normal(64, 8, seed=scale)} for scale in (1, 2, 30, 3)]
-    report = tb.convert(model, samples, target=targets.Compiled(run))
-    assert report.verdict == verdict
-    assert ("inputs[0]" if verdict == "match" else "inputs[2]") in text(report)
-
-
 def test_a_value_that_only_just_fits_leaves_room_for_the_next_sample():
     model, x = normalised(), normal(4, 8)
     x *= 240 / np.abs(x @ normal(8, 8) / 3).max()

@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from trt_bisect.judge.difference import Difference, distance, relative
+from trt_bisect.judge.difference import Difference, distance, norm, relative
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.shipping import shortfall
 from trt_bisect.tensors import Array, Tensors, in_common, is_float
 
-TIMES_AS_FAR = 2.0
+_TIMES_AS_FAR = 2.0
 # A slice with fewer elements says little of its neighbours at another shape.
 _ENOUGH = 8
 
@@ -37,7 +37,7 @@ class BorrowedBound:
         if not before or not is_float(expected.dtype) or len(before.expected_shape) != error.ndim:
             return False
         return (
-            relative(error, expected) <= TIMES_AS_FAR * before.relative_error
+            relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
             and bool((error <= self._allowance(name, expected)).all())
             and bool(before.trend or not self._bound.trend(name, expected, actual))
             and not shortfall(expected, actual, partial(self._bound.columns.groups, name))
@@ -52,4 +52,11 @@ class BorrowedBound:
             if size == expected.shape[axis] > 1 and own.size >= _ENOUGH * size:
                 others = tuple(each for each in range(own.ndim) if each != axis)
                 allowance = np.minimum(allowance, own.max(others, keepdims=True))
-        return np.asarray(allowance + self._bound.floor(name, expected))
+        # Smaller values round less, so the bound of a far larger sample would hide a fault.
+        scale = min(1.0, _TIMES_AS_FAR * _size(expected) / (_size(self._bound.expected[name]) or 1))
+        return np.asarray(scale * allowance + self._bound.floor(name, expected))
+
+
+def _size(array: Array) -> float:
+    """Give the root mean square of an array's elements."""
+    return float(norm(array) / max(1, array.size) ** 0.5)

@@ -76,8 +76,6 @@ class ElementBound:
         """From the light draws."""
         self._estimated: set[str] = set()
         """The outputs that their estimate has passed. Only then does it count as the allowance."""
-        self._failed: Tensors = {}
-        """The outputs that their estimate last failed, each with the allowance that it had."""
         self._trends: dict[str, _Unexplained] = {}
         """For the outputs that were last found wrong by their trend alone."""
         self._given = expected
@@ -93,8 +91,8 @@ class ElementBound:
         """Each draw so far, with the outputs for which `keeps_draws_of` holds."""
         self.has_weakened_draws = False
         """Whether the model could run only with less noise, whose effect was then scaled up."""
-        self.is_known_faulty = False
-        """Whether a fault is known to reach the outputs. Light draws may then fail them too."""
+        self.known_faulty: frozenset[str] = frozenset()
+        """The outputs that a fault is known to reach. They need no full draws to be failed."""
 
     def of(
         self,
@@ -150,9 +148,7 @@ class ElementBound:
 
     def _measure(self, actual: Mapping[str, Array], *, quick: bool) -> dict[str, Difference]:
         found, pending = self._measure_lightly(actual := in_common(self.expected, actual))
-        if self.is_known_faulty:
-            found |= (failed := self._failed_lightly(actual, pending))
-            pending = [name for name in pending if name not in failed]
+        pending = [n for n in pending if not (n in self.known_faulty and found[n].is_wrong)]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)
         for each in _ROUNDS[:-1] if quick else _ROUNDS:
             if not pending or self._noisy.is_exact:
@@ -170,34 +166,22 @@ class ElementBound:
             found |= self._differences(actual, far)
         return found | self._excused_by_sums(actual, {n for n in unasked if found[n].is_wrong})
 
-    def needs_costly_draws(self, actual: Mapping[str, Array]) -> bool:
-        """Say whether the model is large enough for light draws, and they cannot pass an output."""
+    def needing_costly_draws(self, actual: Mapping[str, Array]) -> list[str]:
+        """List the outputs that light draws cannot pass, if the model is large enough for those."""
         with self._judging:
             if not self._draws.light:
-                return False
+                return []
             _, pending = self._measure_lightly(in_common(self.expected, actual))
-            return any(name in self._estimates for name in pending)
+            return [n for n in pending if n in self._estimates and self._estimates[n].points]
 
     def _measure_lightly(self, actual: Tensors) -> tuple[dict[str, Difference], list[str]]:
         """Judge with no new full draw. Give the differences, and the outputs still in doubt."""
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
-        self._failed = {n: x for n, x in self._failed.items() if n not in actual}
         found = self._differences(actual, list(actual))
         # An earlier estimate has judged only the elements, so a trend needs its test too.
         pending = [n for n, x in found.items() if x.is_wrong or (x.trend and n in self._estimated)]
         passed = self._passed_lightly(actual, pending)
         return found | passed, [name for name in pending if name not in passed]
-
-    def _failed_lightly(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
-        """Give the differences of those outputs that have elements beyond their estimate."""
-        failed = {}
-        for name in (each for each in names if actual[each].shape == self.expected[each].shape):
-            if (estimate := self._estimates.get(name)) and estimate.points:
-                terms = name, self.expected[name], actual[name], self._error(name, actual[name])
-                found = describe(*terms, allowance := self._likely_allowance(name), estimate.usual)
-                if found.is_wrong:
-                    failed[name], self._failed[name] = found, allowance
-        return failed
 
     def _passed_lightly(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         """Give the differences of those outputs that light draws can pass."""
@@ -269,8 +253,7 @@ class ElementBound:
         estimate = self._estimates.get(name)
         if not estimate or not estimate.points:
             return self.allowance(name)
-        # An estimate is mostly a little over half of what the full draws allow.
-        likely = 2 * estimate.allowance(self.floor(name, self.expected[name]), has_poles=False)
+        likely = estimate.likely_allowance(self.floor(name, self.expected[name]))
         return np.asarray(np.maximum(likely, self.allowance_so_far(name)))
 
     def wrong_mask(self, name: str, actual: Array) -> Array:
@@ -286,7 +269,6 @@ class ElementBound:
         """Give how far each element of an output may be off, after the full draws."""
         if name in self._excused:
             return self._with_fp16_sums.allowance(name)
-        self._failed.pop(name, None)
         if not self._noisy.is_exact:
             self._draw([name], FULL)
         return self.allowance_so_far(name)
@@ -297,7 +279,6 @@ class ElementBound:
         Unless `in_full`, it is by the draws made so far, so that nothing is run.
         """
         if in_full and not self._noisy.is_exact:
-            self._failed = {}
             self._draw(list(self.expected), FULL)
         return {name: cast(self.allowance_so_far(name), np.float32) for name in self.expected}
 
@@ -421,14 +402,14 @@ class ElementBound:
         """Give how far each element may be off, by the draws that have been made."""
         if name in self._excused:
             return self._with_fp16_sums.allowance_so_far(name)
-        if name in self._failed:
-            return self._failed[name].copy()
         floor = self.floor(name, self.expected[name])
         if spread := self._spreads.get(name):
             allowance = spread.allowance(floor, has_poles=self._noisy.has_poles)
             return (
                 allowance.clip(max=self._trends[name].limit) if name in self._trends else allowance
             )
+        if name in self.known_faulty:
+            return self._estimates[name].likely_allowance(floor)
         if name in self._estimated:
             return self._estimates[name].allowance(floor, has_poles=False)
         return floor

@@ -37,6 +37,10 @@ class Estimate(Spread):
     def _furthest(self, moves: Array) -> Array:
         return furthest_moves(moves)
 
+    def likely_allowance(self, floor: Array) -> Array:
+        """Give about what the full draws would allow. An estimate is mostly over half of that."""
+        return 2 * self.allowance(floor, has_poles=False)
+
     def judge(
         self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None
     ) -> Difference | Unpassed:

@@ -55,12 +55,15 @@ def _look_inside_first(ran: FirstRun, head_start: HeadStart, findings: Findings)
     session, bound, actual = ran.oracle.session, ran.bound, ran.outcome.first
     if not actual or ran.outcome.failure or not session.has_values_to_judge:
         return
+    if session.target.counts_builds:  # The draws take no build, so they are sure of a verdict.
+        return
     session.target.progress.enter("Judging the outputs")
     with contextlib.suppress(ReferenceFailed):  # The check will meet it again, and say why.
         findings.record(errors_so_far=plain_errors(bound.expected, actual))
-        if bound.needs_costly_draws(actual):
+        if names := bound.needing_costly_draws(actual):
             session.target.progress.enter("Checking each node")
-            bound.is_known_faulty = head_start.has_fault_behind(bound.expected, actual)
+            reached = head_start.reached_by_a_fault(bound.expected, actual)
+            bound.known_faulty = frozenset(reached).intersection(names)
 
 
 def trace_faults(model: Checked, findings: Findings) -> Whole | None:

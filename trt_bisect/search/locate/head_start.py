@@ -4,19 +4,24 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from trt_bisect.judge import gap, overflow
+from trt_bisect.judge.difference import distance
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.locate.aim import aimed_windows, can_aim
 from trt_bisect.search.oracle import Oracle, Scan, Trial, first_request, scan
 from trt_bisect.search.trace import trace
-from trt_bisect.tensors import Tensors
+from trt_bisect.tensors import Tensors, cast
 from trt_bisect.trials.strands import Once, lazy
 from trt_bisect.trials.workers import FEW_NODES
 
 # Starting more would slow the model's own build, so the rest wait for a fault.
 _EARLY_WORKERS = 5
 _FIRST_SUSPECTS = 2
+# Of an output's error, after a fault's values are put in. One of 25 like places leaves so much.
+_MOST_LEFT = 0.98
 
 
 class HeadStart:
@@ -31,11 +36,9 @@ class HeadStart:
 
     def __enter__(self) -> "HeadStart":
         session = self._oracle.session
-        beside, has_one = session.schedule.beside, len(session.case.samples) == 1
-        # Of several samples, only a conversion is likely to go on with the first.
-        if session.has_values_to_judge and (has_one or session.steps.is_conversion):
+        if session.has_values_to_judge and len(session.case.samples) == 1:
+            beside = session.schedule.beside
             self._marking.enter_context(beside(lambda: self.marked))
-        if session.has_values_to_judge and has_one:
             self._aiming.enter_context(beside(self.trace_lead))
         return self
 
@@ -65,7 +68,7 @@ class HeadStart:
 
     @lazy
     def lead(self) -> Reducer | None:
-        return Reducer(Fault.of(self._if_wrong, self._aimed)) if self._aimed else None
+        return Reducer(Fault.of(self._oracle_if_wrong, self._aimed)) if self._aimed else None
 
     @lazy
     def _aimed(self) -> Trial | None:
@@ -79,30 +82,44 @@ class HeadStart:
             self._scans[terms] = scan(oracle, oracle.cutter.whole, self.marked)
         return self._scans[terms]
 
-    def has_fault_behind(self, expected: Tensors, actual: Tensors) -> bool:
-        """Say whether a cut around a first suspect is wrong, in a way that shows in the outputs."""
+    def reached_by_a_fault(self, expected: Tensors, actual: Tensors) -> list[str]:
+        """List the outputs whose error is clearly due, in part, to a cut around a first suspect."""
         cutter = self._oracle.cutter
         if not (trial := self._aimed):
-            suspects = self.scan(self._if_wrong).suspects[:_FIRST_SUSPECTS]
+            suspects = self.scan(self._oracle_if_wrong).suspects[:_FIRST_SUSPECTS]
             trial = self._first_wrong(map(cutter.stretch, suspects))
-        wrong = {each.tensor: trial.actual[each.tensor] for each in trial.wrong} if trial else {}
-        predicted = cutter.values.run_with(wrong) if wrong else None
-        return any(
-            gap(array, actual[name]) < gap(expected[name], actual[name])
+        predicted = cutter.values.run_with(_without_rounding(trial)) if trial else None
+        return [
+            name
             for name, array in (predicted or {}).items()
             if name in actual
-        )
+            if gap(array, actual[name]) < _MOST_LEFT * gap(expected[name], actual[name])
+        ]
 
     def _first_wrong(self, cuts: Iterable[Iterable[int]]) -> Trial | None:
         cutter, in_use = self._oracle.cutter, self._oracle.cutter.graph.in_use()
         self._oracle.session.target.warm_up()
         nodes = (cutter.main_nodes(in_use.intersection(each)) for each in cuts)
-        return self._if_wrong.first_failing(map(cutter.runnable, nodes))
+        return self._oracle_if_wrong.first_failing(map(cutter.runnable, nodes))
 
     @lazy
-    def _if_wrong(self) -> Oracle:
+    def _oracle_if_wrong(self) -> Oracle:
         """Give the oracle that the search will have if the model's outputs are wrong."""
         oracle, cutter = self._oracle, self._oracle.cutter
         bound = oracle.error_bound(cutter.test_case(cutter.whole))
         is_harmless = overflow.overflow_is_harmless(bound, cutter.values)
         return replace(oracle, forgives_overflow=is_harmless)
+
+
+def _without_rounding(trial: Trial) -> Tensors:
+    """Give a trial's wrong tensors, with the right value in each element that only rounding moved.
+
+    A cut rounds as the whole model does, so its rounding would explain a healthy output too.
+    """
+    found = {}
+    for name in (each.tensor for each in trial.wrong):
+        right, found[name] = trial.expected[name], trial.actual[name]
+        if right.shape == found[name].shape:
+            is_wrong = distance(right, found[name]) > trial.allowance[name]
+            found[name] = np.where(is_wrong, cast(found[name], right.dtype), right)
+    return found

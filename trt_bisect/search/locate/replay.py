@@ -37,13 +37,13 @@ class Replay:
         is_absent = any(far > CLEARLY * gap(expected[n], actual[n]) for n, far in moved.items())
         return "absent" if is_absent else "unseen"
 
-    def may_explain(self, fault: Fault) -> bool:
-        """Say whether a fault's values give most of the error, or all that counts.
+    def may_explain(self, *faults: Fault) -> bool:
+        """Say whether these faults' values give most of the error, or all that counts.
 
         This test takes no new draws.
         """
         whole, bound = self._whole.trial, self._whole.bound
-        if not bound or not whole.wrong or (predicted := self._outputs_with(fault)) is None:
+        if not bound or not whole.wrong or (predicted := self._outputs_with(*faults)) is None:
             return False
         return all(
             gap(predicted[name], whole.actual[name])
@@ -54,14 +54,12 @@ class Replay:
 
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
         """Say whether these faults' wrong values make the reference give the target's outputs."""
-        actual, whole = self._whole.trial.actual, self._whole.bound
-        if not faults:
+        actual, bound = self._whole.trial.actual, self._whole.bound
+        # Where the model itself was spared its full draws, they would take minutes here too.
+        if quick and faults and bound and bound.known_faulty and not self.may_explain(*faults):
             return False
         try:
-            bound = self._bound(faults)
-            if quick and whole and whole.is_known_faulty and bound.needs_costly_draws(actual):
-                return False
-            return bound.agrees(actual, quick=quick)
+            return bool(faults) and self._bound(faults).agrees(actual, quick=quick)
         except ReferenceFailed:
             return False
 
@@ -89,8 +87,8 @@ class Replay:
             self._bounds[key] = wrong, bound  # The arrays are kept, so their ids stay theirs.
         return self._bounds[key][1]
 
-    def _outputs_with(self, fault: Fault) -> Tensors | None:
+    def _outputs_with(self, *faults: Fault) -> Tensors | None:
         try:
-            return self._bound([fault]).expected
+            return self._bound(faults).expected
         except ReferenceFailed:
             return None

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence, Set
+from collections.abc import Container, Set
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.graph import Graph, cut, edit, reachable
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 _MOST_BUILDS = 9
 # Mere rounding gives an excess of about a quarter. So many stretches above that are looked into.
 _DOUBTFUL_EXCESS, _MOST_DOUBTFUL = 0.25, 2
+_NEW_LAYOUT = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
 @dataclass(frozen=True)
@@ -139,20 +141,28 @@ def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
 def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
     """Judge each marked tensor against what the reference makes of the target's own operands."""
     found = _on_pinned(oracle, marked, marked.actual)
-    graph = oracle.cutter.graph
-
-    def copied_from(name: str) -> Sequence[str]:
-        moving = (i for i in graph.producers([name]) if rounding.is_exact(graph.nodes[i]))
-        return [x for index in moving for x in graph.reads[index]]
-
-    # To write both a tensor and a transposed copy, a compiler may compute it twice, and round it
-    # in two ways. Such a copy is judged together with the node that computes its values.
     near = (n for n, x in found.items() if x.is_wrong and x.relative_error < _unit(oracle, n))
-    if copies := {name: marked.actual[name] for name in near if copied_from(name)}:
-        sources = reachable([x for name in copies for x in copied_from(name)], copied_from)
-        again = _on_pinned(oracle, marked, copies, sources & graph.producer.keys())
+    sources = {name: _computed_anew(oracle.cutter.graph, name) for name in near}
+    if copies := {name: marked.actual[name] for name, each in sources.items() if each}:
+        again = _on_pinned(oracle, marked, copies, set[str]().union(*sources.values()))
         found |= {name: each for name, each in again.items() if not each.is_wrong}
     return found
+
+
+def _computed_anew(graph: Graph, copy: str) -> set[str]:
+    """Find the tensors that a compiler may compute a second time, to write a copy in a new layout.
+
+    It may then round them in another way, so the copy is judged together with their nodes.
+    """
+
+    def written_by(name: str, ops: Container[str]) -> list[int]:
+        return [index for index in graph.producers([name]) if graph.op(index) in ops]
+
+    def moved_from(name: str) -> list[str]:
+        return [graph.nodes[index].input[0] for index in written_by(name, _NEW_LAYOUT)]
+
+    earlier = reachable(moved_from(copy), moved_from)
+    return earlier if any(written_by(name, _ARITHMETIC) for name in earlier) else set()
 
 
 def _unit(oracle: Oracle, name: str) -> float:

@@ -1,7 +1,7 @@
 """Make a draw that costs about two runs of the model, and estimate the full bound from it.
 
 Its noise is one multiplication of each tensor, by factors that repeat. That leaves out some of
-what a full draw has, so it can pass an output and never fail one.
+what a full draw has, so by itself it can pass an output and never fail one.
 """
 
 import math

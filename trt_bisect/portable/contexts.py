@@ -5,7 +5,7 @@ specialised ones when it has compiled them in the background. Either set may hav
 """
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterator, Optional, Tuple
+from typing import Any, Callable, ContextManager, Dict, Iterator, Optional, Tuple
 
 # Takes a runtime cache, and surrounds the compiling that fills it.
 Sharing = Callable[[Any], ContextManager[None]]
@@ -32,13 +32,16 @@ def unshared(cache: Any) -> Iterator[None]:
 
 
 class Contexts:
-    """Makes an engine's contexts, with one runtime cache so that they compile each kernel once."""
+    """Makes an engine's contexts. Those of one number share a runtime cache, to compile less.
+
+    Contexts that run at once must not: on TensorRT-RTX 1.4, a healthy MatMul then fails to enqueue.
+    """
 
     def __init__(self, engine: Any, sharing: Sharing) -> None:
         self._engine, self._sharing = engine, sharing
-        self._cache: Any = None
+        self._caches: Dict[int, Any] = {}
 
-    def make(self, specialised: Optional[bool]) -> Tuple[Any, Any]:
+    def make(self, number: int, specialised: Optional[bool]) -> Tuple[Any, Any]:
         """Give the context or None, and what must outlive it. By default TensorRT chooses."""
         engine = self._engine
         config = (
@@ -51,8 +54,10 @@ class Contexts:
             strategies = type(config.dynamic_shapes_kernel_specialization_strategy)
             strategy = strategies.EAGER if specialised else strategies.NONE
             config.dynamic_shapes_kernel_specialization_strategy = strategy
-        is_first = self._cache is None
-        self._cache = config.create_runtime_cache() if is_first else self._cache
-        with (self._sharing if is_first else unshared)(self._cache):
-            config.set_runtime_cache(self._cache)
-            return engine.create_execution_context(config), (config, self._cache)
+        is_first = number not in self._caches
+        if is_first:
+            self._caches[number] = config.create_runtime_cache()
+        cache = self._caches[number]
+        with (self._sharing if is_first else unshared)(cache):
+            config.set_runtime_cache(cache)
+            return engine.create_execution_context(config), (config, cache)

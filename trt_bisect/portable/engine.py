@@ -73,11 +73,6 @@ class Call:
     def enqueue(self) -> bool:
         return bool(self.context.execute_async_v3(self.stream.handle))
 
-    def poison(self) -> None:
-        """Spoil the last run's outputs, so that any which the next does not write will show."""
-        for address, size in self.buffers:
-            self.stream.poison(address, size)
-
 
 class Engine:
     def __init__(
@@ -95,8 +90,6 @@ class Engine:
         self._contexts: Dict[Tuple[Optional[bool], int], Tuple[Any, Any]] = {}
         self._count, self._uses_graph = settings.get("contexts", 1), settings.get("cuda_graph")
         self._runs = 0
-        self._compiled_for: Dict[int, object] = {}
-        """The key of the last shapes that each context ran by itself."""
         self._maker: Any = None
         self._engine: Any = None
         self._data_dependent: Set[str] = set()
@@ -191,10 +184,9 @@ class Engine:
             if is_plain:
                 context.set_debug_listener(self._shown_to)
                 context.unfused_tensors_debug_state = True
-            call = self._prepared(context, index, others if others and number != own else sample)
-            if count > 1 and specialised is not False and not self._uses_graph:
-                self._compile(call)
-            calls.append(call)
+            calls.append(
+                self._prepared(context, index, others if others and number != own else sample)
+            )
         timed(lambda: at_once([functools.partial(self._execute, call) for call in calls]))
         inner = {n: self._unfused.pop(n) for n in list(self._unfused)}
         outputs = {n: self._dequantised(n, read()) for n, read in calls[own].readers.items()}
@@ -204,7 +196,7 @@ class Engine:
 
     def _context(self, number: int, *, specialised: Optional[bool]) -> Any:
         if (specialised, number) not in self._contexts:
-            self._contexts[specialised, number] = self._maker.make(specialised)
+            self._contexts[specialised, number] = self._maker.make(number, specialised)
             # Most likely there is no memory for a second, which is no fault of the model.
             if specialised and self._contexts[True, number][0] is None:
                 _notice("The kernels that are specialised for each shape could not be run.")
@@ -238,15 +230,9 @@ class Engine:
             if not self._uses_graph or self._shown_to is not None:
                 return call
             self._capture(call)
-        call.poison()
+        for address, size in call.buffers:
+            call.stream.poison(address, size)
         return call
-
-    def _compile(self, call: Call) -> None:
-        """Run new shapes on one context alone. TensorRT-RTX hangs if several compile at once."""
-        if self._compiled_for.get(id(call.context)) != call.key:
-            self._compiled_for[id(call.context)] = call.key
-            self._execute(call)
-            call.poison()
 
     def _capture(self, call: Call) -> None:
         self._execute(call)  # After a change of shapes, the first run cannot be captured.

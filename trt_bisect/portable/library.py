@@ -14,12 +14,7 @@ from trt_bisect.portable import options as trt_options
 from trt_bisect.portable.build import Build, Toolkit, open_engine, users_timings
 from trt_bisect.portable.options import Options
 from trt_bisect.portable.releases import is_legacy, is_rtx
-from trt_bisect.portable.setup import (
-    set_flags,
-    start_timings,
-    unusable_timings,
-    wanted_capabilities,
-)
+from trt_bisect.portable.setup import set_flags, start_timings, wanted_capabilities
 
 _OLDEST = (7, 1)
 _MOST_PER_GPU = 12
@@ -69,11 +64,7 @@ class Library:
         config = builder.create_builder_config()
         set_flags(trt, config, settings)
         timings = users_timings(options)
-        self._toolkit.log.clear()
         start_timings(trt, config, settings, timings)
-        # For bytes that it cannot read, TensorRT logs an error and gives a cache that does nothing.
-        if timings and any(each.is_error for each in self._toolkit.log.messages()):
-            raise unusable_timings()
         environment = {"tensorrt": trt_options.product(trt), "gpu": self._gpu or "none"}
         return {
             "environment": {**environment, **(cuda.versions() if self._gpu else {})},

@@ -146,16 +146,22 @@ def start_timings(trt: Any, config: Any, settings: Dict[str, Any], given: bytes)
     if is_rtx(trt) or not hasattr(config, "create_timing_cache") or "refused_tactics" in settings:
         return None
     cache = config.create_timing_cache(given)
-    if cache is None or not config.set_timing_cache(cache, False):
-        raise unusable_timings()
+    is_read = cache is not None and not (given and _is_lost(config, cache, given))
+    if not is_read or not config.set_timing_cache(cache, False):
+        raise BisectError(
+            "The timing cache is damaged, or is from another GPU or another TensorRT. "
+            "Give the one that your build uses on this machine, or drop the option."
+        )
     return cache
 
 
-def unusable_timings() -> BisectError:
-    return BisectError(
-        "The timing cache is damaged, or is from another GPU or another TensorRT. "
-        "Give the one that your build uses on this machine, or drop the option."
-    )
+def _is_lost(config: Any, cache: Any, given: bytes) -> bool:
+    """Say whether TensorRT has made an empty cache of those bytes.
+
+    Its log does not tell: 8.5 says that it will not use even a cache of its own, but keeps it.
+    """
+    empty = len(bytes(config.create_timing_cache(b"").serialize()))
+    return len(bytes(cache.serialize())) == empty != len(given)
 
 
 def add_profiles(

@@ -136,6 +136,8 @@ class Bench:
         )
         model = onnx.load(path)
         options["original"] = self.model
+        if self.flags:  # TensorRT 8 and 10 refuse Q/DQ nodes without it.
+            target = replace(target, int8=True)
         self.mend(model, target, "nothing", **options)
         pairs = [x for x in model.graph.node if x.op_type == "QuantizeLinear"]
         name = pairs[len(pairs) // 2].input[1]

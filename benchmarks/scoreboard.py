@@ -96,7 +96,7 @@ ROWS = {
     ),
     "llama": Row("llama_fp32", "match", (Aim("whole call", 2, "floors"),), RTX, 40),
     "llama_1b": Row("llama_1b_fp16", "match", (Aim("whole call", 3, "floors"),), RTX, 100),
-    # TensorRT-RTX 1.4 swaps the rows and columns of the queries in its windowed attention.
+    # TensorRT-RTX 1.4 swaps the rows and columns of the tokens in its attention.
     "sam": Row(
         "sam_fp16", "wrong", (Aim("reproducer", 5, "floors"), Aim("whole call", 6, "GB")), RTX, 100
     ),

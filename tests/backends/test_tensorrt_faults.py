@@ -6,6 +6,7 @@ import trt_bisect as tb
 from tests.models import bisect_case, node_names, parse, text
 
 RTX_1_4, TRT_8_5 = "TensorRT-RTX 1.4", "TensorRT 8.5"
+SAM_ATTENTION = "/inner/vision_encoder/layers.0/attn"
 
 
 @pytest.fixture
@@ -44,6 +45,7 @@ def test_parser_and_builder_failures(rtx, case, stage, culprit, nodes, message):
         (RTX_1_4, "generated_1323", "wrong", {"softmax11", "reducemax12"}),
         (RTX_1_4, "generated_487", "wrong", {"slice11"}),
         (RTX_1_4, "generated_980", "wrong", {"softmax5", "reducemin6"}),
+        (RTX_1_4, "attention_then_transpose", "wrong", {f"{SAM_ATTENTION}/proj/MatMul"}),
         (RTX_1_4, "fp16_layernorm_overflow", "overflow", {"square"}),
         (RTX_1_4, "rope_angle_bf16", "rounding", None),
         (RTX_1_4, "topk_ties", "match", None),

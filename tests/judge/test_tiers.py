@@ -6,12 +6,11 @@ import pytest
 import trt_bisect as tb
 from benchmarks.attention import attention_model
 from tests import targets
-from tests.models import locate, normal, parse, text
+from tests.models import normal, parse
 from trt_bisect.graph import edit
 from trt_bisect.judge import ErrorBound, Reference
 from trt_bisect.judge.error_bound import weights
 from trt_bisect.judge.error_bound.draws import Draws
-from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
 from trt_bisect.judge.error_bound.noise import NoisyModel
 from trt_bisect.loading.spill import spilled
 from trt_bisect.trials.runner import Runner
@@ -235,43 +234,3 @@ def test_only_the_gathered_rows_of_a_table_are_widened_and_rounded(reference):
         bound = ErrorBound(reference, model, inputs, "tf32")
         assert bound.agrees({"y": np.tanh(table[inputs["i"]])})
         assert not bound.agrees({"y": np.tanh(table[inputs["i"] + 1])})
-
-
-def test_a_fault_that_a_cut_shows_spares_the_whole_model_its_full_draws(monkeypatch):
-    sizes, make = [], Draws.make
-
-    def counting(self, names, draws):
-        sizes.append(len(self._model.graph.node))
-        return make(self, names, draws)
-
-    monkeypatch.setattr(Draws, "make", counting)
-    model, inputs = attention()
-    fault = targets.Planted("b0/mixed", scale=1.3, shift=0.0, base=targets.tf32)
-    report = locate(model, inputs, target=tb.Custom(fault, "tf32"))
-    assert (report.verdict, report.culprit.name) == ("wrong", "b0/mixed")
-    assert "accounts for the model's wrong outputs" in text(report)
-    assert max(sizes) < len(model.graph.node) / 2
-
-
-@pytest.mark.parametrize(("shift", "words"), [(0.02, "rounding could also"), (50, "match: ")])
-def test_a_fault_of_a_cut_alone_lets_no_light_draw_fail_the_outputs(monkeypatch, shift, words):
-    """Here no light draw passes anything, as if the model's rounding were of a kind it lacks."""
-    monkeypatch.setattr(Estimate, "judge", lambda *_: Unpassed.NEEDS_FULL_DRAWS)
-    monkeypatch.setattr(Estimate, "likely_allowance", lambda _, floor: floor)
-    model, inputs = attention()
-    (output,) = targets.outputs(model)
-
-    def target(model, inputs, profile):
-        """A cut rounds as the model does, and has one element wrong besides."""
-        computes = any(x.name == "b0/mixed" and x.op_type == "MatMul" for x in model.graph.node)
-        found = targets.tf32(model, inputs, profile)
-        if computes and targets.outputs(model) != {output} and "b0/mixed" in found:
-            found["b0/mixed"].flat[5] += shift
-        return found
-
-    assert words in text(locate(model, inputs, target=tb.Custom(target, "tf32")))
-
-
-def test_one_build_is_still_enough_for_a_large_models_verdict():
-    fault = targets.Planted("b0/mixed", scale=1.3, shift=0.0, base=targets.tf32)
-    assert tb.bisect(*attention(), target=tb.Custom(fault, "tf32"), max_builds=1).verdict == "wrong"

@@ -232,7 +232,9 @@ class Findings:
         if not self._oracle:
             return result
         cutter, values = self._oracle.cutter, self._oracle.cutter.values_so_far
-        diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
+        # In a large model, a test case's inputs may take a short run. That is worth the delay.
+        with self._session.reference.runner.without_deadline():
+            diagnoses = [_diagnosis(each, self._session.steps.neutral) for each in faults]
         for number, reducer in enumerate(self.reported):
             diagnoses[number] = replace(diagnoses[number], occurs_at=self.names(reducer))
         return replace(

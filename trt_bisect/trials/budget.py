@@ -1,7 +1,9 @@
 """The user's limit on the effort of one call."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from numbers import Integral, Real
 
 from trt_bisect.errors import BisectError
@@ -45,6 +47,14 @@ class Budget:
             raise BudgetSpent(f"reached max_builds={self._builds}")
         if self.deadline is not None and time.monotonic() >= self.deadline:
             raise BudgetSpent(f"reached max_seconds={self._seconds:g}")
+
+    @contextlib.contextmanager
+    def without_deadline(self) -> Iterator[None]:
+        deadline, self.deadline = self.deadline, None
+        try:
+            yield
+        finally:
+            self.deadline = deadline
 
     def time_only(self) -> "Budget":
         """Give the budget for the reference, whose builds are not counted."""

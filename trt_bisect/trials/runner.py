@@ -102,6 +102,7 @@ class Runner:
         """Whether the cache has answered every request so far."""
         self.schedule = Scheduler(lambda: self.workers, self._tick)
         self.counts_builds = self._budget.counts_builds
+        self.without_deadline = self._budget.without_deadline
         is_alone = self.counts_builds or self._workers.count == 1 or self._cluster
         self._first_workers = 1 if is_alone else backend._first_workers()
         self.weight_bytes, self.nodes = 0, math.inf

@@ -11,7 +11,14 @@ from trt_bisect.search.classify import classify_outputs
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.find.state import after_earlier_calls
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.locate import HeadStart, locate, overflows_as_a_whole
+from trt_bisect.search.locate import (
+    HeadStart,
+    first_wrong_seam,
+    for_wrong_outputs,
+    locate,
+    outputs_reached,
+    overflows_as_a_whole,
+)
 from trt_bisect.search.session import Session
 from trt_bisect.trials.outcome import Failure
 
@@ -45,14 +52,15 @@ def checked(session: Session, findings: Findings) -> Iterator[Checked]:
     oracle = prepare(session, findings)
     with HeadStart(oracle) as head_start:
         with first_run(oracle) as ran:
-            _look_inside_first(ran, head_start, findings)
+            _look_inside_first(ran, findings)
             whole = check(ran, findings)
         yield Checked(session, whole, head_start.continued(whole))
 
 
-def _look_inside_first(ran: FirstRun, head_start: HeadStart, findings: Findings) -> None:
+def _look_inside_first(ran: FirstRun, findings: Findings) -> None:
     """Spare a large model its full draws, which take minutes, if a cut shows why it is off."""
-    session, bound, actual = ran.oracle.session, ran.bound, ran.outcome.first
+    session, cutter = ran.oracle.session, ran.oracle.cutter
+    bound, actual = ran.bound, ran.outcome.first
     if not actual or ran.outcome.failure or not session.has_values_to_judge:
         return
     if session.target.counts_builds:  # The draws take no build, so they are sure of a verdict.
@@ -60,9 +68,12 @@ def _look_inside_first(ran: FirstRun, head_start: HeadStart, findings: Findings)
     session.target.progress.enter("Judging the outputs")
     with contextlib.suppress(ReferenceFailed):  # The check will meet it again, and say why.
         findings.record(errors_so_far=plain_errors(bound.expected, actual))
-        if names := bound.needing_costly_draws(actual):
-            session.target.progress.enter("Checking each node")
-            reached = head_start.reached_by_a_fault(bound.expected, actual)
+        if not (names := bound.needing_costly_draws(actual)) or not cutter.values.left_out:
+            return
+        session.target.warm_up()
+        session.target.progress.enter("Trying one block of each kind")
+        if trial := first_wrong_seam(for_wrong_outputs(ran.oracle)):
+            reached = outputs_reached(cutter, trial, bound.expected, actual)
             bound.known_faulty = frozenset(reached).intersection(names)
 
 

@@ -12,6 +12,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.head_start import HeadStart
 from trt_bisect.search.locate.places import in_model, other_places
 from trt_bisect.search.locate.replay import CLEARLY, Replay
+from trt_bisect.search.locate.seams import first_wrong_seam
 from trt_bisect.search.oracle import Scan, Trial, scan
 from trt_bisect.search.subgraph import Cutter, Subgraph, inlined
 from trt_bisect.search.trace import trace
@@ -59,7 +60,13 @@ class WrongValues:
 
     def search(self, head_start: HeadStart) -> None:
         oracle, target, lead = self._oracle, self._oracle.session.target, None
-        with self._schedule.beside(partial(head_start.scan, oracle)) as scanned:
+        bound = self._start.bound
+        if bound and bound.known_faulty and (seam := first_wrong_seam(oracle)):
+            self._follow(seam)
+        done = self._cutter.graph.in_use() - self._left
+        with self._schedule.beside(
+            lambda: scan(oracle, self._cutter.whole, head_start.marked, done)
+        ) as scanned:
             if self._whole.wrong:
                 target.warm_up()
                 target.progress.enter("Looking inside the engine")

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _MOST_BUILDS = 9
 # Mere rounding gives an excess of about a quarter. So many stretches above that are looked into.
 _DOUBTFUL_EXCESS, _MOST_DOUBTFUL = 0.25, 2
-_NEW_LAYOUT = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_COPYING = ("Expand", "Flatten", "Identity", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
@@ -90,13 +90,18 @@ def first_request(oracle: Oracle, subgraph: Subgraph) -> Request:
     return Request(marks.subgraph_for(marks.batches[0]), is_proof=oracle.is_proof)
 
 
-def scan(oracle: Oracle, subgraph: Subgraph, first: Trial | None = None) -> Scan:
+def scan(
+    oracle: Oracle, subgraph: Subgraph, first: Trial | None = None, faulty: Set[int] = frozenset()
+) -> Scan:
     """Judge each node of a subgraph. `first` is the trial of `first_request`, if that was made.
 
+    A stretch that has one of the `faulty` nodes is passed over, since it would take every draw.
     If the marked subgraph will not build, each half of the tensors is marked in turn, and so on.
     """
     marks = _Marks(oracle.cutter, subgraph)
-    batches = deque(marks.batches)
+    batches, cutter = deque(marks.batches), oracle.cutter
+    ends = (index for index in subgraph.nodes if faulty and cutter.stretch(index) & faulty)
+    passed_over = {name for index in ends for name in cutter.graph.writes[index]}
     own: dict[str, Difference] = {}
     seen: Tensors = {}
     for _ in range(len(batches) - 1 + _MOST_BUILDS):
@@ -108,7 +113,7 @@ def scan(oracle: Oracle, subgraph: Subgraph, first: Trial | None = None) -> Scan
         trial = first if first and is_made else oracle.trials.run(request)
         if trial.actual:
             seen |= trial.actual if marks.fits else on_disk(trial.actual)
-            errors = own_errors(oracle, trial)
+            errors = own_errors(oracle, trial, passed_over)
             judged = errors if marks.fits else marks.judged_with(batch)
             own |= {name: errors[name] for name in judged if name in errors}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
@@ -116,7 +121,7 @@ def scan(oracle: Oracle, subgraph: Subgraph, first: Trial | None = None) -> Scan
     for each in own.values():
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
-    unseen = sum(name not in own for name in marks.tensors)
+    unseen = sum(name not in own and name not in passed_over for name in marks.tensors)
     suspects = suspects_in(oracle.cutter.graph, own)
     if marks.left_out and subgraph.untouched and not suspects:
         suspects = _inside_doubtful_stretches(oracle, own)
@@ -138,9 +143,12 @@ def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
     return sorted(set(graph.producers(name for name, each in own.items() if each.is_wrong)))
 
 
-def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
+def own_errors(
+    oracle: Oracle, marked: Trial, passed_over: Container[str] = ()
+) -> dict[str, Difference]:
     """Judge each marked tensor against what the reference makes of the target's own operands."""
-    found = _on_pinned(oracle, marked, marked.actual)
+    wanted = {name: x for name, x in marked.actual.items() if name not in passed_over}
+    found = _on_pinned(oracle, marked, wanted)
     near = (n for n, x in found.items() if x.is_wrong and x.relative_error < _unit(oracle, n))
     sources = {name: _computed_anew(oracle.cutter.graph, name) for name in near}
     if copies := {name: marked.actual[name] for name, each in sources.items() if each}:
@@ -150,7 +158,7 @@ def own_errors(oracle: Oracle, marked: Trial) -> dict[str, Difference]:
 
 
 def _computed_anew(graph: Graph, copy: str) -> set[str]:
-    """Find the tensors that a compiler may compute a second time, to write a copy in a new layout.
+    """Find the tensors that a compiler may compute a second time, to write a copy of them.
 
     It may then round them in another way, so the copy is judged together with their nodes.
     """
@@ -159,7 +167,7 @@ def _computed_anew(graph: Graph, copy: str) -> set[str]:
         return [index for index in graph.producers([name]) if graph.op(index) in ops]
 
     def moved_from(name: str) -> list[str]:
-        return [graph.nodes[index].input[0] for index in written_by(name, _NEW_LAYOUT)]
+        return [graph.nodes[index].input[0] for index in written_by(name, _COPYING)]
 
     earlier = reachable(moved_from(copy), moved_from)
     return earlier if any(written_by(name, _ARITHMETIC) for name in earlier) else set()

@@ -1,0 +1,67 @@
+"""Find a first wrong cut in a model that has too many tensors to mark, with no full draw of it all.
+
+A seam is a stretch with those just before it, so it also shows a fault that the marks between them
+would hide. Most of a large model is a few blocks over again, so one of each kind is tried.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from trt_bisect.judge import gap
+from trt_bisect.judge.difference import distance
+from trt_bisect.search.oracle import Oracle, Trial
+from trt_bisect.search.subgraph import Cutter
+from trt_bisect.tensors import Tensors, cast
+
+_MOST_SEAMS = 16
+# Of an output's error, once a fault's values are put in. One of 25 like places leaves so much.
+_MOST_LEFT = 0.98
+
+
+def first_wrong_seam(oracle: Oracle) -> Trial | None:
+    """Give the trial of the cheapest seam that is wrong. Asking again takes no build."""
+    return oracle.first_failing(map(oracle.cutter.runnable, _seams(oracle.cutter)))
+
+
+def outputs_reached(cutter: Cutter, trial: Trial, expected: Tensors, actual: Tensors) -> list[str]:
+    """List the model's outputs whose error is clearly due, in part, to a cut's wrong values."""
+    predicted = cutter.values.run_with(_without_rounding(trial)) or {}
+    return [
+        name
+        for name in predicted.keys() & actual.keys()
+        if gap(predicted[name], actual[name]) < _MOST_LEFT * gap(expected[name], actual[name])
+    ]
+
+
+def _seams(cutter: Cutter) -> list[list[int]]:
+    graph, values, in_use = cutter.graph, cutter.values, cutter.graph.in_use()
+
+    def cost(nodes: Iterable[int]) -> int:
+        written = (name for index in nodes for name in graph.writes[index])
+        return sum(values.outline(name).nbytes for name in written if name in values)
+
+    kinds: dict[tuple[object, ...], list[int]] = {}
+    kept = (name for name in cutter.markable(cutter.whole.nodes) if name not in values.left_out)
+    for end in sorted(in_use.intersection(graph.producers([*kept, *graph.outputs]))):
+        stretch = cutter.stretch(end)
+        before = cutter.main_nodes({each for index in stretch for each in graph.parents(index)})
+        nodes = cutter.main_nodes(stretch.union(*map(cutter.stretch, before)))
+        kinds.setdefault((*map(graph.op, nodes), cost(nodes)), nodes)
+    # A seam whose nodes are all in another shows nothing more.
+    seams = [x for x in kinds.values() if not any({*x} < {*other} for other in kinds.values())]
+    return sorted(seams, key=cost)[:_MOST_SEAMS]
+
+
+def _without_rounding(trial: Trial) -> Tensors:
+    """Give a trial's wrong tensors, with the right value in each element that only rounding moved.
+
+    A cut rounds as the whole model does, so its rounding would explain a healthy output too.
+    """
+    found = {}
+    for name in (each.tensor for each in trial.wrong):
+        right, found[name] = trial.expected[name], trial.actual[name]
+        if right.shape == found[name].shape:
+            is_wrong = distance(right, found[name]) > trial.allowance[name]
+            found[name] = np.where(is_wrong, cast(found[name], right.dtype), right)
+    return found

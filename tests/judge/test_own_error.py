@@ -168,3 +168,17 @@ def test_a_node_that_does_more_than_move_values_is_judged_by_itself():
     )
     x = np.random.default_rng(0).random((64, 64)).astype(np.float16)
     assert locate(model, x, target=rounding_up).culprit.op_type == "Floor"
+
+
+def test_a_relu_of_a_sum_that_was_computed_anew_is_no_suspect():
+    w, x = (normal(64, 64, seed=seed, dtype=np.float16) for seed in (0, 1))
+    graph = "(float16[64, 64] x) => (float16[64, 64] y) { p = Mul(x, w) s = Add(p, w) y = Relu(s) }"
+
+    def fusing(model, inputs, profile):
+        found = strict_fp16(model, inputs, profile)
+        if "x" in inputs and "y" in found:
+            found["y"] = np.maximum(inputs["x"].astype("f") * w + w, 0).astype(np.float16)
+        return found
+
+    report = locate(parse(graph, w=w), x, target=fusing)
+    assert (report.verdict, report._tensors._scan.suspects) == ("match", [])

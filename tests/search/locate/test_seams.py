@@ -49,10 +49,16 @@ def test_the_whole_model_takes_no_full_draw(monkeypatch, when):
     assert max(sizes) < len(model.graph.node) / 2
 
 
-def test_a_second_fault_is_still_found():
-    second = targets.Planted("b2/gate", shift=0.05, base=scaled("b0/mixed"))
+@pytest.mark.parametrize(("node", "shift"), [("b2/gate", 0.05), ("b0/out_bias", 0.002)])
+def test_a_second_fault_is_still_found(node, shift):
+    second = targets.Planted(node, shift=shift, base=scaled("b0/mixed"))
     report = locate(*attention(), target=tb.Custom(second, "tf32"))
-    assert [each.culprit.name for each in report.findings] == ["b0/mixed", "b2/gate"]
+    assert [each.culprit.name for each in report.findings] == ["b0/mixed", node]
+
+
+def test_the_table_of_layers_keeps_the_row_that_shows_the_fault():
+    report = locate(*attention(), target=tb.Custom(scaled("b0/mixed"), "tf32"))
+    assert report._tensors._scan.suspects and not report._tensors._scan.unseen
 
 
 def test_a_fault_that_no_seam_holds_is_still_found():

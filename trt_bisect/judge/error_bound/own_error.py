@@ -1,7 +1,7 @@
 """Judge each node of a model whose nodes read pinned operands, with no more work than it needs."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -39,9 +39,13 @@ class OwnErrors:
         forgive_overflow: bool,
         scales: Scales | None = None,
         unmarked: Mapping[str, Shape] | None = None,
+        known_faulty: Container[str] = (),
     ) -> None:
-        """Set it up. `unmarked` has the shapes of the tensors that were too many to pin."""
-        self._scales, self._unmarked = scales, unmarked or {}
+        """Set it up. `unmarked` has the shapes of the tensors that were too many to pin.
+
+        A fault is known to reach the `known_faulty` tensors, so light draws may fail those.
+        """
+        self._scales, self._unmarked, self._known_faulty = scales, unmarked or {}, known_faulty
         self._reference, self._graph, self._inputs = reference, Graph(model), inputs
         self._precision, self._forgive_overflow = precision, forgive_overflow
         self._known = types.infer(model, inputs)
@@ -111,14 +115,17 @@ class OwnErrors:
 
     def _by_draws(self, actual: Tensors) -> dict[str, Difference]:
         model = self._part(list(actual))
-        return ErrorBound(
+        bound = ErrorBound(
             self._reference,
             model,
             {value.name: self._inputs[value.name] for value in model.graph.input},
             self._precision,
             forgive_overflow=self._forgive_overflow,
             scales=self._scales,
-        ).measure(actual)
+        )
+        if faulty := {name: x for name, x in actual.items() if name in self._known_faulty}:
+            bound.known_faulty = frozenset(bound.needing_costly_draws(faulty))
+        return bound.measure(actual)
 
     def _in_worker(
         self, model: ModelProto, checks: Checks, controls: Tensors

@@ -15,7 +15,8 @@ from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import Tensors, cast
 
 _MOST_SEAMS = 16
-# Of an output's error, once a fault's values are put in. One of 25 like places leaves so much.
+# The share of an output's error that may be left once a fault's values are put in. Errors add up
+# as squares, so one of 25 like places leaves the root of 24/25.
 _MOST_LEFT = 0.98
 
 
@@ -47,7 +48,8 @@ def _seams(cutter: Cutter) -> list[list[int]]:
         stretch = cutter.stretch(end)
         before = cutter.main_nodes({each for index in stretch for each in graph.parents(index)})
         nodes = cutter.main_nodes(stretch.union(*map(cutter.stretch, before)))
-        kinds.setdefault((*map(graph.op, nodes), cost(nodes)), nodes)
+        ops_and_size = *map(graph.op, nodes), cost(nodes)
+        kinds.setdefault(ops_and_size, nodes)
     # A seam whose nodes are all in another shows nothing more.
     seams = [x for x in kinds.values() if not any({*x} < {*other} for other in kinds.values())]
     return sorted(seams, key=cost)[:_MOST_SEAMS]

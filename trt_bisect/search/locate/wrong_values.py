@@ -61,11 +61,12 @@ class WrongValues:
     def search(self, head_start: HeadStart) -> None:
         oracle, target, lead = self._oracle, self._oracle.session.target, None
         bound = self._start.bound
+        # If a seam has spared the outputs their full draws, its trial is at hand.
         if bound and bound.known_faulty and (seam := first_wrong_seam(oracle)):
             self._follow(seam)
-        done = self._cutter.graph.in_use() - self._left
+        faulty = self._cutter.graph.in_use() - self._left
         with self._schedule.beside(
-            lambda: scan(oracle, self._cutter.whole, head_start.marked, done)
+            lambda: scan(oracle, self._cutter.whole, head_start.marked, faulty)
         ) as scanned:
             if self._whole.wrong:
                 target.warm_up()

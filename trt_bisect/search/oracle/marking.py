@@ -95,13 +95,13 @@ def scan(
 ) -> Scan:
     """Judge each node of a subgraph. `first` is the trial of `first_request`, if that was made.
 
-    A stretch that has one of the `faulty` nodes is passed over, since it would take every draw.
+    A large stretch that has one of the `faulty` nodes becomes a suspect with no full draw.
     If the marked subgraph will not build, each half of the tensors is marked in turn, and so on.
     """
     marks = _Marks(oracle.cutter, subgraph)
     batches, cutter = deque(marks.batches), oracle.cutter
     ends = (index for index in subgraph.nodes if faulty and cutter.stretch(index) & faulty)
-    passed_over = {name for index in ends for name in cutter.graph.writes[index]}
+    known_faulty = {name for index in ends for name in cutter.graph.writes[index]}
     own: dict[str, Difference] = {}
     seen: Tensors = {}
     for _ in range(len(batches) - 1 + _MOST_BUILDS):
@@ -113,7 +113,7 @@ def scan(
         trial = first if first and is_made else oracle.trials.run(request)
         if trial.actual:
             seen |= trial.actual if marks.fits else on_disk(trial.actual)
-            errors = own_errors(oracle, trial, passed_over)
+            errors = own_errors(oracle, trial, known_faulty)
             judged = errors if marks.fits else marks.judged_with(batch)
             own |= {name: errors[name] for name in judged if name in errors}
         elif len(batch) > 1 and not (trial.failure and trial.failure.stage == "timeout"):
@@ -121,7 +121,7 @@ def scan(
     for each in own.values():
         if each.is_wrong:
             logger.info("Own error when marked: %s", each)
-    unseen = sum(name not in own and name not in passed_over for name in marks.tensors)
+    unseen = sum(name not in own for name in marks.tensors)
     suspects = suspects_in(oracle.cutter.graph, own)
     if marks.left_out and subgraph.untouched and not suspects:
         suspects = _inside_doubtful_stretches(oracle, own)
@@ -144,11 +144,10 @@ def suspects_in(graph: Graph, own: dict[str, Difference]) -> list[int]:
 
 
 def own_errors(
-    oracle: Oracle, marked: Trial, passed_over: Container[str] = ()
+    oracle: Oracle, marked: Trial, known_faulty: Container[str] = ()
 ) -> dict[str, Difference]:
     """Judge each marked tensor against what the reference makes of the target's own operands."""
-    wanted = {name: x for name, x in marked.actual.items() if name not in passed_over}
-    found = _on_pinned(oracle, marked, wanted)
+    found = _on_pinned(oracle, marked, marked.actual, known_faulty=known_faulty)
     near = (n for n, x in found.items() if x.is_wrong and x.relative_error < _unit(oracle, n))
     sources = {name: _computed_anew(oracle.cutter.graph, name) for name in near}
     if copies := {name: marked.actual[name] for name, each in sources.items() if each}:
@@ -181,7 +180,11 @@ def _unit(oracle: Oracle, name: str) -> float:
 
 
 def _on_pinned(
-    oracle: Oracle, marked: Trial, wanted: Tensors, unpinned: Set[str] = frozenset()
+    oracle: Oracle,
+    marked: Trial,
+    wanted: Tensors,
+    unpinned: Set[str] = frozenset(),
+    known_faulty: Container[str] = (),
 ) -> dict[str, Difference]:
     values = oracle.cutter.values
     actual = {name: x for name, x in marked.actual.items() if name not in unpinned}
@@ -201,6 +204,6 @@ def _on_pinned(
         if left := {name: array for name, array in wanted.items() if name not in found}:
             model, feeds = edit.pin(test_case.model, pinned)
             inputs, forgives = test_case.inputs | feeds, oracle.forgives_overflow
-            terms = can.precision, forgives, can.scales, unmarked
+            terms = can.precision, forgives, can.scales, unmarked, known_faulty
             found |= OwnErrors(reference, model, inputs, *terms).measure(left)
     return found

@@ -62,16 +62,17 @@ def convert(
     except (KeyboardInterrupt, BudgetSpent) as stop:
         return Result(obstacle=Obstacle.STOPPED, stopped=str(stop) or INTERRUPTED), current.case
     given = replace(given, notes=current.case.notes)
-    for left in reversed(range(_MOST_ROUNDS)):
-        with compiling_fp32(current := of(model)):
-            result = search(current)
-        fix = result.fix
-        if not (left and fix and fix.model) or fix.options or result.stopped:
-            break
-        if any(each.changes_profile for each in fix.changes):
-            break
-        model, wide = fix.model, [*wide, *(name for each in fix.changes for name in each.widened)]
-        given.notes.extend(_on_workaround(result))
+    with compiling_fp32(current):
+        for left in reversed(range(_MOST_ROUNDS)):
+            result = search(current := of(model))
+            fix = result.fix
+            if not (left and fix and fix.model) or fix.options or result.stopped:
+                break
+            if any(each.changes_profile for each in fix.changes):
+                break
+            model = fix.model
+            wide += (name for each in fix.changes for name in each.widened)
+            given.notes.extend(_on_workaround(result))
     found = described(source, known, precision, wide, unconverted, plain_error)
     if result.verdict == "match" and not result.stopped:
         with contextlib.suppress(KeyboardInterrupt, BudgetSpent):  # The verdict stands.

@@ -50,6 +50,7 @@ class Budget:
 
     @contextlib.contextmanager
     def without_deadline(self) -> Iterator[None]:
+        """Lift the limit on time while the block runs."""
         deadline, self.deadline = self.deadline, None
         try:
             yield

@@ -55,11 +55,13 @@ class Replay:
     def explains(self, faults: Sequence[Fault], *, quick: bool = False) -> bool:
         """Say whether these faults' wrong values make the reference give the target's outputs."""
         actual, bound = self._whole.trial.actual, self._whole.bound
+        if not faults:
+            return False
         # Where the model itself was spared its full draws, they would take minutes here too.
-        if quick and faults and bound and bound.known_faulty and not self.may_explain(*faults):
+        if quick and bound and bound.known_faulty and not self.may_explain(*faults):
             return False
         try:
-            return bool(faults) and self._bound(faults).agrees(actual, quick=quick)
+            return self._bound(faults).agrees(actual, quick=quick)
         except ReferenceFailed:
             return False
 

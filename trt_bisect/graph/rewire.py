@@ -3,7 +3,7 @@
 An edit whose tensors are gone does nothing, so a list of edits outlives the ones before it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -51,6 +51,11 @@ def redirect(old: str, new: str, model: ModelProto) -> None:
     """Let every reader of `old` read `new`, which must come before it."""
     if new in walk.local_names(model.graph):
         replace_uses(model.graph, old, new)
+
+
+def redirect_each(sources: Mapping[str, str], model: ModelProto) -> None:
+    for old, new in sources.items():
+        redirect(old, new, model)
 
 
 def replace_uses(graph: GraphProto, old: str, new: str) -> None:

@@ -1,6 +1,7 @@
 """Reproducers are reduced until nothing more can go, and keep their fault."""
 
 import hashlib
+import itertools
 import os
 import random
 import time
@@ -12,7 +13,7 @@ import pytest
 import trt_bisect as tb
 from benchmarks.random_graphs import random_graph
 from tests import targets
-from tests.models import chain, node_names, normal, parse, text
+from tests.models import bisect_case, chain, node_names, normal, parse, text
 from tests.search.locate.test_properties import assert_reproduces, float_nodes, shows
 from tests.targets import Planted
 from trt_bisect.graph import walk
@@ -85,6 +86,18 @@ def test_exported_shape_arithmetic_goes_and_the_shape_stays_dynamic():
     assert len(node_names(report)) <= 4, report
     assert max(report.reproducer.profile["x"][2][2:]) == 2
     assert report.reproducer.inputs["x"].size <= 8
+
+
+def test_the_heads_of_an_attention_go_together():
+    needed = ["flat", "tokens", "q", "k", "v", "k_swap", "scores", "softmax", "context", "image"]
+    pairs = [("tokens", x) for x in "qkv"] + [("q", "scores"), ("k", "k_swap"), ("v", "context")]
+    pairs += [("flat", "tokens"), *itertools.pairwise(needed[5:])]
+
+    def when(model, profile):
+        return bool(profile) and all(targets.feeds(model, *each) for each in pairs)
+
+    report = bisect_case("dynamic_hw_attention", target=Planted("image", when), workaround=False)
+    assert node_names(report) == needed
 
 
 def test_tied_dimensions_shrink_together_to_the_size_that_the_fault_needs():

@@ -30,6 +30,7 @@ ARITHMETIC_PASSES: tuple[Pass, ...] = (
 NODE_PASSES: tuple[Pass, ...] = (
     nodes.drop_outputs,
     nodes.inline_bodies,
+    nodes.undo_layouts,
     nodes.bypass_alike,
     nodes.skip_blocks,
     nodes.bypass,

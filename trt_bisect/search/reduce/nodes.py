@@ -11,6 +11,7 @@ from trt_bisect.search.reduce.editor import CUT, Edit, Editor
 from trt_bisect.search.subgraph import Cutter
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
+_REARRANGING = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def drop_outputs(editor: Editor) -> Iterator[Edit]:
@@ -41,6 +42,24 @@ def skip_blocks(editor: Editor) -> Iterator[Edit]:
             group = alike[_kind(cutter, name)]
             earlier = group[: group.index(name)]
             yield from (redirected(editor, name, each) for each in earlier[:1] + earlier[-1:])
+
+
+def undo_layouts(editor: Editor) -> Iterator[Edit]:
+    """Bypass together the chains of nodes that give several tensors the same new layout.
+
+    Such tensors meet again, as queries, keys and values do, so no chain can go by itself.
+    """
+    cutter, sources = editor.cutter, dict[str, str]()
+    alike: dict[Hashable, list[str]] = {}
+    for name in reversed(_removable_results(editor)):
+        node = cutter.graph.nodes[cutter.graph.producer[name]]
+        if walk.op(node) in _REARRANGING and name in cutter.values and name not in cutter.data_free:
+            sources[name] = source = sources.get(node.input[0], node.input[0])
+            alike.setdefault((_kind(cutter, source), _kind(cutter, name)), []).append(name)
+    for names in reversed(alike.values()):
+        if len(chains := {sources[name]: name for name in names}) > 1:
+            change = partial(rewire.redirect_each, {new: old for old, new in chains.items()})
+            yield Edit(f"layout of {sources[names[0]]}", tuple(chains.values()), change)
 
 
 def bypass_alike(editor: Editor) -> Iterator[Edit]:

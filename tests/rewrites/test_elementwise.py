@@ -2,7 +2,7 @@ import numpy as np
 
 from tests.rewrites.draws import Drawn, Weight, fed, floats, pick, random_shape
 from tests.rewrites.harness import checks
-from trt_bisect.rewrites.ops import elementwise
+from trt_bisect.rewrites.ops import elementwise, guards
 
 EDGES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -4.5, 100.0, -100.0)
 
@@ -55,6 +55,15 @@ def test_pow(rng):
     x = with_edges(rng, shape, edges=(np.nan, np.inf, 0.0) if power == 0.5 else EDGES)
     exponent = np.full(pick(rng, (), (1,)), power, x.dtype)
     return Drawn("Pow", [fed(rng, x), Weight(exponent)], opset=pick(rng, 11, 15))
+
+
+@checks(guards.zero_for_zeros)
+def test_guarded_division(rng):
+    shape = random_shape(rng)
+    x = with_edges(rng, shape, edges=(np.nan, np.inf, 0.0))
+    return Drawn(
+        "Div", [fed(rng, x), fed(rng, with_edges(rng, shape[-1:], x.dtype, (np.inf, 2.0)))]
+    )
 
 
 @checks(elementwise.mod_as_division)

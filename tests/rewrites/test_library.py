@@ -4,9 +4,9 @@ from pathlib import Path
 
 from tests.models import ROOT
 from tests.rewrites.harness import CHECKED
-from trt_bisect.rewrites import BARRIERS, INLINING, REWRITES, Rewrite, ops
+from trt_bisect.rewrites import BARRIERS, GUARD, INLINING, REWRITES, Rewrite, ops
 
-EVERY = [*REWRITES, *BARRIERS]
+EVERY = [*REWRITES, *BARRIERS, GUARD]
 NAMES = {each.name for each in EVERY}
 
 

@@ -33,6 +33,7 @@ class Cause:
     node: str
     reason: str
     is_folded_nan: bool = False
+    may_divide_zeros: bool = False
 
 
 class Outline(np.ndarray[Any, Any]):

@@ -164,7 +164,7 @@ def describe(found: Parts, target: str) -> str:
             f"A run takes {ours} besides the copies, and {alone} on ONNX Runtime alone."
         )
     if found.changes:
-        sentences.append(f"In the parts for {target}, {steps(found.changes)}.")
+        sentences.append(f"In the parts, {steps(found.changes)}.")
     if found.is_by_part:
         sentences += (
             "The model's outputs are random, hang on a near tie or are no tensors, so each part "

@@ -13,6 +13,7 @@ from trt_bisect.rewrites.ops import (
     fourier,
     gathers,
     grid_sample,
+    guards,
     layout,
     loops,
     masks,
@@ -65,5 +66,7 @@ REWRITES = _defined_in(
 )
 BARRIERS = _defined_in(barriers)
 """These keep the node, and put nodes after it that a compiler may not fuse through."""
+GUARD = guards.zero_for_zeros
+"""This avoids no fault of a target, so it is made only where the model's values call for it."""
 INLINING = [bodies.inline_function, bodies.inline_decided_branch]
 """These bring nodes into the main graph, where the other rewrites can reach them."""

@@ -100,7 +100,7 @@ def test_a_fault_that_has_a_workaround_stays_on_the_target():
     target = AtEach(is_op("Asinh"), targets.refuse, base=AtEach(on_axis_1))
     report = tb.bisect(model := parse(graph), x := normal(2, 3, 4), target=target, **QUICK)
     assert [part.is_on_target for part in report.fallback.parts] == [False, True]
-    assert "In the parts for the target, move the axis of 'S'" in text(report)
+    assert "In the parts, move the axis of 'S'" in text(report)
     assert_equal(report.fallback.run(x), targets.healthy(model, {"x": x}, None))
 
 

@@ -18,7 +18,7 @@ from trt_bisect.judge import (
     Tolerance,
     explain,
 )
-from trt_bisect.judge.causes.undefined import random_source
+from trt_bisect.judge.causes.undefined import random_source, zeros_divided
 from trt_bisect.loading.calibration import tensor_names
 from trt_bisect.search.classify.scales import check_scales
 from trt_bisect.search.oracle import Trial, judged
@@ -80,7 +80,9 @@ class Assessor:
             return Result([found], whole=trial)
         graph = self.graph if bound.model is self.graph.model else Graph(bound.model)
         differences = trial.differences or {}
-        if cause := random_source(graph, [n for n, x in differences.items() if x.unequal_elements]):
+        cause = random_source(graph, [n for n, x in differences.items() if x.unequal_elements])
+        spoilt = [name for name, each in differences.items() if each.largest_error == np.inf]
+        if cause := cause or (zeros_divided(values, spoilt) if values else None):
             return Result([Diagnosis(Evidence(cause=cause), graph)], whole=trial)
         breach = bound.breach(self.tolerance, trial.actual, differences.values())
         compared = {n for n, each in differences.items() if each.is_compared or n in vouched}

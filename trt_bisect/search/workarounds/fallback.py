@@ -6,7 +6,7 @@ for those whose return would leave the target more work, or need fewer parts.
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from trt_bisect.judge import Doubt
 from trt_bisect.prose import shortened
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.findings import Findings
-from trt_bisect.search.remedy import Change, Fix, Parts
+from trt_bisect.search.remedy import Fix, Parts
 from trt_bisect.search.workarounds.behind import (
     Faults,
     faults_of,
@@ -25,6 +25,7 @@ from trt_bisect.search.workarounds.behind import (
     nodes_at_fault,
     search_in,
 )
+from trt_bisect.search.workarounds.changes import guards
 from trt_bisect.search.workarounds.fitting import Fitted, Fitter
 from trt_bisect.search.workarounds.further import FurtherInputs
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
@@ -106,6 +107,7 @@ class _Search:
         self._further = FurtherInputs(whole.oracle)
         self._splitter = Splitter(whole.oracle.cutter)
         self._fitter = Fitter(whole.oracle, self._further, self._samples)
+        self._guards = guards(whole.oracle.cutter)
         self._best: Split | None = None
         self._last_runs: list[tuple[bytes, _Run]] = []
         # Both go by the part that they are for, which a later attempt may come to again.
@@ -121,7 +123,7 @@ class _Search:
         """
         try:
             for _ in range(_MOST_ROUNDS):
-                split = self._splitter.split(moved)
+                split = self._splitter.split(moved, self._guards.rewritten)
                 if split.share < _LEAST_SHARE:
                     self.obstacle = (
                         f"No fallback is offered, since under {_LEAST_SHARE:.0%} of the work could "
@@ -166,7 +168,7 @@ class _Search:
             self._session.target.progress.enter("Looking for a fallback")
             runs, results = self._run_parts(split.parts)
             failed = [number for number, run in enumerate(runs) if run.outcome.failure]
-            found = failed or self._proven(_as_parts(split, moved, runs), runs, results)
+            found = failed or self._proven(self._as_parts(split, moved, runs), runs, results)
             if isinstance(found, Parts):
                 if self._agree_further([each.model for each in found.parts]):
                     return found
@@ -222,7 +224,7 @@ class _Search:
         pairs = list(zip(self._samples, results, strict=True))
         is_compared = not can.has_dummy_scales and not self._splitter.random
         if is_compared and not all(whole.admits(sample, [x]) for sample, x in pairs):
-            return list(on_target)
+            return self._wrong_alone(on_target, results) or list(on_target)
         if can.cannot_run or can.has_dummy_scales:
             return found
         found = replace(found, samples=self._samples)
@@ -234,14 +236,26 @@ class _Search:
         # Ties and random numbers are mostly decided between the parts, so each of these can be
         # compared on what it got.
         uncompared = {}
-        for number, run in on_target.items():
-            for n, (feeds, values) in enumerate(zip(run.feeds, results, strict=True)):
-                alone = Original(self._oracle, run.part.model)  # Kept, its draws would fill memory.
-                if not alone.admits(feeds, [values]):
-                    return [number]
-                if n in unsure and not alone.compares(feeds, [values]):
-                    uncompared[n] = self._samples[n]
+        for number, n, alone in self._alone(on_target):
+            feeds, values = on_target[number].feeds[n], [results[n]]
+            if not alone.admits(feeds, values):
+                return [number]
+            if n in unsure and not alone.compares(feeds, values):
+                uncompared[n] = self._samples[n]
         return replace(found, is_by_part=True, uncompared=list(uncompared.values()))
+
+    def _wrong_alone(self, runs: dict[int, _Run], results: list[Tensors]) -> list[int]:
+        """Name the first part that is wrong on what it got, which saves searching the others."""
+        for number, n, alone in self._alone(runs):
+            if not alone.admits(runs[number].feeds[n], [results[n]]):
+                return [number]
+        return []
+
+    def _alone(self, runs: dict[int, _Run]) -> Iterator[tuple[int, int, Original]]:
+        """Yield each part's number and each sample's, with a judge whose draws go after its use."""
+        for number, run in runs.items():
+            for n in range(len(run.feeds)):
+                yield number, n, Original(self._oracle, run.part.model)
 
     def _agree_further(self, models: Sequence[ModelProto]) -> bool:
         return bool(self._splitter.random) or self._further.agree(models)
@@ -268,8 +282,8 @@ class _Search:
     def _give_up(self, why: str) -> None:
         self.obstacle = f"No fallback was found. In parts, {why}"
 
-
-def _as_parts(split: Split, moved: set[str], runs: Sequence[_Run]) -> Parts:
-    changes: list[Change] = [x for run in runs if run.fix for x in run.fix.changes]
-    at_fault = [name for names in split.nodes for name in names if name in moved]
-    return Parts([run.part for run in runs], split.nodes, split.shares, at_fault, changes, [])
+    def _as_parts(self, split: Split, moved: set[str], runs: Sequence[_Run]) -> Parts:
+        changes = [self._guards] if self._guards.rewritten else []
+        changes += (x for run in runs if run.fix for x in run.fix.changes)
+        at_fault = [name for names in split.nodes for name in names if name in moved]
+        return Parts([run.part for run in runs], split.nodes, split.shares, at_fault, changes, [])

@@ -20,7 +20,7 @@ from trt_bisect.search.workarounds.behind import (
     nodes_at_fault,
     search_in,
 )
-from trt_bisect.search.workarounds.changes import new_profile
+from trt_bisect.search.workarounds.changes import guards, new_profile
 from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import InModel, Proof, Shown
@@ -71,7 +71,8 @@ def _can_be_avoided(faults: Faults) -> bool:
     ):
         return False
     return bool(faults) and all(
-        each.verdict in ("wrong", "fails", "overflow") or (cause and cause.is_folded_nan)
+        each.verdict in ("wrong", "fails", "overflow")
+        or (cause and (cause.is_folded_nan or cause.may_divide_zeros))
         for each in faults
         for cause in [each.evidence.cause]
     )
@@ -225,7 +226,7 @@ class _Search:
 
     def _attempt(self, change: Change) -> Shown:
         left_out = [n for x in self._left_out for n in nodes_at_fault(x, self._faults[x])]
-        changes = [*self._earlier, change]
+        changes = [*self._earlier, change := change | guards(self._oracle.cutter)]
         # The model's outputs pass with such a fault too, so only its subgraphs can prove a change.
         unseen = [
             x for x in self._candidates if _is_unseen(x.fault) and x.fault not in self._left_out

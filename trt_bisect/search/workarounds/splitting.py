@@ -1,6 +1,6 @@
 """Choose what runs where: the heavy work on the target, with the fewest hand-overs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from trt_bisect.graph.partition import Part, Share, feeds_of, partition, tied_by
 from trt_bisect.graph.shaping import shaping_operands
 from trt_bisect.graph.work import Work
 from trt_bisect.judge.reference import Reference, plain
+from trt_bisect.rewrites import Rewrite, rewritten
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.search.subgraph.workload import workload
 from trt_bisect.search.workarounds.known import known_of
@@ -58,8 +59,11 @@ class Splitter:
         }
         """These stay off the target, so that each of its parts can be checked."""
 
-    def split(self, moved: Collection[str]) -> Split:
-        """Take these nodes off the target, with those that cannot stay or are not worth it."""
+    def split(self, moved: Collection[str], forms: Mapping[str, Rewrite] | None = None) -> Split:
+        """Take these nodes off the target, with those that cannot stay or are not worth it.
+
+        `forms` are made in whichever part has their nodes.
+        """
         cutter, graph = self._cutter, self._graph
         nodes = self.random.union(self._sized_by_data(), *map(graph.named, moved))
         inner = set[str]()
@@ -81,7 +85,7 @@ class Splitter:
                 break
             nodes |= more
         return Split(
-            [self._part(each) for each in shares],
+            [self._part(each, forms or {}) for each in shares],
             [[graph.nodes[i].name for i in cutter.real_nodes(each.own)] for each in shares],
             [self._work_of(each.own).share_of(self._whole) for each in shares],
         )
@@ -112,8 +116,9 @@ class Splitter:
         free = graph.data_free(shapes=True, also=sizes)
         return [i for i, x in enumerate(graph.nodes) if not free.issuperset(shaping_operands(x))]
 
-    def _part(self, share: Share) -> Part:
+    def _part(self, share: Share, forms: Mapping[str, Rewrite]) -> Part:
         cutter, model = self._cutter, self._model(share.nodes, share.outputs)
+        model = rewritten(model, forms, self._known) if forms else model
         ranged = (x.name for x in model.graph.input if profiles.ranged_by_value(x))
         given = {}
         for name in ranged if share.is_on_target else ():

@@ -63,8 +63,9 @@ class Candidates:
 
     def __iter__(self) -> Iterator[Change]:
         fault, schedule = self.fault, self.fault.oracle.session.schedule
-        # The output of an overflowing subgraph is itself too large, whatever computes it.
-        is_tried, kept = fault.verdict != "overflow", Counter[int]()
+        # The output of such a subgraph is itself too large or undefined, whatever computes it.
+        cause, kept = fault.evidence.cause, Counter[int]()
+        is_tried = fault.verdict != "overflow" and not (cause and cause.may_divide_zeros)
         left = [
             _Offer(kind, change, Once(functools.partial(self._refusal, change)))
             for kind, changes in enumerate(kinds_of_change(fault, self._known, self._ops))

@@ -39,8 +39,9 @@ SPOILT_BY = 20
 
 
 class Bench:
-    def __init__(self, case, work, tolerance, flags):
+    def __init__(self, case, work, tolerance, flags, quantised_ops=None):
         self.case, self.work, self.tolerance, self.flags = case, work, tolerance, flags
+        self.quantised_ops = quantised_ops
         self.path, self.inputs = case / "model.onnx", dict(np.load(case / "inputs.npz"))
         self.model = onnx.load(self.path)
         with Runner(tb.OnnxRuntime()) as reference:
@@ -130,9 +131,15 @@ class Bench:
         samples = (dict(np.load(each)) for each in files)
         reader = SimpleNamespace(get_next=lambda: next(samples, None))
         symmetric = {"ActivationSymmetric": True, "QuantizeBias": False}
+        symmetric["OpTypesToExcludeOutputQuantization"] = self.quantised_ops or []
         path = self.work / "qdq.onnx"
         quantization.quantize_static(
-            self.path, path, reader, per_channel=True, extra_options=symmetric
+            self.path,
+            path,
+            reader,
+            per_channel=True,
+            op_types_to_quantize=self.quantised_ops,
+            extra_options=symmetric,
         )
         model = onnx.load(path)
         options["original"] = self.model
@@ -169,6 +176,7 @@ def main():
         help="atol and rtol; for spoilt and qdq, the relative error",
     )
     parser.add_argument("--max-seconds", type=float, default=600, help="for each tool")
+    parser.add_argument("--quantise", nargs="+", metavar="OP", help="for qdq: only their operands")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--tacticSources", help="for TensorRT 8 or 10; also turns TF32 off")
     parser.add_argument("--verbose", action="store_true", help="log each build with its time")
@@ -180,7 +188,7 @@ def main():
     columns = "Model,Tool,Seconds,Builds,Nodes wide,Products wide,Holds,Error,Latency ms"
     show_head(columns.split(","))
     with tempfile.TemporaryDirectory() as work:
-        bench = Bench(args.case, Path(work), args.tolerance, flags)
+        bench = Bench(args.case, Path(work), args.tolerance, flags, args.quantise)
         for way in args.ways:
             getattr(bench, way)(target, max_seconds=args.max_seconds, workers=args.workers)
 

@@ -33,8 +33,9 @@ def is_fused(model, _):
     return targets.is_fused(model, "b0/mixed", "b0/tokens")
 
 
-@pytest.mark.parametrize("when", [None, is_fused])
-def test_the_whole_model_takes_no_full_draw(monkeypatch, when):
+@pytest.fixture
+def sizes(monkeypatch):
+    """The number of nodes in the model of each batch of full draws."""
     sizes, make = [], Draws.make
 
     def counting(self, names, draws):
@@ -42,6 +43,11 @@ def test_the_whole_model_takes_no_full_draw(monkeypatch, when):
         return make(self, names, draws)
 
     monkeypatch.setattr(Draws, "make", counting)
+    return sizes
+
+
+@pytest.mark.parametrize("when", [None, is_fused])
+def test_the_whole_model_takes_no_full_draw(sizes, when):
     model, inputs = attention()
     report = locate(model, inputs, target=tb.Custom(scaled("b0/mixed", when), "tf32"))
     assert (report.verdict, report.culprit.name) == ("wrong", "b0/tokens" if when else "b0/mixed")
@@ -54,6 +60,15 @@ def test_a_second_fault_is_still_found(node, shift):
     second = targets.Planted(node, shift=shift, base=scaled("b0/mixed"))
     report = locate(*attention(), target=tb.Custom(second, "tf32"))
     assert [each.culprit.name for each in report.findings] == ["b0/mixed", node]
+
+
+@pytest.mark.parametrize("node", ["b0/out_bias", "b0/skip1"])
+def test_a_small_fault_in_a_cheaper_seam_does_not_bring_back_the_full_draws(sizes, node):
+    model, inputs = attention()
+    second = targets.Planted(node, shift=0.004, base=scaled("b0/mixed"))
+    report = locate(model, inputs, target=tb.Custom(second, "tf32"))
+    assert "b0/mixed" in [each.culprit.name for each in report.findings]
+    assert max(sizes) < len(model.graph.node) / 2
 
 
 def test_the_table_of_layers_keeps_the_row_that_shows_the_fault():
@@ -70,7 +85,7 @@ def test_a_fault_that_no_seam_holds_is_still_found():
 def test_a_fault_of_a_cut_alone_lets_no_light_draw_fail_the_outputs(monkeypatch, shift, words):
     """Here no light draw passes anything, as if the model's rounding were of a kind it lacks."""
     monkeypatch.setattr(Estimate, "judge", lambda *_: Unpassed.NEEDS_FULL_DRAWS)
-    monkeypatch.setattr(Estimate, "likely_allowance", lambda _, floor: floor)
+    monkeypatch.setattr(Estimate, "allowance", lambda _, floor, **__: floor)
     model, inputs = attention()
     (output,) = targets.outputs(model)
 

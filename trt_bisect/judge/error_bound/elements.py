@@ -408,9 +408,7 @@ class ElementBound:
             return (
                 allowance.clip(max=self._trends[name].limit) if name in self._trends else allowance
             )
-        if name in self.known_faulty:
-            return self._estimates[name].likely_allowance(floor)
-        if name in self._estimated:
+        if name in self._estimated or name in self.known_faulty:
             return self._estimates[name].allowance(floor, has_poles=False)
         return floor
 

@@ -36,10 +36,9 @@ from trt_bisect.trials.workers import FEW_NODES
 
 
 def prepare(session: Session, findings: Findings) -> Oracle:
-    """Make up the further samples, and give the oracle for the first of the user's."""
+    """Give the oracle for the first of the user's samples."""
     oracle = choose(session, findings, 0)
     _ = session.reference.runner.capabilities  # A bad set-up should not wait for a long build.
-    _add_samples(session, findings)
     return oracle
 
 
@@ -104,7 +103,7 @@ def check_values(session: Session, failure: Failure, findings: Findings) -> Whol
     return None
 
 
-def _add_samples(session: Session, findings: Findings) -> None:
+def add_samples(session: Session, findings: Findings) -> None:
     """Add samples at other shapes, and for other branches, to the case."""
     case, made = session.case, at_other_shapes(session, findings)
     if session.target.capabilities.cannot_run:

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from trt_bisect.judge import ReferenceFailed
 from trt_bisect.judge.difference import plain_errors
-from trt_bisect.search.check import FirstRun, check, check_values, first_run, prepare
+from trt_bisect.search.check import FirstRun, add_samples, check, check_values, first_run, prepare
 from trt_bisect.search.classify import classify_outputs
 from trt_bisect.search.fault import Whole
 from trt_bisect.search.find.state import after_earlier_calls
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate import (
     HeadStart,
-    first_wrong_seam,
+    first_reaching_seam,
     for_wrong_outputs,
     locate,
-    outputs_reached,
     overflows_as_a_whole,
 )
+from trt_bisect.search.oracle import Trial
 from trt_bisect.search.session import Session
 from trt_bisect.trials.outcome import Failure
 
@@ -51,30 +51,35 @@ def checked(session: Session, findings: Findings) -> Iterator[Checked]:
     """Run the untouched model on both sides, while idle workers begin to look inside it."""
     oracle = prepare(session, findings)
     with HeadStart(oracle) as head_start:
+        add_samples(session, findings)
         with first_run(oracle) as ran:
-            _look_inside_first(ran, findings)
+            head_start.seam = _look_inside_first(ran, findings)
             whole = check(ran, findings)
         yield Checked(session, whole, head_start.continued(whole))
 
 
-def _look_inside_first(ran: FirstRun, findings: Findings) -> None:
-    """Spare a large model its full draws, which take minutes, if a cut shows why it is off."""
+def _look_inside_first(ran: FirstRun, findings: Findings) -> Trial | None:
+    """Spare a large model its full draws, which take minutes, if a cut shows why it is off.
+
+    Gives the trial of that cut.
+    """
     session, cutter = ran.oracle.session, ran.oracle.cutter
     bound, actual = ran.bound, ran.outcome.first
     if not actual or ran.outcome.failure or not session.has_values_to_judge:
-        return
+        return None
     if session.target.counts_builds:  # The draws take no build, so they are sure of a verdict.
-        return
+        return None
     session.target.progress.enter("Judging the outputs")
     with contextlib.suppress(ReferenceFailed):  # The check will meet it again, and say why.
         findings.record(errors_so_far=plain_errors(bound.expected, actual))
         if not (names := bound.needing_costly_draws(actual)) or not cutter.values.left_out:
-            return
+            return None
         session.target.warm_up()
         session.target.progress.enter("Trying one block of each kind")
-        if trial := first_wrong_seam(for_wrong_outputs(ran.oracle)):
-            reached = outputs_reached(cutter, trial, bound.expected, actual)
-            bound.known_faulty = frozenset(reached).intersection(names)
+        if found := first_reaching_seam(for_wrong_outputs(ran.oracle), bound.expected, actual):
+            bound.known_faulty = frozenset(found[1]).intersection(names)
+            return found[0]
+    return None
 
 
 def trace_faults(model: Checked, findings: Findings) -> Whole | None:

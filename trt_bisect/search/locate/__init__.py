@@ -5,7 +5,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.failures import Failures
 from trt_bisect.search.locate.head_start import HeadStart, for_wrong_outputs
 from trt_bisect.search.locate.overflow import overflows_as_a_whole
-from trt_bisect.search.locate.seams import first_wrong_seam, outputs_reached
+from trt_bisect.search.locate.seams import first_reaching_seam
 from trt_bisect.search.locate.wrong_values import WrongValues
 
 

@@ -24,12 +24,18 @@ class HeadStart:
         self._marking, self._aiming = contextlib.ExitStack(), contextlib.ExitStack()
         self._shows_late = oracle.session.target.fault_shows_late
         self.trace_lead = Once(lambda: trace(self.lead) if self.lead else None)
+        self.seam: Trial | None = None
+        """A wrong cut that has spared the model's outputs their full draws."""
 
     def __enter__(self) -> "HeadStart":
-        session = self._oracle.session
-        if session.has_values_to_judge and len(session.case.samples) == 1:
-            beside = session.schedule.beside
+        session, case = self._oracle.session, self._oracle.session.case
+        if not session.has_values_to_judge or (case.is_generated and case.profiles):
+            return self
+        is_chosen, beside = len(case.samples) == 1, session.schedule.beside
+        # If another sample is chosen, its marked build at least finds the kernels compiled.
+        if is_chosen or session.target.capabilities.specialises:
             self._marking.enter_context(beside(lambda: self.marked))
+        if is_chosen:
             self._aiming.enter_context(beside(self.trace_lead))
         return self
 

@@ -4,6 +4,7 @@ A seam is a stretch with those just before it, so it also shows a fault that the
 would hide. Most of a large model is a few blocks over again, so one of each kind is tried.
 """
 
+import logging
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,25 +15,36 @@ from trt_bisect.search.oracle import Oracle, Trial
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.tensors import Tensors, cast
 
+logger = logging.getLogger(__name__)
+
 _MOST_SEAMS = 16
 # The share of an output's error that may be left once a fault's values are put in. Errors add up
 # as squares, so one of 25 like places leaves the root of 24/25.
 _MOST_LEFT = 0.98
 
 
-def first_wrong_seam(oracle: Oracle) -> Trial | None:
-    """Give the trial of the cheapest seam that is wrong. Asking again takes no build."""
-    return oracle.first_failing(map(oracle.cutter.runnable, _seams(oracle.cutter)))
+def first_reaching_seam(
+    oracle: Oracle, expected: Tensors, actual: Tensors
+) -> tuple[Trial, list[str]] | None:
+    """Find the cheapest seam whose wrong values clearly make up a part of some outputs' error.
 
+    Gives its trial and those outputs.
+    """
+    cutter = oracle.cutter
 
-def outputs_reached(cutter: Cutter, trial: Trial, expected: Tensors, actual: Tensors) -> list[str]:
-    """List the model's outputs whose error is clearly due, in part, to a cut's wrong values."""
-    predicted = cutter.values.run_with(_without_rounding(trial)) or {}
-    return [
-        name
-        for name in predicted.keys() & actual.keys()
-        if gap(predicted[name], actual[name]) < _MOST_LEFT * gap(expected[name], actual[name])
-    ]
+    def if_reaching(nodes: list[int]) -> tuple[Trial, list[str]] | None:
+        if not (trial := oracle.failing(cutter.runnable(nodes))):
+            return None
+        predicted = cutter.values.run_with(_without_rounding(trial)) or {}
+        errors = {
+            name: (gap(expected[name], actual[name]), gap(predicted[name], actual[name]))
+            for name in predicted.keys() & actual.keys()
+        }
+        logger.info("Errors without and with the values of %s: %s", trial.wrong[0], errors)
+        reached = [name for name, (before, left) in errors.items() if left < _MOST_LEFT * before]
+        return (trial, reached) if reached else None
+
+    return oracle.session.schedule.first(_seams(cutter), if_reaching)
 
 
 def _seams(cutter: Cutter) -> list[list[int]]:

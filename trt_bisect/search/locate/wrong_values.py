@@ -12,7 +12,6 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.head_start import HeadStart
 from trt_bisect.search.locate.places import in_model, other_places
 from trt_bisect.search.locate.replay import CLEARLY, Replay
-from trt_bisect.search.locate.seams import first_wrong_seam
 from trt_bisect.search.oracle import Scan, Trial, scan
 from trt_bisect.search.subgraph import Cutter, Subgraph, inlined
 from trt_bisect.search.trace import trace
@@ -60,10 +59,8 @@ class WrongValues:
 
     def search(self, head_start: HeadStart) -> None:
         oracle, target, lead = self._oracle, self._oracle.session.target, None
-        bound = self._start.bound
-        # If a seam has spared the outputs their full draws, its trial is at hand.
-        if bound and bound.known_faulty and (seam := first_wrong_seam(oracle)):
-            self._follow(seam)
+        if head_start.seam:
+            self._follow(head_start.seam)
         faulty = self._cutter.graph.in_use() - self._left
         with self._schedule.beside(
             lambda: scan(oracle, self._cutter.whole, head_start.marked, faulty)

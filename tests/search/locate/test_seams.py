@@ -62,6 +62,12 @@ def test_a_second_fault_is_still_found(node, shift):
     assert [each.culprit.name for each in report.findings] == ["b0/mixed", node]
 
 
+def test_a_small_fault_behind_a_large_one_in_its_stretch_is_found():
+    second = targets.Planted("b0/mixed", scale=1.006, shift=0.0, base=scaled("b0/softmax"))
+    report = locate(*attention(), target=tb.Custom(second, "tf32"))
+    assert [each.culprit.name for each in report.findings] == ["b0/softmax", "b0/mixed"]
+
+
 @pytest.mark.parametrize("node", ["b0/out_bias", "b0/skip1"])
 def test_a_small_fault_in_a_cheaper_seam_does_not_bring_back_the_full_draws(sizes, node):
     model, inputs = attention()

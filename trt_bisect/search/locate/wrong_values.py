@@ -12,7 +12,7 @@ from trt_bisect.search.findings import Findings
 from trt_bisect.search.locate.head_start import HeadStart
 from trt_bisect.search.locate.places import in_model, other_places
 from trt_bisect.search.locate.replay import CLEARLY, Replay
-from trt_bisect.search.oracle import Scan, Trial, scan
+from trt_bisect.search.oracle import Scan, Trial, scan, suspects_inside
 from trt_bisect.search.subgraph import Cutter, Subgraph, inlined
 from trt_bisect.search.trace import trace
 
@@ -80,6 +80,7 @@ class WrongValues:
         if lead:
             self._elsewhere(lead)
         unconfirmed = self._search_inside() + self._each_suspect(marks)
+        unconfirmed += self._beside_culprits() if marks.left_out else 0
         if self._whole.wrong:
             if self._found or not self._follow_suspects_together():
                 self._what_is_left()
@@ -145,6 +146,13 @@ class WrongValues:
             if trial:
                 self._follow(trial)
         return unconfirmed
+
+    def _beside_culprits(self) -> int:
+        """Follow the other suspects in each stretch that has a fault, whose error drowns theirs."""
+        culprits = {x.culprit for x in self._found if x.cutter is self._cutter}
+        stretches = (x for x in map(self._cutter.stretch, self._suspects) if x & culprits)
+        inside = suspects_inside(self._oracle, (x for x in stretches if x & self._left))
+        return self._each_suspect(Scan(suspects=[x for x in inside if x not in self._suspects]))
 
     def _follow_suspects_together(self) -> bool:
         """Cut the suspects out together, for a fault that shows late, and say if that found one.

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field, replace
 
 from trt_bisect.graph import Graph, cut
@@ -131,7 +131,13 @@ def _inside_doubtful_stretches(oracle: Oracle, own: dict[str, Difference]) -> li
     cutter = oracle.cutter
     doubtful = (name for name, each in own.items() if each.excess > _DOUBTFUL_EXCESS)
     ends = cutter.graph.producers(sorted(doubtful, key=lambda name: -own[name].excess))
-    stretches = [each for each in map(cutter.stretch, ends) if len(each) > 1][:_MOST_DOUBTFUL]
+    stretches = [each for each in map(cutter.stretch, ends) if len(each) > 1]
+    return suspects_inside(oracle, stretches[:_MOST_DOUBTFUL])
+
+
+def suspects_inside(oracle: Oracle, stretches: Iterable[Set[int]]) -> list[int]:
+    """Cut out each stretch, and judge its nodes one by one."""
+    cutter = oracle.cutter
     subgraphs = [cutter.runnable(cutter.main_nodes(each)) for each in stretches]
     scans = oracle.session.schedule.each(subgraphs, lambda each: scan(oracle, each))
     return sorted({index for each in scans for index in each.suspects})

@@ -121,7 +121,8 @@ def _build_and_run(job, target):
     started = time.perf_counter()
     try:
         target._build(job, lambda phase: None)(job.samples[0], Stopwatch(False))
-    except RuntimeFailure:
+    except RuntimeFailure as failure:
+        print(f"There is no floor: {failure}", flush=True)
         return None
     return time.perf_counter() - started
 

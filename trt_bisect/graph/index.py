@@ -15,9 +15,10 @@ RANDOM_OPS = frozenset(
 )
 SHAPE_OPS = frozenset({"Shape", "Size"})
 # Ops that may run on tensor cores, and so in TF32. Fourier transforms become convolutions.
+FOURIER_OPS = ("DFT", "STFT")
 PRODUCT_OPS = frozenset(
     {"Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul"}
-    | {"DFT", "STFT", "GRU", "LSTM", "RNN"}
+    | {*FOURIER_OPS, "GRU", "LSTM", "RNN"}
 )
 _Item = TypeVar("_Item")
 

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper, shape_inference
+from onnx import (
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    checker,
+    helper,
+    shape_inference,
+)
 
 from trt_bisect.graph import plugins, walk
 from trt_bisect.graph.cut import declare
@@ -85,7 +93,7 @@ def _light(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
     light = ModelProto(ir_version=model.ir_version)
     light.opset_import.extend(model.opset_import)
     light.functions.extend(model.functions)
-    light.graph.node.extend(model.graph.node)
+    light.graph.node.extend(each for node in model.graph.node for each in _inferable(node))
     for value in model.graph.input:
         array = inputs.get(value.name)
         light.graph.input.append(
@@ -104,6 +112,22 @@ def _light(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
         if (element := value.type.tensor_type.elem_type) and value.name not in given:
             light.graph.value_info.append(helper.make_tensor_value_info(value.name, element, None))
     return plugins.spelled_out(light)
+
+
+def _inferable(node: NodeProto) -> list[NodeProto]:
+    """Spell a node as inference needs it. All that follows it would otherwise have no type.
+
+    PyTorch leaves out the last axis of an STFT's real signal, which runtimes accept.
+    """
+    if walk.op(node) != "STFT" or not node.input or not node.output:
+        return [node]
+    size, signal = (f"{node.output[0]}/inferred/{each}" for each in ("size", "signal"))
+    operands, onesided = [signal, *node.input[1:]], walk.attribute(node, "onesided", 1)
+    return [
+        helper.make_node("Constant", [], [size], value_ints=[0, 0, -1]),
+        helper.make_node("Reshape", [node.input[0], size], [signal]),
+        helper.make_node("STFT", operands, node.output, onesided=onesided),
+    ]
 
 
 def written(model: ModelProto, known: Mapping[str, TensorType]) -> Kinds:

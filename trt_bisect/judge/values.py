@@ -34,6 +34,7 @@ class Cause:
     reason: str
     is_folded_nan: bool = False
     may_divide_zeros: bool = False
+    """Whether the node is a Div that rounding may turn into 0/0."""
 
 
 class Outline(np.ndarray[Any, Any]):

@@ -32,8 +32,8 @@ def for_fault(
     if (cause := found.evidence.cause) and cause.is_folded_nan:
         return "Keep the NaN out of the model or, if you need it, build with strict_nans=True."
     if cause and cause.may_divide_zeros:
-        step = "Make that node divide by 1 where both operands are 0. This is no defect to report."
-        return _with_remedy(result, step)
+        step = "Use the workaround below" if result.fix else "Make that node give 0 for 0/0"
+        return f"{step}. This is no defect to report."
     if found.verdict == "undefined":
         return "Fix the model or its inputs. This is no defect to report."
     if setting := lacking_setting(found):

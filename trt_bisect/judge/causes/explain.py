@@ -2,6 +2,7 @@
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph.index import Graph
+from trt_bisect.judge.causes.divisors import explain_by_quotient
 from trt_bisect.judge.causes.folding import folded_nans
 from trt_bisect.judge.causes.inner_overflow import inner_overflows
 from trt_bisect.judge.causes.overflow import losses, overflows
@@ -16,7 +17,11 @@ from trt_bisect.tensors import Tensors
 def explain(bound: ErrorBound, actual: Tensors) -> Cause | None:
     try:
         values = ModelValues(bound.reference, Graph(bound.model), bound.inputs)
-        return _played_out(bound, actual, values) or explain_undefined(bound, actual, values)
+        if cause := _played_out(bound, actual, values) or explain_undefined(bound, actual, values):
+            return cause
+        wrong = (name for name, each in bound.measure(actual).items() if each.is_wrong)
+        masks = {name: bound.wrong_mask(name, actual[name]) for name in wrong}
+        return explain_by_quotient(values, bound.expected, actual, masks)
     except ReferenceFailed:
         return None
 

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from trt_bisect.graph import walk
 from trt_bisect.graph.index import RANDOM_OPS, Graph
-from trt_bisect.judge.causes.divisors import lost_divisors, may_give_nan
 from trt_bisect.judge.causes.nearest import on_a_border
 from trt_bisect.judge.causes.what_if import WhatIf
 from trt_bisect.judge.difference import distance
@@ -36,7 +35,6 @@ class Gap:
     reason: str
     variants: Sequence[Tensors] = ()
     """Other values for some tensors. What moves with them is undefined; with none, all is."""
-    may_divide_zeros: bool = False
 
 
 def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
@@ -47,7 +45,7 @@ def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -
         (index, gap)
         for index in sorted(graph.ancestors(graph.producers(wrong)))
         if not _beyond_reordering(graph.nodes[index], bound, actual)
-        for gap in (*gaps(graph.nodes[index], values), *_lost_quotient(values, index))
+        for gap in gaps(graph.nodes[index], values)
     ]
     if not found:
         return None
@@ -69,8 +67,7 @@ def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -
         if (bound.wrong_mask(name, actual[name]) & ~moved).any():
             return None
     index, gap = found[0]
-    name = graph.nodes[index].name
-    return Cause("undefined", name, gap.reason, may_divide_zeros=gap.may_divide_zeros)
+    return Cause("undefined", graph.nodes[index].name, gap.reason)
 
 
 def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
@@ -78,15 +75,6 @@ def random_source(graph: Graph, outputs: Iterable[str]) -> Cause | None:
     for index in sorted(graph.ancestors(graph.producers(outputs))):
         if _is_random(graph.nodes[index]) or _always_drops(graph.nodes[index], graph):
             return Cause("undefined", graph.nodes[index].name, _RANDOM)
-    return None
-
-
-def zeros_divided(values: ModelValues, outputs: Iterable[str]) -> Cause | None:
-    """Find the first quotient that may have put NaN into these outputs, whose bound allows it."""
-    graph = values.graph
-    for index in sorted(graph.ancestors(graph.producers(outputs))):
-        for gap in (each for each in _lost_quotient(values, index) if each.may_divide_zeros):
-            return Cause("undefined", graph.nodes[index].name, gap.reason, may_divide_zeros=True)
     return None
 
 
@@ -105,17 +93,6 @@ def other_lengths(values: ModelValues, nodes: Iterable[int]) -> Iterator[WhatIf]
             reason = f"Its limit is {steps:.10g} steps away, so rounding decides its length."
             other = start + step * np.arange(count)
             yield WhatIf(Cause("undefined", node.name, reason), node.output[0], [other])
-
-
-def _lost_quotient(values: ModelValues, index: int) -> Iterator[Gap]:
-    if (lost := lost_divisors(values, index)) is not None:
-        result = values.graph.nodes[index].output[0]
-        reason = (
-            f"In {lost.sum()} of {lost.size} elements its divisor is a sum that cancels, and holds "
-            "only rounding. The quotient there can be anything, even inf or NaN."
-        )
-        gap = _varying(reason, result, values[result], lost)
-        yield replace(gap, may_divide_zeros=may_give_nan(values, index))
 
 
 def _is_unsorted(node: NodeProto) -> bool:

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version
 
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import edit, types, walk
-from trt_bisect.graph.index import SHAPE_OPS, Graph, reachable
+from trt_bisect.graph.index import FOURIER_OPS, SHAPE_OPS, Graph, reachable
 from trt_bisect.judge import int8
 from trt_bisect.judge.error_bound import rounding, running_sum
 from trt_bisect.judge.error_bound.light import LightPerturber
@@ -155,6 +155,10 @@ class NoisyModel:
         if error or self._running_sums.intersection(outputs):
             node.output[0] = out.fresh()
             out.emit("Add", node.output[0], error or out.lost_terms(product), result=outputs[0])
+            node = out.nodes[-1]
+        if walk.op(product) in FOURIER_OPS and results[0]:
+            node.output[0] = out.fresh()
+            out.smear(node.output[0], known[outputs[0]], outputs[0])
             node = out.nodes[-1]
         if walk.op(node) == "Range" and self._element(outputs[0]) == TensorProto.FLOAT:
             node.output[0] = out.fresh()

@@ -36,6 +36,9 @@ def _random_table(draw: int) -> Array:
     return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, TABLE_SIZE)).astype(np.float32)
 
 
+_WAVE_ERROR = 2.0**-19
+
+
 class Perturber(Emitter):
     """Writes the nodes that add noise, and appends them to `nodes`.
 
@@ -141,6 +144,21 @@ class Perturber(Emitter):
             signs, sizes = (self.emit("Cast", x, to=TensorProto.DOUBLE) for x in (signs, sizes))
         operands = [self.emit("Mul", product.input[0], signs), product.input[1]]
         return self.emit("Mul", self._again(product, operands), sizes)
+
+    def smear(self, spectrum: str, kind: TensorType, result: str) -> None:
+        """Move each bin of a spectrum by a share of the largest in its frame.
+
+        The waves of a Fourier transform are rounded, so a bin that should be 0 may have any sign.
+        """
+        emit, axes = self.emit, [-2, -1]
+        sizes = emit("Cast", emit("Abs", spectrum), to=TensorProto.FLOAT)
+        if self._opset < 18:
+            largest = emit("ReduceMax", sizes, axes=axes)
+        else:
+            largest = emit("ReduceMax", sizes, self._array(np.array(axes, np.int64)))
+        noise = emit("Mul", next(self._noises(spectrum, kind.size)), self._scaled(_WAVE_ERROR))
+        moves = emit("CastLike", emit("Mul", noise, largest), spectrum)
+        emit("Add", spectrum, moves, result=result)
 
     def quantise(self, source: str, scale: Array, kind: TensorType) -> str:
         """Add the noise of INT8 to a tensor.

@@ -9,4 +9,4 @@ from trt_bisect.rewrites.terms import Term, has_floats
 def zero_for_zeros(site: Site) -> Tensor:
     top, bottom = (Term(site, x) for x in site.inputs)
     require(has_floats(site, top.tensor))
-    return (top / top.Equal(0).And(bottom.Equal(0)).Where(1, bottom)).tensor
+    return (top / (top.Abs() + bottom.Abs()).Equal(0).Where(1, bottom)).tensor

@@ -18,7 +18,9 @@ from trt_bisect.judge import (
     Tolerance,
     explain,
 )
-from trt_bisect.judge.causes.undefined import random_source, zeros_divided
+from trt_bisect.judge.causes.divisors import explain_by_quotient
+from trt_bisect.judge.causes.undefined import random_source
+from trt_bisect.judge.difference import distance
 from trt_bisect.loading.calibration import tensor_names
 from trt_bisect.search.classify.scales import check_scales
 from trt_bisect.search.oracle import Trial, judged
@@ -81,8 +83,11 @@ class Assessor:
         graph = self.graph if bound.model is self.graph.model else Graph(bound.model)
         differences = trial.differences or {}
         cause = random_source(graph, [n for n, x in differences.items() if x.unequal_elements])
-        spoilt = [name for name, each in differences.items() if each.largest_error == np.inf]
-        if cause := cause or (zeros_divided(values, spoilt) if values else None):
+        if values and not cause:  # Near a pole the bound allows even NaN, which needs a cause.
+            spoilt = (name for name, each in differences.items() if each.largest_error == np.inf)
+            masks = {n: np.isinf(distance(bound.expected[n], trial.actual[n])) for n in spoilt}
+            cause = explain_by_quotient(values, bound.expected, trial.actual, masks)
+        if cause:
             return Result([Diagnosis(Evidence(cause=cause), graph)], whole=trial)
         breach = bound.breach(self.tolerance, trial.actual, differences.values())
         compared = {n for n, each in differences.items() if each.is_compared or n in vouched}

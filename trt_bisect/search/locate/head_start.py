@@ -29,13 +29,14 @@ class HeadStart:
 
     def __enter__(self) -> "HeadStart":
         session, case = self._oracle.session, self._oracle.session.case
+        # Generated samples are yet to be spread over the profile, so the first is no likelier.
         if not session.has_values_to_judge or (case.is_generated and case.profiles):
             return self
-        is_chosen, beside = len(case.samples) == 1, session.schedule.beside
+        is_only_sample, beside = len(case.samples) == 1, session.schedule.beside
         # If another sample is chosen, its marked build at least finds the kernels compiled.
-        if is_chosen or session.target.capabilities.specialises:
+        if is_only_sample or session.target.capabilities.specialises:
             self._marking.enter_context(beside(lambda: self.marked))
-        if is_chosen:
+        if is_only_sample:
             self._aiming.enter_context(beside(self.trace_lead))
         return self
 

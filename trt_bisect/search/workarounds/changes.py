@@ -7,12 +7,12 @@ from typing import NamedTuple
 from trt_bisect.backends import kernels
 from trt_bisect.graph import profiles, reachable, walk
 from trt_bisect.judge import overflow
-from trt_bisect.judge.causes.divisors import divides_by_sum, may_give_nan
-from trt_bisect.rewrites import BARRIERS, GUARD, REWRITES, Known, Rewrite, inside
+from trt_bisect.rewrites import BARRIERS, REWRITES, Known, Rewrite, inside
 from trt_bisect.search.fault import Fault
 from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import Cutter
 from trt_bisect.search.workarounds.applying import has_narrow_types
+from trt_bisect.search.workarounds.guarding import guards
 from trt_bisect.tensors import Profile
 
 _MOST_REWRITES = 24
@@ -32,8 +32,9 @@ def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[It
     `ops` are those that are at fault, also inside a body.
     """
     if fault.verdict == "undefined":
-        may_divide_zeros = fault.evidence.cause and fault.evidence.cause.may_divide_zeros
-        return [iter([guards(fault.cutter)]) if may_divide_zeros else other_settings(fault)]
+        if fault.evidence.cause and fault.evidence.cause.may_divide_zeros:
+            return [(each for each in [guards(fault.cutter)] if each.rewritten)]
+        return [other_settings(fault)]
     if fault.cutter.holders:  # No edit of the main graph reaches its nodes.
         return [other_settings(fault)]
     if fault.verdict == "overflow":
@@ -49,17 +50,6 @@ def kinds_of_change(fault: Fault, known: Known, ops: Collection[str]) -> list[It
         keep_in_fp32(fault),
         other_settings(fault),
     ]
-
-
-def guards(cutter: Cutter) -> Change:
-    """Guard each quotient that rounding may turn into 0/0.
-
-    Every remedy needs that. Whether it comes about is chance, which no proof on samples rules out.
-    """
-    graph = cutter.graph
-    quotients = (index for index in sorted(graph.in_use()) if divides_by_sum(graph, index))
-    names = [graph.nodes[i].name for i in quotients if may_give_nan(cutter.values, i)]
-    return Change(rewritten=dict.fromkeys(names, GUARD))
 
 
 def fold_constants(fault: Fault, known: Known) -> Iterator[Change]:

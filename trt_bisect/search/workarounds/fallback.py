@@ -25,9 +25,9 @@ from trt_bisect.search.workarounds.behind import (
     nodes_at_fault,
     search_in,
 )
-from trt_bisect.search.workarounds.changes import guards
 from trt_bisect.search.workarounds.fitting import Fitted, Fitter
 from trt_bisect.search.workarounds.further import FurtherInputs
+from trt_bisect.search.workarounds.guarding import guarded, guards
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.search.workarounds.proof import InModel
 from trt_bisect.search.workarounds.rounds import work_around_in_part
@@ -103,7 +103,7 @@ class _Search:
     def __init__(self, whole: Whole, findings: Findings) -> None:
         self._oracle, self._session, self._findings = whole.oracle, whole.oracle.session, findings
         self._samples = samples_to_prove_on(whole.oracle)
-        self._original = Original(whole.oracle, whole.oracle.cutter.graph.model)
+        self._original = Original(whole.oracle, guarded(whole.oracle.cutter))
         self._further = FurtherInputs(whole.oracle)
         self._splitter = Splitter(whole.oracle.cutter)
         self._fitter = Fitter(whole.oracle, self._further, self._samples)

@@ -17,9 +17,8 @@ from trt_bisect.graph import edit, steering
 from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.graph.steering import Dial
 from trt_bisect.judge.memory import on_disk
-from trt_bisect.rewrites import rewritten
 from trt_bisect.search.oracle import Oracle
-from trt_bisect.search.workarounds.changes import guards
+from trt_bisect.search.workarounds.guarding import guarded
 from trt_bisect.search.workarounds.judging import Original
 from trt_bisect.search.workarounds.known import is_shaped_by_data, known_of
 from trt_bisect.tensors import Array, Tensors, cast, is_float
@@ -66,9 +65,7 @@ class FurtherInputs:
 
     @lazy
     def _model(self) -> ModelProto:
-        """Give the original with the guards that every remedy has, so that those pass."""
-        model, forms = self._cutter.graph.model, guards(self._cutter).rewritten
-        return edit.widen(rewritten(model, forms, known_of(self._cutter)) if forms else model)
+        return edit.widen(guarded(self._cutter))
 
     @lazy
     def _seconds(self) -> float:

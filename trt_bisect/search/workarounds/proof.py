@@ -16,6 +16,7 @@ from trt_bisect.search.remedy import Change, Fix
 from trt_bisect.search.subgraph import shape_samples
 from trt_bisect.search.workarounds.applying import Changed
 from trt_bisect.search.workarounds.further import FurtherInputs
+from trt_bisect.search.workarounds.guarding import guarded
 from trt_bisect.search.workarounds.judging import Original, samples_to_prove_on
 from trt_bisect.tensors import FEW_SAMPLES, Profile, Tensors
 from trt_bisect.trials.outcome import Outcome
@@ -48,7 +49,7 @@ class Proof:
         self._given = samples
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
-        self._original = Original(whole.oracle, self._cutter.graph.model)
+        self._original = Original(whole.oracle, guarded(self._cutter))
 
     @lazy
     def samples(self) -> list[Tensors]:

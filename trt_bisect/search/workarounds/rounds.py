@@ -20,7 +20,8 @@ from trt_bisect.search.workarounds.behind import (
     nodes_at_fault,
     search_in,
 )
-from trt_bisect.search.workarounds.changes import guards, new_profile
+from trt_bisect.search.workarounds.changes import new_profile
+from trt_bisect.search.workarounds.guarding import guards
 from trt_bisect.search.workarounds.holders import at_holders
 from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import InModel, Proof, Shown

@@ -169,3 +169,13 @@ def test_an_old_driver_is_not_called_a_missing_one():
     assert why_no_driver(None, "13.0.1") == "no NVIDIA driver was found"
     assert "pip install 'cuda-bindings==12.*'" in why_no_driver(12, "13.0.1")
     assert "too old" not in why_no_driver(13, "12.9.0")
+
+
+def test_a_message_that_tensorrt_cut_short_is_the_same_failure():
+    def failure(number, end="Resize shape dims should be non-negative, but one is"):
+        said = f"Myelin (Error during shape inference of {'scale, ' * 65} __mye{number}: {end}"
+        return Failure("build", "build", said[:542] + ")")
+
+    assert failure(1).message[-9:] != failure(75911).message[-9:]
+    assert same_failure(failure(1), failure(75911), [])
+    assert not same_failure(failure(1), failure(1, "Resize needs scales that are constant"), [])

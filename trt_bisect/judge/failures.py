@@ -18,6 +18,9 @@ _FUSED_LAYER = re.compile(
 _DIMENSION = re.compile(r"cut_dim_\d+|\(# \d+ \(SHAPE [^)]*\)\)")
 # The compiler prints an operation with all its operands. Only its kind, such as "deconv", stays.
 _OPERANDS = re.compile(r"(operation:)\s*\d+: (\w+):.*", re.DOTALL)
+# TensorRT cuts a message of about this length short, and closes its bracket. How much is left of
+# it then depends on the lengths of the names and numbers.
+_MAY_BE_CUT = 500
 
 
 def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
@@ -30,7 +33,11 @@ def same_failure(first: Failure, second: Failure, names: Iterable[str]) -> bool:
     if first.lacks_gpu_memory and second.lacks_gpu_memory:  # Any allocation may be the one to fail.
         return True
     present = {name for name in names if name and (name in first.message or name in second.message)}
-    return _masked(first.message, present) == _masked(second.message, present)
+    ours, theirs = (_masked(each.message, present) for each in (first, second))
+    if min(len(first.message), len(second.message)) < _MAY_BE_CUT:
+        return ours == theirs
+    shorter, longer = sorted((ours, theirs), key=len)
+    return longer.startswith(shorter.removesuffix(")"))
 
 
 def got_further(failure: Failure, than: Failure) -> bool:

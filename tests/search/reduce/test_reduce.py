@@ -96,7 +96,13 @@ def test_the_heads_of_an_attention_go_together():
     def when(model, profile):
         return bool(profile) and all(targets.feeds(model, *each) for each in pairs)
 
-    report = bisect_case("dynamic_hw_attention", target=Planted("image", when), workaround=False)
+    def without_heads(model, profile):
+        """As on TensorRT 8.5, a Reshape that is left before the culprit shows the fault itself."""
+        has_heads = any(targets.find(model, x) for x in ("q_heads", "k_heads", "v_heads"))
+        return not has_heads and all(targets.find(model, x) for x in needed[:-1])
+
+    target = Planted("image", when, base=Planted("unfold", without_heads))
+    report = bisect_case("dynamic_hw_attention", target=target, workaround=False)
     assert node_names(report) == needed
 
 

@@ -56,10 +56,14 @@ def undo_layouts(editor: Editor) -> Iterator[Edit]:
         if walk.op(node) in _REARRANGING and name in cutter.values and name not in cutter.data_free:
             sources[name] = source = sources.get(node.input[0], node.input[0])
             alike.setdefault((_kind(cutter, source), _kind(cutter, name)), []).append(name)
+    # The chain before the culprit goes too, or a node of it might show the fault in its place.
+    suspects = (x for x in cutter.graph.nodes if x.name in editor.best.suspects)
+    last = [name for node in suspects for name in node.input if name in sources]
     for names in reversed(alike.values()):
-        if len(chains := {sources[name]: name for name in names}) > 1:
-            change = partial(rewire.redirect_each, {new: old for old, new in chains.items()})
-            yield Edit(f"layout of {sources[names[0]]}", tuple(chains.values()), change)
+        if len(ends := [*{sources[name]: name for name in names}.values()]) > 1:
+            for each in ([*ends, *last], ends):
+                change = partial(rewire.redirect_each, {name: sources[name] for name in each})
+                yield Edit(f"layout of {sources[names[0]]}", tuple(each), change)
 
 
 def bypass_alike(editor: Editor) -> Iterator[Edit]:

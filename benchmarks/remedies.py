@@ -66,12 +66,10 @@ def main():
     parser.add_argument("case", type=Path, metavar="CASE")
     parser.add_argument("--carry", nargs=2, metavar=("OUTPUT", "INPUT"), help="to the next frame")
     parser.add_argument("--only-onnxruntime", action="store_true", help="serve it with no GPU")
-    parser.add_argument("--noTF32", action="store_true", help="if the model magnifies rounding")
     parser.add_argument("--max-seconds", type=float)
     args = parser.parse_args()
     file, sample = args.case / "model.onnx", dict(np.load(args.case / "inputs.npz"))
     options = {"profile": profile_of(args.case), "max_seconds": args.max_seconds, "cache": None}
-    options["target"] = tb.TensorRT(tf32=False if args.noTF32 else None)
     started = time.perf_counter()
     report = tb.bisect(file, sample, progress=False, **options)
     print(f"{report}\n\n{time.perf_counter() - started:.0f} s and {report.builds} builds\n")

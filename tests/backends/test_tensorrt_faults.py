@@ -77,7 +77,9 @@ def test_engines(tensorrt, release, case, verdict, culprits):
 @pytest.mark.gpu
 def test_a_fault_that_needs_earlier_calls_at_other_shapes(rtx_1_4):
     report = bisect_case("mask_longer_than_tokens")
-    assert report.verdict == "wrong" and "may need an earlier call" in text(report)
+    assert (report.verdict, report.culprit.name) == ("wrong", "masked")
+    assert "only after a call at the profile's min" in text(report)
+    assert "specialize=False" in report.workaround.description
 
 
 @pytest.mark.gpu

@@ -59,10 +59,13 @@ def test_no_more_run_at_once_than_there_are_workers():
 
 
 def test_the_losers_have_unwound_when_the_first_is_known():
-    ended = []
+    begun, ended = [], []
 
     def test(number):
+        begun.append(number)
         try:
+            while not number and len(begun) < 4:  # On a busy machine, a loser may start late.
+                after(0.01)
             return after(60 if number else 0.01, number)
         finally:
             ended.append(number)

@@ -14,8 +14,8 @@ RANDOM_OPS = frozenset(
     | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 SHAPE_OPS = frozenset({"Shape", "Size"})
-# Ops that may run on tensor cores, and so in TF32. Fourier transforms become convolutions.
 FOURIER_OPS = ("DFT", "STFT")
+# Ops that may run on tensor cores, and so in TF32. Fourier transforms become convolutions.
 PRODUCT_OPS = frozenset(
     {"Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul"}
     | {*FOURIER_OPS, "GRU", "LSTM", "RNN"}

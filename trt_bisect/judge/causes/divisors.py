@@ -5,7 +5,6 @@ of a spectrum is such a quotient, wherever the signal is steady. Noise draws mis
 make the divisor larger.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +34,7 @@ class LostQuotient(NamedTuple):
     may_be_nan: Array
     """Those of them whose dividend is next to nothing too."""
 
-    def finite_variants(self, values: ModelValues) -> list[Array]:
+    def variants(self, values: ModelValues) -> list[Array]:
         """Give results that span what a runtime may get, short of NaN."""
         mixed = np.random.default_rng(0).choice(_STAND_INS, (_NUDGES, *self.lost.shape))
         return [np.where(self.lost, each, values[self.result]) for each in (*_STAND_INS, *mixed)]
@@ -55,6 +54,7 @@ def sum_behind(graph: Graph, name: str) -> int | None:
 
 
 def lost_quotient(values: ModelValues, index: int) -> LostQuotient | None:
+    """Find the quotients of a node that rounding decides. None if it has none, or is no Div."""
     node = values.graph.nodes[index]
     if values.graph.op(index) != "Div" or not all(x in values for x in (*node.input, *node.output)):
         return None
@@ -81,9 +81,8 @@ def explain_by_quotient(
     if any(expected[name].shape != actual[name].shape for name in wrong):
         return None
     for index in sorted(graph.ancestors(graph.producers(wrong))):
-        if (found := lost_quotient(values, index)) and _reaches(
-            found, values, expected, {name: (actual[name], mask) for name, mask in wrong.items()}
-        ):
+        found = lost_quotient(values, index)
+        if found and _reaches(found, values, expected, actual, wrong):
             reason = (
                 f"In {found.lost.sum()} of {found.lost.size} elements it divides by next to "
                 "nothing, where a sum cancels and holds only rounding. That can give anything."
@@ -94,17 +93,16 @@ def explain_by_quotient(
 
 
 def _reaches(
-    found: LostQuotient,
-    values: ModelValues,
-    expected: Tensors,
-    wrong: Mapping[str, tuple[Array, Array]],
+    found: LostQuotient, values: ModelValues, expected: Tensors, actual: Tensors, wrong: Tensors
 ) -> bool:
-    runs = [values.run_with({found.result: each}) or {} for each in found.finite_variants(values)]
+    """Say whether other values of these quotients can move each wrong element far enough."""
+    runs = [values.run_with({found.result: each}) or {} for each in found.variants(values)]
     runs.append(found.outputs_with_nan(values))
-    for name, (actual, is_wrong) in wrong.items():
-        results = (run[name] for run in runs if name in run and run[name].shape == actual.shape)
+    for name, is_wrong in wrong.items():
+        shape = actual[name].shape
+        results = (run[name] for run in runs if name in run and run[name].shape == shape)
         moves = np.array([distance(expected[name], x) for x in (expected[name], *results)])
-        error, is_spoilt = distance(expected[name], actual), np.isinf(moves).any(0)
+        error, is_spoilt = distance(expected[name], actual[name]), np.isinf(moves).any(0)
         reach = _MARGIN * moves.max(0, initial=0, where=np.isfinite(moves))
         if (is_wrong & ~np.where(np.isinf(error), is_spoilt, error <= reach)).any():
             return False

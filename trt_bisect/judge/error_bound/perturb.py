@@ -36,6 +36,7 @@ def _random_table(draw: int) -> Array:
     return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, TABLE_SIZE)).astype(np.float32)
 
 
+# The error of a bin of a spectrum, as a share of the largest in its frame.
 _WAVE_ERROR = 2.0**-19
 
 

@@ -62,6 +62,12 @@ def test_its_workaround_gives_numbers():
     assert np.isfinite(cancelling(fix.model, {"x": signal()}, None)["y"]).all()
 
 
+def test_nan_that_the_guard_does_not_mend_is_the_targets_fault():
+    target = targets.downstream("S", "Y", shift=np.nan)
+    report = tb.bisect(phases(NORMALISED), signal(), target=target, workaround=False)
+    assert (report.verdict, report.culprit.name) == ("wrong", "Y"), report
+
+
 def test_a_fault_behind_it_is_still_found():
     target = targets.Planted("U", base=cancelling)
     report = tb.bisect(phases(NORMALISED), signal(), target=target, workaround=False)

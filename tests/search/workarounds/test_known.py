@@ -11,7 +11,7 @@ from trt_bisect.judge import Reference
 from trt_bisect.rewrites import inside, rewritten
 from trt_bisect.rewrites.ops.reductions import reduce_with_sum
 from trt_bisect.search.subgraph import Cutter
-from trt_bisect.search.workarounds.known import known_of
+from trt_bisect.search.subgraph.known import known_of
 from trt_bisect.trials.runner import Runner
 
 INPUTS = {"x": normal(2, 3), "n": np.array(1), "flag": np.array(True)}

@@ -18,9 +18,9 @@ from trt_bisect.graph.profiles import ranged_by_value
 from trt_bisect.graph.steering import Dial
 from trt_bisect.judge.memory import on_disk
 from trt_bisect.search.oracle import Oracle
+from trt_bisect.search.subgraph.known import is_shaped_by_data, known_of
 from trt_bisect.search.workarounds.guarding import guarded
 from trt_bisect.search.workarounds.judging import Original
-from trt_bisect.search.workarounds.known import is_shaped_by_data, known_of
 from trt_bisect.tensors import Array, Tensors, cast, is_float
 from trt_bisect.trials.strands import lazy
 

@@ -14,7 +14,7 @@ from trt_bisect.judge.difference import distance
 from trt_bisect.rewrites import GUARD, rewritten
 from trt_bisect.search.remedy import Change
 from trt_bisect.search.subgraph import Cutter
-from trt_bisect.search.workarounds.known import known_of
+from trt_bisect.search.subgraph.known import known_of
 
 _GUARDS = weakref.WeakKeyDictionary[Cutter, Change]()
 

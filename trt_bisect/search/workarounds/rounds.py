@@ -12,6 +12,7 @@ from trt_bisect.rewrites import INLINING
 from trt_bisect.search.fault import Fault, Whole
 from trt_bisect.search.findings import Findings
 from trt_bisect.search.remedy import Change
+from trt_bisect.search.subgraph.known import known_of
 from trt_bisect.search.workarounds.applying import Changed, apply, at_every_such_op
 from trt_bisect.search.workarounds.behind import (
     Faults,
@@ -23,7 +24,6 @@ from trt_bisect.search.workarounds.behind import (
 from trt_bisect.search.workarounds.changes import new_profile
 from trt_bisect.search.workarounds.guarding import guards
 from trt_bisect.search.workarounds.holders import at_holders
-from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.search.workarounds.proof import InModel, Proof, Shown
 from trt_bisect.search.workarounds.settling import settling_for
 from trt_bisect.search.workarounds.specialising import review_specialising

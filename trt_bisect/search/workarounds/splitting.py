@@ -16,8 +16,8 @@ from trt_bisect.graph.work import Work
 from trt_bisect.judge.reference import Reference, plain
 from trt_bisect.rewrites import Rewrite, rewritten
 from trt_bisect.search.subgraph import Cutter
+from trt_bisect.search.subgraph.known import known_of
 from trt_bisect.search.subgraph.workload import workload
-from trt_bisect.search.workarounds.known import known_of
 from trt_bisect.tensors import Tensors
 
 # A part is worth its two hand-overs if it has this share of the model's multiplications, or the

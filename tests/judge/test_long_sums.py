@@ -36,12 +36,71 @@ def test_the_lost_terms_are_rounding(reference, at_once):
     assert found.largest_error > 0.03 and not found.is_wrong
 
 
+def in_parts(p, v, parts):
+    each = zip(np.array_split(p, parts, 1), np.array_split(v, parts), strict=True)
+    return np.float16(sum(np.float32(summed_in_fp16(*x, 16)) for x in each))
+
+
+KERNELS = {
+    "in FP32": lambda p, v: np.float16(np.float32(p) @ np.float32(v)),
+    "in FP16": lambda p, v: summed_in_fp16(p, v, 16),
+    "in two parts": lambda p, v: in_parts(p, v, 2),
+}
+FAULTS = {
+    "1% more": lambda y: y * 1.01,
+    "1% less": lambda y: y * 0.99,
+    "an offset": lambda y: y - 0.02,
+    "1% of noise": lambda y: y * (1 + 0.01 * normal(*y.shape, seed=2)),
+    "3% in some rows": lambda y: y * np.where(np.arange(len(y)) % 8, 1, 0.97)[:, None],
+    "one column": lambda y: y + 0.2 * (np.arange(64) == 9),
+}
+
+
 @pytest.mark.parametrize("queries", [32, 3000])
-@pytest.mark.parametrize("spoil", [lambda y: y * 1.15, lambda y: y + (np.arange(64) == 9)])
-def test_a_fault_there_is_still_wrong(reference, queries, spoil):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_loss_excuses_no_fault_of_its_size(reference, queries, kernel):
     model, inputs = attending(queries)
-    y = np.float16(spoil(summed_in_fp16(*inputs.values(), 16)))
-    assert not ErrorBound(reference, model, inputs, "tf32").agrees({"y": y})
+    bound, y = ErrorBound(reference, model, inputs, "tf32"), KERNELS[kernel](*inputs.values())
+    spoilt = {name: np.float16(fault(np.float32(y))) for name, fault in FAULTS.items()}
+    assert bound.agrees({"y": y})
+    assert [name for name, x in spoilt.items() if bound.agrees({"y": x})] == []
+
+
+@pytest.mark.parametrize("queries", [32, 3000])
+def test_the_saved_allowance_holds_the_loss(reference, queries):
+    model, inputs = attending(queries, keys=4096)
+    bound, y = ErrorBound(reference, model, inputs, "tf32"), summed_in_fp16(*inputs.values(), 16)
+    (found,), error = bound.measure({"y": y}).values(), abs(y - bound.expected["y"])
+    assert found.largest_error == pytest.approx(error.max())
+    assert (error <= bound.allowances(in_full=False)["y"]).all()
+
+
+@pytest.mark.parametrize("second", KERNELS)
+def test_two_sums_may_have_different_kernels(reference, second):
+    p, v = attending(32, keys=4096)[1].values()
+    given = "float16[32, 4096] p, float16[4096, 64] v, float16[4096, 64] w"
+    steps = "a = MatMul(p, v) b = MatMul(p, w) y = Concat<axis = 0>(a, b)"
+    model, w = parse(f"({given}) => (float16[64, 64] y) {{ {steps} }}"), v[:, ::-1].copy()
+    y = np.concatenate([summed_in_fp16(p, v, 16), KERNELS[second](p, w)])
+    assert ErrorBound(reference, model, {"p": p, "v": v, "w": w}, "tf32").agrees({"y": y})
+
+
+def test_an_index_that_the_loss_decides_is_rounding(reference):
+    _, inputs = attending(256, keys=4096)
+    inputs["v"][0] = 2 + np.linspace(-0.01, 0.01, 64)
+    steps = "s = MatMul(p, v) y = ArgMax<axis = 1, keepdims = 0>(s)"
+    model = parse(f"(float16[256, 4096] p, float16[4096, 64] v) => (int64[256] y) {{ {steps} }}")
+    bound, y = ErrorBound(reference, model, inputs, "tf32"), summed_in_fp16(*inputs.values(), 16)
+    assert (y.argmax(1) != bound.expected["y"]).any() and bound.agrees({"y": y.argmax(1)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [512, 4096])
+def test_a_real_engine_loses_no_more_than_is_predicted(tensorrt, keys):
+    model, inputs = attending(256, keys)
+    target = tb.TensorRT(fp16=True, tactic_sources="CUBLAS,CUBLAS_LT")
+    report = tb.bisect(model, inputs, target=None if "RTX" in tensorrt else target, cache=None)
+    assert report.verdict == "match"
 
 
 def test_a_large_one_takes_no_full_draw(reference, monkeypatch):
@@ -73,7 +132,7 @@ def test_other_forms_of_it_are_rounding_too(reference, form):
         graph = f"(float16{list(inputs[fed].shape)} {fed}) => (float16[32, 64] y)"
         model = parse(graph + "{ y = MatMul(p, v) }", **{fixed: inputs.pop(fixed)})
     bound = ErrorBound(reference, model, inputs, "tf32")
-    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.15)})
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.02)})
 
 
 @pytest.mark.parametrize("instead", [0, np.nan, -np.inf])
@@ -114,4 +173,4 @@ def test_so_are_the_ops_that_hold_such_a_sum(reference, opset, steps):
     declared = ", ".join(f"float16{list(x.shape)} {name}" for name, x in inputs.items())
     model = parse(f"({declared}) => (float16[1, 1, 16, 64] y) {{ {steps} }}", opset=opset)
     bound = ErrorBound(reference, model, inputs, "tf32")
-    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.15)})
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.02)})

@@ -1,6 +1,7 @@
 """Run a model's noisy copy on the reference, on several of its workers if that pays."""
 
 import contextlib
+import enum
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from onnx import ModelProto
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import cut, external, types, walk
 from trt_bisect.graph.types import Kinds
-from trt_bisect.judge.error_bound import light, noise, partial_sums
+from trt_bisect.judge.error_bound import light, noise, partial_sums, running_sum
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, widened
@@ -23,6 +24,8 @@ FIRST = 2
 FULL = 32
 """How many have the whole loss of truncation, to either side. Later ones have a part of it."""
 PARTS = (0.25, 0.5, noise.REALISTIC_TRUNCATION, 0.875)
+AT_ONCE = (running_sum.USUALLY_AT_ONCE, partial_sums.AT_ONCE)
+"""How many terms the kernels may add to a long sum before they round it."""
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
 STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
@@ -31,6 +34,16 @@ STRENGTH_OF_SUMS = 2.0
 _WORTH_SHARING, _PER_NODE = 2**20, 2**12
 # Bytes of weights and tensors from which a light draw is tried first.
 _WORTH_A_LIGHT_DRAW = 2**24
+
+
+class Sums(enum.Enum):
+    """Says what draws have of the error of a running sum in FP16."""
+
+    NONE = enum.auto()
+    SCATTER = enum.auto()
+    """Its roundings. What a long sum loses is predicted instead, and taken out of the error."""
+    SCATTER_AND_LOSS = enum.auto()
+    """For indices and rows, out of whose error nothing can be taken."""
 
 
 def light_controls(noisy: noise.NoisyModel) -> list[Tensors]:
@@ -48,11 +61,12 @@ class Draws:
         inputs: Tensors,
         precision: Arithmetic,
         *,
-        sums_in_fp16: bool = False,
+        sums: Sums = Sums.NONE,
         scales: Scales | None = None,
     ) -> None:
         self._reference, self._model, self._inputs = reference, model, inputs
-        self._precision, self._sums_in_fp16, self._scales = precision, sums_in_fp16, scales
+        self._precision, self.sums, self._scales = precision, sums, scales
+        self._lossy: dict[int, Tensors] = {}
         self._is_prepared = False
         size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
         self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
@@ -69,7 +83,7 @@ class Draws:
             self._inputs,
             self._precision,
             to_share=self._is_heavy,
-            sums_in_fp16=self._sums_in_fp16,
+            sums_in_fp16=self.sums is not Sums.NONE,
             scales=self._scales,
         )
 
@@ -122,7 +136,7 @@ class Draws:
     @lazy
     def _costly_kinds(self) -> Kinds | None:
         """Give the types of the model's tensors, if it is worth a light draw."""
-        if self._sums_in_fp16 or walk.opset(self._model) < light.FIRST_OPSET:
+        if self.sums is not Sums.NONE or walk.opset(self._model) < light.FIRST_OPSET:
             return None
         kinds = types.written(self._model, types.infer(self._model, self._inputs))
         size = external.weight_bytes(self._model) + sum(types.wide_sizes(kinds).values())
@@ -155,6 +169,19 @@ class Draws:
             return self._run(self.noisy, self._outputs, [controls])[0]
         return {}
 
+    def lossy(self, at_once: int) -> Tensors:
+        """Run with no noise, but with each long sum in FP16, so many terms at a time.
+
+        Empty if the model has no such sum, or the reference cannot run it so.
+        """
+        if at_once not in self._lossy and (noisy := self.outline).running_sums:
+            controls = noisy.controls(0, 0, 0, at_once=at_once)
+            try:
+                self._lossy[at_once] = self._run(noisy, self._outputs, [controls])[0]
+            except ReferenceFailed:
+                self._lossy[at_once] = {}
+        return self._lossy.get(at_once, {})
+
     @lazy
     def _first(self) -> list[Tensors]:
         """Make the first draws for every output. Empty if the reference cannot."""
@@ -177,7 +204,11 @@ class Draws:
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
         strength, sums = STRENGTH * scale, STRENGTH_OF_SUMS * scale
         losses = {n: (-1) ** (n + 1) if n < FULL else -PARTS[n - FULL] for n in draws}
-        return [self.noisy.controls(n, strength, x * scale, sums) for n, x in losses.items()]
+        loses = self.sums is Sums.SCATTER_AND_LOSS
+        return [
+            self.noisy.controls(n, strength, x * scale, sums, at_once=loses * AT_ONCE[n % 2])
+            for n, x in losses.items()
+        ]
 
     def _run(
         self, noisy: noise.NoisyModel, names: Sequence[str], controls: Sequence[Tensors]

@@ -14,8 +14,9 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm
 from trt_bisect.judge.error_bound import noise, rounding, typical
-from trt_bisect.judge.error_bound.draws import FIRST, FULL, LIGHT, PARTS, Draws
+from trt_bisect.judge.error_bound.draws import AT_ONCE, FIRST, FULL, LIGHT, PARTS, Draws, Sums
 from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
+from trt_bisect.judge.error_bound.loss import Remainder, remainders
 from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
@@ -63,7 +64,7 @@ class ElementBound:
         *,
         forgive_overflow: bool = False,
         expected: Tensors | None = None,
-        sums_in_fp16: bool = False,
+        sums: Sums = Sums.NONE,
         scales: Scales | None = None,
     ) -> None:
         """Set it up, and run nothing. `expected` saves a run of the reference."""
@@ -81,12 +82,12 @@ class ElementBound:
         self._given = expected
         self._judging = Lock()
         """Steps that run side by side may share a bound, and must not count a draw twice."""
-        self._draws = Draws(
-            reference, model, inputs, precision, sums_in_fp16=sums_in_fp16, scales=scales
-        )
-        self._sums_in_fp16 = sums_in_fp16
+        self._draws = Draws(reference, model, inputs, precision, sums=sums, scales=scales)
+        self._sums_in_fp16 = sums is not Sums.NONE
         self._excused: dict[str, float] = {}
         """The outputs that only sums in FP16 explain, each with the typical norm of that error."""
+        self._lost: Tensors = {}
+        """For the outputs that passed without what long sums lose: how much that excuses."""
         self.kept_draws: list[Tensors] = []
         """Each draw so far, with the outputs for which `keeps_draws_of` holds."""
         self.has_weakened_draws = False
@@ -100,7 +101,7 @@ class ElementBound:
         inputs: Tensors,
         *,
         expected: Tensors | None = None,
-        sums_in_fp16: bool = False,
+        sums: Sums = Sums.NONE,
     ) -> "ElementBound":
         """Make a bound on the same terms for another model."""
         return type(self)(
@@ -110,7 +111,7 @@ class ElementBound:
             self.precision,
             forgive_overflow=self._forgive_overflow,
             expected=expected,
-            sums_in_fp16=sums_in_fp16,
+            sums=sums,
             scales=self.scales,
         )
 
@@ -177,6 +178,7 @@ class ElementBound:
     def _measure_lightly(self, actual: Tensors) -> tuple[dict[str, Difference], list[str]]:
         """Judge with no new full draw. Give the differences, and the outputs still in doubt."""
         self._excused = {n: x for n, x in self._excused.items() if n not in actual}
+        self._lost = {n: x for n, x in self._lost.items() if n not in actual}
         found = self._differences(actual, list(actual))
         # An earlier estimate has judged only the elements, so a trend needs its test too.
         pending = [n for n, x in found.items() if x.is_wrong or (x.trend and n in self._estimated)]
@@ -188,21 +190,38 @@ class ElementBound:
         names = [n for n in names if is_float(actual[n].dtype) and not self.keeps_draws_of(n)]
         names = [n for n in names if actual[n].shape == self.expected[n].shape]
         passed: dict[str, Difference] = {}
+        left: dict[str, Remainder] = {}
 
         def judge(name: str) -> Difference | Unpassed:
-            expected = self.expected[name]
-            trend = self.trend(name, expected, actual[name])
-            error, floor = self._error(name, actual[name]), self.floor(name, expected)
-            return self._estimates[name].judge(name, actual[name], error, floor, trend)
+            expected, rest = self.expected[name], left.get(name)
+            tensor, size = (rest.trimmed, rest.size) if rest else (actual[name], 0.0)
+            trend = self.trend(name, expected, rest.restored if rest else tensor)
+            error, floor = self._error(name, tensor), self.floor(name, expected)
+            return self._estimates[name].judge(name, tensor, error, floor, trend, size)
 
         for count in range(1, LIGHT + 1):
             names = self._draw_lightly(names, count)
             found = dict(zip(names, self._for_each(judge, names), strict=True))
+            if count == 1:
+                unpassed = {n: actual[n] for n, x in found.items() if isinstance(x, Unpassed)}
+                left |= remainders(self._draws, self.expected, unpassed, AT_ONCE[:1])
+                found |= zip(left, self._for_each(judge, list(left)), strict=True)
             passed |= {name: x for name, x in found.items() if isinstance(x, Difference)}
             names = [name for name, x in found.items() if x is Unpassed.NEEDS_A_LIGHT_DRAW]
         for name in passed:
             self._estimated.add(name)
             self._trends.pop(name, None)
+        return self._with_loss(passed, actual, left)
+
+    def _with_loss(
+        self, passed: dict[str, Difference], actual: Tensors, left: Mapping[str, Remainder]
+    ) -> dict[str, Difference]:
+        """Allow for the loss of each output whose remainder passed, and give its whole error."""
+        for name in passed.keys() & left.keys():
+            self._lost[name], error = left[name].excused, self._error(name, actual[name])
+            allowance = np.maximum(self.allowance_so_far(name), error)
+            whole = describe(name, self.expected[name], actual[name], error, allowance, 0.0)
+            passed[name] = replace(whole, excess=passed[name].excess)
         return passed
 
     def _draw_lightly(self, names: Sequence[str], count: int) -> list[str]:
@@ -227,7 +246,7 @@ class ElementBound:
             self._draw(names, each.draws)
             yield self
         if not (quick or self._sums_in_fp16 or self._noisy.after_fp16_sums.isdisjoint(names)):
-            yield from self._with_fp16_sums.ever_wider(names, quick=False)
+            yield from self._with_lossy_sums.ever_wider(names, quick=False)
 
     def has_moved(self, name: str) -> Array:
         """Mark the elements that any draw so far has moved."""
@@ -268,8 +287,8 @@ class ElementBound:
     def allowance(self, name: str) -> Array:
         """Give how far each element of an output may be off, after the full draws."""
         if name in self._excused:
-            return self._with_fp16_sums.allowance(name)
-        if not self._noisy.is_exact:
+            self._with_fp16_sums.allowance(name)
+        elif not self._noisy.is_exact:
             self._draw([name], FULL)
         return self.allowance_so_far(name)
 
@@ -305,7 +324,11 @@ class ElementBound:
 
     @lazy
     def _with_fp16_sums(self) -> "ElementBound":
-        return self.of(self.model, self.inputs, expected=self.expected, sums_in_fp16=True)
+        return self.of(self.model, self.inputs, expected=self.expected, sums=Sums.SCATTER)
+
+    @lazy
+    def _with_lossy_sums(self) -> "ElementBound":
+        return self.of(self.model, self.inputs, expected=self.expected, sums=Sums.SCATTER_AND_LOSS)
 
     @property
     def _has_moving_shapes(self) -> bool:
@@ -326,12 +349,15 @@ class ElementBound:
         if not errors:
             return {}
         wider = self._with_fp16_sums
+        left = remainders(wider._draws, self.expected, {n: wrong[n] for n in errors}, AT_ONCE)
+        wrong |= {name: each.trimmed for name, each in left.items()}
+        errors |= {name: each.size for name, each in left.items()}
         if not (usual := typical.within_sums(wider._draws, self.expected, errors)):
             return {}
         found = ElementBound.measure(wider, {name: wrong[name] for name in usual})
         found = {name: each for name, each in found.items() if not each.is_wrong}
         self._excused |= {name: usual[name] for name in found}
-        return found
+        return self._with_loss(found, actual, left)
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         self._trends = {name: x for name, x in self._trends.items() if name not in names}
@@ -400,6 +426,10 @@ class ElementBound:
 
     def allowance_so_far(self, name: str) -> Array:
         """Give how far each element may be off, by the draws that have been made."""
+        allowance = self._drawn_allowance(name)
+        return allowance + self._lost[name] if name in self._lost else allowance
+
+    def _drawn_allowance(self, name: str) -> Array:
         if name in self._excused:
             return self._with_fp16_sums.allowance_so_far(name)
         floor = self.floor(name, self.expected[name])

@@ -42,10 +42,19 @@ class Estimate(Spread):
         return 2 * self.allowance(floor, has_poles=False)
 
     def judge(
-        self, name: str, actual: Array, error: Array, floor: Array, trend: Trend | None
+        self,
+        name: str,
+        actual: Array,
+        error: Array,
+        floor: Array,
+        trend: Trend | None,
+        size: float = 0.0,
     ) -> Difference | Unpassed:
-        """Give the difference of a tensor that passes, or else what to try next."""
-        is_large = norm(error) > _MOST_OVER_USUAL * self.usual + norm(floor)
+        """Give the difference of a tensor that passes, or else what to try next.
+
+        `size` counts as the error's norm, if it is larger.
+        """
+        is_large = max(size, norm(error)) > _MOST_OVER_USUAL * self.usual + norm(floor)
         allowance = self.allowance(floor, has_poles=False)
         beyond = np.count_nonzero(error > allowance)
         has_trend = trend and trend.excess(self.points, None, MARGIN) > 1

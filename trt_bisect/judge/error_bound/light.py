@@ -31,9 +31,6 @@ _LOW, _LOW_MOVE = 0.1, 0.05
 class LightPerturber(Perturber):
     """Perturbs each FP32 tensor of a known shape with one multiplication."""
 
-    # As TensorRT-RTX was seen to sum a Conv. The full draws' worst case takes twice as long.
-    _at_once = 16
-
     def __init__(self, prefix: str, opset: int) -> None:
         super().__init__(prefix, opset, prefers_table=True)
         self._factors: dict[tuple[float, float], str] = {}
@@ -64,11 +61,14 @@ class LightPerturber(Perturber):
         factors = self.perturb(self._array(ones), Slack(relative), TensorType(element, ones.shape))
         product.input[0] = self.emit("Mul", product.input[0], factors)
 
-    def _widened(self, lost: str, result: str, terms: str) -> str:
+    def long_sum_error(self, product: NodeProto, kind: TensorType) -> str:
         """Add the usual error of a sum of so many terms, as a full draw's partial sums do."""
-        emit, each = self.emit, self._constant(TYPICAL_ERROR / math.sqrt(AT_ONCE))
-        usual = emit("Mul", emit("Abs", result), emit("Mul", emit("Sqrt", terms), each))
-        return emit("Add", lost, emit("Mul", emit("Sign", lost), usual))
+        emit, result = self.emit, product.output[0]
+        each = self._scaled(TYPICAL_ERROR / math.sqrt(AT_ONCE), "sums")
+        signs = self._signs(next(self._noises(result, kind.size)))
+        sizes = emit("Mul", signs, emit("Mul", emit("Sqrt", self._terms(product)), each))
+        usual = emit("Where", self._is_finite(result), result, self._constant(0))
+        return emit("Add", super().long_sum_error(product, kind), emit("Mul", usual, sizes))
 
     def _factors_for(self, slack: Slack) -> str:
         if (key := (slack.relative, slack.truncation)) not in self._factors:

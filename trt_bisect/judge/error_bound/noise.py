@@ -72,7 +72,7 @@ class NoisyModel:
         """The noise that large weights were spared on their way, and that their readers get."""
         # A weight seldom matters here, so only the draws with sums in FP16 read them.
         losing = self._losing_terms(model, fixed, source.weights if sums_in_fp16 else {})
-        self._running_sums = losing if sums_in_fp16 or light_at is not None else set()
+        self.running_sums = losing if sums_in_fp16 or light_at is not None else set()
         """The results of the products that are also summed in FP16."""
         sums = (
             i
@@ -152,9 +152,10 @@ class NoisyModel:
         if partial and outputs[0] in known:
             out.sum_in_fp16(product, partial, known[outputs[0]])
             node = out.nodes[-1]
-        if error or self._running_sums.intersection(outputs):
+        if error or self.running_sums.intersection(outputs):
             node.output[0] = out.fresh()
-            out.emit("Add", node.output[0], error or out.lost_terms(product), result=outputs[0])
+            error = error or out.long_sum_error(product, self._kind(outputs[0]))
+            out.emit("Add", node.output[0], error, result=outputs[0])
             node = out.nodes[-1]
         if walk.op(product) in FOURIER_OPS and results[0]:
             node.output[0] = out.fresh()
@@ -199,9 +200,11 @@ class NoisyModel:
 
     def _perturb(self, source: str, name: str, slack: Slack) -> str:
         """Add noise to `source`, which holds the model's tensor `name`."""
+        return self._perturber.perturb(source, slack, self._kind(name), name in self._huge)
+
+    def _kind(self, name: str) -> types.TensorType:
         kind = self._known[name]
-        kind = replace(kind, dims=self._shapes[name]) if name in self._shapes else kind
-        return self._perturber.perturb(source, slack, kind, name in self._huge)
+        return replace(kind, dims=self._shapes[name]) if name in self._shapes else kind
 
     def _quantise_results(self, names: list[str]) -> None:
         out = self._perturber
@@ -223,6 +226,7 @@ class NoisyModel:
             node.output[0]
             for node in nodes
             if _reads_fp16(node, self._known, self._precision)
+            and node.output[0] in self._known
             and running_sum.may_lose_terms(node, self._known, fixed, weights)
         }
 

@@ -12,7 +12,7 @@ from trt_bisect.graph.cut import declare
 from trt_bisect.graph.emitter import Emitter
 from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
-from trt_bisect.judge.error_bound.partial_sums import AT_ONCE, SUBNORMAL_STEP, PartialSum
+from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
 from trt_bisect.judge.error_bound.running_sum import running_sum
 from trt_bisect.judge.error_bound.weights import Channels
@@ -46,8 +46,6 @@ class Perturber(Emitter):
     It uses only ops that every opset from 7 on has in some form.
     """
 
-    _at_once = AT_ONCE
-
     def __init__(self, prefix: str, opset: int, *, prefers_table: bool) -> None:
         super().__init__(prefix)
         self.is_in_body = False
@@ -63,11 +61,18 @@ class Perturber(Emitter):
         self._quantises = self._has_running_sum = False
 
     def controls(
-        self, draw: int, strength: float, truncation: float, sums: float = 0, bias: float = 0
+        self,
+        draw: int,
+        strength: float,
+        truncation: float,
+        sums: float = 0,
+        bias: float = 0,
+        at_once: int = 0,
     ) -> Tensors:
         """Give the extra inputs for one run. Each draw has other noise, even in a new session.
 
-        `bias` is the strength of an error of one sign in the ops that a kernel approximates.
+        `bias` is the strength of an error of one sign in the ops that a kernel approximates. With
+        `at_once`, each long sum is really made in FP16, so many terms at a time.
         """
         values: dict[str, Any] = {
             "phase": 1 + draw * 0.618,
@@ -79,6 +84,8 @@ class Perturber(Emitter):
             values[f"sum{number}"] = each.shares(draw, sums)
         if self.sums or self._has_running_sum:
             values["sums"] = sums
+        if self._has_running_sum:
+            values["at_once"] = [at_once]
         if self._quantises:
             values["headroom"] = 0 if truncation < 0 else np.inf
         if self._has_table:
@@ -194,26 +201,29 @@ class Perturber(Emitter):
         signs = self._signs(next(self._noises(error, kind.size)))
         self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
 
-    def lost_terms(self, product: NodeProto) -> str:
+    def long_sum_error(self, product: NodeProto, kind: TensorType) -> str:
         """Compute the error that a MatMul gets when its sum is really kept in FP16.
 
-        Its result must have been written by now. Where that is not finite, the error is 0.
+        Its result must have been written by now. The error is 0 where that is not finite, and in
+        a run that does not ask for it.
         """
-        emit, self._has_running_sum, gain = self.emit, True, self._prefix + "sums"
-        terms = emit("Gather", emit("Shape", product.input[0]), self._constant(-1, "int64"))
-        terms, zero = emit("Cast", terms, to=TensorProto.FLOAT), self._constant(0)
-        turns = emit("Ceil", emit("Div", terms, self._constant(self._at_once)))
-        turns = emit("Where", emit("Greater", gain, zero), turns, zero)
-        summed = running_sum(
-            self, product, self._at_once, emit("Cast", turns, to=TensorProto.INT64)
+        emit, self._has_running_sum, zero = self.emit, True, self._constant(0)
+        is_asked = emit("Greater", at_once := self._prefix + "at_once", zero)
+        turns = emit("Where", is_asked, emit("Div", self._terms(product), at_once), zero)
+        size, turns = (
+            emit("Cast", x, to=TensorProto.INT64) for x in (at_once, emit("Ceil", turns))
         )
-        error = self._widened(emit("Sub", summed, product.output[0]), product.output[0], terms)
-        is_finite = emit("Less", emit("Abs", error), self._constant(math.inf))
-        return emit("Mul", emit("Where", is_finite, error, zero), gain)
+        error = emit("Sub", running_sum(self, product, size, turns), product.output[0])
+        return emit("Where", emit("And", is_asked, self._is_finite(error)), error, zero)
 
-    def _widened(self, lost: str, result: str, terms: str) -> str:
-        """Widen one running sum's error to cover other kernels. Many draws need no widening."""
-        return lost
+    def _terms(self, product: NodeProto) -> str:
+        """Count the terms of a MatMul's sums, as a float."""
+        emit = self.emit
+        terms = emit("Gather", emit("Shape", product.input[0]), self._constant(-1, "int64"))
+        return emit("Cast", terms, to=TensorProto.FLOAT)
+
+    def _is_finite(self, name: str) -> str:
+        return self.emit("Less", self.emit("Abs", name), self._constant(math.inf))
 
     def accumulate(self, exact: str, start: str, step: str) -> None:
         """Add the error of a Range that adds its step again and again.

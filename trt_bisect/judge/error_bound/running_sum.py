@@ -20,6 +20,8 @@ from trt_bisect.rewrites.ops import bodies, einsum
 from trt_bisect.tensors import Array, cast
 
 FIRST_OPSET = 11
+USUALLY_AT_ONCE = 16
+"""How many terms TensorRT 8.5 and TensorRT-RTX were seen to add before they round, on Hopper."""
 HOLDERS = {"Attention": bodies.standard_body, "Einsum": einsum.einsum_by_mat_mul}
 """The ops that hold MatMuls, each with the rewrite that brings those out."""
 # Fewer terms lose no more than noise allows for.
@@ -66,14 +68,14 @@ def _has_one_sign(weight: TensorProto) -> bool:
     return bool((abs(values.sum(-2)) > _ONE_SIGN * abs(values).sum(-2)).any())
 
 
-def running_sum(out: Emitter, product: NodeProto, at_once: int, turns: str) -> str:
-    """Compute a product again, in `turns` that each add so many terms and round the sum.
+def running_sum(out: Emitter, product: NodeProto, size: str, turns: str) -> str:
+    """Compute a product again, in `turns` that each add `size` terms and round the sum.
 
     It has FP16's digits and not its range, so nothing overflows or becomes subnormal.
     """
     emit, constant, (left, right) = out.emit, out.emit_constant, product.input
     turn, goes_on, before = out.fresh(), out.fresh(), out.fresh()
-    size, last, next_to_last = constant([at_once]), constant([-1]), constant([-2])
+    last, next_to_last = constant([-1]), constant([-2])
     splitter = constant(_SPLITTER, "float32")
     zeros = emit("ConstantOfShape", emit("Shape", product.output[0]))
     outer, out.nodes = out.nodes, []

@@ -32,8 +32,10 @@ def for_fault(
     if (cause := found.evidence.cause) and cause.is_folded_nan:
         return "Keep the NaN out of the model or, if you need it, build with strict_nans=True."
     if cause and cause.may_divide_zeros:
-        step = "Use the workaround below" if result.fix else "Make that node give 0 for 0/0"
-        return f"{step}. This is no defect to report."
+        if result.fix:
+            return "Use the workaround below. This is no defect to report."
+        # Only a build with the guard tells this NaN from one that the target makes later.
+        return "Make that node give 0 for 0/0, and check again. Report any NaN that remains."
     if found.verdict == "undefined":
         return "Fix the model or its inputs. This is no defect to report."
     if setting := lacking_setting(found):

@@ -6,7 +6,7 @@ for those whose return would leave the target more work, or need fewer parts.
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -224,7 +224,8 @@ class _Search:
         pairs = list(zip(self._samples, results, strict=True))
         is_compared = not can.has_dummy_scales and not self._splitter.random
         if is_compared and not all(whole.admits(sample, [x]) for sample, x in pairs):
-            return self._wrong_alone(on_target, results) or list(on_target)
+            # One part that is wrong on what it got saves searching the others.
+            return self._judge_alone(on_target, results, set())[0] or list(on_target)
         if can.cannot_run or can.has_dummy_scales:
             return found
         found = replace(found, samples=self._samples)
@@ -235,27 +236,25 @@ class _Search:
             return found
         # Ties and random numbers are mostly decided between the parts, so each of these can be
         # compared on what it got.
+        wrong, uncompared = self._judge_alone(on_target, results, unsure)
+        return wrong or replace(found, is_by_part=True, uncompared=uncompared)
+
+    def _judge_alone(
+        self, runs: dict[int, _Run], results: list[Tensors], unsure: set[int]
+    ) -> tuple[list[int], list[Tensors]]:
+        """Judge each part on what it got.
+
+        Gives the first wrong one, if any, and those of the `unsure` samples that ties leave open.
+        """
         uncompared = {}
-        for number, n, alone in self._alone(on_target):
-            feeds, values = on_target[number].feeds[n], [results[n]]
-            if not alone.admits(feeds, values):
-                return [number]
-            if n in unsure and not alone.compares(feeds, values):
-                uncompared[n] = self._samples[n]
-        return replace(found, is_by_part=True, uncompared=list(uncompared.values()))
-
-    def _wrong_alone(self, runs: dict[int, _Run], results: list[Tensors]) -> list[int]:
-        """Name the first part that is wrong on what it got, which saves searching the others."""
-        for number, n, alone in self._alone(runs):
-            if not alone.admits(runs[number].feeds[n], [results[n]]):
-                return [number]
-        return []
-
-    def _alone(self, runs: dict[int, _Run]) -> Iterator[tuple[int, int, Original]]:
-        """Yield each part's number and each sample's, with a judge whose draws go after its use."""
         for number, run in runs.items():
-            for n in range(len(run.feeds)):
-                yield number, n, Original(self._oracle, run.part.model)
+            for n, feeds in enumerate(run.feeds):
+                alone = Original(self._oracle, run.part.model)  # Its draws go with it.
+                if not alone.admits(feeds, [results[n]]):
+                    return [number], []
+                if n in unsure and not alone.compares(feeds, [results[n]]):
+                    uncompared[n] = self._samples[n]
+        return [], list(uncompared.values())
 
     def _agree_further(self, models: Sequence[ModelProto]) -> bool:
         return bool(self._splitter.random) or self._further.agree(models)

@@ -60,6 +60,10 @@ def _fp16_by_table(array: Array) -> Array:
     return result.reshape(array.shape)
 
 
+def total_bytes(tensors: Mapping[str, Array]) -> int:
+    return sum(array.nbytes for array in tensors.values())
+
+
 def in_common(expected: Mapping[str, Array], actual: Mapping[str, Array]) -> Tensors:
     """Take those of `actual` that are expected too, in that order, and widen them."""
     return widened({name: actual[name] for name in expected if name in actual})

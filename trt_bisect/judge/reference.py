@@ -14,9 +14,10 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.memory import MemoryLimit, on_disk
 from trt_bisect.prose import shortened
-from trt_bisect.tensors import FEW_SAMPLES, Array, Profile, Tensors, cast, widened
+from trt_bisect.tensors import FEW_SAMPLES, Array, Profile, Tensors, cast, total_bytes, widened
 from trt_bisect.trials.outcome import Outcome
 from trt_bisect.trials.runner import Runner
+from trt_bisect.trials.strands import aside
 
 # The worker holds all of one run's outputs at once, and memory that it has not used before is slow.
 _PART_BYTES = 2**27
@@ -146,7 +147,8 @@ class Reference:
 def _feeds_and_profiles(
     model: ModelProto, samples: Sequence[Mapping[str, Array]]
 ) -> tuple[list[Tensors], list[Profile]]:
-    feeds = [widened({v.name: each[v.name] for v in model.graph.input}) for each in samples]
+    read = [{v.name: each[v.name] for v in model.graph.input} for each in samples]
+    feeds = aside(lambda: list(map(widened, read)), sum(map(total_bytes, read)))
     # The original of a converted model may take a wider type.
     wide = {
         v.name: x.dtype for v in model.graph.input if (x := types.declared(v)).element in _WIDEST

@@ -16,7 +16,7 @@ from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.memory import MemoryLimit
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Array, DType, Tensors, cast, is_float, is_narrow_float, widened
-from trt_bisect.trials.strands import lazy
+from trt_bisect.trials.strands import aside, lazy
 
 # Shapes and the like have fewer elements than this.
 _ALWAYS_KEPT = 2**10
@@ -133,7 +133,8 @@ class ModelValues(Mapping[str, Array]):
 
     def typed(self, name: str, array: Array | None = None) -> Array:
         """Give the tensor's value, or `array` in its place, in the model's type for it."""
-        return cast(self[name] if array is None else array, self.dtype(name))
+        array = self[name] if array is None else array
+        return aside(partial(cast, array, self.dtype(name)), array.nbytes)
 
     def dtype(self, name: str) -> DType:
         wide = self.outline(name).dtype

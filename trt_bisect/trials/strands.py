@@ -10,7 +10,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 _Result = TypeVar("_Result")
@@ -19,6 +19,7 @@ Rank: TypeAlias = tuple[int, float, int]
 Tick: TypeAlias = Callable[[], None]
 
 _TICK_SECONDS = 0.05
+_WORTH_A_THREAD = 2**22
 _serials = itertools.count()
 _here = threading.local()
 
@@ -159,6 +160,22 @@ def wait_for(future: Future[_Result], tick: Tick | None = None) -> _Result:
     future.add_done_callback(lambda _: turns.wake())
     wait(future.done, tick)
     return future.result()
+
+
+def aside(work: Callable[[], _Result], nbytes: int) -> _Result:
+    """Do arithmetic on so many bytes, and let other strands run meanwhile if that takes long.
+
+    NumPy lets go of Python's lock, so they share the cores. The work must not wait, and no other
+    strand may change what it reads. It always runs to its end.
+    """
+    if nbytes < _WORTH_A_THREAD:
+        return work()
+    turns = current().turns
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(work)
+        done.add_done_callback(lambda _: turns.wake())
+        wait(done.done, is_firm=True)
+    return done.result()
 
 
 class Lock:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto
@@ -11,10 +12,13 @@ from trt_bisect.graph.index import Graph
 from trt_bisect.judge.causes.what_if import WhatIf
 from trt_bisect.judge.error_bound.bound import ErrorBound
 from trt_bisect.judge.values import Cause, ModelValues
-from trt_bisect.tensors import FP16_MAX, Array, cast, is_float
+from trt_bisect.tensors import FP16_MAX, Array, cast, is_float, is_narrow_float
+from trt_bisect.trials.strands import aside
 
 # A computed value this near the limit may round to either side of it.
 _NEAR = 0.02
+# The magnitudes from which FP16 rounds to inf, and up to which it rounds to 0.
+_FIRST_INF, _LAST_ZERO = 65520.0, 2.0**-25
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,8 @@ def losses(values: ModelValues, precision: Arithmetic) -> Iterator[Loss]:
                 holder = graph.consumers.get(name, [index])[0]
             is_fp16 = name in values.types and values.types[name].element == TensorProto.FLOAT16
             near = 0.0 if name in exact else _NEAR
-            if loss := _loss(name, holder, values[name], is_fp16 or "fp16" in precision, near):
+            terms = name, holder, (value := values[name]), is_fp16 or "fp16" in precision, near
+            if loss := aside(partial(_loss, *terms), value.nbytes):
                 yield loss
 
 
@@ -110,17 +115,17 @@ def _loss(name: str, node: int, value: Array, may_be_fp16: bool, near: float) ->
             limit = f"INT32, to which TensorRT 8 narrows INT64, ends at {limits.max}"
             return Loss(name, node, float(lost.flat[0]), limit, outcomes)
     elif may_be_fp16 and is_float(value.dtype):
-        narrow = cast(value, np.float16)
-        edges = [
-            cast(np.asarray(cast(value, np.float64) * (1 + x)), np.float16) for x in (near, -near)
-        ]
-        if (lost := value[np.isinf(edges[0]) & np.isfinite(value)]).size:
+        sizes = np.abs(cast(value, np.float32) if is_narrow_float(value.dtype) else value)
+        if (lost := value[(sizes >= _FIRST_INF / (1 + near)) & np.isfinite(sizes)]).size:
             clamped = np.asarray(np.clip(value, -FP16_MAX, FP16_MAX))
-            borderline = (np.where(np.isinf(edge), edge, clamped) for edge in edges if near)
+            edges = (np.asarray(cast(value, np.float64) * (1 + x)) for x in (near, -near) if near)
+            narrow, *edges_in_fp16 = (cast(each, np.float16) for each in (value, *edges))
+            borderline = (np.where(np.isinf(edge), edge, clamped) for edge in edges_in_fp16)
             outcomes = (narrow, clamped, *borderline)
             largest = float(lost[np.abs(lost).argmax()])
             return Loss(name, node, largest, f"FP16 ends at {FP16_MAX:g}", outcomes)
-        if (lost := value[(narrow == 0) & (value != 0)]).size:
+        if (lost := value[(sizes <= _LAST_ZERO) & (sizes > 0)]).size:
             limit = "FP16 holds nothing that small, so it becomes 0"
-            return Loss(name, node, float(lost.flat[0]), limit, (narrow,), is_underflow=True)
+            outcomes = (cast(value, np.float16),)
+            return Loss(name, node, float(lost.flat[0]), limit, outcomes, is_underflow=True)
     return None

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from onnx import ModelProto
@@ -14,8 +14,8 @@ from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.error_bound import light, noise, partial_sums, running_sum
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.tensors import Tensors, widened
-from trt_bisect.trials.strands import lazy
+from trt_bisect.tensors import Tensors, total_bytes, widened
+from trt_bisect.trials.strands import Lock, aside, lazy
 
 LIGHT = 4
 """How many light draws there may be. Nearly always, the first decides."""
@@ -67,8 +67,9 @@ class Draws:
         self._reference, self._model, self._inputs = reference, model, inputs
         self._precision, self.sums, self._scales = precision, sums, scales
         self._lossy: dict[int, Tensors] = {}
+        self._predicting = Lock()
         self._is_prepared = False
-        size = external.weight_bytes(model) + sum(array.nbytes for array in inputs.values())
+        size = external.weight_bytes(model) + total_bytes(inputs)
         self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
 
     @property
@@ -97,6 +98,11 @@ class Draws:
         if self._costly_kinds is None:
             return self._reference.run(self._model, self._inputs)
         return self._measured[0]
+
+    def prepare_loss(self) -> None:
+        """Predict beside the first light draw what long sums lose, in case that cannot pass."""
+        if self._light:
+            self.lossy(AT_ONCE[0], self._outputs)
 
     def prepare(self) -> None:
         """Make the draws that nearly every judgement needs, if they take a while."""
@@ -169,18 +175,16 @@ class Draws:
             return self._run(self.noisy, self._outputs, [controls])[0]
         return {}
 
-    def lossy(self, at_once: int) -> Tensors:
+    def lossy(self, at_once: int, names: Iterable[str]) -> Tensors:
         """Run with no noise, but with each long sum in FP16, so many terms at a time.
 
-        Empty if the model has no such sum, or the reference cannot run it so.
+        It leaves out the outputs that have no such sum, or for which the reference cannot run so.
         """
-        if at_once not in self._lossy and (noisy := self.outline).running_sums:
-            controls = noisy.controls(0, 0, 0, at_once=at_once)
-            try:
-                self._lossy[at_once] = self._run(noisy, self._outputs, [controls])[0]
-            except ReferenceFailed:
-                self._lossy[at_once] = {}
-        return self._lossy.get(at_once, {})
+        noisy, known = self.outline, self._lossy.setdefault(at_once, {})
+        with self._predicting, contextlib.suppress(ReferenceFailed):
+            if new := [n for n in names if n in noisy.after_running_sums and n not in known]:
+                known |= self._run(noisy, new, [noisy.controls(0, 0, 0, at_once=at_once)])[0]
+        return known
 
     @lazy
     def _first(self) -> list[Tensors]:
@@ -215,9 +219,8 @@ class Draws:
     ) -> list[Tensors]:
         model = cut.prune(noisy.graph, names)
         # Widened once, so that the samples share them, in a message too.
-        inputs = widened(
-            {x.name: self._inputs[x.name] for x in model.graph.input if x.name in self._inputs}
-        )
+        read = {x.name: self._inputs[x.name] for x in model.graph.input if x.name in self._inputs}
+        inputs = aside(partial(widened, read), total_bytes(read))
         samples = [inputs | each for each in controls]
         share = math.ceil(len(samples) / (self.width if noisy.can_be_shared else 1))
         shares = (samples[at : at + share] for at in range(0, len(samples), share))

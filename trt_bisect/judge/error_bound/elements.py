@@ -21,9 +21,9 @@ from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float
+from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float, total_bytes
 from trt_bisect.trials.progress import Count
-from trt_bisect.trials.strands import Lock, lazy
+from trt_bisect.trials.strands import Lock, aside, lazy
 
 _Result = TypeVar("_Result")
 
@@ -115,6 +115,12 @@ class ElementBound:
             scales=self.scales,
         )
 
+    def share_runs_of(self, other: "ElementBound") -> None:
+        """Spare this new bound the runs that another has made, if that is for the same thing."""
+        is_same = other.model is self.model and other.inputs is self.inputs
+        if is_same and other.precision == self.precision:
+            self._draws, self._given = other._draws, other.expected
+
     def keeps_draws_of(self, name: str) -> bool:
         return False
 
@@ -139,6 +145,7 @@ class ElementBound:
             steps.append(self._draws.prepare)
         if with_typical and self._draws.width > 1:
             steps.append(lambda: self._noisy.truncates and self._draws.typical)
+            steps.append(self._draws.prepare_loss)
         with contextlib.suppress(ReferenceFailed):
             self.reference.runner.schedule.each(steps, lambda step: step())
 
@@ -148,7 +155,8 @@ class ElementBound:
             return self._measure(actual, quick=quick)
 
     def _measure(self, actual: Mapping[str, Array], *, quick: bool) -> dict[str, Difference]:
-        found, pending = self._measure_lightly(actual := in_common(self.expected, actual))
+        actual = aside(partial(in_common, self.expected, actual), total_bytes(actual))
+        found, pending = self._measure_lightly(actual)
         pending = [n for n in pending if not (n in self.known_faulty and found[n].is_wrong)]
         unasked = set() if quick or self._sums_in_fp16 else set(pending)
         for each in _ROUNDS[:-1] if quick else _ROUNDS:
@@ -384,10 +392,13 @@ class ElementBound:
         return replace(found, trend=(trend.factor, trend.offset))
 
     def _for_each(self, work: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
-        if self._draws.width == 1 or len(names) <= 1:
-            return list(map(work, names))
-        with ThreadPoolExecutor(self._draws.width) as threads:  # NumPy lets go of Python's lock.
-            return list(threads.map(work, names))
+        def each() -> list[_Result]:
+            if self._draws.width == 1 or len(names) <= 1:
+                return list(map(work, names))
+            with ThreadPoolExecutor(self._draws.width) as threads:
+                return list(threads.map(work, names))
+
+        return aside(each, sum(self.expected[name].nbytes for name in names))
 
     def _difference(self, name: str, actual: Array) -> Difference:
         expected, spread = self.expected[name], self._spreads.get(name)

@@ -6,6 +6,7 @@ tiles. Taken for noise, the loss would excuse any fault of its size, in any dire
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from trt_bisect.judge.difference import norm
 from trt_bisect.judge.error_bound.draws import Draws
 from trt_bisect.judge.error_bound.light import furthest_moves
 from trt_bisect.tensors import Array, Tensors, cast
+from trt_bisect.trials.strands import aside
 
 # How far a kernel's loss may be from a part of the predicted one, as a share of that. Tiles were
 # seen to reach 0.2. Of several sums, some may lose all and the others nothing.
@@ -41,10 +43,11 @@ def remainders(
     It is empty for a model with no long sum.
     """
     found: dict[str, Remainder] = {}
-    for lossy in map(draws.lossy, at_once if actual else ()):
+    for lossy in (draws.lossy(terms, actual) for terms in at_once if actual):
         share = _LEEWAY_OF_ONE_SUM if len(draws.outline.running_sums) == 1 else _LEEWAY_OF_SEVERAL
         for name in (n for n, x in actual.items() if n in lossy and lossy[n].shape == x.shape):
-            each = _remainder(expected[name], actual[name], lossy[name], share)
+            work = partial(_remainder, expected[name], actual[name], lossy[name], share)
+            each = aside(work, actual[name].nbytes)
             found[name] = min(found.get(name, each), each, key=lambda x: x.size)
     return found
 

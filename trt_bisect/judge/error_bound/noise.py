@@ -5,7 +5,7 @@ long sums and near ties through the real computation, which no fixed tolerance c
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -74,12 +74,8 @@ class NoisyModel:
         losing = self._losing_terms(model, fixed, source.weights if sums_in_fp16 else {})
         self.running_sums = losing if sums_in_fp16 or light_at is not None else set()
         """The results of the products that are also summed in FP16."""
-        sums = (
-            i
-            for i, node in enumerate(source.nodes)
-            if any(self._may_sum_in_fp16(x, losing) for x in walk.nested_nodes([node]))
-        )
-        self.after_fp16_sums = {n for i in source.descendants(sums) for n in source.writes[i]}
+        self.after_running_sums = _after(source, lambda x: self.running_sums & {*x.output})
+        self.after_fp16_sums = _after(source, lambda x: self._may_sum_in_fp16(x, losing))
         """The tensors that a sum in FP16 could move."""
         terms = edit.unused_prefix(model, "noise"), walk.opset(model)
         self._perturber = (
@@ -222,12 +218,13 @@ class NoisyModel:
     ) -> set[str]:
         """Name the results of the MatMuls whose sum in FP16 may lose its small terms."""
         nodes = walk.every_node(model) if walk.opset(model) >= running_sum.FIRST_OPSET else ()
+        known = self._known | {name: self._kind(name) for name in self._shapes.keys() & self._known}
         return {
             node.output[0]
             for node in nodes
             if _reads_fp16(node, self._known, self._precision)
             and node.output[0] in self._known
-            and running_sum.may_lose_terms(node, self._known, fixed, weights)
+            and running_sum.may_lose_terms(node, known, fixed, weights)
         }
 
     def _may_sum_in_fp16(self, node: NodeProto, losing: set[str]) -> bool:
@@ -237,6 +234,12 @@ class NoisyModel:
 
     def _element(self, name: str) -> int:
         return self._known[name].element if name in self._known else TensorProto.UNDEFINED
+
+
+def _after(graph: Graph, holds: Callable[[NodeProto], object]) -> set[str]:
+    """Name the tensors that depend on a node for which that holds, even on one in a body."""
+    first = (i for i, x in enumerate(graph.nodes) if any(map(holds, walk.nested_nodes([x]))))
+    return {name for index in graph.descendants(first) for name in graph.writes[index]}
 
 
 def _in_plain_ops(

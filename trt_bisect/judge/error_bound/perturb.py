@@ -14,7 +14,7 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.judge.error_bound.running_sum import running_sum
+from trt_bisect.judge.error_bound.running_sum import FEWEST_TERMS, running_sum
 from trt_bisect.judge.error_bound.weights import Channels
 from trt_bisect.judge.int8 import LEVELS
 from trt_bisect.tensors import Array, Tensors
@@ -204,12 +204,14 @@ class Perturber(Emitter):
     def long_sum_error(self, product: NodeProto, kind: TensorType) -> str:
         """Compute the error that a MatMul gets when its sum is really kept in FP16.
 
-        Its result must have been written by now. The error is 0 where that is not finite, and in
-        a run that does not ask for it.
+        Its result must have been written by now. The error is 0 where that is not finite, for a
+        sum that turns out to be short, and in a run that does not ask for it.
         """
         emit, self._has_running_sum, zero = self.emit, True, self._constant(0)
-        is_asked = emit("Greater", at_once := self._prefix + "at_once", zero)
-        turns = emit("Where", is_asked, emit("Div", self._terms(product), at_once), zero)
+        terms, at_once = self._terms(product), self._prefix + "at_once"
+        is_long = emit("Greater", terms, self._constant(FEWEST_TERMS - 1))
+        is_asked = emit("And", is_long, emit("Greater", at_once, zero))
+        turns = emit("Where", is_asked, emit("Div", terms, at_once), zero)
         size, turns = (
             emit("Cast", x, to=TensorProto.INT64) for x in (at_once, emit("Ceil", turns))
         )

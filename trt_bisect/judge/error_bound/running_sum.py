@@ -25,7 +25,7 @@ USUALLY_AT_ONCE = 16
 HOLDERS = {"Attention": bodies.standard_body, "Einsum": einsum.einsum_by_mat_mul}
 """The ops that hold MatMuls, each with the rewrite that brings those out."""
 # Fewer terms lose no more than noise allows for.
-_FEWEST_TERMS = 256
+FEWEST_TERMS = 256
 # The share of a column's magnitudes that its sum keeps, from which it counts as of one sign.
 _ONE_SIGN = 0.5
 # Veltkamp's splitting by this factor rounds FP32 to 11 bits.
@@ -54,7 +54,7 @@ def may_lose_terms(
     if walk.op(node) != "MatMul" or any(name not in known for name in node.input):
         return False
     left, right = (known[name].dims or (None, None) for name in node.input)
-    if len(right) < 2 or (left[-1] or right[-2] or _FEWEST_TERMS) < _FEWEST_TERMS:
+    if len(right) < 2 or (left[-1] or right[-2] or FEWEST_TERMS) < FEWEST_TERMS:
         return False
     weight = weights.get(node.input[1])
     return node.input[1] not in fixed or (weight is not None and _has_one_sign(weight))

@@ -22,6 +22,8 @@ from trt_bisect.search.subgraph import Cutter, Subgraph
 
 _MOST_CANDIDATES, _MOST_IN_A_BUILD = 256, 32
 _RADIUS = 2
+# Judging more bytes than this takes longer than a build, and one trial is judged on one worker.
+_BYTES_IN_A_BUILD = 2**27
 
 
 def other_places(fault: Fault, suspects: Iterable[int], left: Collection[int]) -> list[Fault]:
@@ -220,5 +222,5 @@ def _apart(cutter: Cutter, parts: Mapping[int, frozenset[int]]) -> list[list[int
         sizes[key] = sum(
             cutter.values.outline(name).nbytes for name in ends if name in cutter.values
         )
-    batches = cutter.reference.memory.batches
+    batches = partial(cutter.reference.memory.batches, most=_BYTES_IN_A_BUILD)
     return [batch for keys, _ in groups for batch in batches({key: sizes[key] for key in keys})]

@@ -103,7 +103,7 @@ class _Search:
     def __init__(self, whole: Whole, findings: Findings) -> None:
         self._oracle, self._session, self._findings = whole.oracle, whole.oracle.session, findings
         self._samples = samples_to_prove_on(whole.oracle)
-        self._original = Original(whole.oracle, guarded(whole.oracle.cutter))
+        self._original = Original(whole.oracle, guarded(whole.oracle.cutter), earlier=whole.bound)
         self._further = FurtherInputs(whole.oracle)
         self._splitter = Splitter(whole.oracle.cutter)
         self._fitter = Fitter(whole.oracle, self._further, self._samples)

@@ -16,13 +16,18 @@ from trt_bisect.trials.outcome import Outcome
 
 class Original:
     def __init__(
-        self, oracle: Oracle, model: ModelProto, precision: Arithmetic | None = None
+        self,
+        oracle: Oracle,
+        model: ModelProto,
+        precision: Arithmetic | None = None,
+        earlier: ErrorBound | None = None,
     ) -> None:
         """Set up the model that results are held to.
 
-        `precision` is for a model whose narrow twin the target runs.
+        `precision` is for a model whose narrow twin the target runs. `earlier` may save some runs.
         """
         self._oracle, self._model, self._precision = oracle, model, precision
+        self._earlier = earlier
         self._schedule = oracle.session.reference.runner.schedule
         self._bounds: dict[int, tuple[Tensors, ErrorBound]] = {}
 
@@ -74,6 +79,8 @@ class Original:
     def _bound(self, sample: Tensors) -> ErrorBound:
         if id(sample) not in self._bounds:  # The sample is kept, so its id stays its own.
             bound = self._oracle.error_bound(TestCase(self._model, sample, ()), self._precision)
+            if self._earlier:
+                bound.share_runs_of(self._earlier)
             self._bounds[id(sample)] = sample, bound
         return self._bounds[id(sample)][1]
 

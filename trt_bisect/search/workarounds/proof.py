@@ -49,7 +49,7 @@ class Proof:
         self._given = samples
         self._whole, self._findings, self._cutter = whole, findings, whole.oracle.cutter
         self._target, self._case = whole.oracle.session.target, whole.oracle.session.case
-        self._original = Original(whole.oracle, guarded(self._cutter))
+        self._original = Original(whole.oracle, guarded(self._cutter), earlier=whole.bound)
 
     @lazy
     def samples(self) -> list[Tensors]:

@@ -143,3 +143,23 @@ def test_a_stop_ends_steps_that_never_wait_and_leaves_no_thread(width, stop):
     for thread in set(threading.enumerate()) - before:
         thread.join(5)
         assert not thread.is_alive()
+
+
+def test_long_arithmetic_of_several_steps_runs_at_once():
+    both = threading.Barrier(2, timeout=30)
+    places = scheduler(2).each(range(2), lambda _: strands.aside(both.wait, 2**30))
+    assert sorted(places) == [0, 1]
+
+
+def test_a_cancelled_step_finishes_its_arithmetic_first():
+    begun, finished = threading.Event(), []
+
+    def work():
+        begun.set()
+        time.sleep(0.1)
+        finished.append(True)
+
+    with scheduler(2).beside(lambda: strands.aside(work, 2**30)):
+        while not begun.is_set():
+            after(0.01)
+    assert finished

@@ -7,6 +7,7 @@ import trt_bisect as tb
 from tests.models import normal, parse
 from tests.targets import summed_in_fp16
 from trt_bisect.judge import ErrorBound, Reference
+from trt_bisect.judge.error_bound.borrowed import BorrowedBound
 from trt_bisect.judge.error_bound.draws import Draws
 from trt_bisect.trials.runner import Runner
 
@@ -83,6 +84,35 @@ def test_two_sums_may_have_different_kernels(reference, second):
     model, w = parse(f"({given}) => (float16[64, 64] y) {{ {steps} }}"), v[:, ::-1].copy()
     y = np.concatenate([summed_in_fp16(p, v, 16), KERNELS[second](p, w)])
     assert ErrorBound(reference, model, {"p": p, "v": v, "w": w}, "tf32").agrees({"y": y})
+
+
+@pytest.mark.parametrize("at_once", [8, 16, 32])
+def test_losses_that_would_cancel_need_not(reference, at_once):
+    p, v = attending(32, keys=4096)[1].values()
+    given = "float16[32, 4096] p, float16[4096, 64] v, float16[4096, 64] w"
+    steps = "a = MatMul(p, v) b = MatMul(p, w) y = Sub(a, b)"
+    model, w = parse(f"({given}) => (float16[32, 64] y) {{ {steps} }}"), v[:, ::-1].copy()
+    y = summed_in_fp16(p, v, 16) - summed_in_fp16(p, w, at_once)
+    bound = ErrorBound(reference, model, {"p": p, "v": v, "w": w}, "tf32")
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.2)})
+
+
+@pytest.mark.parametrize("queries", [32, 3000])
+def test_the_loss_is_typical_rounding_but_is_lent_to_no_other_sample(reference, queries):
+    model, inputs = attending(queries, keys=4096)
+    bound, y = ErrorBound(reference, model, inputs, "tf32"), summed_in_fp16(*inputs.values(), 16)
+    found = bound.measure({"y": y})
+    assert 0.9 < bound.typical_error()["y"][1] / found["y"].relative_error < 2
+    assert not BorrowedBound(bound, found).passes(bound.expected, {"y": y})
+
+
+def test_an_integer_that_the_loss_decides_is_rounding(reference):
+    _, inputs = attending(32, keys=4096)
+    steps = "s = MatMul(p, v) t = Mul(s, hundred) y = Cast<to = 6>(t)"
+    graph = f"(float16[32, 4096] p, float16[4096, 64] v) => (int32[32, 64] y) {{ {steps} }}"
+    bound = ErrorBound(reference, parse(graph, hundred=np.float16(100)), inputs, "tf32")
+    y = np.int32(summed_in_fp16(*inputs.values(), 16) * np.float16(100))
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y + 50})
 
 
 def test_an_index_that_the_loss_decides_is_rounding(reference):

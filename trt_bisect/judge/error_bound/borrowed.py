@@ -36,6 +36,8 @@ class BorrowedBound:
         before = self._differences.get(name)
         if not before or not is_float(expected.dtype) or len(before.expected_shape) != error.ndim:
             return False
+        if self._bound.has_lost_terms(name):  # Other values, or a shorter sum, may lose nothing.
+            return False
         return (
             relative(error, expected) <= _TIMES_AS_FAR * before.relative_error
             and bool((error <= self._allowance(name, expected)).all())

@@ -12,6 +12,7 @@ from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import cut, external, types, walk
 from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.error_bound import light, noise, partial_sums, running_sum
+from trt_bisect.judge.error_bound.running_sum import Summing
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import Tensors, total_bytes, widened
@@ -26,6 +27,7 @@ FULL = 32
 PARTS = (0.25, 0.5, noise.REALISTIC_TRUNCATION, 0.875)
 AT_ONCE = (running_sum.USUALLY_AT_ONCE, partial_sums.AT_ONCE)
 """How many terms the kernels may add to a long sum before they round it."""
+USUAL_LOSS = Summing(running_sum.USUALLY_AT_ONCE)
 # The noise is about four times real rounding, so that a few draws find the ties that can flip.
 STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
@@ -66,7 +68,7 @@ class Draws:
     ) -> None:
         self._reference, self._model, self._inputs = reference, model, inputs
         self._precision, self.sums, self._scales = precision, sums, scales
-        self._lossy: dict[int, Tensors] = {}
+        self._lossy: dict[tuple[Summing, ...], list[Tensors]] = {}
         self._predicting = Lock()
         self._is_prepared = False
         size = external.weight_bytes(model) + total_bytes(inputs)
@@ -102,7 +104,7 @@ class Draws:
     def prepare_loss(self) -> None:
         """Predict beside the first light draw what long sums lose, in case that cannot pass."""
         if self._light:
-            self.lossy(AT_ONCE[0], self._outputs)
+            self.lossy([USUAL_LOSS], self._outputs)
 
     def prepare(self) -> None:
         """Make the draws that nearly every judgement needs, if they take a while."""
@@ -175,15 +177,16 @@ class Draws:
             return self._run(self.noisy, self._outputs, [controls])[0]
         return {}
 
-    def lossy(self, at_once: int, names: Iterable[str]) -> Tensors:
-        """Run with no noise, but with each long sum in FP16, so many terms at a time.
+    def lossy(self, ways: Sequence[Summing], names: Iterable[str]) -> list[Tensors]:
+        """Run with no noise, but with long sums in FP16: once for each way to make them.
 
         It leaves out the outputs that have no such sum, or for which the reference cannot run so.
         """
-        noisy, known = self.outline, self._lossy.setdefault(at_once, {})
+        noisy, known = self.outline, self._lossy.setdefault(tuple(ways), [{} for _ in ways])
         with self._predicting, contextlib.suppress(ReferenceFailed):
-            if new := [n for n in names if n in noisy.after_running_sums and n not in known]:
-                known |= self._run(noisy, new, [noisy.controls(0, 0, 0, at_once=at_once)])[0]
+            if new := [n for n in names if n in noisy.after_running_sums and n not in known[0]]:
+                runs = self._run(noisy, new, [noisy.controls(0, 0, 0, summing=x) for x in ways])
+                known[:] = (old | run for old, run in zip(known, runs, strict=True))
         return known
 
     @lazy
@@ -202,17 +205,20 @@ class Draws:
         settings = noise.REALISTIC, -noise.REALISTIC_TRUNCATION, 1.0
         orders = range(partial_sums.ORDERS if self.noisy.depends_on_order else 1)
         draws = (place * partial_sums.ORDERS + order for place in range(places) for order in orders)
-        runs = self._run(self.noisy, names, [self.noisy.controls(n, *settings) for n in draws])
+        controls = (self.noisy.controls(n, *settings, summing=self._summing(1)) for n in draws)
+        runs = self._run(self.noisy, names, list(controls))
         return [runs[order :: len(orders)] for order in orders]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
         strength, sums = STRENGTH * scale, STRENGTH_OF_SUMS * scale
         losses = {n: (-1) ** (n + 1) if n < FULL else -PARTS[n - FULL] for n in draws}
-        loses = self.sums is Sums.SCATTER_AND_LOSS
         return [
-            self.noisy.controls(n, strength, x * scale, sums, at_once=loses * AT_ONCE[n % 2])
+            self.noisy.controls(n, strength, x * scale, sums, summing=self._summing(n))
             for n, x in losses.items()
         ]
+
+    def _summing(self, draw: int) -> Summing | None:
+        return Summing(AT_ONCE[draw % 2]) if self.sums is Sums.SCATTER_AND_LOSS else None
 
     def _run(
         self, noisy: noise.NoisyModel, names: Sequence[str], controls: Sequence[Tensors]

@@ -13,10 +13,10 @@ from onnx import ModelProto
 from trt_bisect.backends.base import Arithmetic
 from trt_bisect.graph import types
 from trt_bisect.judge.difference import Difference, describe, distance, norm
-from trt_bisect.judge.error_bound import noise, rounding, typical
-from trt_bisect.judge.error_bound.draws import AT_ONCE, FIRST, FULL, LIGHT, PARTS, Draws, Sums
+from trt_bisect.judge.error_bound import loss, noise, rounding, typical
+from trt_bisect.judge.error_bound.draws import FIRST, FULL, LIGHT, PARTS, Draws, Sums
 from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
-from trt_bisect.judge.error_bound.loss import Remainder, remainders
+from trt_bisect.judge.error_bound.loss import Remainder
 from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
@@ -47,6 +47,12 @@ class _Unexplained(NamedTuple):
     """Its ratio to the largest trend that rounding explains."""
     limit: float
     """Takes the place of any larger allowance, so that a check of the elements sees the fault."""
+
+
+class _Excuse(NamedTuple):
+    wider: "ElementBound"
+    typical: float
+    """The norm of the error that the wider bound's sums typically give."""
 
 
 class ElementBound:
@@ -84,10 +90,10 @@ class ElementBound:
         """Steps that run side by side may share a bound, and must not count a draw twice."""
         self._draws = Draws(reference, model, inputs, precision, sums=sums, scales=scales)
         self._sums_in_fp16 = sums is not Sums.NONE
-        self._excused: dict[str, float] = {}
-        """The outputs that only sums in FP16 explain, each with the typical norm of that error."""
-        self._lost: Tensors = {}
-        """For the outputs that passed without what long sums lose: how much that excuses."""
+        self._excused: dict[str, _Excuse] = {}
+        """The outputs that only sums in FP16 explain."""
+        self._lost: dict[str, Remainder] = {}
+        """The outputs that passed only without what long sums lose."""
         self.kept_draws: list[Tensors] = []
         """Each draw so far, with the outputs for which `keeps_draws_of` holds."""
         self.has_weakened_draws = False
@@ -211,8 +217,9 @@ class ElementBound:
             names = self._draw_lightly(names, count)
             found = dict(zip(names, self._for_each(judge, names), strict=True))
             if count == 1:
-                unpassed = {n: actual[n] for n, x in found.items() if isinstance(x, Unpassed)}
-                left |= remainders(self._draws, self.expected, unpassed, AT_ONCE[:1])
+                unpassed = (name for name, x in found.items() if isinstance(x, Unpassed))
+                near = self._within_loss(actual, {n: self._estimates[n].usual for n in unpassed})
+                left |= loss.after_usual_loss(self._draws, self.expected, near)
                 found |= zip(left, self._for_each(judge, list(left)), strict=True)
             passed |= {name: x for name, x in found.items() if isinstance(x, Difference)}
             names = [name for name, x in found.items() if x is Unpassed.NEEDS_A_LIGHT_DRAW]
@@ -221,12 +228,19 @@ class ElementBound:
             self._trends.pop(name, None)
         return self._with_loss(passed, actual, left)
 
+    def _within_loss(self, actual: Tensors, scatter: Mapping[str, float]) -> Tensors:
+        """Keep the outputs that are near enough for the loss of long sums to be worth a run."""
+        names = [name for name in scatter if name in self._noisy.after_running_sums]
+        errors = self._for_each(lambda name: norm(self._error(name, actual[name])), names)
+        each = zip(names, errors, strict=True)
+        return {n: actual[n] for n, error in each if error <= loss.MOST_OVER_SCATTER * scatter[n]}
+
     def _with_loss(
         self, passed: dict[str, Difference], actual: Tensors, left: Mapping[str, Remainder]
     ) -> dict[str, Difference]:
         """Allow for the loss of each output whose remainder passed, and give its whole error."""
         for name in passed.keys() & left.keys():
-            self._lost[name], error = left[name].excused, self._error(name, actual[name])
+            self._lost[name], error = left[name], self._error(name, actual[name])
             allowance = np.maximum(self.allowance_so_far(name), error)
             whole = describe(name, self.expected[name], actual[name], error, allowance, 0.0)
             passed[name] = replace(whole, excess=passed[name].excess)
@@ -295,7 +309,7 @@ class ElementBound:
     def allowance(self, name: str) -> Array:
         """Give how far each element of an output may be off, after the full draws."""
         if name in self._excused:
-            self._with_fp16_sums.allowance(name)
+            self._excused[name].wider.allowance(name)
         elif not self._noisy.is_exact:
             self._draw([name], FULL)
         return self.allowance_so_far(name)
@@ -312,7 +326,13 @@ class ElementBound:
     def typical_error(self) -> dict[str, tuple[float, float]]:
         """Give each output's likely relative error, if kernels round and if they truncate."""
         moves = {name: self._relative_move(name) for name in self._estimated.union(self._spreads)}
-        return typical.of_rounding(self._draws, self.expected, moves, self._excused)
+        by_sums = {name: each.typical for name, each in self._excused.items()}
+        by_sums |= {n: x.lost + by_sums.get(n, 0.0) for n, x in self._lost.items()}
+        return typical.of_rounding(self._draws, self.expected, moves, by_sums)
+
+    def has_lost_terms(self, name: str) -> bool:
+        """Say whether an output passed only without what long sums lose at these very inputs."""
+        return name in self._lost
 
     def _relative_move(self, name: str) -> float:
         spread = self._spreads.get(name) or self._estimates[name]
@@ -347,25 +367,44 @@ class ElementBound:
 
         The wider bound alone would pass a node that is 1% off throughout, so norms count too.
         """
-        wrong = {n: x for n, x in actual.items() if n in names and n in self._noisy.after_fp16_sums}
-        errors = {
-            name: norm(error)
-            for name, array in wrong.items()
-            if is_float(array.dtype) and array.shape == self.expected[name].shape
-            if np.isfinite(error := self._error(name, array)).all()
+        wrong = {
+            name: array
+            for name, array in actual.items()
+            if name in names and name in self._noisy.after_fp16_sums
+            if array.shape == self.expected[name].shape
+            if np.isfinite(self._error(name, array)).all()
         }
-        if not errors:
-            return {}
+        floats = {name: array for name, array in wrong.items() if is_float(array.dtype)}
+        steps = {n: x for n, x in wrong.items() if x.dtype.kind in "iub"}
+        steps = {name: array for name, array in steps.items() if not self.keeps_draws_of(name)}
+        found = self._with_lossy_sums._excusing(steps, self._excused) if steps else {}
+        if not floats:
+            return found
         wider = self._with_fp16_sums
-        left = remainders(wider._draws, self.expected, {n: wrong[n] for n in errors}, AT_ONCE)
-        wrong |= {name: each.trimmed for name, each in left.items()}
-        errors |= {name: each.size for name, each in left.items()}
-        if not (usual := typical.within_sums(wider._draws, self.expected, errors)):
-            return {}
-        found = ElementBound.measure(wider, {name: wrong[name] for name in usual})
+        lossy = [name for name in floats if name in wider._noisy.after_running_sums]
+        scatter = typical.of_sums(wider._draws, self.expected, lossy) if lossy else {}
+        near = wider._within_loss(floats, scatter)
+        left = loss.after_any_loss(wider._draws, self.expected, near)
+        floats = {name: x for name, x in floats.items() if name in near or name not in scatter}
+        return found | self._with_loss(wider._excusing(floats, self._excused, left), actual, left)
+
+    def _excusing(
+        self,
+        actual: Tensors,
+        excused: dict[str, _Excuse],
+        left: Mapping[str, Remainder] | None = None,
+    ) -> dict[str, Difference]:
+        """Give the outputs that pass this bound with sums in FP16, and add them to `excused`."""
+        left = left or {}
+        sizes = {
+            n: left[n].size if n in left else norm(self._error(n, x)) for n, x in actual.items()
+        }
+        usual = typical.within_sums(self._draws, self.expected, sizes) if sizes else {}
+        tensors = {name: left[name].trimmed if name in left else actual[name] for name in usual}
+        found = ElementBound.measure(self, tensors) if tensors else {}
         found = {name: each for name, each in found.items() if not each.is_wrong}
-        self._excused |= {name: usual[name] for name in found}
-        return self._with_loss(found, actual, left)
+        excused |= {name: _Excuse(self, usual[name]) for name in found}
+        return found
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         self._trends = {name: x for name, x in self._trends.items() if name not in names}
@@ -438,11 +477,11 @@ class ElementBound:
     def allowance_so_far(self, name: str) -> Array:
         """Give how far each element may be off, by the draws that have been made."""
         allowance = self._drawn_allowance(name)
-        return allowance + self._lost[name] if name in self._lost else allowance
+        return allowance + self._lost[name].excused if name in self._lost else allowance
 
     def _drawn_allowance(self, name: str) -> Array:
         if name in self._excused:
-            return self._with_fp16_sums.allowance_so_far(name)
+            return self._excused[name].wider.allowance_so_far(name)
         floor = self.floor(name, self.expected[name])
         if spread := self._spreads.get(name):
             allowance = spread.allowance(floor, has_poles=self._noisy.has_poles)

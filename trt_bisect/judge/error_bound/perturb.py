@@ -14,7 +14,7 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.judge.error_bound.running_sum import FEWEST_TERMS, running_sum
+from trt_bisect.judge.error_bound.running_sum import FEWEST_TERMS, Summing, running_sum
 from trt_bisect.judge.error_bound.weights import Channels
 from trt_bisect.judge.int8 import LEVELS
 from trt_bisect.tensors import Array, Tensors
@@ -58,7 +58,7 @@ class Perturber(Emitter):
         self._has_table = False
         self.sums: list[PartialSum] = []
         self._arrays: dict[str, Array] = {}
-        self._quantises = self._has_running_sum = False
+        self._quantises, self._long_sums = False, 0
 
     def controls(
         self,
@@ -67,12 +67,11 @@ class Perturber(Emitter):
         truncation: float,
         sums: float = 0,
         bias: float = 0,
-        at_once: int = 0,
+        summing: Summing | None = None,
     ) -> Tensors:
         """Give the extra inputs for one run. Each draw has other noise, even in a new session.
 
-        `bias` is the strength of an error of one sign in the ops that a kernel approximates. With
-        `at_once`, each long sum is really made in FP16, so many terms at a time.
+        `bias` is the strength of an error of one sign in the ops that a kernel approximates.
         """
         values: dict[str, Any] = {
             "phase": 1 + draw * 0.618,
@@ -82,10 +81,10 @@ class Perturber(Emitter):
         }
         for number, each in enumerate(self.sums):
             values[f"sum{number}"] = each.shares(draw, sums)
-        if self.sums or self._has_running_sum:
+        if self.sums or self._long_sums:
             values["sums"] = sums
-        if self._has_running_sum:
-            values["at_once"] = [at_once]
+        for number in range(self._long_sums):
+            values[f"at_once{number}"] = [summing.of(number) if summing else 0]
         if self._quantises:
             values["headroom"] = 0 if truncation < 0 else np.inf
         if self._has_table:
@@ -207,8 +206,9 @@ class Perturber(Emitter):
         Its result must have been written by now. The error is 0 where that is not finite, for a
         sum that turns out to be short, and in a run that does not ask for it.
         """
-        emit, self._has_running_sum, zero = self.emit, True, self._constant(0)
-        terms, at_once = self._terms(product), self._prefix + "at_once"
+        emit, zero = self.emit, self._constant(0)
+        terms, at_once = self._terms(product), f"{self._prefix}at_once{self._long_sums}"
+        self._long_sums += 1
         is_long = emit("Greater", terms, self._constant(FEWEST_TERMS - 1))
         is_asked = emit("And", is_long, emit("Greater", at_once, zero))
         turns = emit("Where", is_asked, emit("Div", terms, at_once), zero)

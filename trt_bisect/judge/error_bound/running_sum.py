@@ -7,6 +7,7 @@ large probability, and then a thousand tiny ones.
 
 import math
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -30,6 +31,19 @@ FEWEST_TERMS = 256
 _ONE_SIGN = 0.5
 # Veltkamp's splitting by this factor rounds FP32 to 11 bits.
 _SPLITTER = 2.0**13 + 1
+
+
+class Summing(NamedTuple):
+    """Says which of a model's long sums a run makes in FP16, and how."""
+
+    at_once: int
+    """How many terms are added before each rounding."""
+    first: int = 0
+    step: int = 1
+
+    def of(self, number: int) -> int:
+        """Give the terms at once for the sum of that number, or 0 if it is left exact."""
+        return self.at_once if number % self.step == self.first else 0
 
 
 def with_mat_muls(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:

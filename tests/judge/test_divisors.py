@@ -74,6 +74,31 @@ def test_a_fault_behind_it_is_still_found():
     assert ("wrong", "U") in [(x.verdict, x.culprit.name) for x in report.findings], report
 
 
+def nudging(model, inputs, profile):
+    """Is healthy, but rounds the sums that cancel to other values than the reference does."""
+    if targets.find(model, "S"):
+        targets.corrupt(model, "S", shift=1e-7)
+    return targets.healthy(model, inputs, profile)
+
+
+@pytest.mark.parametrize(
+    ("steady", "base", "last"),
+    [
+        (60, cancelling, "y = ReduceMean<axes=[1]>(l)"),
+        (170, cancelling, "y = Neg(l)"),
+        (170, nudging, "t = Transpose<perm=[0,2,1]>(l) y = MatMul(t, l)"),
+    ],
+    ids=["all NaN", "traced to the quotient", "within the bound"],
+)
+def test_so_is_one_that_marking_hides(steady, base, last):
+    model = phases(f"l = LeakyRelu(m) {last}", "1, ?, 4")
+    target = targets.fused("M", "L", scale=1.3, shift=0.0, base=base)
+    report = tb.bisect(model, signal(steady), target=target)
+    assert ("wrong", "L") in [(x.verdict, x.culprit.name) for x in report.findings], report
+    assert "mark 'm'" in report.workaround.description
+    assert "relative error of 0," not in text(report)
+
+
 @pytest.mark.parametrize("steady", [0, 60])
 def test_a_workaround_for_another_fault_guards_it_if_the_values_call_for_that(steady):
     target = targets.AtEach(targets.is_op("Softplus"), targets.refuse)
@@ -103,6 +128,13 @@ def test_a_fallback_that_could_not_be_run_guards_it():
 
 def test_a_model_that_replaces_nan_itself_gets_no_guard():
     model = phases("n = IsNaN(m) o = Where(n, g0, m) y = Softplus(o)")
+    target = targets.AtEach(targets.is_op("Softplus"), targets.refuse)
+    assert "0/0" not in tb.bisect(model, signal(), target=target).workaround.description
+
+
+def test_nor_does_it_for_an_output_that_is_not_finite_anyway():
+    model = phases("n = IsNaN(m) o = Where(n, g0, m) y = Softplus(o) z = Log(x)")
+    model.graph.output.append(helper.make_tensor_value_info("z", 1, [1, 200, 1]))
     target = targets.AtEach(targets.is_op("Softplus"), targets.refuse)
     assert "0/0" not in tb.bisect(model, signal(), target=target).workaround.description
 

@@ -255,10 +255,12 @@ def _impact(effect: Effect | None, whole: Trial | None) -> str:
     outputs = (whole and whole.differences) or {}
     if not outputs or (whole and whole.wrong):
         return "With these inputs it does not reach the wrong outputs. Other inputs may expose it."
-    worst = max(outputs.values(), key=lambda each: each.relative_error)
+    worst = max(outputs.values(), key=lambda x: (math.isinf(x.largest_error), x.relative_error))
+    error = f"a relative error of {worst.relative_error:.2g}"
     return (
-        f"With these inputs the output '{worst.tensor}' has a relative error of "
-        f"{worst.relative_error:.2g}, which rounding could also cause. "
+        f"With these inputs the output '{worst.tensor}' has "
+        f"{'NaN or inf' if math.isinf(worst.largest_error) else error}, "
+        "which rounding could also cause. "
         "Other inputs may make it larger."
     )
 

@@ -5,6 +5,7 @@ of a spectrum is such a quotient, wherever the signal is steady. Noise draws mis
 make the divisor larger.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +40,12 @@ class LostQuotient(NamedTuple):
         mixed = np.random.default_rng(0).choice(_STAND_INS, (_NUDGES, *self.lost.shape))
         return [np.where(self.lost, each, values[self.result]) for each in (*_STAND_INS, *mixed)]
 
-    def outputs_with_nan(self, values: ModelValues) -> Tensors:
-        """Give the model's outputs if every 0/0 came about. Empty if none can, or it cannot run."""
-        spoilt = np.where(self.may_be_nan, np.nan, values[self.result])
+    def outputs_with(self, quotient: float, values: ModelValues) -> Tensors:
+        """Give the model's outputs if every 0/0 came about, and gave that quotient.
+
+        Empty if none can, or the model cannot run so.
+        """
+        spoilt = np.where(self.may_be_nan, quotient, values[self.result])
         return (values.run_with({self.result: spoilt}) or {}) if self.may_be_nan.any() else {}
 
 
@@ -68,6 +72,14 @@ def lost_quotient(values: ModelValues, index: int) -> LostQuotient | None:
         return None
     lost = np.broadcast_to(lost, values.outline(result).shape)
     return LostQuotient(result, lost, lost & _is_tiny(values[dividend]))
+
+
+def lost_quotients(values: ModelValues, nodes: Iterable[int]) -> dict[int, LostQuotient]:
+    """Find those of these nodes that divide by a sum which holds only rounding."""
+    graph = values.graph
+    divisions = (index for index in sorted(nodes) if graph.op(index) == "Div")
+    by_sums = (i for i in divisions if sum_behind(graph, graph.nodes[i].input[1]) is not None)
+    return {index: found for index in by_sums if (found := lost_quotient(values, index))}
 
 
 def explain_by_quotient(
@@ -97,7 +109,7 @@ def _reaches(
 ) -> bool:
     """Say whether other values of these quotients can move each wrong element far enough."""
     runs = [values.run_with({found.result: each}) or {} for each in found.variants(values)]
-    runs.append(found.outputs_with_nan(values))
+    runs.append(found.outputs_with(np.nan, values))
     for name, is_wrong in wrong.items():
         shape = actual[name].shape
         results = (run[name] for run in runs if name in run and run[name].shape == shape)

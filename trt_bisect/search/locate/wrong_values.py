@@ -1,10 +1,12 @@
 """Find each independent fault in a model that runs."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
 from trt_bisect.judge import gap
+from trt_bisect.judge.causes.divisors import lost_quotients
 from trt_bisect.judge.verdict import counts_against_model
 from trt_bisect.search.cut import Reducer
 from trt_bisect.search.fault import Fault, Whole
@@ -27,6 +29,8 @@ _RADII_IF_WRONG = (*_RADII, 8)
 _LARGEST_NEIGHBOURHOOD = 32
 # Mere rounding gives an excess of about a quarter. Well under that, there is nothing to follow.
 _NOTABLE_EXCESS = 0.05
+# Outputs with a smaller relative error hide no fault that is worth another run of the reference.
+_NOTABLE_ERROR = 0.01
 # A relative error at which nothing of an output is left, and how many parts are then built for it.
 _RUINED, _MOST_PARTS = 0.5, 40
 _MORE_FAULTS = "There may be more faults: not every suspect node was tested."
@@ -89,6 +93,7 @@ class WrongValues:
             self._follow_the_excess()
         elif not self._found and _is_ruined(self._whole):
             self._look_where_noise_allows()
+        self._look_behind_lost_quotients()
         if not self._found and (unconfirmed or self._followed):
             self._findings.note(
                 "Some values were wrong in a subgraph or with marked outputs, but not in your "
@@ -299,6 +304,23 @@ class WrongValues:
             room -= len(parts)
             ruined = (x for x in parts if _is_ruined(self._oracle.check(self._subgraph(x))[1]))
             parts = [half for each in ruined if len(each) > 2 for half in _halves(each)]
+
+    def _look_behind_lost_quotients(self) -> None:
+        """Look for a fault behind a quotient that may be anything, and so excuses any output.
+
+        Cut out, those nodes get the reference's quotients, and have a bound of the usual width.
+        """
+        graph, differences = self._cutter.graph, (self._whole.differences or {}).values()
+        is_far = (
+            x.relative_error > _NOTABLE_ERROR or math.isinf(x.largest_error) for x in differences
+        )
+        if self._blames_set_up or not any(is_far):
+            return
+        lost = lost_quotients(self._cutter.values, graph.in_use()).keys()
+        faulty = (x.nodes for x in (*self._found, *self._places) if x.verdict != "undefined")
+        behind = graph.descendants(lost).intersection(graph.in_use()).difference(lost, *faulty)
+        if behind and (trial := self._first_wrong([behind])):
+            self._follow(trial)
 
     def _excess(self, nodes: Iterable[int]) -> float:
         _, trial = self._oracle.check(self._subgraph(nodes))

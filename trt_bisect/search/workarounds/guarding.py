@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 from onnx import ModelProto
 
-from trt_bisect.judge.causes.divisors import lost_quotient, sum_behind
+from trt_bisect.judge.causes.divisors import LostQuotient, lost_quotients
 from trt_bisect.judge.difference import distance
 from trt_bisect.rewrites import GUARD, rewritten
 from trt_bisect.search.remedy import Change
@@ -22,7 +22,8 @@ _GUARDS = weakref.WeakKeyDictionary[Cutter, Change]()
 def guards(cutter: Cutter) -> Change:
     """Give the change that guards each quotient which needs it. It is empty for most models."""
     if cutter not in _GUARDS:
-        names = [cutter.graph.nodes[i].name for i in cutter.graph.in_use() if _needs(cutter, i)]
+        lost = lost_quotients(cutter.values, cutter.graph.in_use())
+        names = [cutter.graph.nodes[i].name for i, each in lost.items() if _needs(cutter, i, each)]
         _GUARDS[cutter] = Change(rewritten=dict.fromkeys(sorted(names), GUARD))
     return _GUARDS[cutter]
 
@@ -32,21 +33,13 @@ def guarded(cutter: Cutter) -> ModelProto:
     return rewritten(model, forms, known_of(cutter)) if forms else model
 
 
-def _needs(cutter: Cutter, index: int) -> bool:
+def _needs(cutter: Cutter, index: int, found: LostQuotient) -> bool:
     """Say whether a 0/0 at a node would spoil the outputs. Some models replace a NaN themselves."""
     graph = cutter.graph
-    if graph.op(index) != "Div" or sum_behind(graph, graph.nodes[index].input[1]) is None:
+    spoilt, mended = (found.outputs_with(x, cutter.values) for x in (np.nan, 0))
+    if not mended or any(n not in spoilt or x.shape != spoilt[n].shape for n, x in mended.items()):
         return False
-    if not (found := lost_quotient(cutter.values, index)):
-        return False
-    outputs, values = found.outputs_with_nan(cutter.values), cutter.values
-    if not outputs or any(
-        n not in values or x.shape != values[n].shape for n, x in outputs.items()
-    ):
-        return False
-    makes_numbers = (
-        (np.isfinite(x) & (distance(values[name], x) > 0)).any() for name, x in outputs.items()
-    )
-    if any(makes_numbers) or all(np.isfinite(x).all() for x in outputs.values()):
+    changes = [x[distance(mended[name], x) > 0] for name, x in spoilt.items()]
+    if any(np.isfinite(x).any() for x in changes) or not any(x.size for x in changes):
         return False
     return GUARD.replacement(graph.model, graph.nodes[index], known_of(cutter)) is not None

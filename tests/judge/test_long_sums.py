@@ -106,6 +106,20 @@ def test_the_loss_is_typical_rounding_but_is_lent_to_no_other_sample(reference, 
     assert not BorrowedBound(bound, found).passes(bound.expected, {"y": y})
 
 
+def test_unrelated_sums_share_the_runs_that_predict_their_loss(reference, monkeypatch):
+    p, v = attending(32, keys=4096)[1].values()
+    values = {"a": v, "b": v[:, ::-1].copy(), "c": v[:, np.roll(np.arange(64), 1)]}
+    given = ", ".join(f"float16[4096, 64] {name}" for name in values)
+    outputs = ", ".join(f"float16[32, 64] y{name}" for name in values)
+    steps = " ".join(f"y{name} = MatMul(p, {name})" for name in values)
+    model = parse(f"(float16[32, 4096] p, {given}) => ({outputs}) {{ {steps} }}")
+    runs, lossy = [], Draws.lossy
+    monkeypatch.setattr(Draws, "lossy", lambda *x: runs.extend(x[1]) or lossy(*x))
+    actual = {f"y{name}": summed_in_fp16(p, x, 8) for name, x in values.items()}
+    assert ErrorBound(reference, model, {"p": p, **values}, "tf32").agrees(actual)
+    assert len(runs) == 2
+
+
 def test_an_integer_that_the_loss_decides_is_rounding(reference):
     _, inputs = attending(32, keys=4096)
     steps = "s = MatMul(p, v) t = Mul(s, hundred) y = Cast<to = 6>(t)"

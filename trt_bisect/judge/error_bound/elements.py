@@ -18,6 +18,7 @@ from trt_bisect.judge.error_bound.draws import FIRST, FULL, LIGHT, PARTS, Draws,
 from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
 from trt_bisect.judge.error_bound.loss import Remainder
 from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
+from trt_bisect.judge.error_bound.sums import plausible
 from trt_bisect.judge.error_bound.trend import Trend, points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
@@ -217,9 +218,8 @@ class ElementBound:
             names = self._draw_lightly(names, count)
             found = dict(zip(names, self._for_each(judge, names), strict=True))
             if count == 1:
-                unpassed = (name for name, x in found.items() if isinstance(x, Unpassed))
-                near = self._within_loss(actual, {n: self._estimates[n].usual for n in unpassed})
-                left |= loss.after_usual_loss(self._draws, self.expected, near)
+                unpassed = [name for name, x in found.items() if isinstance(x, Unpassed)]
+                left |= self._after_usual_loss(actual, unpassed)
                 found |= zip(left, self._for_each(judge, list(left)), strict=True)
             passed |= {name: x for name, x in found.items() if isinstance(x, Difference)}
             names = [name for name, x in found.items() if x is Unpassed.NEEDS_A_LIGHT_DRAW]
@@ -228,12 +228,13 @@ class ElementBound:
             self._trends.pop(name, None)
         return self._with_loss(passed, actual, left)
 
-    def _within_loss(self, actual: Tensors, scatter: Mapping[str, float]) -> Tensors:
-        """Keep the outputs that are near enough for the loss of long sums to be worth a run."""
-        names = [name for name in scatter if name in self._noisy.after_running_sums]
+    def _after_usual_loss(self, actual: Tensors, names: Sequence[str]) -> dict[str, Remainder]:
         errors = self._for_each(lambda name: norm(self._error(name, actual[name])), names)
-        each = zip(names, errors, strict=True)
-        return {n: actual[n] for n, error in each if error <= loss.MOST_OVER_SCATTER * scatter[n]}
+        scatter = {name: self._estimates[name].usual for name in names}
+        near = loss.within_reach(
+            self._draws, actual, dict(zip(names, errors, strict=True)), scatter
+        )
+        return loss.after_usual_loss(self._draws, self.expected, near)
 
     def _with_loss(
         self, passed: dict[str, Difference], actual: Tensors, left: Mapping[str, Remainder]
@@ -363,10 +364,7 @@ class ElementBound:
         return any(each.shape_moves is not None for each in self._spreads.values())
 
     def _excused_by_sums(self, actual: Tensors, names: set[str]) -> dict[str, Difference]:
-        """Give the differences of those outputs that sums in FP16 explain.
-
-        The wider bound alone would pass a node that is 1% off throughout, so norms count too.
-        """
+        """Give the differences of those outputs that sums in FP16 explain."""
         wrong = {
             name: array
             for name, array in actual.items()
@@ -374,37 +372,23 @@ class ElementBound:
             if array.shape == self.expected[name].shape
             if np.isfinite(self._error(name, array)).all()
         }
-        floats = {name: array for name, array in wrong.items() if is_float(array.dtype)}
-        steps = {n: x for n, x in wrong.items() if x.dtype.kind in "iub"}
-        steps = {name: array for name, array in steps.items() if not self.keeps_draws_of(name)}
-        found = self._with_lossy_sums._excusing(steps, self._excused) if steps else {}
-        if not floats:
-            return found
-        wider = self._with_fp16_sums
-        lossy = [name for name in floats if name in wider._noisy.after_running_sums]
-        scatter = typical.of_sums(wider._draws, self.expected, lossy) if lossy else {}
-        near = wider._within_loss(floats, scatter)
-        left = loss.after_any_loss(wider._draws, self.expected, near)
-        floats = {name: x for name, x in floats.items() if name in near or name not in scatter}
-        return found | self._with_loss(wider._excusing(floats, self._excused, left), actual, left)
-
-    def _excusing(
-        self,
-        actual: Tensors,
-        excused: dict[str, _Excuse],
-        left: Mapping[str, Remainder] | None = None,
-    ) -> dict[str, Difference]:
-        """Give the outputs that pass this bound with sums in FP16, and add them to `excused`."""
-        left = left or {}
-        sizes = {
-            n: left[n].size if n in left else norm(self._error(n, x)) for n, x in actual.items()
-        }
-        usual = typical.within_sums(self._draws, self.expected, sizes) if sizes else {}
-        tensors = {name: left[name].trimmed if name in left else actual[name] for name in usual}
-        found = ElementBound.measure(self, tensors) if tensors else {}
-        found = {name: each for name, each in found.items() if not each.is_wrong}
-        excused |= {name: _Excuse(self, usual[name]) for name in found}
+        found: dict[str, Difference] = {}
+        if floats := {name: x for name, x in wrong.items() if is_float(x.dtype)}:
+            found |= self._excused_by(self._with_fp16_sums, floats)
+        integers = (name for name, x in wrong.items() if x.dtype.kind in "iub")
+        if steps := {name: wrong[name] for name in integers if not self.keeps_draws_of(name)}:
+            found |= self._excused_by(self._with_lossy_sums, steps)
         return found
+
+    def _excused_by(self, wider: "ElementBound", actual: Tensors) -> dict[str, Difference]:
+        """Give the differences of those outputs that pass a bound with sums in FP16."""
+        fitting = plausible(wider._draws, self.expected, actual, self._error)
+        left = {name: each.left for name, each in fitting.items() if each.left}
+        tensors = {name: left[name].trimmed if name in left else actual[name] for name in fitting}
+        found = ElementBound.measure(wider, tensors) if tensors else {}
+        passed = {name: each for name, each in found.items() if not each.is_wrong}
+        self._excused |= {name: _Excuse(wider, fitting[name].typical) for name in passed}
+        return self._with_loss(passed, actual, left)
 
     def _differences(self, actual: Tensors, names: Sequence[str]) -> dict[str, Difference]:
         self._trends = {name: x for name, x in self._trends.items() if name not in names}

@@ -5,7 +5,7 @@ tiles. Taken for noise, the loss would excuse any fault of its size, in any dire
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ from trt_bisect.judge.error_bound.running_sum import Summing
 from trt_bisect.tensors import Array, Tensors, cast
 from trt_bisect.trials.strands import aside
 
-MOST_OVER_SCATTER = 50.0
-"""No loss explains an error of so many times a sum's scatter. With 16,384 terms it reached 10."""
+# No loss explains an error of so many times a sum's scatter. With 16,384 terms it reached 10.
+_MOST_OVER_SCATTER = 50.0
 # How far a kernel's loss may be from a part of the predicted one, as a share of that. Tiles were
 # seen to reach 0.2. Of the sums in a group, some may lose all and the others nothing.
 _LEEWAY, _LEEWAY_OF_GROUPS = 0.25, 0.5
@@ -43,27 +43,46 @@ class Remainder(NamedTuple):
     """The norm of what was taken out."""
 
 
+def within_reach(
+    draws: Draws, actual: Tensors, errors: Mapping[str, float], scatter: Mapping[str, float]
+) -> Tensors:
+    """Keep the outputs behind a long sum whose norm of error is small enough to be its loss."""
+    names = (name for name in errors if name in draws.outline.after_running_sums)
+    return {n: actual[n] for n in names if errors[n] <= _MOST_OVER_SCATTER * scatter[n]}
+
+
 def after_usual_loss(draws: Draws, expected: Tensors, actual: Tensors) -> dict[str, Remainder]:
     """Give the remainder of each output behind a long sum, if all sums have the usual kernel."""
-    return _remainders(draws, expected, actual, [USUAL_LOSS], _LEEWAY)
+    return _remainders(draws, expected, actual, [USUAL_LOSS], dict.fromkeys(actual, _LEEWAY))
 
 
 def after_any_loss(draws: Draws, expected: Tensors, actual: Tensors) -> dict[str, Remainder]:
-    """Give the remainder of each output behind a long sum, if each sum has a kernel of its own."""
-    groups = min(sums := len(draws.outline.running_sums), _MOST_GROUPS)
+    """Give the remainder of each output behind a long sum, if each sum has a kernel of its own.
+
+    The sums of unrelated outputs share their runs.
+    """
+    sums = {name: draws.outline.long_sums_behind(name) for name in actual}
+    groups = min(max(map(len, sums.values()), default=0), _MOST_GROUPS)
     ways = [Summing(terms, first, groups) for terms in AT_ONCE for first in range(groups)]
-    share = _LEEWAY if sums == groups else _LEEWAY_OF_GROUPS
-    return _remainders(draws, expected, actual, ways, share)
+    shares = {
+        name: _LEEWAY if len({n % groups for n in numbers}) == len(numbers) else _LEEWAY_OF_GROUPS
+        for name, numbers in sums.items()
+    }
+    return _remainders(draws, expected, actual, ways, shares)
 
 
 def _remainders(
-    draws: Draws, expected: Tensors, actual: Tensors, ways: Sequence[Summing], share: float
+    draws: Draws,
+    expected: Tensors,
+    actual: Tensors,
+    ways: Sequence[Summing],
+    shares: Mapping[str, float],
 ) -> dict[str, Remainder]:
     runs, found = draws.lossy(ways, actual) if actual and ways else [], {}
     for name, array in actual.items():
         if runs and all(name in run and run[name].shape == array.shape for run in runs):
             lossy = {way: run[name] for way, run in zip(ways, runs, strict=True)}
-            work = partial(_remainder, expected[name], array, lossy, share)
+            work = partial(_remainder, expected[name], array, lossy, shares[name])
             found[name] = aside(work, array.nbytes)
     return found
 

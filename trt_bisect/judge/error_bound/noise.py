@@ -94,6 +94,12 @@ class NoisyModel:
         self._perturber.finish(noisy.graph)
         self.graph = Graph(noisy)
 
+    def long_sums_behind(self, name: str) -> list[int]:
+        """Give the numbers of the long sums that a tensor depends on, as `Summing` counts them."""
+        graph = self.graph
+        read = {x for index in graph.ancestors(graph.producers([name])) for x in graph.reads[index]}
+        return [number for number, each in enumerate(self._perturber.long_sums) if each in read]
+
     def _rewrite(self, graph: GraphProto, outer: Masks, *, is_body: bool = False) -> None:
         masks = outer.inside(graph, is_body=is_body)
         nodes: list[NodeProto] = []

@@ -58,7 +58,9 @@ class Perturber(Emitter):
         self._has_table = False
         self.sums: list[PartialSum] = []
         self._arrays: dict[str, Array] = {}
-        self._quantises, self._long_sums = False, 0
+        self.long_sums: list[str] = []
+        """For each long sum, the extra input that says how many terms to add at once."""
+        self._quantises = False
 
     def controls(
         self,
@@ -81,9 +83,9 @@ class Perturber(Emitter):
         }
         for number, each in enumerate(self.sums):
             values[f"sum{number}"] = each.shares(draw, sums)
-        if self.sums or self._long_sums:
+        if self.sums or self.long_sums:
             values["sums"] = sums
-        for number in range(self._long_sums):
+        for number in range(len(self.long_sums)):
             values[f"at_once{number}"] = [summing.of(number) if summing else 0]
         if self._quantises:
             values["headroom"] = 0 if truncation < 0 else np.inf
@@ -207,8 +209,8 @@ class Perturber(Emitter):
         sum that turns out to be short, and in a run that does not ask for it.
         """
         emit, zero = self.emit, self._constant(0)
-        terms, at_once = self._terms(product), f"{self._prefix}at_once{self._long_sums}"
-        self._long_sums += 1
+        terms, at_once = self._terms(product), f"{self._prefix}at_once{len(self.long_sums)}"
+        self.long_sums.append(at_once)
         is_long = emit("Greater", terms, self._constant(FEWEST_TERMS - 1))
         is_asked = emit("And", is_long, emit("Greater", at_once, zero))
         turns = emit("Where", is_asked, emit("Div", terms, at_once), zero)

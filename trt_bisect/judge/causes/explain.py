@@ -17,11 +17,13 @@ from trt_bisect.tensors import Tensors
 def explain(bound: ErrorBound, actual: Tensors) -> Cause | None:
     try:
         values = ModelValues(bound.reference, Graph(bound.model), bound.inputs)
-        if cause := _played_out(bound, actual, values) or explain_undefined(bound, actual, values):
-            return cause
-        wrong = (name for name, each in bound.measure(actual).items() if each.is_wrong)
-        masks = {name: bound.wrong_mask(name, actual[name]) for name in wrong}
-        return explain_by_quotient(values, bound.expected, actual, masks)
+        wrong = {name: actual[name] for name, x in bound.measure(actual).items() if x.is_wrong}
+        masks = {name: bound.wrong_mask(name, array) for name, array in wrong.items()}
+        return (
+            _played_out(bound, wrong, values)
+            or explain_undefined(bound, actual, masks, values)
+            or explain_by_quotient(values, bound.expected, actual, masks)
+        )
     except ReferenceFailed:
         return None
 
@@ -36,8 +38,7 @@ def may_overflow(bound: ErrorBound, precision: Arithmetic) -> bool:
     return any(lost) or any(inner_overflows(values, range(len(values.graph.nodes)), precision))
 
 
-def _played_out(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
-    wrong = {name: actual[name] for name, each in bound.measure(actual).items() if each.is_wrong}
+def _played_out(bound: ErrorBound, wrong: Tensors, values: ModelValues) -> Cause | None:
     if not all(array.size for array in wrong.values()):
         return None
     nodes = values.graph.ancestors(values.graph.producers(wrong))

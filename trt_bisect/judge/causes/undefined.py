@@ -37,20 +37,21 @@ class Gap:
     """Other values for some tensors. What moves with them is undefined; with none, all is."""
 
 
-def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -> Cause | None:
-    """Give the first undefined use, if such uses account for every wrong element."""
-    wrong = [name for name, each in bound.measure(actual).items() if each.is_wrong]
+def explain_undefined(
+    bound: ErrorBound, actual: Tensors, masks: Tensors, values: ModelValues
+) -> Cause | None:
+    """Give the first undefined use, if such uses account for every element that `masks` mark."""
     graph = values.graph
     found = [
         (index, gap)
-        for index in sorted(graph.ancestors(graph.producers(wrong)))
+        for index in sorted(graph.ancestors(graph.producers(masks)))
         if not _beyond_reordering(graph.nodes[index], bound, actual)
         for gap in gaps(graph.nodes[index], values)
     ]
     if not found:
         return None
     void = graph.descendants(index for index, gap in found if not gap.variants)
-    wrong = [name for name in wrong if graph.producer.get(name) not in void]
+    wrong = [name for name in masks if graph.producer.get(name) not in void]
     varied = [gap.variants for _, gap in found if gap.variants]
     runs = [
         values.run_with({n: x for each in varied for n, x in each[turn % len(each)].items()})
@@ -64,7 +65,7 @@ def explain_undefined(bound: ErrorBound, actual: Tensors, values: ModelValues) -
         if actual[name].shape != expected.shape:
             return None
         moved = np.any([distance(expected, result) > 0 for result in results], axis=0)
-        if (bound.wrong_mask(name, actual[name]) & ~moved).any():
+        if (masks[name] & ~moved).any():
             return None
     index, gap = found[0]
     return Cause("undefined", graph.nodes[index].name, gap.reason)

@@ -70,6 +70,8 @@ class Draws:
         self._precision, self.sums, self._scales = precision, sums, scales
         self._lossy: dict[tuple[Summing, ...], list[Tensors]] = {}
         self._predicting = Lock()
+        self.norms_of_sums: dict[int, dict[str, float]] = {}
+        """For so many places, the norm of each output's error in the runs of `typical_sums`."""
         self._is_prepared = False
         size = external.weight_bytes(model) + total_bytes(inputs)
         self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))

@@ -3,7 +3,7 @@
 The bound for their elements alone would pass a node that is 1% off throughout.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from trt_bisect.judge.difference import distance, norm
@@ -42,14 +42,15 @@ def plausible(
 
 
 def _typical(
-    draws: Draws, expected: Tensors, names: Iterable[str], places: int
+    draws: Draws, expected: Tensors, names: Collection[str], places: int
 ) -> dict[str, float]:
     """Give the typical norm of each output's error, in the worse order of summing."""
-    orders = draws.typical_sums(names, places) if (names := list(names)) else []
-    return {
-        name: max(_mean_gap(expected[name], [run[name] for run in runs]) for runs in orders)
-        for name in names
-    }
+    known = draws.norms_of_sums.setdefault(places, {})
+    if new := [name for name in names if name not in known]:
+        orders = draws.typical_sums(new, places)
+        for name in new:
+            known[name] = max(_mean_gap(expected[name], [x[name] for x in runs]) for runs in orders)
+    return {name: known[name] for name in names}
 
 
 def _mean_gap(expected: Array, runs: Sequence[Array]) -> float:

@@ -179,6 +179,26 @@ def test_other_forms_of_it_are_rounding_too(reference, form):
     assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.02)})
 
 
+@pytest.mark.parametrize("has_fixed_weights", [False, True])
+@pytest.mark.parametrize(
+    ("step", "left", "right"),
+    [
+        ("Gemm(p, v, b)", np.asarray, np.asarray),
+        ("Gemm<transA = 1, transB = 1>(p, v, b)", np.transpose, np.transpose),
+        ("Conv(p, v, b)", lambda p: p[..., None], lambda v: v.T[..., None]),
+    ],
+)
+def test_a_gemm_and_a_conv_lose_terms_too(reference, step, left, right, has_fixed_weights):
+    (p, v), bias = attending(32)[1].values(), np.float16(normal(64))
+    inputs = {"p": np.ascontiguousarray(left(p)), "v": np.ascontiguousarray(right(v))}
+    fixed = {"v": inputs.pop("v")} if has_fixed_weights else {}
+    y = (summed_in_fp16(p, v, 16) + bias).reshape((32, 64, 1)[: inputs["p"].ndim])
+    given = ", ".join(f"float16{list(x.shape)} {name}" for name, x in inputs.items())
+    model = parse(f"({given}) => (float16{list(y.shape)} y) {{ y = {step} }}", b=bias, **fixed)
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    assert bound.agrees({"y": y}) and not bound.agrees({"y": y * np.float16(1.02)})
+
+
 @pytest.mark.parametrize("instead", [0, np.nan, -np.inf])
 def test_an_inf_among_the_terms_excuses_nothing(reference, instead):
     model, inputs = attending(3000)

@@ -112,6 +112,34 @@ def test_truncation_may_add_up_to_a_factor(reference, rows):
     assert not bound.agrees({"t30": bound.expected["t30"] * 0.9})
 
 
+def deep_model(tail="y = Identity(n)", **scalars):
+    """Give a model whose draws scatter by 10%, and tilt the output by over 1% as they do."""
+    steps, weights = [], {"g": np.ones(64, np.float16)}
+    for n in range(16):
+        weights[f"w{n}"] = np.float16(normal(64, 64, seed=n) / 2)
+        steps += f"a{n} = MatMul(t{n}, w{n}) b{n} = Erf(a{n})", f"t{n + 1} = Add(t{n}, b{n})"
+    steps.append(f"n = LayerNormalization(t16, g) {tail}")
+    graph = f"(float16[64, 64] t0) => (float16[64, 64] y) {{ {' '.join(steps)} }}"
+    return parse(graph, **weights, **scalars), {"t0": normal(64, 64, seed=99, dtype=np.float16)}
+
+
+def test_the_tilt_that_comes_with_scatter_excuses_no_clean_factor(reference):
+    model, inputs = deep_model()
+    bound = ErrorBound(reference, model, inputs, "tf32")
+    assert bound.agrees(targets.strict_fp16(model, inputs, None))
+    for factor in (0.98, 0.99, 1.01, 1.02):
+        assert not bound.agrees({"y": np.float16(bound.expected["y"] * factor)})
+
+
+def test_a_magnified_scalar_is_rounding_behind_a_deep_model_too(reference):
+    tail = "square = Mul(a, a) d = Sub(square, b) y = Mul(n, d)"
+    a, b = np.float16(1.1), np.float16(1.191)
+    bound = ErrorBound(reference, *deep_model(tail, a=a, b=b), "tf32")
+    factor = float(a * a - b) / (float(a) ** 2 - float(b))
+    (found,) = bound.measure({"y": np.float16(bound.expected["y"] * factor)}).values()
+    assert abs(found.trend[0] - 1) > 0.005 and not found.is_wrong
+
+
 def test_a_rounded_scalar_may_be_magnified_to_a_factor(reference):
     graph = "(float[256] x) => (float[256] y) { d = Sub(a, b) y = Mul(x, d) }"
     model, inputs = parse(graph, a=np.float32(3.0), b=np.float32(2.9814)), {"x": normal(256)}

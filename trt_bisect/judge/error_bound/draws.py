@@ -13,9 +13,10 @@ from trt_bisect.graph import cut, external, types, walk
 from trt_bisect.graph.types import Kinds
 from trt_bisect.judge.error_bound import light, noise, partial_sums, running_sum
 from trt_bisect.judge.error_bound.running_sum import Summing
+from trt_bisect.judge.error_bound.trend import points_of
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
-from trt_bisect.tensors import Tensors, total_bytes, widened
+from trt_bisect.tensors import Array, Shape, Tensors, total_bytes, widened
 from trt_bisect.trials.strands import Lock, aside, lazy
 
 LIGHT = 4
@@ -32,6 +33,7 @@ USUAL_LOSS = Summing(running_sum.USUALLY_AT_ONCE)
 STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
 STRENGTH_OF_SUMS = 2.0
+_ONE_SIDED_PLACES = 4
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
 _WORTH_SHARING, _PER_NODE = 2**20, 2**12
 # Bytes of weights and tensors from which a light draw is tried first.
@@ -72,6 +74,7 @@ class Draws:
         self._predicting = Lock()
         self.norms_of_sums: dict[int, dict[str, float]] = {}
         """For so many places, the norm of each output's error in the runs of `typical_sums`."""
+        self._one_sided_points: dict[str, list[Array]] = {}
         self._is_prepared = False
         size = external.weight_bytes(model) + total_bytes(inputs)
         self._is_heavy = size >= max(_WORTH_SHARING, _PER_NODE * len(model.graph.node))
@@ -171,13 +174,33 @@ class Draws:
         controls = [noisy.controls(0, noise.REALISTIC, each) for each in settings]
         return self._run(noisy, self._outputs, controls)
 
+    def one_sided(self, name: str, shape: Shape) -> list[Array]:
+        """Give an output's points for a trend, in each run with only errors that keep their sign.
+
+        It leaves out a run that the reference cannot make, or that changes the output's shape.
+        """
+        if name not in self._one_sided_points:
+            runs = [self._biased, *self._with_one_sided_sums(name)]
+            alike = (run[name] for run in runs if name in run and run[name].shape == shape)
+            self._one_sided_points[name] = list(map(points_of, alike))
+        return self._one_sided_points[name]
+
     @lazy
-    def one_sided(self) -> Tensors:
-        """Run with only the errors that keep their sign. Empty if the reference cannot."""
+    def _biased(self) -> Tensors:
+        """Run with only truncation and the bias of approximations."""
         with contextlib.suppress(ReferenceFailed):
             controls = self.noisy.controls(0, 0, -1, bias=STRENGTH)
             return self._run(self.noisy, self._outputs, [controls])[0]
         return {}
+
+    def _with_one_sided_sums(self, name: str) -> list[Tensors]:
+        """Run with every sum in FP16 rounded down, and with every one rounded towards 0."""
+        if self.sums is not Sums.NONE:
+            draws = (draw for order in self._draws_of_sums(_ONE_SIDED_PLACES) for draw in order)
+            controls = [self.noisy.controls(n, 0, x, sums=1) for n in draws for x in (0, -1)]
+            with contextlib.suppress(ReferenceFailed):
+                return self._run(self.noisy, [name], controls)
+        return []
 
     def lossy(self, ways: Sequence[Summing], names: Iterable[str]) -> list[Tensors]:
         """Run with no noise, but with long sums in FP16: once for each way to make them.
@@ -205,11 +228,16 @@ class Draws:
     def typical_sums(self, names: Sequence[str], places: int) -> list[list[Tensors]]:
         """Run with real sums in FP16 too: for each order of summing, a run for each place."""
         settings = noise.REALISTIC, -noise.REALISTIC_TRUNCATION, 1.0
-        orders = range(partial_sums.ORDERS if self.noisy.depends_on_order else 1)
-        draws = (place * partial_sums.ORDERS + order for place in range(places) for order in orders)
+        draws = (draw for order in self._draws_of_sums(places) for draw in order)
         controls = (self.noisy.controls(n, *settings, summing=self._summing(1)) for n in draws)
         runs = self._run(self.noisy, names, list(controls))
-        return [runs[order :: len(orders)] for order in orders]
+        return [runs[at : at + places] for at in range(0, len(runs), places)]
+
+    def _draws_of_sums(self, places: int) -> list[range]:
+        """Number the draws that end the partial sums at so many places, for each order."""
+        step = partial_sums.ORDERS
+        orders = range(step if self.noisy.depends_on_order else 1)
+        return [range(order, places * step, step) for order in orders]
 
     def _controls(self, draws: range, scale: float) -> list[Tensors]:
         strength, sums = STRENGTH * scale, STRENGTH_OF_SUMS * scale

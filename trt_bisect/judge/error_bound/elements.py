@@ -19,7 +19,7 @@ from trt_bisect.judge.error_bound.estimate import Estimate, Unpassed
 from trt_bisect.judge.error_bound.loss import Remainder
 from trt_bisect.judge.error_bound.spread import MARGIN, Spread, storage_floor
 from trt_bisect.judge.error_bound.sums import plausible
-from trt_bisect.judge.error_bound.trend import Trend, points_of
+from trt_bisect.judge.error_bound.trend import Trend
 from trt_bisect.judge.int8 import Scales
 from trt_bisect.judge.reference import Reference, ReferenceFailed
 from trt_bisect.tensors import FP16_MAX, Array, Tensors, cast, in_common, is_float, total_bytes
@@ -396,8 +396,8 @@ class ElementBound:
         return {each.tensor: self._with_trend(each, actual[each.tensor]) for each in found}
 
     def trend(self, name: str, expected: Array, actual: Array) -> Trend | None:
-        """Find a trend in an output's error. INT8 steps and sums in FP16 have their own tests."""
-        is_tested = not (self.scales or self._sums_in_fp16) and expected.shape == actual.shape
+        """Find a trend in an output's error. INT8 steps have their own test."""
+        is_tested = not self.scales and expected.shape == actual.shape
         return Trend.find(expected, actual, self._storage_slack(name)) if is_tested else None
 
     def _with_trend(self, found: Difference, actual: Array) -> Difference:
@@ -406,8 +406,7 @@ class ElementBound:
         if not found.unequal_elements or not (trend := self.trend(name, expected, actual)):
             return found
         if not found.is_wrong and (spread := self._spreads.get(name)):
-            run = self._draws.one_sided.get(name)
-            one_sided = points_of(run) if run is not None and run.shape == expected.shape else None
+            one_sided = self._draws.one_sided(name, expected.shape)
             if (excess := trend.excess(spread.points, one_sided, MARGIN)) > 1:
                 limit = trend.limit(expected, actual, self._error(name, actual))
                 self._trends[name] = _Unexplained(excess, limit)

@@ -57,7 +57,7 @@ class Estimate(Spread):
         is_large = max(size, norm(error)) > _MOST_OVER_USUAL * self.usual + norm(floor)
         allowance = self.allowance(floor, has_poles=False)
         beyond = np.count_nonzero(error > allowance)
-        has_trend = trend and trend.excess(self.points, None, MARGIN) > 1
+        has_trend = trend and trend.excess(self.points, (), MARGIN) > 1
         if beyond > _OUTLIERS * error.size or has_trend or not np.isfinite(error.max(initial=0)):
             return Unpassed.NEEDS_FULL_DRAWS
         if beyond or is_large:

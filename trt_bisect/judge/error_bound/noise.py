@@ -222,7 +222,7 @@ class NoisyModel:
     def _losing_terms(
         self, model: ModelProto, fixed: set[str], weights: Mapping[str, TensorProto]
     ) -> set[str]:
-        """Name the results of the MatMuls whose sum in FP16 may lose its small terms."""
+        """Name the results of the products whose sum in FP16 may lose its small terms."""
         nodes = walk.every_node(model) if walk.opset(model) >= running_sum.FIRST_OPSET else ()
         known = self._known | {name: self._kind(name) for name in self._shapes.keys() & self._known}
         return {

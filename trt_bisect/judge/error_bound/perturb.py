@@ -1,8 +1,8 @@
 """Write the ONNX nodes that perturb one tensor."""
 
+import functools
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from trt_bisect.graph.types import TensorType
 from trt_bisect.judge.error_bound.masks import HUGE
 from trt_bisect.judge.error_bound.partial_sums import SUBNORMAL_STEP, PartialSum
 from trt_bisect.judge.error_bound.rounding import Slack
-from trt_bisect.judge.error_bound.running_sum import FEWEST_TERMS, Summing, running_sum
+from trt_bisect.judge.error_bound.running_sum import FEWEST_TERMS, Summing, running_sum, summed_axes
 from trt_bisect.judge.error_bound.weights import Channels
 from trt_bisect.judge.int8 import LEVELS
 from trt_bisect.tensors import Array, Tensors
@@ -23,7 +23,7 @@ from trt_bisect.tensors import Array, Tensors
 _FIRST_OPSET_WITHOUT_RANDOM = 22
 _LARGEST_ANGLE = 1e3
 _PRIME = 2**31 - 1
-_FP32_HALF_ULP, _FAR_BELOW_FP16 = 2.0**-24, 1e-30
+_FP32_HALF_ULP, _FAR_BELOW_FP16, _FAR_BELOW_NOISE = 2.0**-24, 1e-30, 1e-20
 # Making random numbers takes most of a draw's time, so large tensors copy theirs from a table.
 # Its size is prime, so that it falls in step with no dimension.
 TABLE_SIZE, _LARGE = 65521, 2**14
@@ -31,7 +31,7 @@ _FIRST_OPSET_WITHOUT_BIAS = 11
 _FIRST_OPSET_WITH_SLICE, _FIRST_OPSET_WITH_ALLOWZERO = 10, 14
 
 
-@lru_cache(maxsize=32)  # Every test case of a search asks for the same draws.
+@functools.lru_cache(maxsize=32)  # Every test case of a search asks for the same draws.
 def _random_table(draw: int) -> Array:
     return np.sin(np.random.default_rng(draw).uniform(0, 2 * np.pi, TABLE_SIZE)).astype(np.float32)
 
@@ -190,7 +190,8 @@ class Perturber(Emitter):
         """Follow the product with the error of a running sum in FP16.
 
         Each element is rounded by itself, and later nodes may magnify such errors far more than
-        ones of a single sign.
+        ones of a single sign. In a run with no noise, all are rounded down, or towards 0 if it
+        truncates.
         """
         self.sums.append(partial)
         result, product.output[0] = product.output[0], self.fresh()
@@ -199,11 +200,13 @@ class Perturber(Emitter):
         error = self.emit("Abs", self._again(product, operands))
         unsigned = self._again(product, [self.emit("Abs", each) for each in operands])
         error = self.emit("Add", error, self._among_subnormals(error, unsigned, partial))
-        signs = self._signs(next(self._noises(error, kind.size)))
+        noise = self.emit("Mul", next(self._noises(error, kind.size)), self._prefix + "strength")
+        inwards = self.emit("Mul", product.output[0], self._scaled(_FAR_BELOW_NOISE, "truncation"))
+        signs = self._signs(self.emit("Add", noise, inwards))
         self.emit("Add", product.output[0], self.emit("Mul", error, signs), result=result)
 
     def long_sum_error(self, product: NodeProto, kind: TensorType) -> str:
-        """Compute the error that a MatMul gets when its sum is really kept in FP16.
+        """Compute the error that a product gets when its sum is really kept in FP16.
 
         Its result must have been written by now. The error is 0 where that is not finite, for a
         sum that turns out to be short, and in a run that does not ask for it.
@@ -217,13 +220,15 @@ class Perturber(Emitter):
         size, turns = (
             emit("Cast", x, to=TensorProto.INT64) for x in (at_once, emit("Ceil", turns))
         )
-        error = emit("Sub", running_sum(self, product, size, turns), product.output[0])
+        again = functools.partial(self._again, product)
+        exact = again(product.input[:2]) if any(product.input[2:]) else product.output[0]
+        error = emit("Sub", running_sum(self, product, again, size, turns), exact)
         return emit("Where", emit("And", is_asked, self._is_finite(error)), error, zero)
 
     def _terms(self, product: NodeProto) -> str:
-        """Count the terms of a MatMul's sums, as a float."""
-        emit = self.emit
-        terms = emit("Gather", emit("Shape", product.input[0]), self._constant(-1, "int64"))
+        """Count the terms of a product's sums, or a Conv's channels, as a float."""
+        emit, (axis, _) = self.emit, summed_axes(product) or (-1, -2)
+        terms = emit("Gather", emit("Shape", product.input[0]), self._constant(axis, "int64"))
         return emit("Cast", terms, to=TensorProto.FLOAT)
 
     def _is_finite(self, name: str) -> str:

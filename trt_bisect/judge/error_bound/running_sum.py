@@ -1,4 +1,4 @@
-"""Write the ONNX nodes that really add up a MatMul's terms in FP16.
+"""Write the ONNX nodes that really add up a product's terms in FP16.
 
 Once a running sum is large, terms below half its last place are lost, all of them the same way. So
 the error grows with their count, and not with its root as noise does. Attention has such sums: one
@@ -6,7 +6,7 @@ large probability, and then a thousand tiny ones.
 """
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -55,48 +55,62 @@ def with_mat_muls(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
     return model
 
 
+def summed_axes(node: NodeProto) -> tuple[int, int] | None:
+    """Give the axis of each operand along which a product sums. None for any other node."""
+    op = walk.op(node)
+    if op == "Gemm":
+        is_left_turned, is_right_turned = (walk.attribute(node, x) for x in ("transA", "transB"))
+        return -2 if is_left_turned else -1, -1 if is_right_turned else -2
+    if op == "Conv" and (walk.attribute(node, "group") or 1) == 1:
+        return 1, 1
+    return (-1, -2) if op == "MatMul" else None
+
+
 def may_lose_terms(
     node: NodeProto,
     known: Mapping[str, TensorType],
     fixed: Container[str],
     weights: Mapping[str, TensorProto],
 ) -> bool:
-    """Say whether a node is a MatMul that may have many terms of one sign.
+    """Say whether a node is a product that may have many terms of one sign.
 
     If its second operand is `fixed`, it must be one of the `weights`, and have such a column.
     """
-    if walk.op(node) != "MatMul" or any(name not in known for name in node.input):
+    if not (axes := summed_axes(node)) or any(name not in known for name in node.input[:2]):
         return False
-    left, right = (known[name].dims or (None, None) for name in node.input)
-    if len(right) < 2 or (left[-1] or right[-2] or FEWEST_TERMS) < FEWEST_TERMS:
+    left, right = (known[name].dims or (None, None) for name in node.input[:2])
+    if len(right) < 2 or (left[axes[0]] or right[axes[1]] or FEWEST_TERMS) < FEWEST_TERMS:
         return False
     weight = weights.get(node.input[1])
-    return node.input[1] not in fixed or (weight is not None and _has_one_sign(weight))
+    return node.input[1] not in fixed or (weight is not None and _has_one_sign(weight, axes[1]))
 
 
-def _has_one_sign(weight: TensorProto) -> bool:
+def _has_one_sign(weight: TensorProto, axis: int) -> bool:
     """Say whether some column is mostly of one sign. In most weights, what is lost would cancel."""
     if math.prod(weight.dims) >= LARGE:
         return False
     values = cast(external.to_array(weight), np.float32)
-    return bool((abs(values.sum(-2)) > _ONE_SIGN * abs(values).sum(-2)).any())
+    return bool((abs(values.sum(axis)) > _ONE_SIGN * abs(values).sum(axis)).any())
 
 
-def running_sum(out: Emitter, product: NodeProto, size: str, turns: str) -> str:
+def running_sum(
+    out: Emitter, product: NodeProto, again: Callable[[list[str]], str], size: str, turns: str
+) -> str:
     """Compute a product again, in `turns` that each add `size` terms and round the sum.
 
-    It has FP16's digits and not its range, so nothing overflows or becomes subnormal.
+    `again` writes the product of some terms, with no bias. The sum has FP16's digits and not its
+    range, so nothing overflows or becomes subnormal.
     """
-    emit, constant, (left, right) = out.emit, out.emit_constant, product.input
+    emit, constant = out.emit, out.emit_constant
     turn, goes_on, before = out.fresh(), out.fresh(), out.fresh()
-    last, next_to_last = constant([-1]), constant([-2])
+    axes = [constant([axis]) for axis in summed_axes(product) or ()]
     splitter = constant(_SPLITTER, "float32")
     zeros = emit("ConstantOfShape", emit("Shape", product.output[0]))
     outer, out.nodes = out.nodes, []
     start = emit("Mul", turn, size)
     ends = start, emit("Add", start, size)
-    terms = emit("Slice", left, *ends, last), emit("Slice", right, *ends, next_to_last)
-    exact = emit("Add", before, emit("MatMul", *terms))
+    terms = [emit("Slice", x, *ends, axis) for x, axis in zip(product.input[:2], axes, strict=True)]
+    exact = emit("Add", before, again(terms))
     scaled = emit("Mul", exact, splitter)
     after = emit("Sub", scaled, emit("Sub", scaled, exact))
     still_goes_on, value = emit("Identity", goes_on), helper.make_tensor_value_info

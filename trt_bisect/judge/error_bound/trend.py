@@ -25,6 +25,9 @@ _MOST_SCATTER = 0.75
 _BINS, _FEWEST_BINS = 64, 16
 # A draw's own trend is taken for chance up to so many standard errors.
 _CHANCE = 4.0
+# In a deep model, noise that scatters also tilts the whole tensor, by up to this share of its
+# scatter. That tilt does not come alone, so it explains no error that lacks the scatter.
+_TILT_OF_SCATTER = 0.25
 
 
 def points_of(array: Array) -> Array:
@@ -43,6 +46,8 @@ class Trend:
     _expected: Array
     _sizes: Array
     """The norms of the error's two parts: the same for all, and in step with the values."""
+    _scatter: float
+    """The norm of the rest of the error."""
     _least: float
 
     @classmethod
@@ -62,27 +67,30 @@ class Trend:
             return None
         axes = _axes(right)
         sizes = axes @ error
-        if np.linalg.norm(error - sizes @ axes) > _MOST_SCATTER * np.linalg.norm(sizes):
+        scatter = float(np.linalg.norm(error - sizes @ axes))
+        if scatter > _MOST_SCATTER * np.linalg.norm(sizes):
             return None
         if min(map(_bins_filled, (right, given))) < _FEWEST_BINS or not abs(sizes).max() > least:
             return None
         slope = float(sizes[1] / np.linalg.norm(right - right.mean()))
         offset = float(error.mean() - slope * right.mean())
-        return cls(1 + slope, offset, counts, right, abs(sizes), least)
+        return cls(1 + slope, offset, counts, right, abs(sizes), scatter, least)
 
-    def excess(self, drawn: Iterable[Array], one_sided: Array | None, margin: float) -> float:
+    def excess(self, drawn: Iterable[Array], one_sided: Iterable[Array], margin: float) -> float:
         """Give its ratio to the largest trend that rounding explains.
 
-        `drawn` has the points of each noisy draw, and `one_sided` those of a run whose only errors
-        are the ones that keep their sign.
+        `drawn` has the points of each noisy draw, and `one_sided` those of each run whose only
+        errors are the ones that keep their sign.
         """
         axes, allowed = _axes(self._expected), np.zeros(2)
         for moves in map(self._moves, drawn):
             sizes = axes @ moves
-            chance = np.linalg.norm(axes * (moves - sizes @ axes), axis=1)
-            allowed = np.maximum(allowed, abs(sizes) - _CHANCE * chance)
-        if one_sided is not None:
-            allowed = np.maximum(allowed, np.linalg.norm(axes @ self._moves(one_sided)))
+            rest = moves - sizes @ axes
+            chance = _CHANCE * np.linalg.norm(axes * rest, axis=1)
+            allowed = np.maximum(allowed, abs(sizes) - np.maximum(chance, self._tilt(rest)))
+        for moves in map(self._moves, one_sided):
+            sizes = axes @ moves
+            allowed = np.maximum(allowed, np.linalg.norm(sizes) - self._tilt(moves - sizes @ axes))
         return float((self._sizes / np.maximum(self._least, margin * allowed)).max())
 
     def limit(self, expected: Array, actual: Array, error: Array) -> float:
@@ -91,6 +99,10 @@ class Trend:
         right, largest = cast(expected[is_finite], np.float64), float(error[is_finite].max())
         scatter = np.abs(actual[is_finite] - right * self.factor - self.offset).max()
         return float(np.clip(1.5 * scatter, 0.5 * largest, 0.9 * largest))
+
+    def _tilt(self, scatter: Array) -> float:
+        """Give how much of a run's trend may come of scatter that this error does not have."""
+        return _TILT_OF_SCATTER * max(0.0, float(np.linalg.norm(scatter)) - self._scatter)
 
     def _moves(self, points: Array) -> Array:
         moves = points[self._counts] - self._expected

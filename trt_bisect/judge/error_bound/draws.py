@@ -33,6 +33,7 @@ USUAL_LOSS = Summing(running_sum.USUALLY_AT_ONCE)
 STRENGTH = 2.5
 # Partial sums are drawn at evenly spread places, so they need less of a margin.
 STRENGTH_OF_SUMS = 2.0
+# How many partial sums the runs with errors of one sign try. One may happen to cancel.
 _ONE_SIDED_PLACES = 4
 # Bytes of weights and inputs from which a draw costs more than a session of its own.
 _WORTH_SHARING, _PER_NODE = 2**20, 2**12
@@ -234,7 +235,7 @@ class Draws:
         return [runs[at : at + places] for at in range(0, len(runs), places)]
 
     def _draws_of_sums(self, places: int) -> list[range]:
-        """Number the draws that end the partial sums at so many places, for each order."""
+        """List, for each order of summing, the draws that end the sums at so many places."""
         step = partial_sums.ORDERS
         orders = range(step if self.noisy.depends_on_order else 1)
         return [range(order, places * step, step) for order in orders]

@@ -227,7 +227,7 @@ class Perturber(Emitter):
 
     def _terms(self, product: NodeProto) -> str:
         """Count the terms of a product's sums, or a Conv's channels, as a float."""
-        emit, (axis, _) = self.emit, summed_axes(product) or (-1, -2)
+        emit, (axis, _) = self.emit, summed_axes(product)
         terms = emit("Gather", emit("Shape", product.input[0]), self._constant(axis, "int64"))
         return emit("Cast", terms, to=TensorProto.FLOAT)
 

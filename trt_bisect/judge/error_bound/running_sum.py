@@ -55,15 +55,13 @@ def with_mat_muls(model: ModelProto, inputs: Mapping[str, Array]) -> ModelProto:
     return model
 
 
-def summed_axes(node: NodeProto) -> tuple[int, int] | None:
-    """Give the axis of each operand along which a product sums. None for any other node."""
+def summed_axes(node: NodeProto) -> tuple[int, int]:
+    """Give the axis of each operand along which a MatMul, a Gemm or a Conv sums."""
     op = walk.op(node)
     if op == "Gemm":
         is_left_turned, is_right_turned = (walk.attribute(node, x) for x in ("transA", "transB"))
         return -2 if is_left_turned else -1, -1 if is_right_turned else -2
-    if op == "Conv" and (walk.attribute(node, "group") or 1) == 1:
-        return 1, 1
-    return (-1, -2) if op == "MatMul" else None
+    return (1, 1) if op == "Conv" else (-1, -2)
 
 
 def may_lose_terms(
@@ -76,8 +74,11 @@ def may_lose_terms(
 
     If its second operand is `fixed`, it must be one of the `weights`, and have such a column.
     """
-    if not (axes := summed_axes(node)) or any(name not in known for name in node.input[:2]):
+    if walk.op(node) not in ("Conv", "Gemm", "MatMul") or (walk.attribute(node, "group") or 1) != 1:
         return False
+    if any(name not in known for name in node.input[:2]):
+        return False
+    axes = summed_axes(node)
     left, right = (known[name].dims or (None, None) for name in node.input[:2])
     if len(right) < 2 or (left[axes[0]] or right[axes[1]] or FEWEST_TERMS) < FEWEST_TERMS:
         return False
@@ -103,7 +104,7 @@ def running_sum(
     """
     emit, constant = out.emit, out.emit_constant
     turn, goes_on, before = out.fresh(), out.fresh(), out.fresh()
-    axes = [constant([axis]) for axis in summed_axes(product) or ()]
+    axes = [constant([axis]) for axis in summed_axes(product)]
     splitter = constant(_SPLITTER, "float32")
     zeros = emit("ConstantOfShape", emit("Shape", product.output[0]))
     outer, out.nodes = out.nodes, []
